@@ -1,0 +1,1 @@
+"""Tables in, checked; frozen designs; padded batches."""

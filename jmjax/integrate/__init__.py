@@ -1,0 +1,1 @@
+"""The marginal likelihood: integrating over the random effects."""

@@ -1,0 +1,1 @@
+"""Precision, compilation, threads and progress."""
