@@ -1,0 +1,39 @@
+"""Joint models of longitudinal markers and event times, in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jmjax.errors import DataError, FitError, JmjaxError, ModelError
+
+if TYPE_CHECKING:
+    from jmjax import datasets
+    from jmjax.infer.bound import BoundModel
+    from jmjax.model import JointModel
+    from jmjax.results.fit import Fit
+    from jmjax.spec.parts import Event, Marker
+
+__all__ = [
+    "BoundModel",
+    "DataError",
+    "Event",
+    "Fit",
+    "FitError",
+    "JmjaxError",
+    "JointModel",
+    "Marker",
+    "ModelError",
+    "datasets",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """JAX and pandas load on first use, which keeps `import jmjax` and `jmjax --help` quick."""
+    if name == "datasets":
+        return importlib.import_module("jmjax.datasets")
+    if name in __all__:
+        return getattr(importlib.import_module("jmjax.model"), name)
+    raise AttributeError(f"module 'jmjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -17,6 +17,10 @@ class DataError(JmjaxError, ValueError):
     """The tables do not suit the model."""
 
 
+class MissingColumnError(ModelError, DataError):
+    """The model names a column that the tables lack. Either may be at fault."""
+
+
 class FitError(JmjaxError, RuntimeError):
     """No trustworthy answer was reached.
 

@@ -1,0 +1,172 @@
+"""Wiring the kernel: which coefficient goes where, and which dimensions need numerical integration."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.data.design import Dataset
+from jmjax.data.layout import Layout
+from jmjax.data.markers import MarkerVisits
+from jmjax.data.risk import RiskRows
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.curves import ONE
+from jmjax.kernels.families import Family, Gaussian, NumericalFamily
+from jmjax.kernels.hazards import Hazard
+from jmjax.kernels.joint import JointKernel
+from jmjax.kernels.markers import GaussianMarkers, NumericalMarkers
+
+# The position of the constant 1 that the kernel appends to the coefficients.
+UNIT = -1
+
+
+def stack(arrays: Sequence[Array]) -> Array:
+    """Stack arrays of different shapes, padded at the end with zeros."""
+    stacked = np.zeros((len(arrays), *np.max([array.shape for array in arrays], 0)))
+    for target, array in zip(stacked, arrays, strict=True):
+        target[tuple(map(slice, array.shape))] = array
+    return stacked
+
+
+def picks(positions: Sequence[int], size: int) -> Float[Array, "pick size"]:
+    matrix = np.zeros((len(positions), size))
+    matrix[np.arange(len(positions)), np.array(positions, int)] = 1
+    return matrix
+
+
+def by_family(dataset: Dataset) -> dict[Family, list[MarkerVisits]]:
+    families: dict[Family, list[MarkerVisits]] = {}
+    for marker in dataset.markers:
+        families.setdefault(marker.design.family, []).append(marker)
+    return families
+
+
+def build_kernel(dataset: Dataset) -> JointKernel:
+    layout, families = dataset.design.layout, by_family(dataset)
+    size = len(layout.effects)
+    numerical = {
+        family: markers for family, markers in families.items() if isinstance(family, NumericalFamily)
+    }
+    selected = [
+        k for markers in numerical.values() for m in markers for k in layout.effects_of(m.design.name)
+    ]
+
+    # Hazards see the other effects through a few directions each, unless listing them is shorter.
+    seen = [_atoms_on(risk, layout, set(range(size)) - set(selected)) for risk in dataset.events]
+    touched = sorted({effect for atoms in seen for effect in atoms.values()})
+    bases = [
+        _time_basis(risk, list(atoms), dataset) for risk, atoms in zip(dataset.events, seen, strict=True)
+    ]
+    steady = not any(
+        risk.changes[list(atoms)].any() for risk, atoms in zip(dataset.events, seen, strict=True)
+    )
+    if not steady or sum(len(to_basis) for to_basis, _ in bases) >= len(touched):
+        selected += touched
+        bases = [(to_basis[:0], from_basis[:0]) for to_basis, from_basis in bases]
+
+    starts = np.cumsum([len(selected), *(len(to_basis) for to_basis, _ in bases)])
+    dimension = int(starts[-1])
+    hazards = tuple(
+        _hazard(risk, layout, selected, dimension, start, *basis)
+        for risk, start, basis in zip(dataset.events, starts, bases, strict=False)
+    )
+    stacked = tuple(
+        NumericalMarkers(
+            family,
+            stack([_fixed_weights(marker, layout) for marker in markers]),
+            stack(
+                [
+                    picks([selected.index(k) for k in layout.effects_of(m.design.name)], dimension)
+                    for m in markers
+                ]
+            ),
+        )
+        for family, markers in numerical.items()
+    )
+    gaussian = _gaussian(families[Gaussian()], layout) if Gaussian() in families else None
+    return JointKernel(gaussian, stacked, hazards, picks(selected, size))
+
+
+def _fixed_weights(marker: MarkerVisits, layout: Layout) -> Float[Array, "column coefficient"]:
+    own = [layout.position[marker.design.name, column.name] for column in marker.design.fixed]
+    return picks([*own, UNIT], len(layout.coefficients) + 1)
+
+
+def _gaussian(markers: list[MarkerVisits], layout: Layout) -> GaussianMarkers:
+    weights = [-_fixed_weights(marker, layout) for marker in markers]
+    for matrix in weights:
+        matrix[-1] *= -1
+    return GaussianMarkers(
+        stack(weights),
+        stack([matrix[marker.compressed.varying] for matrix, marker in zip(weights, markers, strict=True)]),
+        picks(
+            [layout.position[marker.design.name, "sigma"] for marker in markers], len(layout.coefficients) + 1
+        ),
+        stack([picks(layout.effects_of(marker.design.name), len(layout.effects)) for marker in markers]),
+    )
+
+
+def _atoms_on(risk: RiskRows, layout: Layout, effects: set[int]) -> dict[int, int]:
+    """The atoms that read one of these random effects, and which."""
+    read = {k: layout.effects.index(atom.effect) for k, atom in enumerate(risk.atoms) if atom.effect}
+    return {k: effect for k, effect in read.items() if effect in effects}
+
+
+def _time_basis(risk: RiskRows, atoms: list[int], dataset: Dataset) -> tuple[Array, Array]:
+    """A basis for these atoms' curves: each curve's coordinates in it, and it in terms of the curves."""
+    used = np.unique(risk.curve_of_atom[atoms])
+    embed = picks(used.tolist(), max(len(risk.curves), 1))
+    if len(used) == 0:
+        return embed, embed
+    first, last = risk.pieces.bounds.min(), risk.pieces.bounds.max()
+    edges = np.unique(
+        np.clip([first, last, *(t for k in used for t in risk.curves[k].breaks())], first, last)
+    )
+    shares = (np.arange(4 * len(used)) + 0.5) / (4 * len(used))
+    grid = (edges[:-1] + shares[:, None] * np.diff(edges)).ravel() if last > first else edges
+    values = np.stack([risk.curves[k](grid) for k in used])
+    norms = np.sqrt((values**2).mean(1))
+    norms[norms == 0] = 1
+    left, singular, _ = np.linalg.svd(values / norms[:, None] / np.sqrt(len(grid)), full_matrices=False)
+    kept = singular > 1e-9
+    directions, singular = left.T[kept], singular[kept, None]
+    return (directions * norms * singular) @ embed, (directions / norms / singular) @ embed
+
+
+def _hazard(
+    risk: RiskRows,
+    layout: Layout,
+    selected: list[int],
+    dimension: int,
+    start: int,
+    to_basis: Array,
+    from_basis: Array,
+) -> Hazard:
+    design, width = risk.design, len(layout.coefficients) + 1
+    curves = risk.curves or (ONE,)
+    placement = np.zeros((1 + dimension, len(curves), len(risk.atoms)))
+    projected = np.zeros((len(to_basis), len(layout.effects), len(risk.atoms)))
+    for k, (atom, curve) in enumerate(zip(risk.atoms, risk.curve_of_atom, strict=True)):
+        if atom.effect is None:
+            placement[0, curve, k] = 1
+        elif (effect := layout.effects.index(atom.effect)) in selected:
+            placement[1 + selected.index(effect), curve, k] = 1
+        else:
+            projected[:, effect, k] = to_basis[:, curve]
+    own_loading = np.zeros(placement.shape[:2])
+    own_loading[1 + start : 1 + start + len(from_basis)] = from_basis
+    weights = np.stack([picks(positions, width) for positions in atom_positions(risk, layout)])
+    baseline = picks(layout.baseline_of(design), width)
+    return Hazard(design.baseline, curves, risk.graded, baseline, weights, placement, projected, own_loading)
+
+
+def atom_positions(risk: RiskRows, layout: Layout) -> tuple[list[int], list[int]]:
+    """The positions of each atom's hazard coefficient and of its marker's coefficient."""
+    design = risk.design
+    return (
+        [
+            UNIT if a.column is None else layout.position[design.name, design.columns[a.column].name]
+            for a in risk.atoms
+        ],
+        [UNIT if atom.fixed is None else layout.position[atom.fixed] for atom in risk.atoms],
+    )

@@ -1,0 +1,128 @@
+"""Subjects in fixed-size, padded batches, so that memory is bounded and the next cohort needs no compiling.
+
+A late entrant appears twice: as themselves, and with weight -1 as someone with no visits who is
+censored at entry. That second integral is the divisor of delayed entry.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jmjax.data.assemble import by_family, stack
+from jmjax.data.design import Dataset
+from jmjax.data.markers import MarkerVisits
+from jmjax.data.ragged import pad
+from jmjax.data.risk import RiskRows
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.families import Gaussian, NumericalFamily
+from jmjax.kernels.hazards import EventData
+from jmjax.kernels.joint import Batch
+from jmjax.kernels.markers import GaussianData, VisitData
+
+
+@dataclass(frozen=True)
+class Chunk:
+    batch: Batch
+    subject: Int[Array, " lane"]
+    # 1 for a subject, -1 for the divisor of their delayed entry, 0 for padding.
+    sign: Float[Array, " lane"]
+
+
+def make_chunks(dataset: Dataset, lanes: int | None = None) -> list[Chunk]:
+    families = by_family(dataset)
+    gaussian = families.pop(Gaussian(), [])
+    late = np.flatnonzero(
+        np.sum([np.zeros(len(dataset.cohort.ids)), *(r.before_entry for r in dataset.events)], 0)
+    )
+    subject = np.concatenate([np.arange(len(dataset.cohort.ids)), late])
+    own = np.arange(len(subject)) < len(dataset.cohort.ids)
+
+    needs = [np.max([m.groups.count for m in markers], 0)[subject] * own for markers in families.values()]
+    needs += [np.where(own, r.groups.count[subject], r.before_entry[subject]) for r in dataset.events]
+    rows = np.array(needs, int).reshape(len(needs), len(subject))
+    # A few subjects with very many rows get batches of their own, instead of padding everyone.
+    work = rows.sum(0)
+    size_class = np.ceil(np.log(np.maximum(work / max(32, 2 * np.median(work)), 1)) / np.log(4)).astype(int)
+    # An order that depends on the data alone keeps results the same under any ids or row order.
+    keys = [m.groups.sum(m.response) for m in dataset.markers] + [
+        o.stop for o in dataset.follow_up.outcomes.values()
+    ]
+    order = np.lexsort([*(key[subject] for key in keys), own])
+
+    chunks, effects = [], len(dataset.design.layout.effects)
+    for level in np.unique(size_class):
+        members = order[size_class[order] == level]
+        sizes = [_round_up(count) for count in rows[:, members].max(1)]
+        width = max((lanes or _lanes(effects)) >> 2 * level, 4)
+        for first in range(0, len(members), width):
+            real = members[first : first + width]
+            chosen = np.pad(real, (0, width - len(real)), mode="edge")
+            who, mine = subject[chosen], own[chosen]
+            batch = Batch(
+                _gaussian_data(gaussian, who, mine) if gaussian else None,
+                tuple(
+                    _visit_data(m, who, mine, size) for m, size in zip(families.values(), sizes, strict=False)
+                ),
+                tuple(
+                    _event_data(r, who, mine, size)
+                    for r, size in zip(dataset.events, sizes[len(families) :], strict=True)
+                ),
+                np.zeros((effects, width)),
+            )
+            chunks.append(Chunk(batch, who, np.where(mine, 1.0, -1.0) * (np.arange(width) < len(real))))
+    return chunks
+
+
+def _lanes(effects: int) -> int:
+    """As many subjects as keep a batch's square matrices in a core's cache."""
+    import os
+
+    return int(os.environ.get("LANES", 0)) or int(
+        np.clip(2 ** np.floor(np.log2(2**16 / max(effects, 1) ** 2)), 8, 128)
+    )
+
+
+def _round_up(count: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ..., so that similar cohorts share a compiled shape."""
+    step = 2 ** max(int(count - 1).bit_length() - 2, 0) if count > 1 else 1
+    return max(-(-int(count) // step) * step, 1)
+
+
+def _gaussian_data(
+    markers: list[MarkerVisits], who: Int[Array, " lane"], own: Bool[Array, " lane"]
+) -> GaussianData:
+    parts = [(m.compressed.root, m.compressed.between, m.compressed.within, m.groups.count) for m in markers]
+    return GaussianData(
+        *(stack([array[..., who] * own for array in arrays]) for arrays in zip(*parts, strict=True))
+    )
+
+
+def _visit_data(
+    markers: list[MarkerVisits], who: Int[Array, " lane"], own: Bool[Array, " lane"], size: int
+) -> VisitData:
+    parts, constant = [], np.zeros(len(who))
+    for marker in markers:
+        rows, real = pad(marker.groups.first[who], marker.groups.count[who] * own, size)
+
+        def gather(values: Array, rows: Array = rows, real: Array = real) -> Array:
+            gathered = np.zeros((*values.shape[:-1], *rows.shape))
+            gathered[..., real] = values[..., rows[real]]
+            return gathered
+
+        family, response = marker.design.family, gather(marker.response)
+        assert isinstance(family, NumericalFamily)
+        constant += (family.log_constant(response) * real).sum(0)
+        fixed = np.concatenate([gather(marker.fixed), gather(marker.offset)[None]])
+        parts.append((fixed, gather(marker.random), response, real))
+    fixed, random, response, observed = (stack(arrays) for arrays in zip(*parts, strict=True))
+    return VisitData(fixed, random, response, observed, constant)
+
+
+def _event_data(risk: RiskRows, who: Int[Array, " lane"], own: Bool[Array, " lane"], size: int) -> EventData:
+    rows, real = pad(
+        risk.groups.first[who], np.where(own, risk.groups.count[who], risk.before_entry[who]), size
+    )
+    start, stop = risk.pieces.bounds[:, rows]
+    multipliers = risk.multiplier_columns(rows if risk.changes.any() else rows[-1:])
+    return EventData(np.stack([np.where(real, start, stop), stop]), multipliers, risk.status[who] * own * 1.0)

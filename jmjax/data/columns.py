@@ -1,0 +1,113 @@
+"""A formula's terms as named design columns, each a product of one column from each factor."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from formulaic import ModelSpec as FormulaicSpec
+from jaxtyping import Float
+
+from jmjax.data.expressions import Evaluator
+from jmjax.data.rows import Rows
+from jmjax.data.tables import Categories
+from jmjax.errors import DataError, ModelError
+from jmjax.kernels.arrays import Array
+from jmjax.spec.expressions import Expression
+from jmjax.spec.formula import Term
+
+MAX_COLUMNS = 2_000
+
+# A factor, and which of its columns or levels.
+Choice = tuple[Expression, int]
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    choices: tuple[Choice, ...]
+
+
+def expand_terms(
+    terms: Sequence[Term],
+    evaluator: Evaluator,
+    rows: Rows,
+    labels: Mapping[Expression, list[str]] | None = None,
+) -> tuple[Column, ...]:
+    """Freeze the factors on these rows. `labels` names the columns of factors that are not data."""
+    factors = list(dict.fromkeys(factor for term in terms for factor in term))
+    names, categorical = dict(labels or {}), []
+    for factor in (factor for factor in factors if factor not in names):
+        values = evaluator.factor(factor, rows)
+        if isinstance(values, Categories):
+            categorical.append(factors.index(factor))
+            names[factor] = [str(level) for level in values.levels]
+        elif factor.is_call("ns", "bs", "poly"):
+            names[factor] = [f"{factor.text}[{k + 1}]" for k in range(len(values))]
+        else:
+            names[factor] = [factor.text]
+
+    def options(position: int, reduced: bool) -> list[tuple[str, Choice]]:
+        factor = factors[position]
+        form = f"{factor.text}[{'T.' * reduced}" + "\0]" if position in categorical else "\0"
+        return [(form.replace("\0", name), (factor, k)) for k, name in enumerate(names[factor])][reduced:]
+
+    columns: list[Column] = []
+    for coded in _coding(tuple(tuple(map(factors.index, term)) for term in terms), tuple(categorical)):
+        # The first factor varies fastest, as in R.
+        for reverse in itertools.product(*(options(*factor) for factor in reversed(coded))):
+            name = ":".join(label for label, _ in reversed(reverse)) or "Intercept"
+            columns.append(Column(name, tuple(choice for _, choice in reversed(reverse))))
+            if len(columns) > MAX_COLUMNS:
+                raise ModelError(f"A formula expands to more than {MAX_COLUMNS:,} columns, at {name!r}.")
+    return tuple(columns)
+
+
+@functools.lru_cache(maxsize=512)
+def _coding(terms: tuple[tuple[int, ...], ...], categorical: tuple[int, ...]) -> list[list[tuple[int, bool]]]:
+    """Each term's factors, and whether each drops its reference level. formulaic decides, on stand-in data."""
+    if not categorical:
+        return [[(factor, False) for factor in term] for term in terms]
+    stand_in = {f"x{k}": ["a", "b"] if k in categorical else [0.0, 1.0] for term in terms for k in term}
+    spec = FormulaicSpec.from_spec([":".join(f"x{k}" for k in term) or "1" for term in terms], output="numpy")
+    structure = spec.get_model_matrix(pd.DataFrame(stand_in)).model_spec.structure  # type: ignore[union-attr]
+    coding = []
+    for row in structure or ():
+        written = [factor.expr for factor in row.term.factors]
+        for scoped in row.scoped_terms:
+            ordered = sorted(scoped.factors, key=lambda part: written.index(part.factor.expr))
+            coding.append([(int(part.factor.expr[1:]), part.reduced) for part in ordered])
+    return coding
+
+
+def products(
+    choices: Iterable[Sequence[Choice]], evaluator: Evaluator, rows: Rows
+) -> Float[Array, "column row"]:
+    """For each list of choices, the product of those factors' columns."""
+    factor = functools.cache(lambda expression: evaluator.factor(expression, rows))
+    listed = list(choices)
+    matrix = np.ones((len(listed), len(rows.subject)))
+    for product, chosen in zip(matrix, listed, strict=True):
+        for expression, k in chosen:
+            values = factor(expression)
+            product *= values.codes == k if isinstance(values, Categories) else values[k]
+    return matrix
+
+
+def check_independent(part: str, names: Sequence[str], gram: Float[Array, "column column"]) -> None:
+    """Refuse a column that the ones before it determine, given the matrix of their cross-products."""
+    norms = np.sqrt(np.diag(gram))
+    norms[norms == 0] = 1
+    unit = gram / norms / norms[:, None]
+    rest = unit.copy()
+    for k, name in enumerate(names):
+        if rest[k, k] < 1e-12:
+            weights = np.linalg.solve(unit[:k, :k], unit[:k, k])
+            others = dict.fromkeys(
+                other for other, weight in zip(names, weights, strict=False) if abs(weight) > 1e-5
+            )
+            cause = f"is collinear with {', '.join(others)}" if others else "is always zero"
+            raise DataError(f"In {part!r}, {name} {cause}, so its effect cannot be estimated. Remove a term.")
+        rest[k:, k:] -= np.outer(rest[k:, k], rest[k, k:]) / rest[k, k]

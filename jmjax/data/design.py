@@ -1,0 +1,121 @@
+"""From tables to arrays: freezing a design on the data that are fitted, and applying it to any data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jmjax.data.cleaning import handle_empty, handle_late_visits, observed, read_between_visits
+from jmjax.data.cohort import Cohort, join
+from jmjax.data.drift import check_not_time
+from jmjax.data.events import freeze_event
+from jmjax.data.expressions import Evaluator
+from jmjax.data.follow_up import FollowUp, check_happens, read_follow_up
+from jmjax.data.layout import Layout
+from jmjax.data.markers import MarkerVisits, check_estimable, freeze_marker, marker_rows, read_visits
+from jmjax.data.risk import RiskRows, change_times, changing_columns, cut, read_risk
+from jmjax.data.rows import Rows
+from jmjax.spec.model import ModelSpec
+
+
+@dataclass(frozen=True)
+class Design:
+    """All that the model learned from the fitted data before estimating: no subject's rows."""
+
+    layout: Layout
+    evaluator: Evaluator
+    origin: float
+    span: float
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.layout.spec
+
+
+@dataclass(frozen=True)
+class Dataset:
+    design: Design
+    cohort: Cohort
+    follow_up: FollowUp
+    markers: tuple[MarkerVisits, ...]
+    events: tuple[RiskRows, ...]
+
+
+def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
+    """Learn knots, levels and baselines from these tables, and check that they can identify the model."""
+    evaluator = Evaluator()
+    cohort, follow_up = _clean(spec, visits, subjects, evaluator, spec.origin, fitting=True)
+    for name in sorted(read_between_visits(spec) - cohort.by_subject.keys()):
+        check_not_time(name, cohort, spec.time)
+    _freeze_shared_bases(spec, cohort, evaluator)
+    markers = {
+        name: freeze_marker(name, marker, marker_rows(marker, cohort, spec.time), evaluator)
+        for name, marker in spec.markers.items()
+    }
+    events = []
+    for name, event in spec.events.items():
+        check_happens(name, event, follow_up.outcomes[name], cohort)
+        events.append(
+            freeze_event(
+                name, event, follow_up, _event_rows(spec, name, cohort, follow_up), markers, evaluator
+            )
+        )
+    design = Design(
+        Layout(spec, tuple(markers.values()), tuple(events)), evaluator, follow_up.origin, follow_up.span
+    )
+    dataset = _read(design, cohort, follow_up)
+    for marker in dataset.markers:
+        check_estimable(marker)
+    return dataset
+
+
+def apply(design: Design, visits: Any, subjects: Any) -> Dataset:
+    """Other tables under a frozen design."""
+    return _read(
+        design, *_clean(design.spec, visits, subjects, design.evaluator, design.origin, fitting=False)
+    )
+
+
+def _clean(
+    spec: ModelSpec, visits: Any, subjects: Any, evaluator: Evaluator, origin: float | None, fitting: bool
+) -> tuple[Cohort, FollowUp]:
+    cohort = handle_empty(spec, join(spec, visits, subjects))
+    follow_up = read_follow_up(spec, cohort, evaluator, origin)
+    return handle_late_visits(spec, cohort, follow_up, fitting), follow_up
+
+
+def _read(design: Design, cohort: Cohort, follow_up: FollowUp) -> Dataset:
+    clock, evaluator = design.spec.time, design.evaluator
+    markers = tuple(
+        read_visits(m, marker_rows(m.spec, cohort, clock), evaluator) for m in design.layout.markers
+    )
+    events = tuple(
+        read_risk(e, cohort, follow_up, evaluator, clock, design.span) for e in design.layout.events
+    )
+    return Dataset(design, cohort, follow_up, markers, events)
+
+
+def _freeze_shared_bases(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator) -> None:
+    """A factor that several markers use learns from all of their visits, whichever is listed first."""
+    users: dict[Any, set[str]] = {}
+    for name, factor in spec.factors():
+        if name in spec.markers and factor.kind == "call":
+            users.setdefault(factor, set()).add(name)
+    for factor, names in users.items():
+        if len(names) > 1 and not factor.is_call("C"):
+            visits = np.flatnonzero(np.any([observed(spec.markers[name], cohort) for name in names], 0))
+            if len(visits):
+                evaluator.factor(factor, Rows.of_visits(cohort, spec.time, visits))
+
+
+def _event_rows(spec: ModelSpec, name: str, cohort: Cohort, follow_up: FollowUp) -> Rows:
+    """Where an event's own factors are frozen: a row for each subject and each change of a covariate."""
+    event = spec.events[name]
+    changing = {
+        column for factor in event.parsed.factors() for column in changing_columns(factor, cohort, spec.time)
+    }
+    if not changing:
+        return Rows(cohort, np.arange(len(cohort.ids)), spec.time, follow_up.outcomes[name].stop)
+    pieces = cut(name, event.terminal, follow_up, change_times(changing, cohort, spec.time))
+    pieces = pieces[pieces.at_risk]
+    return Rows(cohort, pieces.subject, spec.time, pieces.bounds.mean(0))

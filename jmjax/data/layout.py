@@ -1,0 +1,205 @@
+"""Where each parameter lives: in the kernel's vector, in the optimiser's, and under its reported name."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jmjax.data.events import EventDesign
+from jmjax.data.markers import MarkerDesign
+from jmjax.errors import ModelError
+from jmjax.kernels.arrays import Array, namespace
+from jmjax.kernels.families import Gaussian
+from jmjax.kernels.joint import Parameters
+from jmjax.spec.model import RANDOM_PART, ModelSpec
+
+Name = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The *free* vector is the coefficients, then the entries of `F`, where the covariance is `F @ F.T`.
+
+    `F` is unconstrained, so a singular covariance is an ordinary point; each `covariance=` structure
+    is a pattern of zeros in it. The *reported* vector matches `names`.
+    """
+
+    spec: ModelSpec
+    markers: Sequence[MarkerDesign]
+    events: Sequence[EventDesign]
+
+    @cached_property
+    def coefficients(self) -> list[Name]:
+        names = []
+        for marker in self.markers:
+            terms = [column.name for column in marker.fixed] + ["sigma"] * isinstance(marker.family, Gaussian)
+            names += [(marker.name, term) for term in terms]
+        for event in self.events:
+            names += [(event.name, term) for term in event.baseline.terms() + [c.name for c in event.columns]]
+        for (part, term), count in Counter(names).items():
+            if count > 1:
+                raise ModelError(
+                    f"In {part!r}, {term!r} names two parameters. Rename the column, or write I({term})."
+                )
+        return names
+
+    @cached_property
+    def position(self) -> dict[Name, int]:
+        return {name: k for k, name in enumerate(self.coefficients)}
+
+    @cached_property
+    def effects(self) -> list[Name]:
+        return [(marker.name, column.name) for marker in self.markers for column in marker.random]
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return [f"{marker}:{term}" for marker, term in self.effects]
+
+    def nest(self, reported: Sequence[Any]) -> dict[str, dict[str, Any]]:
+        nested: dict[str, dict[str, Any]] = {}
+        for (part, term), value in zip(self.names, reported, strict=True):
+            nested.setdefault(part, {})[term] = value
+        return nested
+
+    def effects_of(self, part: str) -> list[int]:
+        return [k for k, (owner, _) in enumerate(self.effects) if owner == part]
+
+    def coefficients_of(self, part: str) -> list[int]:
+        return [k for k, (owner, _) in enumerate(self.coefficients) if owner == part]
+
+    def baseline_of(self, event: EventDesign) -> list[int]:
+        return [self.position[event.name, term] for term in event.baseline.terms()]
+
+    @cached_property
+    def is_sigma(self) -> Bool[Array, " coefficient"]:
+        gaussian = {(marker.name, "sigma") for marker in self.markers if isinstance(marker.family, Gaussian)}
+        return np.array([name in gaussian for name in self.coefficients], bool)
+
+    @cached_property
+    def correlated(self) -> Bool[Array, "b b"]:
+        """Which pairs of random effects may be correlated."""
+        structure, groups = self.spec.covariance, []
+        for marker in self.markers:
+            listed = [
+                k
+                for k, group in enumerate(structure)
+                if not isinstance(structure, str) and marker.name in group
+            ]
+            shared = "all" if structure in ("full", "factor") else listed[0] if listed else (marker.name, 0)
+            groups += [(marker.name, bracket) if bracket else shared for bracket in marker.brackets]
+        same = np.array([[a == b for b in groups] for a in groups], bool).reshape(len(groups), len(groups))
+        return np.eye(len(groups), dtype=bool) if structure == "diagonal" else same
+
+    @cached_property
+    def rank(self) -> int:
+        return self.spec.rank or 0
+
+    @cached_property
+    def mask(self) -> Bool[Array, "b column"]:
+        """The free entries of `F`. Under `"factor"` it is the loadings beside a diagonal."""
+        if not self.rank:
+            return np.tril(self.correlated)
+        shared = np.array([bracket == 0 for marker in self.markers for bracket in marker.brackets], bool)
+        count = int(shared.sum())
+        if self.rank >= count or (count - self.rank) ** 2 < count + self.rank:
+            raise ModelError(
+                f"rank={self.rank} is too high to identify with {count} correlated random effects. "
+                "Lower it, or use covariance='full'."
+            )
+        loadings = np.zeros((len(shared), self.rank), bool)
+        loadings[shared] = np.tri(count, self.rank, dtype=bool)
+        return np.hstack([loadings, np.eye(len(shared), dtype=bool)])
+
+    @cached_property
+    def pairs(self) -> tuple[Array, Array]:
+        possible = self.mask[:, : self.rank] @ self.mask[:, : self.rank].T if self.rank else self.correlated
+        first, second = np.nonzero(np.triu(possible, 1))
+        return first, second
+
+    @cached_property
+    def names(self) -> list[Name]:
+        labels = self.labels
+        terms = [f"sd({label})" for label in labels]
+        terms += [f"cor({labels[a]},{labels[b]})" for a, b in zip(*self.pairs, strict=True)]
+        terms += [f"loading({labels[a]},{k + 1})" for a, k in np.argwhere(self.mask[:, : self.rank])]
+        return self.coefficients + [(RANDOM_PART, term) for term in terms]
+
+    @cached_property
+    def kinds(self) -> Array:
+        """For each reported term: `real`, `scale`, `shape`, `sd`, `cor` or `loading`."""
+        shapes = {(event.name, term) for event in self.events for term in event.baseline.positive_terms}
+        own = [
+            "scale" if s else "shape" if n in shapes else "real"
+            for n, s in zip(self.coefficients, self.is_sigma, strict=True)
+        ]
+        return np.array(own + [term.partition("(")[0] for _, term in self.names[len(own) :]])
+
+    @property
+    def size(self) -> int:
+        return len(self.coefficients) + int(self.mask.sum())
+
+    def factor(self, free: Float[Array, " free"]) -> Float[Array, "b column"]:
+        entries = namespace(free).append(free[len(self.coefficients) :], 0.0)
+        return entries[
+            np.where(self.mask, np.cumsum(self.mask).reshape(self.mask.shape) - 1, len(entries) - 1)
+        ]
+
+    def parameters(self, free: Float[Array, " free"]) -> Parameters:
+        factor = self.factor(free)
+        return Parameters(free[: len(self.coefficients)], factor @ factor.T)
+
+    def _map_coefficients(self, values: Array, direction: str, on_sigma: str) -> Array:
+        xp = namespace(values)
+        values = xp.where(self.is_sigma, getattr(xp, on_sigma)(xp.where(self.is_sigma, values, 1.0)), values)
+        for event in self.events:
+            own = self.baseline_of(event)
+            first, last = own[0], own[-1] + 1
+            values = xp.concatenate(
+                [values[:first], getattr(event.baseline, direction)(values[first:last]), values[last:]]
+            )
+        return values
+
+    def to_reported(self, free: Float[Array, " free"]) -> Float[Array, " reported"]:
+        xp, factor = namespace(free), self.factor(free)
+        sd = xp.sqrt((factor**2).sum(1))
+        unit = factor / xp.where(sd > 0, sd, 1.0)[:, None]
+        loaded = self.mask[:, : self.rank]
+        # A factor's sign is arbitrary: make its first loading positive.
+        signs = xp.where(unit[loaded.argmax(0), np.arange(self.rank)] < 0, -1.0, 1.0) if self.rank else 1.0
+        coefficients = self._map_coefficients(free[: len(self.coefficients)], "to_reported", "exp")
+        return xp.concatenate(
+            [coefficients, sd, (unit @ unit.T)[self.pairs], (unit[:, : self.rank] * signs)[loaded]]
+        )
+
+    def _read_reported(self, reported: Array) -> tuple[Array, Array, Array, Array]:
+        """Coefficients, standard deviations, the correlation matrix and the loadings."""
+        xp, size = namespace(reported), len(self.effects)
+
+        def fill(kind: str, shape: tuple[int, int], at: tuple[Array, ...]) -> Array:
+            index = np.full(shape, len(reported))
+            index[at] = np.flatnonzero(self.kinds == kind)
+            return xp.append(reported, 0.0)[index]
+
+        loadings = fill("loading", (size, self.rank), np.nonzero(self.mask[:, : self.rank]))
+        upper = xp.triu(loadings @ loadings.T, 1) if self.rank else fill("cor", (size, size), self.pairs)
+        coefficients = self._map_coefficients(reported[: len(self.coefficients)], "from_reported", "log")
+        return coefficients, reported[self.kinds == "sd"], upper + upper.T + np.eye(size), loadings
+
+    def parameters_from_reported(self, reported: Float[Array, " reported"]) -> Parameters:
+        """Under `"factor"` the correlations follow from the loadings, and are not read."""
+        coefficients, sd, correlation, _ = self._read_reported(reported)
+        return Parameters(coefficients, correlation * sd * sd[:, None])
+
+    def from_reported(self, reported: Float[Array, " reported"]) -> Float[Array, " free"]:
+        xp = namespace(reported)
+        coefficients, sd, correlation, loadings = self._read_reported(reported)
+        # The tiny ridge lets a fitted, singular correlation through.
+        if self.rank:
+            unit = xp.hstack([loadings, xp.diag(xp.sqrt(1 + 1e-14 - (loadings**2).sum(1)))])
+        else:
+            unit = xp.linalg.cholesky(correlation + 1e-14 * np.eye(len(sd))) if len(sd) else correlation
+        return xp.concatenate([coefficients, (unit * sd[:, None])[self.mask]])

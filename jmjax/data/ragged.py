@@ -1,0 +1,58 @@
+"""Rows grouped by subject: least squares within each group, and padding to a rectangle."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jmjax.kernels.arrays import Array
+
+# A column that shrinks below this share of its length when projected is rounding error.
+NEGLIGIBLE = 1e-11
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Runs of consecutive rows, one for each subject; some may be empty."""
+
+    first: Int[Array, " subject"]
+    count: Int[Array, " subject"]
+
+    @classmethod
+    def of(cls, subject: Int[Array, " row"], subjects: int) -> "Groups":
+        count = np.bincount(subject, minlength=subjects)
+        return cls(np.cumsum(count) - count, count)
+
+    def sum(self, values: Float[Array, "*column row"]) -> Float[Array, "*column subject"]:
+        totals = np.zeros((*values.shape[:-1], len(self.count)))
+        filled = self.count > 0
+        totals[..., filled] = np.add.reduceat(values, self.first[filled], axis=-1)
+        return totals
+
+    def spread(self, values: Float[Array, "*column subject"]) -> Float[Array, "*column row"]:
+        return np.repeat(values, self.count, axis=-1)
+
+    def triangulate(
+        self,
+        columns: Float[Array, "column row"],
+        pivots: int,
+        norms: Float[Array, "column subject"] | None = None,
+    ) -> tuple[Float[Array, "pivot column subject"], Float[Array, "rest row"]]:
+        """Gram-Schmidt within every group at once: the first rows of R, and what is left of the other columns."""
+        columns = columns.copy()
+        norms = np.sqrt(self.sum(columns[:pivots] ** 2)) if norms is None else norms
+        triangle = np.zeros((pivots, len(columns), len(self.count)))
+        for k in range(pivots):
+            length = np.sqrt(self.sum(columns[k] ** 2))
+            direction = columns[k] / self.spread(np.where(length > NEGLIGIBLE * norms[k], length, np.inf))
+            triangle[k, k:] = self.sum(columns[k:] * direction)
+            columns[k + 1 :] -= self.spread(triangle[k, k + 1 :]) * direction
+        return triangle, columns[pivots:]
+
+
+def pad(
+    first: Int[Array, " subject"], count: Int[Array, " subject"], size: int
+) -> tuple[Int[Array, "slot subject"], Bool[Array, "slot subject"]]:
+    """The row for each slot, and whether it is real. Padding comes first and repeats a real row."""
+    position = np.arange(-size, 0)[:, None] + count
+    return first + np.maximum(position, 0), position >= 0

@@ -1,0 +1,84 @@
+"""Formula functions that learn constants from the data. Their columns are those of R's namesakes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.errors import DataError, ModelError
+from jmjax.kernels import bases
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.curves import PiecewisePolynomial
+from jmjax.spec.expressions import Expression
+from jmjax.spec.parts import MAX_KNOTS, check_knots
+
+MAX_DEGREE = 7
+
+
+def _whole(call: Expression, name: str, value: Any, least: int, most: int) -> int:
+    if not isinstance(value, int) or not least <= value <= most:
+        raise ModelError(f"In {call.text}, {name} must be a whole number from {least} to {most}.")
+    return value
+
+
+def _edges(
+    call: Expression, x: Array, least_df: int, df: Any, knots: Any, boundary: Any
+) -> Float[Array, " edge"]:
+    ends = (x.min(), x.max()) if boundary is None else check_knots(boundary, call.text)
+    if len(ends) != 2 or (df is not None and knots is not None):
+        raise ModelError(f"In {call.text}, give df or knots but not both, and a boundary as [lower, upper].")
+    if knots is None:
+        count = _whole(call, "df", least_df if df is None else df, least_df, MAX_KNOTS) - least_df
+        inside = x[(x >= ends[0]) & (x <= ends[1])]
+        interior = np.quantile(inside if len(inside) else ends, np.arange(1, count + 1) / (count + 1))
+    else:
+        interior = np.array(check_knots(knots, call.text))
+    edges = np.array([ends[0], *interior, ends[1]])
+    if (np.diff(edges) <= 0).any():
+        raise DataError(
+            f"The knots of {call.text}, {np.round(interior, 6).tolist()}, must differ and lie strictly between "
+            f"{ends[0]:g} and {ends[1]:g}. Lower df, or give knots=[...]."
+        )
+    return edges
+
+
+def _ns(
+    call: Expression, x: Array, df: Any = None, knots: Any = None, boundary: Any = None
+) -> PiecewisePolynomial:
+    return bases.natural_splines(_edges(call, x, 1, df, knots, boundary))
+
+
+def _bs(
+    call: Expression, x: Array, df: Any = None, knots: Any = None, degree: Any = 3, boundary: Any = None
+) -> PiecewisePolynomial:
+    degree = _whole(call, "degree", degree, 1, MAX_DEGREE)
+    return bases.clamped_splines(_edges(call, x, degree, df, knots, boundary), degree)
+
+
+def _require_distinct(call: Expression, x: Array, count: int) -> None:
+    if len(np.unique(x)) < count:
+        raise DataError(f"{call.text} needs at least {count} different values. Simplify or remove the term.")
+
+
+def _poly(call: Expression, x: Array, degree: Any = 1, raw: Any = False) -> PiecewisePolynomial:
+    _require_distinct(call, x, _whole(call, "degree", degree, 1, MAX_DEGREE) + 1)
+    return bases.polynomials(x, degree, bool(raw))
+
+
+def _center(call: Expression, x: Array) -> PiecewisePolynomial:
+    return bases.standardised(x.mean(), 1.0)
+
+
+def _scale(call: Expression, x: Array) -> PiecewisePolynomial:
+    _require_distinct(call, x, 2)
+    return bases.standardised(x.mean(), x.std(ddof=1))
+
+
+BASES: dict[str, Callable[..., PiecewisePolynomial]] = {
+    "ns": _ns,
+    "bs": _bs,
+    "poly": _poly,
+    "center": _center,
+    "scale": _scale,
+}

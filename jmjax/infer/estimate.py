@@ -1,0 +1,44 @@
+"""What maximum likelihood hands to the results: numbers only."""
+
+from dataclasses import dataclass
+
+from jaxtyping import Float
+
+from jmjax.data.layout import Name
+from jmjax.integrate.accuracy import Accuracy
+from jmjax.kernels.arrays import Array
+
+
+@dataclass(frozen=True)
+class Smooth:
+    smoothing: float
+    degrees_of_freedom: float
+
+
+@dataclass(frozen=True)
+class IntegrationReport:
+    """The errors are the changes seen on trying neighbouring rules; None where the user fixed the rules."""
+
+    accuracy: Accuracy
+    exact_gradient: bool
+    refined: bool
+    estimate_error: float | None
+    log_likelihood_error: float | None
+
+
+@dataclass(frozen=True)
+class Estimate:
+    free: Float[Array, " free"]
+    values: Float[Array, " reported"]
+    covariance: Float[Array, "reported reported"]
+    boundary: dict[Name, str]
+    log_likelihood: float
+    degrees_of_freedom: float
+    smooths: dict[str, Smooth]
+    # The standard deviation of each hazard column over subjects.
+    spreads: dict[Name, float]
+    integration: IntegrationReport
+    evaluations: int
+    # Why this is not an answer, and the terms at fault.
+    problem: str | None
+    at_fault: list[Name]

@@ -1,0 +1,67 @@
+"""From the observed information to the reported terms' covariance, boundaries and identifiability."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jmjax.data.layout import Layout, Name
+from jmjax.kernels.arrays import Array
+
+# Curvature below this, where 1 was expected, means that the data say nothing in that direction.
+FLAT = 3e-5
+
+
+def invert(
+    information: Float[Array, "free free"],
+) -> tuple[Float[Array, "free free"], Float[Array, "free flat"]]:
+    """A positive definite inverse, and the flat directions, in which it is merely 1."""
+    values, vectors = np.linalg.eigh(information)
+    flat = abs(values) < FLAT
+    return (vectors / np.where(flat, 1.0, abs(values))) @ vectors.T, vectors[:, flat]
+
+
+@dataclass(frozen=True)
+class Reported:
+    """The reported terms at one point, linearised in the optimiser's coordinates."""
+
+    values: Float[Array, " reported"]
+    jacobian: Float[Array, "reported free"]
+    # Terms at the edge of their range, with a label: they have no standard error.
+    boundary: dict[Name, str]
+    interior: Bool[Array, " reported"]
+
+    @classmethod
+    def at(cls, layout: Layout, free: Float[Array, " free"], scale: Float[Array, "free free"]) -> "Reported":
+        values = layout.to_reported(free)
+        jacobian = (
+            np.array([layout.to_reported(free + d) - layout.to_reported(free - d) for d in 1e-4 * scale.T]).T
+            / 2e-4
+        )
+        step = np.sqrt((layout.factor(np.linalg.norm(scale, axis=1)) ** 2).sum(1))
+        vanished = values[layout.kinds == "sd"] < 0.01 * step
+        correlations = values[layout.kinds == "cor"]
+        labels = np.full(len(values), "", object)
+        labels[layout.kinds == "sd"] = np.where(vanished, "variance of zero", "")
+        labels[layout.kinds == "cor"] = np.select(
+            [vanished[layout.pairs[0]] | vanished[layout.pairs[1]], abs(correlations) > 1 - 1e-6],
+            ["undefined, because a variance is zero", "perfect correlation"],
+            "",
+        )
+        boundary = {name: label for name, label in zip(layout.names, labels, strict=True) if label}
+        return cls(values, jacobian, boundary, labels == "")
+
+    def shift(
+        self, inverse: Float[Array, "free free"], gradient: Float[Array, " free"]
+    ) -> Float[Array, " reported"]:
+        """How far a Newton step along this gradient would move each term, in its standard errors."""
+        pulled = self.jacobian @ inverse
+        errors = np.sqrt((pulled * self.jacobian).sum(1))
+        return np.divide(
+            abs(pulled @ gradient), errors, out=np.zeros(len(errors)), where=self.interior & (errors > 0)
+        )
+
+    def undetermined(self, flat: Float[Array, "free flat"]) -> Bool[Array, " reported"]:
+        """Terms that move along a flat direction. Rotations of a singular factor move none."""
+        along = np.linalg.norm(self.jacobian @ flat, axis=1)
+        return self.interior & (along > 0.05 * np.linalg.norm(self.jacobian, axis=1))

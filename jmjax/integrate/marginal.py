@@ -1,0 +1,67 @@
+"""The marginal likelihood: Gaussian markers exactly, then a rule around each subject's mode."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.integrate.mode import expand, find_mode
+from jmjax.integrate.node_sum import node_sum
+from jmjax.integrate.rules import Nodes
+from jmjax.kernels.arrays import Array, cholesky, diagonal, matmul, transpose
+from jmjax.kernels.hazards import TimeRule
+from jmjax.kernels.joint import Batch, Contributions, JointKernel, Parameters
+from jmjax.kernels.latent import Component
+from jmjax.kernels.terms import NumericalTerm, RowDensity
+
+
+class _StandardNormal(RowDensity):
+    def __call__(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]:
+        return -(predictor**2) / 2
+
+
+def log_marginal(
+    kernel: JointKernel,
+    parameters: Parameters,
+    batch: Batch,
+    time_rules: tuple[TimeRule, ...],
+    nodes: Nodes,
+    *,
+    hold_nodes: bool = False,
+) -> Float[Array, " subject"]:
+    """Each subject's log-likelihood, with the random effects integrated out.
+
+    `hold_nodes` treats the mode and curvature as constants when differentiating. That is cheaper to
+    compile and to run, but the gradient is then only as accurate as the rule.
+    """
+    given = kernel.contributions(parameters, batch, time_rules)
+    integrals = [
+        component.log_weight + _log_integral(component, given, nodes, hold_nodes)
+        for component in kernel.components(parameters, batch)
+    ]
+    return given.constant + functools.reduce(jnp.logaddexp, integrals)
+
+
+def _log_integral(component: Component, given: Contributions, nodes: Nodes, hold_nodes: bool) -> Array:
+    u = component.covariance.condition(component.mean, given.factor, given.projection)
+    if len(u.mean) == 0:
+        return u.log_evidence + sum(term.log_density(u.mean) for term in given.terms)
+
+    spread, _ = cholesky(u.covariance, u.resolution)
+    terms = tuple(term.substitute(u.mean, spread) for term in given.terms)
+
+    held = jax.lax.stop_gradient(terms) if hold_nodes else terms
+    mode = find_mode(held)
+    peak, _, curvature = expand(held, mode)
+    root = transpose(cholesky(curvature)[1])
+    log_volume = jnp.log(diagonal(root)).sum(0)
+    if nodes.rotations is not None:
+        root = matmul(root, nodes.rotations[..., np.arange(mode.shape[-1]) % nodes.rotations.shape[-1]])
+
+    # Scaled by the peak, no node's share can overflow.
+    peak = jax.lax.stop_gradient(peak)
+    prior = NumericalTerm(mode, transpose(root), _StandardNormal())
+    centred = (prior, *(term.substitute(mode, root) for term in terms))
+    return u.log_evidence + log_volume + peak + jnp.log(node_sum(centred, peak, nodes))

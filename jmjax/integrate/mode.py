@@ -1,0 +1,56 @@
+"""Each subject's Gaussian approximation: the mode and curvature of `N(z; 0, I) * exp(terms(z))`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Float
+
+from jmjax.kernels.arrays import Array, identity, matvec, sweep
+from jmjax.kernels.terms import NumericalTerm
+
+MAX_STEPS = 200
+
+
+def expand(
+    terms: tuple[NumericalTerm, ...], z: Float[Array, "u subject"]
+) -> tuple[Float[Array, " subject"], Float[Array, "u subject"], Float[Array, "u u subject"]]:
+    """The log integrand, its gradient, and its curvature (minus the Hessian)."""
+    values, gradients, hessians = zip(*(term.expand(z) for term in terms), strict=True)
+    return sum(values) - (z**2).sum(0) / 2, sum(gradients) - z, identity(len(z)) - sum(hessians)
+
+
+@jax.custom_jvp
+def find_mode(terms: tuple[NumericalTerm, ...]) -> Float[Array, "u subject"]:
+    """Newton steps from zero, cut back for any subject whose last one went downhill."""
+    zero = jnp.zeros_like(terms[0].loading[:, 0])
+    # Convergence is quadratic, so the step that follows leaves an error near rounding.
+    tolerance = jnp.sqrt(jnp.finfo(zero.dtype).eps) / 100
+
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        *_, gain, count = state
+        return (gain > tolerance).any() & (count < MAX_STEPS)
+
+    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        z, best, step, gain, count = state
+        value, gradient, curvature = expand(terms, z + step)
+        newton = matvec(sweep(curvature)[0], gradient)
+        uphill = (value >= best) | (gain < 1e-4)
+        return (
+            jnp.where(uphill, z + step, z),
+            jnp.where(uphill, value, best),
+            jnp.where(uphill, newton, step / 4),
+            jnp.where(uphill, (newton * gradient).sum(0), gain / 4),
+            count + 1,
+        )
+
+    lowest = jnp.full(zero.shape[-1], -jnp.inf, zero.dtype)
+    z, _, step, *_ = jax.lax.while_loop(unfinished, improve, (zero, lowest, zero, jnp.ones_like(lowest), 0))
+    return z + step
+
+
+@find_mode.defjvp
+def _find_mode_jvp(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Array, Array]:
+    mode = find_mode(*primals)
+    (_, _, curvature), (_, moved, _) = jax.jvp(lambda terms: expand(terms, mode), primals, tangents)
+    return mode, matvec(sweep(curvature)[0], moved)

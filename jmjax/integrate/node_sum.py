@@ -1,0 +1,64 @@
+"""The weighted sum of the integrand over a rule's nodes, one block at a time.
+
+The number of blocks is data. JAX cannot reverse such a loop, so the gradient is accumulated
+alongside the value, which also keeps memory independent of the number of nodes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Float
+
+from jmjax.integrate.rules import Nodes
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.terms import NumericalTerm
+
+
+def _block_sum(terms: tuple[NumericalTerm, ...], peak: Array, nodes: Nodes, block: Array) -> Array:
+    x = nodes.points[block]
+    log_share = nodes.log_weights[block][:, None] - peak
+    for term in terms:
+        predictor = term.offset + sum(x[:, k, None, None] * term.loading[k] for k in range(x.shape[1]))
+        log_share += term.density(predictor).sum(1)
+    return jnp.exp(log_share).sum(0)
+
+
+def _accumulate(contribution: Callable[[Array], Any], like: Any, blocks: Array) -> Any:
+    zeros = jax.tree.map(jnp.zeros_like, like)
+    return jax.lax.fori_loop(
+        0, blocks, lambda block, sums: jax.tree.map(jnp.add, sums, contribution(block)), zeros
+    )
+
+
+@jax.custom_jvp
+def node_sum(
+    terms: tuple[NumericalTerm, ...], peak: Float[Array, " subject"], nodes: Nodes
+) -> Float[Array, " subject"]:
+    """`sum(weight * exp(terms(x) - peak))`, where `peak` and `nodes` count as constants."""
+    return _accumulate(lambda block: _block_sum(terms, peak, nodes, block), peak, nodes.blocks)
+
+
+def _node_sum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    terms, peak, nodes = primals
+    leaves, structure = jax.tree.flatten(terms)
+    changes = {k: d for k, d in enumerate(jax.tree.leaves(tangents[0])) if not isinstance(d, SymbolicZero)}
+    moving = {k: leaves[k] for k in changes}
+
+    def with_gradient(block: Array) -> tuple[Array, Any]:
+        def block_sum(moved: dict[int, Array]) -> Array:
+            rebuilt = structure.unflatten(moved.get(k, leaf) for k, leaf in enumerate(leaves))
+            return _block_sum(rebuilt, peak, nodes, block)
+
+        value, pull_back = jax.vjp(block_sum, moving)
+        return value, pull_back(jnp.ones_like(value))[0]
+
+    # Every leaf has subjects last and subjects do not interact, so one reverse pass serves them all.
+    total, gradients = _accumulate(with_gradient, (peak, moving), nodes.blocks)
+    per_leaf = [(gradients[k] * d).reshape(-1, len(peak)).sum(0) for k, d in changes.items()]
+    return total, sum(per_leaf, jnp.zeros_like(total))
+
+
+node_sum.defjvp(_node_sum_jvp, symbolic_zeros=True)

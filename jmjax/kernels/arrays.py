@@ -1,0 +1,111 @@
+"""Array vocabulary, and small linear algebra with subjects along the last axis.
+
+A subject's matrices are a few rows across. With subjects last, every step is elementwise over a
+long contiguous axis, which vectorises on a CPU and coalesces on a GPU; LAPACK on one small matrix
+after another is an order of magnitude slower.
+"""
+
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+# NumPy on the host or JAX in a kernel: designs and parameter maps run on both.
+Array: TypeAlias = Any
+
+
+def namespace(*arrays: Array) -> Any:
+    """`jax.numpy` if any argument is a JAX array or tracer, else `numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def matmul(
+    left: Float[Array, "i k subject"], right: Float[Array, "k j subject"]
+) -> Float[Array, "i j subject"]:
+    return (left[:, :, None] * right[None]).sum(1)
+
+
+def matvec(
+    matrix: Float[Array, "i k subject"], vector: Float[Array, "k subject"]
+) -> Float[Array, "i subject"]:
+    return (matrix * vector).sum(1)
+
+
+def transpose(matrix: Float[Array, "i j subject"]) -> Float[Array, "j i subject"]:
+    return matrix.swapaxes(0, 1)
+
+
+def identity(size: int) -> Float[Array, "size size 1"]:
+    return np.eye(size)[..., None]
+
+
+def diagonal(matrix: Float[Array, "n n subject"]) -> Float[Array, "n subject"]:
+    return (matrix * identity(len(matrix))).sum(1)
+
+
+def sweep(
+    matrix: Float[Array, "n n subject"], floor: Float[Array, "n subject"] | None = None
+) -> tuple[Float[Array, "n n subject"], Float[Array, "n n subject"]]:
+    """Invert a positive definite matrix by Gauss-Jordan sweeps, with no pivot below `floor`.
+
+    Also returns each pivot's row as it stood when swept. With `matrix = U D U'` and `U` unit lower
+    triangular, those rows hold `D U'` from the diagonal on, and `-inverse(U)` before it.
+    """
+    position = np.arange(len(matrix))[:, None]
+
+    def step(swept: Array, k: Array) -> tuple[Array, Array]:
+        row, here = swept[k], position == k
+        pivot = row[k] if floor is None else jnp.maximum(row[k], floor[k])
+        edge = jnp.where(here, -1.0, row)
+        rest = jnp.where(here[:, None] | here, 0.0, swept)
+        return rest - edge[:, None] * (edge / pivot), jnp.where(here, pivot, row)
+
+    swept, rows = jax.lax.scan(step, matrix, np.arange(len(matrix), dtype=np.uint32))
+    return -swept, rows
+
+
+@jax.custom_jvp
+def cholesky(
+    matrix: Float[Array, "n n subject"], floor: Float[Array, "n subject"] | None = None
+) -> tuple[Float[Array, "n n subject"], Float[Array, "n n subject"]]:
+    """The lower Cholesky factor and its inverse. `floor` keeps both finite for a singular matrix."""
+    _, rows = sweep(matrix, floor)
+    scale = jax.lax.rsqrt(diagonal(rows))[:, None]
+    before = np.tri(len(matrix), k=-1, dtype=bool)[..., None]
+    return (
+        transpose(jnp.where(before, 0.0, rows) * scale),
+        jnp.where(before, -rows, identity(len(matrix))) * scale,
+    )
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
+    factor, inverse = cholesky(*primals)
+    size = len(factor)
+    half_lower = np.tri(size)[..., None] - identity(size) / 2
+    relative = matmul(matmul(inverse, tangents[0]), transpose(inverse)) * half_lower
+    return (factor, inverse), (matmul(factor, relative), -matmul(relative, inverse))
+
+
+def _solve(matrix: Array, vectors: Array) -> tuple[Array, Array, tuple[Array, Array]]:
+    inverse, rows = sweep(matrix)
+    solved = matmul(vectors, inverse)
+    return inverse, solved, (matmul(solved, transpose(vectors)), jnp.log(diagonal(rows)).sum(0))
+
+
+@jax.custom_jvp
+def inverse_products(
+    matrix: Float[Array, "n n subject"], vectors: Float[Array, "k n subject"]
+) -> tuple[Float[Array, "k k subject"], Float[Array, " subject"]]:
+    """`vectors @ inverse(matrix) @ vectors'` and the log determinant; the derivative reuses the inverse."""
+    return _solve(matrix, vectors)[2]
+
+
+@inverse_products.defjvp
+def _inverse_products_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
+    inverse, solved, result = _solve(*primals)
+    d_matrix, d_vectors = tangents
+    half = matmul(d_vectors - matmul(solved, d_matrix) / 2, transpose(solved))
+    return result, (half + transpose(half), (inverse * d_matrix).sum((0, 1)))

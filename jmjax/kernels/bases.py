@@ -1,0 +1,55 @@
+"""Spline and polynomial bases as piecewise polynomial tables. Splines are linear past their boundary."""
+
+import math
+
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.curves import PiecewisePolynomial
+
+
+def b_splines(knots: Float[Array, " knot"], degree: int) -> PiecewisePolynomial:
+    """Every B-spline on a full knot sequence, whose first and last `degree` knots are outside or repeated."""
+    from scipy.interpolate import BSpline
+
+    spline = BSpline(knots, np.eye(len(knots) - degree - 1), degree)
+    edges = knots[degree : len(knots) - degree]
+    anchors = np.concatenate([edges[:1], edges])
+    table = np.stack([spline(anchors, nu=power).T / math.factorial(power) for power in range(degree + 1)], 1)
+    table[:, 2:, [0, -1]] = 0
+    return PiecewisePolynomial(edges, anchors, table)
+
+
+def clamped_splines(edges: Float[Array, " edge"], degree: int) -> PiecewisePolynomial:
+    """R's `bs()`: the first B-spline is left out in favour of the intercept."""
+    full = b_splines(np.pad(edges, degree, mode="edge"), degree)
+    return PiecewisePolynomial(full.edges, full.anchors, full.coefficients[1:])
+
+
+def natural_splines(edges: Float[Array, " edge"]) -> PiecewisePolynomial:
+    """R's `ns()`: cubic splines with no curvature at the boundary."""
+    cubic = clamped_splines(edges, 3)
+    table = cubic.coefficients
+    at_upper = table[:, 2, -2] + 3 * table[:, 3, -2] * (edges[-1] - edges[-2])
+    rotation, _ = np.linalg.qr(np.stack([table[:, 2, 1], at_upper], 1), mode="complete")
+    return PiecewisePolynomial(cubic.edges, cubic.anchors, np.tensordot(rotation[:, 2:].T, table, 1))
+
+
+def polynomials(x: Float[Array, " row"], degree: int, raw: bool) -> PiecewisePolynomial:
+    """R's `poly()`: powers of `x`, or combinations of them that are orthonormal over `x`."""
+    centre, table = 0.0, np.eye(degree + 1)
+    if not raw:
+        centre, scale = x.mean(), x.std()
+        triangle = np.linalg.qr(np.vander((x - centre) / scale, degree + 1, increasing=True), mode="r")
+        table = (np.linalg.inv(triangle) * np.sign(np.diag(triangle))).T / scale ** np.arange(degree + 1)
+    return PiecewisePolynomial(np.zeros(0), np.array([centre]), table[1:, :, None])
+
+
+def standardised(centre: float, scale: float) -> PiecewisePolynomial:
+    return PiecewisePolynomial(np.zeros(0), np.array([centre]), np.array([[[0.0], [1 / scale]]]))
+
+
+def steps(edges: Float[Array, " edge"]) -> PiecewisePolynomial:
+    """An indicator for each interval that the edges cut the line into."""
+    return PiecewisePolynomial(edges, np.zeros(len(edges) + 1), np.eye(len(edges) + 1)[:, None, :])

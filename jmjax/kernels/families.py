@@ -1,0 +1,91 @@
+"""Marker families. Each declares its support, its density and where fitting starts."""
+
+import abc
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jmjax.kernels.arrays import Array
+
+
+class Family(eqx.Module):
+    link: eqx.AbstractClassVar[str]
+    support: eqx.AbstractClassVar[str]
+
+    @abc.abstractmethod
+    def allows(self, y: Float[Array, " visit"]) -> Bool[Array, " visit"]: ...
+
+    @abc.abstractmethod
+    def linearise(self, y: Float[Array, " visit"]) -> tuple[Float[Array, " visit"], float | None]:
+        """A Gaussian stand-in for starting: a response on the link scale, and its noise variance if known."""
+
+
+class Gaussian(Family):
+    """Integrated exactly; `kernels.markers.GaussianMarkers` holds its density."""
+
+    link: ClassVar[str] = "identity"
+    support: ClassVar[str] = "a finite number"
+
+    def allows(self, y: Float[Array, " visit"]) -> Bool[Array, " visit"]:
+        return np.isfinite(y)
+
+    def linearise(self, y: Float[Array, " visit"]) -> tuple[Float[Array, " visit"], None]:
+        return y, None
+
+
+class NumericalFamily(Family):
+    """A family left for numerical integration. Its log density is `log_kernel + log_constant`."""
+
+    @abc.abstractmethod
+    def log_kernel(
+        self, y: Float[Array, "*rows"], predictor: Float[Array, "*rows"]
+    ) -> Float[Array, "*rows"]: ...
+
+    @abc.abstractmethod
+    def log_constant(self, y: Float[Array, " visit"]) -> Float[Array, " visit"]:
+        """The part with no parameter in it, summed once on the host."""
+
+
+class Bernoulli(NumericalFamily):
+    link: ClassVar[str] = "logit"
+    support: ClassVar[str] = "0 or 1"
+
+    def allows(self, y: Float[Array, " visit"]) -> Bool[Array, " visit"]:
+        return (y == 0) | (y == 1)
+
+    def linearise(self, y: Float[Array, " visit"]) -> tuple[Float[Array, " visit"], float]:
+        mean = y.mean()
+        weight = mean * (1 - mean)
+        return np.log(mean / (1 - mean)) + (y - mean) / max(weight, 0.15), 1 / weight
+
+    def log_kernel(self, y: Float[Array, "*rows"], predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+        return y * predictor - jax.nn.softplus(predictor)
+
+    def log_constant(self, y: Float[Array, " visit"]) -> Float[Array, " visit"]:
+        return np.zeros_like(y)
+
+
+class Poisson(NumericalFamily):
+    link: ClassVar[str] = "log"
+    support: ClassVar[str] = "a whole number, 0 or more"
+
+    def allows(self, y: Float[Array, " visit"]) -> Bool[Array, " visit"]:
+        return np.isfinite(y) & (y >= 0) & (y == np.round(y))
+
+    def linearise(self, y: Float[Array, " visit"]) -> tuple[Float[Array, " visit"], float]:
+        return np.log(y + min(y.mean(), 0.5)), 1 / y.mean()
+
+    def log_kernel(self, y: Float[Array, "*rows"], predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+        return y * predictor - jnp.exp(predictor)
+
+    def log_constant(self, y: Float[Array, " visit"]) -> Float[Array, " visit"]:
+        from scipy.special import gammaln
+
+        return -gammaln(y + 1)
+
+
+FAMILIES: dict[str, Family] = {"gaussian": Gaussian(), "bernoulli": Bernoulli(), "poisson": Poisson()}

@@ -1,0 +1,87 @@
+"""The whole model for a batch of subjects: what every method of inference starts from."""
+
+import functools
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Float
+
+from jmjax.kernels.arrays import Array, matvec
+from jmjax.kernels.hazards import EventData, Hazard, TimeRule
+from jmjax.kernels.latent import Component, DenseCovariance
+from jmjax.kernels.markers import GaussianData, GaussianMarkers, NumericalMarkers, VisitData
+from jmjax.kernels.terms import GaussianFactor, NumericalTerm
+
+
+class Parameters(eqx.Module):
+    """Every part's coefficients in one vector, and the covariance of the random effects."""
+
+    coefficients: Float[Array, " coefficient-1"]
+    covariance: Float[Array, "b b"]
+
+
+class Batch(eqx.Module):
+    gaussian: GaussianData | None
+    visits: tuple[VisitData, ...]
+    events: tuple[EventData, ...]
+    # Zero. A likelihood's gradient in it, times the covariance, is the posterior mean of `b`.
+    prior_mean: Float[Array, "b subject"]
+
+
+class Contributions(eqx.Module):
+    """A likelihood given `b`: `constant + factor(b) + sum of terms(projection @ b)`, on the log scale."""
+
+    constant: Float[Array, " subject"]
+    factor: GaussianFactor | None
+    terms: tuple[NumericalTerm, ...]
+    projection: Float[Array, "u b subject"]
+
+
+class JointKernel(eqx.Module):
+    gaussian: GaussianMarkers | None
+    numerical: tuple[NumericalMarkers, ...]
+    hazards: tuple[Hazard, ...]
+    # The coordinates of `u` that are plain random effects. Each event's own follow.
+    selection: Float[Array, "selected b"]
+
+    @property
+    def dimension(self) -> int:
+        """How many dimensions are left for numerical integration."""
+        return len(self.selection) + sum(len(hazard.projected) for hazard in self.hazards)
+
+    def components(self, parameters: Parameters, batch: Batch) -> tuple[Component, ...]:
+        return (Component(0.0, batch.prior_mean, DenseCovariance(parameters.covariance)),)
+
+    def contributions(
+        self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]
+    ) -> Contributions:
+        # The final 1 is the coefficient of offsets and responses.
+        coefficients = jnp.append(parameters.coefficients, 1.0)
+        subjects = batch.prior_mean.shape[-1]
+        factor = None
+        if self.gaussian is not None and batch.gaussian is not None:
+            factor = self.gaussian.factor(coefficients, batch.gaussian)
+        terms = [
+            markers.term(coefficients, data)
+            for markers, data in zip(self.numerical, batch.visits, strict=True)
+        ]
+        projection = [jnp.broadcast_to(self.selection[..., None], (*self.selection.shape, subjects))]
+        for hazard, data, rule in zip(self.hazards, batch.events, rules, strict=True):
+            terms.append(hazard.term(coefficients, data, rule))
+            projection.append(hazard.projection(coefficients, data))
+        constant = sum((data.constant for data in batch.visits), jnp.zeros(subjects))
+        return Contributions(constant, factor, tuple(terms), jnp.concatenate(projection))
+
+    def log_joint(
+        self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...], b: Float[Array, "b subject"]
+    ) -> Float[Array, " subject"]:
+        """The log density of each subject's data and random effects."""
+        given = self.contributions(parameters, batch, rules)
+        u = matvec(given.projection, b)
+        total = given.constant + sum(term.log_density(u) for term in given.terms)
+        if given.factor is not None:
+            total += given.factor.log_density(b)
+        priors = [
+            c.log_weight + c.covariance.log_density(b - c.mean) for c in self.components(parameters, batch)
+        ]
+        return total + functools.reduce(jnp.logaddexp, priors)

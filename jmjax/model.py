@@ -1,0 +1,112 @@
+"""`JointModel`: the front door."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jmjax.data.design import freeze
+from jmjax.errors import FitError, ModelError
+from jmjax.infer.bound import BoundModel
+from jmjax.infer.maximum_likelihood import maximise
+from jmjax.results.counts import Counts
+from jmjax.results.fit import Fit
+from jmjax.runtime.progress import Progress
+from jmjax.spec.integration import Integration
+from jmjax.spec.model import ModelSpec
+from jmjax.spec.parts import Event, Marker, is_number, refuse_unknown
+
+DEFAULT_MAX_TIME = 3600.0
+_ARGUMENTS = ("markers", "events", "id", "time", "covariance", "rank", "missing", "late_visits", "origin")
+
+
+class JointModel:
+    """Markers and events that share each subject's random effects.
+
+    Args:
+        markers, events: the parts, by name. Either may be left out.
+        id, time: the columns that identify a subject and time a visit. On a right side, `time` is the
+            running time.
+        covariance: of the random effects: `"full"`, `"blocks"` (one for each marker), a list of groups
+            of markers, `"diagonal"`, or `"factor"` with `rank` factors.
+        missing, late_visits: `"drop"` leaves out rows with an empty covariate, or visits after the end
+            of follow-up, instead of raising `DataError`.
+        origin: the time from which everyone is at risk, by default the cohort's earliest start. Later
+            starts are delayed entry.
+    """
+
+    def __init__(
+        self,
+        markers: Mapping[str, Marker] | None = None,
+        events: Mapping[str, Event] | None = None,
+        *,
+        id: str = "id",
+        time: str | None = None,
+        covariance: str | Sequence[Sequence[str]] = "full",
+        rank: int | None = None,
+        missing: str = "error",
+        late_visits: str = "error",
+        origin: float | None = None,
+        **extra: Any,
+    ) -> None:
+        refuse_unknown("JointModel", extra, _ARGUMENTS)
+        markers, events = _by_name("markers", markers), _by_name("events", events)
+        self.spec = ModelSpec(markers, events, id, time, covariance, rank, missing, late_visits, origin)
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, Any]) -> "JointModel":
+        """The same arguments as plain data: `{"markers": {"bili": {"formula": ...}}, "time": "year"}`."""
+        arguments = _by_name("A model", mapping)
+        for key, kind in (("markers", Marker), ("events", Event)):
+            parts = {
+                name: _by_name(f"{key}.{name}", part)
+                for name, part in _by_name(key, arguments.get(key)).items()
+            }
+            arguments[key] = {name: kind(**{"formula": None, **part}) for name, part in parts.items()}
+        return cls(**arguments)
+
+    def fit(
+        self,
+        visits: Any = None,
+        subjects: Any = None,
+        *,
+        integration: Any = None,
+        max_time: float | None = None,
+        progress: bool | None = None,
+    ) -> Fit:
+        """Maximum likelihood, with standard errors from the observed information.
+
+        Args:
+            visits: a row for each subject and time, as a pandas, polars or Arrow table.
+            subjects: a row for each subject. Left out, its columns are read from `visits`.
+            integration: fixes the rule instead of refining it: `"laplace"`, a number of Gauss-Hermite
+                nodes, or `{"method": "gauss_hermite" or "sobol", "nodes": ..., "time_nodes": ...}`.
+            max_time: the budget in seconds, by default an hour.
+            progress: whether to report on standard error. By default, only once a fit is slow.
+
+        Raises:
+            DataError, ModelError: the tables or the model are wrong.
+            FitError: no trustworthy optimum was reached.
+        """
+        wanted = Integration.read(integration)
+        if max_time is not None and max_time != float("inf") and not (is_number(max_time) and max_time > 0):
+            raise ModelError(f"max_time must be a number of seconds above 0; got {max_time!r}.")
+        with Progress(progress, max_time or DEFAULT_MAX_TIME) as meter:
+            dataset = freeze(self.spec, visits, subjects)
+            estimate, effects = maximise(dataset, wanted, meter)
+        fit = Fit(dataset.design, estimate, Counts.of(dataset), (dataset.cohort.ids, effects))
+        if estimate.problem:
+            named = ", ".join(f"{term} in {part!r}" for part, term in estimate.at_fault[:10])
+            raise FitError(estimate.problem + f" At fault: {named}." * bool(named), estimate.at_fault, fit)
+        return fit
+
+    def bind(self, visits: Any = None, subjects: Any = None, *, integration: Any = None) -> BoundModel:
+        """The model on these tables, as pure JAX functions. `integration` is as in `fit`."""
+        return BoundModel(freeze(self.spec, visits, subjects), Integration.read(integration))
+
+    def __repr__(self) -> str:
+        return f"JointModel({', '.join(f'{name}={getattr(self.spec, name)!r}' for name in _ARGUMENTS)})"
+
+
+def _by_name(what: str, given: Any) -> dict[str, Any]:
+    if given is not None and not (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
+        raise ModelError(f"{what} must be a mapping from names, not {given!r}.")
+    return dict(given or {})

@@ -1,0 +1,121 @@
+"""Estimates as tables: the summary and the hazard ratios."""
+
+import math
+from collections.abc import Mapping
+from statistics import NormalDist
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jmjax.data.columns import Column
+from jmjax.data.design import Design
+from jmjax.errors import ModelError, unknown
+from jmjax.infer.estimate import Estimate
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.associations import ASSOCIATIONS
+from jmjax.kernels.curves import COMPARISONS
+from jmjax.kernels.families import FAMILIES
+from jmjax.spec.expressions import Expression
+from jmjax.spec.model import HISTORY
+from jmjax.spec.parts import is_number
+
+Per = str | float | Mapping[str, str | float]
+
+
+def summary(design: Design, estimate: Estimate, level: float) -> pd.DataFrame:
+    """Wald intervals and tests: on the log scale for positive terms, and on Fisher's for correlations."""
+    if not (is_number(level) and 0 < level < 1):
+        raise ModelError(f"level must be between 0 and 1, such as 0.95; got {level!r}.")
+    kinds, value = design.layout.kinds, estimate.values
+    error = np.sqrt(np.maximum(np.diag(estimate.covariance), 0))
+    positive, bounded = np.isin(kinds, ["scale", "shape", "sd"]), kinds == "cor"
+    with np.errstate(all="ignore"):
+        centre = np.select([positive, bounded], [np.log(value), np.arctanh(value)], value)
+        spread = error / np.select([positive, bounded], [value, 1 - value**2], 1.0)
+        ends = centre + np.array([[-1], [1]]) * NormalDist().inv_cdf((1 + level) / 2) * spread
+        lower, upper = np.select([positive, bounded], [np.exp(ends), np.tanh(ends)], ends)
+        p_value = np.array([math.erfc(abs(z) / math.sqrt(2)) for z in centre / spread])
+    # Zero is on the edge for a standard deviation, where a Wald test does not hold.
+    p_value[np.isin(kinds, ["scale", "sd"])] = np.nan
+    parts, terms = zip(*design.layout.names, strict=True)
+    columns = {"estimate": value, "std_error": error, "lower": lower, "upper": upper, "p_value": p_value}
+    order = display_order(design)
+    return pd.DataFrame(
+        {
+            name: np.asarray(column)[order]
+            for name, column in {"part": parts, "term": terms, **columns}.items()
+        }
+    )
+
+
+def display_order(design: Design) -> Float[Array, " reported"]:
+    """An event's intercept, then its covariates, then the rest of its baseline."""
+    layout = design.layout
+    rank = np.arange(len(layout.names), dtype=float)
+    for event in layout.events:
+        later = [k for k in layout.baseline_of(event) if layout.names[k][1] != "Intercept"]
+        rank[later] = layout.coefficients_of(event.name)[-1] + 0.5
+    return np.argsort(rank, kind="stable")
+
+
+def hazard_ratios(design: Design, estimate: Estimate, per: Per, level: float) -> pd.DataFrame:
+    columns = {
+        (event.name, column.name): column for event in design.layout.events for column in event.columns
+    }
+    if isinstance(per, Mapping):
+        for term in per.keys() - {term for _, term in columns}:
+            raise ModelError(unknown("hazard term", term, {term for _, term in columns}))
+    for wanted in per.values() if isinstance(per, Mapping) else [per]:
+        if wanted not in ("unit", "sd", "doubling") and not (is_number(wanted) and wanted != 0):
+            raise ModelError(
+                unknown("per=", wanted, ["unit", "sd", "doubling"]) + " Or give a number other than 0."
+            )
+
+    def increment(name: tuple[str, str]) -> float:
+        wanted = per.get(name[1], 1.0) if isinstance(per, Mapping) else per
+        numeric = [factor for factor, _ in columns[name].choices if not _is_indicator(factor, design)]
+        if wanted == "unit" or not numeric:
+            return 1.0
+        if wanted == "doubling":
+            return math.log(2) if len(numeric) == 1 and _is_logarithm(numeric[0], design) else 1.0
+        if wanted == "sd":
+            return estimate.spreads[_main_effect(name, columns, numeric)]
+        return float(wanted)
+
+    table = summary(design, estimate, level)
+    names = list(zip(table["part"], table["term"], strict=True))
+    table = table[[name in columns for name in names]].reset_index(drop=True)
+    step = np.array([increment(name) for name in names if name in columns])
+    ends = np.sort(np.exp(table[["lower", "upper"]].to_numpy() * step[:, None]), axis=1)
+    ratios = {
+        "per": step,
+        "hazard_ratio": np.exp(table["estimate"] * step),
+        "lower": ends[:, 0],
+        "upper": ends[:, 1],
+    }
+    return table[["part", "term"]].assign(**ratios, p_value=table["p_value"])
+
+
+def _main_effect(
+    name: tuple[str, str], columns: dict[tuple[str, str], Column], numeric: list[Expression]
+) -> tuple[str, str]:
+    """`age:sex[T.m]` is per standard deviation of `age`, so that the two ratios multiply."""
+    choices = tuple(choice for choice in columns[name].choices if choice[0] in numeric)
+    return next((other for other, c in columns.items() if other[0] == name[0] and c.choices == choices), name)
+
+
+def _is_indicator(factor: Expression, design: Design) -> bool:
+    inner = factor.arguments[0] if factor.is_call("I") else factor
+    logical = inner.kind == "operator" and inner.name in (*COMPARISONS, "&", "|")
+    return logical or design.evaluator.levels.get(factor) is not None
+
+
+def _is_logarithm(factor: Expression, design: Design) -> bool:
+    if factor.is_call("I", "center", *HISTORY):
+        return _is_logarithm(factor.arguments[0], design)
+    if factor.is_call(*ASSOCIATIONS):
+        marker = design.spec.markers[factor.arguments[0].name]
+        logged = FAMILIES[marker.family].link == "log" or _is_logarithm(marker.parsed.response, design)
+        return ASSOCIATIONS[factor.name].on_marker_scale and logged
+    return factor.is_call("log")

@@ -1,0 +1,73 @@
+"""Compiling once: for each shape in a process, and across processes through JAX's disk cache."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import platformdirs
+from jax.experimental.compilation_cache import compilation_cache
+
+from jmjax.runtime.precision import float64
+
+CACHE_VARIABLE = "JMJAX_CACHE_DIR"
+MAX_CACHE_BYTES = 2**29
+_lock = threading.Lock()
+
+
+def executable(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    """`function` compiled for arguments like these. It takes their leaves, which spares a flattening per call."""
+    leaves, structure = jax.tree.flatten(arguments)
+    with _lock:
+        return _compile(function, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
+
+
+@functools.lru_cache(maxsize=64)
+def _compile(function: Callable[..., Any], structure: Any, shapes: tuple[Any, ...]) -> Callable[..., Any]:
+    def on_leaves(*leaves: Any) -> Any:
+        return function(*structure.unflatten(leaves))
+
+    import json
+
+    with float64(), _disk_cache():
+        lowered = jax.jit(on_leaves).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+        return lowered.compile(json.loads(os.environ.get("OPTS", "{}")))
+
+
+@contextlib.contextmanager
+def _disk_cache() -> Iterator[None]:
+    """Point JAX's cache at jmjax's folder for one compilation, unless the user has set up their own.
+
+    It holds machine code only: data reach a kernel as arguments.
+    """
+    folder = os.environ.get(CACHE_VARIABLE, platformdirs.user_cache_dir("jmjax"))
+    if jax.config.jax_compilation_cache_dir or not folder or not _usable(Path(folder)):
+        yield
+        return
+    settings = {
+        "jax_compilation_cache_dir": folder,
+        "jax_compilation_cache_max_size": MAX_CACHE_BYTES,
+        "jax_persistent_cache_min_compile_time_secs": 0.0,
+    }
+    before = {name: getattr(jax.config, name) for name in settings}
+    try:
+        _configure(settings)
+        yield
+    finally:
+        _configure(before)
+
+
+def _configure(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+
+
+def _usable(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder.is_dir() and os.access(folder, os.W_OK)

@@ -1,0 +1,54 @@
+"""A time budget, and one line on standard error that says what long work is doing."""
+
+import sys
+import time
+from types import TracebackType
+
+QUIET_SECONDS = 4.0
+
+
+class OutOfTime(Exception):
+    """The budget is spent. Whoever holds the partial result turns this into a `FitError`."""
+
+
+class Progress:
+    """With `show=None`, work is reported once it has taken a few seconds.
+
+    A terminal gets one line, rewritten; a log or notebook gets a new line now and then.
+    """
+
+    def __init__(self, show: bool | None = False, max_time: float | None = None) -> None:
+        self._start = time.monotonic()
+        self._due = QUIET_SECONDS if show is None else 0.0 if show else float("inf")
+        self._terminal = sys.stderr is not None and sys.stderr.isatty()
+        self._width = 0
+        self.max_time = max_time
+        self.stage = "Preparing"
+        self.detail = ""
+
+    def begin(self, stage: str) -> None:
+        self.stage, self.detail = stage, ""
+        self.update()
+
+    def update(self, done: int = 0, total: int = 0) -> None:
+        elapsed = time.monotonic() - self._start
+        if self.max_time is not None and elapsed > self.max_time:
+            raise OutOfTime
+        if elapsed < self._due:
+            return
+        self._due = elapsed + (0.2 if self._terminal else 10.0)
+        notes = [self.stage, self.detail, f"{done / total:.0%}" if total else "", f"{elapsed:.0f} s"]
+        line = "jmjax: " + ", ".join(filter(None, notes))
+        print(
+            f"\r{line:{self._width}}" if self._terminal else f"{line}\n", end="", file=sys.stderr, flush=True
+        )
+        self._width = len(line) if self._terminal else 0
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._width:
+            print("\r" + " " * self._width + "\r", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,45 @@
+"""Spreading calls of a compiled function over the cores. XLA releases the GIL while it runs."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from jmjax.runtime.precision import float64
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, because a fork has none of its parent's threads."""
+    return ThreadPoolExecutor(thread_name_prefix="jmjax")
+
+
+def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Results in order, so that sums do not depend on the number of cores."""
+    results: dict[int, Result] = {}
+    waiting = list(reversed(range(len(items))))
+
+    def work() -> None:
+        try:
+            with float64():
+                while (index := next(queue, None)) is not None:
+                    results[index] = function(items[index])
+        except BaseException:
+            # Stops the other workers too, so that an interrupt is prompt.
+            waiting.clear()
+            raise
+
+    queue = reversed(waiting)
+    helpers = [_pool(os.getpid()).submit(work) for _ in range(min(cores(), len(items)) - 1)]
+    work()
+    for helper in helpers:
+        helper.result()
+    return [results[index] for index in range(len(items))]
