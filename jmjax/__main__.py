@@ -1,0 +1,3 @@
+from jmjax.cli import main
+
+main()

@@ -1,0 +1,88 @@
+"""A TOML config: the mapping of `JointModel.from_dict`, plus `[data]` and `[fit]`."""
+
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from inspect import Parameter, signature
+from pathlib import Path
+from typing import Any
+
+from jmjax import datasets
+from jmjax.errors import ModelError, unknown
+from jmjax.model import JointModel
+
+MAX_CONFIG_BYTES = 2**20
+EXAMPLES = ("pbc",)
+TABLES = ("visits", "subjects")
+SECTIONS = {"data": (*TABLES, "example"), "fit": ("integration", "max_time")}
+
+
+@dataclass(frozen=True)
+class Config:
+    model: JointModel
+    tables: Mapping[str, Path]
+    fit_options: Mapping[str, Any]
+
+
+def read_config(path: Path) -> Config:
+    try:
+        settings = _parse(path)
+        parameters = signature(JointModel).parameters.values()
+        model_keys = [key.name for key in parameters if key.kind is not Parameter.VAR_KEYWORD]
+        _refuse_unknown("key", settings, [*model_keys, *SECTIONS])
+        data, fit_options = (_take_section(settings, name, model_keys) for name in SECTIONS)
+        return Config(JointModel.from_dict(settings), _table_paths(data, path.parent), fit_options)
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}") from None
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        raise ModelError("There is no such file. 'jmjax init' writes a config to start from.")
+    with path.open("rb") as file:
+        content = file.read(MAX_CONFIG_BYTES + 1)
+    if len(content) > MAX_CONFIG_BYTES:
+        raise ModelError("The file is over 1 MiB, the limit for a config. Is it a table of data?")
+    try:
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ModelError("The file is not UTF-8 text. Save it again as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        hint = " Write Windows paths with / or in single quotes." if b"\\" in content else ""
+        raise ModelError(f"The file is not valid TOML: {error}.{hint}") from None
+
+
+def _refuse_unknown(kind: str, given: Mapping[str, Any], valid: Collection[str]) -> None:
+    for key in given:
+        if key not in valid:
+            raise ModelError(unknown(kind, key, valid))
+
+
+def _take_section(settings: dict[str, Any], name: str, model_keys: Collection[str]) -> dict[str, Any]:
+    section = settings.pop(name, {})
+    if not isinstance(section, dict):
+        raise ModelError(f"{name} must be a section: a line [{name}] with its keys below it.")
+    for key in section:
+        if key in model_keys:
+            raise ModelError(f"{key!r} is under [{name}]. Move it to the top, above the first [section].")
+    _refuse_unknown(f"[{name}] key", section, SECTIONS[name])
+    return section
+
+
+def _table_paths(data: Mapping[str, Any], folder: Path) -> dict[str, Path]:
+    for key, value in data.items():
+        if not isinstance(value, str) or not value or "\0" in value:
+            raise ModelError(f"[data] {key} must be a name in quotes; got {value!r}.")
+    if "example" in data:
+        if len(data) > 1:
+            raise ModelError(
+                "[data] has both an example and files. Remove the example line to use the files."
+            )
+        if data["example"] not in EXAMPLES:
+            raise ModelError(unknown("example", data["example"], EXAMPLES))
+        return {
+            table: Path(datasets.__file__).with_name(f"{data['example']}_{table}.csv") for table in TABLES
+        }
+    if not data:
+        raise ModelError('A section [data] is needed, with visits = "FILE" and subjects = "FILE".')
+    return {table: folder / name for table, name in data.items()}

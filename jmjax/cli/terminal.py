@@ -1,0 +1,68 @@
+"""What reaches the terminal: plain text, and one message in place of a traceback."""
+
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from jmjax.errors import JmjaxError
+
+# Every control character but tab and line feed, and those that reorder text on screen.
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(text: str) -> str:
+    """`text` with control characters spelt out: names come from other people's configs and tables."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def show(text: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(plain(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+@contextmanager
+def errors_as_messages() -> Iterator[None]:
+    """End with one message and status 1 on anything that the user can mend."""
+    try:
+        yield
+    except JmjaxError as error:
+        message = str(error)
+    except BrokenPipeError:
+        raise  # Typer ends quietly, as `jmjax fit ... | head` should
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+    except MemoryError:
+        message = "There is not enough memory for this model and data."
+    else:
+        return
+    show(f"Error: {message}", sys.stderr)
+    raise SystemExit(1)
+
+
+def exit_on_interrupt() -> None:
+    """Make Ctrl-C end the process.
+
+    A KeyboardInterrupt is not enough: JAX's garbage-collection callback swallows it, an extension that is
+    being imported turns it into another error, and Python would wait for the worker threads.
+    """
+
+    def leave(*_: object) -> None:
+        os.write(2, b"\nInterrupted.\n")
+        os._exit(128 + signal.SIGINT)
+
+    signal.signal(signal.SIGINT, leave)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Ignore Ctrl-C during a short step that must not stop halfway."""
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
