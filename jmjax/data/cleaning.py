@@ -1,6 +1,6 @@
 """Empty cells and late visits: refused by default, or left out and counted."""
 
-from dataclasses import replace
+from collections.abc import Iterable
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -8,14 +8,14 @@ from jaxtyping import Bool, Float
 from jmjax.data.cohort import Cohort
 from jmjax.data.follow_up import FollowUp
 from jmjax.data.tables import is_empty, refuse
-from jmjax.errors import DataError
+from jmjax.errors import DataError, MissingColumnError
 from jmjax.kernels.arrays import Array
-from jmjax.spec.model import HISTORY, ModelSpec
+from jmjax.spec.expressions import HISTORY, Expression
+from jmjax.spec.model import ModelSpec
 from jmjax.spec.parts import Marker
 
-# A visit this far past the end of follow-up, as a share of the longest, is there by rounding.
-ROUNDING = 1e-4
-_EMPTY_ADVICE = 'Fill it in, or leave those {} out with missing="drop".'
+# How far past the end of follow-up, as a share of the longest, rounding can always and can ever put a visit.
+ROUNDING, COARSEST_ROUNDING = 1e-4, 1e-3
 
 
 def observed(marker: Marker, cohort: Cohort) -> Bool[Array, " visit"]:
@@ -23,138 +23,137 @@ def observed(marker: Marker, cohort: Cohort) -> Bool[Array, " visit"]:
 
 
 def read_between_visits(spec: ModelSpec) -> set[str]:
-    """Covariates that a hazard reads, itself or through a marker's trajectory."""
-    factors = [factor for name, factor in spec.factors() if name in spec.events]
-    for marker in spec.trajectories_read:
-        parsed = spec.markers[marker].parsed
-        factors += [factor for factor in parsed.factors() if factor not in parsed.offsets]
-    return {name for factor in factors for name in factor.columns(stop_at=HISTORY)} - {spec.time}
+    """Covariates whose current value a hazard reads."""
+    return _columns(spec, spec.hazard_factors(), stop_at=HISTORY)
 
 
-def handle_empty(spec: ModelSpec, cohort: Cohort) -> Cohort:
-    cohort = _with_outcomes_by_subject(spec, cohort)
-    at_visits = {name: np.zeros(len(cohort.time), bool) for name in (*cohort.by_visit, *cohort.by_subject)}
-    measured = _any_observed(spec, cohort)
+def _columns(spec: ModelSpec, expressions: Iterable[Expression], stop_at: tuple[str, ...] = ()) -> set[str]:
+    return {name for expression in expressions for name in expression.columns(stop_at)} - {spec.time}
+
+
+def _any_filled(cohort: Cohort, columns: Iterable[str]) -> Bool[Array, " visit"]:
+    filled = np.zeros(len(cohort.time), bool)
+    for name in columns:
+        filled |= ~is_empty(cohort.by_visit[name])
+    return filled
+
+
+def _timed(spec: ModelSpec, cohort: Cohort) -> Bool[Array, " visit"]:
+    """Rows whose time matters: those with a measurement, or a value that is read at other times."""
+    carried = _columns(spec, (*spec.hazard_factors(), *spec.calls(*HISTORY))) & cohort.changing
+    return _any_filled(cohort, spec.measured | carried)
+
+
+def _read_at_visits(
+    spec: ModelSpec, cohort: Cohort, stop_at: tuple[str, ...] = ()
+) -> dict[str, Bool[Array, " visit"]]:
+    """For each column, the visits at which some marker's formula reads it."""
+    needed: dict[str, Array] = {}
     for marker in spec.markers.values():
-        expressions = (marker.parsed.response, *marker.parsed.factors())
-        for name in {name for e in expressions for name in e.columns(stop_at=HISTORY)} - {spec.time}:
-            at_visits[name] |= observed(marker, cohort)
-    between = read_between_visits(spec)
-    for name in between & cohort.by_visit.keys():
-        at_visits[name] |= measured if spec.markers else True
+        measured = observed(marker, cohort)
+        for name in _columns(spec, (marker.parsed.response, *marker.parsed.factors()), stop_at):
+            needed[name] = needed[name] | measured if name in needed else measured
+    return needed
 
-    lacking = np.zeros(len(cohort.time), bool)
-    for name, values in {spec.time: cohort.time, **cohort.by_visit}.items():
-        empty = is_empty(values) & (at_visits[name] if name != spec.time else _any_filled(spec, cohort))
+
+def handle_empty_subjects(spec: ModelSpec, cohort: Cohort) -> Cohort:
+    """Subjects with no value at all for a column that a hazard, or one of their measurements, reads."""
+    in_history = _columns(spec, spec.calls(*HISTORY))
+    needed = {
+        name: cohort.has_any(visits)
+        for name, visits in _read_at_visits(spec, cohort).items()
+        if name in cohort.by_subject or name in in_history
+    }
+    everyone = np.ones(len(cohort.ids), bool)
+    needed |= dict.fromkeys(spec.outcome_columns | _columns(spec, spec.hazard_factors()), everyone)
+    incomplete = ~everyone
+    for name in sorted(needed):
+        empty = needed[name] & _has_no_value(cohort, name)
         if empty.any() and spec.missing != "drop":
             refuse(
-                f"visits: {name!r} is empty", cohort.ids[cohort.subject[empty]], _EMPTY_ADVICE.format("rows")
+                f"{cohort.source[name]}: {name!r} is empty",
+                cohort.ids[empty],
+                'Fill it in, or leave those subjects out with missing="drop".',
+                "subject",
             )
-        lacking |= empty
-    if np.isinf(cohort.time).any():
-        refuse(
-            f"visits: {spec.time!r} is infinite",
-            cohort.ids[cohort.subject[np.isinf(cohort.time)]],
-            "Correct it.",
-        )
-
-    # A subject's own value is needed if any hazard, or any of their measurements, reads it.
-    visited = {
-        name: np.bincount(cohort.subject[rows], minlength=len(cohort.ids)) > 0
-        for name, rows in at_visits.items()
-    }
-    cohort = cohort.without("visits with an empty covariate", visits=lacking) if lacking.any() else cohort
-    if np.isnan(cohort.time).any():
-        cohort = replace(cohort.without("", visits=np.isnan(cohort.time)), dropped=cohort.dropped)
-    cohort = cohort.with_constants_by_subject()
-    in_history = {
-        name for _, f in spec.factors() for n in f.walk() if n.is_call(*HISTORY) for name in n.columns()
-    }
-    incomplete = np.zeros(len(cohort.ids), bool)
-    for name in sorted(visited):
-        always = name in between | in_history | spec.outcome_columns
-        if name not in cohort.by_subject and not always:
-            continue
-        values = (
-            cohort.by_subject[name]
-            if name in cohort.by_subject
-            else cohort.first_filled(cohort.by_visit[name])
-        )
-        empty = is_empty(values) & (always | (visited[name] & (name not in cohort.by_visit)))
-        if empty.any() and spec.missing != "drop":
-            where = f"{cohort.source[name]}: {name!r} is empty"
-            refuse(where, cohort.ids[empty], _EMPTY_ADVICE.format("subjects"), "subject")
         incomplete |= empty
     if incomplete.all():
         raise DataError("Every subject has an empty covariate or outcome, so none is left to fit.")
-    return (
-        cohort.without("subjects with an empty covariate or outcome", incomplete)
-        if incomplete.any()
-        else cohort
-    )
+    return cohort.without_subjects(incomplete, "subjects with an empty covariate or outcome")
 
 
-def _any_observed(spec: ModelSpec, cohort: Cohort) -> Bool[Array, " visit"]:
-    return np.any(
-        [np.zeros(len(cohort.time), bool), *(observed(m, cohort) for m in spec.markers.values())], 0
-    )
+def _has_no_value(cohort: Cohort, name: str) -> Bool[Array, " subject"]:
+    if name in cohort.by_subject:
+        return is_empty(cohort.by_subject[name])
+    return ~cohort.has_any(~is_empty(cohort.by_visit[name]))
 
 
-def _any_filled(spec: ModelSpec, cohort: Cohort) -> Bool[Array, " visit"]:
-    """Rows whose time matters. In a single table, a subject with no visits has a row with no time."""
-    changing = (
-        cohort.by_visit.keys() - cohort.with_constants_by_subject().by_subject.keys()
-        if np.isnan(cohort.time).any()
-        else ()
-    )
-    return np.any([_any_observed(spec, cohort), *(~is_empty(cohort.by_visit[name]) for name in changing)], 0)
-
-
-def _with_outcomes_by_subject(spec: ModelSpec, cohort: Cohort) -> Cohort:
-    outcomes = {}
-    for name in sorted(spec.outcome_columns - cohort.by_subject.keys()):
-        outcomes[name] = cohort.first_filled(cohort.by_visit[name])
-        differs = cohort.differs_from(cohort.by_visit[name], outcomes[name])
-        if differs.any():
+def handle_empty_visits(spec: ModelSpec, cohort: Cohort) -> Cohort:
+    """Visits with no time, or without a covariate that is read there or carried on from there."""
+    needed = _read_at_visits(spec, cohort, stop_at=HISTORY)
+    timed = _timed(spec, cohort)
+    carried_from = _any_filled(cohort, spec.measured) if spec.markers else timed
+    needed |= dict.fromkeys(read_between_visits(spec), carried_from)
+    empty = {str(spec.time): timed & np.isnan(cohort.time)}
+    for name in sorted(needed.keys() & cohort.by_visit.keys()):
+        empty[name] = needed[name] & is_empty(cohort.by_visit[name])
+    for name, rows in empty.items():
+        if rows.any() and spec.missing != "drop":
+            carry = f" Or write last({name}) to carry the previous value on." * (name in cohort.by_visit)
             refuse(
-                f"visits: the outcome {name!r} changes within a subject",
-                cohort.ids[cohort.subject[differs]],
-                "Give each subject one value, or put it in a table of subjects.",
+                f"visits: {name!r} is empty",
+                cohort.ids_at(rows),
+                f'Fill it in, or leave those rows out with missing="drop".{carry}',
             )
-    by_visit = {name: values for name, values in cohort.by_visit.items() if name not in outcomes}
-    return replace(cohort, by_subject=cohort.by_subject | outcomes, by_visit=by_visit)
+    cohort = cohort.without_visits(np.any(list(empty.values()), 0), "visits with an empty covariate")
+    # In a single table, a row with no time stands for a subject with no visits.
+    return cohort.without_visits(np.isnan(cohort.time))
 
 
-def handle_late_visits(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, fitting: bool) -> Cohort:
-    measured = _any_observed(spec, cohort)
-    if not spec.events or not measured.any():
-        return cohort
-    slack = ROUNDING * follow_up.span
-    if fitting:
-        _check_overlap(spec, cohort, follow_up, measured, slack)
-    late = measured & (cohort.time > follow_up.end[cohort.subject] + slack)
-    if not late.any():
-        return cohort
-    if spec.late_visits != "drop":
+def check_has_times(cohort: Cohort) -> None:
+    """A survival model may be given untimed visits, so long as nothing in them changes."""
+    if cohort.changing and len(cohort.time) and np.isnan(cohort.time).all():
+        raise MissingColumnError(
+            f"visits: {min(cohort.changing)!r} changes within a subject, and time={cohort.clock!r} gives no "
+            "visit a time. Set time= to the column of visit times."
+        )
+
+
+def handle_late_visits(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> Cohort:
+    late = _timed(spec, cohort) & (cohort.time > follow_up.end[cohort.subject])
+    if late.any():
+        late &= cohort.time > follow_up.end[cohort.subject] + _slack(cohort, follow_up)
+    if late.any() and spec.late_visits != "drop":
         refuse(
             f"visits: {spec.time!r} is after the end of follow-up",
-            cohort.ids[cohort.subject[late]],
+            cohort.ids_at(late),
             "Check that visits and events use one time unit. If visits go on after the event, write "
             'Event(..., terminal=False); to leave them out, late_visits="drop".',
         )
-    return cohort.without("visits after the end of follow-up", visits=late)
+    return cohort.without_visits(late, "visits after the end of follow-up")
 
 
-def _check_overlap(
-    spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, measured: Array, slack: float
-) -> None:
-    time: Float[Array, " visit"] = cohort.time
+def _slack(cohort: Cohort, follow_up: FollowUp) -> float:
+    """What rounding can explain: half of the last decimal place that either table has."""
+    half_place = max(_last_place(cohort.time), _last_place(follow_up.end)) * 0.501
+    return float(np.clip(half_place, ROUNDING * follow_up.span, COARSEST_ROUNDING * follow_up.span))
+
+
+def _last_place(times: Float[Array, " row"]) -> float:
+    times = times[np.isfinite(times)]
+    return next((10.0**-k for k in range(5) if np.allclose(times, times.round(k), rtol=1e-7, atol=0)), 0.0)
+
+
+def check_overlap(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> None:
+    timed = _timed(spec, cohort) & ~np.isnan(cohort.time)
+    if not spec.events or not timed.any():
+        return
+    time, subject, slack = cohort.time[timed], cohort.subject[timed], ROUNDING * follow_up.span
     last = np.max([outcome.stop for outcome in follow_up.outcomes.values()], 0)
-    during = (time >= follow_up.entry[cohort.subject] - slack) & (time <= last[cohort.subject] + slack)
-    if not (during & measured).any():
+    if not ((time >= follow_up.entry[subject] - slack) & (time <= last[subject] + slack)).any():
         refuse(
             f"visits: {spec.time!r} runs from {time.min():g} to {time.max():g} and time at risk from "
             f"{follow_up.entry.min():g} to {last.max():g}; they never overlap",
-            cohort.ids[cohort.subject[measured]],
+            cohort.ids[subject],
             "Put visits and Surv() on one clock, such as age or time since entry.",
         )

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jmjax.data.tables import Categories, Table, Values, as_text, comparable, is_empty, match_ids, refuse
+from jmjax.data.tables import Categories, Table, Values, comparable, is_empty, numbers, pick, refuse
 from jmjax.errors import DataError, MissingColumnError, unknown
 from jmjax.kernels.arrays import Array
 from jmjax.spec.model import ModelSpec
@@ -16,9 +15,13 @@ from jmjax.spec.model import ModelSpec
 
 @dataclass(frozen=True)
 class Cohort:
-    """Visits are sorted by subject, then time."""
+    """Visits are sorted by subject, then time. `clock` names the column of their times.
+
+    A column of visits that never changes within a subject is in `by_subject` too, and holds at any time.
+    """
 
     ids: Array
+    clock: str | None
     subject: Int[Array, " visit"]
     time: Float[Array, " visit"]
     by_subject: dict[str, Values]
@@ -28,19 +31,39 @@ class Cohort:
     # Rows left out, by reason, for the report.
     dropped: Counter[str] = field(default_factory=Counter)
 
-    def without(self, reason: str, subjects: Array | None = None, visits: Array | None = None) -> "Cohort":
-        """Leave out the flagged subjects, with their visits, or the flagged visits."""
-        counted = int((visits if subjects is None else subjects).sum())  # type: ignore[union-attr]
-        keep = np.ones(len(self.ids), bool) if subjects is None else ~subjects
-        rows = keep[self.subject] if visits is None else ~visits
+    @property
+    def changing(self) -> set[str]:
+        return self.by_visit.keys() - self.by_subject.keys()
+
+    def ids_at(self, visits: Array) -> Array:
+        return self.ids[self.subject[visits]]
+
+    def has_any(self, visits: Bool[Array, " visit"]) -> Bool[Array, " subject"]:
+        return np.bincount(self.subject[visits], minlength=len(self.ids)) > 0
+
+    def without_visits(self, flagged: Bool[Array, " visit"], reason: str | None = None) -> "Cohort":
+        """With a `reason`, the report counts them."""
+        if not flagged.any():
+            return self
+        kept = ~flagged
         return replace(
             self,
-            ids=self.ids[keep],
-            subject=(np.cumsum(keep) - 1)[self.subject[rows]],
-            time=self.time[rows],
-            by_subject={name: values[keep] for name, values in self.by_subject.items()},
-            by_visit={name: values[rows] for name, values in self.by_visit.items()},
-            dropped=self.dropped + Counter({reason: counted}),
+            subject=self.subject[kept],
+            time=self.time[kept],
+            by_visit={name: values[kept] for name, values in self.by_visit.items()},
+            dropped=self.dropped + Counter({reason: int(flagged.sum())} if reason else {}),
+        )
+
+    def without_subjects(self, flagged: Bool[Array, " subject"], reason: str) -> "Cohort":
+        if not flagged.any():
+            return self
+        kept, rest = ~flagged, self.without_visits(flagged[self.subject])
+        return replace(
+            rest,
+            ids=self.ids[kept],
+            subject=(np.cumsum(kept) - 1)[rest.subject],
+            by_subject={name: values[kept] for name, values in self.by_subject.items()},
+            dropped=self.dropped + Counter({reason: int(flagged.sum())}),
         )
 
     def first_filled(self, values: Values) -> Values:
@@ -51,120 +74,126 @@ class Cohort:
         chosen[self.subject[rows]] = rows
         return pick(values, chosen)
 
-    def differs_from(self, values: Values, by_subject: Values) -> Bool[Array, " visit"]:
-        expected = by_subject[self.subject]
-        return ~is_empty(values) & ~is_empty(expected) & (comparable(values) != comparable(expected))
-
-    def with_constants_by_subject(self) -> "Cohort":
-        """A visit column that never changes within a subject holds at any time."""
-        constant = {}
-        for name, values in self.by_visit.items():
-            first = self.first_filled(values)
-            if name not in self.by_subject and not self.differs_from(values, first).any():
-                constant[name] = first
-        return replace(self, by_subject=self.by_subject | constant)
-
-
-def pick(values: Values, rows: Int[Array, " row"]) -> Values:
-    """Those rows, and an empty cell for row -1."""
-    if isinstance(values, Categories):
-        return replace(values, codes=np.append(values.codes, -1)[rows])
-    return np.append(values, np.nan)[rows]
-
 
 def join(spec: ModelSpec, visits: Any, subjects: Any) -> Cohort:
+    tables = _wrap(spec, visits, subjects)
+    _check_columns(spec, tables)
+    # The clock's name may also be the follow-up column of subjects.
+    wanted = sorted((spec.measured | spec.covariates) - {spec.time} | spec.outcome_columns)
+    roster = tables.get("subjects") or tables["visits"]
+    _check_roster(spec, roster)
+    cohort = Cohort(roster.given_ids.to_numpy(), spec.time, np.zeros(0, int), np.zeros(0), {}, {}, {})
+    if "visits" in tables:
+        cohort = _with_visits(spec, cohort, tables["visits"], roster, wanted)
+    if "subjects" in tables:
+        # A marker's column may share its name with a baseline summary in subjects.
+        cohort = _with_subjects(cohort, roster, [name for name in wanted if name not in spec.measured])
+    return _with_constants(spec, cohort)
+
+
+def _wrap(spec: ModelSpec, visits: Any, subjects: Any) -> dict[str, Table]:
     if visits is None and (subjects is None or spec.markers):
         raise DataError("The model needs a table of visits." if spec.markers else "No table was given.")
+    if subjects is None and not spec.markers:
+        # A survival model's only table is its subjects, unless it has several timed rows for some.
+        table = Table.wrap("subjects", visits, spec.id, spec.columns)
+        timed = spec.time is not None and spec.time in table and spec.time not in spec.outcome_columns
+        return (
+            {"visits": replace(table, name="visits")} if timed and table.repeats_ids else {"subjects": table}
+        )
     given = {"visits": visits, "subjects": subjects}
-    tables = {
-        n: Table.wrap(n, table, spec.id, spec.columns) for n, table in given.items() if table is not None
+    return {
+        name: Table.wrap(name, table, spec.id, spec.columns)
+        for name, table in given.items()
+        if table is not None
     }
-    if (
-        not spec.markers
-        and "subjects" not in tables
-        and (spec.time is None or spec.time not in tables["visits"])
-    ):
-        tables = {"subjects": replace(tables["visits"], name="subjects")}
-    wanted = _check_columns(spec, tables)
-    ids = _subject_ids(spec, tables)
-
-    cohort = Cohort(ids, np.zeros(0, int), np.zeros(0), {}, {}, {})
-    if table := tables.get("visits"):
-        subject = match_ids(ids, table.ids)
-        if (subject < 0).any():
-            refuse(
-                f"visits: {spec.id!r} has an id that is not in subjects",
-                table.ids[subject < 0],
-                "Add those subjects, or remove their visits.",
-            )
-        timed = spec.time is not None and spec.time in table
-        time = (
-            numbers(table[str(spec.time)], f"visits: {spec.time!r}", table.ids)
-            if timed
-            else np.zeros(len(subject))
-        )
-        order = np.lexsort((time, subject))
-        columns = {name: table[name][order] for name in wanted if name in table}
-        cohort = Cohort(ids, subject[order], time[order], {}, columns, dict.fromkeys(columns, "visits"))
-    if table := tables.get("subjects"):
-        # A marker's column may share its name with a baseline summary in subjects.
-        columns = {
-            n: table[n] for n in wanted if n in table and not (n in spec.measured and n in cohort.by_visit)
-        }
-        for name in columns.keys() & cohort.by_visit.keys() - {spec.time}:
-            _check_agreement(cohort, name, columns[name])
-        by_visit = {name: values for name, values in cohort.by_visit.items() if name not in columns}
-        source = cohort.source | dict.fromkeys(columns, "subjects")
-        cohort = replace(cohort, by_subject=columns, by_visit=by_visit, source=source)
-    return cohort
 
 
-def numbers(values: Values, where: str, ids: Array, advice: str = "Correct or empty those cells.") -> Array:
-    """A column as numbers, which may have arrived as text."""
-    if not isinstance(values, Categories):
-        return values
-    parsed = np.append(parse_numbers(values.levels), np.nan)[values.codes]
-    text = np.isnan(parsed) & ~is_empty(values)
-    if text.any():
-        refuse(
-            f"{where} must be a number, but has text such as {values.levels[values.codes[text][0]]!r}",
-            ids[text],
-            advice,
-        )
-    return parsed
+def _check_columns(spec: ModelSpec, tables: dict[str, Table]) -> None:
+    if spec.markers:
+        for name in sorted(spec.measured | {str(spec.time)}):
+            if name not in tables["visits"]:
+                raise _not_in_visits(name, tables)
+    available = {name for table in tables.values() for name in table.frame.columns}
+    for name in sorted(spec.columns - available - {spec.time} | spec.outcome_columns - available):
+        raise MissingColumnError(f"{' and '.join(tables)}: " + unknown("column", name, available))
 
 
-def parse_numbers(levels: tuple[Any, ...]) -> Float[Array, " level"]:
-    return np.asarray(
-        pd.to_numeric(np.array([str(level) for level in levels], object), errors="coerce"), float
+def _not_in_visits(name: str, tables: dict[str, Table]) -> MissingColumnError:
+    swapped = "subjects" in tables and name in tables["subjects"]
+    return MissingColumnError(
+        "visits: "
+        + unknown("column", name, tables["visits"].frame.columns)
+        + " It is in subjects: give the tables in the order (visits, subjects)." * swapped
     )
 
 
-def _check_columns(spec: ModelSpec, tables: dict[str, Table]) -> list[str]:
-    available = {name for table in tables.values() for name in table.frame.columns}
-    for name in sorted(spec.columns - available - {spec.time}):
-        raise MissingColumnError(unknown("column", name, available))
-    in_visits = spec.measured | {str(spec.time)} if spec.markers else set()
-    for name in sorted(name for name in in_visits if name not in tables["visits"]):
-        raise MissingColumnError("visits: " + unknown("column", name, tables["visits"].frame.columns))
-    right_sides = {name for _, factor in spec.factors() for name in factor.columns()}
-    # The clock's name may also be the follow-up column of subjects.
-    return sorted(spec.columns - ({spec.id} - right_sides) - ({spec.time} - spec.outcome_columns))
+def _check_roster(spec: ModelSpec, roster: Table) -> None:
+    if len(roster.id_codes) == 0:
+        raise DataError(f"{roster.name} has no rows.")
+    if roster.name == "subjects" and roster.repeats_ids:
+        # Codes count up in order of appearance, so only an id's first row sets a new record.
+        repeated = np.diff(np.maximum.accumulate(roster.id_codes), prepend=-1) == 0
+        refuse(
+            f"subjects: {spec.id!r} repeats an earlier id", roster.ids[repeated], "Give each subject one row."
+        )
 
 
-def _subject_ids(spec: ModelSpec, tables: dict[str, Table]) -> Array:
-    if "subjects" in tables:
-        ids = tables["subjects"].ids
-        repeated = pd.Index(ids if ids.dtype.kind in "iuf" else as_text(ids)).duplicated()
-        if repeated.any():
+def _with_visits(spec: ModelSpec, cohort: Cohort, visits: Table, roster: Table, wanted: list[str]) -> Cohort:
+    subject = visits.id_codes if visits is roster else visits.positions_in(roster)
+    if (subject < 0).any():
+        refuse(
+            f"visits: {spec.id!r} has an id that is not in subjects",
+            visits.ids[subject < 0],
+            "Add those subjects, or remove their visits.",
+        )
+    time = np.full(len(subject), np.nan)
+    if spec.time is not None and spec.time in visits:
+        time = numbers(visits[spec.time], f"visits: {spec.time!r}", cohort.ids[subject])
+    if np.isinf(time).any():
+        refuse(f"visits: {spec.time!r} is infinite", visits.ids[np.isinf(time)], "Correct those times.")
+    order = _by_subject_then_time(subject, time)
+    columns = {name: visits[name][order] for name in wanted if name in visits}
+    source = dict.fromkeys(columns, "visits")
+    return replace(cohort, subject=subject[order], time=time[order], by_visit=columns, source=source)
+
+
+def _by_subject_then_time(
+    subject: Int[Array, " visit"], time: Float[Array, " visit"]
+) -> Int[Array, " visit"]:
+    """Most tables come sorted, which is much quicker to confirm than to bring about."""
+    step = np.diff(subject)
+    if ((step > 0) | ((step == 0) & (np.diff(time) >= 0))).all():
+        return np.arange(len(subject))
+    return np.lexsort((time, subject))
+
+
+def _with_subjects(cohort: Cohort, subjects: Table, wanted: list[str]) -> Cohort:
+    columns = {name: subjects[name] for name in wanted if name in subjects}
+    for name in sorted(columns.keys() & cohort.by_visit.keys() - {cohort.clock}):
+        _check_agreement(cohort, name, columns[name])
+    by_visit = {name: values for name, values in cohort.by_visit.items() if name not in columns}
+    source = cohort.source | dict.fromkeys(columns, "subjects")
+    return replace(cohort, by_subject=columns, by_visit=by_visit, source=source)
+
+
+def _with_constants(spec: ModelSpec, cohort: Cohort) -> Cohort:
+    """Columns of visits that are constant in each subject, as outcomes must be."""
+    constant = {}
+    for name in sorted(cohort.by_visit.keys() & (spec.covariates | spec.outcome_columns) - spec.measured):
+        values = cohort.by_visit[name]
+        first = cohort.first_filled(values)
+        differs = ~is_empty(values) & (comparable(values) != comparable(first)[cohort.subject])
+        if not differs.any():
+            constant[name] = first
+        elif name in spec.outcome_columns:
             refuse(
-                f"subjects: {spec.id!r} repeats an earlier id", ids[repeated], "Give each subject one row."
+                f"visits: the outcome {name!r} changes within a subject",
+                cohort.ids_at(differs),
+                "Give each subject one value, or put it in a table of subjects.",
             )
-    else:
-        ids = pd.unique(tables["visits"].ids)
-    if len(ids) == 0:
-        raise DataError(f"{list(tables)[-1]} has no rows.")
-    return ids
+    by_visit = {name: values for name, values in cohort.by_visit.items() if name not in spec.outcome_columns}
+    return replace(cohort, by_subject=cohort.by_subject | constant, by_visit=by_visit)
 
 
 def _check_agreement(cohort: Cohort, name: str, by_subject: Values) -> None:
@@ -173,7 +202,7 @@ def _check_agreement(cohort: Cohort, name: str, by_subject: Values) -> None:
     if isinstance(in_visits, Categories) and isinstance(expected, Categories):
         same = in_visits.recode(expected.levels) == expected.codes
     else:
-        where = f"{name!r}, which both tables have,"
+        where = f"visits and subjects: {name!r}, a number in one of them,"
         same = np.isclose(numbers(in_visits, where, ids), numbers(expected, where, ids), rtol=1e-6, atol=0)
     differs = ~same & ~is_empty(in_visits) & ~is_empty(expected)
     if differs.any():

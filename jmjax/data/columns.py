@@ -37,37 +37,40 @@ def expand_terms(
     labels: Mapping[Expression, list[str]] | None = None,
 ) -> tuple[Column, ...]:
     """Freeze the factors on these rows. `labels` names the columns of factors that are not data."""
-    factors = list(dict.fromkeys(factor for term in terms for factor in term))
-    names, categorical = dict(labels or {}), []
-    for factor in (factor for factor in factors if factor not in names):
-        values = evaluator.factor(factor, rows)
-        if isinstance(values, Categories):
-            categorical.append(factors.index(factor))
-            names[factor] = [str(level) for level in values.levels]
-        elif factor.is_call("ns", "bs", "poly"):
-            names[factor] = [f"{factor.text}[{k + 1}]" for k in range(len(values))]
-        else:
-            names[factor] = [factor.text]
+    labels = labels or {}
+    written = list(dict.fromkeys(factor for term in terms for factor in term))
+    frozen = [factor if factor in labels else evaluator.freeze(factor, rows) for factor in written]
+    categorical = tuple(k for k, factor in enumerate(frozen) if factor in evaluator.levels)
 
-    def options(position: int, reduced: bool) -> list[tuple[str, Choice]]:
-        factor = factors[position]
-        form = f"{factor.text}[{'T.' * reduced}" + "\0]" if position in categorical else "\0"
-        return [(form.replace("\0", name), (factor, k)) for k, name in enumerate(names[factor])][reduced:]
+    def own_columns(position: int, reduced: bool) -> list[Column]:
+        factor = frozen[position]
+        names = labels.get(factor) or _column_names(factor, evaluator, reduced)
+        return [Column(name, ((factor, k),)) for k, name in enumerate(names)][reduced:]
 
     columns: list[Column] = []
-    for coded in _coding(tuple(tuple(map(factors.index, term)) for term in terms), tuple(categorical)):
+    for coded in _coding(tuple(tuple(map(written.index, term)) for term in terms), categorical):
         # The first factor varies fastest, as in R.
-        for reverse in itertools.product(*(options(*factor) for factor in reversed(coded))):
-            name = ":".join(label for label, _ in reversed(reverse)) or "Intercept"
-            columns.append(Column(name, tuple(choice for _, choice in reversed(reverse))))
+        for backwards in itertools.product(*(own_columns(*factor) for factor in reversed(coded))):
+            parts = backwards[::-1]
+            name = ":".join(part.name for part in parts) or "Intercept"
+            columns.append(Column(name, tuple(part.choices[0] for part in parts)))
             if len(columns) > MAX_COLUMNS:
                 raise ModelError(f"A formula expands to more than {MAX_COLUMNS:,} columns, at {name!r}.")
     return tuple(columns)
 
 
+def _column_names(factor: Expression, evaluator: Evaluator, reduced: bool) -> list[str]:
+    """`T.` marks a contrast with the reference level."""
+    if factor in evaluator.levels:
+        return [f"{factor.text}[{'T.' * reduced}{level}]" for level in evaluator.levels[factor]]
+    if factor.is_call("ns", "bs", "poly"):
+        return [f"{factor.text}[{k + 1}]" for k in range(len(evaluator.bases[factor].coefficients))]
+    return [factor.text]
+
+
 @functools.lru_cache(maxsize=512)
 def _coding(terms: tuple[tuple[int, ...], ...], categorical: tuple[int, ...]) -> list[list[tuple[int, bool]]]:
-    """Each term's factors, and whether each drops its reference level. formulaic decides, on stand-in data."""
+    """Each term's factors, and whether each drops its reference level: formulaic's, on stand-in data."""
     if not categorical:
         return [[(factor, False) for factor in term] for term in terms]
     stand_in = {f"x{k}": ["a", "b"] if k in categorical else [0.0, 1.0] for term in terms for k in term}

@@ -5,16 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from jmjax.data.cleaning import handle_empty, handle_late_visits, observed, read_between_visits
+from jmjax.data.cleaning import (
+    check_has_times,
+    check_overlap,
+    handle_empty_subjects,
+    handle_empty_visits,
+    handle_late_visits,
+    observed,
+    read_between_visits,
+)
 from jmjax.data.cohort import Cohort, join
 from jmjax.data.drift import check_not_time
 from jmjax.data.events import freeze_event
-from jmjax.data.expressions import Evaluator
+from jmjax.data.expressions import Evaluator, check_compared_text
 from jmjax.data.follow_up import FollowUp, check_happens, read_follow_up
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits, check_estimable, freeze_marker, marker_rows, read_visits
 from jmjax.data.risk import RiskRows, change_times, changing_columns, cut, read_risk
 from jmjax.data.rows import Rows
+from jmjax.data.transforms import BASES
+from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.model import ModelSpec
 
 
@@ -45,23 +55,22 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
     """Learn knots, levels and baselines from these tables, and check that they can identify the model."""
     evaluator = Evaluator()
     cohort, follow_up = _clean(spec, visits, subjects, evaluator, spec.origin, fitting=True)
-    for name in sorted(read_between_visits(spec) - cohort.by_subject.keys()):
-        check_not_time(name, cohort, spec.time)
+    for name, event in spec.events.items():
+        check_happens(name, event, follow_up.outcomes[name], cohort)
+    _check_compared_text(spec, cohort, fitting=True)
+    for name in sorted(read_between_visits(spec) & cohort.changing):
+        check_not_time(name, cohort)
     _freeze_shared_bases(spec, cohort, evaluator)
     markers = {
         name: freeze_marker(name, marker, marker_rows(marker, cohort, spec.time), evaluator)
         for name, marker in spec.markers.items()
     }
-    events = []
-    for name, event in spec.events.items():
-        check_happens(name, event, follow_up.outcomes[name], cohort)
-        events.append(
-            freeze_event(
-                name, event, follow_up, _event_rows(spec, name, cohort, follow_up), markers, evaluator
-            )
-        )
+    events = tuple(
+        freeze_event(name, event, follow_up, _event_rows(spec, name, cohort, follow_up), markers, evaluator)
+        for name, event in spec.events.items()
+    )
     design = Design(
-        Layout(spec, tuple(markers.values()), tuple(events)), evaluator, follow_up.origin, follow_up.span
+        Layout(spec, tuple(markers.values()), events), evaluator, follow_up.origin, follow_up.span
     )
     dataset = _read(design, cohort, follow_up)
     for marker in dataset.markers:
@@ -71,17 +80,31 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
 
 def apply(design: Design, visits: Any, subjects: Any) -> Dataset:
     """Other tables under a frozen design."""
-    return _read(
-        design, *_clean(design.spec, visits, subjects, design.evaluator, design.origin, fitting=False)
-    )
+    cohort, follow_up = _clean(design.spec, visits, subjects, design.evaluator, design.origin, fitting=False)
+    _check_compared_text(design.spec, cohort, fitting=False)
+    return _read(design, cohort, follow_up)
 
 
 def _clean(
     spec: ModelSpec, visits: Any, subjects: Any, evaluator: Evaluator, origin: float | None, fitting: bool
 ) -> tuple[Cohort, FollowUp]:
-    cohort = handle_empty(spec, join(spec, visits, subjects))
-    follow_up = read_follow_up(spec, cohort, evaluator, origin)
-    return handle_late_visits(spec, cohort, follow_up, fitting), follow_up
+    whole = handle_empty_subjects(spec, join(spec, visits, subjects))
+    check_has_times(whole)
+    follow_up = read_follow_up(spec, whole, evaluator, origin)
+    if fitting:
+        check_overlap(spec, whole, follow_up)
+    cohort = handle_empty_visits(spec, handle_late_visits(spec, whole, follow_up))
+    if cohort is whole:
+        return cohort, follow_up
+    # The visits left out may have held a subject's only value of a covariate.
+    cohort = handle_empty_subjects(spec, cohort)
+    return cohort, read_follow_up(spec, cohort, evaluator, origin)
+
+
+def _check_compared_text(spec: ModelSpec, cohort: Cohort, fitting: bool) -> None:
+    for part in spec.parts.values():
+        for expression in (part.parsed.response, *part.parsed.factors()):
+            check_compared_text(expression, cohort, fitting)
 
 
 def _read(design: Design, cohort: Cohort, follow_up: FollowUp) -> Dataset:
@@ -96,16 +119,16 @@ def _read(design: Design, cohort: Cohort, follow_up: FollowUp) -> Dataset:
 
 
 def _freeze_shared_bases(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator) -> None:
-    """A factor that several markers use learns from all of their visits, whichever is listed first."""
-    users: dict[Any, set[str]] = {}
-    for name, factor in spec.factors():
-        if name in spec.markers and factor.kind == "call":
-            users.setdefault(factor, set()).add(name)
-    for factor, names in users.items():
-        if len(names) > 1 and not factor.is_call("C"):
-            visits = np.flatnonzero(np.any([observed(spec.markers[name], cohort) for name in names], 0))
-            if len(visits):
-                evaluator.factor(factor, Rows.of_visits(cohort, spec.time, visits))
+    """A basis that several markers use learns from all of their visits, whichever is listed first."""
+    users: dict[Expression, set[str]] = {}
+    for name, marker in spec.markers.items():
+        for node in (node for factor in marker.parsed.factors() for node in factor.walk(stop_at=HISTORY)):
+            if node.is_call(*BASES):
+                users.setdefault(node, set()).add(name)
+    for call, names in users.items():
+        visits = np.flatnonzero(np.any([observed(spec.markers[name], cohort) for name in names], 0))
+        if len(names) > 1 and len(visits):
+            evaluator.freeze(call, Rows.of_visits(cohort, spec.time, visits))
 
 
 def _event_rows(spec: ModelSpec, name: str, cohort: Cohort, follow_up: FollowUp) -> Rows:
@@ -116,6 +139,7 @@ def _event_rows(spec: ModelSpec, name: str, cohort: Cohort, follow_up: FollowUp)
     }
     if not changing:
         return Rows(cohort, np.arange(len(cohort.ids)), spec.time, follow_up.outcomes[name].stop)
-    pieces = cut(name, event.terminal, follow_up, change_times(changing, cohort, spec.time))
+    # Cut as if not terminal, which leaves out the time before a delayed entry.
+    pieces = cut(name, False, follow_up, change_times(changing, cohort, spec.time))
     pieces = pieces[pieces.at_risk]
     return Rows(cohort, pieces.subject, spec.time, pieces.bounds.mean(0))

@@ -1,20 +1,20 @@
 """Evaluating a formula's expressions, with knots, centres and category levels frozen at first use."""
 
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from jmjax.data.cohort import numbers, parse_numbers
+from jmjax.data.cohort import Cohort
 from jmjax.data.rows import Rows
-from jmjax.data.tables import Categories, Values, is_empty, refuse
+from jmjax.data.tables import Categories, Values, is_empty, loosely, numbers, parse_numbers, refuse
 from jmjax.data.transforms import BASES
 from jmjax.errors import DataError, ModelError, unknown
 from jmjax.kernels import curves
 from jmjax.kernels.arrays import Array
-from jmjax.spec.expressions import Expression
-from jmjax.spec.model import HISTORY
+from jmjax.spec.expressions import HISTORY, Expression
 
 MAX_LEVELS = 500
 
@@ -24,32 +24,33 @@ class Evaluator:
     """Equal calls share their frozen state, which keeps the integral over the random effects small."""
 
     bases: dict[Expression, curves.PiecewisePolynomial] = field(default_factory=dict)
-    # A factor's levels with the reference first, or None for a numeric one.
-    levels: dict[Expression, tuple[Any, ...] | None] = field(default_factory=dict)
+    # For each categorical factor that `freeze` returned, its levels with the reference first.
+    levels: dict[Expression, tuple[Any, ...]] = field(default_factory=dict)
+
+    def freeze(self, expression: Expression, rows: Rows) -> Expression:
+        """Learn a factor's constants from these rows, and return the expression to evaluate from then on.
+
+        Each part has the categories of its own rows, as in R, so a categorical factor comes back marked
+        with its levels.
+        """
+        levels = _find_levels(expression, self._evaluate(expression, rows, None), rows)
+        if levels is None:
+            return expression
+        marked = replace(expression, options=(*expression.options, ("levels", levels)))
+        self.levels[marked] = levels
+        return marked
 
     def factor(self, expression: Expression, rows: Rows) -> Float[Array, "column row"] | Categories:
-        """A right side's factor: its columns of numbers, or its codes among the frozen levels."""
+        """A frozen factor's columns of numbers, or its codes among its levels."""
         values = self._evaluate(expression, rows, None)
-        if expression not in self.levels:
-            self.levels[expression] = _find_levels(expression, values, rows)
-        levels = self.levels[expression]
-        if levels is None:
-            return np.atleast_2d(self._finite(expression, self._as_numbers(expression, values, rows), rows))
-        found = _as_categories(values)
-        codes = found.recode(levels)
-        if (codes < 0).any():
-            refuse(
-                f"{_where(expression, rows)} has a category unseen at fitting, "
-                f"{(*found.levels, None)[found.codes[codes < 0][0]]!r},",
-                rows.ids[codes < 0],
-                f"The fitted ones are {', '.join(map(repr, levels[:20]))}.",
-            )
-        return Categories(codes, levels)
+        if expression in self.levels:
+            return _among(self.levels[expression], expression, values, rows)
+        return np.atleast_2d(_finite(expression, _as_numbers(expression, values, rows), rows))
 
     def number(self, expression: Expression, rows: Rows, advice: str | None = None) -> Float[Array, " row"]:
         """One finite number a row: a response, a time or an offset."""
-        values = self._as_numbers(expression, self._evaluate(expression, rows, None), rows, advice)
-        return self._finite(expression, _single(expression, values), rows)
+        values = _single(expression, self._evaluate(expression, rows, None))
+        return _finite(expression, _as_numbers(expression, values, rows, advice), rows)
 
     def curve(self, expression: Expression, column: int = 0) -> curves.Curve:
         """One column of an expression of time alone, which has been evaluated before."""
@@ -66,90 +67,132 @@ class Evaluator:
         name = expression.name
         if expression.kind == "column":
             return rows.column(name, history)
+        if expression.is_text:
+            return Categories(np.zeros(len(rows.subject), int), (name,))
         if expression.kind == "constant":
-            if isinstance(name, str):
-                return Categories(np.zeros(len(rows.subject), int), (name,))
             return np.full(len(rows.subject), float(name))
         inner = name if expression.is_call(*HISTORY) else history
-        arguments = [self._evaluate(argument, rows, inner) for argument in expression.arguments]
-        if expression.is_call("I", "C", *HISTORY):
-            return _as_categories(arguments[0]) if name == "C" else arguments[0]
-        if name in ("==", "!=") and all(isinstance(argument, Categories) for argument in arguments):
-            return curves.OPERATIONS[name](arguments[0].recode(arguments[1].levels), arguments[1].codes) * 1.0
-        if any(
-            isinstance(argument.name, str) and argument.kind == "constant"
-            for argument in expression.arguments
-        ):
+        operands = [_single(below, self._evaluate(below, rows, inner)) for below in expression.arguments]
+        if expression.is_call("I", *HISTORY):
+            return operands[0]
+        if expression.is_call("C"):
+            return _as_categories(expression, operands[0], rows)
+        if name in ("==", "!=") and all(isinstance(operand, Categories) for operand in operands):
+            return curves.OPERATIONS[name](operands[0].recode(operands[1].levels), operands[1].codes) * 1.0
+        return self._calculate(expression, operands, rows)
+
+    def _calculate(
+        self, expression: Expression, operands: list[Values], rows: Rows
+    ) -> Float[Array, "*column row"]:
+        name, arguments = expression.name, expression.arguments
+        if any(argument.is_text for argument in arguments):
             raise DataError(
                 f"{_where(expression, rows)} mixes quoted text with numbers. Text can only be compared with "
                 "a text column, by == or !=."
             )
-        operands = [
-            _single(argument, self._as_numbers(argument, values, rows))
-            for argument, values in zip(expression.arguments, arguments, strict=True)
-        ]
-        if expression.is_call(*BASES):
-            x = self._finite(expression.arguments[0], operands[0], rows)
-            if expression not in self.bases:
-                self.bases[expression] = BASES[name](expression, x, **dict(expression.options))
-            return self.bases[expression](x)
-        if name in curves.COMPARISONS:
-            operands = [self._finite(a, x, rows) for a, x in zip(expression.arguments, operands, strict=True)]
+        xs = [_as_numbers(*pair, rows) for pair in zip(arguments, operands, strict=True)]
+        # These would turn a NaN into an ordinary number.
+        if name in (*BASES, *curves.COMPARISONS, "&", "|"):
+            xs = [_finite(*pair, rows) for pair in zip(arguments, xs, strict=True)]
         with np.errstate(all="ignore"):
-            return curves.OPERATIONS[name](*operands).astype(float)
+            if name not in BASES:
+                return curves.OPERATIONS[name](*xs).astype(float)
+            if expression not in self.bases:
+                self.bases[expression] = BASES[name](expression, xs[0], **dict(expression.options))
+            return self.bases[expression](xs[0])
 
-    def _as_numbers(
-        self, expression: Expression, values: Values, rows: Rows, advice: str | None = None
-    ) -> Array:
-        if not isinstance(values, Categories):
-            return values
-        return numbers(values, _where(expression, rows), rows.ids, advice or "Correct or empty those cells.")
 
-    def _finite(self, expression: Expression, values: Array, rows: Rows) -> Array:
-        if not np.isfinite(values).all():
-            refuse(
-                f"{_where(expression, rows)} is not a finite number",
-                rows.ids[~np.isfinite(np.atleast_2d(values)).all(0)],
-                "Correct those values, or change the formula: log() needs numbers above 0, as in log(x + 1).",
-            )
-        return values
+def check_compared_text(expression: Expression, cohort: Cohort, fitting: bool) -> None:
+    """A misspelt category would quietly never match. New data may lack one, but not spell it otherwise."""
+    for node in expression.walk():
+        texts = [argument.name for argument in node.arguments if argument.is_text]
+        for text, name in itertools.product(texts, sorted(node.columns())):
+            values = cohort.by_subject.get(name, cohort.by_visit.get(name))
+            if not isinstance(values, Categories) or text in values.levels:
+                continue
+            if fitting or loosely(text) in map(loosely, values.levels):
+                raise DataError(
+                    f"{cohort.source[name]}: in {node.text}, none of the {len(values.codes):,} rows of "
+                    f"{name!r} has that value. " + unknown("category", text, values.levels)
+                )
 
 
 def _where(expression: Expression, rows: Rows) -> str:
     return f"{rows.where(expression.columns()) or 'formula'}: {expression.text!r}"
 
 
-def _single(expression: Expression, values: Array) -> Float[Array, " row"]:
+def _single(expression: Expression, values: Values) -> Values:
+    if isinstance(values, Categories):
+        return values
     if values.ndim == 2 and len(values) > 1:
         raise ModelError(f"{expression.text} has several columns, so it must be a term's factor by itself.")
     return values.reshape(-1)
 
 
-def _as_categories(values: Values) -> Categories:
+def _as_numbers(
+    expression: Expression, values: Values, rows: Rows, advice: str | None = None
+) -> Float[Array, "*column row"]:
+    if not isinstance(values, Categories):
+        return values
+    return numbers(values, _where(expression, rows), rows.ids, advice)
+
+
+def _finite(
+    expression: Expression, values: Float[Array, "*column row"], rows: Rows
+) -> Float[Array, "*column row"]:
+    if not np.isfinite(values).all():
+        hint = ": log() needs numbers above 0, as in log(x + 1)" if expression.calls("log") else ""
+        refuse(
+            f"{_where(expression, rows)} is not a finite number",
+            rows.ids[~np.isfinite(np.atleast_2d(values)).all(0)],
+            f"Correct those values, or change the formula{hint}.",
+        )
+    return values
+
+
+def _as_categories(expression: Expression, values: Values, rows: Rows) -> Categories:
     if isinstance(values, Categories):
         return values
-    distinct, codes = np.unique(values.reshape(-1), return_inverse=True)
+    distinct, codes = np.unique(_finite(expression, values, rows), return_inverse=True)
     return Categories(codes, tuple(int(x) if x.is_integer() else x for x in distinct.tolist()), declared=True)
 
 
+def _among(levels: tuple[Any, ...], expression: Expression, values: Values, rows: Rows) -> Categories:
+    found = _as_categories(expression, values, rows)
+    codes = found.recode(levels)
+    unseen = codes < 0
+    if unseen.any():
+        level = (*found.levels, None)[found.codes[unseen][0]]
+        refuse(
+            f"{_where(expression, rows)} has a category unseen at fitting, {level!r},",
+            rows.ids[unseen],
+            f"Recode it as one that this term has an estimate for: {', '.join(map(repr, levels[:20]))}.",
+        )
+    return Categories(codes, levels)
+
+
 def _find_levels(expression: Expression, values: Values, rows: Rows) -> tuple[Any, ...] | None:
+    """The categories in these rows with the reference first, or None for a factor of numbers."""
     if not isinstance(values, Categories):
         return None
     counts = np.bincount(values.codes[~is_empty(values)], minlength=len(values.levels))
-    if not (values.declared or expression.is_call("C")):
-        # Numbers that arrived as text must never become categories.
-        as_written = tuple(str(level).replace(",", "").lstrip("<>") for level in values.levels)
-        if 2 * counts[~np.isnan(parse_numbers(as_written))].sum() >= counts.sum():
-            advice = f"Correct or empty those cells, or write C({expression.text}) if these are categories."
-            numbers(values, _where(expression, rows), rows.ids, advice)
-            return None
+    if not (values.declared or expression.is_call("C")) and _mostly_numbers(values.levels, counts):
+        advice = f"Correct or empty those cells, or write C({expression.text}) if these are categories."
+        _as_numbers(expression, values, rows, advice)
+        return None
     levels = [level for level, count in zip(values.levels, counts, strict=True) if count]
     if not 2 <= len(levels) <= MAX_LEVELS:
         raise DataError(
-            f"{_where(expression, rows)} has {len(levels):,} categor{'y' if len(levels) == 1 else 'ies'}, and "
-            f"a term needs from 2 to {MAX_LEVELS}. Remove it from the formula, or regroup it."
+            f"{_where(expression, rows)} has {len(levels):,} categor{'y' if len(levels) == 1 else 'ies'}, "
+            f"and a term needs from 2 to {MAX_LEVELS}. Remove it from the formula, or regroup it."
         )
-    reference = dict(expression.options).get("reference", levels[0])
-    if reference not in levels:
+    reference = dict(expression.options).get("reference")
+    if reference is not None and reference not in levels:
         raise ModelError(f"In {expression.text}: " + unknown("reference level", reference, levels))
-    return (reference, *(level for level in levels if level != reference))
+    return tuple(sorted(levels, key=lambda level: level != reference))
+
+
+def _mostly_numbers(levels: tuple[Any, ...], counts: Int[Array, " level"]) -> bool:
+    """Numbers that arrived as text, such as `1,5` or `<0.1`, must never become categories."""
+    bare = tuple(str(level).replace(",", "").lstrip("<>") for level in levels)
+    return 2 * counts[~np.isnan(parse_numbers(bare))].sum() >= counts.sum()

@@ -33,9 +33,9 @@ class FollowUp:
 
     @property
     def span(self) -> float:
-        return (
-            max((outcome.stop.max() - self.origin for outcome in self.outcomes.values()), default=0.0) or 1.0
-        )
+        """From the origin to the last time at risk, or 1 when there is none."""
+        last = max((float(outcome.stop.max()) for outcome in self.outcomes.values()), default=self.origin)
+        return last - self.origin or 1.0
 
 
 def read_follow_up(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin: float | None) -> FollowUp:
@@ -50,6 +50,7 @@ def read_follow_up(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin
             f"subjects: follow-up starts before the origin, {origin:g},",
             cohort.ids[entry < origin],
             "Lower origin=.",
+            "subject",
         )
 
     terminal = {name: outcomes[name] for name, event in spec.events.items() if event.terminal}
@@ -70,7 +71,7 @@ def _read_outcome(event: Event, cohort: Cohort, evaluator: Evaluator) -> Outcome
     response = event.parsed.response
     *times, flag = response.arguments
     where = f"{rows.where(response.columns())}: in {response.text},"
-    advice = "Say which value is the event, as in status == 'dead' or status == 2."
+    advice = "Say which value is the event, as in status == 'dead', or as in status == 2."
     status = evaluator.number(flag, rows, advice)
     stop = evaluator.number(times[-1], rows)
     start = evaluator.number(times[0], rows) if len(times) == 2 else np.zeros(len(stop))
@@ -91,7 +92,10 @@ def _read_outcome(event: Event, cohort: Cohort, evaluator: Evaluator) -> Outcome
 
 
 def _check_order(
-    cohort: Cohort, outcomes: dict[str, Outcome], terminal: dict[str, Outcome], ended: Array
+    cohort: Cohort,
+    outcomes: dict[str, Outcome],
+    terminal: dict[str, Outcome],
+    ended: Float[Array, " subject"],
 ) -> None:
     several = np.sum([np.zeros(len(ended)), *(outcome.status for outcome in terminal.values())], 0) > 1
     advice = "Terminal events end all other risk. Correct the data, or give the earlier event terminal=False."
@@ -108,9 +112,11 @@ def _check_order(
 
 def check_happens(name: str, event: Event, outcome: Outcome, cohort: Cohort) -> None:
     response = event.parsed.response
+    table = Rows.of_subjects(cohort).where(response.columns())
     if not (outcome.stop > outcome.start).any():
         raise DataError(
-            f"subjects: in {response.text}, none of the {len(cohort.ids):,} subjects is ever at risk."
+            f"{table}: in {response.text}, none of the {len(cohort.ids):,} subjects is ever at risk. "
+            "Check the times."
         )
     if outcome.status.any():
         return
@@ -120,6 +126,6 @@ def check_happens(name: str, event: Event, outcome: Outcome, cohort: Cohort) -> 
         levels = values.levels if isinstance(values, Categories) else np.unique(values).tolist()
         seen.append(f"{column!r} holds {', '.join(map(repr, levels[:10]))}. ")
     raise DataError(
-        f"subjects: the event {name!r} never happens: {flag.text!r} is false for all {len(cohort.ids):,} "
+        f"{table}: the event {name!r} never happens: {flag.text!r} is false for all {len(cohort.ids):,} "
         f"subjects. {''.join(seen)}Correct the condition, or remove the event."
     )

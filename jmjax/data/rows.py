@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from jmjax.data.cohort import Cohort, pick
-from jmjax.data.tables import Values, is_empty, refuse
+from jmjax.data.cohort import Cohort
+from jmjax.data.tables import Values, comparable, is_empty, pick, refuse
 from jmjax.kernels.arrays import Array
 
 
@@ -39,30 +39,43 @@ class Rows:
     def column(self, name: str, history: str | None = None) -> Values:
         """`history` is `"first"` or `"last"` inside those calls."""
         cohort = self.cohort
-        if name == self.clock and history is None:
+        if name == cohort.clock and history is not None:
+            return self._from_history(name, cohort.time, history)
+        if name == self.clock:
             return self.time
         if name in cohort.by_visit and self.visit is not None and history is None:
             return cohort.by_visit[name][self.visit]
-        if name in cohort.by_subject and (history != "last" or name not in cohort.by_visit):
+        if name in cohort.by_subject and not (history == "last" and name in cohort.by_visit):
             return cohort.by_subject[name][self.subject]
-        values = cohort.time if name == self.clock else cohort.by_visit[name]
-        if history == "first":
-            return cohort.first_filled(values)[self.subject]
-        return self._carried_forward(name, values)
+        return self._from_history(name, cohort.by_visit[name], history)
 
-    def _carried_forward(self, name: str, values: Values) -> Values:
-        """The last value at or before each time."""
+    def _from_history(self, name: str, values: Values, history: str | None) -> Values:
+        """Each subject's first value, or the last one at or before each time."""
         cohort = self.cohort
         filled = np.flatnonzero(~is_empty(values))
         # NumPy orders complex numbers by real part, then imaginary: here by subject, then time.
         keys = cohort.subject[filled] + 1j * cohort.time[filled]
-        last = np.append(filled, -1)[np.searchsorted(keys, self.subject + 1j * self.time, side="right") - 1]
-        early = np.append(cohort.subject, -1)[last] != self.subject
+        if history == "first":
+            found = np.searchsorted(cohort.subject[filled], self.subject)
+        else:
+            found = np.searchsorted(keys, self.subject + 1j * self.time, side="right") - 1
+        visit = np.append(filled, -1)[found]
+        early = np.append(cohort.subject, -1)[visit] != self.subject
         if early.any():
+            since = "" if self.time is None else f", from time {self.time[early].min():g},"
             refuse(
-                f"visits: {name!r} is needed before its first value",
+                f"visits: {name!r} is needed before its first value{since}",
                 cohort.ids[np.unique(self.subject[early])],
-                f"Add its value at the start of follow-up, or write first({name}) to use the first one throughout.",
+                f"Add a row with its value then, or write first({name}) to use the first one throughout.",
                 "subject",
             )
-        return pick(values, last)
+        # Which of two values at one time is read would hang on the order of the rows.
+        tied = keys[1:][(np.diff(keys) == 0) & (np.diff(comparable(values)[filled]) != 0)]
+        if len(tied) and (ambiguous := np.isin(keys[found], tied)).any():
+            refuse(
+                f"visits: {name!r} has different values at one time",
+                cohort.ids[np.unique(self.subject[ambiguous])],
+                "Keep one value for each time, or give those rows different times.",
+                "subject",
+            )
+        return pick(values, visit)

@@ -1,14 +1,19 @@
 """One input table: typed columns, and errors that name the table, the column and the subjects."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
+from pandas.api.types import infer_dtype
 
 from jmjax.errors import DataError, MissingColumnError, unknown
 from jmjax.kernels.arrays import Array
+
+# What pandas calls the contents of a column of Python objects.
+_NUMBERS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
+_DATES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
 
 
 @dataclass(frozen=True)
@@ -40,108 +45,183 @@ def comparable(values: Values) -> Array:
     return values.codes if isinstance(values, Categories) else values
 
 
+def pick(values: Values, rows: Int[Array, " row"]) -> Values:
+    """Those rows, and an empty cell for row -1."""
+    if isinstance(values, Categories):
+        return replace(values, codes=np.append(values.codes, -1)[rows])
+    return np.append(values, np.nan)[rows]
+
+
+def parse_numbers(levels: tuple[Any, ...]) -> Float[Array, " level"]:
+    """NaN for a level that is not a number."""
+    return np.asarray(pd.to_numeric(np.array(list(map(str, levels)), object), errors="coerce"), float)
+
+
+def numbers(values: Values, where: str, ids: Array, advice: str | None = None) -> Float[Array, " row"]:
+    """A column as numbers, which may have arrived as text."""
+    if not isinstance(values, Categories):
+        return values
+    parsed = np.append(parse_numbers(values.levels), np.nan)[values.codes]
+    text = np.isnan(parsed) & ~is_empty(values)
+    if text.any():
+        refuse(
+            f"{where} must be a number, but has text such as {values.levels[values.codes[text][0]]!r}",
+            ids[text],
+            advice or "Correct or empty those cells.",
+        )
+    return parsed
+
+
 def refuse(problem: str, ids: Array, advice: str, unit: str = "row") -> NoReturn:
     """Raise a `DataError` about the rows whose subjects have these ids."""
-    shown = pd.unique(np.asarray(ids, dtype=object)[:10_000])
+    shown = pd.unique(np.asarray(ids[:10_000], dtype=object))
     listed = ", ".join(map(str, shown[:5])) + (", ..." if len(shown) > 5 else "")
     raise DataError(f"{problem} in {len(ids):,} {unit}{'s' * (len(ids) != 1)} (id {listed}). {advice}")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Table:
+    """Ids are coded once, so that text ids cost little more than numbers."""
+
     name: str
     frame: pd.DataFrame
-    ids: Array
-    _typed: dict[str, Values] = field(default_factory=dict)
+    id_codes: Int[Array, " row"]
+    # Each different id, in order of appearance: as it was given, and in the form that is matched.
+    given_ids: pd.Index
+    keys: pd.Index
 
     @classmethod
     def wrap(cls, name: str, table: Any, id_column: str, wanted: frozenset[str]) -> "Table":
-        frame = _to_pandas(name, table, wanted)
-        if id_column not in frame.columns and id_column in frame.index.names:
-            frame = frame.reset_index()
-        for repeated in wanted.intersection(frame.columns[frame.columns.duplicated()]):
-            raise DataError(f"{name} has two columns named {repeated!r}. Remove one.")
+        frame = _with_plain_columns(name, _to_pandas(name, table, wanted), wanted)
         if id_column not in frame.columns:
             raise MissingColumnError(
                 f"{name} needs the id column. " + unknown("column", id_column, frame.columns)
             )
-        blank = frame[id_column].isna().to_numpy()
+        codes, given = _factorize(name, frame[id_column])
+        keys = given if given.dtype.kind in "iuf" else _as_text(given)
+        if keys.dtype.kind not in "iuf" and (keys.has_duplicates or "" in keys):
+            # Ids that differ only by the spaces around them are one, and spaces alone are none.
+            merged, keys = keys.where(keys != "").factorize()
+            given = given[(merged >= 0) & ~pd.Index(merged).duplicated()]
+            codes = np.append(merged, -1)[codes]
+        blank = codes < 0
         if blank.any():
-            filled = blank & frame[list(wanted.intersection(frame.columns))].notna().any(axis=1).to_numpy()
-            if filled.any():
-                raise DataError(
-                    f"{name}: {id_column!r} is empty in {filled.sum():,} of the rows, first in row "
-                    f"{filled.argmax() + 1}. Fill in the ids or remove the rows."
-                )
-            frame = frame[~blank]
-        return cls(name, frame, frame[id_column].to_numpy())
+            _check_rows_are_blank(name, frame, blank, id_column, wanted)
+            frame, codes = frame[~blank], codes[~blank]
+        return cls(name, frame, codes, given, keys)
+
+    @property
+    def ids(self) -> Array:
+        """Each row's id."""
+        return self.given_ids.to_numpy()[self.id_codes]
+
+    @property
+    def repeats_ids(self) -> bool:
+        return len(self.keys) < len(self.id_codes)
+
+    def positions_in(self, other: "Table") -> Int[Array, " row"]:
+        """Each row's place among the other table's ids, or -1. A number matches its own text."""
+        known, own = other.keys, self.keys
+        if known.dtype.kind in "iuf" and own.dtype.kind not in "iuf":
+            known = _as_text(known)
+        elif own.dtype.kind in "iuf" and known.dtype.kind not in "iuf":
+            own = _as_text(own)
+        return known.get_indexer(own)[self.id_codes]
 
     def __contains__(self, column: str) -> bool:
         return column in self.frame.columns
 
     def __getitem__(self, column: str) -> Values:
-        if column not in self._typed:
-            self._typed[column] = self._type(column)
-        return self._typed[column]
-
-    def _type(self, column: str) -> Values:
         series = self.frame[column]
-        if series.dtype.kind in "mMc":
-            raise DataError(
-                f"{self.name}: {column!r} holds dates or durations, not plain numbers. Convert it to time since "
-                "the origin, as in (date - entry).dt.days / 365.25."
-            )
-        if series.dtype.kind in "biuf":
-            return series.to_numpy(dtype=float, na_value=np.nan)
         declared = isinstance(series.dtype, pd.CategoricalDtype)
-        codes, uniques = series.factorize(sort=declared)
-        found = Categories(
-            codes, tuple(v.item() if isinstance(v, np.generic) else v for v in uniques), declared
-        )
+        contents = infer_dtype(series.cat.categories if declared else series)
+        if series.dtype.kind in "mMc" or (contents in _DATES and not declared):
+            raise DataError(
+                f"{self.name}: {column!r} holds dates or durations, not plain numbers. Convert it to time "
+                "since the origin, as in (date - entry).dt.days / 365.25."
+            )
+        if series.dtype.kind in "biuf" or contents in (("boolean",) if declared else _NUMBERS):
+            return series.to_numpy(dtype=float, na_value=np.nan)
+        return self._categories(series, declared)
+
+    def _categories(self, series: pd.Series, declared: bool) -> Categories:
+        if declared:
+            found = Categories(series.cat.codes.to_numpy(int), tuple(series.cat.categories.tolist()))
+        else:
+            codes, distinct = _factorize(self.name, series)
+            found = Categories(codes, tuple(distinct.tolist()))
         levels = [level for level in found.levels if str(level).strip()]
         if not declared:
-            if all(isinstance(level, bool) for level in levels):
-                return np.array([*(level if level in levels else np.nan for level in found.levels), np.nan])[
-                    codes
-                ]
             levels.sort(key=str)
-        self._check_spelling(column, found, levels)
+            self._check_spelling(str(series.name), found, levels)
         return Categories(np.maximum(found.recode(tuple(levels)), -1), tuple(levels), declared)
 
     def _check_spelling(self, column: str, found: Categories, levels: list[Any]) -> None:
         seen: dict[str, Any] = {}
-        for level in levels if not found.declared else ():
-            other = seen.setdefault(str(level).strip().casefold(), level)
+        for level in levels:
+            other = seen.setdefault(loosely(level), level)
             if other != level:
                 refuse(
                     f"{self.name}: {column!r} has {other!r}, and also {level!r}",
                     self.ids[found.codes == found.levels.index(level)],
-                    "Spell each category one way.",
+                    "Spell each category one way or, if they do differ, give the column a categorical type.",
                 )
+
+
+def loosely(level: Any) -> str:
+    """A category without its case or the spaces around it."""
+    return str(level).strip().casefold()
 
 
 def _to_pandas(name: str, table: Any, wanted: frozenset[str]) -> pd.DataFrame:
     if isinstance(table, pd.DataFrame):
         return table
-    if not hasattr(table, "to_pandas"):
+    frame = table.to_pandas() if hasattr(table, "to_pandas") else None
+    if not isinstance(frame, pd.DataFrame):
         raise DataError(f"{name} must be a pandas, polars or Arrow table, not {type(table).__name__}.")
-    frame = table.to_pandas()
-    for column in wanted.intersection(frame.select_dtypes("category").columns):
-        # A dictionary's order is an accident of row order, and must not pick the reference level.
-        if not frame[column].cat.ordered:
-            frame[column] = frame[column].cat.reorder_categories(sorted(frame[column].cat.categories))
-    return frame
+    # A dictionary's order is an accident of row order, and must not pick the reference level.
+    in_order = {
+        column: pd.Categorical(cells.cat.reorder_categories(sorted(cells.cat.categories)))
+        for column, cells in frame.select_dtypes("category").items()
+        if column in wanted and not cells.cat.ordered
+    }
+    return frame.assign(**{str(column): cells for column, cells in in_order.items()})
 
 
-def match_ids(known: Array, given: Array) -> Int[Array, " row"]:
-    """Where each given id is among the known ones, or -1. Numbers and text are matched by their text."""
-    if not (known.dtype.kind in "iuf" and given.dtype.kind in "iuf"):
-        codes, uniques = pd.factorize(given)
-        return pd.Index(as_text(known)).get_indexer(pd.Index(as_text(uniques)))[codes]
-    return pd.Index(known).get_indexer(pd.Index(given))
+def _with_plain_columns(name: str, frame: pd.DataFrame, wanted: frozenset[str]) -> pd.DataFrame:
+    """Each wanted name picks out one column, even if it was part of the index."""
+    if frame.columns.nlevels > 1:
+        raise DataError(f"{name} has several levels of column names. Give each column one name.")
+    for repeated in wanted.intersection(frame.columns[frame.columns.duplicated()]):
+        raise DataError(f"{name} has two columns named {repeated!r}. Remove one.")
+    in_index = sorted(wanted.intersection(frame.index.names).difference(frame.columns))
+    return frame.reset_index(in_index) if in_index else frame
 
 
-def as_text(ids: Array) -> list[str]:
-    return [
-        str(int(key) if isinstance(key, float) and key.is_integer() else key).strip() for key in ids.tolist()
-    ]
+def _factorize(table: str, series: pd.Series) -> tuple[Int[Array, " row"], pd.Index]:
+    try:
+        codes, distinct = series.factorize()
+    except (TypeError, NotImplementedError) as error:
+        raise DataError(f"{table}: {series.name!r} must hold one number or one text in each cell.") from error
+    if isinstance(distinct, pd.CategoricalIndex):
+        distinct = distinct.astype(distinct.categories.dtype)
+    return codes, distinct.infer_objects()
+
+
+def _as_text(ids: pd.Index) -> pd.Index:
+    if ids.dtype.kind == "f":
+        return ids.astype(str).str.removesuffix(".0")
+    return ids.astype(str).str.strip()
+
+
+def _check_rows_are_blank(
+    name: str, frame: pd.DataFrame, blank: Bool[Array, " row"], id_column: str, wanted: frozenset[str]
+) -> None:
+    """A row with no id may be a spreadsheet's empty line, but must hold nothing that the model reads."""
+    others = frame[list(wanted.intersection(frame.columns) - {id_column})]
+    filled = blank & (others.notna() & (others != "")).any(axis=1).to_numpy()
+    if filled.any():
+        raise DataError(
+            f"{name}: {id_column!r} is empty in {filled.sum():,} of the rows, first in row "
+            f"{filled.argmax() + 1}. Fill in the ids or remove the rows."
+        )

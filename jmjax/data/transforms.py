@@ -17,60 +17,71 @@ MAX_DEGREE = 7
 
 
 def _whole(call: Expression, name: str, value: Any, least: int, most: int) -> int:
-    if not isinstance(value, int) or not least <= value <= most:
+    if type(value) is not int or not least <= value <= most:
         raise ModelError(f"In {call.text}, {name} must be a whole number from {least} to {most}.")
     return value
 
 
+def _quantile_knots(x: Float[Array, " row"], count: int, lower: float, upper: float) -> Float[Array, " knot"]:
+    inside = x[(x >= lower) & (x <= upper)]
+    knots = np.quantile(inside if len(inside) else [lower, upper], np.arange(1, count + 1) / (count + 1))
+    # Many visits at time 0 put a quantile on the boundary. R moves it an eighth of the way to the next.
+    if count > 1 and knots[0] == lower:
+        knots[0] += (knots[1] - lower) / 8
+    if count > 1 and knots[-1] == upper:
+        knots[-1] -= (upper - knots[-2]) / 8
+    return knots
+
+
 def _edges(
-    call: Expression, x: Array, least_df: int, df: Any, knots: Any, boundary: Any
+    call: Expression, x: Float[Array, " row"], least_df: int, df: Any, knots: Any, boundary: Any
 ) -> Float[Array, " edge"]:
+    """The boundary and the interior knots, in order."""
     ends = (x.min(), x.max()) if boundary is None else check_knots(boundary, call.text)
     if len(ends) != 2 or (df is not None and knots is not None):
         raise ModelError(f"In {call.text}, give df or knots but not both, and a boundary as [lower, upper].")
     if knots is None:
         count = _whole(call, "df", least_df if df is None else df, least_df, MAX_KNOTS) - least_df
-        inside = x[(x >= ends[0]) & (x <= ends[1])]
-        interior = np.quantile(inside if len(inside) else ends, np.arange(1, count + 1) / (count + 1))
+        interior = _quantile_knots(x, count, *ends)
     else:
         interior = np.array(check_knots(knots, call.text))
     edges = np.array([ends[0], *interior, ends[1]])
     if (np.diff(edges) <= 0).any():
         raise DataError(
-            f"The knots of {call.text}, {np.round(interior, 6).tolist()}, must differ and lie strictly between "
-            f"{ends[0]:g} and {ends[1]:g}. Lower df, or give knots=[...]."
+            f"The knots of {call.text}, {np.round(interior, 6).tolist()}, must differ and lie strictly "
+            f"between {ends[0]:g} and {ends[1]:g}. Lower df, or give knots=[...]."
         )
     return edges
 
 
-def _ns(
-    call: Expression, x: Array, df: Any = None, knots: Any = None, boundary: Any = None
-) -> PiecewisePolynomial:
+def _ns(call: Expression, x: Float[Array, " row"], df: Any, knots: Any, boundary: Any) -> PiecewisePolynomial:
     return bases.natural_splines(_edges(call, x, 1, df, knots, boundary))
 
 
 def _bs(
-    call: Expression, x: Array, df: Any = None, knots: Any = None, degree: Any = 3, boundary: Any = None
+    call: Expression, x: Float[Array, " row"], df: Any, knots: Any, degree: Any, boundary: Any
 ) -> PiecewisePolynomial:
     degree = _whole(call, "degree", degree, 1, MAX_DEGREE)
     return bases.clamped_splines(_edges(call, x, degree, df, knots, boundary), degree)
 
 
-def _require_distinct(call: Expression, x: Array, count: int) -> None:
+def _require_distinct(call: Expression, x: Float[Array, " row"], count: int) -> None:
     if len(np.unique(x)) < count:
         raise DataError(f"{call.text} needs at least {count} different values. Simplify or remove the term.")
 
 
-def _poly(call: Expression, x: Array, degree: Any = 1, raw: Any = False) -> PiecewisePolynomial:
+def _poly(call: Expression, x: Float[Array, " row"], degree: Any, raw: Any) -> PiecewisePolynomial:
+    if not isinstance(raw, bool):
+        raise ModelError(f"In {call.text}, raw must be True or False.")
     _require_distinct(call, x, _whole(call, "degree", degree, 1, MAX_DEGREE) + 1)
-    return bases.polynomials(x, degree, bool(raw))
+    return bases.polynomials(x, degree, raw)
 
 
-def _center(call: Expression, x: Array) -> PiecewisePolynomial:
+def _center(call: Expression, x: Float[Array, " row"]) -> PiecewisePolynomial:
     return bases.standardised(x.mean(), 1.0)
 
 
-def _scale(call: Expression, x: Array) -> PiecewisePolynomial:
+def _scale(call: Expression, x: Float[Array, " row"]) -> PiecewisePolynomial:
     _require_distinct(call, x, 2)
     return bases.standardised(x.mean(), x.std(ddof=1))
 

@@ -1,7 +1,5 @@
 """Spline and polynomial bases as piecewise polynomial tables. Splines are linear past their boundary."""
 
-import math
-
 import numpy as np
 from jaxtyping import Float
 
@@ -10,13 +8,21 @@ from jmjax.kernels.curves import PiecewisePolynomial
 
 
 def b_splines(knots: Float[Array, " knot"], degree: int) -> PiecewisePolynomial:
-    """Every B-spline on a full knot sequence, whose first and last `degree` knots are outside or repeated."""
-    from scipy.interpolate import BSpline
+    """Every B-spline on a full knot sequence, whose first and last `degree` knots are outside or repeated.
 
-    spline = BSpline(knots, np.eye(len(knots) - degree - 1), degree)
+    This is the Cox-de Boor recurrence, run on each piece's polynomial.
+    """
     edges = knots[degree : len(knots) - degree]
     anchors = np.concatenate([edges[:1], edges])
-    table = np.stack([spline(anchors, nu=power).T / math.factorial(power) for power in range(degree + 1)], 1)
+    # The two tails start as copies of the end pieces.
+    interval = degree + np.clip(np.arange(-1, len(edges)), 0, len(edges) - 2)
+    table = np.zeros((len(knots) - 1, degree + 1, len(anchors)))
+    table[interval, 0, np.arange(len(anchors))] = 1
+    for order in range(1, degree + 1):
+        left, right = knots[:-order, None, None], knots[order:, None, None]
+        times_distance = np.roll(table, 1, axis=1)
+        rising = ((anchors - left) * table + times_distance) / np.where(right > left, right - left, 1)
+        table = rising[:-1] + (table - rising)[1:]
     table[:, 2:, [0, -1]] = 0
     return PiecewisePolynomial(edges, anchors, table)
 

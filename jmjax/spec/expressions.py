@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,20 +12,31 @@ from jmjax.kernels.associations import ASSOCIATIONS
 
 MAX_DEPTH = 40
 
-# Each function's arguments after the first, in order. They must be constants.
-TRANSFORMS: dict[str, tuple[str, ...]] = {
-    "ns": ("df", "knots", "boundary"),
-    "bs": ("df", "knots", "degree", "boundary"),
-    "poly": ("degree", "raw"),
-    "C": ("reference",),
-    **dict.fromkeys(["I", "log", "exp", "sqrt", "center", "scale", "first", "last", "offset"], ()),
+HISTORY = ("first", "last")
+
+# Each function's arguments after the first, in order, with their defaults. They must be constants.
+FUNCTIONS: dict[str, dict[str, Any]] = {
+    "ns": {"df": None, "knots": None, "boundary": None},
+    "bs": {"df": None, "knots": None, "degree": 3, "boundary": None},
+    "poly": {"degree": 1, "raw": False},
+    "C": {"reference": None},
+    **{
+        name: {} for name in ("I", "log", "exp", "sqrt", "center", "scale", "offset", *HISTORY, *ASSOCIATIONS)
+    },
 }
 _OPERATORS: dict[type, str] = {
     ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**",
     ast.BitAnd: "&", ast.And: "&", ast.BitOr: "|", ast.Or: "|",
     ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=",
 }  # fmt: skip
-_HABITS = {"factor": "C(x)", "as.factor": "C(x)", "cr": "ns(x, 3)", "log10": "I(log(x) / log(10))"}
+_HABITS = {
+    "factor": "C(x)",
+    "as.factor": "C(x)",
+    "relevel": "C(x, reference='level')",
+    "cr": "ns(x, 3)",
+    "log2": "I(log(x) / log(2))",
+    "log10": "I(log(x) / log(10))",
+}
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`([^`]+)`""")
 
 
@@ -41,12 +53,19 @@ class Expression:
     def is_call(self, *names: str) -> bool:
         return self.kind == "call" and self.name in names
 
+    @property
+    def is_text(self) -> bool:
+        return self.kind == "constant" and isinstance(self.name, str)
+
     def walk(self, stop_at: tuple[str, ...] = ()) -> Iterator["Expression"]:
         """This node and those below it, not looking inside calls of `stop_at`."""
         yield self
         if not self.is_call(*stop_at):
             for argument in self.arguments:
                 yield from argument.walk(stop_at)
+
+    def calls(self, *names: str) -> list["Expression"]:
+        return [node for node in self.walk() if node.is_call(*names)]
 
     def columns(self, stop_at: tuple[str, ...] = ()) -> set[str]:
         return {node.name for node in self.walk((*stop_at, *ASSOCIATIONS)) if node.kind == "column"}
@@ -58,55 +77,95 @@ def column(name: str) -> Expression:
 
 def parse_expression(text: str, response: bool = False) -> Expression:
     """Parse arithmetic, comparisons and listed calls. With `response`, the whole may be `Surv(...)`."""
-    quoted: dict[str, str] = {}
+    parser = _Parser(text.strip())
+    try:
+        tree = ast.parse(parser.source, mode="eval").body
+        return parser.convert(tree, 0, response)
+    except ModelError:
+        raise
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise ModelError(
+            f"Cannot read {text.strip()!r}. A name with spaces, or one such as `class` that Python reserves, "
+            "needs `backticks`."
+        ) from error
 
-    def hide(match: re.Match[str]) -> str:
+
+class _Parser:
+    """Python's grammar reads the text, with a stand-in for each backticked name."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.backticked: dict[str, str] = {}
+        self.source = _QUOTED.sub(self._stand_in, text)
+
+    def _stand_in(self, match: re.Match[str]) -> str:
         if match[1] is None:
             return match[0]
-        quoted[key := f"_quoted_{len(quoted)}_"] = match[1]
+        self.backticked[key := f"_quoted_{len(self.backticked)}_"] = match[1]
         return key
 
-    def convert(node: ast.AST, depth: int) -> Expression:
+    def convert(self, node: ast.AST, depth: int, response: bool = False) -> Expression:
         if depth > MAX_DEPTH:
             raise ModelError(f"An expression is nested more than {MAX_DEPTH} deep.")
-        shown = re.sub(r"_quoted_\d+_", lambda key: f"`{quoted.get(key[0])}`", ast.unparse(node))
+        shown = re.sub(r"_quoted_\d+_", lambda key: f"`{self.backticked.get(key[0])}`", ast.unparse(node))
 
-        def build(kind: str, name: str, *below: ast.AST, options: tuple[Any, ...] = ()) -> Expression:
-            return Expression(kind, name, tuple(convert(child, depth + 1) for child in below), options, shown)
+        def below(*children: ast.AST) -> tuple[Expression, ...]:
+            return tuple(self.convert(child, depth + 1) for child in children)
 
         match node:
             case ast.Name() | ast.Attribute() if name := _dotted_name(node):
-                return column(quoted.get(name, name))
-            case ast.Constant(value=str() | int() | float() as value):
-                return Expression("constant", value, text=shown)
-            case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign):
-                return build(
-                    "operator", "-" if isinstance(sign, ast.USub) else "+", ast.Constant(0), node.operand
-                )
-            case ast.BinOp(op=ast.BitXor()):
-                raise ModelError(f"In {text!r}, write a power with ** instead of ^, as in I(year**2).")
-            case ast.BinOp() if type(node.op) in _OPERATORS:
-                return build("operator", _OPERATORS[type(node.op)], node.left, node.right)
-            case ast.BoolOp(values=[*rest, last]):
-                left = rest[0] if len(rest) == 1 else ast.BoolOp(node.op, rest)
-                return build("operator", _OPERATORS[type(node.op)], left, last)
-            case ast.Compare(ops=[op], comparators=[right]) if type(op) in _OPERATORS:
-                return build("operator", _OPERATORS[type(op)], node.left, right)
-            case ast.Compare():
-                raise ModelError(f"In {text!r}, bracket each comparison, as in (a > 0) & (a < 2).")
-            case ast.Call(func=ast.Name(id="Surv"), keywords=[]) if response and depth == 0:
-                return build("call", "Surv", *node.args)
+                return column(self.backticked.get(name, name))
+            case ast.Constant(value=str() | int() | float()):
+                return Expression("constant", _constant(node, shown), text=shown)
+            case ast.Call(func=ast.Name(id="Surv"), keywords=[]) if response:
+                return Expression("call", "Surv", below(*node.args), text=shown)
             case ast.Call() if name := _dotted_name(node.func):
-                return build("call", name, *node.args[:1], options=_options(name, node, shown))
+                options = _options(name, node, shown)
+                return Expression("call", name, below(node.args[0]), options, shown)
+            case _ if operation := self._operation(node):
+                return Expression(
+                    "operator", _OPERATORS[type(operation[0])], below(*operation[1:]), text=shown
+                )
         raise ModelError(
             f"{shown!r} cannot appear in a formula, which holds only columns, constants, arithmetic, "
             "comparisons and jmjax's own functions."
         )
 
-    try:
-        return convert(ast.parse(_QUOTED.sub(hide, text).strip(), mode="eval").body, 0)
-    except (SyntaxError, RecursionError, MemoryError) as error:
-        raise ModelError(f"Cannot read {text.strip()!r}. A name with spaces needs `backticks`.") from error
+    def _operation(self, node: ast.AST) -> tuple[ast.AST, ast.AST, ast.AST] | None:
+        """The operator and its two operands, if the node is an operation that formulas have."""
+        match node:
+            case ast.UnaryOp(op=ast.USub() | ast.UAdd() as sign):
+                return ast.Sub() if isinstance(sign, ast.USub) else ast.Add(), ast.Constant(0), node.operand
+            case ast.BinOp(op=ast.BitXor()):
+                raise ModelError(f"In {self.text!r}, write a power with ** instead of ^, as in I(year**2).")
+            case _ if _is_misleading_logic(node):
+                raise ModelError(
+                    f"In {self.text!r}, write each comparison in full and in brackets, "
+                    "as in (status == 1) | (status == 2)."
+                )
+            case ast.BinOp() if type(node.op) in _OPERATORS:
+                return node.op, node.left, node.right
+            case ast.BoolOp(values=[*rest, last]):
+                return node.op, rest[0] if len(rest) == 1 else ast.BoolOp(node.op, rest), last
+            case ast.Compare(ops=[op], comparators=[right]) if type(op) in _OPERATORS:
+                return op, node.left, right
+        return None
+
+
+def _is_misleading_logic(node: ast.AST) -> bool:
+    """`a == 1 | b` would mean `a == (1 | b)`, and `a == 1 or 2` would always hold."""
+    if isinstance(node, ast.Compare):
+        sides = (node.left, *node.comparators)
+        simple = len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn)
+        return not simple or any(isinstance(side, ast.BinOp) and _joined(side) for side in sides)
+    return any(isinstance(operand, ast.Constant) for operand in _joined(node))
+
+
+def _joined(node: ast.AST) -> list[ast.expr]:
+    """The operands of an `&`, `|`, `and` or `or`."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitAnd | ast.BitOr):
+        return [node.left, node.right]
+    return node.values if isinstance(node, ast.BoolOp) else []
 
 
 def _dotted_name(node: ast.AST) -> str | None:
@@ -118,12 +177,14 @@ def _dotted_name(node: ast.AST) -> str | None:
 
 
 def _options(function: str, call: ast.Call, shown: str) -> tuple[tuple[str, Any], ...]:
-    signatures = {**TRANSFORMS, **dict.fromkeys(ASSOCIATIONS, ())}
+    """Every argument after the first, defaults included, so that equal calls are equal however written."""
+    if function == "Surv":
+        raise ModelError(f"{shown} must be an event's whole left side, with no argument names.")
     if function in _HABITS:
         raise ModelError(f"Unknown function {function!r}. Write {_HABITS[function]} instead.")
-    if function not in signatures:
-        raise ModelError(unknown("function", function, signatures))
-    names = signatures[function]
+    if function not in FUNCTIONS:
+        raise ModelError(unknown("function", function, [*FUNCTIONS, "Surv"]))
+    names = FUNCTIONS[function]
     if not 1 <= len(call.args) <= 1 + len(names):
         raise ModelError(f"Write {shown} as {function}({', '.join(['x', *names])}).")
     given = dict(zip(names, call.args[1:], strict=False))
@@ -133,15 +194,17 @@ def _options(function: str, call: ast.Call, shown: str) -> tuple[tuple[str, Any]
         if keyword.arg is None or keyword.arg not in names:
             raise ModelError(unknown(f"argument of {function}():", keyword.arg, names))
         given[keyword.arg] = keyword.value
-    return tuple(sorted((name, _constant(node, shown)) for name, node in given.items()))
+    return tuple((names | {name: _constant(node, shown) for name, node in given.items()}).items())
 
 
 def _constant(node: ast.AST, shown: str) -> Any:
     match node:
+        case ast.Constant(value=int() | float() as value) if value > sys.float_info.max:
+            raise ModelError(f"In {shown[:80]}, a number is too large.")
         case ast.Constant(value=str() | int() | float() as value):
             return value
-        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as value)):
-            return -value
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float())):
+            return -_constant(node.operand, shown)
         case ast.List() | ast.Tuple():
             return tuple(_constant(item, shown) for item in node.elts)
     raise ModelError(

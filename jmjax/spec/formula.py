@@ -1,20 +1,25 @@
 """Formulas: `response ~ terms + (terms | id)`. formulaic expands the terms once the bars are cut out."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
+import itertools
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from formulaic import SimpleFormula
-from formulaic.errors import FormulaicError
-from formulaic.formula import Formula as FormulaicFormula
+from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.algos.tokenize import tokenize
-from formulaic.parser.types import Factor, Token
+from formulaic.parser.types import Token
 
 from jmjax.errors import ModelError
-from jmjax.spec.expressions import Expression, column, parse_expression
+from jmjax.spec.expressions import HISTORY, Expression, column, parse_expression
 
 MAX_LENGTH = 20_000
 MAX_TERMS = 2_000
+MAX_FACTORS = 6
+_POWERS = ("^", "**")
+_VARIABLE_KINDS = (Token.Kind.NAME, Token.Kind.PYTHON)
 
 # A product of factors; the empty product is the intercept.
 Term = tuple[Expression, ...]
@@ -34,26 +39,31 @@ class Formula:
     offsets: tuple[Expression, ...]
     random: tuple[RandomTerms, ...]
 
+    def trajectory(self) -> Iterator[Expression]:
+        """Every factor of the fixed and random terms."""
+        for term in (*self.terms, *(term for bar in self.random for term in bar.terms)):
+            yield from term
+
     def factors(self) -> Iterator[Expression]:
         """Every factor on the right side."""
-        for term in (*self.terms, self.offsets, *(term for bar in self.random for term in bar.terms)):
-            yield from term
+        return itertools.chain(self.trajectory(), self.offsets)
+
+    def calls(self, *names: str) -> list[Expression]:
+        """Every call of these functions, on either side and at any depth."""
+        return [call for factor in (self.response, *self.factors()) for call in factor.calls(*names)]
 
 
 @functools.lru_cache(maxsize=512)
 def parse_formula(text: str) -> Formula:
     if len(text) > MAX_LENGTH:
         raise ModelError(f"A formula has {len(text):,} characters; the limit is {MAX_LENGTH:,}.")
-    try:
-        tildes = [token.source_start or 0 for token in tokenize(text) if _has_operator(token, "~")]
-        if len(tildes) != 1 or not text[: tildes[0]].strip():
-            raise ModelError(f"{text!r} needs one ~, with the response on its left.")
-        split = text.index("~", tildes[0])
-        fixed, random = _cut_bars(text[split + 1 :])
-        response = parse_expression(text[:split], response=True)
-        terms = _terms(fixed)
-    except (FormulaicError, SyntaxError, RecursionError) as error:
-        raise ModelError(f"Cannot read the formula {text!r}: {str(error).splitlines()[0]}") from error
+    tildes = [token.source_start or 0 for token in _tokens(text) if _has_operator(token, "~")]
+    if len(tildes) != 1 or not text[: tildes[0]].strip():
+        raise ModelError(f"{text!r} needs one ~, with the response on its left.")
+    split = text.index("~", tildes[0])
+    response = parse_expression(text[:split], response=True)
+    fixed, random = _cut_bars(text[split + 1 :])
+    terms = _terms(fixed)
     offsets = [term for term in terms if len(term) == 1 and term[0].is_call("offset")]
     formula = Formula(
         response,
@@ -61,69 +71,153 @@ def parse_formula(text: str) -> Formula:
         tuple(term[0].arguments[0] for term in offsets),
         random,
     )
-    if any(node.is_call("offset") for factor in (response, *formula.factors()) for node in factor.walk()):
+    if formula.calls("offset"):
         raise ModelError(f"In {text!r}, offset() must be a term of its own.")
+    for call in formula.calls(*HISTORY):
+        if call.arguments[0].calls(*HISTORY):
+            raise ModelError(f"In {call.text}, first() and last() cannot hold one another.")
     return formula
 
 
+@contextlib.contextmanager
+def _reading(text: str, stood_for: Mapping[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # On malformed text formulaic raises Python's errors as well as its own.
+        reason = re.sub(r"x\d+", lambda name: stood_for.get(name[0], name[0]), str(error).partition("\n")[0])
+        raise ModelError(f"Cannot read {text.strip()!r} as a formula: {reason}") from error
+
+
+def _tokens(text: str) -> list[Token]:
+    with _reading(text, {}):
+        return list(tokenize(text))
+
+
+def _symbol(token: Token) -> str:
+    """An operator or bracket, or nothing for an operand, whose backticked name could look like one."""
+    return token.token if token.kind in (Token.Kind.OPERATOR, Token.Kind.CONTEXT) else ""
+
+
 def _has_operator(token: Token, symbol: str) -> bool:
-    return token.kind is Token.Kind.OPERATOR and symbol in token.token
+    return symbol in _symbol(token)
 
 
 def _cut_bars(text: str) -> tuple[str, tuple[RandomTerms, ...]]:
     """Take out each `(terms | id)`, leaving the fixed part."""
-    tokens = list(tokenize(text))
+    tokens = _tokens(text)
+    symbols, starts = [_symbol(token) for token in tokens], [token.source_start or 0 for token in tokens]
     kept, random, resume = [], [], 0
     opened: list[int] = []
-    for index, token in enumerate(tokens):
-        if token.token == "(":
+    for index, symbol in enumerate(symbols):
+        if symbol == "(":
             opened.append(index)
-        elif token.token == ")" and opened:
+        elif symbol == ")" and opened:
             opened.pop()
-        elif _has_operator(token, "|"):
-            after = [following.token for following in tokens[index + 2 : index + 4]]
-            before = tokens[opened[0] - 1] if opened and opened[0] else None
-            added = (before is None or before.token == "+") and (
-                len(after) == 1 or after[1:] in (["+"], ["-"])
-            )
-            if len(opened) != 1 or after[:1] != [")"] or token.token not in ("|", "||") or not added:
+        elif "|" in symbol:
+            if len(opened) != 1 or not _is_added_bracket(symbols, opened[0], index):
                 raise ModelError(
                     f"In {text.strip()!r}, add random effects in brackets with one grouping column, "
                     "as in year + (year | id)."
                 )
-            terms = _terms(text[(tokens[opened[0]].source_start or 0) + 1 : token.source_start])
+            terms = _terms(text[starts[opened[0]] + 1 : starts[index]])
             if not terms:
                 raise ModelError(f"In {text.strip()!r}, a bracket of random effects has no terms.")
-            random.append(RandomTerms(terms, tokens[index + 1].token, token.token == "||"))
-            kept.append(text[resume : (before or tokens[opened[0]]).source_start])
-            resume = (tokens[index + 2].source_start or 0) + 1
+            random.append(RandomTerms(terms, tokens[index + 1].token, symbol == "||"))
+            kept.append(text[resume : starts[max(opened[0] - 1, 0)]])
+            resume = starts[index + 2] + 1
     fixed = "".join([*kept, text[resume:]]).strip()
     return fixed or ("1" if random else ""), tuple(random)
 
 
-def _terms(text: str) -> tuple[Term, ...]:
-    if not text.strip():
-        raise ModelError("A formula has nothing where its terms should be. Write 1 for an intercept alone.")
-    if _expanded_size(list(tokenize(text))) > MAX_TERMS:
-        raise ModelError(f"{text.strip()[:80]!r} expands to more than {MAX_TERMS:,} terms.")
-    parsed = FormulaicFormula(text)
-    if not isinstance(parsed, SimpleFormula):
-        raise ModelError(f"Cannot read the terms {text.strip()!r}.")
-    return tuple(tuple(_factor(factor) for factor in term.factors if factor.expr != "1") for term in parsed)
-
-
-def _factor(factor: Factor) -> Expression:
-    if factor.eval_method is Factor.EvalMethod.LITERAL:
-        raise ModelError(f"{factor.expr} is not a term. Put arithmetic inside I(), as in I(2 * year).")
+def _is_added_bracket(symbols: list[str], opening: int, bar: int) -> bool:
+    """Whether the symbols run `+ ( ... | group ) +`, where either end may be the formula's own."""
     return (
-        column(factor.expr)
-        if factor.eval_method is Factor.EvalMethod.LOOKUP
-        else parse_expression(factor.expr)
+        (opening == 0 or symbols[opening - 1] == "+")
+        and symbols[bar] in ("|", "||")
+        and symbols[bar + 1 : bar + 3] == ["", ")"]
+        and symbols[bar + 3 : bar + 4] in ([], ["+"], ["-"])
     )
 
 
+def _terms(text: str) -> tuple[Term, ...]:
+    tokens = _tokens(text)
+    if not tokens:
+        raise ModelError("A formula has nothing where its terms should be. Write 1 for an intercept alone.")
+    _refuse_arithmetic(text.strip(), tokens)
+    if _expanded_size(tokens) > MAX_TERMS:
+        raise ModelError(f"{text.strip()[:80]!r} expands to more than {MAX_TERMS:,} terms.")
+    written = {k: _factor(token) for k, token in enumerate(tokens) if token.kind in _VARIABLE_KINDS}
+    terms = _expand(text, tokens, written)
+    if any(len(term) > MAX_FACTORS for term in terms):
+        raise ModelError(f"In {text.strip()[:80]!r}, a term has more than {MAX_FACTORS} factors.")
+    kept = set(itertools.chain(*terms))
+    for lost in (factor for factor in written.values() if factor not in kept):
+        raise ModelError(
+            f"In {text.strip()!r}, {lost.text} is in no term, because - removes terms. "
+            "Leave it out, or write a difference as I(a - b)."
+        )
+    return terms
+
+
+def _factor(token: Token) -> Expression:
+    return column(token.token) if token.kind is Token.Kind.NAME else parse_expression(token.token)
+
+
+def _expand(text: str, tokens: list[Token], written: dict[int, Expression]) -> tuple[Term, ...]:
+    """formulaic sees a stand-in for each factor: never the user's code, and one name for equal calls."""
+    stand_ins = {factor: f"x{k}" for k, factor in enumerate(dict.fromkeys(written.values()))}
+    factors = {name: factor for factor, name in stand_ins.items()}
+    words = [
+        stand_ins[written[k]] if k in written else token.token.replace("in", "%in%")
+        for k, token in enumerate(tokens)
+    ]
+    with _reading(text, {name: factor.text for name, factor in factors.items()}):
+        expanded = SimpleFormula(DefaultFormulaParser().get_terms(" ".join(words)).root)
+        return tuple(tuple(factors[f.expr] for f in term.factors if f.expr != "1") for term in expanded)
+
+
+def _refuse_arithmetic(text: str, tokens: list[Token]) -> None:
+    """Outside a call, `year^2`, `year*year` and `year - 2` would all quietly mean `year`."""
+    symbols = [_symbol(token) for token in tokens]
+    for index, token in enumerate(tokens):
+        if symbols[index] in ("[", "]") or "." in symbols[index]:
+            raise ModelError(f"In {text!r}, name each term, and group terms with round brackets.")
+        crossed = index > 1 and symbols[index - 1] in ("*", ":") and not symbols[index]
+        if crossed and token.token == tokens[index - 2].token:
+            raise _not_a_square(token.token)
+        if symbols[index] in _POWERS and index > 0:
+            if not symbols[index - 1]:
+                raise _not_a_square(tokens[index - 1].token)
+            if not _crosses_terms(tokens[:index]):
+                raise ModelError(f"In {text!r}, a power crosses terms. Write a square as I((year - 1)**2).")
+        is_exponent = index > 0 and symbols[index - 1] in _POWERS
+        if is_exponent and token.token not in map(str, range(2, MAX_FACTORS + 1)):
+            raise ModelError(f"In {text!r}, a power of terms must be a whole number from 2 to {MAX_FACTORS}.")
+        if token.kind is Token.Kind.VALUE and token.token not in ("0", "1") and not is_exponent:
+            raise ModelError(f"{token.token} is not a term. Put arithmetic inside I(), as in I(2 * year).")
+
+
+def _not_a_square(name: str) -> ModelError:
+    return ModelError(
+        f"In a formula, {name}^2 and {name}*{name} cross a term with itself, and are not its square. "
+        f"Write I({name}**2) or poly({name}, 2)."
+    )
+
+
+def _crosses_terms(tokens: list[Token]) -> bool:
+    """Whether the bracket that ends these tokens holds several variables."""
+    depth, variables = 0, set()
+    for token in reversed(tokens):
+        depth += (_symbol(token) == ")") - (_symbol(token) == "(")
+        if depth <= 0:
+            break
+        if token.kind in _VARIABLE_KINDS:
+            variables.add(token.token)
+    return len(variables) > 1
+
+
 def _expanded_size(tokens: list[Token]) -> float:
-    """An upper bound on the number of terms, found without expanding them. Also refuses `year^2`."""
+    """An upper bound on the number of terms, found without expanding them."""
     # For each open bracket: finished summands, and the product before the current operand.
     levels: list[tuple[float, float, str]] = []
     total, product, operator, operand = 0.0, 1.0, ":", 1.0
@@ -131,26 +225,20 @@ def _expanded_size(tokens: list[Token]) -> float:
     def joined() -> float:
         return min(product * operand + (product + operand if operator == "*" else 0), 1e9)
 
-    for previous, token in zip([None, *tokens], tokens, strict=False):
-        if previous is not None and previous.token in ("^", "**"):
-            operand = min(operand ** min(int(token.token), 20), 1e9) if token.token.isdigit() else operand
-        elif token.token == "(":
+    symbols = [_symbol(token) for token in tokens]
+    for previous, symbol, token in zip(["", *symbols], symbols, tokens, strict=False):
+        if previous in _POWERS:
+            operand = min(operand ** int(token.token), 1e9)
+        elif symbol == "(":
             levels.append((total, product, operator))
             total, product, operator = 0.0, 1.0, ":"
-        elif token.token == ")" and levels:
+        elif symbol == ")" and levels:
             operand = total + joined()
             total, product, operator = levels.pop()
-        elif token.kind is not Token.Kind.OPERATOR:
+        elif not symbol:
             operand = 1.0
-        elif token.token in ("^", "**"):
-            if operand == 1 and previous is not None:
-                name = "year" if previous.token == ")" else previous.token
-                raise ModelError(
-                    f"In a formula, {name}{token.token}2 crosses a term with itself and is not a square. "
-                    f"Write I({name}**2) or poly({name}, 2)."
-                )
-        elif token.token[0] in "+-":
+        elif symbol[0] in "+-":
             total, product, operator = total + joined(), 1.0, ":"
-        else:
-            product, operator = joined(), ":" if token.token == ":" else "*"
+        elif symbol not in _POWERS:
+            product, operator = joined(), ":" if symbol == ":" else "*"
     return total + joined()

@@ -6,11 +6,10 @@ from numbers import Integral
 
 from jmjax.errors import ModelError, unknown
 from jmjax.kernels.associations import ASSOCIATIONS
-from jmjax.spec.expressions import Expression
+from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.parts import Event, Marker, check_choice, is_number
 
 RANDOM_PART = "ranef"
-HISTORY = ("first", "last")
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         self._check_names()
+        self._check_roles()
         self._check_covariance()
         check_choice("missing=", self.missing, ["error", "drop"])
         check_choice("late_visits=", self.late_visits, ["error", "drop"])
@@ -46,29 +46,35 @@ class ModelSpec:
         return {name for event in self.events.values() for name in event.parsed.response.columns()}
 
     @property
-    def marker_columns(self) -> set[str]:
-        return {name for marker in self.markers.values() for name in marker.parsed.response.columns()}
+    def covariates(self) -> set[str]:
+        """The columns on right sides, and those that a marker's left side reads beside its measurement."""
+        beside = {name for m in self.markers.values() for name in m.parsed.response.columns() - {m.column}}
+        return beside | {name for _, factor in self.factors() for name in factor.columns()}
 
     @property
     def measured(self) -> set[str]:
         return {marker.column for marker in self.markers.values()}
 
     @property
-    def trajectories_read(self) -> set[str]:
-        """Markers that some hazard follows through time."""
-        calls = [call for event in self.events.values() for call in event.associations]
-        return {call.arguments[0].name for call in calls if not ASSOCIATIONS[call.name].per_effect}
-
-    @property
     def columns(self) -> frozenset[str]:
         """Every column that the model reads."""
-        right = {name for _, factor in self.factors() for name in factor.columns()}
         clock = {self.time} if self.time else set()
-        return frozenset({self.id} | clock | self.outcome_columns | self.marker_columns | right)
+        return frozenset({self.id} | clock | self.outcome_columns | self.measured | self.covariates)
 
     def factors(self) -> Iterator[tuple[str, Expression]]:
         """Every factor of every right side, with its part's name."""
         return ((name, factor) for name, part in self.parts.items() for factor in part.parsed.factors())
+
+    def hazard_factors(self) -> list[Expression]:
+        """The factors that a hazard reads, itself or through a marker's trajectory."""
+        factors = [factor for event in self.events.values() for factor in event.parsed.factors()]
+        for call in self.calls(*ASSOCIATIONS):
+            if not ASSOCIATIONS[call.name].per_effect:
+                factors += self.markers[call.arguments[0].name].parsed.trajectory()
+        return factors
+
+    def calls(self, *names: str) -> list[Expression]:
+        return [call for part in self.parts.values() for call in part.parsed.calls(*names)]
 
     def _check_names(self) -> None:
         if not self.parts:
@@ -85,6 +91,16 @@ class ModelSpec:
             raise ModelError(f"id= must name the column that identifies subjects; got {self.id!r}.")
         if not isinstance(self.time, str) and (self.markers or self.time is not None):
             raise ModelError(f"time= must name the column of visit times; got {self.time!r}.")
+
+    def _check_roles(self) -> None:
+        if self.id == self.time or self.id in self.outcome_columns:
+            raise ModelError(f"{self.id!r} identifies subjects, so it cannot also be a time or an outcome.")
+        for name, marker in self.markers.items():
+            if marker.column in {self.id, self.time, *self.outcome_columns}:
+                raise ModelError(
+                    f"{name!r} measures {marker.column!r}, which is the id, the time or an event's outcome. "
+                    "Start its left side with the measured column."
+                )
 
     def _check_covariance(self) -> None:
         if isinstance(self.covariance, str) or not isinstance(self.covariance, Sequence):
@@ -107,17 +123,11 @@ class ModelSpec:
 
     def _check_right_side(self, name: str, part: Marker | Event) -> None:
         # A start time is known at entry, so it may be a covariate.
-        ends = [
-            argument for event in self.events.values() for argument in event.parsed.response.arguments[-2:]
-        ]
-        starts = [
-            argument for event in self.events.values() for argument in event.parsed.response.arguments[:-2]
-        ]
-        outcomes = {c for end in ends for c in end.columns()} - {
-            c for start in starts for c in start.columns()
-        }
+        surv = [event.parsed.response.arguments for event in self.events.values()]
+        starts = {column for arguments in surv if len(arguments) == 3 for column in arguments[0].columns()}
+        outcomes = self.outcome_columns - starts - {self.time}
         for factor in part.parsed.factors():
-            for outcome in factor.columns() & outcomes - {self.time}:
+            for outcome in sorted(factor.columns() & outcomes):
                 hint = f" For the running time, write {self.time!r}." if self.time else ""
                 raise ModelError(f"{name!r} has the outcome {outcome!r} on its right side.{hint}")
 
@@ -128,8 +138,6 @@ class ModelSpec:
                 raise ModelError(
                     f"{name!r} groups random effects by {bar.group!r}; they must be by {self.id!r}."
                 )
-        if not marker.parsed.terms and not marker.parsed.random:
-            raise ModelError(f"{name!r} has no terms. Write ~ 1 for an intercept alone.")
         for factor in marker.parsed.factors():
             for own in factor.columns(stop_at=("first",)) & {marker.column}:
                 raise ModelError(f"{name!r} has its own response, {own!r}, on its right side.")
@@ -146,6 +154,7 @@ class ModelSpec:
             for factor in event.parsed.factors():
                 for raw in factor.columns(stop_at=HISTORY) & {marker.column}:
                     raise ModelError(
-                        f"{name!r} reads {raw!r}, the raw column of a marker. Write value({marker_name}) for its "
-                        f"true trajectory, first({raw}) for the first measurement or last({raw}) for the latest."
+                        f"{name!r} reads {raw!r}, the raw column of a marker. Write value({marker_name}) for "
+                        f"its true trajectory, first({raw}) for the first measurement or last({raw}) for the "
+                        "latest."
                     )

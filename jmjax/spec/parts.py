@@ -10,7 +10,7 @@ from jmjax.errors import ModelError, unknown
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import BASELINES
 from jmjax.kernels.families import FAMILIES
-from jmjax.spec.expressions import Expression
+from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.formula import Formula, parse_formula
 
 MAX_KNOTS = 100
@@ -27,11 +27,16 @@ def refuse_unknown(owner: str, extra: Mapping[str, Any], valid: Iterable[str]) -
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    """Finite, and not a boolean."""
+    try:
+        return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    except OverflowError:
+        return False
 
 
 def check_knots(knots: Any, owner: str) -> tuple[float, ...]:
-    values = list(knots) if isinstance(knots, Iterable) else [knots]
+    knots = knots.tolist() if hasattr(knots, "tolist") else knots
+    values = list(knots) if isinstance(knots, list | tuple | range) else [knots]
     if not all(map(is_number, values)) or len(set(values)) < len(values) or len(values) > MAX_KNOTS:
         raise ModelError(f"The knots of {owner} must be a list of at most {MAX_KNOTS} different numbers.")
     return tuple(sorted(map(float, values)))
@@ -53,7 +58,7 @@ class Marker:
     family: str
 
     def __init__(
-        self, formula: str, family: str = "gaussian", *, link: str | None = None, **extra: Any
+        self, /, formula: str, family: str = "gaussian", *, link: str | None = None, **extra: Any
     ) -> None:
         refuse_unknown("Marker", extra, ["formula", "family", "link"])
         _check_text(formula, "y ~ year + (1 | id)")
@@ -64,9 +69,12 @@ class Marker:
         parsed = self.parsed
         if parsed.response.is_call("Surv") or not parsed.response.columns():
             raise ModelError(f"The left side of the marker {formula!r} must be a measured column.")
-        for node in (node for factor in (parsed.response, *parsed.factors()) for node in factor.walk()):
-            if node.is_call(*ASSOCIATIONS):
-                raise ModelError(f"{node.text} belongs in an event's formula, not in {formula!r}.")
+        for call in parsed.calls(*ASSOCIATIONS):
+            raise ModelError(f"{call.text} belongs in an event's formula, not in {formula!r}.")
+        if not parsed.terms and not parsed.random:
+            raise ModelError(f"{formula!r} has no terms. Write ~ 1 for an intercept alone.")
+        if self.column not in parsed.response.columns(stop_at=HISTORY):
+            raise ModelError(f"The left side of {formula!r} must read {self.column!r} at the visit itself.")
 
     @property
     def parsed(self) -> Formula:
@@ -93,6 +101,7 @@ class Event:
 
     def __init__(
         self,
+        /,
         formula: str,
         baseline: str = "pspline",
         *,
@@ -112,6 +121,7 @@ class Event:
         self.formula, self.baseline, self.terminal = formula, baseline, terminal
         self.knots = None if knots is None else check_knots(knots, "a baseline")
         self._check_formula()
+        self._check_associations()
 
     def _check_formula(self) -> None:
         parsed = self.parsed
@@ -119,6 +129,8 @@ class Event:
             raise ModelError(
                 f"The left side of {self.formula!r} must be Surv(time, event) or Surv(start, stop, event)."
             )
+        for call in parsed.response.calls(*HISTORY):
+            raise ModelError(f"{call.text} cannot be inside Surv(). Give each subject's value in a column.")
         if parsed.random:
             raise ModelError(
                 f"{self.formula!r} has a frailty, which one event time per subject cannot identify. "
@@ -126,17 +138,19 @@ class Event:
             )
         if () not in parsed.terms:
             raise ModelError(f"The baseline holds the intercept, so {self.formula!r} cannot remove it.")
+
+    def _check_associations(self) -> None:
+        parsed = self.parsed
         for term in parsed.terms:
             if sum(factor.is_call(*ASSOCIATIONS) for factor in term) > 1:
                 raise ModelError(f"{':'.join(f.text for f in term)}: a term may hold only one association.")
         others = [factor for term in parsed.terms for factor in term if not factor.is_call(*ASSOCIATIONS)]
         for factor in (parsed.response, *parsed.offsets, *others):
-            for node in factor.walk():
-                if node.is_call(*ASSOCIATIONS):
-                    raise ModelError(
-                        f"{factor.text}: an association cannot be transformed. Use {node.text} alone, or "
-                        f"with a covariate as in {node.text}:sex."
-                    )
+            for call in factor.calls(*ASSOCIATIONS):
+                raise ModelError(
+                    f"{factor.text}: an association cannot be transformed. Use {call.text} alone, or "
+                    f"with a covariate as in {call.text}:sex."
+                )
 
     @property
     def parsed(self) -> Formula:
