@@ -35,6 +35,7 @@ class JointModel:
 
     def __init__(
         self,
+        /,
         markers: Mapping[str, Marker] | None = None,
         events: Mapping[str, Event] | None = None,
         *,

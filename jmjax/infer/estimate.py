@@ -9,6 +9,19 @@ from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 
 
+class Failure(Exception):
+    """Why a search ended without an answer. `blame` ranks the reported terms."""
+
+    def __init__(self, message: str, blame: Float[Array, " reported"] | None = None) -> None:
+        super().__init__(message)
+        self.blame = blame
+
+    def at_fault(self, names: list[Name]) -> list[Name]:
+        if self.blame is None or not self.blame.max() > 0:
+            return []
+        return [names[k] for k in (-self.blame).argsort(kind="stable") if self.blame[k] >= self.blame.max() / 2]
+
+
 @dataclass(frozen=True)
 class Smooth:
     smoothing: float

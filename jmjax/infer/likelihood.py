@@ -82,6 +82,7 @@ class Likelihood:
                     self._shapes.append((chunk.batch, chunk.sign))
                 self._chunks.append((shape, jax.device_put(leaves)))
                 self._lanes.append((chunk.subject, chunk.sign))
+        self._recent: dict[tuple[bytes, Accuracy], Evaluation] = {}
         self._prepared: dict[Accuracy, tuple[list[Any], list[Any]]] = {}
 
     def _prepare(self, accuracy: Accuracy, parameters: Parameters) -> tuple[list[Any], list[Any]]:
@@ -130,7 +131,11 @@ class Likelihood:
         return evaluations
 
     def at(self, free: Float[Array, " free"], accuracy: Accuracy) -> Evaluation:
-        return self.at_many([free], accuracy)[0]
+        # Refinement adopts a rule at the point where it has just tried it.
+        key = (free.tobytes(), accuracy)
+        if key not in self._recent:
+            self._recent = dict(list(self._recent.items())[-2:]) | {key: self.at_many([free], accuracy)[0]}
+        return self._recent[key]
 
     def random_effects(self, free: Float[Array, " free"], accuracy: Accuracy) -> Float[Array, "subject b"]:
         """Each subject's posterior mean."""

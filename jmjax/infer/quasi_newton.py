@@ -33,15 +33,14 @@ class Ascent:
 
     def climb(
         self, objective: Callable[[Array], tuple[float, Array]], tolerance: float, reach: float
-    ) -> bool:
-        """From an evaluated point, until within `tolerance`. No step is longer than `reach`."""
+    ) -> None:
+        """From an evaluated point, until within `tolerance` or stuck. No step is longer than `reach`."""
         for _ in range(MAX_ITERATIONS):
             if self.remaining < tolerance:
-                return True
+                return
             step = self.inverse @ self.gradient
             if not self._advance(objective, step * min(1.0, reach / np.linalg.norm(step))):
-                return False
-        return False
+                return
 
     def _advance(self, objective: Callable[[Array], tuple[float, Array]], step: Array) -> bool:
         for _ in range(MAX_BACKTRACKS):

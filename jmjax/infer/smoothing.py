@@ -22,6 +22,7 @@ class Penalty:
     part: str
     block: list[int]
     root: Float[Array, "rank block"]
+    basis_size: int
     # So far above the information that it leaves a straight line.
     infinite: float
     smoothing: float = FIRST_SMOOTHING
@@ -30,7 +31,15 @@ class Penalty:
     def precision(self) -> Float[Array, "block block"]:
         return self.smoothing * self.root.T @ self.root
 
-    def best_smoothing(self, x: Array, gradient: Array, information: Float[Array, "block block"]) -> float:
+    def update(self, x: Array, gradient: Array, information: Float[Array, "free free"], damping: float) -> float:
+        """Move towards the best smoothing, given the unpenalised derivatives. Returns the change in its log."""
+        block = self.block
+        best = self._best_smoothing(x[block], gradient[block], information[np.ix_(block, block)])
+        change = damping * np.log(best / self.smoothing)
+        self.smoothing *= np.exp(change)
+        return abs(change)
+
+    def _best_smoothing(self, x: Array, gradient: Array, information: Float[Array, "block block"]) -> float:
         """Maximise the likelihood with the block integrated out, taking it as quadratic about `x`."""
         structure = self.root.T @ self.root
         values, vectors = np.linalg.eigh(information + FIRST_SMOOTHING * structure)
@@ -56,5 +65,5 @@ def penalties(dataset: Dataset, scale: Float[Array, "free free"]) -> list[Penalt
         root, block = risk.design.baseline.penalty_root(), layout.coefficients_of(risk.design.name)
         if root is not None:
             scaled = root @ scale[np.ix_(layout.baseline_of(risk.design), block)]
-            found.append(Penalty(risk.design.name, block, scaled, 1e7 * risk.status.sum()))
+            found.append(Penalty(risk.design.name, block, scaled, root.shape[1], 1e7 * risk.status.sum()))
     return found

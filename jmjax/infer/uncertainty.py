@@ -14,11 +14,12 @@ FLAT = 3e-5
 
 def invert(
     information: Float[Array, "free free"],
-) -> tuple[Float[Array, "free free"], Float[Array, "free flat"]]:
-    """A positive definite inverse, and the flat directions, in which it is merely 1."""
+) -> tuple[Float[Array, "free free"], Float[Array, "free flat"], Float[Array, " free"] | None]:
+    """A positive definite inverse; the flat directions, in which it is merely 1; and one that curves upwards."""
     values, vectors = np.linalg.eigh(information)
     flat = abs(values) < FLAT
-    return (vectors / np.where(flat, 1.0, abs(values))) @ vectors.T, vectors[:, flat]
+    inverse = (vectors / np.where(flat, 1.0, abs(values))) @ vectors.T
+    return inverse, vectors[:, flat], vectors[:, 0] if values[0] < -1e-3 else None
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,8 @@ def _log_integral(component: Component, given: Contributions, nodes: Nodes, hold
     held = jax.lax.stop_gradient(terms) if hold_nodes else terms
     mode = find_mode(held)
     peak, _, curvature = expand(held, mode)
-    root = transpose(cholesky(curvature)[1])
+    # Lower triangular like `spread`, so that the markers' effects move with the rule's first axes alone.
+    root = transpose(cholesky(curvature[::-1, ::-1])[1])[::-1, ::-1]
     log_volume = jnp.log(diagonal(root)).sum(0)
     if nodes.rotations is not None:
         root = matmul(root, nodes.rotations[..., np.arange(mode.shape[-1]) % nodes.rotations.shape[-1]])

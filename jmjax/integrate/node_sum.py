@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
 from jmjax.integrate.rules import Nodes
-from jmjax.kernels.arrays import Array
+from jmjax.kernels.arrays import Array, sum_rows
 from jmjax.kernels.terms import NumericalTerm
 
 
@@ -22,7 +22,7 @@ def _block_sum(terms: tuple[NumericalTerm, ...], peak: Array, nodes: Nodes, bloc
     log_share = nodes.log_weights[block][:, None] - peak
     for term in terms:
         predictor = term.offset + sum(x[:, k, None, None] * term.loading[k] for k in range(x.shape[1]))
-        log_share += term.density(predictor).sum(1)
+        log_share += sum_rows(term.density(predictor))
     return jnp.exp(log_share).sum(0)
 
 

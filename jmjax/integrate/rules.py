@@ -1,7 +1,8 @@
 """Rules for an expectation over a standard normal: Laplace, Gauss-Hermite and Sobol."""
 
 import functools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import equinox as eqx
 import numpy as np
@@ -15,14 +16,11 @@ MAX_HERMITE_SIZE = 201
 TAIL_DEGREES_OF_FREEDOM = 5
 ROTATIONS = 256
 
-HERMITE_LADDERS = {
-    0: (1,),
-    1: (5, 9, 15, 25, 41, 65, 101, 151, 201),
-    2: (5, 7, 10, 15, 21, 31, 45, 65),
-    3: (3, 5, 7, 10, 15, 21, 31, 45),
-    4: (3, 5, 7, 10, 14, 19),
-    5: (3, 4, 5, 7, 10),
-}
+MAX_HERMITE_DIMENSION = 5
+
+# Gauss-Hermite nodes in each dimension, for a group of one dimension and of several.
+SINGLE_LADDER = (5, 9, 15, 25, 41, 65, 101, 151, 201)
+JOINT_LADDER = (3, 5, 7, 10, 15, 21, 31, 45, 65)
 SOBOL_LADDER = (128, 512, 2048, 8192, 32768, 131072)
 
 
@@ -41,38 +39,57 @@ class Nodes(eqx.Module):
 
 @dataclass(frozen=True)
 class Rule:
-    """`size` is nodes per dimension for Gauss-Hermite (one is Laplace), and nodes in all for Sobol."""
+    """A rule over groups of dimensions: those of non-Gaussian markers, then those that only hazards read.
+
+    For Gauss-Hermite, `sizes` is each group's nodes per dimension, and one node is Laplace. A sparse
+    binary marker needs many more than a hazard does. For Sobol, it is the one total.
+    """
 
     method: str
-    size: int
-    dimension: int
+    groups: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def first(cls, groups: tuple[int, ...]) -> "Rule":
+        if sum(groups) > MAX_HERMITE_DIMENSION:
+            return cls("sobol", groups, SOBOL_LADDER[:1])
+        return cls("gauss_hermite", groups, tuple(5 if size == 1 or groups == (2,) else 3 for size in groups))
+
+    @property
+    def dimension(self) -> int:
+        return sum(self.groups)
+
+    @property
+    def per_dimension(self) -> list[int]:
+        return np.repeat(self.sizes, self.groups).tolist() if self.groups else []
 
     @property
     def count(self) -> int:
-        return self.size if self.method == "sobol" else self.size**self.dimension
+        return self.sizes[0] if self.method == "sobol" else math.prod(self.per_dimension)
+
+    def finer(self, group: int) -> "Rule | None":
+        """The next rule for one of `sizes`, or None at the limit."""
+        ladder = SOBOL_LADDER if self.method == "sobol" else JOINT_LADDER if self.groups[group] > 1 else SINGLE_LADDER
+        size = next((size for size in ladder if size > self.sizes[group]), MAX_NODES + 1)
+        rule = replace(self, sizes=(*self.sizes[:group], size, *self.sizes[group + 1 :]))
+        return rule if rule.count <= MAX_NODES else None
 
     def __str__(self) -> str:
         dimensions = f"{self.dimension} dimension" + "s" * (self.dimension != 1)
         if self.dimension == 0:
             return "exact, in closed form"
         if self.method == "sobol":
-            return f"importance sampling at {self.size:,} Sobol points in {dimensions}"
-        if self.size == 1:
+            return f"importance sampling at {self.count:,} Sobol points in {dimensions}"
+        if self.count == 1:
             return f"Laplace approximation in {dimensions}"
-        return f"adaptive Gauss-Hermite, {self.size} nodes in each of {dimensions}"
-
-
-def ladder(dimension: int) -> list[Rule]:
-    """Ever finer rules for refinement to climb."""
-    if dimension in HERMITE_LADDERS:
-        return [Rule("gauss_hermite", size, dimension) for size in HERMITE_LADDERS[dimension]]
-    return [Rule("sobol", size, dimension) for size in SOBOL_LADDER]
+        return f"adaptive Gauss-Hermite with {' x '.join(map(str, self.per_dimension))} nodes"
 
 
 @functools.lru_cache(maxsize=16)
 def nodes(rule: Rule, padded: bool = True) -> Nodes:
-    points, weights = (_sobol if rule.method == "sobol" else _hermite)(rule.size, rule.dimension)
-    room = max(rule.count, ladder(rule.dimension)[-1].count if padded else 0)
+    points, weights = _sobol(rule.count, rule.dimension) if rule.method == "sobol" else _hermite(rule.per_dimension)
+    room = min(MAX_NODES, MAX_HERMITE_SIZE**rule.dimension) if padded else 0
+    room = max(room, rule.count)
     shape = (-(-room // BLOCK), BLOCK)
     spare = (0, shape[0] * BLOCK - rule.count)
     with np.errstate(divide="ignore"):
@@ -85,10 +102,13 @@ def nodes(rule: Rule, padded: bool = True) -> Nodes:
     )
 
 
-def _hermite(size: int, dimension: int) -> tuple[Float[Array, "node u"], Float[Array, " node"]]:
-    points, weights = np.polynomial.hermite_e.hermegauss(size)
-    grid = np.indices((size,) * dimension).reshape(dimension, size**dimension).T
-    return points[grid], (weights / weights.sum())[grid].prod(1)
+def _hermite(sizes: list[int]) -> tuple[Float[Array, "node u"], Float[Array, " node"]]:
+    points, weights = np.zeros((1, 0)), np.ones(1)
+    for size in sizes:
+        line, shares = np.polynomial.hermite_e.hermegauss(size)
+        points = np.column_stack([np.repeat(points, size, 0), np.tile(line, len(points))])
+        weights = np.outer(weights, shares / shares.sum()).ravel()
+    return points, weights
 
 
 def _sobol(size: int, dimension: int) -> tuple[Float[Array, "node u"], Float[Array, " node"]]:

@@ -15,6 +15,8 @@ from jaxtyping import Float
 # NumPy on the host or JAX in a kernel: designs and parameter maps run on both.
 Array: TypeAlias = Any
 
+SWEEP_BLOCK = 4
+
 
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any argument is a JAX array or tracer, else `numpy`."""
@@ -31,6 +33,16 @@ def matvec(
     matrix: Float[Array, "i k subject"], vector: Float[Array, "k subject"]
 ) -> Float[Array, "i subject"]:
     return (matrix * vector).sum(1)
+
+
+def sum_rows(values: Float[Array, "*leading row subject"]) -> Float[Array, "*leading subject"]:
+    """XLA's CPU backend vectorises a sum across subjects only if it is short, so a long one goes in stages."""
+    *leading, rows, subjects = values.shape
+    group = max(size for size in range(1, 9) if rows % size == 0) if rows > 12 else 1
+    if group == 1:
+        return values.sum(-2)
+    partial = values.reshape(*leading, rows // group, group, subjects).sum(-2)
+    return sum_rows(jax.lax.optimization_barrier(partial))
 
 
 def transpose(matrix: Float[Array, "i j subject"]) -> Float[Array, "j i subject"]:
@@ -89,10 +101,36 @@ def _cholesky_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -
     return (factor, inverse), (matmul(factor, relative), -matmul(relative, inverse))
 
 
+def invert(matrix: Float[Array, "n n subject"]) -> tuple[Float[Array, "n n subject"], Float[Array, " subject"]]:
+    """The inverse and log determinant. A large matrix is swept a block at a time, to pass over it less often."""
+    size = len(matrix)
+    if size <= 2 * SWEEP_BLOCK:
+        inverse, rows = sweep(matrix)
+        return inverse, jnp.log(diagonal(rows)).sum(0)
+    blocks = -(-size // SWEEP_BLOCK)
+    width = -(-size // blocks)
+    position = np.arange(blocks * width)
+    padded = jnp.pad(matrix, [(0, len(position) - size)] * 2 + [(0, 0)]) + np.diag(position >= size)[..., None]
+
+    def step(swept: Array, first: Array) -> tuple[Array, Array]:
+        rows = jax.lax.dynamic_slice_in_dim(swept, first, width)
+        inverse, log_determinant = invert(jax.lax.dynamic_slice_in_dim(rows, first, width, axis=1))
+        here = 1.0 * (position == first + np.arange(width)[:, None])[..., None]
+        keep = 1 - here.sum(0)
+        edge = rows * keep - here
+        # Without the barrier, XLA recomputes these inside the large update.
+        keep, edge, scaled = jax.lax.optimization_barrier((keep, edge, matmul(inverse, edge)))
+        update = sum(edge[k, :, None] * scaled[k] for k in range(width))
+        return swept * keep[:, None] * keep - update, log_determinant
+
+    swept, log_determinants = jax.lax.scan(step, padded, np.arange(0, len(position), width, dtype=np.uint32))
+    return -swept[:size, :size], log_determinants.sum(0)
+
+
 def _solve(matrix: Array, vectors: Array) -> tuple[Array, Array, tuple[Array, Array]]:
-    inverse, rows = sweep(matrix)
+    inverse, log_determinant = invert(matrix)
     solved = matmul(vectors, inverse)
-    return inverse, solved, (matmul(solved, transpose(vectors)), jnp.log(diagonal(rows)).sum(0))
+    return inverse, solved, (matmul(solved, transpose(vectors)), log_determinant)
 
 
 @jax.custom_jvp

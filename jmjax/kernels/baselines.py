@@ -2,9 +2,10 @@
 
 import abc
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, TypeAlias
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
@@ -12,10 +13,12 @@ from jaxtyping import Float
 from jmjax.errors import DataError
 from jmjax.kernels import bases
 from jmjax.kernels.arrays import Array, namespace
-from jmjax.kernels.curves import PiecewisePolynomial
+from jmjax.kernels.curves import PiecewisePolynomial, horner
 
 PSPLINE_PIECES = 8
 PIECEWISE_PIECES = 6
+
+AtNodes: TypeAlias = Float[Array, "piece node subject"]
 
 
 class Baseline(eqx.Module):
@@ -52,9 +55,9 @@ class Baseline(eqx.Module):
         self,
         free: Float[Array, " free"],
         bounds: Float[Array, "2 piece subject"],
-        t: Float[Array, "piece node subject"],
-        weights: Float[Array, "piece node subject"],
-    ) -> Float[Array, "piece node subject"]:
+        t: AtNodes,
+        weights: AtNodes,
+    ) -> AtNodes:
         """Quadrature weights for the hazard at the nodes `t`."""
         return weights
 
@@ -73,7 +76,7 @@ class Baseline(eqx.Module):
 
 
 class Weibull(Baseline):
-    """`h(t) = shape * t**(shape - 1) * exp(Intercept)`, held as a log hazard at a typical time and a log shape."""
+    """`h(t) = shape * t**(shape - 1) * exp(Intercept)`, held as a typical log hazard and a log shape."""
 
     singular: ClassVar[bool] = True
     positive_terms: ClassVar[tuple[str, ...]] = ("shape",)
@@ -98,16 +101,16 @@ class Weibull(Baseline):
     def sensitivity(self, t: Float[Array, " time"]) -> Float[Array, "free time"]:
         return np.stack([np.ones_like(t), self._log_time(t)])
 
-    def log_hazard(self, free: Float[Array, " free"], t: Float[Array, "*times"]) -> Float[Array, "*times"]:
+    def log_hazard(self, free: Float[Array, " free"], t: AtNodes) -> AtNodes:
         return free[0] + jnp.expm1(free[1]) * self._log_time(t)
 
     def weights(
         self,
         free: Float[Array, " free"],
         bounds: Float[Array, "2 piece subject"],
-        t: Float[Array, "piece node subject"],
-        weights: Float[Array, "piece node subject"],
-    ) -> Float[Array, "piece node subject"]:
+        t: AtNodes,
+        weights: AtNodes,
+    ) -> AtNodes:
         """Below shape 1 the rule misses mass next to time 0. The first node of each piece takes it."""
         shape = jnp.exp(free[1])
         cumulative = jnp.where(bounds > 0, jnp.exp(shape * self._log_time(bounds)), 0.0)
@@ -143,8 +146,14 @@ class LogLinear(Baseline):
     def sensitivity(self, t: Float[Array, " time"]) -> Float[Array, "free time"]:
         return self.basis(t)
 
-    def log_hazard(self, free: Float[Array, " free"], t: Float[Array, "*times"]) -> Float[Array, "*times"]:
-        return jnp.tensordot(free, self.basis(t), 1)
+    def log_hazard(self, free: Float[Array, " free"], t: AtNodes) -> AtNodes:
+        # Time at risk is cut at the knots, so a piece's last node tells the polynomial for all of it.
+        basis = self.basis
+        interval = (basis.edges[:, None, None] < t[:, -1]).sum(0)
+        within = 1.0 * (np.arange(len(basis.anchors))[:, None, None] == interval)
+        table = jnp.concatenate([basis.anchors[None], jnp.tensordot(free, basis.coefficients, 1)])
+        anchor, *coefficients = jnp.tensordot(table, within, 1)[:, :, None]
+        return horner(coefficients, t - jax.lax.stop_gradient(anchor))
 
     def breaks(self) -> list[float]:
         return self.basis.breaks()

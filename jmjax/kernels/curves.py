@@ -5,8 +5,9 @@ another data set runs on the same compiled kernel.
 """
 
 import abc
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -135,6 +136,11 @@ def _solve_linear(curve: Curve, levels: Float[Array, " level"]) -> list[float]:
     return list((levels - curve(np.zeros(1))) / slope.value)
 
 
+def horner(coefficients: Sequence[Array], x: Array) -> Array:
+    """A polynomial, from its coefficients in rising order."""
+    return functools.reduce(lambda value, coefficient: value * x + coefficient, reversed(coefficients), 0.0)
+
+
 class PiecewisePolynomial(Curve):
     """A polynomial in `inner(t) - anchor` on each interval between `edges`, closed on the right.
 
@@ -153,11 +159,9 @@ class PiecewisePolynomial(Curve):
             piece = np.searchsorted(self.edges, x)
         else:
             piece = xp.searchsorted(self.edges, x, method="compare_all")
-        distance = x - xp.take(self.anchors, piece, mode="clip")
-        value = 0.0
-        for power in reversed(range(self.coefficients.shape[-2])):
-            value = value * distance + xp.take(self.coefficients[..., power, :], piece, axis=-1, mode="clip")
-        return value
+        by_power = xp.moveaxis(self.coefficients, -2, 0)
+        coefficients = [xp.take(row, piece, axis=-1, mode="clip") for row in by_power]
+        return horner(coefficients, x - xp.take(self.anchors, piece, mode="clip"))
 
     def derivative(self) -> Curve:
         powers = np.arange(1, self.coefficients.shape[-2])[:, None]

@@ -10,6 +10,18 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.curves import horner
+
+
+@jax.custom_jvp
+def softplus(x: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+    """`log(1 + exp(x))` by the series for atanh, exact to rounding. JAX 0.10 does not vectorise a logarithm."""
+    small = jnp.exp(-abs(x))
+    ratio = small / (2 + small)
+    return jnp.maximum(x, 0) + ratio * horner([2 / (2 * k + 1) for k in range(16)], ratio**2)
+
+
+softplus.defjvps(lambda change, _, x: change * jax.nn.sigmoid(x))
 
 
 class Family(eqx.Module):
@@ -63,7 +75,7 @@ class Bernoulli(NumericalFamily):
         return np.log(mean / (1 - mean)) + (y - mean) / max(weight, 0.15), 1 / weight
 
     def log_kernel(self, y: Float[Array, "*rows"], predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
-        return y * predictor - jax.nn.softplus(predictor)
+        return y * predictor - softplus(predictor)
 
     def log_constant(self, y: Float[Array, " visit"]) -> Float[Array, " visit"]:
         return np.zeros_like(y)

@@ -49,6 +49,12 @@ class JointKernel(eqx.Module):
         """How many dimensions are left for numerical integration."""
         return len(self.selection) + sum(len(hazard.projected) for hazard in self.hazards)
 
+    @property
+    def groups(self) -> tuple[int, ...]:
+        """Those dimensions as counts: first the non-Gaussian markers', then the rest, each if there are any."""
+        of_markers = int(sum(markers.selection.sum() for markers in self.numerical))
+        return tuple(count for count in (of_markers, self.dimension - of_markers) if count)
+
     def components(self, parameters: Parameters, batch: Batch) -> tuple[Component, ...]:
         return (Component(0.0, batch.prior_mean, DenseCovariance(parameters.covariance)),)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array
+from jmjax.kernels.arrays import Array, sum_rows
 
 
 class GaussianFactor(eqx.Module):
@@ -68,5 +68,5 @@ class NumericalTerm(eqx.Module):
         (value, first), (_, second) = jax.jvp(
             lambda at: jax.jvp(self.density, (at,), (ones,)), (predictor,), (ones,)
         )
-        hessian = (self.loading[:, None] * self.loading * second).sum(2)
-        return value.sum(0), (self.loading * first).sum(1), hessian
+        hessian = sum_rows(self.loading[:, None] * self.loading * second)
+        return sum_rows(value), sum_rows(self.loading * first), hessian

@@ -125,7 +125,7 @@ def _integration(design: Design, estimate: Estimate) -> Iterator[str]:
         yield "  A rule was fixed by integration=, and its error is unchecked."
     if report.estimate_error is not None:
         yield from _wrap(
-            f"Coarser rules move an estimate by at most {report.estimate_error:.3f} standard errors, and the "
+            f"Neighbouring rules move an estimate by at most {report.estimate_error:.3f} standard errors, and the "
             f"log-likelihood by {report.log_likelihood_error:.3f}."
         )
 

@@ -16,6 +16,17 @@ from jmjax.runtime.precision import float64
 
 CACHE_VARIABLE = "JMJAX_CACHE_DIR"
 MAX_CACHE_BYTES = 2**29
+# Tuning for many short loops across subjects. None changes the mathematics, and XLA retires options
+# from time to time, so one that it does not know is dropped.
+CPU_OPTIONS: dict[str, str | bool | int] = {
+    "xla_cpu_prefer_vector_width": 512,
+    # Library reductions cost more to call than these sums take.
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    # Batches, not loops, are what is spread over the cores.
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
+    # Where there is a choice (JAX 0.10), the older emitters vectorise better and compile faster.
+    **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
+}
 _lock = threading.Lock()
 
 
@@ -31,11 +42,17 @@ def _compile(function: Callable[..., Any], structure: Any, shapes: tuple[Any, ..
     def on_leaves(*leaves: Any) -> Any:
         return function(*structure.unflatten(leaves))
 
-    import json
-
     with float64(), _disk_cache():
         lowered = jax.jit(on_leaves).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
-        return lowered.compile(json.loads(os.environ.get("OPTS", "{}")))
+        options = dict(CPU_OPTIONS if jax.default_backend() == "cpu" else {})
+        while True:
+            try:
+                return lowered.compile(options)
+            except jax.errors.JaxRuntimeError as error:
+                retired = [name for name in options if name in str(error)]
+                if not retired:
+                    raise
+                del options[retired[0]]
 
 
 @contextlib.contextmanager

@@ -1,0 +1,137 @@
+"""The search for the optimum under one integration rule: climbing, smoothing and the curvature."""
+
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.infer.estimate import Failure
+from jmjax.infer.likelihood import Likelihood
+from jmjax.infer.objective import Objective
+from jmjax.infer.quasi_newton import Ascent
+from jmjax.infer.smoothing import penalties
+from jmjax.infer.start import Start
+from jmjax.infer.uncertainty import Reported, invert
+from jmjax.integrate.accuracy import Accuracy
+from jmjax.kernels.arrays import Array
+
+EM_STEPS = 4
+SMOOTHING_ROUNDS = 30
+CURVATURE_ROUNDS = 6
+# Distances from the optimum, in standard errors.
+ROUGH, NEAR, CONVERGED = 0.1, 1e-3, 1e-4
+
+
+class Search:
+    def __init__(self, start: Start, likelihood: Likelihood, accuracy: Accuracy) -> None:
+        self.start, self.likelihood, self.progress = start, likelihood, likelihood.progress
+        self.layout = likelihood.layout
+        # The observed information with no penalty, once it is known at the optimum.
+        self.information: Array = None
+        self._centre_on(start.point, accuracy)
+
+    def _centre_on(self, point: Float[Array, " free"], accuracy: Accuracy) -> None:
+        scale = self.start.scale(point)
+        self.objective = Objective(self.likelihood, accuracy, point, scale, penalties(self.start.dataset, scale))
+        self.ascent = Ascent(np.zeros(len(point)), np.eye(len(point)))
+
+    @property
+    def free(self) -> Float[Array, " free"]:
+        return self.objective.free(self.ascent.x)
+
+    def reported(self) -> Reported:
+        return Reported.at(self.layout, self.free, self.objective.scale)
+
+    def run_em(self) -> None:
+        point, accuracy = self.start.point, self.objective.accuracy
+        for _ in range(EM_STEPS if self.layout.effects else 0):
+            at = self.likelihood.at(point, accuracy)
+            try:
+                with np.errstate(all="raise", under="ignore"):
+                    point = self.start.em_step(point, at) if np.isfinite(at.gradient).all() else point
+            except (np.linalg.LinAlgError, FloatingPointError):
+                # A coarse rule can overshoot to a matrix that is no covariance. Keep the last good one.
+                break
+        self._centre_on(point, accuracy)
+
+    def evaluate(self) -> None:
+        self.ascent.value, self.ascent.gradient = self.objective(self.ascent.x)
+        if not np.isfinite([self.ascent.value, *self.ascent.gradient]).all():
+            raise Failure("The likelihood is not finite. Look for extreme values in the markers and offsets.")
+
+    def climb(self, tolerance: float) -> None:
+        def watched(x: Array) -> tuple[float, Array]:
+            self.progress.detail = f"log-likelihood {self.ascent.value:.2f}"
+            return self.objective(x)
+
+        # A standard error is about 1 / sqrt(subjects) of a parameter's natural range.
+        self.ascent.climb(watched, tolerance, reach=2 * max(self.likelihood.subjects, 25) ** 0.5)
+
+    def smooth(self) -> None:
+        """Alternate between the coefficients and their penalties, until the penalties settle."""
+        objective, ascent = self.objective, self.ascent
+        columns = [k for penalty in objective.penalties for k in penalty.block]
+        measured, travelled = None, np.inf
+        for count in range(SMOOTHING_ROUNDS if columns else 0):
+            # The curvature changes little within a standard error, so it is measured again only to finish.
+            if travelled > 1:
+                measured, travelled = objective.information(ascent.x, ascent.gradient, columns), 0.0
+            information = np.linalg.inv(ascent.inverse) - objective.precision()
+            information[:, columns] = measured
+            information[columns] = information[:, columns].T
+
+            cost, slope = objective.penalty(ascent.x)
+            value, gradient = ascent.value + cost, ascent.gradient + slope
+            # Late steps shrink, in case two choices keep leading to each other.
+            damping = 0.5 ** max(count - 15, 0)
+            changes = [penalty.update(ascent.x, gradient, information, damping) for penalty in objective.penalties]
+            cost, slope = objective.penalty(ascent.x)
+            ascent.value, ascent.gradient = value - cost, gradient - slope
+            ascent.inverse = invert(information + objective.precision())[0]
+            travelled += ascent.remaining
+            self.climb(ROUGH / 10)
+            if max(changes) < 0.01:
+                if travelled < ROUGH:
+                    return
+                travelled = np.inf
+
+    def take_curvature(self) -> None:
+        """Converge, with the observed information taken at the optimum and showing it to be one."""
+        objective, ascent = self.objective, self.ascent
+        for _ in range(CURVATURE_ROUNDS):
+            self.progress.begin("maximising")
+            self.climb(NEAR)
+            self.progress.begin("standard errors")
+            columns = objective.information(ascent.x, ascent.gradient, range(self.layout.size))
+            if not np.isfinite(columns).all():
+                break
+            information = (columns + columns.T) / 2
+            ascent.inverse, flat, uphill = invert(information + objective.precision())
+            self._check_determined(flat)
+            if uphill is not None:
+                # A saddle, as where a variance sits at zero but should not.
+                ascent.x = ascent.x + np.copysign(1.0, uphill @ ascent.gradient) * uphill
+                self.evaluate()
+                continue
+            exact, distance = ascent.inverse, ascent.remaining
+            self.climb(CONVERGED)
+            if distance < 0.02 and ascent.remaining < 0.01:
+                self.information, ascent.inverse = information, exact
+                return
+        raise self.not_converged()
+
+    def not_converged(self) -> Failure:
+        return Failure(
+            "The optimiser did not converge. The data may be too few for the model: simplify it.",
+            self.reported().shift(self.ascent.inverse, np.nan_to_num(self.ascent.gradient)),
+        )
+
+    def _check_determined(self, flat: Float[Array, "free flat"]) -> None:
+        if flat.size == 0:
+            return
+        undetermined = self.reported().undetermined(flat) & (self.layout.kinds != "loading")
+        if undetermined.any():
+            raise Failure(
+                "The data do not determine some parameters: the likelihood is flat in them, or rises without "
+                "end. Look for a category with no events, a covariate that separates the outcomes, or too few "
+                "visits for the random effects, and remove or merge those terms.",
+                undetermined * 1.0,
+            )
