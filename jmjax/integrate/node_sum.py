@@ -21,7 +21,7 @@ def _block_sum(terms: tuple[NumericalTerm, ...], peak: Array, nodes: Nodes, bloc
     x = nodes.points[block]
     log_share = nodes.log_weights[block][:, None] - peak
     for term in terms:
-        predictor = term.offset + sum(x[:, k, None, None] * term.loading[k] for k in range(x.shape[1]))
+        predictor = term.offset + (x[:, :, None, None] * term.loading).sum(1)
         log_share += sum_rows(term.density(predictor))
     return jnp.exp(log_share).sum(0)
 

@@ -32,8 +32,9 @@ class DenseCovariance(eqx.Module):
         prior_mean, prior = matvec(projection, mean), matmul(projection, transpose(cross))
         limits = jnp.finfo(prior.dtype)
         resolution = 100 * limits.eps * diagonal(prior) + limits.eps**2
-        if factor is None:
-            return Conditional(jnp.zeros(mean.shape[-1]), prior_mean, prior, resolution)
+        if factor is None or factor.residual.size == 0:
+            log_evidence = jnp.zeros(mean.shape[-1]) if factor is None else factor.constant
+            return Conditional(log_evidence, prior_mean, prior, resolution)
 
         size, subjects = factor.root.shape[0] * factor.root.shape[1], mean.shape[-1]
         selected = jnp.einsum("mea,ab,nfb->menf", factor.selection, self.matrix, factor.selection)
