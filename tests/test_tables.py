@@ -439,6 +439,18 @@ def test_entry_is_the_earliest_start_over_all_events(pbc):
     assert_refused(joint(event=late, origin=0.04), visits, subjects, "before the origin", "Lower origin=")
 
 
+def test_delayed_entry_needs_a_changing_covariate_from_the_origin(pbc):
+    visits, subjects = pbc
+    shift = subjects.set_index("id")["age"]
+    visits = visits.assign(year=visits["year"] + visits["id"].map(shift))
+    model = joint(event="Surv(age, age + years, status == 'dead') ~ edema + value(bili)")
+    assert_refused(
+        model, visits, subjects, "'edema' is needed before", f"from time {shift.min():g}", "Add a row"
+    )
+    at_origin = visits.groupby("id", as_index=False)["edema"].first().assign(year=shift.min())
+    assert counts(model, pd.concat([visits, at_origin]), subjects).late_entrants == 311
+
+
 # Left out on request
 
 
@@ -494,7 +506,8 @@ REFUSED = {
         ["visits: 'platelet' is empty", "73 rows (id ", ", ...)", 'missing="drop"']),
     "an empty time": ({}, in_visits([1, 3], year=np.nan), ["visits: 'year' is empty", "6 rows (id 1, 3)"]),
     "an infinite time": ({}, in_visits([1], year=np.inf), ["visits: 'year' is infinite", "2 rows (id 1)"]),
-    "an infinite covariate": ({}, in_subjects([3], age=np.inf), ["subjects: 'age' is not a finite", "(id 3)"]),
+    "an infinite covariate": ({}, in_subjects([3], age=np.inf),
+        ["subjects: 'age' is not a finite", "(id 3)"]),
     "nobody complete": ({"missing": "drop"}, in_subjects(range(400), age=np.nan), ["none is left"]),
     "a late visit": ({}, in_visits([1], year=1.2),
         ["visits: 'year' is after the end", "2 rows (id 1)", "terminal=False", 'late_visits="drop"']),
@@ -520,7 +533,8 @@ REFUSED = {
     "a NaN behind a comparison": ({"event": DEAD + "I(sqrt(age - 30) > 4)"}, unchanged, ["not a finite"]),
     "a NaN as a category": ({"marker": "bili ~ C(sqrt(stage - 2))"}, unchanged, ["not a finite"]),
     "text in a marker": ({}, in_visits([1], bili="<0.3"), ["visits: 'bili'", "'<0.3'", "2 rows (id 1)"]),
-    "text in a covariate": ({}, in_subjects([3], age="n/a"), ["subjects: 'age'", "'n/a'", "(id 3)", "C(age)"]),
+    "text in a covariate": ({}, in_subjects([3], age="n/a"),
+        ["subjects: 'age'", "'n/a'", "(id 3)", "C(age)"]),
     "decimal commas": ({}, lambda v, s: (v, s.assign(age=s["age"].astype(str).str.replace(".", ","))),
         ["subjects: 'age' must be a number", "'58,765'"]),
     "two spellings": ({}, in_subjects([3], drug="Placebo"), ["subjects: 'drug'", "'Placebo'", "one way"]),
@@ -545,7 +559,8 @@ REFUSED = {
     "a stop before the start": ({"event": "Surv(age, years, status == 'dead') ~ 1"}, unchanged,
         ["subjects", "'years' is before the start", "312 subjects"]),
     "collinear in a marker": ({"marker": "bili ~ age + months"},
-        lambda v, s: (v, s.assign(months=s["age"] * 12)), ["'bili'", "months is collinear with age", "Remove"]),
+        lambda v, s: (v, s.assign(months=s["age"] * 12)),
+        ["'bili'", "months is collinear with age", "Remove"]),
     "collinear in a hazard": ({"event": DEAD + "sex + male"},
         lambda v, s: (v, s.assign(male=s["sex"] == "m")), ["'death'", "male is collinear with sex[T.m]"]),
     "a constant covariate": ({}, in_subjects(range(400), age=50), ["age is collinear with the baseline"]),
@@ -569,9 +584,11 @@ REFUSED = {
     "an outcome that changes": ({}, lambda v, s: (add(v.merge(s), id=3, years=1.0), None),
         ["visits: the outcome 'years' changes", "1 row (id 3)", "table of subjects"]),
     "swapped tables": ({}, lambda v, s: (s, v), ["(visits, subjects)"]),
-    "no id column": ({}, lambda v, s: (v, s.rename(columns={"id": "ID"})), ["subjects", "Did you mean 'ID'?"]),
+    "no id column": ({}, lambda v, s: (v, s.rename(columns={"id": "ID"})),
+        ["subjects", "Did you mean 'ID'?"]),
     "a column twice": ({}, lambda v, s: (v, pd.concat([s, s["age"]], axis=1)), ["two columns named 'age'"]),
-    "levels of columns": ({}, lambda v, s: (v, pd.concat({"id": s}, axis=1)), ["subjects has several levels"]),
+    "levels of columns": ({}, lambda v, s: (v, pd.concat({"id": s}, axis=1)),
+        ["subjects has several levels"]),
     "no rows": ({}, lambda v, s: (v[:0], s[:0]), ["subjects has no rows"]),
     "no visits": ({}, lambda v, s: (None, s), ["needs a table of visits"]),
     "a path": ({}, lambda v, s: ("visits.csv", s), ["visits must be a pandas, polars or Arrow table"]),
@@ -624,6 +641,12 @@ def test_new_tables_must_spell_categories_as_the_fitted_ones_did(pbc, fitted, va
     visits, subjects = pbc[0].query("id <= 3"), edit(pbc[1][:3], [1, 3], **values)
     with pytest.raises(jm.DataError, match=message):
         fitted.random_effects(visits, subjects)
+
+
+def test_new_subjects_need_no_visits(pbc, fitted):
+    visits, subjects = pbc
+    for empty in (visits[:0], pd.DataFrame(columns=visits.columns)):
+        assert fitted.random_effects(empty, subjects[:3])["id"].tolist() == [1, 2, 3]
 
 
 # Real cohorts

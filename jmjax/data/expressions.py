@@ -17,6 +17,8 @@ from jmjax.kernels.arrays import Array
 from jmjax.spec.expressions import HISTORY, Expression
 
 MAX_LEVELS = 500
+# Past this, sums of squares could overflow.
+LARGEST = 1e100
 
 
 @dataclass
@@ -140,11 +142,12 @@ def _as_numbers(
 def _finite(
     expression: Expression, values: Float[Array, "*column row"], rows: Rows
 ) -> Float[Array, "*column row"]:
-    if not np.isfinite(values).all():
+    usable = np.abs(values) < LARGEST
+    if not usable.all():
         hint = ": log() needs numbers above 0, as in log(x + 1)" if expression.calls("log") else ""
         refuse(
-            f"{_where(expression, rows)} is not a finite number",
-            rows.ids[~np.isfinite(np.atleast_2d(values)).all(0)],
+            f"{_where(expression, rows)} is not a finite number below {LARGEST:g}",
+            rows.ids[~np.atleast_2d(usable).all(0)],
             f"Correct those values, or change the formula{hint}.",
         )
     return values

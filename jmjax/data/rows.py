@@ -58,6 +58,7 @@ class Rows:
         if history == "first":
             found = np.searchsorted(cohort.subject[filled], self.subject)
         else:
+            assert self.time is not None, "Rows without times read only what is constant."
             found = np.searchsorted(keys, self.subject + 1j * self.time, side="right") - 1
         visit = np.append(filled, -1)[found]
         early = np.append(cohort.subject, -1)[visit] != self.subject
@@ -70,7 +71,8 @@ class Rows:
                 "subject",
             )
         # Which of two values at one time is read would hang on the order of the rows.
-        tied = keys[1:][(np.diff(keys) == 0) & (np.diff(comparable(values)[filled]) != 0)]
+        known = comparable(values)[filled]
+        tied = keys[1:][(keys[1:] == keys[:-1]) & (known[1:] != known[:-1])]
         if len(tied) and (ambiguous := np.isin(keys[found], tied)).any():
             refuse(
                 f"visits: {name!r} has different values at one time",

@@ -101,7 +101,7 @@ class Table:
         keys = given if given.dtype.kind in "iuf" else _as_text(given)
         if keys.dtype.kind not in "iuf" and (keys.has_duplicates or "" in keys):
             # Ids that differ only by the spaces around them are one, and spaces alone are none.
-            merged, keys = keys.where(keys != "").factorize()
+            merged, keys = _factorize(name, keys.where(keys != "").to_series())
             given = given[(merged >= 0) & ~pd.Index(merged).duplicated()]
             codes = np.append(merged, -1)[codes]
         blank = codes < 0
@@ -203,9 +203,8 @@ def _factorize(table: str, series: pd.Series) -> tuple[Int[Array, " row"], pd.In
         codes, distinct = series.factorize()
     except (TypeError, NotImplementedError) as error:
         raise DataError(f"{table}: {series.name!r} must hold one number or one text in each cell.") from error
-    if isinstance(distinct, pd.CategoricalIndex):
-        distinct = distinct.astype(distinct.categories.dtype)
-    return codes, distinct.infer_objects()
+    plain = distinct.tolist() if isinstance(series.dtype, pd.CategoricalDtype) else distinct
+    return codes, pd.Index(plain).infer_objects()
 
 
 def _as_text(ids: pd.Index) -> pd.Index:

@@ -180,7 +180,7 @@ def _refuse_arithmetic(text: str, tokens: list[Token]) -> None:
     """Outside a call, `year^2`, `year*year` and `year - 2` would all quietly mean `year`."""
     symbols = [_symbol(token) for token in tokens]
     for index, token in enumerate(tokens):
-        if symbols[index] in ("[", "]") or "." in symbols[index]:
+        if symbols[index] in ("[", "]") or token.token == ".":
             raise ModelError(f"In {text!r}, name each term, and group terms with round brackets.")
         crossed = index > 1 and symbols[index - 1] in ("*", ":") and not symbols[index]
         if crossed and token.token == tokens[index - 2].token:
