@@ -163,13 +163,15 @@ class Layout:
             )
         return values
 
-    def to_reported(self, free: Float[Array, " free"]) -> Float[Array, " reported"]:
+    def to_reported(self, free: Float[Array, " free"], *, orient: bool = True) -> Float[Array, " reported"]:
+        """A factor's sign is arbitrary. `orient` makes its first loading positive, which loses that sign."""
         xp, factor = namespace(free), self.factor(free)
         sd = xp.sqrt((factor**2).sum(1))
         unit = factor / xp.where(sd > 0, sd, 1.0)[:, None]
         loaded = self.mask[:, : self.rank]
-        # A factor's sign is arbitrary: make its first loading positive.
-        signs = xp.where(unit[loaded.argmax(0), np.arange(self.rank)] < 0, -1.0, 1.0) if self.rank else 1.0
+        signs = 1.0
+        if self.rank and orient:
+            signs = xp.where(unit[loaded.argmax(0), np.arange(self.rank)] < 0, -1.0, 1.0)
         coefficients = self._map_coefficients(free[: len(self.coefficients)], "to_reported", "exp")
         return xp.concatenate(
             [coefficients, sd, (unit @ unit.T)[self.pairs], (unit[:, : self.rank] * signs)[loaded]]
@@ -188,6 +190,14 @@ class Layout:
         upper = xp.triu(loadings @ loadings.T, 1) if self.rank else fill("cor", (size, size), self.pairs)
         coefficients = self._map_coefficients(reported[: len(self.coefficients)], "from_reported", "log")
         return coefficients, reported[self.kinds == "sd"], upper + upper.T + np.eye(size), loadings
+
+    def in_range(self, reported: Float[Array, " reported"]) -> Bool[Array, ""]:
+        """Whether these are parameters at all. The edges of a covariance's range count."""
+        xp = namespace(reported)
+        coefficients, sd, correlation, loadings = self._read_reported(reported)
+        least = xp.linalg.eigvalsh(correlation)[:1] if len(sd) else sd
+        slack = xp.concatenate([least, 1 - (loadings**2).sum(1)])
+        return xp.isfinite(coefficients).all() & (sd >= 0).all() & (slack > -1e-9).all()
 
     def parameters_from_reported(self, reported: Float[Array, " reported"]) -> Parameters:
         """Under `"factor"` the correlations follow from the loadings, and are not read."""
