@@ -72,6 +72,7 @@ class JointModel:
         integration: Any = None,
         max_time: float | None = None,
         progress: bool | None = None,
+        **extra: Any,
     ) -> Fit:
         """Maximum likelihood, with standard errors from the observed information.
 
@@ -87,6 +88,7 @@ class JointModel:
             DataError, ModelError: the tables or the model are wrong.
             FitError: no trustworthy optimum was reached.
         """
+        refuse_unknown("fit", extra, ["visits", "subjects", "integration", "max_time", "progress"])
         wanted = Integration.read(integration)
         if max_time is not None and max_time != float("inf") and not (is_number(max_time) and max_time > 0):
             raise ModelError(f"max_time must be a number of seconds above 0; got {max_time!r}.")
@@ -99,8 +101,9 @@ class JointModel:
             raise FitError(estimate.problem + f" At fault: {named}." * bool(named), estimate.at_fault, fit)
         return fit
 
-    def bind(self, visits: Any = None, subjects: Any = None, *, integration: Any = None) -> BoundModel:
+    def bind(self, visits: Any = None, subjects: Any = None, *, integration: Any = None, **extra: Any) -> BoundModel:
         """The model on these tables, as pure JAX functions. `integration` is as in `fit`."""
+        refuse_unknown("bind", extra, ["visits", "subjects", "integration"])
         return BoundModel(freeze(self.spec, visits, subjects), Integration.read(integration))
 
     def __repr__(self) -> str:

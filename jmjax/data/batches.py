@@ -6,6 +6,7 @@ censored at entry. That second integral is the divisor of delayed entry.
 
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
@@ -29,7 +30,7 @@ class Chunk:
     sign: Float[Array, " lane"]
 
 
-def make_chunks(dataset: Dataset, lanes: int | None = None) -> list[Chunk]:
+def make_chunks(dataset: Dataset) -> list[Chunk]:
     families = by_family(dataset)
     gaussian = families.pop(Gaussian(), [])
     late = np.flatnonzero(
@@ -54,7 +55,7 @@ def make_chunks(dataset: Dataset, lanes: int | None = None) -> list[Chunk]:
     for level in np.unique(size_class):
         members = order[size_class[order] == level]
         sizes = [_round_up(count) for count in rows[:, members].max(1)]
-        width = max((lanes or _lanes(effects)) >> 2 * level, 4)
+        width = max(_lanes(effects, len(subject)) >> 2 * level, 4)
         for first in range(0, len(members), width):
             real = members[first : first + width]
             chosen = np.pad(real, (0, width - len(real)), mode="edge")
@@ -74,13 +75,11 @@ def make_chunks(dataset: Dataset, lanes: int | None = None) -> list[Chunk]:
     return chunks
 
 
-def _lanes(effects: int) -> int:
-    """As many subjects as keep a batch's square matrices in a core's cache."""
-    import os
-
-    return int(os.environ.get("LANES", 0)) or int(
-        np.clip(2 ** np.floor(np.log2(2**16 / max(effects, 1) ** 2)), 8, 128)
-    )
+def _lanes(effects: int, subjects: int) -> int:
+    """On a CPU, as many subjects as keep a batch's square matrices in cache. An accelerator wants far more."""
+    on_cpu = jax.default_backend() == "cpu"
+    room, most = (2**16, 128) if on_cpu else (2**24, min(2**14, 1 << max(subjects - 1, 127).bit_length()))
+    return int(np.clip(2 ** np.floor(np.log2(room / max(effects, 1) ** 2)), 16, most))
 
 
 def _round_up(count: int) -> int:

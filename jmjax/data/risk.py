@@ -64,21 +64,21 @@ def changing_columns(expression: Expression, cohort: Cohort, clock: str | None) 
     return plain | (carried & {*cohort.by_visit, clock})
 
 
-def cut(name: str, terminal: bool, follow_up: FollowUp, cuts: list[tuple[Array, Array]]) -> Pieces:
+def cut(name: str, from_origin: bool, follow_up: FollowUp, cuts: list[tuple[Array, Array]]) -> Pieces:
     """Follow-up from the origin, cut at entry and at the given `(subject, time)` pairs."""
     outcome, everyone = follow_up.outcomes[name], np.arange(len(follow_up.entry))
     cuts = [(everyone, follow_up.entry), (everyone, outcome.start), *cuts]
     subject, time = (np.concatenate(column) for column in zip(*cuts, strict=True))
     inside = (time > follow_up.origin) & (time < outcome.stop[subject])
     # Complex numbers sort by subject, then time.
-    keys = np.unique(
-        np.concatenate([everyone + 1j * follow_up.origin, subject[inside] + 1j * time[inside]]), sorted=True
-    )
+    keys = np.concatenate([everyone + 1j * follow_up.origin, subject[inside] + 1j * time[inside]])
+    keys.sort(kind="stable")
+    keys = keys[np.diff(keys, prepend=-1) != 0]
     subject, start = keys.real.astype(int), keys.imag
     last = np.diff(subject, append=-1) != 0
     stop = np.where(last, outcome.stop[subject], np.roll(start, -1))
     # Given the random effects, a late entrant is known to have survived from the origin.
-    at_risk = (start >= outcome.start[subject]) | (terminal & (stop <= follow_up.entry[subject]))
+    at_risk = (start >= outcome.start[subject]) | (from_origin & (stop <= follow_up.entry[subject]))
     return Pieces(subject, np.stack([start, stop]), at_risk)
 
 
@@ -127,7 +127,9 @@ def read_risk(
     breaks = np.unique([time for smooth in (design.baseline, *distinct) for time in smooth.breaks()])
     cuts = [(np.repeat(everyone, len(breaks)), np.tile(breaks, len(everyone)))]
     cuts += change_times(changing(*(side for a in atoms for side in (a.own, a.read))), cohort, clock)
-    whole = cut(design.name, design.spec.terminal, follow_up, cuts)
+    # With no random effect in the hazard, the time before entry cancels against the divisor.
+    selects = design.spec.terminal and any(atom.effect for atom in atoms)
+    whole = cut(design.name, selects, follow_up, cuts)
     final = np.diff(whole.subject, append=-1) != 0
     kept = whole.at_risk | final
     pieces = whole[kept]
@@ -142,7 +144,7 @@ def read_risk(
         multipliers.append(products([atom.own.covariates], evaluator, rows) * correction[kept])
 
     groups = Groups.of(pieces.subject, len(everyone))
-    early = design.spec.terminal & pieces.at_risk & (pieces.bounds[1] <= follow_up.entry[pieces.subject])
+    early = selects & pieces.at_risk & (pieces.bounds[1] <= follow_up.entry[pieces.subject])
     early &= follow_up.entry[pieces.subject] > origin
     risk = RiskRows(
         design,

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array
 
-MAX_ITERATIONS = 2000
+MAX_ITERATIONS = 1000
 MAX_BACKTRACKS = 25
 
 

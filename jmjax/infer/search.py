@@ -16,6 +16,8 @@ from jmjax.kernels.arrays import Array
 EM_STEPS = 4
 SMOOTHING_ROUNDS = 30
 CURVATURE_ROUNDS = 6
+# A typical change in the log hazard at the events, since the start, that no real effect gives.
+RUNAWAY = 25.0
 # Distances from the optimum, in standard errors.
 ROUGH, NEAR, CONVERGED = 0.1, 1e-3, 1e-4
 
@@ -26,6 +28,7 @@ class Search:
         self.layout = likelihood.layout
         # The observed information with no penalty, once it is known at the optimum.
         self.information: Array = None
+        self._flat = np.zeros((self.layout.size, 0))
         self._centre_on(start.point, accuracy)
 
     def _centre_on(self, point: Float[Array, " free"], accuracy: Accuracy) -> None:
@@ -38,7 +41,7 @@ class Search:
         return self.objective.free(self.ascent.x)
 
     def reported(self) -> Reported:
-        return Reported.at(self.layout, self.free, self.objective.scale)
+        return Reported.at(self.layout, self.free, self.objective.scale, self._flat)
 
     def run_em(self) -> None:
         point, accuracy = self.start.point, self.objective.accuracy
@@ -60,6 +63,7 @@ class Search:
     def climb(self, tolerance: float) -> None:
         def watched(x: Array) -> tuple[float, Array]:
             self.progress.detail = f"log-likelihood {self.ascent.value:.2f}"
+            self._check_bounded()
             return self.objective(x)
 
         # A standard error is about 1 / sqrt(subjects) of a parameter's natural range.
@@ -104,8 +108,8 @@ class Search:
             if not np.isfinite(columns).all():
                 break
             information = (columns + columns.T) / 2
-            ascent.inverse, flat, uphill = invert(information + objective.precision())
-            self._check_determined(flat)
+            ascent.inverse, self._flat, uphill = invert(information + objective.precision())
+            self._check_determined()
             if uphill is not None:
                 # A saddle, as where a variance sits at zero but should not.
                 ascent.x = ascent.x + np.copysign(1.0, uphill @ ascent.gradient) * uphill
@@ -124,14 +128,32 @@ class Search:
             self.reported().shift(self.ascent.inverse, np.nan_to_num(self.ascent.gradient)),
         )
 
-    def _check_determined(self, flat: Float[Array, "free flat"]) -> None:
-        if flat.size == 0:
-            return
-        undetermined = self.reported().undetermined(flat) & (self.layout.kinds != "loading")
-        if undetermined.any():
+    def _check_determined(self) -> None:
+        if self._flat.size and (undetermined := self.reported().undetermined).any():
             raise Failure(
                 "The data do not determine some parameters: the likelihood is flat in them, or rises without "
                 "end. Look for a category with no events, a covariate that separates the outcomes, or too few "
                 "visits for the random effects, and remove or merge those terms.",
                 undetermined * 1.0,
             )
+
+    def _check_bounded(self) -> None:
+        """Stop a hazard that is running off to infinity, before ever finer rules are spent on following it."""
+        layout, free = self.layout, self.free
+        for moments in self.start.moments:
+            event, own = moments.risk.design, layout.coefficients_of(moments.risk.design.name)
+            # The step's length is a cheap bound on the change.
+            if np.linalg.norm(self.ascent.x[own]) < RUNAWAY * moments.risk.status.sum() ** 0.5:
+                continue
+            change = (free - self.start.point)[own]
+            products = moments.of_columns(moments.at_events, layout, layout.parameters(free))[1:, 1:]
+            if change @ products @ change > RUNAWAY**2:
+                spreads, blame = self.start.spreads(free), np.zeros(len(layout.names))
+                for k in set(own) - set(layout.baseline_of(event)):
+                    blame[k] = abs(free[k]) * spreads[layout.names[k]]
+                raise Failure(
+                    f"The hazard of {event.name!r} grows without bound: its terms can order the event times "
+                    "almost perfectly. There are too few events, or a marker is too noisy or varies too "
+                    "little between subjects. Remove terms, or simplify the random effects.",
+                    blame,
+                )

@@ -31,26 +31,32 @@ class Reported:
     # Terms at the edge of their range, with a label: they have no standard error.
     boundary: dict[Name, str]
     interior: Bool[Array, " reported"]
+    # Other terms that move along a flat direction. Rotations of a singular factor move none.
+    undetermined: Bool[Array, " reported"]
 
     @classmethod
-    def at(cls, layout: Layout, free: Float[Array, " free"], scale: Float[Array, "free free"]) -> "Reported":
-        values = layout.to_reported(free)
-        jacobian = (
-            np.array([layout.to_reported(free + d) - layout.to_reported(free - d) for d in 1e-4 * scale.T]).T
-            / 2e-4
-        )
+    def at(
+        cls,
+        layout: Layout,
+        free: Float[Array, " free"],
+        scale: Float[Array, "free free"],
+        flat: Float[Array, "free flat"],
+    ) -> "Reported":
+        values, kinds = layout.to_reported(free), layout.kinds
+        changes = [layout.to_reported(free + d) - layout.to_reported(free - d) for d in 1e-4 * scale.T]
+        jacobian = np.array(changes).T / 2e-4
+        loose = np.linalg.norm(jacobian @ flat, axis=1) > 0.05 * np.linalg.norm(jacobian, axis=1)
         step = np.sqrt((layout.factor(np.linalg.norm(scale, axis=1)) ** 2).sum(1))
-        vanished = values[layout.kinds == "sd"] < 0.01 * step
-        correlations = values[layout.kinds == "cor"]
-        labels = np.full(len(values), "", object)
-        labels[layout.kinds == "sd"] = np.where(vanished, "variance of zero", "")
-        labels[layout.kinds == "cor"] = np.select(
-            [vanished[layout.pairs[0]] | vanished[layout.pairs[1]], abs(correlations) > 1 - 1e-6],
+        vanished = values[kinds == "sd"] < 0.01 * step
+        labels = np.where(loose & np.isin(kinds, ["cor", "loading"]), "not determined by the data", "").astype(object)
+        labels[kinds == "sd"] = np.where(vanished, "variance of zero", "")
+        labels[kinds == "cor"] = np.select(
+            [vanished[layout.pairs[0]] | vanished[layout.pairs[1]], abs(values[kinds == "cor"]) > 1 - 1e-6],
             ["undefined, because a variance is zero", "perfect correlation"],
-            "",
+            labels[kinds == "cor"],
         )
         boundary = {name: label for name, label in zip(layout.names, labels, strict=True) if label}
-        return cls(values, jacobian, boundary, labels == "")
+        return cls(values, jacobian, boundary, labels == "", loose & (labels == ""))
 
     def shift(
         self, inverse: Float[Array, "free free"], gradient: Float[Array, " free"]
@@ -61,8 +67,3 @@ class Reported:
         return np.divide(
             abs(pulled @ gradient), errors, out=np.zeros(len(errors)), where=self.interior & (errors > 0)
         )
-
-    def undetermined(self, flat: Float[Array, "free flat"]) -> Bool[Array, " reported"]:
-        """Terms that move along a flat direction. Rotations of a singular factor move none."""
-        along = np.linalg.norm(self.jacobian @ flat, axis=1)
-        return self.interior & (along > 0.05 * np.linalg.norm(self.jacobian, axis=1))

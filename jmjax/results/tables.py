@@ -59,6 +59,7 @@ def display_order(design: Design) -> Float[Array, " reported"]:
     return np.argsort(rank, kind="stable")
 
 
+@np.errstate(over="ignore")
 def hazard_ratios(design: Design, estimate: Estimate, per: Per, level: float) -> pd.DataFrame:
     columns = {
         (event.name, column.name): column for event in design.layout.events for column in event.columns
