@@ -1,0 +1,1 @@
+"""Measurements of jmjax. `python -m benchmarks.speed` times it beside other packages."""

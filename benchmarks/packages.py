@@ -1,0 +1,74 @@
+"""How each package is started. A peer that is not installed gives `None`."""
+
+import functools
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.bench import WORKERS, Bench, Result
+from benchmarks.cohorts import Parameters
+from benchmarks.models import Model, OneMarker
+
+
+def jmjax_calls(bench: Bench, model: Model, *cohorts: Path) -> Result:
+    """One `fit()` on each cohort in turn, in one process. The estimates are the last call's."""
+    return bench.ask([sys.executable, "-m", "benchmarks.workers.fit"], json.dumps(model), *cohorts)
+
+
+def jmjax_process(bench: Bench, model: Model, cohort: Path, cache: Path) -> float:
+    """Seconds for `jmjax fit`, from start to exit."""
+    sections = {"data": {"visits": "visits.csv", "subjects": "subjects.csv"}}
+    sections |= {
+        f"{kind}.{name}": part for kind in ("markers", "events") for name, part in model[kind].items()
+    }
+    lines = [f"time = {json.dumps(model['time'])}"]
+    for name, keys in sections.items():
+        lines += [f"[{name}]", *(f"{key} = {json.dumps(value)}" for key, value in keys.items())]
+    config = cohort / "config.toml"
+    config.write_text("\n".join(lines))
+    return bench.run([sys.executable, "-m", "jmjax", "fit", config], cache=cache)
+
+
+def jmjax_gradient(bench: Bench, model: Model, cohort: Path, parameters: Parameters) -> Result:
+    job = bench.new_folder() / "job.json"
+    job.write_text(json.dumps({"model": model, "parameters": parameters}))
+    return bench.ask([sys.executable, "-m", "benchmarks.workers.gradient"], job, cohort, one_core=True)
+
+
+def jm_calls(bench: Bench, case: OneMarker, *cohorts: Path) -> Result | None:
+    if not r_version("JM"):
+        return None
+    formulas = (case.marker, case.fixed, case.survival, case.time, case.lme_optimiser)
+    return bench.ask(["Rscript", WORKERS / "jm.R"], *formulas, *cohorts)
+
+
+def rstanarm_on_pbc(bench: Bench, cohort: Path) -> Result | None:
+    if not r_version("rstanarm"):
+        return None
+    return bench.ask(["Rscript", WORKERS / "stan_jm.R"], cohort, bench.stan_iterations)
+
+
+def jmstate_on_pbc(bench: Bench, cohort: Path, setting: str) -> Result | None:
+    if not jmstate_version(bench):
+        return None
+    return bench.ask([bench.jmstate_python, WORKERS / "fit_jmstate.py"], cohort, setting)
+
+
+def r_version(package: str) -> str | None:
+    """The version of an R package; `base` has R's own."""
+    return _output("Rscript", "-e", f"cat(format(packageVersion('{package}')))")
+
+
+def jmstate_version(bench: Bench) -> str | None:
+    script = "from importlib.metadata import version as v; print(v('jmstate'), 'on torch', v('torch'))"
+    return _output(bench.jmstate_python, "-c", script)
+
+
+@functools.cache
+def _output(*command: str) -> str | None:
+    if not shutil.which(command[0]):
+        return None
+    process = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    return None if process.returncode else process.stdout.strip()

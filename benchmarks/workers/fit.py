@@ -1,0 +1,33 @@
+"""Time jmjax's `fit()` on each cohort in turn. Arguments: ANSWER MODEL_JSON COHORT..."""
+
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+
+from jmjax import JointModel
+
+
+def main(answer: str, model: str, *cohorts: str) -> None:
+    call_seconds = []
+    for cohort in cohorts:
+        visits, subjects = (pd.read_csv(Path(cohort, name)) for name in ("visits.csv", "subjects.csv"))
+        start = time.perf_counter()
+        fit = JointModel.from_dict(json.loads(model)).fit(visits, subjects, progress=False)
+        summary = fit.summary()
+        call_seconds.append(time.perf_counter() - start)
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    result = {
+        "call_seconds": call_seconds,
+        "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit,
+        "log_likelihood": fit.log_likelihood,
+        "summary": summary[["part", "term", "estimate", "std_error"]].to_numpy().tolist(),
+    }
+    Path(answer).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
