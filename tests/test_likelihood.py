@@ -8,6 +8,7 @@ import cohorts
 import jax
 import numpy as np
 import oracle
+import pandas as pd
 import pytest
 from scipy import stats
 
@@ -219,6 +220,49 @@ def projected():
     return Case(model, truth, visits, subjects, nodes=7)
 
 
+def projected_beside_binary():
+    """Two events with a projection each, a random effect that cannot be projected, and delayed entry."""
+    visits, subjects = cohorts.awkward()
+    subjects = subjects.assign(entry=subjects["entry"] * (subjects["id"] % 2))
+    markers = {name: jm.Marker(f"{name} ~ t + (log(t + 1) | id)") for name in "yv"}
+    model = jm.JointModel(
+        {"flag": jm.Marker("flag ~ 1 + (1 | id)", family="bernoulli"), **markers},
+        {
+            "death": jm.Event(
+                "Surv(entry, stop, cause == 1) ~ value(y) + value(v) + value(flag)", baseline="exponential"
+            ),
+            "other": jm.Event(
+                "Surv(entry, stop, cause == 2) ~ slope(y) + slope(v):x", baseline="exponential"
+            ),
+        },
+        time="t",
+    )
+    bent = {**INTERCEPT, "log(t + 1)": lambda at: np.log1p(at.t)}
+    death = {**reads("value", "y"), **reads("value", "v"), **reads("value", "flag")}
+    other = {**reads("slope", "y"), "slope(v):x": lambda at, read: read.slope("v", at) * at.x}
+    truth = oracle.Model(
+        {
+            "flag": oracle.Marker("flag", INTERCEPT, INTERCEPT, "bernoulli"),
+            **{name: oracle.Marker(name, LINE, bent) for name in "yv"},
+        },
+        {
+            "death": oracle.Event("stop", cause(1), oracle.exponential, death, "entry"),
+            "other": oracle.Event("stop", cause(2), oracle.exponential, other, "entry"),
+        },
+    )
+    return Case(model, truth, visits, subjects, nodes=7)
+
+
+def uneven_visits():
+    """Two subjects have a hundred times the visits of the rest, and so a batch of their own."""
+    visits, subjects = cohorts.awkward()
+    often = visits[visits["id"].isin([2, 5])]
+    visits = pd.concat([visits, *(often.assign(t=often["t"] * k / 100) for k in range(1, 100))])
+    model = jm.JointModel({"flag": jm.Marker("flag ~ t + (1 | id)", family="bernoulli")}, time="t")
+    truth = oracle.Model({"flag": oracle.Marker("flag", LINE, INTERCEPT, "bernoulli")})
+    return Case(model, truth, visits.drop_duplicates(["id", "t"]), subjects, nodes=31)
+
+
 def delayed_entry(origin):
     """Competing events and a diagnosis that ends nothing, in a cohort where everyone enters after 0."""
     visits, subjects = cohorts.awkward()
@@ -303,6 +347,8 @@ BUILDERS = {
     "families": families,
     "forms": forms,
     "projected": projected,
+    "projected_beside_binary": projected_beside_binary,
+    "uneven_visits": uneven_visits,
     "entry_after_earliest": functools.partial(delayed_entry, None),
     "entry_after_origin": functools.partial(delayed_entry, 0.0),
     "changing_covariates": changing_covariates,

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.interpolate import BSpline
+from scipy.optimize import minimize_scalar
 from scipy.special import expit, log_expit, logsumexp
 
 import jmjax as jm
@@ -207,8 +208,8 @@ def test_six_count_markers_by_sobol_points():
     rng, count, names = np.random.default_rng(6), 250, [f"count{k}" for k in range(6)]
     effects = cohorts.draw_effects(rng, count, [0.6] * 6, 0.4)
     times = cohorts.draw_schedule(rng, count, 4, 3)
-    markers = {name: rng.poisson(np.exp(1 + 0.2 * times + b)) for name, b in zip(names, effects, strict=True)}
-    death = cohorts.draw_event_times(rng, lambda t: -2.7 + 1.0 * (1 + 0.2 * t + effects[0]), 3)
+    markers = {name: rng.poisson(np.exp(3 + 0.2 * times + b)) for name, b in zip(names, effects, strict=True)}
+    death = cohorts.draw_event_times(rng, lambda t: -4.7 + 1.0 * (3 + 0.2 * t + effects[0]), 3)
     model = jm.JointModel(
         {name: jm.Marker(f"{name} ~ t + (1 | id)", family="poisson") for name in names},
         {"death": jm.Event("Surv(stop, dead) ~ value(count0)", baseline="exponential")},
@@ -217,11 +218,12 @@ def test_six_count_markers_by_sobol_points():
     tables = cohorts.tables(times, markers, death, 3.0)
     fit = model.fit(*tables)
     assert "Sobol" in str(fit)
+    # Counts this large leave each posterior nearly normal, so that five nodes a dimension are enough.
     with jax.enable_x64(True):
         by_quadrature = jax.jit(model.bind(*tables, integration=5).log_likelihood)(fit.parameters)
     assert fit.log_likelihood == pytest.approx(float(by_quadrature), abs=0.02)
-    truth = {name: {"Intercept": 1, "t": 0.2} for name in names}
-    truth["death"] = {"Intercept": -2.7, "value(count0)": 1.0}
+    truth = {name: {"Intercept": 3, "t": 0.2} for name in names}
+    truth["death"] = {"Intercept": -4.7, "value(count0)": 1.0}
     truth["ranef"] = {term: 0.6 if term.startswith("sd") else 0.4 for term in fit.parameters["ranef"]}
     check_recovered(fit, truth, clearly_not_zero=list(truth))
 
@@ -240,3 +242,33 @@ def test_loadings_of_a_common_factor():
     truth["cor(y0:Intercept,y1:Intercept)"] = loadings[0] * loadings[1]
     check_recovered(fit, {"ranef": truth}, clearly_not_zero=["ranef"])
     assert fit.degrees_of_freedom == 20
+
+
+def test_pspline_penalty_maximises_the_integrated_likelihood():
+    """Against penalised Poisson regression on a fine grid of times, with Laplace's method over the spline."""
+    death = cohorts.draw_event_times(np.random.default_rng(8), lambda t: np.tile(np.sin(t) - 2, (800, 1)), 5)
+    fit = fit_pspline(death)
+    basis, t = BSpline(np.arange(-3, 12) * 5 / 8, np.eye(11), 3), (np.arange(2000) + 0.5) / 400
+    exposure = (death[:, None] - t + 1 / 800).clip(0, 1 / 400).sum(0)
+    at_events, on_grid = basis(death[death <= 5]).sum(0), basis(t)
+    differences = np.diff(np.eye(11), 2, axis=0)
+
+    def penalised(log_penalty):
+        precision, coefficients = np.exp(log_penalty) * differences.T @ differences, np.full(11, -2.0)
+        for _ in range(20):
+            expected = exposure * np.exp(on_grid @ coefficients)
+            information = on_grid.T * expected @ on_grid
+            covariance = np.linalg.inv(information + precision)
+            coefficients += covariance @ (at_events - expected @ on_grid - precision @ coefficients)
+        log_likelihood = at_events @ coefficients - expected.sum()
+        volume = len(differences) * log_penalty + np.linalg.slogdet(covariance)[1]
+        evidence = log_likelihood + (volume - coefficients @ precision @ coefficients) / 2
+        return evidence, log_likelihood, coefficients, covariance, np.trace(covariance @ information)
+
+    best = minimize_scalar(lambda log_penalty: -penalised(log_penalty)[0], bounds=(-4, 10)).x
+    _, log_likelihood, coefficients, covariance, freedom = penalised(best)
+    table, errors = fit.summary(), np.sqrt(np.diag(covariance))
+    np.testing.assert_allclose((table["estimate"] - coefficients) / errors, 0, atol=0.05)
+    np.testing.assert_allclose(table["std_error"], errors, rtol=0.03)
+    assert fit.degrees_of_freedom == pytest.approx(freedom, abs=0.05)
+    assert fit.log_likelihood == pytest.approx(log_likelihood, abs=0.05)
