@@ -119,34 +119,53 @@ def test_associations_with_binary_and_count_markers():
     check_recovered(fit, truth, clearly_not_zero=list(truth))
 
 
-@pytest.mark.quick
-def test_delayed_entry_when_most_die_before_entering():
-    rng, count = np.random.default_rng(3), 4000
-    level, slope = cohorts.draw_effects(rng, count, (1.0, 0.2))
+LATE_ENTRY = jm.JointModel(
+    {"y": jm.Marker("y ~ t + (t | id)")},
+    {"death": jm.Event("Surv(entry, stop, dead) ~ x + value(y)", baseline="exponential")},
+    time="t",
+    origin=0,
+)
+
+
+def survivors(count, seed, association, intercept):
+    """Those of `count` subjects who live to their entry, and what the whole population follows."""
+    rng = np.random.default_rng(seed)
+    level, slope = cohorts.draw_effects(rng, count, (1.0, 0.3))
     x = rng.standard_normal((count, 1))
-    death = cohorts.draw_event_times(rng, lambda t: -1.7 + 0.4 * x + (1 + level + (0.1 + slope) * t), 8)
+
+    def value(t):
+        return level + (0.1 + slope) * t
+
+    death = cohorts.draw_event_times(rng, lambda t: intercept + 0.4 * x + association * value(t), 8)
     entry = rng.uniform(0.5, 4, count)
     times = entry[:, None] + cohorts.draw_schedule(rng, count, 6, 4)
-    y = 1 + level + (0.1 + slope) * times + rng.normal(0, 0.4, times.shape)
+    y = value(times) + rng.normal(0, 0.4, times.shape)
     visits, subjects = cohorts.tables(times, {"y": y}, death, entry + 4, x=x, entry=entry)
     entered = death > entry
-    assert entered.mean() < 0.4
-    assert level[entered].mean() < -0.6
-
-    fit = jm.JointModel(
-        {"y": jm.Marker("y ~ t + (t | id)")},
-        {"death": jm.Event("Surv(entry, stop, dead) ~ x + value(y)", baseline="exponential")},
-        time="t",
-        origin=0,
-    ).fit(visits, subjects[entered])
+    assert entered.mean() < 0.4 and level[entered].mean() < -0.6
     truth = {
-        "y": {"Intercept": 1.0, "t": 0.1, "sigma": 0.4},
-        "death": {"Intercept": -1.7, "x": 0.4, "value(y)": 1.0},
-        "ranef": {"sd(y:Intercept)": 1.0, "sd(y:t)": 0.2},
+        "y": {"Intercept": 0.0, "t": 0.1, "sigma": 0.4},
+        "death": {"Intercept": intercept, "x": 0.4, "value(y)": association},
+        "ranef": {"sd(y:Intercept)": 1.0, "sd(y:t)": 0.3},
     }
+    return visits, subjects[entered], truth
+
+
+@pytest.mark.quick
+def test_delayed_entry_when_most_die_before_entering():
+    visits, subjects, truth = survivors(4000, 3, association=1.0, intercept=-0.7)
+    fit = LATE_ENTRY.fit(visits, subjects)
     check_recovered(fit, truth, clearly_not_zero=["death", "ranef"])
     assert fit.summary().set_index(["part", "term"]).loc[("y", "Intercept"), "std_error"] < 0.1
-    assert f"of whom {entered.sum():,} entered after time 0" in str(fit)
+    assert f"of whom {len(subjects):,} entered after time 0" in str(fit)
+
+
+@pytest.mark.parametrize(("association", "seed"), [(1.5, 0), (1.5, 1), (2.5, 0)])
+def test_delayed_entry_when_survival_cuts_the_random_effects_off_sharply(association, seed):
+    """A coarse rule understates the chance of reaching entry, which rewards a climb away from the truth."""
+    visits, subjects, truth = survivors(800, seed, association, intercept=0.0)
+    fit = LATE_ENTRY.fit(visits, subjects, max_time=60)
+    check_recovered(fit, truth)
 
 
 KNOTS = np.arange(1, 8) * 5 / 8
