@@ -225,6 +225,21 @@ def test_variances_that_two_common_visits_cannot_tell_apart_are_refused():
     assert ("y", "t") not in error.parameters
 
 
+@pytest.mark.parametrize("trend", [0.0, 0.3])
+def test_marker_copied_to_each_visit_is_refused(trend):
+    """Its likelihood has no maximum, though rounding error makes one."""
+    visits = balanced(np.random.default_rng(0).standard_normal((50, 1)) + trend * np.arange(3))
+    with pytest.raises(jm.DataError, match="no noise"):
+        jm.JointModel({"y": jm.Marker("y ~ t + (1 | id)")}, time="t").fit(visits)
+
+
+def test_marker_with_very_little_noise_is_fitted():
+    rng = np.random.default_rng(0)
+    y = rng.standard_normal((50, 1)) + rng.normal(0, 1e-5, (50, 3))
+    sigma = ONE_WAY.fit(balanced(y)).parameters["y"]["sigma"]
+    assert sigma == pytest.approx(y.var(1, ddof=1).mean() ** 0.5, rel=1e-3)
+
+
 def test_binary_marker_with_no_variance_is_logistic_regression():
     # Within each subject the same responses in another order: less spread than chance alone gives.
     flags = np.random.default_rng(0).permuted(np.tile([0, 0, 1], (150, 1)), axis=1)

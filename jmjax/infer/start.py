@@ -10,6 +10,7 @@ from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout, Name
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.moments import HazardMoments
+from jmjax.data.ragged import NEGLIGIBLE
 from jmjax.data.risk import RiskRows
 from jmjax.errors import DataError
 from jmjax.infer.likelihood import Evaluation
@@ -140,10 +141,25 @@ def _least_squares(
             )
         within = (np.append(-fixed, 1)[compressed.varying, None] * compressed.within).sum(1)
         freedom = len(response) - np.count_nonzero(np.einsum("ees->es", compressed.root) > 0)
+        if freedom > 5 + len(compressed.varying):
+            _check_noisy(marker)
         noise = np.clip((within**2).sum() / freedom, 1e-12 * total, total) if freedom > 5 else total / 2
         coefficients = np.append(fixed, np.log(noise) / 2)
     between = max(total - noise, total / 4) / max(len(marker.random), 1)
     return coefficients, between * _inverse(marker.random @ marker.random.T / len(response))
+
+
+def _check_noisy(marker: MarkerVisits) -> None:
+    """If all values lie exactly on the trajectories, the likelihood rises without end as sigma falls."""
+    rows = np.concatenate(marker.compressed.within.transpose(0, 2, 1))
+    columns, response = rows[:, :-1] / np.linalg.norm(rows[:, :-1], axis=0), rows[:, -1]
+    residual = response - columns @ np.linalg.lstsq(columns, response)[0]
+    if np.linalg.norm(residual) <= NEGLIGIBLE * np.linalg.norm(marker.response):
+        raise DataError(
+            f"visits: {marker.design.spec.parsed.response.text!r} has no noise within any subject, as when "
+            f"one value is copied to each visit, so the marker {marker.design.name!r} cannot be fitted. Keep "
+            "only the values that were measured, or use the column as a covariate."
+        )
 
 
 def _free(layout: Layout, coefficients: Array, covariance: Float[Array, "b b"]) -> Float[Array, " free"]:
