@@ -101,7 +101,9 @@ class JointModel:
             raise FitError(estimate.problem + f" At fault: {named}." * bool(named), estimate.at_fault, fit)
         return fit
 
-    def bind(self, visits: Any = None, subjects: Any = None, *, integration: Any = None, **extra: Any) -> BoundModel:
+    def bind(
+        self, visits: Any = None, subjects: Any = None, *, integration: Any = None, **extra: Any
+    ) -> BoundModel:
         """The model on these tables, as pure JAX functions. `integration` is as in `fit`."""
         refuse_unknown("bind", extra, ["visits", "subjects", "integration"])
         return BoundModel(freeze(self.spec, visits, subjects), Integration.read(integration))

@@ -29,6 +29,11 @@ class Chunk:
     # 1 for a subject, -1 for the divisor of their delayed entry, 0 for padding.
     sign: Float[Array, " lane"]
 
+    @property
+    def shape(self) -> str:
+        """Chunks of one shape share a compiled kernel."""
+        return str([leaf.shape for leaf in jax.tree.leaves(self.batch)])
+
 
 def make_chunks(dataset: Dataset) -> list[Chunk]:
     families = by_family(dataset)

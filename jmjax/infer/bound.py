@@ -42,8 +42,7 @@ class BoundModel:
         self._time_rules, self._nodes = accuracy.time_rules(), nodes(accuracy.rule, padded=False)
         by_shape: dict[Any, list[Any]] = {}
         for chunk in make_chunks(dataset):
-            shape = tuple(leaf.shape for leaf in jax.tree.leaves(chunk.batch))
-            by_shape.setdefault(shape, []).append((chunk.batch, chunk.subject, chunk.sign))
+            by_shape.setdefault(chunk.shape, []).append((chunk.batch, chunk.subject, chunk.sign))
         self._stacks = [
             jax.tree.map(lambda *leaves: np.stack(leaves), *chunks) for chunks in by_shape.values()
         ]

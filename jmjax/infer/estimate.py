@@ -19,7 +19,9 @@ class Failure(Exception):
     def at_fault(self, names: list[Name]) -> list[Name]:
         if self.blame is None or not self.blame.max() > 0:
             return []
-        return [names[k] for k in (-self.blame).argsort(kind="stable") if self.blame[k] >= self.blame.max() / 2]
+        return [
+            names[k] for k in (-self.blame).argsort(kind="stable") if self.blame[k] >= self.blame.max() / 2
+        ]
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from jmjax.runtime.threads import map_on_cores
 
 # How many calls' results are held at once, which bounds memory when differencing a large cohort.
 CALLS_AT_ONCE = 2048
+REMEMBERED = 12
 
 
 @dataclass(frozen=True)
@@ -48,16 +49,21 @@ class BatchGradient:
 
         values, pull_back = jax.vjp(each, parameters, batch.prior_mean)
         gradient, in_mean = pull_back(sign)
-        return jnp.concatenate(
-            [gradient.coefficients, gradient.covariance.ravel(), values * sign, in_mean.ravel()]
-        )
+        by_lane = jnp.concatenate([(values * sign)[None], in_mean]).T
+        return jnp.concatenate([gradient.coefficients, gradient.covariance.ravel(), by_lane.ravel()])
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    value: float
     gradient: Float[Array, " free"]
     covariance_gradient: Float[Array, "b b"]
+    # Each lane's share of the log-likelihood, then its gradient in the prior mean.
+    by_lane: Float[Array, "lane 1+b"]
+
+    @property
+    def value(self) -> float:
+        with np.errstate(all="ignore"):
+            return float(self.by_lane[:, 0].sum())
 
 
 class Likelihood:
@@ -67,85 +73,79 @@ class Likelihood:
         self.subjects = len(dataset.cohort.ids)
         self.progress = progress
         self.evaluations = 0
-        # A hazard alone leaves each posterior close to normal, where held nodes lose nothing.
-        self.hold_nodes = not (exact_gradient or self.kernel.numerical) and self.kernel.dimension <= 2
-        self._function = BatchGradient(self.hold_nodes)
-        self._shapes: list[tuple[Batch, Array]] = []
-        self._chunks: list[tuple[int, list[Any]]] = []
-        self._lanes: list[tuple[Array, Array]] = []
-        known: dict[Any, int] = {}
-        with float64():
-            for chunk in make_chunks(dataset):
-                leaves = jax.tree.leaves((chunk.batch, chunk.sign))
-                shape = known.setdefault(tuple(leaf.shape for leaf in leaves), len(known))
-                if shape == len(self._shapes):
-                    self._shapes.append((chunk.batch, chunk.sign))
-                self._chunks.append((shape, jax.device_put(leaves)))
-                self._lanes.append((chunk.subject, chunk.sign))
-        self._recent: dict[tuple[bytes, Accuracy], Evaluation] = {}
-        self._prepared: dict[Accuracy, tuple[list[Any], list[Any]]] = {}
+        chunks = make_chunks(dataset)
+        self._subject = np.concatenate([chunk.subject for chunk in chunks])
+        self._sign = np.concatenate([chunk.sign for chunk in chunks])
+        # Gaussian markers and a hazard leave each posterior close to normal, where held nodes lose nothing.
+        nearly_normal = self.kernel.dimension <= 2 and not self.kernel.numerical and self._sign.min() >= 0
+        self.hold_nodes = nearly_normal and not exact_gradient
 
-    def _prepare(self, accuracy: Accuracy, parameters: Parameters) -> tuple[list[Any], list[Any]]:
+        self._examples: dict[Any, tuple[Batch, Array]] = {}
+        self._chunks: list[tuple[Any, list[Any]]] = []
+        with float64():
+            for chunk in chunks:
+                leaves = jax.tree.leaves((chunk.batch, chunk.sign))
+                self._examples.setdefault(chunk.shape, (chunk.batch, chunk.sign))
+                self._chunks.append((chunk.shape, jax.device_put(leaves)))
+        self._prepared: dict[Accuracy, tuple[dict[Any, Any], list[Any]]] = {}
+        self._recent: dict[tuple[bytes, Accuracy], Evaluation] = {}
+
+    def at(self, free: Float[Array, " free"], accuracy: Accuracy) -> Evaluation:
+        """Recent results are kept, since refinement comes back to the rules that it has just tried."""
+        key = (free.tobytes(), accuracy)
+        found = self._recent.pop(key, None) or self._evaluate([free], accuracy)[0]
+        self._recent = dict(list(self._recent.items())[-REMEMBERED:]) | {key: found}
+        return found
+
+    def gradients(
+        self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy
+    ) -> Float[Array, "point free"]:
+        step, found = max(CALLS_AT_ONCE // len(self._chunks), 1), []
+        for first in range(0, len(points), step):
+            group = self._evaluate(points[first : first + step], accuracy, first, len(points))
+            found += [evaluation.gradient for evaluation in group]
+        return np.array(found)
+
+    def random_effects(self, free: Float[Array, " free"], accuracy: Accuracy) -> Float[Array, "subject b"]:
+        """Each subject's posterior mean."""
+        own = self._sign > 0
+        in_mean = self.at(free, accuracy).by_lane[own, 1:][np.argsort(self._subject[own])]
+        return in_mean @ self.layout.parameters(free).covariance
+
+    def _prepare(self, accuracy: Accuracy, parameters: Parameters) -> tuple[dict[Any, Any], list[Any]]:
         if accuracy not in self._prepared:
+            function = BatchGradient(self.hold_nodes)
             shared = (self.kernel, accuracy.time_rules(), nodes(accuracy.rule))
-            compiled = [executable(self._function, parameters, *shared, *shape) for shape in self._shapes]
+            compiled = {
+                shape: executable(function, parameters, *shared, *example)
+                for shape, example in self._examples.items()
+            }
             with float64():
                 self._prepared[accuracy] = compiled, jax.device_put(jax.tree.leaves(shared))
         return self._prepared[accuracy]
 
-    def _run(
-        self, points: Sequence[Parameters], accuracy: Accuracy, counted: tuple[int, int]
-    ) -> list[list[Array]]:
-        compiled, shared = self._prepare(accuracy, points[0])
+    def _evaluate(
+        self, points: Sequence[Array], accuracy: Accuracy, done: int = 0, total: int = 0
+    ) -> list[Evaluation]:
+        parameters, chunks = [self.layout.parameters(free) for free in points], len(self._chunks)
+        compiled, shared = self._prepare(accuracy, parameters[0])
         self.evaluations += len(points)
 
         def call(task: int) -> Array:
-            point, (shape, data) = points[task // len(self._chunks)], self._chunks[task % len(self._chunks)]
-            self.progress.update(counted[0] + task // len(self._chunks), counted[1])
+            point, (shape, data) = parameters[task // chunks], self._chunks[task % chunks]
+            self.progress.update(done + task // chunks, total)
             return np.asarray(compiled[shape](point.coefficients, point.covariance, *shared, *data))
 
-        results = map_on_cores(call, range(len(points) * len(self._chunks)))
-        return [results[k : k + len(self._chunks)] for k in range(0, len(results), len(self._chunks))]
+        results = map_on_cores(call, range(len(points) * chunks))
+        return [self._gather(free, results[k * chunks : (k + 1) * chunks]) for k, free in enumerate(points)]
 
-    def at_many(self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy) -> list[Evaluation]:
-        layout, evaluations = self.layout, []
+    @np.errstate(all="ignore")
+    def _gather(self, free: Float[Array, " free"], results: list[Array]) -> Evaluation:
+        layout = self.layout
         count, size = len(layout.coefficients), len(layout.effects)
-        step = max(CALLS_AT_ONCE // len(self._chunks), 1)
-        for first in range(0, len(points), step):
-            group = points[first : first + step]
-            counted = (first, len(points) * (len(points) > 1))
-            for free, results in zip(
-                group, self._run([layout.parameters(x) for x in group], accuracy, counted), strict=True
-            ):
-                total, value = np.zeros(count + size**2), 0.0
-                with np.errstate(all="ignore"):
-                    for result, (_, sign) in zip(results, self._lanes, strict=True):
-                        total += result[: len(total)]
-                        value += result[len(total) : len(total) + len(sign)].sum()
-                    in_covariance = total[count:].reshape(size, size)
-                    in_covariance = (in_covariance + in_covariance.T) / 2
-                    gradient = np.concatenate(
-                        [total[:count], (2 * in_covariance @ layout.factor(free))[layout.mask]]
-                    )
-                evaluations.append(Evaluation(value, gradient, in_covariance))
-        return evaluations
-
-    def at(self, free: Float[Array, " free"], accuracy: Accuracy) -> Evaluation:
-        # Refinement adopts a rule at the point where it has just tried it.
-        key = (free.tobytes(), accuracy)
-        if key not in self._recent:
-            self._recent = dict(list(self._recent.items())[-2:]) | {key: self.at_many([free], accuracy)[0]}
-        return self._recent[key]
-
-    def random_effects(self, free: Float[Array, " free"], accuracy: Accuracy) -> Float[Array, "subject b"]:
-        """Each subject's posterior mean."""
-        parameters = self.layout.parameters(free)
-        size = len(self.layout.effects)
-        in_mean = np.zeros((self.subjects, size))
-        for result, (subject, sign) in zip(
-            self._run([parameters], accuracy, (0, 0))[0], self._lanes, strict=True
-        ):
-            in_mean[subject[sign > 0]] = (
-                result[len(result) - size * len(sign) :].reshape(size, len(sign)).T[sign > 0]
-            )
-        return in_mean @ parameters.covariance
+        total = np.sum([result[: count + size**2] for result in results], 0)
+        by_lane = np.concatenate([result[count + size**2 :] for result in results]).reshape(-1, 1 + size)
+        in_covariance = total[count:].reshape(size, size)
+        in_covariance = (in_covariance + in_covariance.T) / 2
+        in_factor = 2 * in_covariance @ layout.factor(free)
+        return Evaluation(np.concatenate([total[:count], in_factor[layout.mask]]), in_covariance, by_lane)

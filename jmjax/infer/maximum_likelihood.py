@@ -7,7 +7,7 @@ from jmjax.data.design import Dataset
 from jmjax.infer.estimate import Estimate, Failure, IntegrationReport, Smooth
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.refinement import Difference, Refinement
-from jmjax.infer.search import NEAR, ROUGH, Search
+from jmjax.infer.search import MAX_STEPS, NEAR, ROUGH, STEPS_BETWEEN_CHECKS, Search
 from jmjax.infer.start import Start
 from jmjax.infer.uncertainty import invert
 from jmjax.integrate.accuracy import Accuracy
@@ -20,6 +20,8 @@ SHIFT_TOLERANCE = 0.05
 # Quadrature error stays while standard errors shrink, but the curvature's relative error does not grow.
 # So a rule that would serve this many subjects gives the standard errors for any number.
 CURVATURE_SUBJECTS = 1000
+# Its error in each subject's log-likelihood must also be below this.
+CURVATURE_ERROR = 2e-4
 
 
 def maximise(
@@ -54,8 +56,17 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
     search.run_em()
     progress.begin("maximising")
     search.evaluate()
-    search.climb(ROUGH)
-    refine(SHIFT_TOLERANCE * max(subjects / CURVATURE_SUBJECTS, 1) ** 0.5, np.inf, ROUGH)
+    leniency = max(subjects / CURVATURE_SUBJECTS, 1)
+    # Sampling error is noise, which tells on the curvature far less than a grid's bias does.
+    sampled = search.objective.accuracy.rule.method == "sobol"
+    curvature_error = CURVATURE_ERROR * max(subjects, 250) * (3 if sampled else 1)
+    for _ in range(MAX_STEPS // STEPS_BETWEEN_CHECKS):
+        search.climb(ROUGH, STEPS_BETWEEN_CHECKS)
+        # Far from the optimum, a rule need only be good enough to point the way.
+        distance = search.ascent.remaining
+        refine(max(SHIFT_TOLERANCE * leniency**0.5, distance / 4), curvature_error + distance**2 / 4, ROUGH)
+        if max(distance, search.ascent.remaining) < 2 * ROUGH:
+            break
     progress.begin("estimating smoothness" if search.objective.penalties else "maximising")
     search.smooth()
     search.take_curvature()
@@ -97,7 +108,7 @@ def _estimate(
         exact_gradient=not search.likelihood.hold_nodes,
         refined=wanted == Integration(),
         estimate_error=float(np.sum([d.shifts for d in differences], 0).max()) if differences else None,
-        log_likelihood_error=sum(abs(float(d.value)) for d in differences) if differences else None,
+        log_likelihood_error=sum(d.error for d in differences) if differences else None,
     )
     return Estimate(
         free=search.free,

@@ -39,8 +39,8 @@ class Objective:
             matrix[np.ix_(penalty.block, penalty.block)] = penalty.precision
         return matrix
 
-    def __call__(self, x: Float[Array, " free"], accuracy: Accuracy | None = None) -> tuple[float, Array]:
-        at = self.likelihood.at(self.free(x), accuracy or self.accuracy)
+    def __call__(self, x: Float[Array, " free"]) -> tuple[float, Float[Array, " free"]]:
+        at = self.likelihood.at(self.free(x), self.accuracy)
         penalty, slope = self.penalty(x)
         with np.errstate(all="ignore"):
             return at.value - penalty, at.gradient @ self.scale - slope
@@ -48,8 +48,6 @@ class Objective:
     def information(self, x: Array, gradient: Array, columns: Sequence[int]) -> Float[Array, "free column"]:
         """Columns of the observed information, with no penalty, by differencing the compiled gradient."""
         free = self.free(x)
-        moved = self.likelihood.at_many(
-            [free + DIFFERENCE_STEP * self.scale[:, k] for k in columns], self.accuracy
-        )
-        gradients = np.array([at.gradient for at in moved]) @ self.scale
+        moved = [free + DIFFERENCE_STEP * self.scale[:, k] for k in columns]
+        gradients = self.likelihood.gradients(moved, self.accuracy) @ self.scale
         return (gradient + self.penalty(x)[1] - gradients).T / DIFFERENCE_STEP

@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array
 
-MAX_ITERATIONS = 1000
+PATIENCE = 30
 MAX_BACKTRACKS = 25
 
 
@@ -32,11 +32,13 @@ class Ascent:
         return float(np.sqrt(abs(self.gradient @ self.inverse @ self.gradient)))
 
     def climb(
-        self, objective: Callable[[Array], tuple[float, Array]], tolerance: float, reach: float
+        self, objective: Callable[[Array], tuple[float, Array]], tolerance: float, reach: float, steps: int
     ) -> None:
         """From an evaluated point, until within `tolerance` or stuck. No step is longer than `reach`."""
-        for _ in range(MAX_ITERATIONS):
-            if self.remaining < tolerance:
+        values = [-np.inf] * PATIENCE
+        for _ in range(steps):
+            values.append(self.value)
+            if self.remaining < tolerance or self.value - values[-PATIENCE] < tolerance**2 / 2:
                 return
             step = self.inverse @ self.gradient
             if not self._advance(objective, step * min(1.0, reach / np.linalg.norm(step))):

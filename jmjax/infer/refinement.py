@@ -6,8 +6,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.infer.estimate import Failure
-from jmjax.infer.search import Search
+from jmjax.infer.search import STEPS_BETWEEN_CHECKS, Search
 from jmjax.integrate.accuracy import Accuracy
+from jmjax.integrate.rules import Rule
 from jmjax.kernels.arrays import Array
 
 
@@ -17,13 +18,15 @@ class Difference:
 
     value: float
     gradient: Float[Array, " free"]
+    # A bound on the error left in the log-likelihood.
+    error: float
     # How far each reported term would move, in its standard errors.
     shifts: Float[Array, " reported"]
 
     def failure(self, over: str) -> Failure:
         return Failure(
             f"The finest rule over {over} still moves an estimate by {self.shifts.max():.2g} standard errors "
-            f"and the log-likelihood by {abs(self.value):.2g}. Simplify the model, or fix a rule with "
+            f"and the log-likelihood by {self.error:.2g}. Simplify the model, or fix a rule with "
             "integration=.",
             self.shifts,
         )
@@ -36,20 +39,25 @@ class Refinement:
         self._search, self._shift, self._value, self._nearness = search, shift, value, nearness
         self._reported = search.reported()
 
+    @np.errstate(all="ignore")
     def _compare(self, other: Accuracy) -> Difference:
-        ascent = self._search.ascent
-        value, gradient = self._search.objective(ascent.x, other)
-        change = gradient - ascent.gradient
-        return Difference(value - ascent.value, change, self._reported.shift(ascent.inverse, change))
+        search = self._search
+        before, after = (search.likelihood.at(search.free, a) for a in (search.objective.accuracy, other))
+        changes = after.by_lane[:, 0] - before.by_lane[:, 0]
+        # Subjects' errors may cancel by luck. Sobol's next rule has under half of the error seen.
+        error = max(abs(changes.sum()), np.linalg.norm(changes)) / (2 if other.rule.method == "sobol" else 1)
+        gradient = (after.gradient - before.gradient) @ search.objective.scale
+        shifts = self._reported.shift(search.ascent.inverse, gradient)
+        return Difference(changes.sum(), gradient, float(error), shifts)
 
     def _excess(self, difference: Difference) -> float:
-        ratios = [difference.shifts.max() / self._shift, abs(difference.value) / self._value]
+        ratios = [difference.shifts.max() / self._shift, difference.error / self._value]
         return float(np.nan_to_num(np.max(ratios), nan=np.inf))
 
     def _adopt(self, accuracy: Accuracy) -> None:
         self._search.objective.accuracy = accuracy
         self._search.evaluate()
-        self._search.climb(self._nearness)
+        self._search.climb(self._nearness, STEPS_BETWEEN_CHECKS)
 
     def over_time(self) -> Difference:
         """What a coarser rule changes, which bounds the error of the rule that it settles on."""
@@ -61,20 +69,25 @@ class Refinement:
         return difference
 
     def over_effects(self) -> list[Difference]:
-        """What each group's next rule changes. Groups' errors add, and refining one barely alters another's."""
+        """What each axis's next size changes. Their errors add, and refining one barely alters another's."""
         objective = self._search.objective
-        groups = range(len(objective.accuracy.rule.sizes))
         differences: dict[int, Difference] = {}
-        changed = list(groups)
+        unchecked = list(range(len(objective.accuracy.rule.sizes)))
         while True:
-            for group in changed:
+            rule = objective.accuracy.rule
+            for axis in unchecked:
                 # At the limit, the last step taken stands for the error that is left.
-                if finer := objective.accuracy.finer_rule(group):
-                    differences[group] = self._compare(finer)
-            if sum(map(self._excess, differences.values())) <= 1:
+                if finer := rule.finer(axis):
+                    differences[axis] = self._compare(objective.accuracy.with_rule(finer))
+            complete = len(differences) == len(rule.sizes)
+            if complete and sum(map(self._excess, differences.values())) <= 1:
                 return list(differences.values())
-            worst = max(differences, key=lambda group: self._excess(differences[group]))
-            if (finer := objective.accuracy.finer_rule(worst)) is None:
+            worst = max(differences, key=lambda axis: self._excess(differences[axis]), default=0)
+            if complete and (finer := rule.finer(worst)):
+                self._adopt(objective.accuracy.with_rule(finer))
+                unchecked = [worst]
+            elif rule.method == "principal":
+                self._adopt(objective.accuracy.with_rule(Rule("sobol", rule.dimension, (2048,))))
+                differences, unchecked = {}, [0]
+            else:
                 raise differences[worst].failure("the random effects")
-            self._adopt(finer)
-            changed = [worst]

@@ -14,6 +14,9 @@ from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 
 EM_STEPS = 4
+MAX_STEPS = 500
+# Left alone for long, the optimiser finds where a coarse rule overstates the likelihood.
+STEPS_BETWEEN_CHECKS = 20
 SMOOTHING_ROUNDS = 30
 CURVATURE_ROUNDS = 6
 # A typical change in the log hazard at the events, since the start, that no real effect gives.
@@ -33,7 +36,9 @@ class Search:
 
     def _centre_on(self, point: Float[Array, " free"], accuracy: Accuracy) -> None:
         scale = self.start.scale(point)
-        self.objective = Objective(self.likelihood, accuracy, point, scale, penalties(self.start.dataset, scale))
+        self.objective = Objective(
+            self.likelihood, accuracy, point, scale, penalties(self.start.dataset, scale)
+        )
         self.ascent = Ascent(np.zeros(len(point)), np.eye(len(point)))
 
     @property
@@ -60,14 +65,14 @@ class Search:
         if not np.isfinite([self.ascent.value, *self.ascent.gradient]).all():
             raise Failure("The likelihood is not finite. Look for extreme values in the markers and offsets.")
 
-    def climb(self, tolerance: float) -> None:
+    def climb(self, tolerance: float, steps: int = MAX_STEPS) -> None:
         def watched(x: Array) -> tuple[float, Array]:
             self.progress.detail = f"log-likelihood {self.ascent.value:.2f}"
             self._check_bounded()
             return self.objective(x)
 
         # A standard error is about 1 / sqrt(subjects) of a parameter's natural range.
-        self.ascent.climb(watched, tolerance, reach=2 * max(self.likelihood.subjects, 25) ** 0.5)
+        self.ascent.climb(watched, tolerance, reach=2 * max(self.likelihood.subjects, 25) ** 0.5, steps=steps)
 
     def smooth(self) -> None:
         """Alternate between the coefficients and their penalties, until the penalties settle."""
@@ -86,7 +91,9 @@ class Search:
             value, gradient = ascent.value + cost, ascent.gradient + slope
             # Late steps shrink, in case two choices keep leading to each other.
             damping = 0.5 ** max(count - 15, 0)
-            changes = [penalty.update(ascent.x, gradient, information, damping) for penalty in objective.penalties]
+            changes = [
+                penalty.update(ascent.x, gradient, information, damping) for penalty in objective.penalties
+            ]
             cost, slope = objective.penalty(ascent.x)
             ascent.value, ascent.gradient = value - cost, gradient - slope
             ascent.inverse = invert(information + objective.precision())[0]

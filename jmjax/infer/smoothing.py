@@ -31,7 +31,9 @@ class Penalty:
     def precision(self) -> Float[Array, "block block"]:
         return self.smoothing * self.root.T @ self.root
 
-    def update(self, x: Array, gradient: Array, information: Float[Array, "free free"], damping: float) -> float:
+    def update(
+        self, x: Array, gradient: Array, information: Float[Array, "free free"], damping: float
+    ) -> float:
         """Move towards the best smoothing, given the unpenalised derivatives. Returns the change in its log."""
         block = self.block
         best = self._best_smoothing(x[block], gradient[block], information[np.ix_(block, block)])

@@ -48,7 +48,9 @@ class Reported:
         loose = np.linalg.norm(jacobian @ flat, axis=1) > 0.05 * np.linalg.norm(jacobian, axis=1)
         step = np.sqrt((layout.factor(np.linalg.norm(scale, axis=1)) ** 2).sum(1))
         vanished = values[kinds == "sd"] < 0.01 * step
-        labels = np.where(loose & np.isin(kinds, ["cor", "loading"]), "not determined by the data", "").astype(object)
+        labels = np.where(
+            loose & np.isin(kinds, ["cor", "loading"]), "not determined by the data", ""
+        ).astype(object)
         labels[kinds == "sd"] = np.where(vanished, "variance of zero", "")
         labels[kinds == "cor"] = np.select(
             [vanished[layout.pairs[0]] | vanished[layout.pairs[1]], abs(values[kinds == "cor"]) > 1 - 1e-6],

@@ -8,7 +8,7 @@ from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import JointKernel
 from jmjax.spec.integration import MAX_TIME_NODES, Integration
 
-GENEROUS_NODES = {1: 65, 2: 700, 3: 2500}
+GENEROUS_SIZES = {1: 65, 2: 25, 3: 13, 4: 9, 5: 6}
 
 
 @dataclass(frozen=True)
@@ -21,34 +21,32 @@ class Accuracy:
     @classmethod
     def first(cls, kernel: JointKernel, wanted: Integration) -> "Accuracy":
         """Where refinement starts, or what the user fixed."""
-        fixed = wanted.method is not None and kernel.groups
-        rule = _fixed_rule(kernel.groups, wanted) if fixed else Rule.first(kernel.groups)
+        rule = Rule.first(kernel.dimension, kernel.marker_dimension)
+        if wanted.method is not None and kernel.dimension:
+            rule = _fixed_rule(kernel.dimension, wanted)
         counts = tuple(wanted.time_nodes or hazard.first_time_nodes for hazard in kernel.hazards)
         return cls(rule, counts, counts)
 
     @classmethod
     def generous(cls, kernel: JointKernel, wanted: Integration) -> "Accuracy":
         """For use at any parameters, with no refinement to fall back on."""
+        if wanted.method is None:
+            size = GENEROUS_SIZES.get(kernel.dimension)
+            wanted = replace(wanted, method="gauss_hermite" if size else "sobol", nodes=size or 8192)
         accuracy = cls.first(kernel, wanted)
-        rule = accuracy.rule
-        for group in list(range(len(rule.sizes))) * (5 if wanted.method is None else 0):
-            finer = rule.finer(group)
-            rule = finer if finer and finer.count <= GENEROUS_NODES.get(rule.dimension, 8192) else rule
-        accuracy = replace(accuracy, rule=rule)
         return accuracy if wanted.time_nodes else accuracy.finer_time() or accuracy
 
     def for_kernel(self, kernel: JointKernel) -> "Accuracy":
-        """Other tables can change the dimensions, as when a covariate stops being constant."""
-        if kernel.groups == self.rule.groups:
+        """Other tables can change the dimension, as when a covariate stops being constant."""
+        if kernel.dimension == self.rule.dimension:
             return self
         return replace(self, rule=Accuracy.generous(kernel, Integration()).rule)
 
     def time_rules(self) -> tuple[TimeRule, ...]:
         return tuple(map(TimeRule.gauss, self.time_nodes, self.time_slots))
 
-    def finer_rule(self, group: int) -> "Accuracy | None":
-        finer = self.rule.finer(group)
-        return replace(self, rule=finer) if finer else None
+    def with_rule(self, rule: Rule) -> "Accuracy":
+        return replace(self, rule=rule)
 
     def coarser_time(self) -> "Accuracy":
         """A check on the time rule that runs on the same compiled kernel."""
@@ -59,13 +57,15 @@ class Accuracy:
         return replace(self, time_nodes=counts, time_slots=counts) if counts != self.time_nodes else None
 
 
-def _fixed_rule(groups: tuple[int, ...], wanted: Integration) -> Rule:
+def _fixed_rule(dimension: int, wanted: Integration) -> Rule:
     if wanted.method == "sobol":
-        rule = Rule("sobol", groups, (wanted.nodes or 2048,))
+        rule = Rule("sobol", dimension, (wanted.nodes or 2048,))
         if rule.count & (rule.count - 1) or rule.count < 8 * rule.dimension:
-            raise ModelError(f"integration: sobol needs a power of two, of at least {8 * rule.dimension} nodes.")
+            raise ModelError(
+                f"integration: sobol needs a power of two, of at least {8 * rule.dimension} nodes."
+            )
     else:
-        rule = Rule("gauss_hermite", groups, (wanted.nodes or 7,) * len(groups))
+        rule = Rule("gauss_hermite", dimension, (wanted.nodes or 7,))
     if rule.count > MAX_NODES or (rule.method != "sobol" and rule.sizes[0] > MAX_HERMITE_SIZE):
         raise ModelError(
             f"integration: {rule} is past the limits of {MAX_NODES:,} nodes in all and "

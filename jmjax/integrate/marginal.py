@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jmjax.integrate.mode import expand, find_mode
 from jmjax.integrate.node_sum import node_sum
 from jmjax.integrate.rules import Nodes
-from jmjax.kernels.arrays import Array, cholesky, diagonal, matmul, transpose
+from jmjax.kernels.arrays import Array, cholesky, diagonal, identity, matmul, transpose
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, Contributions, JointKernel, Parameters
 from jmjax.kernels.latent import Component
@@ -49,20 +49,35 @@ def _log_integral(component: Component, given: Contributions, nodes: Nodes, hold
     if len(u.mean) == 0:
         return u.log_evidence + sum(term.log_density(u.mean) for term in given.terms)
 
-    spread, _ = cholesky(u.covariance, u.resolution)
+    covariance = u.covariance
+    if nodes.ridge is not None:
+        covariance *= 1 + nodes.ridge * identity(len(covariance))
+    spread, _ = cholesky(covariance, u.resolution)
     terms = tuple(term.substitute(u.mean, spread) for term in given.terms)
 
     held = jax.lax.stop_gradient(terms) if hold_nodes else terms
     mode = find_mode(held)
     peak, _, curvature = expand(held, mode)
-    # Lower triangular like `spread`, so that the markers' effects move with the rule's first axes alone.
-    root = transpose(cholesky(curvature[::-1, ::-1])[1])[::-1, ::-1]
+    axes = _axes(curvature, nodes)
+    if axes is not None:
+        curvature = matmul(transpose(axes), matmul(curvature, axes))
+    root = transpose(cholesky(curvature)[1])
     log_volume = jnp.log(diagonal(root)).sum(0)
-    if nodes.rotations is not None:
-        root = matmul(root, nodes.rotations[..., np.arange(mode.shape[-1]) % nodes.rotations.shape[-1]])
+    if axes is not None:
+        root = matmul(axes, root)
 
     # Scaled by the peak, no node's share can overflow.
     peak = jax.lax.stop_gradient(peak)
     prior = NumericalTerm(mode, transpose(root), _StandardNormal())
     centred = (prior, *(term.substitute(mode, root) for term in terms))
     return u.log_evidence + log_volume + peak + jnp.log(node_sum(centred, peak, nodes))
+
+
+def _axes(curvature: Float[Array, "u u subject"], nodes: Nodes) -> Float[Array, "u u subject"] | None:
+    """How each subject's grid is turned. The integral is the same for any turn, so it counts as a constant."""
+    if nodes.principal:
+        _, vectors = jnp.linalg.eigh(jnp.moveaxis(jax.lax.stop_gradient(curvature), -1, 0))
+        return jnp.moveaxis(vectors[..., ::-1], 0, -1)
+    if nodes.rotations is not None:
+        return nodes.rotations[..., np.arange(curvature.shape[-1]) % nodes.rotations.shape[-1]]
+    return None

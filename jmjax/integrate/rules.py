@@ -11,17 +11,23 @@ from jaxtyping import Float, Int
 from jmjax.kernels.arrays import Array
 
 BLOCK = 5
-MAX_NODES = 2**17
+MAX_NODES = 2**19
 MAX_HERMITE_SIZE = 201
-TAIL_DEGREES_OF_FREEDOM = 5
+TAIL_DEGREES_OF_FREEDOM = 8
+# A skewed posterior is wider than its curvature at the mode says.
+WIDENING = 1.15
 ROTATIONS = 256
 
-MAX_HERMITE_DIMENSION = 5
+# With more dimensions than this from non-Gaussian markers, too many matter for a grid.
+MAX_GRID_DIMENSION = 4
+MAX_PRINCIPAL_NODES = 2**15
 
-# Gauss-Hermite nodes in each dimension, for a group of one dimension and of several.
-SINGLE_LADDER = (5, 9, 15, 25, 41, 65, 101, 151, 201)
-JOINT_LADDER = (3, 5, 7, 10, 15, 21, 31, 45, 65)
-SOBOL_LADDER = (128, 512, 2048, 8192, 32768, 131072)
+# The sizes that refinement climbs through.
+LADDERS = {
+    "gauss_hermite": (5, 7, 10, 15, 21, 31, 45, 65, 101, 151, 201),
+    "principal": (1, 3, 5, 7, 10, 15, 21, 31, 45, 65, 101),
+    "sobol": (512, 2048, 8192, 32768, 131072, 524288),
+}
 
 
 class Nodes(eqx.Module):
@@ -33,46 +39,55 @@ class Nodes(eqx.Module):
     points: Float[Array, "block node u"]
     log_weights: Float[Array, "block node"]
     blocks: Int[Array, ""]
+    # Whether the axes follow each subject's principal directions, the most informed first.
+    principal: bool = eqx.field(static=True)
     # Subjects take turns through these, so that their sampling errors cancel instead of adding up.
     rotations: Float[Array, "u u rotation"] | None
+    # Sampling error puts a kink where a covariance turns singular. This share of each variance, added,
+    # rounds it off; it shrinks with the number of points, so refinement sees its effect too.
+    ridge: Float[Array, ""] | None
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A rule over groups of dimensions: those of non-Gaussian markers, then those that only hazards read.
+    """`sizes` is the nodes on every axis for `gauss_hermite` (one is Laplace), and in all for `sobol`.
 
-    For Gauss-Hermite, `sizes` is each group's nodes per dimension, and one node is Laplace. A sparse
-    binary marker needs many more than a hazard does. For Sobol, it is the one total.
+    `principal` is Gauss-Hermite with a size for each axis. A subject's events inform one or two
+    directions however many they read, and the posterior is nearly normal in the others.
     """
 
     method: str
-    groups: tuple[int, ...]
+    dimension: int
     sizes: tuple[int, ...]
 
     @classmethod
-    def first(cls, groups: tuple[int, ...]) -> "Rule":
-        if sum(groups) > MAX_HERMITE_DIMENSION:
-            return cls("sobol", groups, SOBOL_LADDER[:1])
-        return cls("gauss_hermite", groups, tuple(5 if size == 1 or groups == (2,) else 3 for size in groups))
+    def first(cls, dimension: int, of_markers: int) -> "Rule":
+        """Where refinement starts, when `of_markers` of the dimensions are non-Gaussian markers' effects."""
+        if of_markers > MAX_GRID_DIMENSION:
+            return cls("sobol", dimension, LADDERS["sobol"][:1])
+        if dimension <= 2:
+            return cls("gauss_hermite", dimension, (5,) if dimension else ())
+        return cls("principal", dimension, (5, 3, 3) + (1,) * (dimension - 3))
 
     @property
-    def dimension(self) -> int:
-        return sum(self.groups)
-
-    @property
-    def per_dimension(self) -> list[int]:
-        return np.repeat(self.sizes, self.groups).tolist() if self.groups else []
+    def per_axis(self) -> tuple[int, ...]:
+        return self.sizes * self.dimension if self.method == "gauss_hermite" else self.sizes
 
     @property
     def count(self) -> int:
-        return self.sizes[0] if self.method == "sobol" else math.prod(self.per_dimension)
+        return math.prod(self.per_axis)
 
-    def finer(self, group: int) -> "Rule | None":
+    @property
+    def limit(self) -> int:
+        if self.method == "principal":
+            return MAX_PRINCIPAL_NODES
+        return min(MAX_NODES, MAX_HERMITE_SIZE**self.dimension)
+
+    def finer(self, axis: int = 0) -> "Rule | None":
         """The next rule for one of `sizes`, or None at the limit."""
-        ladder = SOBOL_LADDER if self.method == "sobol" else JOINT_LADDER if self.groups[group] > 1 else SINGLE_LADDER
-        size = next((size for size in ladder if size > self.sizes[group]), MAX_NODES + 1)
-        rule = replace(self, sizes=(*self.sizes[:group], size, *self.sizes[group + 1 :]))
-        return rule if rule.count <= MAX_NODES else None
+        size = next((size for size in LADDERS[self.method] if size > self.sizes[axis]), MAX_NODES + 1)
+        rule = replace(self, sizes=(*self.sizes[:axis], size, *self.sizes[axis + 1 :]))
+        return rule if rule.count <= self.limit else None
 
     def __str__(self) -> str:
         dimensions = f"{self.dimension} dimension" + "s" * (self.dimension != 1)
@@ -82,14 +97,15 @@ class Rule:
             return f"importance sampling at {self.count:,} Sobol points in {dimensions}"
         if self.count == 1:
             return f"Laplace approximation in {dimensions}"
-        return f"adaptive Gauss-Hermite with {' x '.join(map(str, self.per_dimension))} nodes"
+        axes = " on each subject's principal axes" * (self.method == "principal")
+        return f"adaptive Gauss-Hermite with {' x '.join(map(str, self.per_axis))} nodes{axes}"
 
 
 @functools.lru_cache(maxsize=16)
 def nodes(rule: Rule, padded: bool = True) -> Nodes:
-    points, weights = _sobol(rule.count, rule.dimension) if rule.method == "sobol" else _hermite(rule.per_dimension)
-    room = min(MAX_NODES, MAX_HERMITE_SIZE**rule.dimension) if padded else 0
-    room = max(room, rule.count)
+    sampled = rule.method == "sobol"
+    points, weights = _sobol(rule.count, rule.dimension) if sampled else _hermite(rule.per_axis)
+    room = max(rule.count, rule.limit if padded else 0)
     shape = (-(-room // BLOCK), BLOCK)
     spare = (0, shape[0] * BLOCK - rule.count)
     with np.errstate(divide="ignore"):
@@ -98,11 +114,13 @@ def nodes(rule: Rule, padded: bool = True) -> Nodes:
         np.pad(points, (spare, (0, 0))).reshape(*shape, rule.dimension),
         np.pad(log_weights, spare, constant_values=-np.inf).reshape(shape),
         np.array(-(-rule.count // BLOCK), np.int32),
-        _rotations(rule.dimension) if rule.method == "sobol" else None,
+        principal=rule.method == "principal",
+        rotations=_rotations(rule.dimension) if sampled else None,
+        ridge=np.array(0.1 / rule.count) if sampled else None,
     )
 
 
-def _hermite(sizes: list[int]) -> tuple[Float[Array, "node u"], Float[Array, " node"]]:
+def _hermite(sizes: tuple[int, ...]) -> tuple[Float[Array, "node u"], Float[Array, " node"]]:
     points, weights = np.zeros((1, 0)), np.ones(1)
     for size in sizes:
         line, shares = np.polynomial.hermite_e.hermegauss(size)
@@ -112,23 +130,21 @@ def _hermite(sizes: list[int]) -> tuple[Float[Array, "node u"], Float[Array, " n
 
 
 def _sobol(size: int, dimension: int) -> tuple[Float[Array, "node u"], Float[Array, " node"]]:
-    """Mirrored draws from a multivariate t, adjusted so that a normal's first three moments are exact.
+    """Mirrored draws from a multivariate t, weighted so that a normal posterior is integrated exactly.
 
     A normal proposal stalls on sparse binary markers, whose posteriors have one heavy side.
     """
-    from scipy.special import chdtri, ndtri
+    from scipy.special import fdtri, ndtri
     from scipy.stats.qmc import Sobol
 
-    uniform = Sobol(dimension + 1, bits=52, rng=0).random(size // 2)
-    freedom = TAIL_DEGREES_OF_FREEDOM
-    points = ndtri(uniform[:, 1:]) * np.sqrt(freedom / chdtri(freedom, uniform[:, :1]))
-    points = np.concatenate([points, -points])
-    radius = (points**2).sum(1)
-    weights = np.exp((freedom + dimension) / 2 * np.log1p(radius / freedom) - radius / 2)
-    weights /= weights.sum()
-    root = np.linalg.cholesky(points.T * weights @ points)
-    whitened = np.linalg.solve(root, points.T).T
-    return whitened, weights
+    half, freedom = size // 2, TAIL_DEGREES_OF_FREEDOM
+    uniform = Sobol(dimension + 1, bits=52, rng=0).random(half)
+    directions = ndtri(uniform[:, 1:])
+    # All subjects share the radii, so an error in them would add up: they are spaced evenly instead.
+    squares = dimension * fdtri(dimension, freedom, (np.floor(uniform[:, 0] * half) + 0.5) / half)
+    points = directions * (WIDENING * np.sqrt(squares / (directions**2).sum(1)))[:, None]
+    weights = np.exp((freedom + dimension) / 2 * np.log1p(squares / freedom) - WIDENING**2 * squares / 2)
+    return np.concatenate([points, -points]), np.tile(weights / weights.sum() / 2, 2)
 
 
 def _rotations(dimension: int) -> Float[Array, "u u rotation"]:

@@ -101,7 +101,9 @@ def _cholesky_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -
     return (factor, inverse), (matmul(factor, relative), -matmul(relative, inverse))
 
 
-def invert(matrix: Float[Array, "n n subject"]) -> tuple[Float[Array, "n n subject"], Float[Array, " subject"]]:
+def invert(
+    matrix: Float[Array, "n n subject"],
+) -> tuple[Float[Array, "n n subject"], Float[Array, " subject"]]:
     """The inverse and log determinant. A large matrix is swept a block at a time, to pass over it less often."""
     size = len(matrix)
     if size <= 2 * SWEEP_BLOCK:
@@ -110,7 +112,9 @@ def invert(matrix: Float[Array, "n n subject"]) -> tuple[Float[Array, "n n subje
     blocks = -(-size // SWEEP_BLOCK)
     width = -(-size // blocks)
     position = np.arange(blocks * width)
-    padded = jnp.pad(matrix, [(0, len(position) - size)] * 2 + [(0, 0)]) + np.diag(position >= size)[..., None]
+    padded = (
+        jnp.pad(matrix, [(0, len(position) - size)] * 2 + [(0, 0)]) + np.diag(position >= size)[..., None]
+    )
 
     def step(swept: Array, first: Array) -> tuple[Array, Array]:
         rows = jax.lax.dynamic_slice_in_dim(swept, first, width)

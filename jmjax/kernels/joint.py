@@ -50,10 +50,9 @@ class JointKernel(eqx.Module):
         return len(self.selection) + sum(len(hazard.projected) for hazard in self.hazards)
 
     @property
-    def groups(self) -> tuple[int, ...]:
-        """Those dimensions as counts: first the non-Gaussian markers', then the rest, each if there are any."""
-        of_markers = int(sum(markers.selection.sum() for markers in self.numerical))
-        return tuple(count for count in (of_markers, self.dimension - of_markers) if count)
+    def marker_dimension(self) -> int:
+        """How many of those are non-Gaussian markers' random effects."""
+        return int(sum(markers.selection.sum() for markers in self.numerical))
 
     def components(self, parameters: Parameters, batch: Batch) -> tuple[Component, ...]:
         return (Component(0.0, batch.prior_mean, DenseCovariance(parameters.covariance)),)
