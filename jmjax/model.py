@@ -98,7 +98,10 @@ class JointModel:
         fit = Fit(dataset.design, estimate, Counts.of(dataset), (dataset.cohort.ids, effects))
         if estimate.problem:
             named = ", ".join(f"{term} in {part!r}" for part, term in estimate.at_fault[:10])
-            raise FitError(estimate.problem + f" At fault: {named}." * bool(named), estimate.at_fault, fit)
+            message = estimate.problem + f" At fault: {named}." * bool(named)
+            if self.spec.origin is not None and dataset.follow_up.entry.min() > self.spec.origin:
+                message += " Nobody is seen at the origin, so the model extrapolates to it: try a later origin=."
+            raise FitError(message, estimate.at_fault, fit)
         return fit
 
     def bind(

@@ -7,7 +7,7 @@ from jmjax.data.design import Dataset
 from jmjax.infer.estimate import Estimate, Failure, IntegrationReport, Smooth
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.refinement import Difference, Refinement
-from jmjax.infer.search import MAX_STEPS, NEAR, ROUGH, STEPS_BETWEEN_CHECKS, Search
+from jmjax.infer.search import CURVATURE_ROUNDS, MAX_STEPS, NEAR, ROUGH, STEPS_BETWEEN_CHECKS, Search
 from jmjax.infer.start import Start
 from jmjax.infer.uncertainty import invert
 from jmjax.integrate.accuracy import Accuracy
@@ -46,34 +46,28 @@ def maximise(
 def _run(search: Search, wanted: Integration) -> list[Difference]:
     """Leaves the search at the optimum, and returns what neighbouring rules change there."""
     progress, subjects = search.progress, search.likelihood.subjects
-
-    def refine(shift: float, value: float, nearness: float) -> tuple[list[Difference], list[Difference]]:
-        refinement = Refinement(search, shift, value, nearness)
-        coarser = [refinement.over_time()] if wanted.time_nodes is None and search.layout.events else []
-        return coarser, refinement.over_effects() if wanted.method is None else []
-
     progress.begin("compiling and starting")
     search.run_em()
     progress.begin("maximising")
-    search.evaluate()
-    leniency = max(subjects / CURVATURE_SUBJECTS, 1)
-    # Sampling error is noise, which tells on the curvature far less than a grid's bias does.
-    sampled = search.objective.accuracy.rule.method == "sobol"
-    curvature_error = CURVATURE_ERROR * max(subjects, 250) * (3 if sampled else 1)
-    for _ in range(MAX_STEPS // STEPS_BETWEEN_CHECKS):
-        search.climb(ROUGH, STEPS_BETWEEN_CHECKS)
-        # Far from the optimum, a rule need only be good enough to point the way.
-        distance = search.ascent.remaining
-        refine(max(SHIFT_TOLERANCE * leniency**0.5, distance / 4), curvature_error + distance**2 / 4, ROUGH)
-        if max(distance, search.ascent.remaining) < 2 * ROUGH:
-            break
+    _approach(search, wanted)
     progress.begin("estimating smoothness" if search.objective.penalties else "maximising")
     search.smooth()
-    search.take_curvature()
-
-    progress.begin("checking the integration")
-    # Half of the promised tolerance, since a step to the next rule only estimates the error.
-    coarser, finer = refine(SHIFT_TOLERANCE, max(0.02, subjects / 100_000) / 2, 5 * NEAR)
+    for _ in range(CURVATURE_ROUNDS):
+        search.take_curvature()
+        progress.begin("checking the integration")
+        # Half of the promised tolerance, since a step to the next rule only estimates the error.
+        value_tolerance = max(0.02, subjects / 100_000) / 2
+        coarser, finer = Refinement(search, SHIFT_TOLERANCE, value_tolerance, 5 * NEAR).run(wanted)
+        if not finer:
+            break
+        stricter = max(finer, key=lambda difference: difference.shifts.max()).accuracy
+        # Sobol's rules are already far finer for the log-likelihood's sake than the curvature needs.
+        if search.curvature_holds(search.objective.accuracy if stricter.rule.method == "sobol" else stricter):
+            break
+        search.objective.accuracy = stricter
+        search.evaluate()
+    else:
+        raise search.not_converged()
     ascent = search.ascent
     if ascent.remaining > SHIFT_TOLERANCE:
         raise search.not_converged()
@@ -83,6 +77,23 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
     ascent.x = ascent.x + step
     ascent.value += sum(difference.value for difference in finer) + gradient @ step / 2
     return coarser + finer
+
+
+def _approach(search: Search, wanted: Integration) -> None:
+    """Get near the optimum, on the coarsest rule that will give its curvature."""
+    subjects = search.likelihood.subjects
+    shift = SHIFT_TOLERANCE * max(subjects / CURVATURE_SUBJECTS, 1) ** 0.5
+    # Sampling error is noise, which tells on the curvature far less than a grid's bias does.
+    sampled = search.objective.accuracy.rule.method == "sobol"
+    value = CURVATURE_ERROR * max(subjects, 250) * (3 if sampled else 1)
+    search.evaluate()
+    for _ in range(MAX_STEPS // STEPS_BETWEEN_CHECKS):
+        search.climb(ROUGH, STEPS_BETWEEN_CHECKS)
+        # Far from the optimum, a rule need only be good enough to point the way.
+        distance = search.ascent.remaining
+        Refinement(search, max(shift, distance / 4), value + distance**2 / 4, ROUGH).run(wanted)
+        if max(distance, search.ascent.remaining) < 2 * ROUGH:
+            return
 
 
 def _estimate(

@@ -10,12 +10,14 @@ from jmjax.infer.search import STEPS_BETWEEN_CHECKS, Search
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.rules import Rule
 from jmjax.kernels.arrays import Array
+from jmjax.spec.integration import Integration
 
 
 @dataclass(frozen=True)
 class Difference:
     """What another rule changes at one point."""
 
+    accuracy: Accuracy
     value: float
     gradient: Float[Array, " free"]
     # A bound on the error left in the log-likelihood.
@@ -48,7 +50,7 @@ class Refinement:
         error = max(abs(changes.sum()), np.linalg.norm(changes)) / (2 if other.rule.method == "sobol" else 1)
         gradient = (after.gradient - before.gradient) @ search.objective.scale
         shifts = self._reported.shift(search.ascent.inverse, gradient)
-        return Difference(changes.sum(), gradient, float(error), shifts)
+        return Difference(other, changes.sum(), gradient, float(error), shifts)
 
     def _excess(self, difference: Difference) -> float:
         ratios = [difference.shifts.max() / self._shift, difference.error / self._value]
@@ -59,7 +61,12 @@ class Refinement:
         self._search.evaluate()
         self._search.climb(self._nearness, STEPS_BETWEEN_CHECKS)
 
-    def over_time(self) -> Difference:
+    def run(self, wanted: Integration) -> tuple[list[Difference], list[Difference]]:
+        """Refine what the user left open. Returns what coarser rules change, and what finer ones do."""
+        coarser = [self._over_time()] if wanted.time_nodes is None and self._search.layout.events else []
+        return coarser, self._over_effects() if wanted.method is None else []
+
+    def _over_time(self) -> Difference:
         """What a coarser rule changes, which bounds the error of the rule that it settles on."""
         objective = self._search.objective
         while self._excess(difference := self._compare(objective.accuracy.coarser_time())) > 1:
@@ -68,7 +75,7 @@ class Refinement:
             self._adopt(finer)
         return difference
 
-    def over_effects(self) -> list[Difference]:
+    def _over_effects(self) -> list[Difference]:
         """What each axis's next size changes. Their errors add, and refining one barely alters another's."""
         objective = self._search.objective
         differences: dict[int, Difference] = {}

@@ -5,7 +5,7 @@ from jaxtyping import Float
 
 from jmjax.infer.estimate import Failure
 from jmjax.infer.likelihood import Likelihood
-from jmjax.infer.objective import Objective
+from jmjax.infer.objective import DIFFERENCE_STEP, Objective
 from jmjax.infer.quasi_newton import Ascent
 from jmjax.infer.smoothing import penalties
 from jmjax.infer.start import Start
@@ -19,6 +19,8 @@ MAX_STEPS = 500
 STEPS_BETWEEN_CHECKS = 20
 SMOOTHING_ROUNDS = 30
 CURVATURE_ROUNDS = 6
+# Half of this is the error that it allows in a standard error.
+CURVATURE_TOLERANCE = 0.02
 # A typical change in the log hazard at the events, since the start, that no real effect gives.
 RUNAWAY = 25.0
 # Distances from the optimum, in standard errors.
@@ -128,6 +130,14 @@ class Search:
                 self.information, ascent.inverse = information, exact
                 return
         raise self.not_converged()
+
+    def curvature_holds(self, accuracy: Accuracy) -> bool:
+        """Whether a finer rule agrees with the information along its least certain direction."""
+        direction = np.linalg.eigh(self.ascent.inverse)[1][:, -1]
+        step = self.objective.scale @ direction
+        here, there = (self.likelihood.at(self.free + h * step, accuracy).gradient for h in (0, DIFFERENCE_STEP))
+        error = (here - there) @ step / DIFFERENCE_STEP - direction @ self.information @ direction
+        return abs(error) < CURVATURE_TOLERANCE / (direction @ self.ascent.inverse @ direction)
 
     def not_converged(self) -> Failure:
         return Failure(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.kernels.arrays import Array
+from jmjax.kernels.arrays import Array, finite_exp
 from jmjax.kernels.curves import horner
 
 
@@ -92,7 +92,7 @@ class Poisson(NumericalFamily):
         return np.log(y + min(y.mean(), 0.5)), 1 / y.mean()
 
     def log_kernel(self, y: Float[Array, "*rows"], predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
-        return y * predictor - jnp.exp(predictor)
+        return y * predictor - finite_exp(predictor)
 
     def log_constant(self, y: Float[Array, " visit"]) -> Float[Array, " visit"]:
         from scipy.special import gammaln

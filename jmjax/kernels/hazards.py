@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array
+from jmjax.kernels.arrays import Array, finite_exp
 from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.curves import Curve
 from jmjax.kernels.terms import NumericalTerm, RowDensity
@@ -58,7 +58,7 @@ class HazardDensity(RowDensity):
     events: Float[Array, "row subject"]
 
     def __call__(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]:
-        return self.events * predictor - self.exposure * jnp.exp(predictor)
+        return self.events * predictor - self.exposure * finite_exp(predictor)
 
 
 class Hazard(eqx.Module):
