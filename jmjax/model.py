@@ -61,7 +61,7 @@ class JointModel:
                 name: _by_name(f"{key}.{name}", part)
                 for name, part in _by_name(key, arguments.get(key)).items()
             }
-            arguments[key] = {name: kind(**{"formula": None, **part}) for name, part in parts.items()}
+            arguments[key] = {name: kind(part.pop("formula", None), **part) for name, part in parts.items()}
         return cls(**arguments)
 
     def fit(
@@ -100,7 +100,9 @@ class JointModel:
             named = ", ".join(f"{term} in {part!r}" for part, term in estimate.at_fault[:10])
             message = estimate.problem + f" At fault: {named}." * bool(named)
             if self.spec.origin is not None and dataset.follow_up.entry.min() > self.spec.origin:
-                message += " Nobody is seen at the origin, so the model extrapolates to it: try a later origin=."
+                message += (
+                    " Nobody is seen at the origin, so the model extrapolates to it: try a later origin=."
+                )
             raise FitError(message, estimate.at_fault, fit)
         return fit
 

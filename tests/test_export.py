@@ -6,6 +6,14 @@ import numpy as np
 import pytest
 
 import jmjax as jm
+from jmjax.data.assemble import build_kernel
+from jmjax.data.batches import make_chunks
+from jmjax.data.design import freeze
+from jmjax.infer.likelihood import BatchGradient
+from jmjax.infer.start import Start
+from jmjax.integrate.accuracy import Accuracy
+from jmjax.integrate.rules import nodes
+from jmjax.spec.integration import Integration
 
 PLATFORMS = ("cuda", "tpu")
 
@@ -52,4 +60,18 @@ def test_values_and_gradients_lower_for_cuda_and_tpu(model, integration):
         exported = jax.export.export(jax.jit(both), platforms=PLATFORMS)(bound.initial, b)
     assert exported.platforms == PLATFORMS
     assert {str(result.dtype) for result in exported.out_avals} == {"float64"}
+    assert not any(host_only in exported.mlir_module() for host_only in ("lapack", "callback"))
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize(("model", "hold_nodes"), [(every_kernel, False), (many_gaussian_markers, True)])
+def test_the_kernel_that_fit_compiles_lowers_too(model, hold_nodes, platform):
+    dataset = freeze(model().spec, *cohorts.awkward())
+    kernel, chunk = build_kernel(dataset), make_chunks(dataset)[0]
+    accuracy = Accuracy.first(kernel, Integration())
+    parameters = dataset.design.layout.parameters(Start.of(dataset).point)
+    arguments = (parameters, kernel, accuracy.time_rules(), nodes(accuracy.rule), chunk.batch, chunk.sign)
+    with jax.enable_x64(True):
+        exported = jax.export.export(jax.jit(BatchGradient(hold_nodes)), platforms=[platform])(*arguments)
+    assert exported.platforms == (platform,)
     assert not any(host_only in exported.mlir_module() for host_only in ("lapack", "callback"))

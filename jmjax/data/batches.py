@@ -81,7 +81,7 @@ def make_chunks(dataset: Dataset) -> list[Chunk]:
 
 
 def _lanes(effects: int, subjects: int) -> int:
-    """On a CPU, as many subjects as keep a batch's square matrices in cache. An accelerator wants far more."""
+    """On a CPU, as many subjects as keep a batch's square matrices in cache. An accelerator wants more."""
     on_cpu = jax.default_backend() == "cpu"
     room, most = (2**16, 128) if on_cpu else (2**24, min(2**14, 1 << max(subjects - 1, 127).bit_length()))
     return int(np.clip(2 ** np.floor(np.log2(room / max(effects, 1) ** 2)), 16, most))

@@ -15,8 +15,7 @@ from jmjax.errors import DataError, ModelError
 from jmjax.kernels import curves
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import BASELINES, Baseline
-from jmjax.spec.expressions import Expression
-from jmjax.spec.model import HISTORY
+from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.parts import Event
 
 
@@ -117,7 +116,7 @@ def _is_of_time(factor: Expression, clock: str | None, evaluator: Evaluator) -> 
             f"{factor.text} mixes the running time with a covariate, and a hazard needs it between visits. "
             f"Write them as separate factors, as in {clock}:x or {clock} + x."
         )
-    if evaluator.levels.get(factor) is not None or any(node.is_call("C") for node in factor.walk()):
+    if factor in evaluator.levels or any(node.is_call("C") for node in factor.walk()):
         raise ModelError(
             f"{factor.text} exists only at visits, and a hazard needs it between them. "
             f"Write a curve such as ns({clock}, 3), or steps such as I({clock} > 2)."

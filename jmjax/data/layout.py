@@ -31,6 +31,8 @@ class Layout:
     spec: ModelSpec
     markers: Sequence[MarkerDesign]
     events: Sequence[EventDesign]
+    # The order of the random effects in which `F` is triangular, if not the model's own.
+    pivots: tuple[int, ...] = ()
 
     @cached_property
     def coefficients(self) -> list[Name]:
@@ -102,7 +104,8 @@ class Layout:
     def mask(self) -> Bool[Array, "b column"]:
         """The free entries of `F`. Under `"factor"` it is the loadings beside a diagonal."""
         if not self.rank:
-            return np.tril(self.correlated)
+            place = np.argsort(self.pivots or np.arange(len(self.effects)))
+            return self.correlated & (place[:, None] >= place)
         shared = np.array([bracket == 0 for marker in self.markers for bracket in marker.brackets], bool)
         count = int(shared.sum())
         if self.rank >= count or (count - self.rank) ** 2 < count + self.rank:
@@ -147,6 +150,15 @@ class Layout:
         return entries[
             np.where(self.mask, np.cumsum(self.mask).reshape(self.mask.shape) - 1, len(entries) - 1)
         ]
+
+    def adopt(self, other: "Layout", free: Float[Array, " free"]) -> Float[Array, " free"]:
+        """The same parameters as `free`, which is in a layout with other pivots."""
+        if self.pivots == other.pivots:
+            return free
+        order = list(self.pivots or range(len(self.effects)))
+        factor = np.zeros(self.mask.shape)
+        factor[np.ix_(order, order)] = np.transpose(np.linalg.qr(other.factor(free)[order].T, mode="r"))
+        return np.concatenate([free[: len(self.coefficients)], factor[self.mask]])
 
     def parameters(self, free: Float[Array, " free"]) -> Parameters:
         factor = self.factor(free)

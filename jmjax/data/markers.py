@@ -35,7 +35,7 @@ class MarkerDesign:
 
 @dataclass(frozen=True)
 class Compressed:
-    """Visits rotated within each subject; see `kernels.markers.GaussianData`. The last column is the response."""
+    """One marker's share of `kernels.markers.GaussianData`, with the columns that `within` covers."""
 
     root: Float[Array, "effect effect subject"]
     between: Float[Array, "effect column subject"]

@@ -36,11 +36,10 @@ class Groups:
         self,
         columns: Float[Array, "column row"],
         pivots: int,
-        norms: Float[Array, "column subject"] | None = None,
     ) -> tuple[Float[Array, "pivot column subject"], Float[Array, "rest row"]]:
-        """Gram-Schmidt within every group at once: the first rows of R, and what is left of the other columns."""
+        """Gram-Schmidt in every group at once: the first rows of R, and the other columns' residuals."""
         columns = columns.copy()
-        norms = np.sqrt(self.sum(columns[:pivots] ** 2)) if norms is None else norms
+        norms = np.sqrt(self.sum(columns[:pivots] ** 2))
         triangle = np.zeros((pivots, len(columns), len(self.count)))
         for k in range(pivots):
             length = np.sqrt(self.sum(columns[k] ** 2))

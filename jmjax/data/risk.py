@@ -124,7 +124,7 @@ def read_risk(
     changes = np.array([bool(changing(a.own, a.read)) for a in (*atoms, *carried)], bool)
     distinct = list({id(curve): curve for curve in of_atom}.values())
 
-    breaks = np.unique([time for smooth in (design.baseline, *distinct) for time in smooth.breaks()])
+    breaks = np.unique(design.baseline.breaks() + [time for curve in distinct for time in curve.breaks()])
     cuts = [(np.repeat(everyone, len(breaks)), np.tile(breaks, len(everyone)))]
     cuts += change_times(changing(*(side for a in atoms for side in (a.own, a.read))), cohort, clock)
     # With no random effect in the hazard, the time before entry cancels against the divisor.

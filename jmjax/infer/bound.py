@@ -52,11 +52,11 @@ class BoundModel:
         self.effects = list(layout.labels)
         self.initial = layout.nest(layout.to_reported(start.point, orient=False).tolist())
         # On the log scale, the factor's diagonal makes `constrain` one to one.
-        diagonal = np.eye(*layout.mask.shape, k=layout.rank, dtype=bool)[layout.mask]
+        diagonal = np.eye(len(layout.mask), layout.mask.shape[1], layout.rank, bool)[layout.mask]
         self._logged = np.concatenate([np.zeros(len(layout.coefficients), bool), diagonal])
         stretch = np.where(self._logged, start.point, 1.0)
         self._centre = np.where(self._logged, np.log(stretch), start.point)
-        self._scale = start.scale(start.point) / stretch[:, None]
+        self._scale = start.scale(layout, start.point) / stretch[:, None]
         self._jitted_marginal, self._jitted_joint = jax.jit(self._marginal), jax.jit(self._joint)
         self._jitted_constrain, self._jitted_unconstrain = (
             jax.jit(self._constrain),

@@ -47,6 +47,8 @@ class Estimate:
     values: Float[Array, " reported"]
     covariance: Float[Array, "reported reported"]
     boundary: dict[Name, str]
+    # Of the random effects' covariance.
+    covariance_rank: int
     log_likelihood: float
     degrees_of_freedom: float
     smooths: dict[str, Smooth]

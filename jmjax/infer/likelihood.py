@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jmjax.data.assemble import build_kernel
 from jmjax.data.batches import make_chunks
 from jmjax.data.design import Dataset
+from jmjax.data.layout import Layout
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
 from jmjax.integrate.rules import Nodes, nodes
@@ -89,6 +90,10 @@ class Likelihood:
                 self._chunks.append((chunk.shape, jax.device_put(leaves)))
         self._prepared: dict[Accuracy, tuple[dict[Any, Any], list[Any]]] = {}
         self._recent: dict[tuple[bytes, Accuracy], Evaluation] = {}
+
+    def use(self, layout: Layout) -> None:
+        """Read free vectors in this layout from now on."""
+        self.layout, self._recent = layout, {}
 
     def at(self, free: Float[Array, " free"], accuracy: Accuracy) -> Evaluation:
         """Recent results are kept, since refinement comes back to the rules that it has just tried."""

@@ -88,6 +88,7 @@ def _approach(search: Search, wanted: Integration) -> None:
     value = CURVATURE_ERROR * max(subjects, 250) * (3 if sampled else 1)
     search.evaluate()
     for _ in range(MAX_STEPS // STEPS_BETWEEN_CHECKS):
+        search.repivot()
         search.climb(ROUGH, STEPS_BETWEEN_CHECKS)
         # Far from the optimum, a rule need only be good enough to point the way.
         distance = search.ascent.remaining
@@ -122,14 +123,15 @@ def _estimate(
         log_likelihood_error=sum(d.error for d in differences) if differences else None,
     )
     return Estimate(
-        free=search.free,
+        free=search.start.dataset.design.layout.adopt(layout, search.free),
+        covariance_rank=reported.covariance_rank,
         values=reported.values,
         covariance=covariance,
         boundary=reported.boundary,
         log_likelihood=float(search.ascent.value + objective.penalty(search.ascent.x)[0]),
         degrees_of_freedom=float(freedom.sum()),
         smooths=smooths,
-        spreads=search.start.spreads(search.free),
+        spreads=search.start.spreads(layout.parameters(search.free)),
         integration=integration,
         evaluations=search.likelihood.evaluations,
         problem=str(failure) if failure else None,

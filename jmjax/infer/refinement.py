@@ -82,19 +82,19 @@ class Refinement:
         unchecked = list(range(len(objective.accuracy.rule.sizes)))
         while True:
             rule = objective.accuracy.rule
-            for axis in unchecked:
-                # At the limit, the last step taken stands for the error that is left.
-                if finer := rule.finer(axis):
-                    differences[axis] = self._compare(objective.accuracy.with_rule(finer))
-            complete = len(differences) == len(rule.sizes)
-            if complete and sum(map(self._excess, differences.values())) <= 1:
-                return list(differences.values())
-            worst = max(differences, key=lambda axis: self._excess(differences[axis]), default=0)
-            if complete and (finer := rule.finer(worst)):
-                self._adopt(objective.accuracy.with_rule(finer))
-                unchecked = [worst]
+            finer = {axis: found for axis in range(len(rule.sizes)) if (found := rule.finer(axis))}
+            if len(finer) == len(rule.sizes):
+                differences |= {k: self._compare(objective.accuracy.with_rule(finer[k])) for k in unchecked}
+                if sum(map(self._excess, differences.values())) <= 1:
+                    return list(differences.values())
+                unchecked = [max(differences, key=lambda axis: self._excess(differences[axis]))]
+                self._adopt(objective.accuracy.with_rule(finer[unchecked[0]]))
             elif rule.method == "principal":
                 self._adopt(objective.accuracy.with_rule(Rule("sobol", rule.dimension, (2048,))))
                 differences, unchecked = {}, [0]
             else:
-                raise differences[worst].failure("the random effects")
+                raise (
+                    differences[0].failure("the random effects")
+                    if differences
+                    else self._search.not_converged()
+                )

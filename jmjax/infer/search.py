@@ -1,11 +1,15 @@
 """The search for the optimum under one integration rule: climbing, smoothing and the curvature."""
 
+from dataclasses import replace
+
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.data.layout import Layout
 from jmjax.infer.estimate import Failure
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.objective import DIFFERENCE_STEP, Objective
+from jmjax.infer.pivoting import better_pivots
 from jmjax.infer.quasi_newton import Ascent
 from jmjax.infer.smoothing import penalties
 from jmjax.infer.start import Start
@@ -30,18 +34,21 @@ ROUGH, NEAR, CONVERGED = 0.1, 1e-3, 1e-4
 class Search:
     def __init__(self, start: Start, likelihood: Likelihood, accuracy: Accuracy) -> None:
         self.start, self.likelihood, self.progress = start, likelihood, likelihood.progress
-        self.layout = likelihood.layout
         # The observed information with no penalty, once it is known at the optimum.
         self.information: Array = None
         self._flat = np.zeros((self.layout.size, 0))
         self._centre_on(start.point, accuracy)
 
     def _centre_on(self, point: Float[Array, " free"], accuracy: Accuracy) -> None:
-        scale = self.start.scale(point)
+        scale = self.start.scale(self.layout, point)
         self.objective = Objective(
             self.likelihood, accuracy, point, scale, penalties(self.start.dataset, scale)
         )
         self.ascent = Ascent(np.zeros(len(point)), np.eye(len(point)))
+
+    @property
+    def layout(self) -> Layout:
+        return self.likelihood.layout
 
     @property
     def free(self) -> Float[Array, " free"]:
@@ -75,6 +82,21 @@ class Search:
 
         # A standard error is about 1 / sqrt(subjects) of a parameter's natural range.
         self.ascent.climb(watched, tolerance, reach=2 * max(self.likelihood.subjects, 25) ** 0.5, steps=steps)
+
+    def repivot(self) -> None:
+        """Make `F` triangular in another order if a vanishing pivot is bending the surface."""
+        pivots = better_pivots(self.layout, self.free, self.start.variances)
+        if pivots is None:
+            return
+        layout, objective, ascent = replace(self.layout, pivots=pivots), self.objective, self.ascent
+        point, entries = layout.adopt(self.layout, self.free), slice(len(layout.coefficients), None)
+        self.likelihood.use(layout)
+        objective.centre = np.concatenate([objective.centre[: entries.start], point[entries]])
+        objective.scale[entries, entries] = self.start.scale(layout, point)[entries, entries]
+        ascent.x[entries], ascent.inverse[entries], ascent.inverse[:, entries] = 0, 0, 0
+        ascent.inverse[entries, entries] = np.eye(layout.size - entries.start)
+        self._flat = self._flat[:, :0]
+        self.evaluate()
 
     def smooth(self) -> None:
         """Alternate between the coefficients and their penalties, until the penalties settle."""
@@ -111,6 +133,8 @@ class Search:
         objective, ascent = self.objective, self.ascent
         for _ in range(CURVATURE_ROUNDS):
             self.progress.begin("maximising")
+            self.climb(NEAR, 2 * STEPS_BETWEEN_CHECKS)
+            self.repivot()
             self.climb(NEAR)
             self.progress.begin("standard errors")
             columns = objective.information(ascent.x, ascent.gradient, range(self.layout.size))
@@ -135,7 +159,9 @@ class Search:
         """Whether a finer rule agrees with the information along its least certain direction."""
         direction = np.linalg.eigh(self.ascent.inverse)[1][:, -1]
         step = self.objective.scale @ direction
-        here, there = (self.likelihood.at(self.free + h * step, accuracy).gradient for h in (0, DIFFERENCE_STEP))
+        here, there = (
+            self.likelihood.at(self.free + h * step, accuracy).gradient for h in (0, DIFFERENCE_STEP)
+        )
         error = (here - there) @ step / DIFFERENCE_STEP - direction @ self.information @ direction
         return abs(error) < CURVATURE_TOLERANCE / (direction @ self.ascent.inverse @ direction)
 
@@ -149,13 +175,13 @@ class Search:
         if self._flat.size and (undetermined := self.reported().undetermined).any():
             raise Failure(
                 "The data do not determine some parameters: the likelihood is flat in them, or rises without "
-                "end. Look for a category with no events, a covariate that separates the outcomes, or too few "
-                "visits for the random effects, and remove or merge those terms.",
+                "end. Look for a category with no events, a covariate that separates the outcomes, or too "
+                "few visits for the random effects, and remove or merge those terms.",
                 undetermined * 1.0,
             )
 
     def _check_bounded(self) -> None:
-        """Stop a hazard that is running off to infinity, before ever finer rules are spent on following it."""
+        """Stop a hazard that is running off to infinity, before ever finer rules are spent on it."""
         layout, free = self.layout, self.free
         for moments in self.start.moments:
             event, own = moments.risk.design, layout.coefficients_of(moments.risk.design.name)
@@ -165,7 +191,7 @@ class Search:
             change = (free - self.start.point)[own]
             products = moments.of_columns(moments.at_events, layout, layout.parameters(free))[1:, 1:]
             if change @ products @ change > RUNAWAY**2:
-                spreads, blame = self.start.spreads(free), np.zeros(len(layout.names))
+                spreads, blame = self.start.spreads(layout.parameters(free)), np.zeros(len(layout.names))
                 for k in set(own) - set(layout.baseline_of(event)):
                     blame[k] = abs(free[k]) * spreads[layout.names[k]]
                 raise Failure(

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.design import Dataset
-from jmjax.infer.start import FIRST_SMOOTHING
+from jmjax.infer.scaling import FIRST_SMOOTHING
 from jmjax.kernels.arrays import Array
 
 LEAST_SMOOTHING = 1e-2
@@ -34,7 +34,7 @@ class Penalty:
     def update(
         self, x: Array, gradient: Array, information: Float[Array, "free free"], damping: float
     ) -> float:
-        """Move towards the best smoothing, given the unpenalised derivatives. Returns the change in its log."""
+        """Move towards the best smoothing, given unpenalised derivatives. Returns the change in its log."""
         block = self.block
         best = self._best_smoothing(x[block], gradient[block], information[np.ix_(block, block)])
         change = damping * np.log(best / self.smoothing)

@@ -1,4 +1,4 @@
-"""Where the optimiser starts, and the scale on which it steps."""
+"""Where the optimiser starts."""
 
 from dataclasses import dataclass
 
@@ -14,11 +14,9 @@ from jmjax.data.ragged import NEGLIGIBLE
 from jmjax.data.risk import RiskRows
 from jmjax.errors import DataError
 from jmjax.infer.likelihood import Evaluation
+from jmjax.infer.scaling import event_information, inverse, step_scale
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
-
-# The P-spline penalty before it is estimated: second differences of about 0.1 in the log hazard.
-FIRST_SMOOTHING = 100.0
 
 
 @dataclass(frozen=True)
@@ -39,15 +37,19 @@ class Start:
             )
         for risk in dataset.events:
             outcome = dataset.follow_up.outcomes[risk.design.name]
-            log_rate = np.log(outcome.status.sum() / (outcome.stop - outcome.start).sum()) - _mean_offset(
-                risk
-            )
+            rate = outcome.status.sum() / (outcome.stop - outcome.start).sum()
+            log_rate = np.log(rate) - _mean_offset(risk)
             coefficients[layout.baseline_of(risk.design)] = risk.design.baseline.start(log_rate)
         start = cls(
             dataset, tuple(map(HazardMoments.of, dataset.events)), _free(layout, coefficients, covariance)
         )
         start._check_hazards()
         return start
+
+    @property
+    def variances(self) -> Float[Array, " b"]:
+        """The size that each random effect could have, whatever its unit."""
+        return np.diag(self.dataset.design.layout.parameters(self.point).covariance)
 
     def em_step(self, point: Float[Array, " free"], at: Evaluation) -> Float[Array, " free"]:
         """One EM update of the variances, which the likelihood's gradient gives in closed form."""
@@ -61,29 +63,15 @@ class Start:
         change = 2 * covariance @ at.covariance_gradient @ covariance / len(self.dataset.cohort.ids)
         return _free(layout, coefficients, covariance + change)
 
-    def scale(self, point: Float[Array, " free"]) -> Float[Array, "free free"]:
-        """A block-diagonal root of a rough inverse information: one unit is about one standard error."""
-        layout, subjects = self.dataset.design.layout, len(self.dataset.cohort.ids)
-        parameters = layout.parameters(point)
-        blocks, noise = [], np.zeros_like(parameters.covariance)
-        for marker in self.dataset.markers:
-            own = np.ix_(*[layout.effects_of(marker.design.name)] * 2)
-            information, precision = _marker_information(marker, layout, parameters)
-            blocks.append(information)
-            noise[own] = _inverse(precision / subjects) - parameters.covariance[own]
-        blocks += [self._event_information(moments, parameters) for moments in self.moments]
-        blocks.append(subjects * _factor_information(layout, point, _inverse(parameters.covariance + noise)))
-        scale, first = np.zeros((layout.size, layout.size)), 0
-        for block in blocks:
-            scale[first : first + len(block), first : first + len(block)] = _inverse_root(block)
-            first += len(block)
-        return scale
+    def scale(self, layout: Layout, point: Float[Array, " free"]) -> Float[Array, "free free"]:
+        return step_scale(self.dataset, self.moments, layout, point)
 
-    def spreads(self, point: Float[Array, " free"]) -> dict[Name, float]:
+    def spreads(self, parameters: Parameters) -> dict[Name, float]:
         """The standard deviation of each hazard column, over subjects and their time at risk."""
-        layout, subjects, spreads = self.dataset.design.layout, len(self.dataset.cohort.ids), {}
+        layout, subjects = self.dataset.design.layout, len(self.dataset.cohort.ids)
+        spreads: dict[Name, float] = {}
         for moments in self.moments:
-            products = moments.of_columns(moments.over_subjects, layout, layout.parameters(point))
+            products = moments.of_columns(moments.over_subjects, layout, parameters)
             variances = (
                 np.maximum(np.diag(products) - products[0] ** 2, 0)[1:] * subjects / max(subjects - 1, 1)
             )
@@ -91,23 +79,13 @@ class Start:
             spreads |= dict(zip(names, np.sqrt(variances).tolist(), strict=True))
         return spreads
 
-    def _event_information(self, moments: HazardMoments, parameters: Parameters) -> Float[Array, "term term"]:
-        # Information is the sum of products at the events; time at risk fills in where they are few.
-        products = 0.7 * moments.at_events + 0.3 * moments.over_subjects
-        information = moments.of_columns(products, self.dataset.design.layout, parameters)[1:, 1:]
-        information *= moments.risk.status.sum()
-        root = moments.risk.design.baseline.penalty_root()
-        if root is not None:
-            information[: root.shape[1], : root.shape[1]] += FIRST_SMOOTHING * root.T @ root
-        return information
-
     def _check_hazards(self) -> None:
         layout = self.dataset.design.layout
         for moments in self.moments:
             event = moments.risk.design
             names = ["the baseline"] * len(event.baseline.terms()) + [column.name for column in event.columns]
             check_independent(
-                event.name, names, self._event_information(moments, layout.parameters(self.point))
+                event.name, names, event_information(moments, layout, layout.parameters(self.point))
             )
 
 
@@ -116,22 +94,11 @@ def _mean_offset(risk: RiskRows) -> float:
     return float(np.logaddexp.reduce(risk.multipliers[offsets].sum(0)) - np.log(risk.multipliers.shape[1]))
 
 
-def _inverse_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    norms = np.sqrt(np.diag(matrix))
-    unit = matrix / norms / norms[:, None] + 1e-13 * np.eye(len(matrix))
-    return np.linalg.inv(np.linalg.cholesky(unit)).T / norms[:, None]
-
-
-def _inverse(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    root = _inverse_root(matrix)
-    return root @ root.T
-
-
 def _least_squares(
     marker: MarkerVisits,
 ) -> tuple[Float[Array, " coefficient"], Float[Array, "effect effect"]]:
     response, noise = marker.linearised
-    fixed = _inverse(marker.fixed @ marker.fixed.T) @ (marker.fixed @ response)
+    fixed = inverse(marker.fixed @ marker.fixed.T) @ (marker.fixed @ response)
     total = np.mean((response - fixed @ marker.fixed) ** 2)
     compressed, coefficients = marker.compressed, fixed
     if noise is None:
@@ -146,7 +113,7 @@ def _least_squares(
         noise = np.clip((within**2).sum() / freedom, 1e-12 * total, total) if freedom > 5 else total / 2
         coefficients = np.append(fixed, np.log(noise) / 2)
     between = max(total - noise, total / 4) / max(len(marker.random), 1)
-    return coefficients, between * _inverse(marker.random @ marker.random.T / len(response))
+    return coefficients, between * inverse(marker.random @ marker.random.T / len(response))
 
 
 def _check_noisy(marker: MarkerVisits) -> None:
@@ -170,47 +137,8 @@ def _free(layout: Layout, coefficients: Array, covariance: Float[Array, "b b"]) 
         values, vectors = np.linalg.eigh(correlation * np.outer(*[layout.mask[:, 0]] * 2))
         loadings = vectors[:, -layout.rank :] * np.sqrt(0.8 * values[-layout.rank :])
         shared = layout.mask[:, 0]
-        loadings[shared] = np.linalg.qr(loadings[shared].T, mode="r").T
+        loadings[shared] = np.transpose(np.linalg.qr(loadings[shared].T, mode="r"))
         unit = np.hstack([loadings, np.diag(np.sqrt(1 - (loadings**2).sum(1)))])
     else:
         unit = np.linalg.cholesky(correlation + 1e-12 * np.eye(len(sd)))
     return np.concatenate([coefficients, (unit * sd[:, None])[layout.mask]])
-
-
-def _marker_information(marker: MarkerVisits, layout: Layout, parameters: Parameters) -> tuple[Array, Array]:
-    """Information on the marker's coefficients, and the summed precision with which it shows its effects."""
-    name, compressed, noise = marker.design.name, marker.compressed, marker.linearised[1]
-    has_sigma = noise is None
-    if noise is None:
-        noise = np.exp(2 * parameters.coefficients[layout.position[name, "sigma"]])
-    effects = layout.effects_of(name)
-    half = np.einsum("aes,ef->afs", compressed.root, parameters.covariance[np.ix_(effects, effects)])
-    marginal = np.einsum("afs,bfs->abs", half, compressed.root) + noise * np.eye(len(effects))[..., None]
-    # Eliminating down the marginal covariance whitens every subject's rows at once.
-    rows = np.concatenate([marginal, compressed.root, compressed.between], 1)
-    for k in range(len(effects)):
-        rows[k] /= np.sqrt(np.maximum(rows[k, k], noise))
-        rows[k + 1 :] -= rows[k, k + 1 : len(effects), None] * rows[k]
-    whitened = rows[:, len(effects) :]
-    products = np.tensordot(whitened, whitened, ((0, 2), (0, 2)))
-    information = products[len(effects) :, len(effects) :]
-    varying = np.ix_(compressed.varying, compressed.varying)
-    information[varying] += np.tensordot(compressed.within, compressed.within, ((0, 2), (0, 2))) / noise
-    # The response's row and column make room for log(sigma).
-    information[-1], information[:, -1] = 0, 0
-    information[-1, -1] = 2 * max(
-        len(marker.response) - len(effects) * len(marker.groups.count), len(marker.response) / 4
-    )
-    return information if has_sigma else information[:-1, :-1], products[: len(effects), : len(effects)]
-
-
-def _factor_information(
-    layout: Layout, point: Array, precision: Float[Array, "b b"]
-) -> Float[Array, "entry entry"]:
-    """One subject's expected information on `F`, with a ridge for where a column of it nears zero."""
-    factor = layout.factor(point)
-    row, column = np.nonzero(layout.mask)
-    cross = precision @ factor
-    inner = factor.T @ cross + 0.1 * np.eye(factor.shape[1])
-    swapped = cross[np.ix_(row, column)]
-    return precision[np.ix_(row, row)] * inner[np.ix_(column, column)] + swapped * swapped.T

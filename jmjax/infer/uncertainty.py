@@ -15,7 +15,7 @@ FLAT = 3e-5
 def invert(
     information: Float[Array, "free free"],
 ) -> tuple[Float[Array, "free free"], Float[Array, "free flat"], Float[Array, " free"] | None]:
-    """A positive definite inverse; the flat directions, in which it is merely 1; and one that curves upwards."""
+    """A positive definite inverse, the flat directions (where it is 1), and one that curves upwards."""
     values, vectors = np.linalg.eigh(information)
     flat = abs(values) < FLAT
     inverse = (vectors / np.where(flat, 1.0, abs(values))) @ vectors.T
@@ -33,6 +33,7 @@ class Reported:
     interior: Bool[Array, " reported"]
     # Other terms that move along a flat direction. Rotations of a singular factor move none.
     undetermined: Bool[Array, " reported"]
+    covariance_rank: int
 
     @classmethod
     def at(
@@ -46,19 +47,21 @@ class Reported:
         changes = [layout.to_reported(free + d) - layout.to_reported(free - d) for d in 1e-4 * scale.T]
         jacobian = np.array(changes).T / 2e-4
         loose = np.linalg.norm(jacobian @ flat, axis=1) > 0.05 * np.linalg.norm(jacobian, axis=1)
-        step = np.sqrt((layout.factor(np.linalg.norm(scale, axis=1)) ** 2).sum(1))
-        vanished = values[kinds == "sd"] < 0.01 * step
-        labels = np.where(
-            loose & np.isin(kinds, ["cor", "loading"]), "not determined by the data", ""
-        ).astype(object)
+        # A term is on its boundary when it is within a hundredth of a standard error of it.
+        margins = 0.01 * layout.factor(np.linalg.norm(scale, axis=1))
+        vanished = values[kinds == "sd"] < np.linalg.norm(margins, axis=1)
+        perfect = 1 - abs(values) < np.clip(0.01 * np.linalg.norm(jacobian, axis=1), 1e-14, 1e-6)
+        labels = np.full(len(values), "", object)
+        labels[loose & np.isin(kinds, ["cor", "loading"])] = "not determined by the data"
         labels[kinds == "sd"] = np.where(vanished, "variance of zero", "")
         labels[kinds == "cor"] = np.select(
-            [vanished[layout.pairs[0]] | vanished[layout.pairs[1]], abs(values[kinds == "cor"]) > 1 - 1e-6],
+            [vanished[layout.pairs[0]] | vanished[layout.pairs[1]], perfect[kinds == "cor"]],
             ["undefined, because a variance is zero", "perfect correlation"],
             labels[kinds == "cor"],
         )
         boundary = {name: label for name, label in zip(layout.names, labels, strict=True) if label}
-        return cls(values, jacobian, boundary, labels == "", loose & (labels == ""))
+        rank = min(int((abs(layout.factor(free)) > margins).any(0).sum()), len(vanished))
+        return cls(values, jacobian, boundary, labels == "", loose & (labels == ""), rank)
 
     def shift(
         self, inverse: Float[Array, "free free"], gradient: Float[Array, " free"]

@@ -74,7 +74,7 @@ def _log_integral(component: Component, given: Contributions, nodes: Nodes, hold
 
 
 def _axes(curvature: Float[Array, "u u subject"], nodes: Nodes) -> Float[Array, "u u subject"] | None:
-    """How each subject's grid is turned. The integral is the same for any turn, so it counts as a constant."""
+    """How each subject's grid is turned. Any turn gives the same integral, so it counts as a constant."""
     if nodes.principal:
         _, vectors = jnp.linalg.eigh(jnp.moveaxis(jax.lax.stop_gradient(curvature), -1, 0))
         return jnp.moveaxis(vectors[..., ::-1], 0, -1)

@@ -49,7 +49,7 @@ def _node_sum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
 
     def with_gradient(block: Array) -> tuple[Array, Any]:
         def block_sum(moved: dict[int, Array]) -> Array:
-            rebuilt = structure.unflatten(moved.get(k, leaf) for k, leaf in enumerate(leaves))
+            rebuilt = jax.tree.unflatten(structure, [moved.get(k, leaf) for k, leaf in enumerate(leaves)])
             return _block_sum(rebuilt, peak, nodes, block)
 
         value, pull_back = jax.vjp(block_sum, moving)

@@ -36,7 +36,7 @@ def matvec(
 
 
 def sum_rows(values: Float[Array, "*leading row subject"]) -> Float[Array, "*leading subject"]:
-    """XLA's CPU backend vectorises a sum across subjects only if it is short, so a long one goes in stages."""
+    """XLA's CPU backend vectorises a sum across subjects only if it is short, so this goes in stages."""
     *leading, rows, subjects = values.shape
     group = max(size for size in range(1, 9) if rows % size == 0) if rows > 12 else 1
     if group == 1:
@@ -109,7 +109,7 @@ def _cholesky_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -
 def invert(
     matrix: Float[Array, "n n subject"],
 ) -> tuple[Float[Array, "n n subject"], Float[Array, " subject"]]:
-    """The inverse and log determinant. A large matrix is swept a block at a time, to pass over it less often."""
+    """The inverse and log determinant. A large matrix is swept in blocks, to pass over it less often."""
     size = len(matrix)
     if size <= 2 * SWEEP_BLOCK:
         inverse, rows = sweep(matrix)

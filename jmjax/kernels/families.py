@@ -15,7 +15,7 @@ from jmjax.kernels.curves import horner
 
 @jax.custom_jvp
 def softplus(x: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
-    """`log(1 + exp(x))` by the series for atanh, exact to rounding. JAX 0.10 does not vectorise a logarithm."""
+    """`log(1 + exp(x))` by the series for atanh, exact to rounding. JAX 0.10's logarithm is slow."""
     small = jnp.exp(-abs(x))
     ratio = small / (2 + small)
     return jnp.maximum(x, 0) + ratio * horner([2 / (2 * k + 1) for k in range(16)], ratio**2)

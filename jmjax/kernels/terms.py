@@ -40,7 +40,7 @@ class RowDensity(eqx.Module):
 
 
 class NumericalTerm(eqx.Module):
-    """A likelihood left for numerical integration: a sum over rows of a function of `offset + loading @ u`."""
+    """A likelihood left for numerical integration: a sum over rows of `density(offset + loading @ u)`."""
 
     offset: Float[Array, "row subject"]
     loading: Float[Array, "u row subject"]

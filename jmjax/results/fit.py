@@ -82,7 +82,7 @@ class Fit:
         return pd.DataFrame(layout.parameters(self.estimate.free).covariance, layout.labels, layout.labels)
 
     def random_effects(self, visits: Any = None, subjects: Any = None) -> pd.DataFrame:
-        """Each subject's posterior mean given their visits and outcome; with no tables, the fitted subjects'."""
+        """Posterior means given visits and outcomes, a row a subject. With no tables, the fitted ones."""
         ids, effects = self._effects
         if visits is not None or subjects is not None:
             dataset, integration = apply(self.design, visits, subjects), self.estimate.integration

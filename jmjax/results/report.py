@@ -34,7 +34,8 @@ def write(design: Design, estimate: Estimate, counts: Counts, criteria: dict[str
         own = summary[summary["part"] == marker.name]
         sections.append([title, *_wrap(marker.spec.formula), *_coefficients(own, estimate)])
     for event in design.layout.events:
-        title = f"Event {event.name} ({event.spec.baseline} baseline{'' if event.spec.terminal else ', not terminal'})"
+        kind = "" if event.spec.terminal else ", not terminal"
+        title = f"Event {event.name} ({event.spec.baseline} baseline{kind})"
         own, notes = summary[summary["part"] == event.name], []
         if event.name in estimate.smooths:
             own = own[~own["term"].isin(event.baseline.terms())]
@@ -68,7 +69,9 @@ def _heading(design: Design, estimate: Estimate, counts: Counts, criteria: dict[
     for name, (values, subjects) in counts.markers.items():
         yield f"  {name}: {values:,} measurements in {subjects:,} subjects"
     for name, (events, exposure) in counts.events.items():
-        yield f"  {name}: {events:,} events ({events / counts.subjects:.1%}) in {exposure:,.6g} units of time at risk"
+        at_risk = f"{exposure:,.0f}" if exposure >= 100 else f"{exposure:.3g}"
+        share = events / counts.subjects
+        yield f"  {name}: {events:,} events ({share:.1%}) over a time at risk of {at_risk}"
     for reason, count in counts.dropped.items():
         yield f"  Dropped {reason}: {count:,}"
     freedom = f"{round(estimate.degrees_of_freedom, 1):g} degrees of freedom"
@@ -105,8 +108,7 @@ def _random_effects(design: Design, estimate: Estimate, summary: pd.DataFrame) -
         yield from _grid(["", *map(str, range(1, len(unit)))], rows, 1, gap=" ")
     elif many:
         yield f"  summary() lists the {is_correlation.sum():,} correlations."
-    rank = np.linalg.matrix_rank(unit, tol=1e-3)
-    if rank < len(unit):
+    if (rank := estimate.covariance_rank) < len(unit):
         yield from _wrap(
             f"The covariance is singular (rank {rank} of {len(unit)}): on the boundary, and an answer."
         )
@@ -125,8 +127,8 @@ def _integration(design: Design, estimate: Estimate) -> Iterator[str]:
         yield "  A rule was fixed by integration=, and its error is unchecked."
     if report.estimate_error is not None:
         yield from _wrap(
-            f"Neighbouring rules move an estimate by at most {report.estimate_error:.3f} standard errors, and the "
-            f"log-likelihood by {report.log_likelihood_error:.3f}."
+            f"Neighbouring rules move an estimate by at most {report.estimate_error:.3f} standard errors, "
+            f"and the log-likelihood by {report.log_likelihood_error:.3f}."
         )
 
 

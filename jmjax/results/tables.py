@@ -16,8 +16,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.curves import COMPARISONS
 from jmjax.kernels.families import FAMILIES
-from jmjax.spec.expressions import Expression
-from jmjax.spec.model import HISTORY
+from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.parts import is_number
 
 Per = str | float | Mapping[str, str | float]
@@ -109,7 +108,7 @@ def _main_effect(
 def _is_indicator(factor: Expression, design: Design) -> bool:
     inner = factor.arguments[0] if factor.is_call("I") else factor
     logical = inner.kind == "operator" and inner.name in (*COMPARISONS, "&", "|")
-    return logical or design.evaluator.levels.get(factor) is not None
+    return logical or factor in design.evaluator.levels
 
 
 def _is_logarithm(factor: Expression, design: Design) -> bool:

@@ -16,11 +16,12 @@ from jmjax.runtime.precision import float64
 
 CACHE_VARIABLE = "JMJAX_CACHE_DIR"
 MAX_CACHE_BYTES = 2**29
-# Tuning for many short loops across subjects. None changes the mathematics, and XLA retires options
-# from time to time, so one that it does not know is dropped.
-CPU_OPTIONS: dict[str, str | bool | int] = {
+# Tuning for many short loops across subjects. XLA retires options from time to time, so one that it
+# does not know is dropped.
+CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
-    # Library reductions cost more to call than these sums take.
+    # Library fusions cost more to call than these sums take, and in JAX 0.10 they miscompile a matrix
+    # product with a broadcast operand.
     "xla_cpu_experimental_ynn_fusion_type": "",
     # Batches, not loops, are what is spread over the cores.
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
@@ -31,7 +32,7 @@ _lock = threading.Lock()
 
 
 def executable(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
-    """`function` compiled for arguments like these. It takes their leaves, which spares a flattening per call."""
+    """`function` compiled for arguments like these. It takes their leaves, to spare flattening them."""
     leaves, structure = jax.tree.flatten(arguments)
     with _lock:
         return _compile(function, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
@@ -62,7 +63,7 @@ def _disk_cache() -> Iterator[None]:
     It holds machine code only: data reach a kernel as arguments.
     """
     folder = os.environ.get(CACHE_VARIABLE, platformdirs.user_cache_dir("jmjax"))
-    if jax.config.jax_compilation_cache_dir or not folder or not _usable(Path(folder)):
+    if jax.config.values["jax_compilation_cache_dir"] or not folder or not _usable(Path(folder)):
         yield
         return
     settings = {
@@ -70,7 +71,7 @@ def _disk_cache() -> Iterator[None]:
         "jax_compilation_cache_max_size": MAX_CACHE_BYTES,
         "jax_persistent_cache_min_compile_time_secs": 0.0,
     }
-    before = {name: getattr(jax.config, name) for name in settings}
+    before = {name: jax.config.values[name] for name in settings}
     try:
         _configure(settings)
         yield

@@ -12,7 +12,7 @@ def float64() -> AbstractContextManager[Any]:
 
 
 def require_float64() -> None:
-    if not jax.config.jax_enable_x64:
+    if not jax.enable_x64.value:
         raise RuntimeError(
             "A bound model needs float64. Call jax.config.update('jax_enable_x64', True), or use it (and any "
             "jit, grad or vmap around it) inside `with jax.enable_x64(True):`."

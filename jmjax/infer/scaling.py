@@ -1,0 +1,99 @@
+"""A rough information matrix in closed form, which sets the scale on which the optimiser steps."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.data.design import Dataset
+from jmjax.data.layout import Layout
+from jmjax.data.markers import MarkerVisits
+from jmjax.data.moments import HazardMoments
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.joint import Parameters
+
+# The P-spline penalty before it is estimated: second differences of about 0.1 in the log hazard.
+FIRST_SMOOTHING = 100.0
+
+
+def step_scale(
+    dataset: Dataset, hazards: Sequence[HazardMoments], layout: Layout, point: Float[Array, " free"]
+) -> Float[Array, "free free"]:
+    """A block-diagonal root of a rough inverse information: one unit is about one standard error."""
+    subjects, parameters = len(dataset.cohort.ids), layout.parameters(point)
+    blocks, noise = [], np.zeros_like(parameters.covariance)
+    for marker in dataset.markers:
+        own = np.ix_(*[layout.effects_of(marker.design.name)] * 2)
+        information, precision = _marker_information(marker, layout, parameters)
+        blocks.append(information)
+        noise[own] = inverse(precision / subjects) - parameters.covariance[own]
+    blocks += [event_information(moments, layout, parameters) for moments in hazards]
+    blocks.append(subjects * _factor_information(layout, point, inverse(parameters.covariance + noise)))
+    scale, first = np.zeros((layout.size, layout.size)), 0
+    for block in blocks:
+        scale[first : first + len(block), first : first + len(block)] = _inverse_root(block)
+        first += len(block)
+    return scale
+
+
+def event_information(
+    moments: HazardMoments, layout: Layout, parameters: Parameters
+) -> Float[Array, "term term"]:
+    # Information is the sum of products at the events; time at risk fills in where they are few.
+    products = 0.7 * moments.at_events + 0.3 * moments.over_subjects
+    information = moments.of_columns(products, layout, parameters)[1:, 1:]
+    information *= moments.risk.status.sum()
+    root = moments.risk.design.baseline.penalty_root()
+    if root is not None:
+        information[: root.shape[1], : root.shape[1]] += FIRST_SMOOTHING * root.T @ root
+    return information
+
+
+def _inverse_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    norms = np.sqrt(np.diag(matrix))
+    unit = matrix / norms / norms[:, None] + 1e-13 * np.eye(len(matrix))
+    return np.linalg.inv(np.linalg.cholesky(unit)).T / norms[:, None]
+
+
+def inverse(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    root = _inverse_root(matrix)
+    return root @ root.T
+
+
+def _marker_information(marker: MarkerVisits, layout: Layout, parameters: Parameters) -> tuple[Array, Array]:
+    """Information on the marker's coefficients, and the summed precision with which it shows its effects."""
+    name, compressed, noise = marker.design.name, marker.compressed, marker.linearised[1]
+    has_sigma = noise is None
+    if noise is None:
+        noise = np.exp(2 * parameters.coefficients[layout.position[name, "sigma"]])
+    effects = layout.effects_of(name)
+    half = np.einsum("aes,ef->afs", compressed.root, parameters.covariance[np.ix_(effects, effects)])
+    marginal = np.einsum("afs,bfs->abs", half, compressed.root) + noise * np.eye(len(effects))[..., None]
+    # Eliminating down the marginal covariance whitens every subject's rows at once.
+    rows = np.concatenate([marginal, compressed.root, compressed.between], 1)
+    for k in range(len(effects)):
+        rows[k] /= np.sqrt(np.maximum(rows[k, k], noise))
+        rows[k + 1 :] -= rows[k, k + 1 : len(effects), None] * rows[k]
+    whitened = rows[:, len(effects) :]
+    products = np.tensordot(whitened, whitened, ((0, 2), (0, 2)))
+    information = products[len(effects) :, len(effects) :]
+    varying = np.ix_(compressed.varying, compressed.varying)
+    information[varying] += np.tensordot(compressed.within, compressed.within, ((0, 2), (0, 2))) / noise
+    # The response's row and column make room for log(sigma).
+    information[-1], information[:, -1] = 0, 0
+    information[-1, -1] = 2 * max(
+        len(marker.response) - len(effects) * len(marker.groups.count), len(marker.response) / 4
+    )
+    return information if has_sigma else information[:-1, :-1], products[: len(effects), : len(effects)]
+
+
+def _factor_information(
+    layout: Layout, point: Array, precision: Float[Array, "b b"]
+) -> Float[Array, "entry entry"]:
+    """One subject's expected information on `F`, with a ridge for where a column of it nears zero."""
+    factor = layout.factor(point)
+    row, column = np.nonzero(layout.mask)
+    cross = precision @ factor
+    inner = factor.T @ cross + 0.1 * np.eye(factor.shape[1])
+    swapped = cross[np.ix_(row, column)]
+    return precision[np.ix_(row, row)] * inner[np.ix_(column, column)] + swapped * swapped.T
