@@ -37,15 +37,16 @@ def main(answer: str, job_file: str, cohort: str) -> None:
     times: list[float] = []
     while len(times) <= MIN_GRADIENTS or sum(times[1:]) < MIN_SECONDS:
         start = time.perf_counter()
-        evaluation = likelihood.at(free, accuracy)
+        gradient = likelihood.gradients([free], accuracy)
         times.append(time.perf_counter() - start)
-    if not (np.isfinite(evaluation.value) and np.isfinite(evaluation.gradient).all()):
+    log_likelihood = likelihood.at(free, accuracy).value
+    if not (np.isfinite(log_likelihood) and np.isfinite(gradient).all()):
         sys.exit("The log-likelihood or its gradient is not finite.")
     steady = median(times[1:])
     result = {
         "subjects": len(subjects),
         "parameters": len(free),
-        "log_likelihood": float(evaluation.value),
+        "log_likelihood": log_likelihood,
         "gradient_seconds": steady,
         "compile_seconds": times[0] - steady,
     }
