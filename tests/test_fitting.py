@@ -292,3 +292,42 @@ def test_importing_and_fitting_change_no_global_setting(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert any(tmp_path.iterdir()), "the compiled kernel is kept for the next process"
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_intercept_variance_of_zero_beside_a_large_slope_variance(seed):
+    rng = np.random.default_rng(seed)
+    y = rng.normal(0, 1, (400, 1)) * np.arange(5) + rng.normal(0, 0.05, (400, 5))
+    fit = MIXED.fit(balanced(y))
+    slope_only = jm.JointModel({"y": jm.Marker("y ~ t + (0 + t | id)")}, time="t").fit(balanced(y))
+    assert 0 <= fit.log_likelihood - slope_only.log_likelihood + 1e-6 < 6
+    assert by_term(fit).loc["sd(y:t)", "std_error"] == pytest.approx(1 / np.sqrt(800), rel=0.1)
+
+
+def test_time_far_from_zero_is_not_taken_for_a_perfect_correlation():
+    visits = cohorts.straight_lines(200, 0)[0]
+    near, far = MIXED.fit(visits), MIXED.fit(visits.assign(t=visits["t"] + 5000))
+    assert far.log_likelihood == pytest.approx(near.log_likelihood, abs=1e-3)
+    assert not far.boundary
+    assert "singular" not in str(far)
+
+
+def test_hazard_that_orders_the_events_exactly_is_refused():
+    visits, subjects = cohorts.straight_lines(60, 0)
+    with pytest.raises(jm.FitError, match="without bound") as raised:
+        LINES.fit(visits, subjects.assign(x=-np.log(subjects["stop"]), dead=1))
+    assert ("death", "x") in raised.value.parameters
+
+
+def test_standard_errors_when_a_noisy_marker_drives_the_hazard():
+    """Here a rule that is good enough for the estimates is 3% off in the curvature."""
+    rng = np.random.default_rng(2)
+    level, slope = cohorts.draw_effects(rng, 400, (1.0, 0.4))
+    x = rng.standard_normal((400, 1))
+    death = cohorts.draw_event_times(rng, lambda t: -2 + 0.4 * x + 2.5 * (level + slope * t), 5)
+    times = cohorts.draw_schedule(rng, 400, 4, 5)
+    tables = cohorts.tables(
+        times, {"y": level + slope * times + rng.normal(0, 1.2, times.shape)}, death, 5.0, x=x
+    )
+    default, fine = (LINES.fit(*tables, integration=rule).summary() for rule in (None, 45))
+    np.testing.assert_allclose(default["std_error"], fine["std_error"], rtol=0.015)

@@ -1,0 +1,48 @@
+"""The hand-written numerical pieces, against NumPy."""
+
+import jax
+import numpy as np
+import pytest
+
+from jmjax.kernels import arrays
+from jmjax.kernels.families import softplus
+
+pytestmark = pytest.mark.quick
+
+
+@pytest.fixture(autouse=True)
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+def positive_definite(size, subjects=4):
+    roots = np.random.default_rng(size).standard_normal((subjects, size, size))
+    return roots @ roots.swapaxes(1, 2) + 0.1 * np.eye(size)
+
+
+@pytest.mark.parametrize("size", [1, 5, 12, 23])
+def test_inverse_and_log_determinant(size):
+    matrices = positive_definite(size)
+    inverse, log_determinant = jax.jit(arrays.invert)(matrices.T)
+    np.testing.assert_allclose(np.asarray(inverse).T, np.linalg.inv(matrices), atol=1e-10)
+    np.testing.assert_allclose(log_determinant, np.linalg.slogdet(matrices)[1], atol=1e-10)
+
+
+def test_cholesky_factor_of_a_singular_matrix_is_finite():
+    column = np.array([[1.0], [2.0], [-1.0]])
+    factor, inverse = arrays.cholesky((column @ column.T)[..., None], jax.numpy.full((3, 1), 1e-14))
+    assert np.isfinite(inverse).all()
+    np.testing.assert_allclose(factor[..., 0] @ factor[..., 0].T, column @ column.T, atol=1e-12)
+
+
+@pytest.mark.parametrize("rows", [3, 13, 40, 384])
+def test_staged_sums(rows):
+    values = np.random.default_rng(0).standard_normal((2, rows, 5))
+    np.testing.assert_allclose(jax.jit(arrays.sum_rows)(values), values.sum(1), atol=1e-12)
+
+
+def test_softplus_is_exact_to_rounding():
+    x = np.concatenate([np.linspace(-40, 40, 801), [-700.0, 700.0, 1e10]])
+    np.testing.assert_allclose(jax.jit(softplus)(x), np.logaddexp(0, x), rtol=2e-15)
+    assert jax.grad(jax.grad(softplus))(0.0) == 0.25
