@@ -23,8 +23,9 @@ CPU_OPTIONS: dict[str, Any] = {
     # Library fusions cost more to call than these sums take, and in JAX 0.10 they miscompile a matrix
     # product with a broadcast operand.
     "xla_cpu_experimental_ynn_fusion_type": "",
-    # Batches, not loops, are what is spread over the cores.
-    "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
+    # Sums are staged by hand, behind barriers that must outlast fusion; and batches, not loops, are what
+    # is spread over the cores.
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander,cpu-parallel-task-assigner",
     # Where there is a choice (JAX 0.10), the older emitters vectorise better and compile faster.
     **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
 }
