@@ -331,3 +331,32 @@ def test_standard_errors_when_a_noisy_marker_drives_the_hazard():
     )
     default, fine = (LINES.fit(*tables, integration=rule).summary() for rule in (None, 45))
     np.testing.assert_allclose(default["std_error"], fine["std_error"], rtol=0.015)
+
+
+@pytest.mark.parametrize("years", [2, 4, 10])
+def test_default_baseline_puts_no_spikes_on_yearly_times(years):
+    rng = np.random.default_rng(years)
+    x = rng.standard_normal(1000)
+    stop = np.ceil(rng.exponential(years * np.exp(-0.4 * x)))
+    subjects = pd.DataFrame({"id": range(1000), "x": x, "stop": stop.clip(max=years), "dead": stop <= years})
+    fit = jm.JointModel(events={"death": jm.Event("Surv(stop, dead) ~ x")}).fit(subjects)
+    assert fit.parameters["death"]["x"] == pytest.approx(0.4, abs=0.15)
+    # Spikes would give each event a density far above the share of its year.
+    chance = 1 - np.exp(-np.exp(0.4 * x) / years)
+    by_year = (subjects["dead"] * np.log(chance / (1 - chance)) + subjects["stop"] * np.log(1 - chance)).sum()
+    assert fit.log_likelihood < by_year + 0.3 * subjects["dead"].sum()
+
+
+def test_a_subject_alone_is_allowed_the_same_rounding_as_in_the_cohort():
+    visits, subjects = cohorts.straight_lines(200, 0)
+    shortest = subjects["stop"].idxmin()
+    late = pd.DataFrame({"id": [shortest], "t": subjects["stop"][shortest] + 4e-4, "y": 5.0})
+    visits = pd.concat([visits, late])
+    fit = LINES.fit(visits, subjects)
+    alone = fit.random_effects(visits[visits["id"] == shortest], subjects.loc[[shortest]])
+    np.testing.assert_allclose(alone, fit.random_effects().loc[[shortest]], atol=1e-8)
+
+
+def test_a_covariate_of_zeros_and_ones_is_compared_whole():
+    subjects = two_arms().assign(arm=lambda table: table["arm"] == "b")
+    assert SURVIVAL.fit(subjects).hazard_ratios(per="sd")["per"].tolist() == [1.0]

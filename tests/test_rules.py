@@ -138,3 +138,12 @@ def test_refinement_keeps_its_promise_in_three_dimensions(pbc):
     np.testing.assert_allclose((ours["estimate"] - exact["estimate"]) / exact["std_error"], 0, atol=0.05)
     np.testing.assert_allclose(ours["std_error"], exact["std_error"], rtol=0.03)
     assert refined.log_likelihood == pytest.approx(fine.log_likelihood, abs=0.02)
+
+
+def test_second_derivatives_agree_in_either_mode():
+    bound = jm.JointModel.from_dict(cohorts.sparse_binary_model()).bind(
+        cohorts.sparse_binary(40, 0), integration=5
+    )
+    gradient = jax.grad(lambda vector: bound.log_likelihood(bound.constrain(vector)))
+    start = bound.unconstrain(bound.initial)
+    np.testing.assert_allclose(jax.jacrev(gradient)(start), jax.jacfwd(gradient)(start), atol=1e-9)

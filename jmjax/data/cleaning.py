@@ -119,10 +119,8 @@ def check_has_times(cohort: Cohort) -> None:
         )
 
 
-def handle_late_visits(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> Cohort:
-    late = _timed(spec, cohort) & (cohort.time > follow_up.end[cohort.subject])
-    if late.any():
-        late &= cohort.time > follow_up.end[cohort.subject] + _slack(cohort, follow_up)
+def handle_late_visits(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, slack: float) -> Cohort:
+    late = _timed(spec, cohort) & (cohort.time > follow_up.end[cohort.subject] + slack)
     if late.any() and spec.late_visits != "drop":
         refuse(
             f"visits: {spec.time!r} is after the end of follow-up",
@@ -133,7 +131,7 @@ def handle_late_visits(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> 
     return cohort.without_visits(late, "visits after the end of follow-up")
 
 
-def _slack(cohort: Cohort, follow_up: FollowUp) -> float:
+def rounding_slack(cohort: Cohort, follow_up: FollowUp) -> float:
     """What rounding can explain: half of the last decimal place that either table has."""
     half_place = max(_last_place(cohort.time), _last_place(follow_up.end)) * 0.501
     return float(np.clip(half_place, ROUNDING * follow_up.span, COARSEST_ROUNDING * follow_up.span))

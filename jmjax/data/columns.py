@@ -19,6 +19,10 @@ from jmjax.spec.expressions import Expression
 from jmjax.spec.formula import Term
 
 MAX_COLUMNS = 2_000
+_BASELINE_ADVICE = (
+    "Remove a term. The baseline already holds the effect of time, so write one that changes with time as a "
+    "contrast alone, as in drug + I(drug == 'placebo'):year or value(bili) + value(bili):year."
+)
 
 # A factor, and which of its columns or levels.
 Choice = tuple[Expression, int]
@@ -112,5 +116,6 @@ def check_independent(part: str, names: Sequence[str], gram: Float[Array, "colum
                 other for other, weight in zip(names, weights, strict=False) if abs(weight) > 1e-5
             )
             cause = f"is collinear with {', '.join(others)}" if others else "is always zero"
-            raise DataError(f"In {part!r}, {name} {cause}, so its effect cannot be estimated. Remove a term.")
+            advice = _BASELINE_ADVICE if "the baseline" in others else "Remove a term."
+            raise DataError(f"In {part!r}, {name} {cause}, so its effect cannot be estimated. {advice}")
         rest[k:, k:] -= np.outer(rest[k:, k], rest[k, k:]) / rest[k, k]

@@ -13,6 +13,7 @@ from jmjax.data.cleaning import (
     handle_late_visits,
     observed,
     read_between_visits,
+    rounding_slack,
 )
 from jmjax.data.cohort import Cohort, join
 from jmjax.data.drift import check_not_time
@@ -36,6 +37,8 @@ class Design:
     evaluator: Evaluator
     origin: float
     span: float
+    # How far past the end of follow-up a visit may fall by rounding.
+    slack: float
 
     @property
     def spec(self) -> ModelSpec:
@@ -54,7 +57,7 @@ class Dataset:
 def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
     """Learn knots, levels and baselines from these tables, and check that they can identify the model."""
     evaluator = Evaluator()
-    cohort, follow_up = _clean(spec, visits, subjects, evaluator, spec.origin, fitting=True)
+    cohort, follow_up, slack = _clean(spec, visits, subjects, evaluator, None)
     for name, event in spec.events.items():
         check_happens(name, event, follow_up.outcomes[name], cohort)
     _check_compared_text(spec, cohort, fitting=True)
@@ -70,7 +73,7 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
         for name, event in spec.events.items()
     )
     design = Design(
-        Layout(spec, tuple(markers.values()), events), evaluator, follow_up.origin, follow_up.span
+        Layout(spec, tuple(markers.values()), events), evaluator, follow_up.origin, follow_up.span, slack
     )
     dataset = _read(design, cohort, follow_up)
     for marker in dataset.markers:
@@ -80,25 +83,27 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
 
 def apply(design: Design, visits: Any, subjects: Any) -> Dataset:
     """Other tables under a frozen design."""
-    cohort, follow_up = _clean(design.spec, visits, subjects, design.evaluator, design.origin, fitting=False)
+    cohort, follow_up, _ = _clean(design.spec, visits, subjects, design.evaluator, design)
     _check_compared_text(design.spec, cohort, fitting=False)
     return _read(design, cohort, follow_up)
 
 
 def _clean(
-    spec: ModelSpec, visits: Any, subjects: Any, evaluator: Evaluator, origin: float | None, fitting: bool
-) -> tuple[Cohort, FollowUp]:
+    spec: ModelSpec, visits: Any, subjects: Any, evaluator: Evaluator, frozen: Design | None
+) -> tuple[Cohort, FollowUp, float]:
+    origin = frozen.origin if frozen else spec.origin
     whole = handle_empty_subjects(spec, join(spec, visits, subjects))
     check_has_times(whole)
     follow_up = read_follow_up(spec, whole, evaluator, origin)
-    if fitting:
+    if not frozen:
         check_overlap(spec, whole, follow_up)
-    cohort = handle_empty_visits(spec, handle_late_visits(spec, whole, follow_up))
+    slack = frozen.slack if frozen else rounding_slack(whole, follow_up)
+    cohort = handle_empty_visits(spec, handle_late_visits(spec, whole, follow_up, slack))
     if cohort is whole:
-        return cohort, follow_up
+        return cohort, follow_up, slack
     # The visits left out may have held a subject's only value of a covariate.
     cohort = handle_empty_subjects(spec, cohort)
-    return cohort, read_follow_up(spec, cohort, evaluator, origin)
+    return cohort, read_follow_up(spec, cohort, evaluator, origin), slack
 
 
 def _check_compared_text(spec: ModelSpec, cohort: Cohort, fitting: bool) -> None:

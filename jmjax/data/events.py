@@ -49,6 +49,8 @@ class EventDesign:
     baseline: Baseline
     columns: tuple[Column, ...]
     atoms: tuple[Atom, ...]
+    # Factors that are categories, or only ever 0 or 1.
+    indicators: frozenset[Expression]
 
 
 def freeze_baseline(name: str, event: Event, follow_up: FollowUp) -> Baseline:
@@ -105,7 +107,14 @@ def freeze_event(
                 Atom(index, own, call.name, split(c.choices), effect=(marker.name, c.name))
                 for c in marker.random
             ]
-    return EventDesign(name, event, freeze_baseline(name, event, follow_up), columns, tuple(atoms))
+    factors = {factor for column in columns for factor, _ in column.choices if factor not in labels}
+    indicators = frozenset(
+        factor
+        for factor in factors
+        if factor in evaluator.levels or np.isin(np.asarray(evaluator.factor(factor, rows)), (0, 1)).all()
+    )
+    baseline = freeze_baseline(name, event, follow_up)
+    return EventDesign(name, event, baseline, columns, tuple(atoms), indicators)
 
 
 def _is_of_time(factor: Expression, clock: str | None, evaluator: Evaluator) -> bool:

@@ -55,7 +55,6 @@ class Estimate:
     # The standard deviation of each hazard column over subjects.
     spreads: dict[Name, float]
     integration: IntegrationReport
-    evaluations: int
     # Why this is not an answer, and the terms at fault.
     problem: str | None
     at_fault: list[Name]

@@ -73,7 +73,6 @@ class Likelihood:
         self.kernel = build_kernel(dataset)
         self.subjects = len(dataset.cohort.ids)
         self.progress = progress
-        self.evaluations = 0
         chunks = make_chunks(dataset)
         self._subject = np.concatenate([chunk.subject for chunk in chunks])
         self._sign = np.concatenate([chunk.sign for chunk in chunks])
@@ -134,7 +133,6 @@ class Likelihood:
     ) -> list[Evaluation]:
         parameters, chunks = [self.layout.parameters(free) for free in points], len(self._chunks)
         compiled, shared = self._prepare(accuracy, parameters[0])
-        self.evaluations += len(points)
 
         def call(task: int) -> Array:
             point, (shape, data) = parameters[task // chunks], self._chunks[task % chunks]

@@ -54,6 +54,7 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
     search.smooth()
     for _ in range(CURVATURE_ROUNDS):
         search.take_curvature()
+        taken_on = search.objective.accuracy
         progress.begin("checking the integration")
         # Half of the promised tolerance, since a step to the next rule only estimates the error.
         value_tolerance = max(0.02, subjects / 100_000) / 2
@@ -64,8 +65,9 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
         # Sobol's rules are already far finer for the log-likelihood's sake than the curvature needs.
         if search.curvature_holds(search.objective.accuracy if stricter.rule.method == "sobol" else stricter):
             break
-        search.objective.accuracy = stricter
-        search.evaluate()
+        if search.objective.accuracy == taken_on:
+            search.objective.accuracy = stricter
+            search.evaluate()
     else:
         raise search.not_converged()
     ascent = search.ascent
@@ -133,7 +135,6 @@ def _estimate(
         smooths=smooths,
         spreads=search.start.spreads(layout.parameters(search.free)),
         integration=integration,
-        evaluations=search.likelihood.evaluations,
         problem=str(failure) if failure else None,
         at_fault=failure.at_fault(layout.names) if failure else [],
     )

@@ -53,6 +53,7 @@ class Reported:
         perfect = 1 - abs(values) < np.clip(0.01 * np.linalg.norm(jacobian, axis=1), 1e-14, 1e-6)
         labels = np.full(len(values), "", object)
         labels[loose & np.isin(kinds, ["cor", "loading"])] = "not determined by the data"
+        labels[perfect & (kinds == "loading")] = "no variance of its own"
         labels[kinds == "sd"] = np.where(vanished, "variance of zero", "")
         labels[kinds == "cor"] = np.select(
             [vanished[layout.pairs[0]] | vanished[layout.pairs[1]], perfect[kinds == "cor"]],

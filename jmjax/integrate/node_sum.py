@@ -18,15 +18,16 @@ from jmjax.kernels.terms import NumericalTerm
 
 
 def _block_sum(terms: tuple[NumericalTerm, ...], peak: Array, nodes: Nodes, block: Array) -> Array:
-    x = nodes.points[block]
-    log_share = nodes.log_weights[block][:, None] - peak
+    x = jnp.asarray(nodes.points)[block]
+    log_share = jnp.asarray(nodes.log_weights)[block][:, None] - peak
     for term in terms:
         predictor = term.offset + (x[:, :, None, None] * term.loading).sum(1)
         log_share += sum_rows(term.density(predictor))
     return jnp.exp(log_share).sum(0)
 
 
-def _accumulate(contribution: Callable[[Array], Any], like: Any, blocks: Array) -> Any:
+def _accumulate(contribution: Callable[[Array], Any], like: Any, nodes: Nodes) -> Any:
+    blocks = len(nodes.points) if nodes.blocks is None else nodes.blocks
     zeros = jax.tree.map(jnp.zeros_like, like)
     return jax.lax.fori_loop(
         0, blocks, lambda block, sums: jax.tree.map(jnp.add, sums, contribution(block)), zeros
@@ -38,7 +39,7 @@ def node_sum(
     terms: tuple[NumericalTerm, ...], peak: Float[Array, " subject"], nodes: Nodes
 ) -> Float[Array, " subject"]:
     """`sum(weight * exp(terms(x) - peak))`, where `peak` and `nodes` count as constants."""
-    return _accumulate(lambda block: _block_sum(terms, peak, nodes, block), peak, nodes.blocks)
+    return _accumulate(lambda block: _block_sum(terms, peak, nodes, block), peak, nodes)
 
 
 def _node_sum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
@@ -56,7 +57,7 @@ def _node_sum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[
         return value, pull_back(jnp.ones_like(value))[0]
 
     # Every leaf has subjects last and subjects do not interact, so one reverse pass serves them all.
-    total, gradients = _accumulate(with_gradient, (peak, moving), nodes.blocks)
+    total, gradients = _accumulate(with_gradient, (peak, moving), nodes)
     per_leaf = [(gradients[k] * d).reshape(-1, len(peak)).sum(0) for k, d in changes.items()]
     return total, sum(per_leaf, jnp.zeros_like(total))
 

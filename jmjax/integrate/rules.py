@@ -38,7 +38,8 @@ class Nodes(eqx.Module):
 
     points: Float[Array, "block node u"]
     log_weights: Float[Array, "block node"]
-    blocks: Int[Array, ""]
+    # How many blocks are in use. None means all: a loop of fixed length, which JAX can reverse twice.
+    blocks: Int[Array, ""] | None
     # Whether the axes follow each subject's principal directions, the most informed first.
     principal: bool = eqx.field(static=True)
     # Subjects take turns through these, so that their sampling errors cancel instead of adding up.
@@ -113,7 +114,7 @@ def nodes(rule: Rule, padded: bool = True) -> Nodes:
     return Nodes(
         np.pad(points, (spare, (0, 0))).reshape(*shape, rule.dimension),
         np.pad(log_weights, spare, constant_values=-np.inf).reshape(shape),
-        np.array(-(-rule.count // BLOCK), np.int32),
+        np.array(-(-rule.count // BLOCK), np.int32) if padded else None,
         principal=rule.method == "principal",
         rotations=_rotations(rule.dimension) if sampled else None,
         ridge=np.array(0.1 / rule.count) if sampled else None,

@@ -127,8 +127,7 @@ def invert(
         here = 1.0 * (position == first + np.arange(width)[:, None])[..., None]
         keep = 1 - here.sum(0)
         edge = rows * keep - here
-        # Without the barrier, XLA recomputes these inside the large update.
-        keep, edge, scaled = jax.lax.optimization_barrier((keep, edge, matmul(inverse, edge)))
+        scaled = matmul(inverse, edge)
         update = sum(edge[k, :, None] * scaled[k] for k in range(width))
         return swept * keep[:, None] * keep - update, log_determinant
 

@@ -208,18 +208,22 @@ class PSpline(LogLinear):
     def freeze(
         cls, event_times: Float[Array, " event"], origin: float, end: float, knots: Sequence[float] | None
     ) -> Baseline:
-        edges = (
-            np.linspace(origin, end, PSPLINE_PIECES + 1) if knots is None else np.array([origin, *knots, end])
-        )
-        outside = np.arange(1, 4)
+        pieces, degree = PSPLINE_PIECES, 3
+        distinct = len(np.unique(event_times))
+        # On coarse times, as with yearly follow-up, a flexible curve would put a spike on each of them.
+        if knots is None and len(event_times) >= 2 * distinct:
+            pieces, degree = int(np.clip(distinct // 4, 1, pieces)), 3 if distinct >= 8 else 1
+        edges = np.linspace(origin, end, pieces + 1) if knots is None else np.array([origin, *knots, end])
+        outside = np.arange(1, degree + 1)
         before, after = origin - outside[::-1] * (edges[1] - origin), end + outside * (end - edges[-2])
         sequence = np.concatenate([before, edges, after])
-        return cls(bases.b_splines(sequence, 3), np.convolve(sequence[1:-1], np.ones(3) / 3, "valid"))
+        averages = np.convolve(sequence[1:-1], np.ones(degree) / degree, "valid")
+        return cls(bases.b_splines(sequence, degree), averages)
 
-    def penalty_root(self) -> Float[Array, "rank free"]:
+    def penalty_root(self) -> Float[Array, "rank free"] | None:
         spacing = np.diff(self.knot_averages)
         slopes = np.diff(np.eye(len(self.knot_averages)), axis=0) * (spacing.mean() / spacing)[:, None]
-        return np.diff(slopes, axis=0)
+        return np.diff(slopes, axis=0) if len(slopes) > 1 else None
 
 
 BASELINES: dict[str, type[Baseline]] = {

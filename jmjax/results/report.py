@@ -40,6 +40,8 @@ def write(design: Design, estimate: Estimate, counts: Counts, criteria: dict[str
         if event.name in estimate.smooths:
             own = own[~own["term"].isin(event.baseline.terms())]
             notes = _wrap(_smoothness(estimate.smooths[event.name]))
+        elif event.spec.baseline == "pspline":
+            notes = _wrap("With so few different event times, the log baseline is a straight line in time.")
         elif event.baseline.breaks():
             notes = _wrap(
                 "The baseline steps at " + ", ".join(f"{t:.4g}" for t in event.baseline.breaks()) + "."
@@ -66,6 +68,8 @@ def _heading(design: Design, estimate: Estimate, counts: Counts, criteria: dict[
         counts.late_entrants
     )
     yield f"  {counts.subjects:,} subjects{late}"
+    for name in (name for name, event in spec.events.items() if counts.late_entrants and not event.terminal):
+        yield f"  Late entry is not conditional on being free of {name}, which is not terminal"
     for name, (values, subjects) in counts.markers.items():
         yield f"  {name}: {values:,} measurements in {subjects:,} subjects"
     for name, (events, exposure) in counts.events.items():

@@ -14,7 +14,6 @@ from jmjax.errors import ModelError, unknown
 from jmjax.infer.estimate import Estimate
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS
-from jmjax.kernels.curves import COMPARISONS
 from jmjax.kernels.families import FAMILIES
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.parts import is_number
@@ -28,7 +27,7 @@ def summary(design: Design, estimate: Estimate, level: float) -> pd.DataFrame:
         raise ModelError(f"level must be between 0 and 1, such as 0.95; got {level!r}.")
     kinds, value = design.layout.kinds, estimate.values
     error = np.sqrt(np.maximum(np.diag(estimate.covariance), 0))
-    positive, bounded = np.isin(kinds, ["scale", "shape", "sd"]), kinds == "cor"
+    positive, bounded = np.isin(kinds, ["scale", "shape", "sd"]), np.isin(kinds, ["cor", "loading"])
     with np.errstate(all="ignore"):
         centre = np.select([positive, bounded], [np.log(value), np.arctanh(value)], value)
         spread = error / np.select([positive, bounded], [value, 1 - value**2], 1.0)
@@ -63,6 +62,7 @@ def hazard_ratios(design: Design, estimate: Estimate, per: Per, level: float) ->
     columns = {
         (event.name, column.name): column for event in design.layout.events for column in event.columns
     }
+    indicators = {event.name: event.indicators for event in design.layout.events}
     if isinstance(per, Mapping):
         for term in per.keys() - {term for _, term in columns}:
             raise ModelError(unknown("hazard term", term, {term for _, term in columns}))
@@ -74,7 +74,7 @@ def hazard_ratios(design: Design, estimate: Estimate, per: Per, level: float) ->
 
     def increment(name: tuple[str, str]) -> float:
         wanted = per.get(name[1], 1.0) if isinstance(per, Mapping) else per
-        numeric = [factor for factor, _ in columns[name].choices if not _is_indicator(factor, design)]
+        numeric = [factor for factor, _ in columns[name].choices if factor not in indicators[name[0]]]
         if wanted == "unit" or not numeric:
             return 1.0
         if wanted == "doubling":
@@ -103,12 +103,6 @@ def _main_effect(
     """`age:sex[T.m]` is per standard deviation of `age`, so that the two ratios multiply."""
     choices = tuple(choice for choice in columns[name].choices if choice[0] in numeric)
     return next((other for other, c in columns.items() if other[0] == name[0] and c.choices == choices), name)
-
-
-def _is_indicator(factor: Expression, design: Design) -> bool:
-    inner = factor.arguments[0] if factor.is_call("I") else factor
-    logical = inner.kind == "operator" and inner.name in (*COMPARISONS, "&", "|")
-    return logical or factor in design.evaluator.levels
 
 
 def _is_logarithm(factor: Expression, design: Design) -> bool:
