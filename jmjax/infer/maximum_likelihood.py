@@ -66,8 +66,7 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
         if search.curvature_holds(search.objective.accuracy if stricter.rule.method == "sobol" else stricter):
             break
         if search.objective.accuracy == taken_on:
-            search.objective.accuracy = stricter
-            search.evaluate()
+            search.use(stricter)
     else:
         raise search.not_converged()
     ascent = search.ascent

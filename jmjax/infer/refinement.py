@@ -57,8 +57,7 @@ class Refinement:
         return float(np.nan_to_num(np.max(ratios), nan=np.inf))
 
     def _adopt(self, accuracy: Accuracy) -> None:
-        self._search.objective.accuracy = accuracy
-        self._search.evaluate()
+        self._search.use(accuracy)
         self._search.climb(self._nearness, STEPS_BETWEEN_CHECKS)
 
     def run(self, wanted: Integration) -> tuple[list[Difference], list[Difference]]:

@@ -74,6 +74,11 @@ class Search:
         if not np.isfinite([self.ascent.value, *self.ascent.gradient]).all():
             raise Failure("The likelihood is not finite. Look for extreme values in the markers and offsets.")
 
+    def use(self, accuracy: Accuracy) -> None:
+        """Go on from the same point under another rule."""
+        self.objective.accuracy = accuracy
+        self.evaluate()
+
     def climb(self, tolerance: float, steps: int = MAX_STEPS) -> None:
         def watched(x: Array) -> tuple[float, Array]:
             self.progress.detail = f"log-likelihood {self.ascent.value:.2f}"
@@ -95,7 +100,8 @@ class Search:
         objective.scale[entries, entries] = self.start.scale(layout, point)[entries, entries]
         ascent.x[entries], ascent.inverse[entries], ascent.inverse[:, entries] = 0, 0, 0
         ascent.inverse[entries, entries] = np.eye(layout.size - entries.start)
-        self._flat = self._flat[:, :0]
+        # Both were in the old coordinates.
+        self.information, self._flat = None, self._flat[:, :0]
         self.evaluate()
 
     def smooth(self) -> None:

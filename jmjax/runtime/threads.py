@@ -25,7 +25,8 @@ def _pool(process: int) -> ThreadPoolExecutor:
 def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Results in order, so that sums do not depend on the number of cores."""
     results: dict[int, Result] = {}
-    waiting = list(reversed(range(len(items))))
+    waiting = list(range(len(items)))
+    queue = iter(waiting)
 
     def work() -> None:
         try:
@@ -37,7 +38,6 @@ def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> l
             waiting.clear()
             raise
 
-    queue = reversed(waiting)
     helpers = [_pool(os.getpid()).submit(work) for _ in range(min(cores(), len(items)) - 1)]
     work()
     for helper in helpers:
