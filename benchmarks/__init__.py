@@ -1,1 +1,1 @@
-"""Measurements of jmjax. `python -m benchmarks.speed` times it beside other packages."""
+"""Measurements of jmjax. `benchmarks.speed` times fits beside other packages; `benchmarks.sampling`, MCMC."""

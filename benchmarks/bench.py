@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,30 +64,40 @@ class Bench:
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
         start = time.perf_counter()
         try:
-            process = subprocess.run(
+            process = subprocess.Popen(
                 list(map(str, command)),
                 cwd=REPOSITORY,
                 env=environment,
                 stdin=subprocess.DEVNULL,
-                capture_output=True,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
                 text=True,
                 errors="replace",
-                timeout=self.timeout,
+                start_new_session=True,
                 preexec_fn=_pin_to_one_core if one_core and can_pin() else None,
             )
-        except subprocess.TimeoutExpired:
-            raise MeasurementError(f"no result in {self.timeout:g} s") from None
         except OSError as error:
             raise MeasurementError(str(error)) from None
+        with process:
+            try:
+                _, errors = process.communicate(timeout=self.timeout)
+            except subprocess.TimeoutExpired:
+                raise MeasurementError(f"no result in {self.timeout:g} s") from None
+            finally:
+                # R's chains are processes of their own, which would run on into the next measurement.
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
         seconds = time.perf_counter() - start
         if process.returncode:
-            raise MeasurementError(f"exit status {process.returncode}: {_last_error(process.stderr)}")
+            raise MeasurementError(f"exit status {process.returncode}: {_last_error(errors)}")
         return seconds
 
-    def ask(self, program: Sequence[Any], *arguments: Any, one_core: bool = False) -> Result:
+    def ask(
+        self, program: Sequence[Any], *arguments: Any, cache: Path | None = None, one_core: bool = False
+    ) -> Result:
         """Run a worker, whose first argument is the file for its answer, and add its `process_seconds`."""
         answer = self.new_folder() / "answer.json"
-        seconds = self.run([*program, answer, *arguments], one_core=one_core)
+        seconds = self.run([*program, answer, *arguments], cache=cache, one_core=one_core)
         return json.loads(answer.read_text()) | {"process_seconds": seconds}
 
 

@@ -84,6 +84,18 @@ def resample(cohort: Cohort, seed: int) -> Cohort:
     return Cohort(visits, drawn.assign(id=drawn.index))
 
 
+def subset(cohort: Cohort, subjects: int, seed: int) -> Cohort:
+    """Subjects drawn without replacement."""
+    drawn = cohort.subjects.sample(subjects, random_state=seed).sort_index()
+    return Cohort(cohort.visits[cohort.visits["id"].isin(drawn["id"])], drawn)
+
+
+def with_positive(cohort: Cohort, marker: str) -> Cohort:
+    """For peers that need a marker value at every visit, and a visit for every subject."""
+    visits = cohort.visits[cohort.visits[marker] > 0]
+    return Cohort(visits, cohort.subjects[cohort.subjects["id"].isin(visits["id"])])
+
+
 def _correlation(markers: int) -> Any:
     between = MARKER_CORRELATION + (1 - MARKER_CORRELATION) * np.eye(markers)
     return np.kron(between, INTERCEPT_SLOPE_CORRELATION + (1 - INTERCEPT_SLOPE_CORRELATION) * np.eye(2))

@@ -2,20 +2,18 @@
 
 import os
 import platform
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.bench import Bench
-from benchmarks.packages import jmstate_version, r_version
 from benchmarks.report import ABSENT
 from jmjax.runtime.threads import cores
 
 
-def describe(bench: Bench) -> dict[str, str]:
+def describe(bench: Bench, peers: Mapping[str, str | None]) -> dict[str, str]:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     libraries = ", ".join(f"{name} {version(name)}" for name in ("jmjax", "jax", "numpy", "pandas"))
-    peers = {"R": r_version("base"), "JM": r_version("JM"), "rstanarm": r_version("rstanarm")}
-    peers["jmstate"] = jmstate_version(bench)
     return {
         "Hardware": f"{_processor()}, {cores()} of {os.cpu_count()} cores, {memory:.0f} GiB",
         "System": f"{platform.system()} {platform.machine()}, load {os.getloadavg()[0]:.2f} at the start",

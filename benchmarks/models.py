@@ -70,6 +70,12 @@ def pbc_mixed_types() -> Model:
     return _current_values(pbc_lines(2, "pspline")["markers"] | binary, "pspline")
 
 
+def nafld_spline() -> Model:
+    model = NAFLD.model
+    model["events"]["event"]["baseline"] = "pspline"
+    return model
+
+
 def simulated_lines(markers: int) -> Model:
     return _current_values(_lines({name: name for name in marker_names(markers)}), "weibull")
 

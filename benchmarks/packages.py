@@ -7,9 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.bench import WORKERS, Bench, Result
+from benchmarks.bench import WORKERS, Bench, MeasurementError, Result
 from benchmarks.cohorts import Parameters
 from benchmarks.models import Model, OneMarker
+from jmjax.runtime.threads import cores
 
 
 def jmjax_calls(bench: Bench, model: Model, *cohorts: Path) -> Result:
@@ -31,6 +32,12 @@ def jmjax_process(bench: Bench, model: Model, cohort: Path, cache: Path) -> floa
     return bench.run([sys.executable, "-m", "jmjax", "fit", config], cache=cache)
 
 
+def jmjax_samples(bench: Bench, model: Model, cohort: Path, *seeds: int) -> Result:
+    """One `sample()` with each seed in turn, in one process with an empty cache. The last gives the ESS."""
+    worker = [sys.executable, "-m", "benchmarks.workers.sample"]
+    return bench.ask(worker, json.dumps(model), cohort, *seeds, cache=bench.new_folder())
+
+
 def jmjax_gradient(bench: Bench, model: Model, cohort: Path, parameters: Parameters) -> Result:
     job = bench.new_folder() / "job.json"
     job.write_text(json.dumps({"model": model, "parameters": parameters}))
@@ -44,10 +51,27 @@ def jm_calls(bench: Bench, case: OneMarker, *cohorts: Path) -> Result | None:
     return bench.ask(["Rscript", WORKERS / "jm.R"], *formulas, *cohorts)
 
 
-def rstanarm_on_pbc(bench: Bench, cohort: Path) -> Result | None:
+def jmbayes2_sample(bench: Bench, model: Model, cohort: Path, seed: int, lme_optimiser: str) -> Result | None:
+    if not r_version("JMbayes2"):
+        return None
+    if not r_version("posterior"):
+        raise MeasurementError("R needs the package posterior, to measure JMbayes2's draws")
+    arguments = [cohort, cores(), seed, model["time"], lme_optimiser]
+    for name, marker in model["markers"].items():
+        arguments += [name, marker.get("family", "gaussian"), marker["formula"]]
+    for name, event in model["events"].items():
+        arguments += [name, "event", event["formula"]]
+    return bench.ask(["Rscript", WORKERS / "jmbayes2.R"], *arguments)
+
+
+def rstanarm_on_pbc(
+    bench: Bench, cohort: Path, baseline: str = "weibull", chains: int = 1, seed: int = 1
+) -> Result | None:
     if not r_version("rstanarm"):
         return None
-    return bench.ask(["Rscript", WORKERS / "stan_jm.R"], cohort, bench.stan_iterations)
+    return bench.ask(
+        ["Rscript", WORKERS / "stan_jm.R"], cohort, bench.stan_iterations, baseline, chains, seed
+    )
 
 
 def jmstate_on_pbc(bench: Bench, cohort: Path, setting: str) -> Result | None:
@@ -59,6 +83,10 @@ def jmstate_on_pbc(bench: Bench, cohort: Path, setting: str) -> Result | None:
 def r_version(package: str) -> str | None:
     """The version of an R package; `base` has R's own."""
     return _output("Rscript", "-e", f"cat(format(packageVersion('{package}')))")
+
+
+def r_versions(*packages: str) -> dict[str, str | None]:
+    return {"R": r_version("base")} | {name: r_version(name) for name in packages}
 
 
 def jmstate_version(bench: Bench) -> str | None:

@@ -77,8 +77,8 @@ def table(rows: Sequence[dict[str, str]]) -> str:
     return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
 
 
-def markdown(machine: dict[str, str], sections: dict[str, Section]) -> str:
-    blocks = ["# Speed", "\n".join(f"- {name}: {value}" for name, value in machine.items())]
+def markdown(title: str, machine: dict[str, str], sections: dict[str, Section]) -> str:
+    blocks = [f"# {title}", "\n".join(f"- {name}: {value}" for name, value in machine.items())]
     headings = ("Work", "jmjax", "Beside", "Measured", "Target", "Result")
     targets = [dict(zip(headings, row, strict=True)) for part in sections.values() for row in part.targets]
     if targets:

@@ -3,7 +3,7 @@
 from statistics import median
 
 from benchmarks.bench import Bench
-from benchmarks.cohorts import Cohort
+from benchmarks.cohorts import Cohort, with_positive
 from benchmarks.models import NAFLD
 from benchmarks.packages import jm_calls, jmjax_calls, jmjax_process
 from benchmarks.report import Section, against_jm, largest_gap, last_call
@@ -13,10 +13,7 @@ EMPTY_CACHE_TARGET = 8
 
 
 def measure(bench: Bench) -> Section:
-    visits, subjects = bench.read("nafld")
-    # JM needs a marker value at every visit, and a visit for every subject.
-    visits = visits[visits["hdl"] > 0]
-    subjects = subjects[subjects["id"].isin(visits["id"])]
+    visits, subjects = with_positive(bench.read("nafld"), "hdl")
     cohort = bench.write(Cohort(visits, subjects))
     calls = [jmjax_calls(bench, NAFLD.model, cohort, cohort) for _ in range(bench.repeats)]
     cold = [jmjax_process(bench, NAFLD.model, cohort, bench.new_folder()) for _ in range(bench.repeats)]
