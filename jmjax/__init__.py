@@ -9,19 +9,28 @@ if TYPE_CHECKING:
     from jmjax import datasets
     from jmjax.infer.bound import BoundModel
     from jmjax.model import JointModel
+    from jmjax.results.comparison import compare
     from jmjax.results.fit import Fit
+    from jmjax.results.posterior import Posterior
     from jmjax.spec.parts import Event, Marker
+    from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge
 
 __all__ = [
+    "LKJ",
     "BoundModel",
     "DataError",
     "Event",
     "Fit",
     "FitError",
+    "Horseshoe",
     "JmjaxError",
     "JointModel",
+    "Lasso",
     "Marker",
     "ModelError",
+    "Posterior",
+    "Ridge",
+    "compare",
     "datasets",
 ]
 

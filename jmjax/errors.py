@@ -24,7 +24,8 @@ class MissingColumnError(ModelError, DataError):
 class FitError(JmjaxError, RuntimeError):
     """No trustworthy answer was reached.
 
-    `parameters` lists the `(part, term)` pairs at fault; `partial` is the fit where it stopped.
+    `parameters` lists the `(part, term)` pairs at fault; `partial` is the fit or posterior where it
+    stopped, or None if there were no draws yet.
     """
 
     def __init__(self, message: str, parameters: Iterable[tuple[str, str]] = (), partial: Any = None) -> None:

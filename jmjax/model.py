@@ -1,21 +1,58 @@
 """`JointModel`: the front door."""
 
 from collections.abc import Mapping, Sequence
+from inspect import signature
+from os import PathLike
 from typing import Any
 
 from jmjax.data.design import freeze
+from jmjax.data.layout import Name
 from jmjax.errors import FitError, ModelError
 from jmjax.infer.bound import BoundModel
+from jmjax.infer.estimate import Failure
 from jmjax.infer.maximum_likelihood import maximise
+from jmjax.infer.priors.assign import build_prior
+from jmjax.infer.sampling.pointwise import Marginal
+from jmjax.infer.sampling.posterior import sample
+from jmjax.infer.start import Start
+from jmjax.results.comparison import compare
 from jmjax.results.counts import Counts
 from jmjax.results.fit import Fit
+from jmjax.results.posterior import Posterior
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
-from jmjax.spec.model import ModelSpec
+from jmjax.spec.model import RANDOM_PART, ModelSpec
 from jmjax.spec.parts import Event, Marker, is_number, refuse_unknown
+from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge, read_priors
+from jmjax.spec.sampling import Sampling
+
+__all__ = [
+    "LKJ",
+    "BoundModel",
+    "Event",
+    "Fit",
+    "Horseshoe",
+    "JointModel",
+    "Lasso",
+    "Marker",
+    "Posterior",
+    "Ridge",
+    "compare",
+]
 
 DEFAULT_MAX_TIME = 3600.0
-_ARGUMENTS = ("markers", "events", "id", "time", "covariance", "rank", "missing", "late_visits", "origin")
+_ARGUMENTS = (
+    "markers",
+    "events",
+    "id",
+    "time",
+    "covariance",
+    "rank",
+    "missing",
+    "late_visits",
+    "origin",
+    "priors",
+)
 
 
 class JointModel:
@@ -31,6 +68,9 @@ class JointModel:
             of follow-up, instead of raising `DataError`.
         origin: the time from which everyone is at risk, by default the cohort's earliest start. Later
             starts are delayed entry.
+        priors: `{part: {term: prior}}`, where a prior is a NumPyro distribution in the term's own unit,
+            text such as `"Normal(0, 1)"`, or `Ridge`, `Lasso`, `Horseshoe` or `LKJ`. Other terms keep their
+            defaults. With priors, even `"default"`, `fit` finds the posterior's mode.
     """
 
     def __init__(
@@ -46,11 +86,15 @@ class JointModel:
         missing: str = "error",
         late_visits: str = "error",
         origin: float | None = None,
+        priors: str | Mapping[str, Mapping[Any, Any]] | None = None,
         **extra: Any,
     ) -> None:
         refuse_unknown("JointModel", extra, _ARGUMENTS)
         markers, events = _by_name("markers", markers), _by_name("events", events)
-        self.spec = ModelSpec(markers, events, id, time, covariance, rank, missing, late_visits, origin)
+        choices = read_priors(priors, [*markers, *events, RANDOM_PART])
+        self.spec = ModelSpec(
+            markers, events, id, time, covariance, rank, missing, late_visits, origin, choices
+        )
 
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any]) -> "JointModel":
@@ -74,7 +118,7 @@ class JointModel:
         progress: bool | None = None,
         **extra: Any,
     ) -> Fit:
-        """Maximum likelihood, with standard errors from the observed information.
+        """Maximum likelihood, or with `priors=` the posterior's mode. Standard errors are from the curvature.
 
         Args:
             visits: a row for each subject and time, as a pandas, polars or Arrow table.
@@ -90,21 +134,65 @@ class JointModel:
         """
         refuse_unknown("fit", extra, ["visits", "subjects", "integration", "max_time", "progress"])
         wanted = Integration.read(integration)
-        if max_time is not None and max_time != float("inf") and not (is_number(max_time) and max_time > 0):
-            raise ModelError(f"max_time must be a number of seconds above 0; got {max_time!r}.")
-        with Progress(progress, max_time or DEFAULT_MAX_TIME) as meter:
+        with _meter(progress, max_time) as meter:
             dataset = freeze(self.spec, visits, subjects)
             estimate, effects = maximise(dataset, wanted, meter)
-        fit = Fit(dataset.design, estimate, Counts.of(dataset), (dataset.cohort.ids, effects))
+        fit = Fit(dataset.design, Counts.of(dataset), estimate, (dataset.cohort.ids, effects))
         if estimate.problem:
-            named = ", ".join(f"{term} in {part!r}" for part, term in estimate.at_fault[:10])
-            message = estimate.problem + f" At fault: {named}." * bool(named)
+            message = _blaming(estimate.problem, estimate.at_fault)
             if self.spec.origin is not None and dataset.follow_up.entry.min() > self.spec.origin:
                 message += (
                     " Nobody is seen at the origin, so the model extrapolates to it: try a later origin=."
                 )
             raise FitError(message, estimate.at_fault, fit)
         return fit
+
+    def sample(
+        self,
+        visits: Any = None,
+        subjects: Any = None,
+        *,
+        draws: int | None = None,
+        chains: int = 4,
+        seed: int | None = None,
+        method: str = "nuts",
+        prior_only: bool = False,
+        checkpoint: str | PathLike[str] | None = None,
+        max_time: float | None = None,
+        progress: bool | None = None,
+        **extra: Any,
+    ) -> Posterior:
+        """Draws from the exact posterior, until R-hat is at most 1.01 and every effective sample size is 400.
+
+        Args:
+            visits, subjects, max_time, progress: as in `fit`.
+            draws: a fixed number for each chain instead, whatever the diagnostics say.
+            chains: how many. They run on the cores, or side by side on an accelerator.
+            seed: repeats a run. By default one is chosen, and kept as `posterior.seed`.
+            method: `"nuts"`, or `"laplace"` for one chain of importance-corrected draws around the mode.
+            prior_only: draw from the prior. The tables still give its terms and default scales.
+            checkpoint: a file that is kept up to date, from which the same call goes on to the same draws.
+
+        Raises:
+            DataError, ModelError: the tables or the model are wrong.
+            FitError: the draws cannot be trusted.
+        """
+        refuse_unknown("sample", extra, list(signature(self.sample).parameters)[:-1])
+        options = Sampling(method, draws, chains, seed, prior_only)
+        with _meter(progress, max_time) as meter:
+            dataset = freeze(self.spec, visits, subjects)
+            start, names = Start.of(dataset), dataset.design.layout.names
+            prior = build_prior(start)
+            try:
+                samples = sample(start, prior, options, checkpoint, meter)
+            except Failure as failure:
+                at_fault = failure.at_fault(names)
+                raise FitError(_blaming(str(failure), at_fault), at_fault) from None
+        posterior = Posterior(dataset.design, Counts.of(dataset), samples, Marginal(start, prior))
+        if samples.problem:
+            at_fault = Failure(samples.problem, samples.blame).at_fault(names)
+            raise FitError(_blaming(samples.problem, at_fault), at_fault, posterior)
+        return posterior
 
     def bind(
         self, visits: Any = None, subjects: Any = None, *, integration: Any = None, **extra: Any
@@ -115,6 +203,17 @@ class JointModel:
 
     def __repr__(self) -> str:
         return f"JointModel({', '.join(f'{name}={getattr(self.spec, name)!r}' for name in _ARGUMENTS)})"
+
+
+def _meter(progress: bool | None, max_time: float | None) -> Progress:
+    if max_time is not None and max_time != float("inf") and not (is_number(max_time) and max_time > 0):
+        raise ModelError(f"max_time must be a number of seconds above 0; got {max_time!r}.")
+    return Progress(progress, max_time or DEFAULT_MAX_TIME)
+
+
+def _blaming(problem: str, at_fault: list[Name]) -> str:
+    named = ", ".join(f"{term} in {part!r}" for part, term in at_fault[:10])
+    return problem + f" At fault: {named}." * bool(named)
 
 
 def _by_name(what: str, given: Any) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def test_fit_prints_and_writes_what_python_gives(tmp_path, pbc_fit):
     result = jmjax("fit", PBC, "--out", out)
     assert result.exit_code == 0
     assert "value(bili)" in result.stdout
-    assert sorted(os.listdir(out)) == sorted(FILE_NAMES)
+    assert sorted(os.listdir(out)) == sorted(set(FILE_NAMES) - {"draws.csv"})
     assert (out / "report.txt").read_text(encoding="utf-8") == result.stdout
     assert_frame_equal(pd.read_csv(out / "summary.csv"), pbc_fit.summary())
     assert_frame_equal(pd.read_csv(out / "hazard_ratios.csv"), pbc_fit.hazard_ratios())

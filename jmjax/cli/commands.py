@@ -46,24 +46,44 @@ def options(
     """Joint models of longitudinal markers and event times."""
 
 
+ConfigPath = Annotated[Path, typer.Argument(help="A TOML file; 'jmjax init' writes one.")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Also write the report and its tables to this folder.")
+]
+
+
 @app.command()
-def fit(
-    config: Annotated[Path, typer.Argument(help="A TOML file; 'jmjax init' writes one.")],
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Also write the report and its tables to this folder.")
+def fit(config: ConfigPath, out: Out = None) -> None:
+    """Fit the model in a config and print the report."""
+    _run("fit", config, out)
+
+
+@app.command()
+def sample(
+    config: ConfigPath,
+    out: Out = None,
+    seed: Annotated[int | None, typer.Option(help="Repeat a run.")] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Keep the run's state here, and go on from it.")
     ] = None,
 ) -> None:
-    """Fit the model in a config and print the report."""
+    """Sample the posterior of the model in a config and print the report."""
+    _run("sample", config, out, seed=seed, checkpoint=checkpoint)
+
+
+def _run(verb: str, config: Path, out: Path | None, **overrides: object) -> None:
     from jmjax.cli.config import read_config
     from jmjax.cli.outputs import check_folder, write_results
     from jmjax.cli.tables import input_files, read_tables
 
     with errors_as_messages():
         job = read_config(config)
+        arguments = {**job.options[verb], **{name: v for name, v in overrides.items() if v is not None}}
         if out is not None:
-            check_folder(out, inputs=[config, *input_files(job.tables)])
+            kept = [arguments["checkpoint"]] if isinstance(arguments.get("checkpoint"), Path) else []
+            check_folder(out, inputs=[config, *input_files(job.tables), *kept])
         tables = read_tables(job.tables, job.model.spec)
-        result = job.model.fit(tables.get("visits"), tables.get("subjects"), **job.fit_options)
+        result = getattr(job.model, verb)(tables.get("visits"), tables.get("subjects"), **arguments)
         # Neither a closed pipe nor a full disk may cost the user the other copy of the results.
         try:
             show(str(result))

@@ -1,4 +1,4 @@
-"""A TOML config: the mapping of `JointModel.from_dict`, plus `[data]` and `[fit]`."""
+"""A TOML config: the mapping of `JointModel.from_dict`, plus `[data]`, `[fit]` and `[sample]`."""
 
 import tomllib
 from collections.abc import Collection, Mapping
@@ -14,14 +14,19 @@ from jmjax.model import JointModel
 MAX_CONFIG_BYTES = 2**20
 EXAMPLES = ("pbc",)
 TABLES = ("visits", "subjects")
-SECTIONS = {"data": (*TABLES, "example"), "fit": ("integration", "max_time")}
+SECTIONS = {
+    "data": (*TABLES, "example"),
+    "fit": ("integration", "max_time"),
+    "sample": ("draws", "chains", "seed", "method", "prior_only", "checkpoint", "max_time"),
+}
 
 
 @dataclass(frozen=True)
 class Config:
     model: JointModel
     tables: Mapping[str, Path]
-    fit_options: Mapping[str, Any]
+    # The arguments of `fit` and of `sample`, under those names.
+    options: Mapping[str, Mapping[str, Any]]
 
 
 def read_config(path: Path) -> Config:
@@ -30,8 +35,11 @@ def read_config(path: Path) -> Config:
         parameters = signature(JointModel).parameters.values()
         model_keys = [key.name for key in parameters if key.kind is not Parameter.VAR_KEYWORD]
         _refuse_unknown("key", settings, [*model_keys, *SECTIONS])
-        data, fit_options = (_take_section(settings, name, model_keys) for name in SECTIONS)
-        return Config(JointModel.from_dict(settings), _table_paths(data, path.parent), fit_options)
+        data, fit, sample = (_take_section(settings, name, model_keys) for name in SECTIONS)
+        if isinstance(checkpoint := sample.get("checkpoint"), str) and checkpoint:
+            sample["checkpoint"] = path.parent / checkpoint
+        tables = _table_paths(data, path.parent)
+        return Config(JointModel.from_dict(settings), tables, {"fit": fit, "sample": sample})
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
 

@@ -34,15 +34,27 @@ class Chunk:
         """Chunks of one shape share a compiled kernel."""
         return str([leaf.shape for leaf in jax.tree.leaves(self.batch)])
 
+    @staticmethod
+    def stacks(
+        chunks: list["Chunk"],
+    ) -> list[tuple[Batch, Int[Array, "chunk lane"], Float[Array, "chunk lane"]]]:
+        """The fields of the chunks of each shape, stacked, for a loop inside one compiled function."""
+        by_shape: dict[str, list[tuple[Batch, Array, Array]]] = {}
+        for chunk in chunks:
+            by_shape.setdefault(chunk.shape, []).append((chunk.batch, chunk.subject, chunk.sign))
+        return [jax.tree.map(lambda *leaves: np.stack(leaves), *same) for same in by_shape.values()]
 
-def make_chunks(dataset: Dataset) -> list[Chunk]:
+
+def make_chunks(
+    dataset: Dataset, among: Int[Array, " chosen"] | None = None, snug: bool = False
+) -> list[Chunk]:
+    """Of all subjects, or those `among`. `snug` chunks have less padding, but suit one cohort size only."""
     families = by_family(dataset)
     gaussian = families.pop(Gaussian(), [])
-    late = np.flatnonzero(
-        np.sum([np.zeros(len(dataset.cohort.ids)), *(r.before_entry for r in dataset.events)], 0)
-    )
-    subject = np.concatenate([np.arange(len(dataset.cohort.ids)), late])
-    own = np.arange(len(subject)) < len(dataset.cohort.ids)
+    everyone = np.arange(len(dataset.cohort.ids)) if among is None else among
+    late = np.any([np.zeros(len(everyone)), *(r.before_entry[everyone] for r in dataset.events)], 0)
+    subject = np.concatenate([everyone, everyone[late]])
+    own = np.arange(len(subject)) < len(everyone)
 
     needs = [np.max([m.groups.count for m in markers], 0)[subject] * own for markers in families.values()]
     needs += [np.where(own, r.groups.count[subject], r.before_entry[subject]) for r in dataset.events]
@@ -61,6 +73,8 @@ def make_chunks(dataset: Dataset) -> list[Chunk]:
         members = order[size_class[order] == level]
         sizes = [_round_up(count) for count in rows[:, members].max(1)]
         width = max(_lanes(effects, len(subject)) >> 2 * level, 4)
+        if snug:
+            width = min(width, 8 * -(-len(members) // (8 * -(-len(members) // width))))
         for first in range(0, len(members), width):
             real = members[first : first + width]
             chosen = np.pad(real, (0, width - len(real)), mode="edge")

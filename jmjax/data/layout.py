@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 
 from jmjax.data.events import EventDesign
 from jmjax.data.markers import MarkerDesign
+from jmjax.data.reporting import Reporting, Standardised
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.families import Gaussian
@@ -118,6 +119,11 @@ class Layout:
         return np.hstack([loadings, np.eye(len(shared), dtype=bool)])
 
     @cached_property
+    def below(self) -> Bool[Array, "b column"]:
+        """The free entries but for each effect's own."""
+        return self.mask & ~np.eye(len(self.mask), self.mask.shape[1], self.rank, bool)
+
+    @cached_property
     def pairs(self) -> tuple[Array, Array]:
         possible = self.mask[:, : self.rank] @ self.mask[:, : self.rank].T if self.rank else self.correlated
         first, second = np.nonzero(np.triu(possible, 1))
@@ -164,30 +170,23 @@ class Layout:
         factor = self.factor(free)
         return Parameters(free[: len(self.coefficients)], factor @ factor.T)
 
-    def _map_coefficients(self, values: Array, direction: str, on_sigma: str) -> Array:
-        xp = namespace(values)
-        values = xp.where(self.is_sigma, getattr(xp, on_sigma)(xp.where(self.is_sigma, values, 1.0)), values)
-        for event in self.events:
-            own = self.baseline_of(event)
-            first, last = own[0], own[-1] + 1
-            values = xp.concatenate(
-                [values[:first], getattr(event.baseline, direction)(values[first:last]), values[last:]]
-            )
-        return values
+    @cached_property
+    def reporting(self) -> Reporting:
+        loaded = self.mask[:, : self.rank]
+        return Reporting(
+            self.is_sigma,
+            tuple(event.baseline for event in self.events),
+            tuple((own[0], own[-1] + 1) for own in map(self.baseline_of, self.events)),
+            self.pairs,
+            np.nonzero(loaded),
+            loaded.argmax(0) if self.rank else np.zeros(0, int),
+        )
 
     def to_reported(self, free: Float[Array, " free"], *, orient: bool = True) -> Float[Array, " reported"]:
-        """A factor's sign is arbitrary. `orient` makes its first loading positive, which loses that sign."""
         xp, factor = namespace(free), self.factor(free)
         sd = xp.sqrt((factor**2).sum(1))
         unit = factor / xp.where(sd > 0, sd, 1.0)[:, None]
-        loaded = self.mask[:, : self.rank]
-        signs = 1.0
-        if self.rank and orient:
-            signs = xp.where(unit[loaded.argmax(0), np.arange(self.rank)] < 0, -1.0, 1.0)
-        coefficients = self._map_coefficients(free[: len(self.coefficients)], "to_reported", "exp")
-        return xp.concatenate(
-            [coefficients, sd, (unit @ unit.T)[self.pairs], (unit[:, : self.rank] * signs)[loaded]]
-        )
+        return self.reporting.terms(Standardised(free[: len(self.coefficients)], sd, unit), orient)
 
     def _read_reported(self, reported: Array) -> tuple[Array, Array, Array, Array]:
         """Coefficients, standard deviations, the correlation matrix and the loadings."""
@@ -200,7 +199,7 @@ class Layout:
 
         loadings = fill("loading", (size, self.rank), np.nonzero(self.mask[:, : self.rank]))
         upper = xp.triu(loadings @ loadings.T, 1) if self.rank else fill("cor", (size, size), self.pairs)
-        coefficients = self._map_coefficients(reported[: len(self.coefficients)], "from_reported", "log")
+        coefficients = self.reporting.free_coefficients(reported[: len(self.coefficients)])
         return coefficients, reported[self.kinds == "sd"], upper + upper.T + np.eye(size), loadings
 
     def in_range(self, reported: Float[Array, " reported"]) -> Bool[Array, ""]:
@@ -216,7 +215,7 @@ class Layout:
         coefficients, sd, correlation, _ = self._read_reported(reported)
         return Parameters(coefficients, correlation * sd * sd[:, None])
 
-    def from_reported(self, reported: Float[Array, " reported"]) -> Float[Array, " free"]:
+    def standardise(self, reported: Float[Array, " reported"]) -> Standardised:
         xp = namespace(reported)
         coefficients, sd, correlation, loadings = self._read_reported(reported)
         # The tiny ridge lets a fitted, singular correlation through.
@@ -224,4 +223,8 @@ class Layout:
             unit = xp.hstack([loadings, xp.diag(xp.sqrt(1 + 1e-14 - (loadings**2).sum(1)))])
         else:
             unit = xp.linalg.cholesky(correlation + 1e-14 * np.eye(len(sd))) if len(sd) else correlation
-        return xp.concatenate([coefficients, (unit * sd[:, None])[self.mask]])
+        return Standardised(coefficients, sd, unit)
+
+    def from_reported(self, reported: Float[Array, " reported"]) -> Float[Array, " free"]:
+        point = self.standardise(reported)
+        return namespace(reported).concatenate([point.coefficients, point.factor[self.mask]])

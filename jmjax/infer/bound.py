@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jmjax.data.assemble import build_kernel
-from jmjax.data.batches import make_chunks
+from jmjax.data.batches import Chunk, make_chunks
 from jmjax.data.design import Dataset
 from jmjax.errors import ModelError, unknown
+from jmjax.infer.priors.assign import build_prior, smoothing_blocks
 from jmjax.infer.start import Start
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
@@ -22,9 +23,6 @@ from jmjax.runtime.precision import require_float64
 from jmjax.spec.integration import Integration
 
 Nested = Mapping[str, Mapping[str, Any]]
-
-# The Gamma(shape, rate) distribution that a P-spline's penalty is averaged over (Lang and Brezger 2004).
-SMOOTHING_SHAPE, SMOOTHING_RATE = 1.0, 0.005
 
 
 class BoundModel:
@@ -40,14 +38,11 @@ class BoundModel:
         self._kernel = build_kernel(dataset)
         accuracy = Accuracy.generous(self._kernel, wanted)
         self._time_rules, self._nodes = accuracy.time_rules(), nodes(accuracy.rule, padded=False)
-        by_shape: dict[Any, list[Any]] = {}
-        for chunk in make_chunks(dataset):
-            by_shape.setdefault(chunk.shape, []).append((chunk.batch, chunk.subject, chunk.sign))
-        self._stacks = [
-            jax.tree.map(lambda *leaves: np.stack(leaves), *chunks) for chunks in by_shape.values()
-        ]
+        self._stacks = Chunk.stacks(make_chunks(dataset))
 
         start = Start.of(dataset)
+        self._prior = None if layout.spec.priors is None else build_prior(start)
+        self._shrunk = self._prior.shrunk if self._prior else smoothing_blocks(layout, {})
         self.ids = dataset.cohort.ids
         self.effects = list(layout.labels)
         self.initial = layout.nest(layout.to_reported(start.point, orient=False).tolist())
@@ -58,6 +53,7 @@ class BoundModel:
         self._centre = np.where(self._logged, np.log(stretch), start.point)
         self._scale = start.scale(layout, start.point) / stretch[:, None]
         self._jitted_marginal, self._jitted_joint = jax.jit(self._marginal), jax.jit(self._joint)
+        self._jitted_prior, self._jitted_jacobian = jax.jit(self._log_prior), jax.jit(self._log_jacobian)
         self._jitted_constrain, self._jitted_unconstrain = (
             jax.jit(self._constrain),
             jax.jit(self._unconstrain),
@@ -78,29 +74,59 @@ class BoundModel:
         return self._jitted_joint(reported, jnp.asarray(b, float), self._stacks)
 
     def log_prior(self, params: Nested) -> Float[Array, ""]:
-        """Flat, but for each P-spline's roughness, with its penalty integrated out. Up to a constant."""
-        reported, total = self._flatten(params), jnp.zeros(())
-        for event in self._layout.events:
-            if (root := event.baseline.penalty_root()) is not None:
-                roughness = ((root @ reported[np.array(self._layout.baseline_of(event))]) ** 2).sum()
-                total -= (SMOOTHING_SHAPE + len(root) / 2) * jnp.log1p(roughness / (2 * SMOOTHING_RATE))
-        return total
+        """The density of the reported terms, up to a constant, with shrinkage and smoothing averaged over.
+
+        Without `priors=`, it is flat but for each P-spline's roughness.
+        """
+        return self._jitted_prior(self._flatten(params))
+
+    def log_posterior(self, vector: Float[Array, " free"]) -> Float[Array, ""]:
+        """Likelihood, prior and Jacobian at `constrain(vector)`: the density that a sampler needs."""
+        params = self.constrain(vector)
+        return self.log_likelihood(params) + self.log_prior(params) + self.log_jacobian(vector)
+
+    def log_jacobian(self, vector: Float[Array, " free"]) -> Float[Array, ""]:
+        """Of `constrain`, up to a constant. Under `"factor"` it is to the loadings, not the correlations."""
+        return self._jitted_jacobian(self._vector(vector))
 
     def constrain(self, vector: Float[Array, " free"]) -> dict[str, dict[str, Float[Array, ""]]]:
         """Any real vector as parameters. Zero gives `initial`, and one unit is about one standard error."""
-        require_float64()
-        vector = jnp.asarray(vector, float)
-        if vector.shape != self._centre.shape:
-            raise ModelError(f"The vector must have shape {self._centre.shape}; got {vector.shape}.")
-        return self._layout.nest(self._jitted_constrain(vector))
+        return self._layout.nest(self._jitted_constrain(self._vector(vector)))
 
     def unconstrain(self, params: Nested) -> Float[Array, " free"]:
         return self._jitted_unconstrain(self._flatten(params))
 
-    def _constrain(self, vector: Float[Array, " free"]) -> list[Float[Array, ""]]:
+    def _vector(self, vector: Any) -> Float[Array, " free"]:
+        require_float64()
+        vector = jnp.asarray(vector, float)
+        if vector.shape != self._centre.shape:
+            raise ModelError(f"The vector must have shape {self._centre.shape}; got {vector.shape}.")
+        return vector
+
+    def _free(self, vector: Float[Array, " free"]) -> Float[Array, " free"]:
         moved = self._centre + self._scale @ vector
-        free = jnp.where(self._logged, jnp.exp(jnp.where(self._logged, moved, 0.0)), moved)
-        return list(self._layout.to_reported(free, orient=False))
+        return jnp.where(self._logged, jnp.exp(jnp.where(self._logged, moved, 0.0)), moved)
+
+    def _constrain(self, vector: Float[Array, " free"]) -> list[Float[Array, ""]]:
+        return list(self._layout.to_reported(self._free(vector), orient=False))
+
+    def _log_jacobian(self, vector: Float[Array, " free"]) -> Float[Array, ""]:
+        layout, free = self._layout, self._free(vector)
+        factor, positive = layout.factor(free), layout.kinds[: len(layout.coefficients)] != "real"
+        log_own, log_sd = jnp.log(jnp.diagonal(factor, layout.rank)), jnp.log((factor**2).sum(1)) / 2
+        # In polar form, a row of `F` is a standard deviation and a direction; the directions give the rest.
+        powers = 2 + layout.below.sum(0)[layout.rank :]
+        in_covariance = powers @ (log_own - log_sd) + (1 - layout.below.sum(1)) @ log_sd
+        return free[: len(positive)] @ positive + in_covariance
+
+    def _log_prior(self, reported: Float[Array, " reported"]) -> Float[Array, ""]:
+        coefficients = reported[: len(self._layout.coefficients)]
+        total = sum((block.log_marginal(block.root @ coefficients) for block in self._shrunk), jnp.zeros(()))
+        if self._prior is None:
+            return total
+        (lower, upper), bounded = self._prior.bounds, reported[: self._prior.bounds.shape[1]]
+        total += self._prior.log_unshrunk(self._layout.standardise(reported))
+        return jnp.where(((lower <= bounded) & (bounded <= upper)).all(), total, -jnp.inf)
 
     def _unconstrain(self, reported: Float[Array, " reported"]) -> Float[Array, " free"]:
         free = self._layout.from_reported(reported)

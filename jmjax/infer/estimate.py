@@ -50,6 +50,8 @@ class Estimate:
     # Of the random effects' covariance.
     covariance_rank: int
     log_likelihood: float
+    # With penalised coefficients integrated out, so that fits with other smoothing can be compared.
+    log_evidence: float
     degrees_of_freedom: float
     smooths: dict[str, Smooth]
     # The standard deviation of each hazard column over subjects.

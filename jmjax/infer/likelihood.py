@@ -1,13 +1,13 @@
 """A cohort's log-likelihood and gradient on the host, from one compiled function of one batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jmjax.data.assemble import build_kernel
 from jmjax.data.batches import make_chunks
@@ -19,8 +19,7 @@ from jmjax.integrate.rules import Nodes, nodes
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
-from jmjax.runtime.compilation import executable
-from jmjax.runtime.precision import float64
+from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.progress import Progress
 from jmjax.runtime.threads import map_on_cores
 
@@ -54,6 +53,17 @@ class BatchGradient:
         return jnp.concatenate([gradient.coefficients, gradient.covariance.ravel(), by_lane.ravel()])
 
 
+def batch_values(
+    parameters: Parameters,
+    kernel: JointKernel,
+    time_rules: tuple[TimeRule, ...],
+    rule: Nodes,
+    batch: Batch,
+    sign: Float[Array, " subject"],
+) -> Float[Array, " subject"]:
+    return sign * log_marginal(kernel, parameters, batch, time_rules, rule)
+
+
 @dataclass(frozen=True)
 class Evaluation:
     gradient: Float[Array, " free"]
@@ -68,26 +78,33 @@ class Evaluation:
 
 
 class Likelihood:
-    def __init__(self, dataset: Dataset, progress: Progress, *, exact_gradient: bool = False) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        progress: Progress,
+        *,
+        exact_gradient: bool = False,
+        among: Int[Array, " subject"] | None = None,
+    ) -> None:
+        """`among` lists some subjects, in rising order, to take instead of all."""
         self.layout = dataset.design.layout
         self.kernel = build_kernel(dataset)
-        self.subjects = len(dataset.cohort.ids)
         self.progress = progress
-        chunks = make_chunks(dataset)
-        self._subject = np.concatenate([chunk.subject for chunk in chunks])
+        chunks = make_chunks(dataset, among)
+        members, self._subject = np.unique(np.concatenate([c.subject for c in chunks]), return_inverse=True)
+        self.subjects = len(members)
         self._sign = np.concatenate([chunk.sign for chunk in chunks])
+        self.has_divisors = bool(self._sign.min() < 0)
         # Gaussian markers and a hazard leave each posterior close to normal, where held nodes lose nothing.
-        nearly_normal = self.kernel.dimension <= 2 and not self.kernel.numerical and self._sign.min() >= 0
+        nearly_normal = self.kernel.dimension <= 2 and not self.kernel.numerical and not self.has_divisors
         self.hold_nodes = nearly_normal and not exact_gradient
 
         self._examples: dict[Any, tuple[Batch, Array]] = {}
         self._chunks: list[tuple[Any, list[Any]]] = []
-        with float64():
-            for chunk in chunks:
-                leaves = jax.tree.leaves((chunk.batch, chunk.sign))
-                self._examples.setdefault(chunk.shape, (chunk.batch, chunk.sign))
-                self._chunks.append((chunk.shape, jax.device_put(leaves)))
-        self._prepared: dict[Accuracy, tuple[dict[Any, Any], list[Any]]] = {}
+        for chunk in chunks:
+            self._examples.setdefault(chunk.shape, (chunk.batch, chunk.sign))
+            self._chunks.append((chunk.shape, on_device((chunk.batch, chunk.sign))))
+        self._prepared: dict[tuple[Any, Accuracy], tuple[dict[Any, Any], list[Any]]] = {}
         self._recent: dict[tuple[bytes, Accuracy], Evaluation] = {}
 
     def use(self, layout: Layout) -> None:
@@ -97,50 +114,70 @@ class Likelihood:
     def at(self, free: Float[Array, " free"], accuracy: Accuracy) -> Evaluation:
         """Recent results are kept, since refinement comes back to the rules that it has just tried."""
         key = (free.tobytes(), accuracy)
-        found = self._recent.pop(key, None) or self._evaluate([free], accuracy)[0]
+        found = self._recent.pop(key, None) or next(self._evaluate([free], accuracy))
         self._recent = dict(list(self._recent.items())[-REMEMBERED:]) | {key: found}
         return found
 
     def gradients(
         self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy
     ) -> Float[Array, "point free"]:
-        step, found = max(CALLS_AT_ONCE // len(self._chunks), 1), []
-        for first in range(0, len(points), step):
-            group = self._evaluate(points[first : first + step], accuracy, first, len(points))
-            found += [evaluation.gradient for evaluation in group]
-        return np.array(found)
+        return np.array([evaluation.gradient for evaluation in self._evaluate(points, accuracy)])
 
-    def random_effects(self, free: Float[Array, " free"], accuracy: Accuracy) -> Float[Array, "subject b"]:
-        """Each subject's posterior mean."""
+    def by_subject(
+        self, function: Callable[..., Array], points: Sequence[Parameters], accuracy: Accuracy
+    ) -> Iterator[Float[Array, "subject *result"]]:
+        """At each point, a function like `batch_values`, summed over each subject's lanes."""
+        for results in self._call(function, points, accuracy):
+            by_lane = np.concatenate(results)
+            total = np.zeros((self.subjects, *by_lane.shape[1:]))
+            np.add.at(total, self._subject, by_lane)
+            yield total
+
+    def random_effects(
+        self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy
+    ) -> Float[Array, "subject b"]:
+        """Each subject's posterior mean, averaged over the points."""
+        found = [self.at(points[0], accuracy)] if len(points) == 1 else self._evaluate(points, accuracy)
+        total: Array = sum(
+            at.by_lane[:, 1:] @ self.layout.parameters(free).covariance
+            for free, at in zip(points, found, strict=True)
+        )
         own = self._sign > 0
-        in_mean = self.at(free, accuracy).by_lane[own, 1:][np.argsort(self._subject[own])]
-        return in_mean @ self.layout.parameters(free).covariance
+        return total[own][np.argsort(self._subject[own])] / len(points)
 
-    def _prepare(self, accuracy: Accuracy, parameters: Parameters) -> tuple[dict[Any, Any], list[Any]]:
-        if accuracy not in self._prepared:
-            function = BatchGradient(self.hold_nodes)
+    def _prepare(
+        self, function: Callable[..., Array], accuracy: Accuracy, parameters: Parameters
+    ) -> tuple[dict[Any, Any], list[Any]]:
+        if (function, accuracy) not in self._prepared:
             shared = (self.kernel, accuracy.time_rules(), nodes(accuracy.rule))
             compiled = {
                 shape: executable(function, parameters, *shared, *example)
                 for shape, example in self._examples.items()
             }
-            with float64():
-                self._prepared[accuracy] = compiled, jax.device_put(jax.tree.leaves(shared))
-        return self._prepared[accuracy]
+            self._prepared[function, accuracy] = compiled, on_device(shared)
+        return self._prepared[function, accuracy]
 
-    def _evaluate(
-        self, points: Sequence[Array], accuracy: Accuracy, done: int = 0, total: int = 0
-    ) -> list[Evaluation]:
-        parameters, chunks = [self.layout.parameters(free) for free in points], len(self._chunks)
-        compiled, shared = self._prepare(accuracy, parameters[0])
+    def _call(
+        self, function: Callable[..., Array], points: Sequence[Parameters], accuracy: Accuracy
+    ) -> Iterator[list[Array]]:
+        """At each point, every chunk's result."""
+        chunks = len(self._chunks)
+        compiled, shared = self._prepare(function, accuracy, points[0])
 
-        def call(task: int) -> Array:
-            point, (shape, data) = parameters[task // chunks], self._chunks[task % chunks]
-            self.progress.update(done + task // chunks, total)
+        def call(task: tuple[int, Parameters, Any, list[Any]]) -> Array:
+            done, point, shape, data = task
+            self.progress.update(done, len(points) * (len(points) > 1))
             return np.asarray(compiled[shape](point.coefficients, point.covariance, *shared, *data))
 
-        results = map_on_cores(call, range(len(points) * chunks))
-        return [self._gather(free, results[k * chunks : (k + 1) * chunks]) for k, free in enumerate(points)]
+        step = max(CALLS_AT_ONCE // chunks, 1)
+        for first in range(0, len(points), step):
+            group = enumerate(points[first : first + step], first)
+            results = map_on_cores(call, [(*point, *chunk) for point in group for chunk in self._chunks])
+            yield from (results[k : k + chunks] for k in range(0, len(results), chunks))
+
+    def _evaluate(self, points: Sequence[Array], accuracy: Accuracy) -> Iterator[Evaluation]:
+        parameters = [self.layout.parameters(free) for free in points]
+        return map(self._gather, points, self._call(BatchGradient(self.hold_nodes), parameters, accuracy))
 
     @np.errstate(all="ignore")
     def _gather(self, free: Float[Array, " free"], results: list[Array]) -> Evaluation:

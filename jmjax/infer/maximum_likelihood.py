@@ -1,11 +1,13 @@
-"""Maximum likelihood with no tuning: climb on a coarse rule, take the curvature, then refine."""
+"""Maximum likelihood, or a posterior's mode: climb on a coarse rule, take the curvature, then refine."""
 
 import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.design import Dataset
+from jmjax.infer.chart import Chart, PriorChart
 from jmjax.infer.estimate import Estimate, Failure, IntegrationReport, Smooth
 from jmjax.infer.likelihood import Likelihood
+from jmjax.infer.priors.assign import SMOOTHING, build_prior
 from jmjax.infer.refinement import Difference, Refinement
 from jmjax.infer.search import CURVATURE_ROUNDS, MAX_STEPS, NEAR, ROUGH, STEPS_BETWEEN_CHECKS, Search
 from jmjax.infer.start import Start
@@ -30,10 +32,10 @@ def maximise(
     """The estimate, and each subject's random effects unless it failed."""
     start = Start.of(dataset)
     likelihood = Likelihood(dataset, progress, exact_gradient=wanted.method is not None)
-    search = Search(start, likelihood, Accuracy.first(likelihood.kernel, wanted))
+    search = Search(start, likelihood, Accuracy.first(likelihood.kernel, wanted), _chart(start))
     try:
         differences = _run(search, wanted)
-        effects = likelihood.random_effects(search.free, search.objective.accuracy)
+        effects = likelihood.random_effects([search.free], search.objective.accuracy)
         return _estimate(search, wanted, differences, None), effects
     except OutOfTime:
         advice = "Raise max_time=, or simplify the model."
@@ -41,6 +43,15 @@ def maximise(
     except Failure as error:
         failure = error
     return _estimate(search, wanted, [], failure), None
+
+
+def _chart(start: Start) -> Chart:
+    layout = start.dataset.design.layout
+    if layout.spec.priors is None:
+        return Chart(layout)
+    prior = build_prior(start)
+    prior.check_has_mode()
+    return PriorChart(start, prior, closed=True)
 
 
 def _run(search: Search, wanted: Integration) -> list[Difference]:
@@ -98,23 +109,36 @@ def _approach(search: Search, wanted: Integration) -> None:
             return
 
 
+def _log_evidence(search: Search, inverse: Float[Array, "free free"]) -> float:
+    """The objective with the penalised rows integrated out, by Laplace's approximation."""
+    penalties, roots = search.objective.penalties, [np.zeros((0, len(inverse)))]
+    for penalty in penalties:
+        roots.append(
+            np.sqrt(penalty.precisions)[:, None] * penalty.root @ np.eye(len(inverse))[penalty.block]
+        )
+    root = np.vstack(roots)
+    return search.ascent.value + np.linalg.slogdet(root @ inverse @ root.T)[1] / 2
+
+
 def _estimate(
     search: Search, wanted: Integration, differences: list[Difference], failure: Failure | None
 ) -> Estimate:
     layout, objective, reported = search.layout, search.objective, search.reported()
     covariance = np.full((len(layout.names),) * 2, np.nan)
-    freedom = np.ones(layout.size)
+    freedom, log_evidence = np.ones(layout.size), np.nan
     if search.information is not None:
         inverse = invert(search.information + objective.precision())[0]
         jacobian = np.where(reported.interior[:, None], reported.jacobian, np.nan)
         covariance = jacobian @ inverse @ jacobian.T
         freedom -= (inverse * objective.precision()).sum(1)
+        log_evidence = _log_evidence(search, inverse)
     smooths = {
-        penalty.part: Smooth(
+        penalty.source.part: Smooth(
             np.inf if penalty.smoothing > penalty.infinite / 2 else float(penalty.smoothing),
-            float(freedom[penalty.block].sum() - len(penalty.block) + penalty.basis_size),
+            float(freedom[penalty.source.root.any(0).nonzero()].sum()),
         )
         for penalty in objective.penalties
+        if penalty.source.name == SMOOTHING
     }
     integration = IntegrationReport(
         objective.accuracy,
@@ -129,7 +153,8 @@ def _estimate(
         values=reported.values,
         covariance=covariance,
         boundary=reported.boundary,
-        log_likelihood=float(search.ascent.value + objective.penalty(search.ascent.x)[0]),
+        log_likelihood=float(objective.log_likelihood(search.ascent.x, search.ascent.value)),
+        log_evidence=float(log_evidence),
         degrees_of_freedom=float(freedom.sum()),
         smooths=smooths,
         spreads=search.start.spreads(layout.parameters(search.free)),

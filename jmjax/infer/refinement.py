@@ -48,7 +48,8 @@ class Refinement:
         changes = after.by_lane[:, 0] - before.by_lane[:, 0]
         # Subjects' errors may cancel by luck. Sobol's next rule has under half of the error seen.
         error = max(abs(changes.sum()), np.linalg.norm(changes)) / (2 if other.rule.method == "sobol" else 1)
-        gradient = (after.gradient - before.gradient) @ search.objective.scale
+        objective, x = search.objective, search.ascent.x
+        gradient = objective.unpenalised(x, other)[1] - objective.unpenalised(x, objective.accuracy)[1]
         shifts = self._reported.shift(search.ascent.inverse, gradient)
         return Difference(other, changes.sum(), gradient, float(error), shifts)
 

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.layout import Layout
+from jmjax.infer.chart import Chart
 from jmjax.infer.estimate import Failure
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.objective import DIFFERENCE_STEP, Objective
@@ -32,19 +33,19 @@ ROUGH, NEAR, CONVERGED = 0.1, 1e-3, 1e-4
 
 
 class Search:
-    def __init__(self, start: Start, likelihood: Likelihood, accuracy: Accuracy) -> None:
-        self.start, self.likelihood, self.progress = start, likelihood, likelihood.progress
+    def __init__(self, start: Start, likelihood: Likelihood, accuracy: Accuracy, chart: Chart) -> None:
+        self.start, self.likelihood, self.progress, self.chart = start, likelihood, likelihood.progress, chart
         # The observed information with no penalty, once it is known at the optimum.
         self.information: Array = None
         self._flat = np.zeros((self.layout.size, 0))
         self._centre_on(start.point, accuracy)
 
-    def _centre_on(self, point: Float[Array, " free"], accuracy: Accuracy) -> None:
-        scale = self.start.scale(self.layout, point)
-        self.objective = Objective(
-            self.likelihood, accuracy, point, scale, penalties(self.start.dataset, scale)
-        )
-        self.ascent = Ascent(np.zeros(len(point)), np.eye(len(point)))
+    def _centre_on(self, free: Float[Array, " free"], accuracy: Accuracy) -> None:
+        chart = self.chart
+        point, scale, covariance = chart.place(self.start, self.layout, free)
+        found = penalties(self.start.dataset, chart.blocks, point, scale, weighed=not chart.flat)
+        self.objective = Objective(self.likelihood, accuracy, chart, point, scale, found)
+        self.ascent = Ascent(np.zeros(len(point)), covariance)
 
     @property
     def layout(self) -> Layout:
@@ -55,7 +56,13 @@ class Search:
         return self.objective.free(self.ascent.x)
 
     def reported(self) -> Reported:
-        return Reported.at(self.layout, self.free, self.objective.scale, self._flat)
+        point, scale = self.objective.point(self.ascent.x), self.objective.scale
+        held = np.where(self.chart.on_edge(point, scale), "at the limit of its prior", "").astype(object)
+        held = held[: len(self.layout.coefficients)]
+        free = self.free.copy()
+        for penalty in self.objective.penalties:
+            held[penalty.zeros], free[: len(held)][penalty.zeros] = "shrunk to zero", 0
+        return Reported.at(self.layout, free, self.chart.tangent(point, scale), self._flat, held)
 
     def run_em(self) -> None:
         point, accuracy = self.start.point, self.objective.accuracy
@@ -81,7 +88,9 @@ class Search:
 
     def climb(self, tolerance: float, steps: int = MAX_STEPS) -> None:
         def watched(x: Array) -> tuple[float, Array]:
-            self.progress.detail = f"log-likelihood {self.ascent.value:.2f}"
+            self.progress.detail = (
+                f"log{'-likelihood' if self.chart.flat else ' posterior'} {self.ascent.value:.2f}"
+            )
             self._check_bounded()
             return self.objective(x)
 
@@ -91,7 +100,7 @@ class Search:
     def repivot(self) -> None:
         """Make `F` triangular in another order if a vanishing pivot is bending the surface."""
         pivots = better_pivots(self.layout, self.free, self.start.variances)
-        if pivots is None:
+        if pivots is None or not self.chart.flat:
             return
         layout, objective, ascent = replace(self.layout, pivots=pivots), self.objective, self.ascent
         point, entries = layout.adopt(self.layout, self.free), slice(len(layout.coefficients), None)
@@ -107,7 +116,7 @@ class Search:
     def smooth(self) -> None:
         """Alternate between the coefficients and their penalties, until the penalties settle."""
         objective, ascent = self.objective, self.ascent
-        columns = [k for penalty in objective.penalties for k in penalty.block]
+        columns = sorted({k for penalty in objective.penalties for k in penalty.block})
         measured, travelled = None, np.inf
         for count in range(SMOOTHING_ROUNDS if columns else 0):
             # The curvature changes little within a standard error, so it is measured again only to finish.
@@ -121,9 +130,12 @@ class Search:
             value, gradient = ascent.value + cost, ascent.gradient + slope
             # Late steps shrink, in case two choices keep leading to each other.
             damping = 0.5 ** max(count - 15, 0)
-            changes = [
-                penalty.update(ascent.x, gradient, information, damping) for penalty in objective.penalties
-            ]
+            changes = []
+            for penalty in objective.penalties:
+                others = replace(objective, penalties=[p for p in objective.penalties if p is not penalty])
+                own = penalty.block
+                pull, curvature = gradient - others.penalty(ascent.x)[1], information + others.precision()
+                changes.append(penalty.update(ascent.x, pull[own], curvature[np.ix_(own, own)], damping))
             cost, slope = objective.penalty(ascent.x)
             ascent.value, ascent.gradient = value - cost, gradient - slope
             ascent.inverse = invert(information + objective.precision())[0]
@@ -164,11 +176,11 @@ class Search:
     def curvature_holds(self, accuracy: Accuracy) -> bool:
         """Whether a finer rule agrees with the information along its least certain direction."""
         direction = np.linalg.eigh(self.ascent.inverse)[1][:, -1]
-        step = self.objective.scale @ direction
         here, there = (
-            self.likelihood.at(self.free + h * step, accuracy).gradient for h in (0, DIFFERENCE_STEP)
+            self.objective.unpenalised(self.ascent.x + h * direction, accuracy)[1]
+            for h in (0, DIFFERENCE_STEP)
         )
-        error = (here - there) @ step / DIFFERENCE_STEP - direction @ self.information @ direction
+        error = (here - there) @ direction / DIFFERENCE_STEP - direction @ self.information @ direction
         return abs(error) < CURVATURE_TOLERANCE / (direction @ self.ascent.inverse @ direction)
 
     def not_converged(self) -> Failure:

@@ -1,45 +1,73 @@
 """Penalised coefficients: a shared Gaussian block, whose precision is chosen by an outer Laplace step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jmjax.data.design import Dataset
+from jmjax.infer.priors.assign import SMOOTHING
+from jmjax.infer.priors.shrinkage import LaplaceBlock, NormalBlock, Shrunk
 from jmjax.infer.scaling import FIRST_SMOOTHING
 from jmjax.kernels.arrays import Array
 
 LEAST_SMOOTHING = 1e-2
+# A group's precision before it is estimated: effects of about 0.5 per standard deviation.
+FIRST_SHRINKAGE = 4.0
+LASSO_SWEEPS = 1000
 
 
 @dataclass
 class Penalty:
-    """`smoothing * |root @ x[block]|**2 / 2`, in the optimiser's coordinates. The start has no penalty.
+    """`smoothing * |root @ (x[block] - origin)|**2 / 2`, in the optimiser's coordinates.
 
-    The block is all of an event's coefficients, so that its smoothing allows for estimating the others.
+    The block is all of a part's coefficients, so that its smoothing allows for estimating the others.
     """
 
-    part: str
+    source: Shrunk
     block: list[int]
     root: Float[Array, "rank block"]
-    basis_size: int
+    origin: Float[Array, " block"]
     # So far above the information that it leaves a straight line.
     infinite: float
-    smoothing: float = FIRST_SMOOTHING
+    smoothing: float
+    # Whether the source's prior on its strength counts in choosing it.
+    weighed: bool
+
+    @property
+    def precisions(self) -> Float[Array, " rank"]:
+        return np.full(len(self.root), self.smoothing)
 
     @property
     def precision(self) -> Float[Array, "block block"]:
-        return self.smoothing * self.root.T @ self.root
+        return self.root.T * self.precisions @ self.root
 
-    def update(
-        self, x: Array, gradient: Array, information: Float[Array, "free free"], damping: float
-    ) -> float:
-        """Move towards the best smoothing, given unpenalised derivatives. Returns the change in its log."""
-        block = self.block
-        best = self._best_smoothing(x[block], gradient[block], information[np.ix_(block, block)])
+    @property
+    def zeros(self) -> Bool[Array, " coefficient"]:
+        """The coefficients that it holds at exactly zero."""
+        return np.zeros(self.source.root.shape[1], bool)
+
+    def rows(self, x: Float[Array, " free"]) -> Float[Array, " rank"]:
+        return self.root @ (x[self.block] - self.origin)
+
+    def cost(self, x: Float[Array, " free"]) -> tuple[float, Float[Array, " block"]]:
+        rows = self.rows(x)
+        return self.precisions @ rows**2 / 2, self.precisions * rows @ self.root
+
+    def update(self, x: Array, gradient: Array, information: Array, damping: float) -> float:
+        """Move towards the best smoothing, given the block's derivatives without this penalty.
+
+        Returns the change in its log.
+        """
+        if getattr(self.source, "fixed", None) is not None:
+            return 0.0
+        best = self._best_smoothing(x[self.block] - self.origin, gradient, information)
         change = damping * np.log(best / self.smoothing)
         self.smoothing *= np.exp(change)
         return abs(change)
+
+    def _strength(self, smoothing: Array) -> Array:
+        return smoothing
 
     def _best_smoothing(self, x: Array, gradient: Array, information: Float[Array, "block block"]) -> float:
         """Maximise the likelihood with the block integrated out, taking it as quadratic about `x`."""
@@ -50,22 +78,83 @@ class Penalty:
         roughness, rotation = roughness[-len(self.root) :], rotation[:, -len(self.root) :]
         shift = rotation.T @ whiten.T @ (gradient + information @ x)
         from_data = np.maximum(1 - FIRST_SMOOTHING * roughness, 0)
+        shape, rate = self.weighed * getattr(self.source, "gamma", np.zeros(2))
 
         grid = np.linspace(np.log(LEAST_SMOOTHING), np.log(self.infinite), 200)
         for _ in range(3):
-            smoothing = np.exp(grid)[:, None]
+            smoothing, strength = np.exp(grid)[:, None], self._strength(np.exp(grid))
             total = from_data + smoothing * roughness
-            best = int((shift**2 / total - np.log(total / smoothing)).sum(1).argmax())
+            evidence = (shift**2 / total - np.log(total / smoothing)).sum(1) / 2
+            best = int((evidence + shape * np.log(strength) - rate * strength).argmax())
             chosen = float(np.exp(grid[best]))
             grid = np.linspace(grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)], 200)
         return chosen if chosen < self.infinite / 100 else self.infinite
 
 
-def penalties(dataset: Dataset, scale: Float[Array, "free free"]) -> list[Penalty]:
+@dataclass
+class LassoPenalty(Penalty):
+    """A ridge until the first update. After it, linear in the rows that it keeps, and holding the rest at 0.
+
+    Its rate gives the variance that a ridge would choose.
+    """
+
+    signs: Float[Array, " rank"] | None = field(default=None, init=False)
+
+    @property
+    def precisions(self) -> Float[Array, " rank"]:
+        return super().precisions if self.signs is None else self.infinite * (self.signs == 0)
+
+    @property
+    def zeros(self) -> Bool[Array, " coefficient"]:
+        return super().zeros if self.signs is None else self.source.root[self.signs == 0].any(0)
+
+    def _strength(self, smoothing: Array) -> Array:
+        return np.sqrt(2 * smoothing)
+
+    def cost(self, x: Float[Array, " free"]) -> tuple[float, Float[Array, " block"]]:
+        value, gradient = super().cost(x)
+        if self.signs is None:
+            return value, gradient
+        slopes = self._strength(self.smoothing) * self.signs
+        return value + slopes @ self.rows(x), gradient + slopes @ self.root
+
+    def update(self, x: Array, gradient: Array, information: Array, damping: float) -> float:
+        change = super().update(x, gradient, information, damping)
+        # The other coefficients are profiled out, under a ridge that keeps collinear rows finite.
+        spread = self.root @ np.linalg.inv(information + FIRST_SHRINKAGE * self.root.T @ self.root)
+        precision = np.linalg.inv(spread @ self.root.T)
+        linear = precision @ spread @ (gradient + information @ (x[self.block] - self.origin))
+        precision -= FIRST_SHRINKAGE * np.eye(len(linear))
+        before, self.signs = self.signs, np.sign(_lasso(precision, linear, self._strength(self.smoothing)))
+        return change if np.array_equal(before, self.signs) else 1.0  # type: ignore[arg-type]
+
+
+def _lasso(precision: Float[Array, "n n"], linear: Float[Array, " n"], rate: float) -> Float[Array, " n"]:
+    """Maximise `linear @ c - c @ precision @ c / 2 - rate * |c|` by coordinate ascent."""
+    found, curvatures = np.zeros(len(linear)), np.maximum(np.diag(precision), 1e-8)
+    for _ in range(LASSO_SWEEPS):
+        before = found.copy()
+        for k, curvature in enumerate(curvatures):
+            pull = linear[k] - precision[k] @ found + curvature * found[k]
+            found[k] = np.sign(pull) * max(abs(pull) - rate, 0) / curvature
+        if (found - before) ** 2 @ curvatures < 1e-12:
+            break
+    return found
+
+
+def penalties(
+    dataset: Dataset, blocks: list[Shrunk], centre: Array, scale: Float[Array, "free free"], weighed: bool
+) -> list[Penalty]:
     layout, found = dataset.design.layout, []
-    for risk in dataset.events:
-        root, block = risk.design.baseline.penalty_root(), layout.coefficients_of(risk.design.name)
-        if root is not None:
-            scaled = root @ scale[np.ix_(layout.baseline_of(risk.design), block)]
-            found.append(Penalty(risk.design.name, block, scaled, root.shape[1], 1e7 * risk.status.sum()))
+    counts = {risk.design.name: risk.status.sum() for risk in dataset.events}
+    for source in blocks:
+        block, fixed = layout.coefficients_of(source.part), getattr(source, "fixed", None)
+        root = source.root[:, block] @ scale[np.ix_(block, block)]
+        origin = -np.linalg.pinv(root) @ (source.root[:, block] @ centre[block])
+        smoothing = FIRST_SMOOTHING if source.name == SMOOTHING else FIRST_SHRINKAGE
+        if fixed is not None:
+            smoothing = float(fixed if isinstance(source, NormalBlock) else fixed**2 / 2)
+        kind = LassoPenalty if isinstance(source, LaplaceBlock) else Penalty
+        infinite = 1e7 * counts.get(source.part, len(dataset.cohort.ids))
+        found.append(kind(source, block, root, origin, infinite, smoothing, weighed))
     return found

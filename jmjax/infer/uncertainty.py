@@ -42,7 +42,9 @@ class Reported:
         free: Float[Array, " free"],
         scale: Float[Array, "free free"],
         flat: Float[Array, "free flat"],
+        held: Array,
     ) -> "Reported":
+        """`held` has a label for each coefficient that a prior holds on an edge."""
         values, kinds = layout.to_reported(free), layout.kinds
         changes = [layout.to_reported(free + d) - layout.to_reported(free - d) for d in 1e-4 * scale.T]
         jacobian = np.array(changes).T / 2e-4
@@ -52,6 +54,7 @@ class Reported:
         vanished = values[kinds == "sd"] < np.linalg.norm(margins, axis=1)
         perfect = 1 - abs(values) < np.clip(0.01 * np.linalg.norm(jacobian, axis=1), 1e-14, 1e-6)
         labels = np.full(len(values), "", object)
+        labels[: len(held)] = held
         labels[loose & np.isin(kinds, ["cor", "loading"])] = "not determined by the data"
         labels[perfect & (kinds == "loading")] = "no variance of its own"
         labels[kinds == "sd"] = np.where(vanished, "variance of zero", "")

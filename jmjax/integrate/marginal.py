@@ -10,10 +10,10 @@ from jaxtyping import Float
 from jmjax.integrate.mode import expand, find_mode
 from jmjax.integrate.node_sum import node_sum
 from jmjax.integrate.rules import Nodes
-from jmjax.kernels.arrays import Array, cholesky, diagonal, identity, matmul, transpose
+from jmjax.kernels.arrays import Array, cholesky, diagonal, matmul, transpose
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, Contributions, JointKernel, Parameters
-from jmjax.kernels.latent import Component
+from jmjax.kernels.latent import Component, Conditional
 from jmjax.kernels.terms import NumericalTerm, RowDensity
 
 
@@ -44,17 +44,20 @@ def log_marginal(
     return given.constant + functools.reduce(jnp.logaddexp, integrals)
 
 
+def in_standard_effects(
+    u: Conditional, given: Contributions, ridge: Float[Array, ""] | None = None
+) -> tuple[NumericalTerm, ...]:
+    """The terms as functions of `w`, which is standard normal given the Gaussian markers."""
+    spread = u.spread(ridge)
+    return tuple(term.substitute(u.mean, spread) for term in given.terms)
+
+
 def _log_integral(component: Component, given: Contributions, nodes: Nodes, hold_nodes: bool) -> Array:
     u = component.covariance.condition(component.mean, given.factor, given.projection)
     if len(u.mean) == 0:
         return u.log_evidence + sum(term.log_density(u.mean) for term in given.terms)
 
-    covariance = u.covariance
-    if nodes.ridge is not None:
-        covariance *= 1 + nodes.ridge * identity(len(covariance))
-    spread, _ = cholesky(covariance, u.resolution)
-    terms = tuple(term.substitute(u.mean, spread) for term in given.terms)
-
+    terms = in_standard_effects(u, given, nodes.ridge)
     held = jax.lax.stop_gradient(terms) if hold_nodes else terms
     mode = find_mode(held)
     peak, _, curvature = expand(held, mode)

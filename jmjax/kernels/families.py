@@ -27,6 +27,7 @@ softplus.defjvps(lambda change, _, x: change * jax.nn.sigmoid(x))
 class Family(eqx.Module):
     link: eqx.AbstractClassVar[str]
     support: eqx.AbstractClassVar[str]
+    discrete: ClassVar[bool] = False
 
     @abc.abstractmethod
     def allows(self, y: Float[Array, " visit"]) -> Bool[Array, " visit"]: ...
@@ -34,6 +35,10 @@ class Family(eqx.Module):
     @abc.abstractmethod
     def linearise(self, y: Float[Array, " visit"]) -> tuple[Float[Array, " visit"], float | None]:
         """A Gaussian stand-in for starting: a response on the link scale, and its noise variance if known."""
+
+    def prior_unit(self, linearised: Float[Array, " visit"]) -> float:
+        """A large change on the link scale, in which default priors are measured."""
+        return float(linearised.std())
 
 
 class Gaussian(Family):
@@ -65,6 +70,7 @@ class NumericalFamily(Family):
 class Bernoulli(NumericalFamily):
     link: ClassVar[str] = "logit"
     support: ClassVar[str] = "0 or 1"
+    discrete: ClassVar[bool] = True
 
     def allows(self, y: Float[Array, " visit"]) -> Bool[Array, " visit"]:
         return (y == 0) | (y == 1)
@@ -73,6 +79,10 @@ class Bernoulli(NumericalFamily):
         mean = y.mean()
         weight = mean * (1 - mean)
         return np.log(mean / (1 - mean)) + (y - mean) / max(weight, 0.15), 1 / weight
+
+    def prior_unit(self, linearised: Float[Array, " visit"]) -> float:
+        """The standard deviation of the logistic noise that the link implies."""
+        return np.pi / 3**0.5
 
     def log_kernel(self, y: Float[Array, "*rows"], predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
         return y * predictor - softplus(predictor)
@@ -84,12 +94,16 @@ class Bernoulli(NumericalFamily):
 class Poisson(NumericalFamily):
     link: ClassVar[str] = "log"
     support: ClassVar[str] = "a whole number, 0 or more"
+    discrete: ClassVar[bool] = True
 
     def allows(self, y: Float[Array, " visit"]) -> Bool[Array, " visit"]:
         return np.isfinite(y) & (y >= 0) & (y == np.round(y))
 
     def linearise(self, y: Float[Array, " visit"]) -> tuple[Float[Array, " visit"], float]:
         return np.log(y + min(y.mean(), 0.5)), 1 / y.mean()
+
+    def prior_unit(self, linearised: Float[Array, " visit"]) -> float:
+        return max(float(linearised.std()), 1.0)
 
     def log_kernel(self, y: Float[Array, "*rows"], predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
         return y * predictor - finite_exp(predictor)

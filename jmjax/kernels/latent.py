@@ -5,7 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, diagonal, identity, inverse_products, matmul, matvec, transpose
+from jmjax.kernels.arrays import (
+    Array,
+    cholesky,
+    diagonal,
+    identity,
+    inverse_products,
+    matmul,
+    matvec,
+    transpose,
+)
 from jmjax.kernels.terms import GaussianFactor
 
 
@@ -17,6 +26,13 @@ class Conditional(eqx.Module):
     covariance: Float[Array, "u u subject"]
     # Variances below this are rounding error.
     resolution: Float[Array, "u subject"]
+
+    def spread(self, ridge: Float[Array, ""] | None = None) -> Float[Array, "u u subject"]:
+        """A root of the covariance, with the share `ridge` added to each variance."""
+        covariance = self.covariance
+        if ridge is not None:
+            covariance *= 1 + ridge * identity(len(covariance))
+        return cholesky(covariance, self.resolution)[0]
 
 
 class DenseCovariance(eqx.Module):

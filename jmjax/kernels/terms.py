@@ -50,7 +50,7 @@ class NumericalTerm(eqx.Module):
         return self.offset + (self.loading * u[:, None]).sum(0)
 
     def log_density(self, u: Float[Array, "u subject"]) -> Float[Array, " subject"]:
-        return self.density(self.predictor(u)).sum(0)
+        return sum_rows(self.density(self.predictor(u)))
 
     def substitute(
         self, centre: Float[Array, "u subject"], root: Float[Array, "u z subject"]

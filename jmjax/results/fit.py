@@ -1,49 +1,33 @@
-"""`Fit`: a model at its maximum likelihood."""
+"""`Fit`: a model at its maximum likelihood, or at its posterior's mode."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jmjax.data.design import Design, apply
+from jmjax.data.design import apply
 from jmjax.data.layout import Name
 from jmjax.errors import DataError
 from jmjax.infer.estimate import Estimate
 from jmjax.infer.likelihood import Likelihood
 from jmjax.kernels.arrays import Array
-from jmjax.results import report, tables
-from jmjax.results.counts import Counts
+from jmjax.results import fit_report, tables
+from jmjax.results.base import Result
 from jmjax.runtime.progress import Progress
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Fit:
+class Fit(Result):
     """Everything is in the user's units. `print(fit)` gives the whole report."""
 
-    design: Design
     estimate: Estimate
-    counts: Counts
     # The fitted subjects' ids and random effects.
     _effects: tuple[Array, Float[Array, "subject b"] | None] = field(default=(None, None))
 
     def summary(self, level: float = 0.95) -> pd.DataFrame:
         """A row a parameter: `part, term, estimate, std_error, lower, upper, p_value`."""
-        return tables.summary(self.design, self.estimate, level)
-
-    def hazard_ratios(self, per: tables.Per = "unit", level: float = 0.95) -> pd.DataFrame:
-        """A row a hazard term: `part, term, per, hazard_ratio, lower, upper, p_value`.
-
-        `per` is `"unit"`, `"sd"`, `"doubling"`, a number, or a mapping from terms to those. Categories
-        are always compared whole, and `"doubling"` applies to terms on a log scale. The `per` column
-        gives the increase that each ratio is for.
-        """
-        return tables.hazard_ratios(self.design, self.estimate, per, level)
-
-    @property
-    def parameters(self) -> dict[str, dict[str, float]]:
-        return self.design.layout.nest(self.estimate.values.tolist())
+        return tables.wald_summary(self.design, self.estimate, level)
 
     @property
     def boundary(self) -> dict[Name, str]:
@@ -52,34 +36,13 @@ class Fit:
 
     @property
     def log_likelihood(self) -> float:
-        """Of the left sides as written, with every constant and no penalty."""
+        """Of the left sides as written, with every constant and no penalty or prior."""
         return self.estimate.log_likelihood
 
     @property
     def degrees_of_freedom(self) -> float:
-        """The number of free parameters, counting a penalised baseline by its effective number."""
+        """The number of free parameters, counting penalised ones by their effective number."""
         return self.estimate.degrees_of_freedom
-
-    @property
-    def aic(self) -> float:
-        return 2 * self.degrees_of_freedom - 2 * self.log_likelihood
-
-    @property
-    def bic(self) -> float:
-        return float(np.log(self.counts.subjects)) * self.degrees_of_freedom - 2 * self.log_likelihood
-
-    def covariance(self) -> pd.DataFrame:
-        """The estimates' covariance, with the `(part, term)` rows of `summary()` on both axes."""
-        order = tables.display_order(self.design)
-        index = pd.MultiIndex.from_tuples(
-            [self.design.layout.names[k] for k in order], names=["part", "term"]
-        )
-        return pd.DataFrame(self.estimate.covariance[np.ix_(order, order)], index, index)
-
-    def random_effects_covariance(self) -> pd.DataFrame:
-        """The estimated covariance of the random effects."""
-        layout = self.design.layout
-        return pd.DataFrame(layout.parameters(self.estimate.free).covariance, layout.labels, layout.labels)
 
     def random_effects(self, visits: Any = None, subjects: Any = None) -> pd.DataFrame:
         """Posterior means given visits and outcomes, a row a subject. With no tables, the fitted ones."""
@@ -89,13 +52,19 @@ class Fit:
             with Progress(None) as progress:
                 likelihood = Likelihood(dataset, progress, exact_gradient=integration.exact_gradient)
                 accuracy = integration.accuracy.for_kernel(likelihood.kernel)
-                ids, effects = dataset.cohort.ids, likelihood.random_effects(self.estimate.free, accuracy)
+                ids, effects = dataset.cohort.ids, likelihood.random_effects([self.estimate.free], accuracy)
         if effects is None:
             raise DataError("This fit holds no subjects. Pass the tables: random_effects(visits, subjects).")
-        return pd.DataFrame(
-            {self.design.spec.id: ids, **dict(zip(self.design.layout.labels, effects.T, strict=True))}
-        )
+        return self._effects_table(ids, effects)
+
+    def _moments(self) -> tuple[Float[Array, " reported"], Float[Array, "reported reported"]]:
+        return self.estimate.values, self.estimate.covariance
+
+    def _effects_covariance(self) -> Float[Array, "b b"]:
+        return self.design.layout.parameters(self.estimate.free).covariance
+
+    def _spreads(self) -> dict[Name, float]:
+        return self.estimate.spreads
 
     def __repr__(self) -> str:
-        criteria = {"AIC": self.aic, "BIC": self.bic}
-        return report.write(self.design, self.estimate, self.counts, criteria)
+        return fit_report.write(self, self.estimate)

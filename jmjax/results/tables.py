@@ -10,8 +10,10 @@ from jaxtyping import Float
 
 from jmjax.data.columns import Column
 from jmjax.data.design import Design
+from jmjax.data.layout import Name
 from jmjax.errors import ModelError, unknown
 from jmjax.infer.estimate import Estimate
+from jmjax.infer.sampling.diagnostics import Diagnostics
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.families import FAMILIES
@@ -21,10 +23,9 @@ from jmjax.spec.parts import is_number
 Per = str | float | Mapping[str, str | float]
 
 
-def summary(design: Design, estimate: Estimate, level: float) -> pd.DataFrame:
+def wald_summary(design: Design, estimate: Estimate, level: float) -> pd.DataFrame:
     """Wald intervals and tests: on the log scale for positive terms, and on Fisher's for correlations."""
-    if not (is_number(level) and 0 < level < 1):
-        raise ModelError(f"level must be between 0 and 1, such as 0.95; got {level!r}.")
+    _check_level(level)
     kinds, value = design.layout.kinds, estimate.values
     error = np.sqrt(np.maximum(np.diag(estimate.covariance), 0))
     positive, bounded = np.isin(kinds, ["scale", "shape", "sd"]), np.isin(kinds, ["cor", "loading"])
@@ -36,15 +37,28 @@ def summary(design: Design, estimate: Estimate, level: float) -> pd.DataFrame:
         p_value = np.array([math.erfc(abs(z) / math.sqrt(2)) for z in centre / spread])
     # Zero is on the edge for a standard deviation, where a Wald test does not hold.
     p_value[np.isin(kinds, ["scale", "sd"])] = np.nan
-    parts, terms = zip(*design.layout.names, strict=True)
     columns = {"estimate": value, "std_error": error, "lower": lower, "upper": upper, "p_value": p_value}
-    order = display_order(design)
-    return pd.DataFrame(
-        {
-            name: np.asarray(column)[order]
-            for name, column in {"part": parts, "term": terms, **columns}.items()
-        }
-    )
+    return by_term(design, columns)
+
+
+def posterior_summary(
+    design: Design, draws: Float[Array, "draw reported"], diagnostics: Diagnostics, level: float
+) -> pd.DataFrame:
+    _check_level(level)
+    lower, upper = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], 0)
+    columns = {"estimate": draws.mean(0), "std_error": draws.std(0, ddof=1), "lower": lower, "upper": upper}
+    return by_term(design, columns | vars(diagnostics))
+
+
+def _check_level(level: float) -> None:
+    if not (is_number(level) and 0 < level < 1):
+        raise ModelError(f"level must be between 0 and 1, such as 0.95; got {level!r}.")
+
+
+def by_term(design: Design, columns: Mapping[str, Array]) -> pd.DataFrame:
+    parts, terms = zip(*design.layout.names, strict=True)
+    order, named = display_order(design), {"part": parts, "term": terms, **columns}
+    return pd.DataFrame({name: np.asarray(column)[order] for name, column in named.items()})
 
 
 def display_order(design: Design) -> Float[Array, " reported"]:
@@ -58,7 +72,9 @@ def display_order(design: Design) -> Float[Array, " reported"]:
 
 
 @np.errstate(over="ignore")
-def hazard_ratios(design: Design, estimate: Estimate, per: Per, level: float) -> pd.DataFrame:
+def hazard_ratios(
+    design: Design, table: pd.DataFrame, spreads: Mapping[Name, float], per: Per
+) -> pd.DataFrame:
     columns = {
         (event.name, column.name): column for event in design.layout.events for column in event.columns
     }
@@ -80,10 +96,9 @@ def hazard_ratios(design: Design, estimate: Estimate, per: Per, level: float) ->
         if wanted == "doubling":
             return math.log(2) if len(numeric) == 1 and _is_logarithm(numeric[0], design) else 1.0
         if wanted == "sd":
-            return estimate.spreads[_main_effect(name, columns, numeric)]
+            return spreads[_main_effect(name, columns, numeric)]
         return float(wanted)
 
-    table = summary(design, estimate, level)
     names = list(zip(table["part"], table["term"], strict=True))
     table = table[[name in columns for name in names]].reset_index(drop=True)
     step = np.array([increment(name) for name in names if name in columns])
@@ -94,7 +109,7 @@ def hazard_ratios(design: Design, estimate: Estimate, per: Per, level: float) ->
         "lower": ends[:, 0],
         "upper": ends[:, 1],
     }
-    return table[["part", "term"]].assign(**ratios, p_value=table["p_value"])
+    return table[["part", "term"]].assign(**ratios).join(table.filter(["p_value"]))
 
 
 def _main_effect(

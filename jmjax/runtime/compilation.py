@@ -39,6 +39,12 @@ def executable(function: Callable[..., Any], *arguments: Any) -> Callable[..., A
         return _compile(function, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
 
 
+def on_device(tree: Any) -> list[Any]:
+    """The leaves of arguments that an executable takes again and again."""
+    with float64():
+        return jax.device_put(jax.tree.leaves(tree))
+
+
 @functools.lru_cache(maxsize=64)
 def _compile(function: Callable[..., Any], structure: Any, shapes: tuple[Any, ...]) -> Callable[..., Any]:
     def on_leaves(*leaves: Any) -> Any:

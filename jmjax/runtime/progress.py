@@ -25,10 +25,15 @@ class Progress:
         self.max_time = max_time
         self.stage = "Preparing"
         self.detail = ""
+        self._finish: float | None = None
 
     def begin(self, stage: str) -> None:
         self.stage, self.detail = stage, ""
         self.update()
+
+    def expect(self, seconds: float | None) -> None:
+        """How long the rest of the work should take."""
+        self._finish = None if seconds is None else time.monotonic() + seconds
 
     def update(self, done: int = 0, total: int = 0) -> None:
         elapsed = time.monotonic() - self._start
@@ -38,6 +43,8 @@ class Progress:
             return
         self._due = elapsed + (0.2 if self._terminal else 10.0)
         notes = [self.stage, self.detail, f"{done / total:.0%}" if total else "", f"{elapsed:.0f} s"]
+        if self._finish is not None:
+            notes.append(f"about {_duration(self._finish - time.monotonic())} left")
         line = "jmjax: " + ", ".join(filter(None, notes))
         print(
             f"\r{line:{self._width}}" if self._terminal else f"{line}\n", end="", file=sys.stderr, flush=True
@@ -52,3 +59,9 @@ class Progress:
     ) -> None:
         if self._width:
             print("\r" + " " * self._width + "\r", end="", file=sys.stderr, flush=True)
+
+
+def _duration(seconds: float) -> str:
+    if seconds >= 5400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{max(seconds, 1):.0f} s"

@@ -8,6 +8,7 @@ from jmjax.errors import ModelError, unknown
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.parts import Event, Marker, check_choice, is_number
+from jmjax.spec.priors import Choices
 
 RANDOM_PART = "ranef"
 
@@ -23,6 +24,7 @@ class ModelSpec:
     missing: str
     late_visits: str
     origin: float | None
+    priors: Choices | None = None
 
     def __post_init__(self) -> None:
         self._check_names()

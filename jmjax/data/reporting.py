@@ -1,0 +1,53 @@
+"""From the kernel's parameters to the reported terms. It holds arrays only, so it can be compiled."""
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jmjax.kernels.arrays import Array, namespace
+from jmjax.kernels.baselines import Baseline
+
+
+class Standardised(eqx.Module):
+    """Parameters with the covariance as standard deviations and a factor of the correlations."""
+
+    coefficients: Float[Array, " coefficient"]
+    sd: Float[Array, " b"]
+    # Rows of length one. The last `b` columns are triangular.
+    unit: Float[Array, "b column"]
+
+    @property
+    def factor(self) -> Float[Array, "b column"]:
+        return self.unit * self.sd[:, None]
+
+
+class Reporting(eqx.Module):
+    is_sigma: Bool[Array, " coefficient"]
+    baselines: tuple[Baseline, ...]
+    # Where each baseline's coefficients start and stop.
+    spans: tuple[tuple[int, int], ...] = eqx.field(static=True)
+    pairs: tuple[Int[Array, " pair"], Int[Array, " pair"]]
+    loadings: tuple[Int[Array, " loading"], ...]
+    # Each factor's first effect.
+    anchors: Int[Array, " rank"]
+
+    def _map(self, values: Array, direction: str, on_sigma: str) -> Array:
+        xp = namespace(values)
+        values = xp.where(self.is_sigma, getattr(xp, on_sigma)(xp.where(self.is_sigma, values, 1.0)), values)
+        for baseline, (first, last) in zip(self.baselines, self.spans, strict=True):
+            own = getattr(baseline, direction)(values[first:last])
+            values = xp.concatenate([values[:first], own, values[last:]])
+        return values
+
+    def coefficients(self, free: Float[Array, " coefficient"]) -> Float[Array, " coefficient"]:
+        return self._map(free, "to_reported", "exp")
+
+    def free_coefficients(self, reported: Float[Array, " coefficient"]) -> Float[Array, " coefficient"]:
+        return self._map(reported, "from_reported", "log")
+
+    def terms(self, point: Standardised, orient: bool = True) -> Float[Array, " reported"]:
+        """A factor's sign is arbitrary. `orient` makes its first loading positive, which loses that sign."""
+        xp, unit, rank = namespace(point.unit), point.unit, len(self.anchors)
+        signs = xp.where(unit[self.anchors, np.arange(rank)] < 0, -1.0, 1.0) if orient else 1.0
+        correlations, loadings = (unit @ unit.T)[self.pairs], (unit[:, :rank] * signs)[self.loadings]
+        return xp.concatenate([self.coefficients(point.coefficients), point.sd, correlations, loadings])

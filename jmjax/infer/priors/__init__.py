@@ -1,0 +1,1 @@
+"""Priors: what each term gets, their density, and draws from them."""

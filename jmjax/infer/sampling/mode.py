@@ -1,0 +1,45 @@
+"""The posterior's mode and curvature in the sampler's coordinates, on the marginal likelihood."""
+
+from dataclasses import replace
+
+from jmjax.infer.chart import PriorChart
+from jmjax.infer.likelihood import Likelihood
+from jmjax.infer.maximum_likelihood import SHIFT_TOLERANCE
+from jmjax.infer.refinement import Refinement
+from jmjax.infer.search import ROUGH, Search
+from jmjax.infer.start import Start
+from jmjax.integrate.accuracy import Accuracy
+from jmjax.integrate.rules import Rule
+from jmjax.runtime.progress import Progress
+from jmjax.spec.integration import Integration
+
+STEPS = 200
+# Only differences in the log-likelihood matter to a posterior, so its level may be this far off.
+VALUE_TOLERANCE = 0.05
+# Sampling error falls slowly, and does not add up over subjects.
+SOBOL_TOLERANCE = 0.25
+
+
+def find_mode(start: Start, chart: PriorChart, progress: Progress, marginal: bool) -> Search:
+    """A search left near the mode, with the rules refined that the answer will rest on.
+
+    That is always the rule in time. The rule over the effects counts if the `marginal` likelihood is
+    wanted, or for delayed entry's divisor; otherwise it only shapes the sampler's coordinates.
+    """
+    likelihood = Likelihood(start.dataset, progress)
+    accuracy, wanted = Accuracy.first(likelihood.kernel, Integration()), Integration()
+    if not (marginal or likelihood.has_divisors):
+        wanted = replace(wanted, method="gauss_hermite")
+        if accuracy.rule.method == "sobol":
+            accuracy = accuracy.with_rule(Rule.first(accuracy.rule.dimension, 0))
+    search = Search(start, likelihood, accuracy, chart)
+    progress.begin("compiling and starting")
+    search.run_em()
+    progress.begin("finding the mode")
+    search.evaluate()
+    search.climb(ROUGH, STEPS)
+    progress.begin("checking the integration")
+    tolerance = SOBOL_TOLERANCE if accuracy.rule.method == "sobol" else VALUE_TOLERANCE
+    tolerance *= max(likelihood.subjects / 2000, 1)
+    Refinement(search, SHIFT_TOLERANCE, tolerance, ROUGH).run(wanted)
+    return search

@@ -1,0 +1,102 @@
+"""One transition of BlackJAX's NUTS, with an integrator that is exact for a standard normal.
+
+Leapfrog's step must shrink as subjects are added, even if their effects are exactly normal. Here the
+normal part of the motion is a rotation, and only the rest is stepped (Shahbaba and others 2014).
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Float, UInt32
+
+from jmjax.infer.sampling.metric import Metric
+from jmjax.infer.sampling.target import Target
+from jmjax.infer.sampling.transport import Draw
+from jmjax.kernels.arrays import Array
+
+MAX_DOUBLINGS = 10
+
+
+class State(eqx.Module):
+    position: Float[Array, "*chain size"]
+    log_density: Float[Array, "*chain"]
+    gradient: Float[Array, "*chain size"]
+
+
+class Statistics(eqx.Module):
+    diverging: Array
+    acceptance_rate: Array
+    n_steps: Array
+    tree_depth: Array
+    energy: Array
+    lp: Array
+    step_size: Array
+
+
+def _split_integrator(
+    value_and_gradient: Callable[[Array], tuple[Array, Array]], _: Any
+) -> Callable[..., Any]:
+    def one_step(state: Any, angle: Array) -> Any:
+        x, momentum, _, gradient = state
+        momentum += angle / 2 * (gradient + x)
+        cos, sin = jnp.cos(angle), jnp.sin(angle)
+        x, momentum = cos * x + sin * momentum, cos * momentum - sin * x
+        value, gradient = value_and_gradient(x)
+        return type(state)(x, momentum + angle / 2 * (gradient + x), value, gradient)
+
+    return one_step
+
+
+def _transition(
+    state: State, key: UInt32[Array, " 2"], step: Array, metric: Metric, target: Target
+) -> tuple[State, Draw, Statistics]:
+    from blackjax.mcmc import hmc, nuts
+
+    def value_and_gradient(x: Array) -> tuple[Array, Array]:
+        value, gradient = target.value_and_gradient(metric.centre + metric.times(x))
+        # Where the density overflows, a trajectory ends as divergent.
+        finite = jnp.isfinite(value) & jnp.isfinite(gradient).all()
+        return jnp.where(finite, value, -jnp.inf), metric.times(gradient, transposed=True)
+
+    x = metric.times(state.position - metric.centre, inverse=True)
+    before = hmc.HMCState(x, state.log_density, metric.times(state.gradient, transposed=True))
+    key = jax.random.wrap_key_data(key, impl="threefry2x32")
+    kernel = nuts.build_kernel(_split_integrator)
+    after, info = kernel(key, before, value_and_gradient, step, jnp.ones_like(x), MAX_DOUBLINGS)
+    position = metric.centre + metric.times(after.position)
+    statistics = Statistics(
+        info.is_divergent,
+        info.acceptance_rate,
+        info.num_integration_steps,
+        info.num_trajectory_expansions,
+        info.energy,
+        after.logdensity,
+        step,
+    )
+    gradient = metric.times(after.logdensity_grad, inverse=True, transposed=True)
+    draw = target.transport(position[: target.transport.size])[2]
+    return State(position, after.logdensity, gradient), draw, statistics
+
+
+def transition(
+    state: State,
+    keys: UInt32[Array, "chain 2"],
+    steps: Float[Array, " chain"],
+    metric: Metric,
+    target: Target,
+) -> tuple[State, Float[Array, "chain record"]]:
+    """Of some chains at once. A record is the draw and the statistics, flat."""
+
+    def one(state: State, key: Array, step: Array) -> tuple[State, Array]:
+        state, draw, statistics = _transition(state, key, step, metric, target)
+        return state, jnp.concatenate([draw.pack(), jnp.array(jax.tree.leaves(statistics), float)])
+
+    if len(steps) > 1:
+        return jax.vmap(one)(state, keys, steps)
+    # Under `vmap`, both sides of every branch would run.
+    return jax.tree.map(
+        lambda leaf: leaf[None], one(*jax.tree.map(lambda leaf: leaf[0], (state, keys, steps)))
+    )

@@ -1,0 +1,106 @@
+"""Each subject's marginal likelihood at each draw, a block of subjects at a time, and its summaries."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jmjax.data.design import Dataset
+from jmjax.errors import FitError
+from jmjax.infer.chart import PriorChart
+from jmjax.infer.estimate import Failure
+from jmjax.infer.likelihood import Likelihood, batch_values
+from jmjax.infer.priors.density import Prior
+from jmjax.infer.sampling.mode import find_mode
+from jmjax.infer.sampling.smoothed import smooth
+from jmjax.infer.sampling.transport import Draw
+from jmjax.infer.start import Start
+from jmjax.integrate.accuracy import Accuracy
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.joint import Parameters
+from jmjax.runtime.progress import Progress
+
+# Subjects x draws held at once.
+CELLS_AT_ONCE = 2**22
+DRAWS_FOR_EFFECTS = 200
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    mean: Float[Array, " subject"]
+    variance: Float[Array, " subject"]
+    # The log of the mean likelihood, and the log-likelihood at the posterior mean.
+    log_predictive: Float[Array, " subject"]
+    at_mean: Float[Array, " subject"]
+    left_out: Float[Array, " subject"]
+    pareto_k: Float[Array, " subject"]
+    # The term whose mean moves most without the subject, and by how many standard deviations.
+    moved: Int[Array, " subject"]
+    shift: Float[Array, " subject"]
+    by_draw: Float[Array, " draw"]
+
+
+@dataclass(frozen=True)
+class Marginal:
+    """The fitted data, kept so that nothing here is computed unless it is asked for."""
+
+    start: Start
+    prior: Prior
+
+    @cached_property
+    def accuracy(self) -> Accuracy:
+        with Progress(None) as progress:
+            try:
+                chart = PriorChart(self.start, self.prior, closed=False)
+                return find_mode(self.start, chart, progress, marginal=True).objective.accuracy
+            except Failure as failure:
+                raise FitError(f"The marginal likelihood cannot be integrated. {failure}") from None
+
+    def blocks(
+        self, free: Float[Array, "draw free"], *more: Parameters
+    ) -> Iterator[Float[Array, "subject draw"]]:
+        points = [*map(self.start.dataset.design.layout.parameters, free), *more]
+        dataset, accuracy = self.start.dataset, self.accuracy
+        everyone, size = np.arange(len(dataset.cohort.ids)), max(CELLS_AT_ONCE // len(free) // 128, 1) * 128
+        with Progress(None) as progress:
+            for first in range(0, len(everyone), size):
+                progress.begin(f"integrating each draw, from subject {first + 1:,} of {len(everyone):,}")
+                likelihood = Likelihood(dataset, progress, among=everyone[first : first + size])
+                yield np.column_stack(list(likelihood.by_subject(batch_values, points, accuracy)))
+
+    def pointwise(self, draws: Draw, mean: Parameters, judged: Array) -> Pointwise:
+        """`draws` are flat. `judged` lists the terms in which influence is measured."""
+        from scipy.special import logsumexp
+
+        values = draws.values[:, judged]
+        standard = (values - values.mean(0)) / values.std(0)
+        columns, by_draw = [], np.zeros(len(values))
+        for block in self.blocks(draws.free, mean):
+            block, at_mean = block[:, :-1], block[:, -1]
+            log_weights, shapes = smooth(-block)
+            shifts = np.exp(log_weights) @ standard
+            most = abs(shifts).argmax(1)
+            columns.append(
+                [
+                    block.mean(1),
+                    block.var(1, ddof=1),
+                    logsumexp(block, 1) - np.log(block.shape[1]),
+                    at_mean.copy(),
+                    logsumexp(block + log_weights, 1),
+                    shapes,
+                    judged[most],
+                    shifts[np.arange(len(most)), most],
+                ]
+            )
+            by_draw += block.sum(0)
+        return Pointwise(*map(np.concatenate, zip(*columns, strict=True)), by_draw=by_draw)  # type: ignore[misc]
+
+    def random_effects(self, dataset: Dataset, free: Float[Array, "draw free"]) -> Float[Array, "subject b"]:
+        """The mean, over evenly spaced draws, of each subject's exact mean given that draw."""
+        chosen = free[:: max(len(free) // DRAWS_FOR_EFFECTS, 1)]
+        with Progress(None) as progress:
+            progress.begin("averaging the random effects")
+            likelihood = Likelihood(dataset, progress)
+            return likelihood.random_effects(chosen, self.accuracy.for_kernel(likelihood.kernel))

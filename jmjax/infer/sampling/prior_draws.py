@@ -1,0 +1,73 @@
+"""Independent draws from the prior, each piece from its own sampler."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.data.layout import Layout
+from jmjax.data.reporting import Standardised
+from jmjax.errors import ModelError
+from jmjax.infer.priors.density import Prior
+from jmjax.infer.sampling.transport import Draw
+from jmjax.kernels.arrays import Array
+
+MAX_REJECTIONS = 200
+
+
+def draw_prior(prior: Prior, layout: Layout, count: int, rng: np.random.Generator) -> Draw:
+    def sample(distribution: Any, width: int) -> Float[Array, "draw width"]:
+        return np.array(distribution.expand((count, width)).sample(jax.random.key(rng.integers(2**63))))
+
+    size = len(layout.coefficients)
+    values = np.ones((count, prior.bounds.shape[1]))
+    for each in prior.independent:
+        part, term = layout.names[each.terms[0]]
+        (lower, upper), drawn = prior.bounds[:, each.terms], np.full((count, len(each.terms)), np.nan)
+        if type(each.distribution).__name__ == "ImproperUniform":
+            raise ModelError(f"The prior of {term} in {part!r} is flat, so nothing can be drawn from it.")
+        for _ in range(MAX_REJECTIONS):
+            if (inside := (lower <= drawn) & (drawn <= upper)).all():
+                break
+            drawn = np.where(inside, drawn, sample(each.distribution, len(each.terms)))
+        else:
+            raise ModelError(
+                f"The prior of {term} in {part!r} lies mostly below 0, outside the term's range."
+            )
+        values[:, each.terms] = drawn
+
+    # Each piece fixes some combinations of the coefficients, and together they fix all.
+    alone = [k for each in prior.independent for k in each.terms if k < size]
+    stated = np.array([prior.reporting.free_coefficients(row[:size]) for row in values])
+    combinations = [np.eye(size)[alone], prior.whitening]
+    targets = [
+        stated[:, alone],
+        prior.whitening @ prior.centre + rng.standard_normal((count, len(prior.whitening))),
+    ]
+    shared = [np.zeros((count, 0))]
+    for block in prior.shrunk:
+        hypers = block.hyperparameters()
+        sampled = [sample(hyper.distribution(), len(block.root) if hyper.local else 1) for hyper in hypers]
+        shared += [value for value, hyper in zip(sampled, hypers, strict=True) if not hyper.local]
+        combinations.append(block.root)
+        targets.append(block.scales(*sampled) * rng.standard_normal((count, len(block.root))))
+    coefficients = np.linalg.solve(np.vstack(combinations), np.hstack(targets).T).T
+
+    units = _draw_units(layout, float(prior.concentration), count, rng)
+    points = list(map(Standardised, coefficients, values[:, size:], units))
+    return Draw(
+        np.array([np.concatenate([point.coefficients, point.factor[layout.mask]]) for point in points]),
+        np.array([prior.reporting.terms(point) for point in points]),
+        np.hstack(shared),
+        np.full(count, np.nan),
+    )
+
+
+def _draw_units(layout: Layout, concentration: float, count: int, rng: np.random.Generator) -> Array:
+    """Under LKJ the factor's rows are independent directions (Lewandowski, Kurowicka and Joe 2009)."""
+    below = layout.below
+    rows = rng.standard_normal((count, *below.shape)) * below
+    own = np.sqrt(rng.chisquare(2 * concentration + below.sum(0)[layout.rank :], (count, len(below))))
+    rows += own[..., None] * (layout.mask & ~below)
+    return rows / np.linalg.norm(rows, axis=2, keepdims=True)

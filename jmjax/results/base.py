@@ -1,0 +1,84 @@
+"""The calls that a fit and a posterior both answer."""
+
+import abc
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jmjax.data.design import Design
+from jmjax.data.layout import Name
+from jmjax.kernels.arrays import Array
+from jmjax.results import tables
+from jmjax.results.counts import Counts
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Result(abc.ABC):
+    """Everything is in the user's units, and printing gives the whole report."""
+
+    design: Design
+    counts: Counts
+
+    @abc.abstractmethod
+    def summary(self, level: float = 0.95) -> pd.DataFrame: ...
+
+    @abc.abstractmethod
+    def random_effects(self, visits: Any = None, subjects: Any = None) -> pd.DataFrame: ...
+
+    @property
+    @abc.abstractmethod
+    def log_likelihood(self) -> float: ...
+
+    @property
+    @abc.abstractmethod
+    def degrees_of_freedom(self) -> float: ...
+
+    @abc.abstractmethod
+    def _moments(self) -> tuple[Float[Array, " reported"], Float[Array, "reported reported"]]: ...
+
+    @abc.abstractmethod
+    def _effects_covariance(self) -> Float[Array, "b b"]: ...
+
+    @abc.abstractmethod
+    def _spreads(self) -> dict[Name, float]: ...
+
+    def hazard_ratios(self, per: tables.Per = "unit", level: float = 0.95) -> pd.DataFrame:
+        """A row a hazard term: `part, term, per, hazard_ratio, lower, upper`, and from a fit `p_value`.
+
+        `per` is `"unit"`, `"sd"`, `"doubling"`, a number, or a mapping from terms to those. Categories
+        are always compared whole, and `"doubling"` applies to terms on a log scale. The `per` column
+        gives the increase that each ratio is for.
+        """
+        return tables.hazard_ratios(self.design, self.summary(level), self._spreads(), per)
+
+    @property
+    def parameters(self) -> dict[str, dict[str, float]]:
+        return self.design.layout.nest(self._moments()[0].tolist())
+
+    @property
+    def aic(self) -> float:
+        return 2 * self.degrees_of_freedom - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> float:
+        return float(np.log(self.counts.subjects)) * self.degrees_of_freedom - 2 * self.log_likelihood
+
+    def covariance(self) -> pd.DataFrame:
+        """The estimates' covariance, with the `(part, term)` rows of `summary()` on both axes."""
+        order = tables.display_order(self.design)
+        index = pd.MultiIndex.from_tuples(
+            [self.design.layout.names[k] for k in order], names=["part", "term"]
+        )
+        return pd.DataFrame(self._moments()[1][np.ix_(order, order)], index, index)
+
+    def random_effects_covariance(self) -> pd.DataFrame:
+        """The estimated covariance of the random effects."""
+        labels = self.design.layout.labels
+        return pd.DataFrame(self._effects_covariance(), labels, labels)
+
+    def _effects_table(self, ids: Array, effects: Float[Array, "subject b"]) -> pd.DataFrame:
+        columns = dict(zip(self.design.layout.labels, effects.T, strict=True))
+        return pd.DataFrame({self.design.spec.id: ids, **columns})

@@ -1,0 +1,158 @@
+"""`compare`: fits by information criteria and likelihood-ratio tests, posteriors by cross-validation."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jmjax.errors import ModelError
+from jmjax.results.criteria import standard_error
+from jmjax.results.fit import Fit
+from jmjax.results.posterior import Posterior
+from jmjax.spec.model import RANDOM_PART
+
+# A larger model's log-likelihood may fall short of a nested one's by integration error and smoothing.
+SLACK = 0.5
+
+
+def compare(*results: Any, **named: Any) -> pd.DataFrame:
+    """A row a model, in the order given: `compare(a, b)`, `compare(small=a, large=b)` or a list or mapping.
+
+    All must be fits, or all posteriors, of the same outcomes on the same scale. Each fit is tested against
+    the largest other one that is nested in it.
+    """
+    given = results[0] if len(results) == 1 and isinstance(results[0], Mapping | list | tuple) else results
+    models = dict(given) if isinstance(given, Mapping) else {f"model {k}": r for k, r in enumerate(given, 1)}
+    if len(models) + len(named) < 2 or models.keys() & named.keys():
+        raise ModelError("compare needs two or more results, with different names.")
+    models |= named
+    if all(isinstance(result, Fit) for result in models.values()):
+        _check_comparable(models, {name: fit.estimate.problem for name, fit in models.items()})
+        return _of_fits(models)
+    if all(isinstance(result, Posterior) for result in models.values()):
+        _check_comparable(models, {name: posterior.samples.problem for name, posterior in models.items()})
+        return _of_posteriors(models)
+    raise ModelError(
+        "compare takes results of fit(), or results of sample(), but not a mix or anything else."
+    )
+
+
+def _check_comparable(models: dict[str, Any], problems: dict[str, str | None]) -> None:
+    (first, reference), *others = models.items()
+    for name in (name for name, problem in problems.items() if problem):
+        raise ModelError(f"{name!r} did not converge, so it cannot be compared.")
+    for name, result in others:
+        ours, theirs = result.counts, reference.counts
+        if ours.subjects != theirs.subjects:
+            reason = f"they have {theirs.subjects:,} and {ours.subjects:,} subjects"
+        elif sorted(ours.outcomes.values()) != sorted(theirs.outcomes.values()):
+            differing = {
+                part
+                for one, other in ((ours, theirs), (theirs, ours))
+                for part, digest in one.outcomes.items()
+                if digest not in other.outcomes.values()
+            }
+            reason = f"their outcomes differ in {', '.join(map(repr, sorted(differing))) or 'number'}"
+        else:
+            continue
+        raise ModelError(
+            f"{first!r} and {name!r} cannot be compared: {reason}. Both need the same markers and events, on "
+            "the same rows and scale, and as both continuous or both discrete. To test a marker, keep it in "
+            "both models and leave out only its association."
+        )
+
+
+def _of_posteriors(models: dict[str, Posterior]) -> pd.DataFrame:
+    scores = {name: posterior.loo() for name, posterior in models.items()}
+    best, rows = max(scores.values(), key=lambda score: score.elpd), []
+    for name, score in scores.items():
+        differences = score.pointwise.reindex(best.pointwise.index) - best.pointwise
+        if differences.isna().any():
+            raise ModelError(
+                f"{name!r} has other ids than the best model, so their subjects cannot be paired."
+            )
+        rows.append(
+            {
+                "model": name,
+                "elpd_loo": score.elpd,
+                "std_error": score.std_error,
+                "effective_parameters": score.effective_parameters,
+                "difference": score.elpd - best.elpd,
+                "difference_se": standard_error(differences),
+                "unreliable": score.unreliable,
+                "waic": models[name].waic().deviance,
+                "dic": models[name].dic().deviance,
+            }
+        )
+    return pd.DataFrame(rows)
+
+
+def _of_fits(models: dict[str, Fit]) -> pd.DataFrame:
+    reports = [fit.estimate.integration for fit in models.values()]
+    if len({None if report.refined else report.accuracy.rule.sizes for report in reports}) > 1:
+        raise ModelError(
+            "These fits were integrated by different rules. Give all the same integration=, or none."
+        )
+    rows, least = [], min(fit.aic for fit in models.values())
+    for name, fit in models.items():
+        row = {
+            "model": name,
+            "log_likelihood": fit.log_likelihood,
+            "degrees_of_freedom": fit.degrees_of_freedom,
+        }
+        row |= {"aic": fit.aic, "bic": fit.bic, "delta_aic": fit.aic - least}
+        row |= {"against": "", "statistic": np.nan, "test_df": np.nan, "p_value": np.nan, "note": ""}
+        if inside := [other for other in models if _is_nested(models[other], fit)]:
+            nearest = max(inside, key=lambda other: len(models[other].design.layout.names))
+            row |= {"against": nearest, **_test(models[nearest], fit)}
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def _is_nested(small: Fit, large: Fit) -> bool:
+    inner, outer = small.design, large.design
+    if small.counts.outcomes != large.counts.outcomes or inner.origin != outer.origin:
+        return False
+    for name, part in inner.spec.parts.items():
+        if set(part.parsed.offsets) != set(outer.spec.parts[name].parsed.offsets):
+            return False
+    if any(marker.family != outer.spec.markers[name].family for name, marker in inner.spec.markers.items()):
+        return False
+    for name, event in inner.spec.events.items():
+        other = outer.spec.events[name]
+        same = (event.baseline, event.knots) == (other.baseline, other.knots)
+        if not same and (event.baseline, other.baseline) != ("exponential", "weibull"):
+            return False
+    return set(inner.layout.names) < set(outer.layout.names)
+
+
+def _test(small: Fit, large: Fit) -> dict[str, Any]:
+    from scipy.special import chdtrc
+
+    inner, outer = small.design.layout, large.design.layout
+    added = set(outer.names) - set(inner.names)
+    effects = set(outer.effects) - set(inner.effects)
+    if inner.spec.priors is not None or outer.spec.priors is not None:
+        return {"note": "no test: fitted with priors"}
+    if (inner.rank or outer.rank) and any(part == RANDOM_PART for part, _ in added):
+        return {"note": "no test: the factors differ"}
+    # A coefficient that reads only the new effects means nothing when their variance is zero.
+    for event in outer.events:
+        for k, column in enumerate(event.columns):
+            read = {atom.effect for atom in event.atoms if atom.column == k and atom.effect}
+            if effects and (event.name, column.name) in added and read & effects:
+                return {"note": "no test: add the random effect and its association one at a time"}
+    statistic = 2 * (large.estimate.log_evidence - small.estimate.log_evidence)
+    if statistic < -2 * SLACK:
+        return {"note": "no test: the larger model fits worse, so their covariates must differ"}
+    statistic, freedom = max(statistic, 0.0), len(added)
+    p_value, note = (
+        chdtrc(freedom, statistic),
+        "conservative: variances are on their boundary" * bool(effects),
+    )
+    if len(effects) == 1:
+        # Stram and Lee (1994).
+        p_value = (p_value + (chdtrc(freedom - 1, statistic) if freedom > 1 else statistic == 0)) / 2
+        note = "a variance is on its boundary, so p is from a mixture of chi-squares"
+    return {"statistic": statistic, "test_df": freedom, "p_value": float(p_value), "note": note}

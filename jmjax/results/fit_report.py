@@ -1,0 +1,62 @@
+"""What only a fit's report says: its criteria, smoothing, boundaries and integration."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jmjax.data.design import Design
+from jmjax.infer.estimate import Estimate, Smooth
+from jmjax.results import report
+from jmjax.results.base import Result
+from jmjax.results.report import wrap
+from jmjax.spec.model import RANDOM_PART
+
+
+def write(fit: Result, estimate: Estimate) -> str:
+    design, size = fit.design, len(fit.design.layout.effects)
+    method = f"fitted by {'penalised ' * bool(estimate.smooths)}maximum likelihood"
+    notes = {part: _smoothness(smooth) for part, smooth in estimate.smooths.items()}
+    if (rank := estimate.covariance_rank) < size:
+        notes[RANDOM_PART] = (
+            f"The covariance is singular (rank {rank} of {size}): on the boundary, and an answer."
+        )
+    freedom = f"{round(estimate.degrees_of_freedom, 1):g} degrees of freedom"
+    scores = (
+        f"Log-likelihood {estimate.log_likelihood:.2f} on {freedom}; AIC {fit.aic:.2f}, BIC {fit.bic:.2f}"
+    )
+    sections = [
+        report.heading(
+            fit, method if design.spec.priors is None else "at its posterior mode", estimate.problem, scores
+        ),
+        *report.body(fit, notes, estimate.boundary),
+        *([report.priors(design)] if design.spec.priors is not None else []),
+        ["Integration", *_integration(design, estimate)],
+    ]
+    return report.join(sections)
+
+
+def _smoothness(smooth: Smooth) -> str:
+    if np.isinf(smooth.smoothing):
+        return "The baseline's smoothing penalty is infinite, so its logarithm is a straight line in time."
+    return (
+        f"The baseline has {smooth.degrees_of_freedom:.1f} effective degrees of freedom "
+        f"(smoothing penalty {smooth.smoothing:.3g}); summary() lists its coefficients."
+    )
+
+
+def _integration(design: Design, estimate: Estimate) -> Iterator[str]:
+    report, layout = estimate.integration, design.layout
+    rule, size = report.accuracy.rule, len(layout.effects)
+    if size:
+        exact = f"{size - rule.dimension} of {size} dimensions exactly, then " * (0 < rule.dimension < size)
+        yield from wrap(f"Over the random effects: {exact}{rule}.")
+    if layout.events:
+        counts = " or ".join(map(str, sorted(set(report.accuracy.time_nodes))))
+        yield f"  Over time: {counts} Gauss-Legendre nodes between knots and covariate changes."
+    if not report.refined:
+        yield "  A rule was fixed by integration=, and its error is unchecked."
+    if report.estimate_error is not None:
+        yield from wrap(
+            f"Neighbouring rules move an estimate by at most {report.estimate_error:.3f} standard errors, "
+            f"and the log-likelihood by {report.log_likelihood_error:.3f}."
+        )

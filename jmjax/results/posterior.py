@@ -1,0 +1,191 @@
+"""`Posterior`: draws from a model's posterior, and what they say."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jmjax.data.design import apply
+from jmjax.data.layout import Name
+from jmjax.errors import ModelError
+from jmjax.infer.sampling.pointwise import Marginal, Pointwise
+from jmjax.infer.sampling.samples import Samples
+from jmjax.infer.sampling.transport import Draw
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.joint import Parameters
+from jmjax.results import criteria, posterior_report, sensitivity, tables
+from jmjax.results.base import Result
+from jmjax.results.criteria import Criterion
+from jmjax.spec.parts import is_number
+
+if TYPE_CHECKING:
+    import xarray
+
+# Up to this many subjects x draws, `to_datatree` includes their log-likelihoods unasked.
+DATATREE_CELLS = 10_000_000
+LEAST_DRAWS_TO_REWEIGH = 100
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Posterior(Result):
+    """Everything is in the user's units. `print(posterior)` gives the whole report."""
+
+    samples: Samples
+    _marginal: Marginal
+
+    def summary(self, level: float = 0.95) -> pd.DataFrame:
+        """A row a parameter: `part, term, estimate, std_error, lower, upper, ess_bulk, ess_tail, r_hat`.
+
+        They are the posterior's mean, standard deviation and equal-tailed interval.
+        """
+        return tables.posterior_summary(self.design, self._flat.values, self.samples.diagnostics, level)
+
+    @property
+    def draws(self) -> dict[str, dict[str, Float[Array, "chain draw"]]]:
+        """`{part: {term: array}}`, with a row for each chain."""
+        return self.design.layout.nest(np.moveaxis(self.samples.draws.values, -1, 0).copy())
+
+    @property
+    def hyperparameters(self) -> dict[Name, Float[Array, "chain draw"]]:
+        """Draws of each P-spline's penalty and of each shrunk group's strength, by `(part, name)`."""
+        arrays = np.moveaxis(self.samples.draws.shared, -1, 0).copy()
+        return dict(zip(self._marginal.prior.shared, arrays, strict=True))
+
+    @property
+    def seed(self) -> int:
+        """Given as `seed=`, it repeats the run."""
+        return self.samples.seed
+
+    @property
+    def log_likelihood(self) -> float:
+        """At the posterior mean, with the random effects integrated out."""
+        return float(self._pointwise.at_mean.sum())
+
+    @property
+    def degrees_of_freedom(self) -> float:
+        """DIC's effective number of parameters, so that `aic` is DIC."""
+        return self.dic().effective_parameters
+
+    def loo(self) -> Criterion:
+        """Leave-one-subject-out cross-validation, by Pareto-smoothed importance sampling."""
+        return criteria.loo(self._ids, self._pointwise)
+
+    def waic(self) -> Criterion:
+        """On each subject's marginal likelihood."""
+        return criteria.waic(self._ids, self._pointwise)
+
+    def dic(self) -> Criterion:
+        """On the marginal likelihood."""
+        return criteria.dic(self._ids, self._pointwise)
+
+    def influence(self) -> pd.DataFrame:
+        """What leaving out each subject would do: `id, divergence, part, term, shift, elpd_loo, pareto_k`.
+
+        `divergence` is Kullback-Leibler's, from the posterior to the one without the subject. `term` is the
+        one whose mean would move most, and `shift` that move in posterior standard deviations.
+        """
+        each = self._pointwise
+        parts, terms = np.array(self.design.layout.names, object)[each.moved].T
+        return pd.DataFrame(
+            {
+                self.design.spec.id: self._ids,
+                "divergence": each.mean - each.left_out,
+                "part": parts,
+                "term": terms,
+                "shift": each.shift,
+                "elpd_loo": each.left_out,
+                "pareto_k": each.pareto_k,
+            }
+        )
+
+    def prior_sensitivity(self, power: float = 1.25) -> pd.DataFrame:
+        """`part, term, prior, likelihood, diagnosis, estimate, weaker, stronger`, by reweighting the draws.
+
+        `prior` and `likelihood` say how far a term's posterior moves when each is raised to a power; above
+        0.05 it is sensitive. The last two are its mean under the prior to the powers `1 / power` and
+        `power`, or empty where the draws cannot tell.
+        """
+        if not (is_number(power) and 1 < power <= 100):
+            raise ModelError(f"power must be above 1 and at most 100; got {power!r}.")
+        columns = sensitivity.columns(self._flat.values, self._flat.log_prior, self._pointwise.by_draw, power)
+        return tables.by_term(self.design, columns)
+
+    def random_effects(self, visits: Any = None, subjects: Any = None) -> pd.DataFrame:
+        """Posterior means given visits and outcomes, a row a subject. With no tables, the fitted ones."""
+        self._require_data()
+        dataset = self._marginal.start.dataset
+        if visits is not None or subjects is not None:
+            dataset = apply(self.design, visits, subjects)
+        return self._effects_table(
+            dataset.cohort.ids, self._marginal.random_effects(dataset, self._flat.free)
+        )
+
+    def to_datatree(self, log_likelihood: bool | None = None) -> "xarray.DataTree":
+        """The draws as ArviZ reads them, with a variable for each part.
+
+        `log_likelihood` adds each subject's at each draw. By default it does so up to ten million values.
+        """
+        from jmjax.results.datatree import build
+
+        flat, pointwise = self._flat, None
+        if log_likelihood is None:
+            log_likelihood = (
+                self.samples.method != "prior" and len(flat.free) * len(self._ids) <= DATATREE_CELLS
+            )
+        if log_likelihood:
+            self._require_data()
+            pointwise = np.concatenate(list(self._marginal.blocks(flat.free)))
+        return build(self.design, self.samples, self._ids, pointwise)
+
+    def _require_data(self) -> None:
+        if self.samples.method == "prior":
+            raise ModelError("These draws are from the prior alone. Sample without prior_only=True.")
+
+    @property
+    def _ids(self) -> pd.Index:
+        return pd.Index(self._marginal.start.dataset.cohort.ids, name=self.design.spec.id)
+
+    @cached_property
+    def _flat(self) -> Draw:
+        rows = self.samples.draws.log_prior.size
+        return jax.tree.map(lambda leaf: leaf.reshape(rows, *leaf.shape[2:]), self.samples.draws)
+
+    @cached_property
+    def _mean(self) -> Parameters:
+        """Of the kernel's coefficients and of the covariance, which is then a covariance too."""
+        layout, free = self.design.layout, self._flat.free
+        covariance = sum(layout.parameters(draw).covariance for draw in free) / len(free)
+        return Parameters(free[:, : len(layout.coefficients)].mean(0), covariance)
+
+    @cached_property
+    def _pointwise(self) -> Pointwise:
+        self._require_data()
+        if len(self._flat.free) < LEAST_DRAWS_TO_REWEIGH:
+            raise ModelError(f"This needs at least {LEAST_DRAWS_TO_REWEIGH} draws in all. Raise draws=.")
+        layout = self.design.layout
+        splines = [
+            k for e in layout.events if e.baseline.penalty_root() is not None for k in layout.baseline_of(e)
+        ]
+        judged = (
+            np.setdiff1d(np.arange(len(layout.names)), splines)
+            if len(splines) < len(layout.names)
+            else splines
+        )
+        return self._marginal.pointwise(self._flat, self._mean, np.array(judged))
+
+    def _moments(self) -> tuple[Float[Array, " reported"], Float[Array, "reported reported"]]:
+        values = self._flat.values
+        return values.mean(0), np.atleast_2d(np.cov(values.T))
+
+    def _effects_covariance(self) -> Float[Array, "b b"]:
+        return self._mean.covariance.copy()
+
+    def _spreads(self) -> dict[Name, float]:
+        return self._marginal.start.spreads(self._mean)
+
+    def __repr__(self) -> str:
+        return posterior_report.write(self, self.samples, self.hyperparameters)

@@ -1,0 +1,67 @@
+"""What only a posterior's report says: how it was drawn, and how well."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jmjax.data.layout import Name
+from jmjax.infer.priors.assign import SMOOTHING
+from jmjax.infer.sampling.diagnostics import MAX_R_HAT, MIN_ESS
+from jmjax.infer.sampling.samples import Samples
+from jmjax.infer.sampling.smoothed import MAX_PARETO_K
+from jmjax.kernels.arrays import Array
+from jmjax.results import report
+from jmjax.results.base import Result
+from jmjax.results.report import wrap
+
+METHODS = {
+    "nuts": "sampled by NUTS",
+    "laplace": "sampled by importance weights around the mode",
+    "prior": "drawn from the PRIOR ALONE",
+}
+
+
+def write(posterior: Result, samples: Samples, hyperparameters: dict[Name, Array]) -> str:
+    problem = samples.problem
+    if not problem and samples.method == "nuts" and samples.diagnostics.shortfall.max() > 1:
+        problem = (
+            f"R-hat is above {MAX_R_HAT} or an effective sample size is below {MIN_ESS}. Without draws=, "
+            "sampling goes on until both pass."
+        )
+    notes, strengths = {}, []
+    for (part, name), draws in hyperparameters.items():
+        lower, median, upper = np.quantile(draws, [0.025, 0.5, 0.975])
+        figures = f"has a median of {median:.3g} (95% interval {lower:.3g} to {upper:.3g})"
+        if name == SMOOTHING:
+            notes[part] = f"The baseline's smoothing penalty {figures}; summary() lists its coefficients."
+        else:
+            strengths += wrap(f"In {part}, the {name} {figures}.")
+    sections = [
+        report.heading(posterior, METHODS[samples.method], problem, "Estimates are means over the draws"),
+        *report.body(posterior, notes, {}),
+        [*report.priors(posterior.design), *strengths],
+        ["Sampling", *(line for text in _sampling(samples) for line in wrap(text))],
+    ]
+    return report.join(sections)
+
+
+def _sampling(samples: Samples) -> Iterator[str]:
+    chains, draws = samples.draws.log_prior.shape
+    found, statistics = samples.diagnostics, samples.statistics
+    if samples.method != "nuts":
+        yield f"{chains * draws:,} draws, with seed={samples.seed}."
+    if samples.pareto_k is not None:
+        yield f"Pareto k is {samples.pareto_k:.2f}; up to {MAX_PARETO_K} is reliable."
+    if samples.method == "nuts":
+        yield (
+            f"{chains} chain{'s' * (chains > 1)} of {draws:,} draws after {samples.warm_up:,} of warm-up, "
+            f"with seed={samples.seed}: {statistics['n_steps'].mean():.0f} steps a draw, and "
+            f"{statistics['diverging'].sum() or 'no'} divergences."
+        )
+        yield (
+            f"R-hat is at most {found.r_hat.max():.3f}; the effective sample size is at least "
+            f"{found.ess_bulk.min():,.0f} in the bulk and {found.ess_tail.min():,.0f} in the tails."
+        )
+    if samples.restarts:
+        times = "once" if samples.restarts == 1 else f"{samples.restarts} times"
+        yield f"After a divergence, the draws were begun again with a smaller step {times}."
