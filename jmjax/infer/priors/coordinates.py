@@ -19,6 +19,9 @@ from jmjax.kernels.arrays import Array
 
 # How far inside its range a starting value is put, as a share of the range or of a typical step.
 MARGIN = 0.02
+# An open coordinate is logarithmic within about this many standard errors of its edge, and linear beyond.
+# A plain logarithm would give a variance near zero a steep wall on its other side.
+BEND = 3.0
 
 
 class Coordinates(eqx.Module):
@@ -119,6 +122,3 @@ def _mixed(layout: Layout) -> list[int]:
     """Terms that are reported as a mix of coefficients, such as a Weibull intercept. They are not bent."""
     mixing = [event for event in layout.events if event.baseline.positive_terms]
     return [k for event in mixing for k in layout.baseline_of(event) if layout.kinds[k] == "real"]
-
-
-BEND = 3.0

@@ -18,9 +18,9 @@ from jmjax.kernels.arrays import Array
 from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.threads import map_on_cores
 
-PILOT_ROUNDS, PILOT_DRAWS = 3, 64
+PILOT_ROUNDS, PILOT_DRAWS = 2, 48
 # Pareto k is too noisy on fewer.
-FIRST_PROPOSALS = 2000
+FIRST_PROPOSALS = 1000
 MAX_PROPOSALS = 16_000
 DEFAULT_DRAWS = 1000
 # The proposal is Student's t in each direction. Hyperparameters have the heavier tails.

@@ -14,17 +14,20 @@ from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
 
 STEPS = 200
-# Only differences in the log-likelihood matter to a posterior, so its level may be this far off.
-VALUE_TOLERANCE = 0.05
-# Sampling error falls slowly, and does not add up over subjects.
-SOBOL_TOLERANCE = 0.25
+# Only differences in the log-likelihood shape a posterior, so its level may be this far off.
+LEVEL_TOLERANCE = 0.5
+# Criteria report the level. Sobol's error falls too slowly to ask as much of it.
+CRITERION_TOLERANCES = {"gauss_hermite": 0.05, "principal": 0.05, "sobol": 0.25}
 
 
-def find_mode(start: Start, chart: PriorChart, progress: Progress, marginal: bool) -> Search:
+def find_mode(
+    start: Start, chart: PriorChart, progress: Progress, marginal: bool, level: bool = False
+) -> Search:
     """A search left near the mode, with the rules refined that the answer will rest on.
 
     That is always the rule in time. The rule over the effects counts if the `marginal` likelihood is
-    wanted, or for delayed entry's divisor; otherwise it only shapes the sampler's coordinates.
+    wanted, or for delayed entry's divisor; otherwise it only shapes the sampler's coordinates. With `level`,
+    the log-likelihood's value must be right too.
     """
     likelihood = Likelihood(start.dataset, progress)
     accuracy, wanted = Accuracy.first(likelihood.kernel, Integration()), Integration()
@@ -39,7 +42,7 @@ def find_mode(start: Start, chart: PriorChart, progress: Progress, marginal: boo
     search.evaluate()
     search.climb(ROUGH, STEPS)
     progress.begin("checking the integration")
-    tolerance = SOBOL_TOLERANCE if accuracy.rule.method == "sobol" else VALUE_TOLERANCE
+    tolerance = CRITERION_TOLERANCES[accuracy.rule.method] if level else LEVEL_TOLERANCE
     tolerance *= max(likelihood.subjects / 2000, 1)
     Refinement(search, SHIFT_TOLERANCE, tolerance, ROUGH).run(wanted)
     return search

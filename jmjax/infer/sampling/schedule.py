@@ -15,7 +15,7 @@ from jmjax.kernels.arrays import Array
 BLOCK = 20
 FIRST_STEP = 0.4
 MAX_STEP = 1.15
-TARGET_ACCEPTANCE = 0.8
+TARGET_ACCEPTANCE = 0.75
 # Windows double while refitting changes the log of a standard deviation by more than this.
 SETTLED = 0.5
 LONGEST_WINDOW = 320
