@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
+from jmjax.data.design import Design
+from jmjax.data.layout import Name
 from jmjax.errors import ModelError
 from jmjax.results.criteria import standard_error
 from jmjax.results.fit import Fit
@@ -14,6 +17,8 @@ from jmjax.spec.model import RANDOM_PART
 
 # A larger model's log-likelihood may fall short of a nested one's by integration error and smoothing.
 SLACK = 0.5
+# The unpenalised baselines of which a constant hazard is a special case.
+AROUND_EXPONENTIAL = ("weibull", "piecewise")
 
 
 def compare(*results: Any, **named: Any) -> pd.DataFrame:
@@ -31,7 +36,9 @@ def compare(*results: Any, **named: Any) -> pd.DataFrame:
         _check_comparable(models, {name: fit.estimate.problem for name, fit in models.items()})
         return _of_fits(models)
     if all(isinstance(result, Posterior) for result in models.values()):
-        _check_comparable(models, {name: posterior.samples.problem for name, posterior in models.items()})
+        for name in (name for name, posterior in models.items() if posterior.samples.method == "prior"):
+            raise ModelError(f"{name!r} is from the prior alone. Sample without prior_only=True.")
+        _check_comparable(models, {name: posterior.problem for name, posterior in models.items()})
         return _of_posteriors(models)
     raise ModelError(
         "compare takes results of fit(), or results of sample(), but not a mix or anything else."
@@ -41,7 +48,7 @@ def compare(*results: Any, **named: Any) -> pd.DataFrame:
 def _check_comparable(models: dict[str, Any], problems: dict[str, str | None]) -> None:
     (first, reference), *others = models.items()
     for name in (name for name, problem in problems.items() if problem):
-        raise ModelError(f"{name!r} did not converge, so it cannot be compared.")
+        raise ModelError(f"{name!r} did not converge, so it cannot be compared. {problems[name]}")
     for name, result in others:
         ours, theirs = result.counts, reference.counts
         if ours.subjects != theirs.subjects:
@@ -54,6 +61,8 @@ def _check_comparable(models: dict[str, Any], problems: dict[str, str | None]) -
                 if digest not in other.outcomes.values()
             }
             reason = f"their outcomes differ in {', '.join(map(repr, sorted(differing))) or 'number'}"
+        elif ours.pairing != theirs.pairing:
+            reason = "their markers and events belong to different subjects"
         else:
             continue
         raise ModelError(
@@ -90,9 +99,12 @@ def _of_posteriors(models: dict[str, Posterior]) -> pd.DataFrame:
 
 def _of_fits(models: dict[str, Fit]) -> pd.DataFrame:
     reports = [fit.estimate.integration for fit in models.values()]
-    if len({None if report.refined else report.accuracy.rule.sizes for report in reports}) > 1:
+    # With no dimension left to integrate, as without an association, every rule is exact.
+    inexact = [report for report in reports if report.accuracy.rule.dimension]
+    if len({None if report.refined else report.accuracy.rule.sizes for report in inexact}) > 1:
         raise ModelError(
-            "These fits were integrated by different rules. Give all the same integration=, or none."
+            "These fits were integrated by different rules over the random effects. Fix the same one for all "
+            "with integration=, or for none."
         )
     rows, least = [], min(fit.aic for fit in models.values())
     for name, fit in models.items():
@@ -122,19 +134,39 @@ def _is_nested(small: Fit, large: Fit) -> bool:
     for name, event in inner.spec.events.items():
         other = outer.spec.events[name]
         same = (event.baseline, event.knots) == (other.baseline, other.knots)
-        if not same and (event.baseline, other.baseline) != ("exponential", "weibull"):
+        if not same and not (event.baseline == "exponential" and other.baseline in AROUND_EXPONENTIAL):
             return False
-    return set(inner.layout.names) < set(outer.layout.names)
+    return _terms(inner) < _terms(outer) and _same_bases(inner, outer)
+
+
+def _terms(design: Design) -> set[Name]:
+    """A baseline's first term sets its level, whatever it is called."""
+    layout = design.layout
+    levels = {layout.baseline_of(event)[0] for event in layout.events}
+    return {(part, "Intercept" if k in levels else term) for k, (part, term) in enumerate(layout.names)}
+
+
+def _same_bases(inner: Design, outer: Design) -> bool:
+    """A spline's knots depend on which parts use it, so equal names may stand for other curves."""
+    ours, theirs = inner.evaluator.bases, outer.evaluator.bases
+    return all(
+        np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=1e-6, atol=1e-9 * np.abs(b).max(initial=0))
+        for call in ours.keys() & theirs.keys()
+        for a, b in zip(jax.tree.leaves(ours[call]), jax.tree.leaves(theirs[call]), strict=True)
+    )
 
 
 def _test(small: Fit, large: Fit) -> dict[str, Any]:
     from scipy.special import chdtrc
 
     inner, outer = small.design.layout, large.design.layout
-    added = set(outer.names) - set(inner.names)
+    added = _terms(large.design) - _terms(small.design)
     effects = set(outer.effects) - set(inner.effects)
     if inner.spec.priors is not None or outer.spec.priors is not None:
         return {"note": "no test: fitted with priors"}
+    ours, theirs = small.counts.columns, large.counts.columns
+    if changed := sorted(name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]):
+        return {"note": f"no test: the tables differ in {', '.join(changed)}"}
     if (inner.rank or outer.rank) and any(part == RANDOM_PART for part, _ in added):
         return {"note": "no test: the factors differ"}
     # A coefficient that reads only the new effects means nothing when their variance is zero.
@@ -145,14 +177,15 @@ def _test(small: Fit, large: Fit) -> dict[str, Any]:
                 return {"note": "no test: add the random effect and its association one at a time"}
     statistic = 2 * (large.estimate.log_evidence - small.estimate.log_evidence)
     if statistic < -2 * SLACK:
-        return {"note": "no test: the larger model fits worse, so their covariates must differ"}
+        return {"note": "no test: the larger model fits worse, so it may be at a local optimum"}
     statistic, freedom = max(statistic, 0.0), len(added)
-    p_value, note = (
-        chdtrc(freedom, statistic),
-        "conservative: variances are on their boundary" * bool(effects),
-    )
+    p_value, notes = chdtrc(freedom, statistic), []
     if len(effects) == 1:
         # Stram and Lee (1994).
         p_value = (p_value + (chdtrc(freedom - 1, statistic) if freedom > 1 else statistic == 0)) / 2
-        note = "a variance is on its boundary, so p is from a mixture of chi-squares"
-    return {"statistic": statistic, "test_df": freedom, "p_value": float(p_value), "note": note}
+        notes.append("a variance is on its boundary, so p is from a mixture of chi-squares")
+    elif effects:
+        notes.append("conservative: variances are on their boundary")
+    if large.estimate.smooths:
+        notes.append("the P-spline is integrated out")
+    return {"statistic": statistic, "test_df": freedom, "p_value": float(p_value), "note": "; ".join(notes)}

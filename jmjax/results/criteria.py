@@ -7,7 +7,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jmjax.infer.sampling.pointwise import Pointwise
-from jmjax.infer.sampling.smoothed import MAX_PARETO_K
+from jmjax.infer.sampling.smoothed import pareto_limit
 from jmjax.kernels.arrays import Array
 
 # Past this variance in a subject's log-likelihood, WAIC is unreliable (Vehtari, Gelman and Gabry 2017).
@@ -55,12 +55,13 @@ def _criterion(name: str, ids: pd.Index, fitted: Array, penalty: Array, doubtful
 
 def loo(ids: pd.Index, each: Pointwise) -> Criterion:
     penalty = each.log_predictive - each.left_out
-    return _criterion("PSIS-LOO", ids, each.log_predictive, penalty, each.pareto_k > MAX_PARETO_K)
+    doubtful = each.pareto_k > pareto_limit(len(each.by_draw))
+    return _criterion("PSIS-LOO", ids, each.log_predictive, penalty, doubtful)
 
 
 def waic(ids: pd.Index, each: Pointwise) -> Criterion:
     return _criterion("WAIC", ids, each.log_predictive, each.variance, each.variance > MAX_WAIC_VARIANCE)
 
 
-def dic(ids: pd.Index, each: Pointwise) -> Criterion:
-    return _criterion("DIC", ids, each.at_mean, 2 * (each.at_mean - each.mean), 0)
+def dic(ids: pd.Index, each: Pointwise, at_mean: Float[Array, " subject"]) -> Criterion:
+    return _criterion("DIC", ids, at_mean, 2 * (at_mean - each.mean), 0)

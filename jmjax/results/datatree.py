@@ -19,10 +19,10 @@ def build(
     names, values = design.layout.names, samples.draws.values
     shape = values.shape[:2]
     axes = dict(zip(AXES, map(np.arange, shape), strict=True))
-    variables, taken = {}, set(AXES)
+    variables, taken = {}, {*AXES, ".", ".."}
     for part in dict.fromkeys(part for part, _ in names):
         own = [k for k in display_order(design) if names[k][0] == part]
-        # A tree reads a slash as a path, and a variable cannot share a name with an axis.
+        # A tree reads a slash or dots as a path, and a variable cannot share a name with an axis.
         label = part.replace("/", "_")
         while {label, f"{label}_term"} & taken:
             label += "_"
@@ -37,5 +37,9 @@ def build(
         groups["log_prior"] = xarray.Dataset({"prior": (AXES, samples.draws.log_prior.copy())}, axes)
     if log_likelihood is not None:
         pointwise = (*AXES, "subject"), log_likelihood.T.reshape(*shape, -1)
-        groups["log_likelihood"] = xarray.Dataset({"joint": pointwise}, axes | {"subject": ids.to_numpy()})
+        # netCDF holds numbers or text, but not both in one array.
+        subjects = ids.astype(str) if ids.inferred_type in ("mixed", "mixed-integer") else ids
+        groups["log_likelihood"] = xarray.Dataset(
+            {"joint": pointwise}, axes | {"subject": subjects.to_numpy()}
+        )
     return xarray.DataTree.from_dict(groups)

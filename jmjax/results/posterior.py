@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jmjax.data.design import apply
 from jmjax.data.layout import Name
 from jmjax.errors import ModelError
+from jmjax.infer.sampling.diagnostics import MAX_R_HAT, MIN_ESS
 from jmjax.infer.sampling.pointwise import Marginal, Pointwise
 from jmjax.infer.sampling.samples import Samples
 from jmjax.infer.sampling.transport import Draw
@@ -61,9 +62,20 @@ class Posterior(Result):
         return self.samples.seed
 
     @property
+    def problem(self) -> str | None:
+        """Why these draws cannot be trusted, or None. With `draws=`, sampling itself raises nothing."""
+        samples = self.samples
+        if samples.problem or samples.method != "nuts" or samples.diagnostics.shortfall.max() <= 1:
+            return samples.problem
+        return (
+            f"R-hat is above {MAX_R_HAT} or an effective sample size is below {MIN_ESS}. Without draws=, "
+            "sampling goes on until both pass."
+        )
+
+    @property
     def log_likelihood(self) -> float:
-        """At the posterior mean, with the random effects integrated out."""
-        return float(self._pointwise.at_mean.sum())
+        """At `parameters`, with the random effects integrated out."""
+        return float(self._at_mean.sum())
 
     @property
     def degrees_of_freedom(self) -> float:
@@ -80,7 +92,7 @@ class Posterior(Result):
 
     def dic(self) -> Criterion:
         """On the marginal likelihood."""
-        return criteria.dic(self._ids, self._pointwise)
+        return criteria.dic(self._ids, self._pointwise, self._at_mean)
 
     def influence(self) -> pd.DataFrame:
         """What leaving out each subject would do: `id, divergence, part, term, shift, elpd_loo, pareto_k`.
@@ -138,7 +150,7 @@ class Posterior(Result):
             )
         if log_likelihood:
             self._require_data()
-            pointwise = np.concatenate(list(self._marginal.blocks(flat.free)))
+            pointwise = np.concatenate(list(self._marginal.at_draws(flat.free)))
         return build(self.design, self.samples, self._ids, pointwise)
 
     def _require_data(self) -> None:
@@ -156,10 +168,15 @@ class Posterior(Result):
 
     @cached_property
     def _mean(self) -> Parameters:
-        """Of the kernel's coefficients and of the covariance, which is then a covariance too."""
-        layout, free = self.design.layout, self._flat.free
-        covariance = sum(layout.parameters(draw).covariance for draw in free) / len(free)
-        return Parameters(free[:, : len(layout.coefficients)].mean(0), covariance)
+        layout = self.design.layout
+        mean = layout.parameters_from_reported(self._flat.values.mean(0))
+        # A factor's sign can change from draw to draw, and then the mean of its loadings says nothing.
+        return Parameters(mean.coefficients, self._effects_covariance()) if layout.rank else mean
+
+    @cached_property
+    def _at_mean(self) -> Float[Array, " subject"]:
+        self._require_data()
+        return np.concatenate(list(self._marginal.blocks([self._mean])))[:, 0]
 
     @cached_property
     def _pointwise(self) -> Pointwise:
@@ -170,22 +187,19 @@ class Posterior(Result):
         splines = [
             k for e in layout.events if e.baseline.penalty_root() is not None for k in layout.baseline_of(e)
         ]
-        judged = (
-            np.setdiff1d(np.arange(len(layout.names)), splines)
-            if len(splines) < len(layout.names)
-            else splines
-        )
-        return self._marginal.pointwise(self._flat, self._mean, np.array(judged))
+        others = np.setdiff1d(np.arange(len(layout.names)), splines)
+        return self._marginal.pointwise(self._flat, others if len(others) else np.array(splines))
 
     def _moments(self) -> tuple[Float[Array, " reported"], Float[Array, "reported reported"]]:
         values = self._flat.values
         return values.mean(0), np.atleast_2d(np.cov(values.T))
 
     def _effects_covariance(self) -> Float[Array, "b b"]:
-        return self._mean.covariance.copy()
+        layout, free = self.design.layout, self._flat.free
+        return sum(layout.parameters(draw).covariance for draw in free) / len(free)
 
     def _spreads(self) -> dict[Name, float]:
         return self._marginal.start.spreads(self._mean)
 
     def __repr__(self) -> str:
-        return posterior_report.write(self, self.samples, self.hyperparameters)
+        return posterior_report.write(self, self.samples, self.hyperparameters, self.problem)

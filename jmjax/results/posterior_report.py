@@ -6,7 +6,6 @@ import numpy as np
 
 from jmjax.data.layout import Name
 from jmjax.infer.priors.assign import SMOOTHING
-from jmjax.infer.sampling.diagnostics import MAX_R_HAT, MIN_ESS
 from jmjax.infer.sampling.samples import Samples
 from jmjax.infer.sampling.smoothed import MAX_PARETO_K
 from jmjax.kernels.arrays import Array
@@ -21,13 +20,9 @@ METHODS = {
 }
 
 
-def write(posterior: Result, samples: Samples, hyperparameters: dict[Name, Array]) -> str:
-    problem = samples.problem
-    if not problem and samples.method == "nuts" and samples.diagnostics.shortfall.max() > 1:
-        problem = (
-            f"R-hat is above {MAX_R_HAT} or an effective sample size is below {MIN_ESS}. Without draws=, "
-            "sampling goes on until both pass."
-        )
+def write(
+    posterior: Result, samples: Samples, hyperparameters: dict[Name, Array], problem: str | None
+) -> str:
     notes, strengths = {}, []
     for (part, name), draws in hyperparameters.items():
         lower, median, upper = np.quantile(draws, [0.025, 0.5, 0.975])

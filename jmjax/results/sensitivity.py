@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.infer.sampling.smoothed import MAX_PARETO_K, smooth
+from jmjax.infer.sampling.smoothed import pareto_limit, smooth
 from jmjax.kernels.arrays import Array
 
 NUDGE = 1.01
@@ -26,7 +26,7 @@ def columns(
         ["", "strong prior, weak likelihood"],
         "prior-data conflict",
     )
-    weaker, stronger = np.where(shapes[4:, None] > MAX_PARETO_K, np.nan, weights[4:] @ values)
+    weaker, stronger = np.where(shapes[4:, None] > pareto_limit(len(values)), np.nan, weights[4:] @ values)
     return {
         "prior": prior,
         "likelihood": likelihood,

@@ -38,7 +38,8 @@ class Diagnostics:
             low, high = np.quantile(whole, [0.05, 0.95], (1, 2), keepdims=True)
             distance = abs(split - np.median(split, (1, 2), keepdims=True))
             bulk, folded = scores[_twice_ranks(split)], scores[_twice_ranks(distance)]
-            tail = np.minimum(_ess(1.0 * (split <= low)), _ess(1.0 * (split <= high)))
+            # Ties can put every draw on one side of a quantile, which then has no error at all.
+            tail = np.nan_to_num([_ess(1.0 * (split <= end)) for end in (low, high)], nan=count).min(0)
             found.append([_ess(bulk), tail, np.maximum(_r_hat(bulk), _r_hat(folded))])
         return cls(*np.concatenate(found, 1))
 
@@ -87,5 +88,6 @@ def _ess(values: Float[Array, "term chain draw"]) -> Float[Array, " term"]:
     kept = np.logical_and.accumulate(pairs.sum(2) > 0, 1)
     kept[:, -1] = False
     time = 2 * (np.minimum.accumulate(pairs.sum(2), 1) * kept).sum(1) - 1
-    time += np.maximum(pairs[np.arange(terms), kept.sum(1), 0], 0)
+    last = pairs[np.arange(terms), kept.sum(1)]
+    time += np.where(last.sum(1) > 0, last[:, 0], np.maximum(last[:, 0], 0))
     return chains * length / np.maximum(time, 1 / np.log10(chains * length))

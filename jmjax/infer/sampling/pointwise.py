@@ -1,6 +1,7 @@
 """Each subject's marginal likelihood at each draw, a block of subjects at a time, and its summaries."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -31,9 +32,8 @@ DRAWS_FOR_EFFECTS = 200
 class Pointwise:
     mean: Float[Array, " subject"]
     variance: Float[Array, " subject"]
-    # The log of the mean likelihood, and the log-likelihood at the posterior mean.
+    # The log of the mean likelihood, and the same under the posterior without the subject.
     log_predictive: Float[Array, " subject"]
-    at_mean: Float[Array, " subject"]
     left_out: Float[Array, " subject"]
     pareto_k: Float[Array, " subject"]
     # The term whose mean moves most without the subject, and by how many standard deviations.
@@ -54,31 +54,31 @@ class Marginal:
         with Progress(None) as progress:
             try:
                 chart = PriorChart(self.start, self.prior, closed=False)
-                return find_mode(self.start, chart, progress, marginal=True).objective.accuracy
+                return find_mode(self.start, chart, progress, marginal=True, level=True).objective.accuracy
             except Failure as failure:
                 raise FitError(f"The marginal likelihood cannot be integrated. {failure}") from None
 
-    def blocks(
-        self, free: Float[Array, "draw free"], *more: Parameters
-    ) -> Iterator[Float[Array, "subject draw"]]:
-        points = [*map(self.start.dataset.design.layout.parameters, free), *more]
-        dataset, accuracy = self.start.dataset, self.accuracy
-        everyone, size = np.arange(len(dataset.cohort.ids)), max(CELLS_AT_ONCE // len(free) // 128, 1) * 128
+    def at_draws(self, free: Float[Array, "draw free"]) -> Iterator[Float[Array, "subject draw"]]:
+        return self.blocks([*map(self.start.dataset.design.layout.parameters, free)])
+
+    def blocks(self, points: Sequence[Parameters]) -> Iterator[Float[Array, "subject point"]]:
+        dataset, accuracy, began = self.start.dataset, self.accuracy, time.monotonic()
+        everyone, size = np.arange(len(dataset.cohort.ids)), max(CELLS_AT_ONCE // len(points) // 128, 1) * 128
         with Progress(None) as progress:
             for first in range(0, len(everyone), size):
-                progress.begin(f"integrating each draw, from subject {first + 1:,} of {len(everyone):,}")
+                progress.expect((time.monotonic() - began) * (len(everyone) / first - 1) if first else None)
+                progress.begin(f"integrating, from subject {first + 1:,} of {len(everyone):,}")
                 likelihood = Likelihood(dataset, progress, among=everyone[first : first + size])
                 yield np.column_stack(list(likelihood.by_subject(batch_values, points, accuracy)))
 
-    def pointwise(self, draws: Draw, mean: Parameters, judged: Array) -> Pointwise:
+    def pointwise(self, draws: Draw, judged: Int[Array, " term"]) -> Pointwise:
         """`draws` are flat. `judged` lists the terms in which influence is measured."""
         from scipy.special import logsumexp
 
         values = draws.values[:, judged]
         standard = (values - values.mean(0)) / values.std(0)
         columns, by_draw = [], np.zeros(len(values))
-        for block in self.blocks(draws.free, mean):
-            block, at_mean = block[:, :-1], block[:, -1]
+        for block in self.at_draws(draws.free):
             log_weights, shapes = smooth(-block)
             shifts = np.exp(log_weights) @ standard
             most = abs(shifts).argmax(1)
@@ -87,7 +87,6 @@ class Marginal:
                     block.mean(1),
                     block.var(1, ddof=1),
                     logsumexp(block, 1) - np.log(block.shape[1]),
-                    at_mean.copy(),
                     logsumexp(block + log_weights, 1),
                     shapes,
                     judged[most],

@@ -11,6 +11,13 @@ from jmjax.runtime.threads import map_on_cores
 
 MAX_PARETO_K = 0.7
 ROWS = 32
+# No weight this close to the mean can do harm, whatever the shape of the tail.
+HARMLESS_WEIGHT = 2.0
+
+
+def pareto_limit(draws: int) -> float:
+    """The largest reliable k, which is lower for a few hundred draws."""
+    return min(1 - 1 / np.log10(draws), MAX_PARETO_K)
 
 
 def _smooth_rows(log_ratios: Float[Array, "row draw"]) -> tuple[Array, Array]:
@@ -29,4 +36,6 @@ def smooth(log_ratios: Float[Array, "row draw"]) -> tuple[Float[Array, "row draw
             lambda rows: jax.device_get(compiled(rows)), np.split(padded, len(padded) // width)
         )
     log_weights, shapes = (np.concatenate(arrays)[: len(log_ratios)] for arrays in zip(*found, strict=True))
-    return log_weights, shapes
+    # No tail can be fitted to ties. They come of equal weights, or of one so large that the rest underflow.
+    even = log_weights.max(1) < np.log(HARMLESS_WEIGHT / log_weights.shape[1])
+    return log_weights, np.where(np.isnan(shapes), np.where(even, 0.0, np.inf), shapes)
