@@ -1,5 +1,7 @@
 """A time budget, and one line on standard error that says what long work is doing."""
 
+import contextlib
+import os
 import sys
 import time
 from types import TracebackType
@@ -46,9 +48,11 @@ class Progress:
         if self._finish is not None:
             notes.append(f"about {_duration(self._finish - time.monotonic())} left")
         line = "jmjax: " + ", ".join(filter(None, notes))
-        print(
-            f"\r{line:{self._width}}" if self._terminal else f"{line}\n", end="", file=sys.stderr, flush=True
-        )
+        if self._terminal:
+            # A line that wraps cannot be rewritten.
+            room = _columns() - 1
+            line = line if len(line) <= room else "..." + line[3 - room :]
+        _write(f"\r{line:{self._width}}" if self._terminal else f"{line}\n")
         self._width = len(line) if self._terminal else 0
 
     def __enter__(self) -> "Progress":
@@ -58,7 +62,21 @@ class Progress:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if self._width:
-            print("\r" + " " * self._width + "\r", end="", file=sys.stderr, flush=True)
+            _write("\r" + " " * self._width + "\r")
+
+
+def _write(text: str) -> None:
+    """A terminal that has gone, or a full log, must not end a long run."""
+    with contextlib.suppress(OSError, ValueError):
+        if sys.stderr is not None:
+            print(text, end="", file=sys.stderr, flush=True)
+
+
+def _columns() -> int:
+    try:
+        return os.get_terminal_size(sys.stderr.fileno()).columns or 80
+    except (OSError, ValueError):
+        return 80
 
 
 def _duration(seconds: float) -> str:

@@ -1,13 +1,15 @@
 """A file from which a NUTS run goes on to the same draws."""
 
+import contextlib
 import hashlib
 import os
+import re
 import time
-import zipfile
+import warnings
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkstemp
 from typing import Any
 
 import jax
@@ -21,6 +23,7 @@ from jmjax.spec.sampling import Sampling
 SECONDS_BETWEEN_SAVES = 2.0
 # Writing takes at most about this share of a run's time.
 WRITING_SHARE = 0.02
+STAGED = "-unsaved"
 
 
 class Checkpoint:
@@ -44,6 +47,12 @@ class Checkpoint:
             if self.seed not in (None, int(self._saved["seed"])):
                 raise self._refusal(f"was made with seed={int(self._saved['seed'])}")
             self.seed = int(self._saved["seed"])
+        # What a process left behind if it was killed while saving.
+        staged = re.compile(rf"\.{re.escape(self._path.name)}\.\w{{8}}{STAGED}")
+        for left in self._path.parent.glob(f".*{STAGED}"):
+            if staged.fullmatch(left.name):
+                with contextlib.suppress(OSError):
+                    left.unlink()
 
     def _refusal(self, reason: str) -> ModelError:
         return ModelError(
@@ -51,6 +60,8 @@ class Checkpoint:
         )
 
     def _read(self, path: Path) -> dict[str, Any]:
+        if not path.is_file():
+            raise ModelError(f"{path} is not a file. Give checkpoint= a file's path, as in 'run.checkpoint'.")
         try:
             with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
                 if str(archive["jmjax"]) != version("jmjax"):
@@ -62,13 +73,16 @@ class Checkpoint:
                 return dict(archive)
         except ModelError:
             raise
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        # A damaged archive raises whatever the damaged byte leads to.
+        except Exception:
             raise self._refusal("is not a readable checkpoint") from None
 
     def resume(self, fresh: Run) -> Run:
         if not self._saved:
             return fresh
         leaves, structure = jax.tree.flatten(vars(fresh))
+        if str(self._saved.get("fields")) != _fields(fresh):
+            raise self._refusal("was made by another version of the sampler")
         saved = [self._saved[f"arr_{k}"] for k in range(len(leaves))]
         if self._saved["shape"].tolist() != list(fresh.state.position.shape):
             raise self._refusal("was made on another kind of device")
@@ -79,22 +93,36 @@ class Checkpoint:
             self.save(run)
 
     def save(self, run: Run) -> None:
-        """The old file stays until the new one is whole."""
+        """A failure is a warning: the run in memory is worth more than its copy."""
         if self._path is None:
             return
         began = time.monotonic()
-        labels: dict[str, Any] = {"jmjax": version("jmjax"), "identity": self._identity, "seed": self.seed}
-        with TemporaryDirectory(prefix=".jmjax-", dir=self._path.parent) as staging:
-            staged = Path(staging, "checkpoint")
-            # It holds each subject's random effects, so only its owner may read it.
-            staged.touch(mode=0o600)
-            with staged.open("wb") as file:
-                np.savez(file, *jax.tree.leaves(vars(run)), shape=run.state.position.shape, **labels)
-                file.flush()
-                os.fsync(file.fileno())
-            staged.replace(self._path)
+        try:
+            self._write(self._path, run)
+        except OSError as error:
+            message = f"Cannot update the checkpoint {self._path}: {error.strerror}. Sampling goes on."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         now = time.monotonic()
         self._due = now + max(SECONDS_BETWEEN_SAVES, (now - began) / WRITING_SHARE)
+
+    def _write(self, path: Path, run: Run) -> None:
+        """The old file stays until the new one is whole."""
+        labels: dict[str, Any] = {"jmjax": version("jmjax"), "identity": self._identity, "seed": self.seed}
+        labels |= {"fields": _fields(run), "shape": run.state.position.shape}
+        # It holds each subject's random effects, and mkstemp lets only its owner read it.
+        descriptor, staged = mkstemp(STAGED, f".{path.name}.", path.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                np.savez(file, *jax.tree.leaves(vars(run)), **labels)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(staged, path)
+        finally:
+            Path(staged).unlink(missing_ok=True)
+
+
+def _fields(run: Run) -> str:
+    return " ".join(jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(vars(run)))
 
 
 def _identity(dataset: Dataset, options: Sampling) -> str:
