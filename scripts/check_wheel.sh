@@ -12,4 +12,6 @@ environment/bin/python -c 'import jmjax as jm; assert len(jm.datasets.pbc()[1]) 
 environment/bin/jmjax init starter.toml
 environment/bin/jmjax fit starter.toml --out results >/dev/null
 test -s results/summary.csv
+environment/bin/jmjax sample starter.toml --seed 1 --out posterior >/dev/null
+test -s posterior/draws.csv
 echo "The wheel works outside the checkout."

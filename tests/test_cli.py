@@ -17,8 +17,10 @@ from jmjax.cli.commands import app
 from jmjax.cli.config import read_config
 from jmjax.cli.outputs import FILE_NAMES, spreadsheet_safe_csv
 from jmjax.cli.tables import read_tables
+from jmjax.data.design import freeze
 from jmjax.errors import FitError
-from jmjax.model import JointModel
+from jmjax.infer.priors.assign import chosen_priors
+from jmjax.model import JointModel, Posterior
 
 ROOT = Path(__file__).parents[1]
 PBC = ROOT / "configs" / "pbc.toml"
@@ -73,6 +75,95 @@ def test_fit_prints_and_writes_what_python_gives(tmp_path, pbc_fit):
     assert_frame_equal(pd.read_csv(out / "summary.csv"), pbc_fit.summary())
     assert_frame_equal(pd.read_csv(out / "hazard_ratios.csv"), pbc_fit.hazard_ratios())
     assert_frame_equal(pd.read_csv(out / "random_effects.csv"), pbc_fit.random_effects())
+
+
+@pytest.fixture
+def rates(config):
+    """A config that is quick to sample: a constant hazard, and a prior that the data cannot outweigh."""
+    text = re.sub(r"(?m)^visits.*|\[markers.*\n.*| \+ drug.*\)", "", CONFIG).replace("weibull", "exponential")
+    config.write_text(text + '[priors.death]\nage = "Normal(0.1, 0.001)"\n[sample]\nchains = 2\nseed = 1\n')
+    return config
+
+
+def add(config, line):
+    config.write_text(f"{config.read_text()}{line}\n")
+
+
+def test_sample_prints_and_writes_what_python_gives(rates):
+    add(rates, 'draws = 50\ncheckpoint = "unused"')
+    out, run = rates.with_name("out"), rates.with_name("out") / "run"
+    result = jmjax("sample", rates, "--out", out, "--seed", 7, "--checkpoint", run)
+    subjects = datasets.pbc()[1]
+    posterior = read_config(rates).model.sample(subjects=subjects, draws=50, chains=2, seed=7)
+    assert (result.exit_code, result.stdout) == (0, f"{posterior}\n")
+    assert set(os.listdir(out)) == {*FILE_NAMES, "run"} and not rates.with_name("unused").exists()
+    assert_frame_equal(pd.read_csv(out / "summary.csv"), posterior.summary())
+    draws = pd.read_csv(out / "draws.csv")
+    assert list(draws) == ["chain", "draw", "death:Intercept", "death:age"]
+    by_chain = draws.pivot(index="chain", columns="draw", values="death:age")
+    assert by_chain.to_numpy() == pytest.approx(posterior.draws["death"]["age"], rel=1e-12)
+    assert draws["death:age"].mean() == pytest.approx(0.1, abs=0.003)
+    assert_refused(jmjax("sample", rates, "--checkpoint", run), "seed=7")
+
+
+def test_an_earlier_commands_files_are_moved_aside(rates):
+    out = rates.with_name("out")
+    jmjax("sample", rates, "--out", out)
+    draws = (out / "draws.csv").read_text()
+    (out / "draws-earlier.csv").write_text("mine")
+    assert "is now draws-earlier-2.csv" in jmjax("fit", rates, "--out", out).stderr
+    assert [(out / f"draws-earlier{k}.csv").read_text() for k in ("", "-2")] == ["mine", draws]
+    assert not (out / "draws.csv").exists()
+    add(rates, "prior_only = true")
+    assert "is now random_effects-earlier.csv" in jmjax("sample", rates, "--out", out).stderr
+    assert not (out / "random_effects.csv").exists()
+
+
+def test_a_failure_after_sampling_does_not_cost_the_draws(rates, monkeypatch):
+    def fail(*_):
+        raise FitError("No integral.")
+
+    monkeypatch.setattr(Posterior, "random_effects", fail)
+    rates.with_name("random_effects.csv").write_text("earlier")
+    result = jmjax("sample", rates, "--out", rates.parent)
+    assert result.exit_code == 1 and "but for random_effects.csv. No integral." in result.stderr
+    assert len(pd.read_csv(rates.with_name("draws.csv"))) >= 400
+    assert not rates.with_name("random_effects.csv").exists()
+
+
+def test_unconverged_draws_are_kept_apart_from_earlier_results(rates, monkeypatch):
+    partial = read_config(rates).model.sample(subjects=datasets.pbc()[1], draws=20, chains=2, seed=0)
+
+    def sample(*_, **__):
+        raise FitError("Gave up.", partial=partial)
+
+    monkeypatch.setattr(JointModel, "sample", sample)
+    rates.with_name("draws.csv").write_text("earlier")
+    for kept in map(rates.with_name, ("unconverged", "unconverged-2")):
+        assert_refused(jmjax("sample", rates, "--out", rates.parent), f"The draws so far are in {kept}.")
+        assert len(pd.read_csv(kept / "draws.csv")) == 40
+        assert "NOT CONVERGED" in (kept / "report.txt").read_text(encoding="utf-8")
+    assert rates.with_name("draws.csv").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("draw = 5", "Did you mean 'draws'"),
+        ("draws = 1.5", "whole number"),
+        ("method = 'nut'", "Did you mean 'nuts'"),
+        ("checkpoint = true", "a file's path"),
+        ('checkpoint = "a\\u0000"', "a file's path"),
+        ("checkpoint = 'subjects.csv'", "not a readable checkpoint"),
+        ("checkpoint = 'out'", "both a file and the results' folder"),
+        ("checkpoint = 'out/draws.csv'", "would overwrite"),
+        ("[priors.deth]\nage = 'Flat'", "Did you mean 'death'"),
+        ("[priors.ranef]\ncor = 2", "Normal(0, 1)"),
+    ],
+)
+def test_a_bad_way_of_sampling_gives_one_message(rates, line, cause):
+    add(rates, line)
+    assert_refused(jmjax("sample", rates, "--out", rates.with_name("out")), cause)
 
 
 def test_a_spreadsheet_export_and_parquet_parts_give_the_same_fit(config, pbc_fit):
@@ -147,10 +238,12 @@ def test_the_starter_config_runs_and_is_never_overwritten(tmp_path, monkeypatch)
 def test_the_options_commented_out_in_the_starter_are_valid(tmp_path):
     path = tmp_path / "study" / "model.toml"
     jmjax("init", path)
-    path.write_text(re.sub(r"(?m)^# (?=\w+ = |\[)|^example.*", "", path.read_text()))
+    path.write_text(re.sub(r'(?m)^# (?=\w+ = |\[|")|^example.*', "", path.read_text()))
     job = read_config(path)
     assert list(job.model.spec.parts) == ["bili", "hepato", "death", "transplant"]
     assert job.tables["visits"] == path.with_name("visits.csv")
+    assert job.options["sample"]["checkpoint"] == path.with_name("run.checkpoint")
+    assert len(chosen_priors(freeze(job.model.spec, *datasets.pbc()).design.layout)) == 4
 
 
 @pytest.mark.parametrize(
@@ -235,6 +328,14 @@ def test_help_and_version_import_nothing_heavy(option, text):
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0 and text in result.stdout
     assert "typer" in imported and not imported & {"jax", "numpy", "pandas", "rich"}
+
+
+def test_a_fit_without_priors_imports_nothing_for_sampling(rates):
+    rates.write_text(re.sub(r"\[priors.*\n.*", "", rates.read_text()))
+    result = python("-X", "importtime", "-m", "jmjax", "fit", rates, "--out", rates.parent)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0 and "jax" in imported
+    assert not imported & {"numpyro", "blackjax", "xarray"}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")

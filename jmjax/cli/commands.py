@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from jmjax.cli.terminal import errors_as_messages, exit_on_interrupt, show
-from jmjax.errors import JmjaxError
+from jmjax.errors import FitError, JmjaxError
 
 app = typer.Typer(
     add_completion=False,
@@ -62,7 +62,7 @@ def fit(config: ConfigPath, out: Out = None) -> None:
 def sample(
     config: ConfigPath,
     out: Out = None,
-    seed: Annotated[int | None, typer.Option(help="Repeat a run.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Repeat a run.")] = None,
     checkpoint: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep the run's state here, and go on from it.")
     ] = None,
@@ -73,17 +73,22 @@ def sample(
 
 def _run(verb: str, config: Path, out: Path | None, **overrides: object) -> None:
     from jmjax.cli.config import read_config
-    from jmjax.cli.outputs import check_folder, write_results
+    from jmjax.cli.outputs import check_folder, keep_unconverged, write_results
     from jmjax.cli.tables import input_files, read_tables
 
     with errors_as_messages():
         job = read_config(config)
         arguments = {**job.options[verb], **{name: v for name, v in overrides.items() if v is not None}}
         if out is not None:
-            kept = [arguments["checkpoint"]] if isinstance(arguments.get("checkpoint"), Path) else []
+            kept = [arguments["checkpoint"]] if "checkpoint" in arguments else []
             check_folder(out, inputs=[config, *input_files(job.tables), *kept])
         tables = read_tables(job.tables, job.model.spec)
-        result = getattr(job.model, verb)(tables.get("visits"), tables.get("subjects"), **arguments)
+        try:
+            result = getattr(job.model, verb)(tables.get("visits"), tables.get("subjects"), **arguments)
+        except FitError as error:
+            if out is None or verb != "sample" or error.partial is None:
+                raise
+            raise JmjaxError(f"{error} {keep_unconverged(out, error.partial)}") from None
         # Neither a closed pipe nor a full disk may cost the user the other copy of the results.
         try:
             show(str(result))

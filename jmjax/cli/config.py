@@ -36,7 +36,9 @@ def read_config(path: Path) -> Config:
         model_keys = [key.name for key in parameters if key.kind is not Parameter.VAR_KEYWORD]
         _refuse_unknown("key", settings, [*model_keys, *SECTIONS])
         data, fit, sample = (_take_section(settings, name, model_keys) for name in SECTIONS)
-        if isinstance(checkpoint := sample.get("checkpoint"), str) and checkpoint:
+        if (checkpoint := sample.get("checkpoint")) is not None:
+            if not _is_name(checkpoint):
+                raise ModelError(f"[sample] checkpoint must be a file's path in quotes; got {checkpoint!r}.")
             sample["checkpoint"] = path.parent / checkpoint
         tables = _table_paths(data, path.parent)
         return Config(JointModel.from_dict(settings), tables, {"fit": fit, "sample": sample})
@@ -77,9 +79,13 @@ def _take_section(settings: dict[str, Any], name: str, model_keys: Collection[st
     return section
 
 
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and bool(value) and "\0" not in value
+
+
 def _table_paths(data: Mapping[str, Any], folder: Path) -> dict[str, Path]:
     for key, value in data.items():
-        if not isinstance(value, str) or not value or "\0" in value:
+        if not _is_name(value):
             raise ModelError(f"[data] {key} must be a name in quotes; got {value!r}.")
     if "example" in data:
         if len(data) > 1:

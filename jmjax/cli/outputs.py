@@ -1,6 +1,9 @@
 """The files of `--out`."""
 
-from collections.abc import Iterable
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -8,12 +11,13 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from jmjax.cli.terminal import plain, uninterrupted
+from jmjax.cli.terminal import plain, show, uninterrupted
 from jmjax.errors import JmjaxError
 from jmjax.results.base import Result
 from jmjax.results.posterior import Posterior
 
-FILE_NAMES = ("summary.csv", "hazard_ratios.csv", "random_effects.csv", "draws.csv", "report.txt")
+EFFECTS, DRAWS = "random_effects.csv", "draws.csv"
+FILE_NAMES = ("summary.csv", "hazard_ratios.csv", EFFECTS, DRAWS, "report.txt")
 
 
 def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
@@ -25,6 +29,9 @@ def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
     except OSError as error:
         raise JmjaxError(f"Cannot write in {folder}: {error.strerror}. Choose another --out.") from None
     inputs = list(inputs)
+    # A checkpoint may not exist yet.
+    for source in (source for source in inputs if resolved.is_relative_to(source.resolve())):
+        raise JmjaxError(f"{source} cannot be both a file and the results' folder. Choose another --out.")
     sources = [source for source in inputs if source.exists()]
     for name in FILE_NAMES:
         target = resolved / name
@@ -35,22 +42,64 @@ def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
 
 
 def write_results(folder: Path, result: Result) -> None:
-    """Write every file in full beside the folder's old ones, and only then move them into place."""
+    """Afterwards, every file there with one of `FILE_NAMES` is of this result."""
+    if not isinstance(result, Posterior):
+        effects = spreadsheet_safe_csv(result.random_effects())
+        _write(folder, _texts(result) | {EFFECTS: effects}, aside=[DRAWS])
+    elif result.samples.method == "prior":
+        _write(folder, _texts(result), aside=[EFFECTS])
+    else:
+        # The random effects need more integration, which can fail or be interrupted. The draws go first.
+        _write(folder, _texts(result), remove=[EFFECTS])
+        try:
+            effects = spreadsheet_safe_csv(result.random_effects())
+        except JmjaxError as error:
+            raise JmjaxError(f"The results are in {folder}, but for {EFFECTS}. {error}") from None
+        _write(folder, {EFFECTS: effects})
+
+
+def keep_unconverged(folder: Path, posterior: Posterior) -> str:
+    """Write a failed run's draws where they replace nothing, and say where."""
+    kept = _unused(folder / "unconverged")
+    try:
+        _write(kept, _texts(posterior))
+    except OSError as error:
+        return f"The draws so far could not be written: {error.strerror}."
+    return f"The draws so far are in {kept}."
+
+
+def _texts(result: Result) -> dict[str, str]:
     frames = {"summary.csv": result.summary(), "hazard_ratios.csv": result.hazard_ratios()}
     if isinstance(result, Posterior):
-        frames["draws.csv"] = _draws(result)
-    if not (isinstance(result, Posterior) and result.samples.method == "prior"):
-        frames["random_effects.csv"] = result.random_effects()
+        frames[DRAWS] = _draws(result)
     texts = {name: spreadsheet_safe_csv(frame) for name, frame in frames.items()}
-    texts["report.txt"] = plain(str(result)) + "\n"
-    folder = folder.resolve()
+    return texts | {"report.txt": plain(str(result)) + "\n"}
+
+
+def _write(
+    folder: Path, texts: Mapping[str, str], aside: Iterable[str] = (), remove: Iterable[str] = ()
+) -> None:
+    """Write every file in full beside the folder's old ones, and only then move them into place."""
+    folder, notes = folder.resolve(), []
     with uninterrupted():
         folder.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".jmjax-", dir=folder) as staging:
             for name, text in texts.items():
                 Path(staging, name).write_text(text, encoding="utf-8")
+            for stale in filter(Path.exists, map(folder.joinpath, aside)):
+                moved = stale.rename(_unused(stale.with_stem(f"{stale.stem}-earlier")))
+                notes.append(f"{stale} is not part of these results, and is now {moved.name}.")
+            for name in remove:
+                (folder / name).unlink(missing_ok=True)
             for name in texts:
                 Path(staging, name).replace(folder / name)
+    for note in notes:
+        show(note, sys.stderr)
+
+
+def _unused(path: Path) -> Path:
+    numbered = (path.with_stem(f"{path.stem}-{k}") for k in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
 
 
 def _draws(posterior: Posterior) -> pd.DataFrame:
