@@ -13,6 +13,7 @@ from jmjax.data.batches import Chunk, make_chunks
 from jmjax.data.design import Dataset
 from jmjax.errors import ModelError, unknown
 from jmjax.infer.priors.assign import build_prior, smoothing_blocks
+from jmjax.infer.priors.walls import Walls
 from jmjax.infer.start import Start
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
@@ -45,13 +46,19 @@ class BoundModel:
         self._shrunk = self._prior.shrunk if self._prior else smoothing_blocks(layout, {})
         self.ids = dataset.cohort.ids
         self.effects = list(layout.labels)
-        self.initial = layout.nest(layout.to_reported(start.point, orient=False).tolist())
+        point, steps = start.point, start.scale(layout, start.point)
+        self._walls = Walls.of(layout, self._prior, point, steps)
+        initial = self._walls.start(layout, point)
+        self.initial = layout.nest(initial.tolist())
+        if len(self._walls.terms):
+            point = layout.from_reported(self._walls.unclip(initial))
+            steps = start.scale(layout, point)
         # On the log scale, the factor's diagonal makes `constrain` one to one.
         diagonal = np.eye(len(layout.mask), layout.mask.shape[1], layout.rank, bool)[layout.mask]
         self._logged = np.concatenate([np.zeros(len(layout.coefficients), bool), diagonal])
-        stretch = np.where(self._logged, start.point, 1.0)
-        self._centre = np.where(self._logged, np.log(stretch), start.point)
-        self._scale = start.scale(layout, start.point) / stretch[:, None]
+        stretch = np.where(self._logged, point, 1.0)
+        self._centre = np.where(self._logged, np.log(stretch), point)
+        self._scale = steps / stretch[:, None]
         self._jitted_marginal, self._jitted_joint = jax.jit(self._marginal), jax.jit(self._joint)
         self._jitted_prior, self._jitted_jacobian = jax.jit(self._log_prior), jax.jit(self._log_jacobian)
         self._jitted_constrain, self._jitted_unconstrain = (
@@ -90,7 +97,10 @@ class BoundModel:
         return self._jitted_jacobian(self._vector(vector))
 
     def constrain(self, vector: Float[Array, " free"]) -> dict[str, dict[str, Float[Array, ""]]]:
-        """Any real vector as parameters. Zero gives `initial`, and one unit is about one standard error."""
+        """Any real vector as parameters that the priors allow.
+
+        Zero gives `initial`, and one unit is about one standard error.
+        """
         return self._layout.nest(self._jitted_constrain(self._vector(vector)))
 
     def unconstrain(self, params: Nested) -> Float[Array, " free"]:
@@ -108,7 +118,7 @@ class BoundModel:
         return jnp.where(self._logged, jnp.exp(jnp.where(self._logged, moved, 0.0)), moved)
 
     def _constrain(self, vector: Float[Array, " free"]) -> list[Float[Array, ""]]:
-        return list(self._layout.to_reported(self._free(vector), orient=False))
+        return list(self._walls.clip(self._layout.to_reported(self._free(vector), orient=False))[0])
 
     def _log_jacobian(self, vector: Float[Array, " free"]) -> Float[Array, ""]:
         layout, free = self._layout, self._free(vector)
@@ -117,7 +127,8 @@ class BoundModel:
         # In polar form, a row of `F` is a standard deviation and a direction; the directions give the rest.
         powers = 2 + layout.below.sum(0)[layout.rank :]
         in_covariance = powers @ (log_own - log_sd) + (1 - layout.below.sum(1)) @ log_sd
-        return free[: len(positive)] @ positive + in_covariance
+        in_walls = self._walls.clip(layout.to_reported(free, orient=False))[1]
+        return free[: len(positive)] @ positive + in_covariance + in_walls
 
     def _log_prior(self, reported: Float[Array, " reported"]) -> Float[Array, ""]:
         coefficients = reported[: len(self._layout.coefficients)]
@@ -129,7 +140,7 @@ class BoundModel:
         return jnp.where(((lower <= bounded) & (bounded <= upper)).all(), total, -jnp.inf)
 
     def _unconstrain(self, reported: Float[Array, " reported"]) -> Float[Array, " free"]:
-        free = self._layout.from_reported(reported)
+        free = self._layout.from_reported(self._walls.unclip(reported))
         moved = jnp.where(self._logged, jnp.log(jnp.where(self._logged, free, 1.0)), free)
         return jnp.linalg.solve(self._scale, moved - self._centre)
 

@@ -6,7 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jmjax.data.layout import Layout
-from jmjax.infer.priors.assign import smoothing_blocks
+from jmjax.errors import ModelError
+from jmjax.infer.priors.assign import mixed_terms, smoothing_blocks
 from jmjax.infer.priors.coordinates import Coordinates
 from jmjax.infer.priors.density import Prior
 from jmjax.infer.start import Start
@@ -40,6 +41,10 @@ class Chart:
         """A point for `free`, steps of about a standard error there, and the covariance in those steps."""
         return free, start.scale(layout, free), np.eye(len(free))
 
+    def shrinking(self, point: Float[Array, " free"], steps: Array) -> Float[Array, "step step"]:
+        """The prior's information on the coefficients along these steps, which costs degrees of freedom."""
+        return np.zeros_like(steps)
+
     def on_edge(self, point: Float[Array, " free"], steps: Array) -> Bool[Array, " free"]:
         return np.zeros(len(point), bool)
 
@@ -57,6 +62,14 @@ class PriorChart(Chart):
     flat = False
 
     def __init__(self, start: Start, prior: Prior, closed: bool) -> None:
+        layout = start.dataset.design.layout
+        for part, term in (
+            layout.names[k] for k in mixed_terms(layout) if np.isfinite(prior.bounds[:, k]).any()
+        ):
+            raise ModelError(
+                f"The prior of {term} in {part!r} must allow every value, because {term} moves with the "
+                "baseline's shape. Use an unbounded distribution, such as Normal."
+            )
         self.prior, self.coordinates = prior, Coordinates.of(start, prior, closed)
         self.blocks = list(prior.shrunk)
         self._compiled = executable(_pull, start.point, start.point, self.coordinates, prior)
@@ -87,11 +100,19 @@ class PriorChart(Chart):
         steps[count:] = np.linalg.solve(jacobian[count:, count:], steps[count:])
 
         # A prior may say far more than the data do.
+        return point, steps, np.linalg.inv(np.eye(len(point)) + self._curvature(point, steps))
+
+    def shrinking(self, point: Float[Array, " free"], steps: Array) -> Float[Array, "step step"]:
+        # In a bent coordinate, curvature is partly the bend's.
+        straight = (self.coordinates.edges == 0) & (np.arange(len(point)) < len(self.coordinates.logged))
+        return self._curvature(point, steps * straight[:, None])
+
+    def _curvature(self, point: Float[Array, " free"], steps: Array) -> Float[Array, "step step"]:
         zero = np.zeros(len(point))
         slopes = np.array([self.pull(point + d, zero)[1] for d in STEP * steps.T]) - self.pull(point, zero)[1]
         curvature = np.nan_to_num(-slopes @ steps / STEP)
         values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
-        return point, steps, vectors / (1 + np.maximum(values, 0)) @ vectors.T
+        return vectors * np.maximum(values, 0) @ vectors.T
 
     def on_edge(self, point: Float[Array, " free"], steps: Array) -> Bool[Array, " free"]:
         edges = self.coordinates.edges

@@ -49,7 +49,7 @@ def _chart(start: Start) -> Chart:
     layout = start.dataset.design.layout
     if layout.spec.priors is None:
         return Chart(layout)
-    prior = build_prior(start)
+    prior = build_prior(start, for_mode=True)
     prior.check_has_mode()
     return PriorChart(start, prior, closed=True)
 
@@ -130,7 +130,8 @@ def _estimate(
         inverse = invert(search.information + objective.precision())[0]
         jacobian = np.where(reported.interior[:, None], reported.jacobian, np.nan)
         covariance = jacobian @ inverse @ jacobian.T
-        freedom -= (inverse * objective.precision()).sum(1)
+        from_prior = search.chart.shrinking(objective.point(search.ascent.x), objective.scale)
+        freedom -= (inverse * (objective.precision() + from_prior)).sum(1)
         log_evidence = _log_evidence(search, inverse)
     smooths = {
         penalty.source.part: Smooth(

@@ -43,6 +43,7 @@ class Search:
     def _centre_on(self, free: Float[Array, " free"], accuracy: Accuracy) -> None:
         chart = self.chart
         point, scale, covariance = chart.place(self.start, self.layout, free)
+        self._first_steps = chart.tangent(point, scale)
         found = penalties(self.start.dataset, chart.blocks, point, scale, weighed=not chart.flat)
         self.objective = Objective(self.likelihood, accuracy, chart, point, scale, found)
         self.ascent = Ascent(np.zeros(len(point)), covariance)
@@ -57,12 +58,17 @@ class Search:
 
     def reported(self) -> Reported:
         point, scale = self.objective.point(self.ascent.x), self.objective.scale
-        held = np.where(self.chart.on_edge(point, scale), "at the limit of its prior", "").astype(object)
-        held = held[: len(self.layout.coefficients)]
-        free = self.free.copy()
+        layout, free = self.layout, self.free.copy()
+        count, on_edge = len(layout.coefficients), self.chart.on_edge(point, scale)
+        on_edge = np.append(on_edge[:count], on_edge[count:][~layout.below[layout.mask]])
+        held = np.where(on_edge, "at the limit of its prior", "").astype(object)
         for penalty in self.objective.penalties:
-            held[penalty.zeros], free[: len(held)][penalty.zeros] = "shrunk to zero", 0
-        return Reported.at(self.layout, free, self.chart.tangent(point, scale), self._flat, held)
+            own, location = np.flatnonzero(penalty.zeros), getattr(penalty.source, "location", 0.0)
+            held[own], free[own] = "at the peak of its prior" if location else "shrunk to zero", location
+        tangent = self.chart.tangent(point, scale)
+        # A chart's own steps vanish where it folds, so they cannot say what is near an edge.
+        sizes = np.linalg.norm(scale if self.chart.flat else self._first_steps, axis=1)
+        return Reported.at(layout, free, tangent, sizes, self._flat, held)
 
     def run_em(self) -> None:
         point, accuracy = self.start.point, self.objective.accuracy

@@ -44,7 +44,7 @@ class Penalty:
 
     @property
     def zeros(self) -> Bool[Array, " coefficient"]:
-        """The coefficients that it holds at exactly zero."""
+        """The coefficients that it holds exactly at its source's location."""
         return np.zeros(self.source.root.shape[1], bool)
 
     def rows(self, x: Float[Array, " free"]) -> Float[Array, " rank"]:
@@ -150,7 +150,8 @@ def penalties(
     for source in blocks:
         block, fixed = layout.coefficients_of(source.part), getattr(source, "fixed", None)
         root = source.root[:, block] @ scale[np.ix_(block, block)]
-        origin = -np.linalg.pinv(root) @ (source.root[:, block] @ centre[block])
+        offsets = getattr(source, "location", 0.0) - centre[block]
+        origin = np.linalg.pinv(root) @ (source.root[:, block] @ offsets)
         smoothing = FIRST_SMOOTHING if source.name == SMOOTHING else FIRST_SHRINKAGE
         if fixed is not None:
             smoothing = float(fixed if isinstance(source, NormalBlock) else fixed**2 / 2)

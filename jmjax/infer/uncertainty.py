@@ -41,23 +41,24 @@ class Reported:
         layout: Layout,
         free: Float[Array, " free"],
         scale: Float[Array, "free free"],
+        sizes: Float[Array, " free"],
         flat: Float[Array, "free flat"],
         held: Array,
     ) -> "Reported":
-        """`held` has a label for each coefficient that a prior holds on an edge."""
+        """`sizes` are rough standard errors. `held` labels the terms that a prior holds on an edge."""
         values, kinds = layout.to_reported(free), layout.kinds
         changes = [layout.to_reported(free + d) - layout.to_reported(free - d) for d in 1e-4 * scale.T]
         jacobian = np.array(changes).T / 2e-4
         loose = np.linalg.norm(jacobian @ flat, axis=1) > 0.05 * np.linalg.norm(jacobian, axis=1)
         # A term is on its boundary when it is within a hundredth of a standard error of it.
-        margins = 0.01 * layout.factor(np.linalg.norm(scale, axis=1))
+        margins = 0.01 * layout.factor(sizes)
         vanished = values[kinds == "sd"] < np.linalg.norm(margins, axis=1)
         perfect = 1 - abs(values) < np.clip(0.01 * np.linalg.norm(jacobian, axis=1), 1e-14, 1e-6)
         labels = np.full(len(values), "", object)
         labels[: len(held)] = held
         labels[loose & np.isin(kinds, ["cor", "loading"])] = "not determined by the data"
         labels[perfect & (kinds == "loading")] = "no variance of its own"
-        labels[kinds == "sd"] = np.where(vanished, "variance of zero", "")
+        labels[kinds == "sd"] = np.where(vanished, "variance of zero", labels[kinds == "sd"])
         labels[kinds == "cor"] = np.select(
             [vanished[layout.pairs[0]] | vanished[layout.pairs[1]], perfect[kinds == "cor"]],
             ["undefined, because a variance is zero", "perfect correlation"],

@@ -99,7 +99,8 @@ def read_priors(given: Any, parts: Collection[str]) -> Choices | None:
             raise ModelError("priors: " + unknown("part", part, parts))
         for key, prior in terms.items():
             try:
-                if not all(isinstance(name, str) for name in (key if isinstance(key, tuple) else [key])):
+                names = key if isinstance(key, tuple) else [key]
+                if not (names and all(isinstance(name, str) for name in names)):
                     raise ModelError("Name the terms in text.")
                 choices.setdefault(part, {})[key] = _read_choice(prior)
             except ModelError as error:
@@ -124,7 +125,7 @@ def _read_choice(prior: Any) -> Choice:
 
 
 def scalar(distribution: Any, text: str | None = None) -> Scalar:
-    if distribution.shape() != () or distribution.is_discrete:
+    if distribution.shape() != () or distribution.is_discrete or type(distribution).__name__ == "Delta":
         raise ModelError("It must be a continuous distribution of one number.")
     distribution = jax.tree.map(lambda leaf: np.asarray(leaf, float), distribution)
     support = getattr(distribution.support, "base_constraint", distribution.support)
@@ -166,7 +167,9 @@ def _parse(text: str) -> Choice:
     name = names.get(match[1].replace("_", "").casefold())
     if name is None:
         raise ModelError(unknown("distribution", match[1], names.values()))
-    if name == "Flat" and not arguments and not keywords:
+    if name == "Flat":
+        if arguments or keywords:
+            raise ModelError("Flat() takes no arguments. For a range, write Uniform(low, high).")
         return scalar(dist.ImproperUniform(dist.constraints.real, (), ()), "Flat()")
     try:
         if name in _OWN:
@@ -177,16 +180,29 @@ def _parse(text: str) -> Choice:
     return scalar(made, name + (match[2] or "()"))
 
 
-def match_terms(key: str | tuple[str, ...], terms: Sequence[str]) -> list[str]:
-    """A term's name, several in a tuple or joined by ` + `, or a pattern in which `*` is any text."""
-    found: list[str] = []
-    for pattern in key if isinstance(key, tuple) else [key] if key in terms else re.split(r"\s+\+\s+", key):
-        matched = [pattern] if pattern in terms else [term for term in terms if _fits(pattern, term)]
+def match_terms(key: str | tuple[str, ...], terms: Sequence[str]) -> dict[str, bool]:
+    """The terms that a key picks, and whether it names each outright and not through a `*`.
+
+    A key is a name, several in a tuple or joined by `+`, or a pattern in which `*` is any text.
+    """
+    found: dict[str, bool] = {}
+    for name in key if isinstance(key, tuple) else [key] if key in terms else _summands(key):
+        # A category or a spline stands for all of its columns.
+        named = [name] if name in terms else [t for t in terms if re.sub(r"\[[^]]*\]", "", t) == name]
+        matched = named or [term for term in terms if fnmatchcase(term, re.sub(r"([\[?])", r"[\1]", name))]
         if not matched:
-            raise ModelError(unknown("term", pattern, terms))
-        found += matched
-    return list(dict.fromkeys(found))
+            raise ModelError(unknown("term", name, terms))
+        found |= {term: bool(named) or found.get(term, False) for term in matched}
+    return found
 
 
-def _fits(pattern: str, term: str) -> bool:
-    return fnmatchcase(term, re.sub(r"([\[?])", r"[\1]", pattern))
+def _summands(key: str) -> list[str]:
+    """Split at each `+` outside brackets."""
+    names, depth = [""], 0
+    for letter in key:
+        depth += (letter in "([") - (letter in ")]")
+        if letter == "+" and not depth:
+            names.append("")
+        else:
+            names[-1] += letter
+    return [name.strip() for name in names]

@@ -11,6 +11,7 @@ from jmjax.infer.priors.defaults import Scales
 from jmjax.infer.priors.density import Independent, Prior
 from jmjax.infer.priors.shrinkage import HorseshoeBlock, LaplaceBlock, NormalBlock, Shrunk
 from jmjax.infer.start import Start
+from jmjax.kernels.arrays import Array
 from jmjax.runtime.precision import float64
 from jmjax.spec.model import RANDOM_PART
 from jmjax.spec.priors import LKJ, Choice, Horseshoe, Lasso, Ridge, Scalar, Shrinkage, match_terms, scalar
@@ -18,38 +19,46 @@ from jmjax.spec.priors import LKJ, Choice, Horseshoe, Lasso, Ridge, Scalar, Shri
 SMOOTHING = "smoothing"
 CORRELATIONS = "cor"
 POSITIVE = ("scale", "shape", "sd")
+ONE_LKJ = "The correlations share one prior. Write {'ranef': {'cor': 'LKJ(2)'}}."
 
 
 def chosen_priors(layout: Layout) -> dict[Name, tuple[str, Choice]]:
     """The key and the prior that the user gave each term. An exact name goes before a pattern."""
-    chosen: dict[Name, tuple[str, Choice]] = {}
-    exact: set[Name] = set()
+    named: dict[Name, tuple[str, Choice]] = {}
+    by_pattern: dict[Name, list[tuple[str, Choice]]] = {}
     for part, given in (layout.spec.priors or {}).items():
-        for key, choice in sorted(given.items(), key=lambda item: "*" in "".join(item[0])):
+        for key, choice in given.items():
             label = key if isinstance(key, str) else " + ".join(key)
             try:
-                for term in _terms_for(layout, part, key, choice):
-                    if (part, term) in exact and "*" in label:
-                        continue
-                    if (part, term) in chosen:
-                        raise ModelError(f"{term} already has one, from {chosen[part, term][0]!r}.")
-                    chosen[part, term] = label, choice
-                    exact |= {(part, term)} if "*" not in label else set()
+                for term, outright in _terms_for(layout, part, key, choice).items():
+                    if not outright:
+                        by_pattern.setdefault((part, term), []).append((label, choice))
+                    elif (part, term) in named:
+                        raise ModelError(f"{term} already has one, from {named[part, term][0]!r}.")
+                    else:
+                        named[part, term] = label, choice
             except ModelError as error:
                 raise ModelError(f"The prior of {label!r} in {part!r}: {error}") from None
-    return chosen
+    for (part, term), (first, *others) in by_pattern.items():
+        if others and (part, term) not in named:
+            raise ModelError(
+                f"The prior of {others[0][0]!r} in {part!r}: {term} already has one, from {first[0]!r}."
+            )
+    return {name: found[0] for name, found in by_pattern.items()} | named
 
 
-def _terms_for(layout: Layout, part: str, key: str | tuple[str, ...], choice: Choice) -> list[str]:
+def _terms_for(layout: Layout, part: str, key: str | tuple[str, ...], choice: Choice) -> dict[str, bool]:
     kinds = {
         term: kind for (owner, term), kind in zip(layout.names, layout.kinds, strict=True) if owner == part
     }
-    if part == RANDOM_PART:
-        joint = [term for term, kind in kinds.items() if kind != "sd"]
-        if isinstance(choice, LKJ) and (key == CORRELATIONS or match_terms(key, list(kinds)) == joint):
-            return [CORRELATIONS]
-        if key == CORRELATIONS or set(match_terms(key, list(kinds))) & set(joint):
-            raise ModelError("The correlations share one prior. Write {'ranef': {'cor': 'LKJ(2)'}}.")
+    joint = {term for term, kind in kinds.items() if kind in ("cor", "loading")}
+    if part == RANDOM_PART and (key == CORRELATIONS or isinstance(choice, LKJ)):
+        if not joint:
+            raise ModelError("This model has no correlations.")
+        picked = joint if key == CORRELATIONS else set(match_terms(key, list(kinds)))
+        if not (isinstance(choice, LKJ) and {t for t in joint if kinds[t] == "cor"} <= picked <= joint):
+            raise ModelError(ONE_LKJ)
+        return {CORRELATIONS: True}
     if isinstance(choice, LKJ):
         raise ModelError("LKJ is for correlations. Write {'ranef': {'cor': 'LKJ(2)'}}.")
     baseline = next((event.baseline for event in layout.events if event.name == part), None)
@@ -58,15 +67,16 @@ def _terms_for(layout: Layout, part: str, key: str | tuple[str, ...], choice: Ch
     if penalised and key == SMOOTHING and key not in kinds:
         if type(getattr(choice, "distribution", None)).__name__ != "Gamma":
             raise ModelError("A P-spline's penalty takes a Gamma distribution.")
-        return [SMOOTHING]
+        return {SMOOTHING: True}
     matched = match_terms(key, list(kinds))
-    unfit = set(penalised)
+    unfit = {*penalised, *joint}
     if isinstance(choice, Shrinkage):
         unfit |= {term for term, kind in kinds.items() if kind != "real" or term in (*fixed, "Intercept")}
     # A pattern passes over what it cannot apply to.
-    kept = [term for term in matched if term not in unfit]
-    if not kept or ("*" not in "".join(key) and kept != matched):
-        term = next(term for term in matched if term in unfit)
+    kept = {term: outright for term, outright in matched.items() if term not in unfit}
+    for term in (term for term in matched if term in unfit and (matched[term] or not kept)):
+        if term in joint:
+            raise ModelError(ONE_LKJ)
         if term in penalised:
             raise ModelError(f"{term} belongs to the P-spline. Give {SMOOTHING!r} a Gamma prior instead.")
         raise ModelError(f"Only covariates and associations can be shrunk, not {term}.")
@@ -86,7 +96,8 @@ def smoothing_blocks(layout: Layout, chosen: dict[Name, tuple[str, Choice]]) -> 
     return blocks
 
 
-def build_prior(start: Start) -> Prior:
+def build_prior(start: Start, for_mode: bool = False) -> Prior:
+    """`for_mode` makes a Laplace distribution a lasso, because a mode may sit on its kink."""
     from numpyro import distributions
 
     layout = start.dataset.design.layout
@@ -101,7 +112,14 @@ def build_prior(start: Start) -> Prior:
     independent, shrunk = [], smoothing_blocks(layout, chosen)
     for (part, label), terms in groups.items():
         choice = chosen[layout.names[terms[0]]][1]
-        if isinstance(choice, Scalar):
+        if for_mode and isinstance(choice, Scalar) and _has_pole(choice, kinds[terms]):
+            raise ModelError(
+                f"The prior of {label!r} in {part!r} is infinite at the edge of its range, so there is no "
+                "mode. Use sample(), or a concentration of 1 or more."
+            )
+        if for_mode and isinstance(choice, Scalar) and _has_kink(choice, bounds[0, terms].min()):
+            shrunk.append(_as_lasso(layout, label, choice, terms, scales))
+        elif isinstance(choice, Scalar):
             independent.append(Independent(np.array(terms), choice.distribution))
             bounds[:, terms] = np.maximum(bounds[0, terms], choice.lower), np.full(len(terms), choice.upper)
             if (bounds[0] >= bounds[1]).any():
@@ -123,6 +141,42 @@ def build_prior(start: Start) -> Prior:
     return Prior(
         layout.reporting, (*independent,), (*shrunk,), whitening, scales.centre, concentration, bounds
     )
+
+
+def mixed_terms(layout: Layout) -> list[int]:
+    """Terms that are reported as a mix of coefficients, such as a Weibull intercept."""
+    mixing = [event for event in layout.events if event.baseline.positive_terms]
+    return [k for event in mixing for k in layout.baseline_of(event) if layout.kinds[k] == "real"]
+
+
+def _has_pole(choice: Scalar, kinds: Array) -> bool:
+    def below_one(*names: str) -> bool:
+        return any(getattr(choice.distribution, name) < 1 for name in names)
+
+    name = type(choice.distribution).__name__
+    # The likelihood vanishes at a `sigma` or a `shape` of zero, and outweighs a pole there.
+    at_zero = np.isin(kinds, ["real", "sd"]).any()
+    if name == "Beta":
+        return below_one("concentration0") or (at_zero and below_one("concentration1"))
+    return name in ("Gamma", "Chi2", "Weibull") and at_zero and below_one("concentration")
+
+
+def _has_kink(choice: Scalar, lower: float) -> bool:
+    return type(choice.distribution).__name__ == "Laplace" and choice.distribution.loc > lower
+
+
+def _as_lasso(layout: Layout, label: str, choice: Scalar, terms: list[int], scales: Scales) -> Shrunk:
+    part = layout.names[terms[0]][0]
+    for k in terms:
+        if layout.kinds[k] != "real" or k in mixed_terms(layout):
+            raise ModelError(
+                f"The prior of {label!r} in {part!r}: fit() cannot follow a Laplace distribution's kink on "
+                f"{layout.names[k][1]}. Use sample(), or a smooth distribution such as StudentT."
+            )
+    # Any common unit gives the same density. This one makes the rows about as large as a lasso's.
+    unit = np.exp(np.log(np.diag(scales.products)[terms]).mean() / 2)
+    root, laplace = unit * np.eye(len(scales.centre))[terms], choice.distribution
+    return LaplaceBlock(part, label, root, 1 / (unit * laplace.scale), np.zeros(2), float(laplace.loc))
 
 
 def _shrunk(part: str, label: str, choice: Choice, terms: list[int], scales: Scales) -> Shrunk:

@@ -40,6 +40,9 @@ class Prior(eqx.Module):
     def log_unshrunk(self, point: Standardised) -> Float[Array, ""]:
         """The log density of all but the shrunk blocks, up to a constant."""
         values = jnp.concatenate([self.reporting.coefficients(point.coefficients), abs(point.sd)])
+        # Rounding can carry a value on the edge of its range past it.
+        (lower, upper) = self.bounds
+        values = jnp.where(values < lower, lower, jnp.where(values > upper, upper, values))
         total = -((self.whitening @ (point.coefficients - self.centre)) ** 2).sum() / 2
         total += sum(each.distribution.log_prob(values[each.terms]).sum() for each in self.independent)
         unexplained = jnp.diagonal(point.unit, point.unit.shape[1] - len(point.sd)) ** 2

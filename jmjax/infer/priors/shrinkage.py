@@ -86,6 +86,9 @@ class NormalBlock(_Pooled):
 class LaplaceBlock(_Pooled):
     """The strength is the rate. Exponential variances make normal rows Laplace (Park and Casella 2008)."""
 
+    # Where its coefficients are pulled to. Only the search for a mode has another value than zero.
+    location: float = eqx.field(static=True, default=0.0)
+
     def hyperparameters(self) -> list[Hyperparameter]:
         return [
             Hyperparameter("variance", "Exponential", (0.5,), np.float64(2), local=True),

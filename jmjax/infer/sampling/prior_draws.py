@@ -13,29 +13,39 @@ from jmjax.infer.priors.density import Prior
 from jmjax.infer.sampling.transport import Draw
 from jmjax.kernels.arrays import Array
 
-MAX_REJECTIONS = 200
+MAX_ROUNDS = 1000
+BATCH = 4096
+HUGE = 1e100
 
 
 def draw_prior(prior: Prior, layout: Layout, count: int, rng: np.random.Generator) -> Draw:
-    def sample(distribution: Any, width: int) -> Float[Array, "draw width"]:
-        return np.array(distribution.expand((count, width)).sample(jax.random.key(rng.integers(2**63))))
+    def sample(distribution: Any, width: int, rows: int = count) -> Float[Array, "draw width"]:
+        # Batches of one size, because each new size of each distribution is compiled.
+        calls = -(-rows * width // (BATCH * int(np.prod(distribution.batch_shape))))
+        batches = [distribution.sample(jax.random.key(rng.integers(2**63)), (BATCH,)) for _ in range(calls)]
+        return np.concatenate(batches).ravel()[: rows * width].reshape(rows, width)
 
     size = len(layout.coefficients)
     values = np.ones((count, prior.bounds.shape[1]))
     for each in prior.independent:
         part, term = layout.names[each.terms[0]]
-        (lower, upper), drawn = prior.bounds[:, each.terms], np.full((count, len(each.terms)), np.nan)
+        (lower, upper), kept = prior.bounds[:, each.terms], np.zeros(len(each.terms), int)
         if type(each.distribution).__name__ == "ImproperUniform":
             raise ModelError(f"The prior of {term} in {part!r} is flat, so nothing can be drawn from it.")
-        for _ in range(MAX_REJECTIONS):
-            if (inside := (lower <= drawn) & (drawn <= upper)).all():
+        for _ in range(MAX_ROUNDS):
+            drawn = sample(each.distribution, len(each.terms), max(count, BATCH))
+            for j, k in enumerate(each.terms):
+                inside = drawn[(lower[j] <= drawn[:, j]) & (drawn[:, j] <= upper[j]), j][: count - kept[j]]
+                values[kept[j] : kept[j] + len(inside), k] = inside
+                kept[j] += len(inside)
+            if kept.min() == count:
                 break
-            drawn = np.where(inside, drawn, sample(each.distribution, len(each.terms)))
         else:
             raise ModelError(
-                f"The prior of {term} in {part!r} lies mostly below 0, outside the term's range."
+                f"The prior of {term} in {part!r} lies almost wholly below 0, outside the term's range."
             )
-        values[:, each.terms] = drawn
+    # Vague priors such as Gamma(0.001, 0.001) underflow to 0, which has no logarithm.
+    values = np.clip(values, np.where(prior.bounds[0] == 0, 1 / HUGE, -HUGE), HUGE)
 
     # Each piece fixes some combinations of the coefficients, and together they fix all.
     alone = [k for each in prior.independent for k in each.terms if k < size]
