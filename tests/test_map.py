@@ -3,6 +3,7 @@
 import cohorts
 import jax
 import numpy as np
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from scipy import optimize
@@ -176,6 +177,13 @@ def test_a_laplace_prior_holds_a_term_on_its_kink():
     scores = effects_and_scores(fit, subjects)[1]
     assert scores[1] == pytest.approx(-10 / subjects["x1"].std(), abs=0.005)
     np.testing.assert_allclose(scores[3:], 0, atol=0.005)
+
+
+def test_a_transformed_distribution_keeps_its_range():
+    negative = dist.TransformedDistribution(dist.Exponential(1.0), dist.transforms.AffineTransform(0, -1))
+    fit = lines({"death": {"x": negative}}).fit(VISITS, SUBJECTS)
+    assert fit.boundary == {("death", "x"): "at the limit of its prior"}
+    assert fit.parameters["death"]["x"] == pytest.approx(0, abs=1e-6)
 
 
 def test_a_fixed_ridge_is_normal_priors():

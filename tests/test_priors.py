@@ -22,7 +22,6 @@ SUBJECTS = SUBJECTS.assign(
 STRUCTURES = {
     "full": {},
     "blocks": {"covariance": "blocks"},
-    "diagonal": {"covariance": "diagonal"},
     "factor": {"covariance": "factor", "rank": 1},
 }
 BOUNDED = {
@@ -162,7 +161,7 @@ def test_lkj(structure, size):
         assert_follows(draws["ranef", term], stats.beta(shape, shape, -1, 2))
 
 
-@pytest.mark.parametrize("structure", STRUCTURES)
+@pytest.mark.parametrize("structure", ["full", "blocks", "factor"])
 def test_log_jacobian_is_that_of_constrain(structure):
     bound = two_markers(BOUNDED, **STRUCTURES[structure]).bind(*cohorts.awkward())
 

@@ -128,14 +128,21 @@ def scalar(distribution: Any, text: str | None = None) -> Scalar:
     if distribution.shape() != () or distribution.is_discrete or type(distribution).__name__ == "Delta":
         raise ModelError("It must be a continuous distribution of one number.")
     distribution = jax.tree.map(lambda leaf: np.asarray(leaf, float), distribution)
-    support = getattr(distribution.support, "base_constraint", distribution.support)
-    lower, upper = (
-        float(getattr(support, "lower_bound", -np.inf)),
-        float(getattr(support, "upper_bound", np.inf)),
-    )
+    lower, upper = _support(distribution)
     if not lower < upper or any(np.isnan(leaf).any() for leaf in jax.tree.leaves(distribution)):
         raise ModelError("It must cover a range of values.")
     return Scalar(distribution, lower, upper, text or _describe(distribution))
+
+
+def _support(distribution: Any) -> tuple[float, float]:
+    if type(distribution).__name__ == "TransformedDistribution":
+        # NumPyro gives the last transform's whole range, even where the base fills only part of it.
+        ends = np.array(_support(distribution.base_dist))
+        for transform in distribution.transforms:
+            ends = np.sort(transform(ends))
+        return float(ends[0]), float(ends[1])
+    support = getattr(distribution.support, "base_constraint", distribution.support)
+    return float(getattr(support, "lower_bound", -np.inf)), float(getattr(support, "upper_bound", np.inf))
 
 
 def _describe(distribution: Any) -> str:

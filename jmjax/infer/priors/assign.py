@@ -155,7 +155,7 @@ def _has_pole(choice: Scalar, kinds: Array) -> bool:
 
     name = type(choice.distribution).__name__
     # The likelihood vanishes at a `sigma` or a `shape` of zero, and outweighs a pole there.
-    at_zero = np.isin(kinds, ["real", "sd"]).any()
+    at_zero = bool({"real", "sd"} & set(kinds))
     if name == "Beta":
         return below_one("concentration0") or (at_zero and below_one("concentration1"))
     return name in ("Gamma", "Chi2", "Weibull") and at_zero and below_one("concentration")
