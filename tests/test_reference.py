@@ -1,4 +1,4 @@
-"""Real cohorts: agreement with R's JM and GLMMadaptive, and convergence of the large PBC models."""
+"""Real cohorts: agreement with R's JM, GLMMadaptive and JMbayes2, and convergence of the large PBC models."""
 
 import json
 
@@ -34,6 +34,16 @@ def test_agrees_with_the_reference_fit(shared, name):
     np.testing.assert_allclose((ours["estimate"] - theirs["estimate"]) / theirs["std_error"], 0, atol=0.05)
     np.testing.assert_allclose(ours["std_error"], theirs["std_error"], rtol=0.03)
     assert fit.log_likelihood == pytest.approx(case["loglik"], abs=max(0.02, len(subjects) / 100_000) + 0.03)
+
+
+def test_the_posterior_agrees_with_jmbayes2(shared):
+    """Each under its own default priors. Monte Carlo error is about 0.02 in both comparisons."""
+    case, visits, subjects = read_case(shared, "pbc_spline_value")
+    posterior = jm.JointModel.from_dict(case["model"]).sample(visits, subjects, draws=1000, seed=0)
+    theirs = pd.DataFrame(case["parameters"]).set_index(["part", "term"])
+    ours = posterior.summary().set_index(["part", "term"]).loc[theirs.index]
+    np.testing.assert_allclose((ours["estimate"] - theirs["estimate"]) / theirs["std_error"], 0, atol=0.25)
+    np.testing.assert_allclose(ours["std_error"], theirs["std_error"], rtol=0.15)
 
 
 @pytest.mark.quick
