@@ -91,11 +91,7 @@ def nuts(visits):
 
 @pytest.fixture(scope="module")
 def laplace(visits):
-    try:
-        return LEVELS.sample(visits, method="laplace", draws=4000, seed=1)
-    except jm.FitError as error:
-        # With so few subjects, Pareto k is near its limit. The draws serve these tests on either side.
-        return error.partial
+    return LEVELS.sample(visits, method="laplace", draws=4000, seed=1)
 
 
 @pytest.fixture(params=["nuts", "laplace"])

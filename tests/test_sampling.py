@@ -229,7 +229,7 @@ def test_shrinkage_matches_draws_from_the_prior_weighted_by_the_likelihood(shrun
         scale = abs(rng.standard_cauchy(count)) / np.sqrt(len(subjects))
         slab = rng.chisquare(4, count) / (4 * 0.5**2)
         spread = ((scale * rng.standard_cauchy((2, count))) ** -2 + slab) ** -0.5
-        shared, effects = {"scale": scale, "slab precision of scale": slab}, rng.normal(0, spread)
+        shared, effects = {"scale": scale, "slab precision": slab}, rng.normal(0, spread)
     x, y, sigma = subjects[["a", "b"]].to_numpy(), visits[part].to_numpy(), rng.lognormal(0, 0.1, count)
     squares = y @ y - 2 * y @ x @ effects + (effects * (x.T @ x @ effects)).sum(0)
     # The columns are centred, so the flat intercept integrates to a factor of sigma.

@@ -13,6 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from jmjax.data.layout import Layout
 from jmjax.data.reporting import Standardised
+from jmjax.infer.priors.assign import mixed_terms
 from jmjax.infer.priors.density import Prior
 from jmjax.infer.start import Start
 from jmjax.kernels.arrays import Array
@@ -50,7 +51,7 @@ class Coordinates(eqx.Module):
         bounds = np.array([[-np.inf], [np.inf]]).repeat(layout.size, 1)
         with np.errstate(all="ignore"):
             bounds[:, :count] = np.where(logged, np.log(prior.bounds[:, :count]), prior.bounds[:, :count])
-        bounds[:, _mixed(layout)] = [[-np.inf], [np.inf]]
+        bounds[:, mixed_terms(layout)] = [[-np.inf], [np.inf]]
         bounds[:, deviations] = prior.bounds[:, count:]
         if closed:
             # A standard deviation may change sign, where its prior is smooth through zero.
@@ -116,9 +117,3 @@ class Coordinates(eqx.Module):
         partial = np.clip(partial[self.below], MARGIN - 1, 1 - MARGIN)
         point[self.source[self.below]] = np.arcsin(partial) if self.closed else np.arctanh(partial)
         return point
-
-
-def _mixed(layout: Layout) -> list[int]:
-    """Terms that are reported as a mix of coefficients, such as a Weibull intercept. They are not bent."""
-    mixing = [event for event in layout.events if event.baseline.positive_terms]
-    return [k for event in mixing for k in layout.baseline_of(event) if layout.kinds[k] == "real"]

@@ -25,6 +25,8 @@ class Hyperparameter(NamedTuple):
     arguments: tuple[Any, ...]
     typical: Float[Array, ""]
     local: bool = False
+    # About the most that its logarithm can vary.
+    width: Float[Array, ""] = 1.0
 
     def distribution(self) -> Any:
         from numpyro import distributions
@@ -61,7 +63,10 @@ class _Pooled(Shrunk):
 
     def _strength(self) -> list[Hyperparameter]:
         shape, rate = self.gamma
-        return [Hyperparameter(self.name, "Gamma", (shape, rate), shape / rate)] * (self.fixed is None)
+        width = namespace(shape).maximum(shape, 1) ** -0.5
+        return [Hyperparameter(self.name, "Gamma", (shape, rate), shape / rate, width=width)] * (
+            self.fixed is None
+        )
 
     def _averaged(self, power: float, cost: Float[Array, ""]) -> Float[Array, ""]:
         """The log of the mean of `strength**power * exp(-strength * cost)`."""
@@ -112,7 +117,10 @@ class HorseshoeBlock(Shrunk):
             Hyperparameter("scale", "HalfCauchy", (1.0,), np.float64(1), local=True),
             Hyperparameter(self.name, "HalfCauchy", (self.global_scale,), self.global_scale),
             Hyperparameter(
-                f"slab precision of {self.name}", "Gamma", (half, half * self.slab**2), self.slab**-2
+                self.name.replace("scale", "slab precision", 1),
+                "Gamma",
+                (half, half * self.slab**2),
+                self.slab**-2,
             ),
         ]
 

@@ -1,5 +1,6 @@
 """Running NUTS: chains on the cores or side by side on an accelerator, a block of iterations at a time."""
 
+import contextlib
 import time
 from dataclasses import fields, replace
 from typing import Any
@@ -34,6 +35,7 @@ def side_by_side() -> bool:
 class Chains:
     def __init__(self, target: Target, options: Sampling, seed: int, progress: Progress) -> None:
         self._options, self._seed, self._progress = options, seed, progress
+        self._axes = target.transport.on_rest
         self._widths = target.transport.widths
         metric = Metric.unit(target.transport.size, target.size)
         record = sum(self._widths) + len(STATISTICS)
@@ -47,8 +49,8 @@ class Chains:
         self._transition, self._target = executable(transition, *example, metric, target), on_device(target)
 
     def complete(self, checkpoint: Checkpoint) -> Samples:
-        run = self.run = checkpoint.resume(self.run)
-        try:
+        run = self.run = checkpoint.resume(self.run, self._axes)
+        with contextlib.suppress(OutOfTime):
             began, first = time.monotonic(), run.iteration
             while run.stage != FINISHED:
                 self._report(
@@ -57,12 +59,10 @@ class Chains:
                 self._advance(min(BLOCK, run.until - run.iteration))
                 self._decide()
                 checkpoint.save_if_due(run)
-        except OutOfTime:
-            if run.drawn < BLOCK:
-                raise
-        finally:
-            self._progress.expect(None)
+        self._progress.expect(None)
         checkpoint.save(run)
+        if run.stage != FINISHED and run.drawn < BLOCK:
+            raise OutOfTime
         return self._samples()
 
     def _report(self, pace: float | None) -> None:

@@ -77,14 +77,17 @@ class Checkpoint:
         except Exception:
             raise self._refusal("is not a readable checkpoint") from None
 
-    def resume(self, fresh: Run) -> Run:
+    def resume(self, fresh: Run, axes: np.ndarray) -> Run:
+        """The saved positions mean the same only if the sampler's `axes` came out the same again."""
+        self._axes = axes.sum(1), np.linalg.norm(axes, axis=1)
         if not self._saved:
             return fresh
         leaves, structure = jax.tree.flatten(vars(fresh))
         if str(self._saved.get("fields")) != _fields(fresh):
             raise self._refusal("was made by another version of the sampler")
         saved = [self._saved[f"arr_{k}"] for k in range(len(leaves))]
-        if self._saved["shape"].tolist() != list(fresh.state.position.shape):
+        moved = (abs(self._saved["axes"] - self._axes[0]) > 1e-3 * self._axes[1]).any()
+        if moved or self._saved["shape"].tolist() != list(fresh.state.position.shape):
             raise self._refusal("was made on another kind of device")
         return Run(**jax.tree.unflatten(structure, [leaf if leaf.ndim else leaf.item() for leaf in saved]))
 
@@ -108,7 +111,7 @@ class Checkpoint:
     def _write(self, path: Path, run: Run) -> None:
         """The old file stays until the new one is whole."""
         labels: dict[str, Any] = {"jmjax": version("jmjax"), "identity": self._identity, "seed": self.seed}
-        labels |= {"fields": _fields(run), "shape": run.state.position.shape}
+        labels |= {"fields": _fields(run), "shape": run.state.position.shape, "axes": self._axes[0]}
         # It holds each subject's random effects, and mkstemp lets only its owner read it.
         descriptor, staged = mkstemp(STAGED, f".{path.name}.", path.parent)
         try:

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from jmjax.infer.likelihood import batch_values
 from jmjax.infer.sampling.diagnostics import MIN_ESS, Diagnostics
 from jmjax.infer.sampling.metric import Metric, Moments
+from jmjax.infer.sampling.proposal import Proposal
 from jmjax.infer.sampling.samples import Samples
 from jmjax.infer.sampling.smoothed import MAX_PARETO_K, smooth
 from jmjax.infer.sampling.transport import Draw, Transport
@@ -21,10 +22,11 @@ from jmjax.runtime.threads import map_on_cores
 PILOT_ROUNDS, PILOT_DRAWS = 2, 48
 # Pareto k is too noisy on fewer.
 FIRST_PROPOSALS = 1000
-MAX_PROPOSALS = 16_000
+# Past this, NUTS would have been quicker. Asking for more draws raises it.
+MAX_PROPOSALS = 4000
 DEFAULT_DRAWS = 1000
-# The proposal is Student's t in each direction. Hyperparameters have the heavier tails.
-FREEDOM, HYPER_FREEDOM = 15.0, 4.0
+# Past this Pareto k, the proposal is fitted again to the weighted draws.
+REFIT_K = 0.5
 
 
 def _pull(vector: Array, gradient: Float[Array, " free"], transport: Transport) -> Float[Array, " result"]:
@@ -56,6 +58,7 @@ class _Posterior:
         in_free = self._search.likelihood.gradients(free, self._search.objective.accuracy)
         return self._pull(vectors, in_free)[:, -1 - vectors.shape[1] : -1]
 
+    @np.errstate(all="ignore")
     def values(self, vectors: Float[Array, "draw size"]) -> tuple[Float[Array, " draw"], Array]:
         """The log density, and the packed draws."""
         results, search = self._pull(vectors), self._search
@@ -64,10 +67,9 @@ class _Posterior:
         return results[:, -1] + [values.sum() for values in by_subject], results
 
 
-def sample_by_importance(search: Search, draws: int | None, seed: int) -> Samples:
-    posterior, rng = _Posterior(search), np.random.default_rng(seed)
+def _first_proposal(posterior: _Posterior, rng: np.random.Generator) -> Proposal:
+    """The normal at the mode, moved by a few gradients to allow for skew."""
     size = posterior.transport.size
-    search.progress.begin("fitting the approximation")
     metric = Metric.unit(size, size)
     for _ in range(PILOT_ROUNDS):
         x = rng.standard_normal((PILOT_DRAWS // 2, size))
@@ -76,26 +78,40 @@ def sample_by_importance(search: Search, draws: int | None, seed: int) -> Sample
         finite = np.isfinite(gradients).all(1)
         if finite.any():
             metric = Moments.of(metric, vectors[finite], gradients[finite]).refit(metric)[0]
-    # Triangular from the last, so that each hyperparameter keeps its own heavy tail.
-    root = np.transpose(np.linalg.qr(metric.dense[::-1].T, mode="r"))[::-1, ::-1]
-    freedom = np.where(np.arange(size) < len(posterior.transport.centre), FREEDOM, HYPER_FREEDOM)
+    return Proposal(metric.centre, metric.dense @ metric.dense.T, size - len(posterior.transport.centre))
+
+
+def sample_by_importance(search: Search, draws: int | None, seed: int) -> Samples:
+    posterior, rng = _Posterior(search), np.random.default_rng(seed)
+    search.progress.begin("fitting the approximation")
+    proposal, refitted = _first_proposal(posterior, rng), False
 
     search.progress.begin("weighing draws")
     wanted, log_ratios, results = MIN_ESS if draws is None else max(draws / 2.5, MIN_ESS), np.zeros(0), []
     while True:
-        x = rng.standard_t(freedom, (len(log_ratios) or FIRST_PROPOSALS, size))
-        log_density, packed = posterior.values(metric.centre + x @ root.T)
-        log_density = np.where(np.isfinite(log_density), log_density, -np.inf)
-        log_ratios = np.append(log_ratios, log_density + np.log1p(x**2 / freedom) @ (freedom + 1) / 2)
+        vectors, log_proposal = proposal.draw(FIRST_PROPOSALS, rng)
+        log_density, packed = posterior.values(vectors)
+        log_ratios = np.append(
+            log_ratios, np.where(np.isfinite(log_density), log_density, -np.inf) - log_proposal
+        )
         results.append(packed)
+        # Smoothing compiles for each length, so it waits for the draws to double.
+        if len(results) & (len(results) - 1):
+            continue
         (log_weights,), (shape,) = smooth(log_ratios[None])
         weights = np.exp(log_weights)
         effective = 1 / (weights**2).sum()
+        if shape > REFIT_K and len(results) == 1 and not refitted and np.isfinite(effective):
+            proposal, refitted = proposal.matching(vectors, weights), True
+            log_ratios, results = np.zeros(0), []
+            continue
         # Near the limit, k's own noise matters: more draws settle it.
         settled = abs(shape - MAX_PARETO_K) > 4 / len(weights) ** 0.5
         good = shape <= MAX_PARETO_K and effective >= MIN_ESS
         hopeless = not shape <= MAX_PARETO_K or effective * MAX_PROPOSALS < MIN_ESS * len(weights) / 2
-        if (settled and (hopeless or effective >= wanted)) or len(weights) >= MAX_PROPOSALS:
+        if (settled and (hopeless or effective >= wanted)) or len(
+            weights
+        ) >= MAX_PROPOSALS * wanted / MIN_ESS:
             break
 
     count = draws or DEFAULT_DRAWS

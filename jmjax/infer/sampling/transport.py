@@ -61,7 +61,8 @@ class Transport(eqx.Module):
         size = len(ascent.x)
         measured = np.nan_to_num(objective.information(ascent.x, ascent.gradient, range(size)))
         values, vectors = np.linalg.eigh((measured + measured.T) / 2 + objective.precision())
-        root = vectors / np.sqrt(np.maximum(abs(values), LEAST_CURVATURE))
+        # The symmetric root does not depend on the eigenvectors' signs, which differ between machines.
+        root = vectors / np.sqrt(np.maximum(abs(values), LEAST_CURVATURE)) @ vectors.T
         rows, weights, to_rows = np.zeros(0), np.zeros(0), np.zeros((0, size))
         for penalty in objective.penalties:
             rows, weights = np.append(rows, penalty.rows(ascent.x)), np.append(weights, penalty.precisions)
@@ -100,7 +101,9 @@ class Transport(eqx.Module):
         for block in self.prior.shrunk:
             values = []
             for hyper in block.hyperparameters():
-                logs = vector[first : (first := first + (len(block.root) if hyper.local else 1))]
+                logs = (
+                    hyper.width * vector[first : (first := first + (len(block.root) if hyper.local else 1))]
+                )
                 values.append(hyper.typical * jnp.exp(logs))
                 log_prior = hyper.distribution().log_prob(values[-1]).sum()
                 log_density += log_prior + logs.sum()
