@@ -1,1 +1,1 @@
-"""Measurements of jmjax. `benchmarks.speed` times fits beside other packages; `benchmarks.sampling`, MCMC."""
+"""Measurements of jmjax. docs/benchmarks.md lists the commands."""

@@ -70,6 +70,12 @@ def pbc_mixed_types() -> Model:
     return _current_values(pbc_lines(2, "pspline")["markers"] | binary, "pspline")
 
 
+def pbc_binary_slopes() -> Model:
+    names = ("hepato", "ascites", "spiders")
+    lines = _lines({name: name for name in names})
+    return _current_values({name: lines[name] | {"family": "bernoulli"} for name in names}, "pspline")
+
+
 def nafld_spline() -> Model:
     model = NAFLD.model
     model["events"]["event"]["baseline"] = "pspline"

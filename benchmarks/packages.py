@@ -18,8 +18,8 @@ def jmjax_calls(bench: Bench, model: Model, *cohorts: Path) -> Result:
     return bench.ask([sys.executable, "-m", "benchmarks.workers.fit"], json.dumps(model), *cohorts)
 
 
-def jmjax_process(bench: Bench, model: Model, cohort: Path, cache: Path) -> float:
-    """Seconds for `jmjax fit`, from start to exit."""
+def jmjax_process(bench: Bench, model: Model, cohort: Path, cache: Path, *command: str) -> float:
+    """Seconds for `jmjax fit` or another `command`, from start to exit."""
     sections = {"data": {"visits": "visits.csv", "subjects": "subjects.csv"}}
     sections |= {
         f"{kind}.{name}": part for kind in ("markers", "events") for name, part in model[kind].items()
@@ -29,7 +29,7 @@ def jmjax_process(bench: Bench, model: Model, cohort: Path, cache: Path) -> floa
         lines += [f"[{name}]", *(f"{key} = {json.dumps(value)}" for key, value in keys.items())]
     config = cohort / "config.toml"
     config.write_text("\n".join(lines))
-    return bench.run([sys.executable, "-m", "jmjax", "fit", config], cache=cache)
+    return bench.run([sys.executable, "-m", "jmjax", *(command or ["fit"]), config], cache=cache)
 
 
 def jmjax_samples(bench: Bench, model: Model, cohort: Path, *seeds: int) -> Result:

@@ -114,6 +114,8 @@ def test_an_earlier_commands_files_are_moved_aside(rates):
     assert "is now draws-earlier-2.csv" in jmjax("fit", rates, "--out", out).stderr
     assert [(out / f"draws-earlier{k}.csv").read_text() for k in ("", "-2")] == ["mine", draws]
     assert not (out / "draws.csv").exists()
+    (out / "draws.csv").write_text("mine too")
+    assert jmjax("fit", rates, "--out", out).exit_code == 0 and (out / "draws.csv").read_text() == "mine too"
     add(rates, "prior_only = true")
     assert "is now random_effects-earlier.csv" in jmjax("sample", rates, "--out", out).stderr
     assert not (out / "random_effects.csv").exists()

@@ -11,6 +11,10 @@ import pandas as pd
 from jmjax import JointModel
 
 
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def main(answer: str, model: str, *cohorts: str) -> None:
     call_seconds = []
     for cohort in cohorts:
@@ -19,10 +23,9 @@ def main(answer: str, model: str, *cohorts: str) -> None:
         fit = JointModel.from_dict(json.loads(model)).fit(visits, subjects, progress=False)
         summary = fit.summary()
         call_seconds.append(time.perf_counter() - start)
-    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
     result = {
         "call_seconds": call_seconds,
-        "peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit,
+        "peak_bytes": peak_bytes(),
         "log_likelihood": fit.log_likelihood,
         "summary": summary[["part", "term", "estimate", "std_error"]].to_numpy().tolist(),
     }

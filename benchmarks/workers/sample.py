@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from benchmarks.workers.fit import peak_bytes
 from jmjax import JointModel
 
 
@@ -23,6 +24,7 @@ def main(answer: str, model: str, cohort: str, *seeds: str) -> None:
     compared = compared.set_index(compared["part"] + "/" + compared["term"])
     result = {
         "call_seconds": call_seconds,
+        "peak_bytes": peak_bytes(),
         "estimates": compared["estimate"].to_dict(),
         "ess_bulk": compared["ess_bulk"].to_dict(),
         "r_hat": compared["r_hat"].to_dict(),

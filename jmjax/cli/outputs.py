@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -42,10 +43,10 @@ def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
 
 
 def write_results(folder: Path, result: Result) -> None:
-    """Afterwards, every file there with one of `FILE_NAMES` is of this result."""
+    """Afterwards, no file of an earlier result is there under one of `FILE_NAMES`."""
     if not isinstance(result, Posterior):
         effects = spreadsheet_safe_csv(result.random_effects())
-        _write(folder, _texts(result) | {EFFECTS: effects}, aside=[DRAWS])
+        _write(folder, _texts(result) | {EFFECTS: effects}, aside=[DRAWS] * _holds_draws(folder / DRAWS))
     elif result.samples.method == "prior":
         _write(folder, _texts(result), aside=[EFFECTS])
     else:
@@ -95,6 +96,13 @@ def _write(
                 Path(staging, name).replace(folder / name)
     for note in notes:
         show(note, sys.stderr)
+
+
+def _holds_draws(path: Path) -> bool:
+    """A file of that name may be the user's own."""
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(11) == b"chain,draw,"
+    return False
 
 
 def _unused(path: Path) -> Path:

@@ -104,7 +104,12 @@ class Target(eqx.Module):
 
     def _of_divisors(self, parameters: Parameters, _: None, chunk: Lanes) -> Float[Array, ""]:
         assert self.rule is not None
-        return chunk.weight @ log_marginal(self.kernel, parameters, chunk.batch, self.time_rules, self.rule)
+        # NUTS is exact with any gradient that depends on the position alone, and a full grid's is close.
+        held = self.kernel.dimension <= 2
+        values = log_marginal(
+            self.kernel, parameters, chunk.batch, self.time_rules, self.rule, hold_nodes=held
+        )
+        return chunk.weight @ values
 
 
 def _accumulate(
