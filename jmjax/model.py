@@ -188,7 +188,7 @@ class JointModel:
             except Failure as failure:
                 at_fault = failure.at_fault(names)
                 raise FitError(_blaming(str(failure), at_fault), at_fault) from None
-        posterior = Posterior(dataset.design, Counts.of(dataset), samples, Marginal(start, prior))
+        posterior = Posterior(dataset.design, Counts.of(dataset), samples, Marginal(start, prior, progress))
         if samples.problem:
             at_fault = Failure(samples.problem, samples.blame).at_fault(names)
             raise FitError(_blaming(samples.problem, at_fault), at_fault, posterior)

@@ -243,3 +243,33 @@ def test_priors_in_a_config(tmp_path):
     pd.testing.assert_frame_equal(pd.read_csv(tmp_path / "summary.csv"), expected, rtol=1e-5)
     refused = run("Rigde(0.2)")
     assert refused.exit_code == 1 and "Did you mean 'Ridge'" in refused.stderr
+
+
+def test_the_default_leaves_alone_the_association_of_a_slope_that_varies_little():
+    rng = np.random.default_rng(0)
+    level, slope = cohorts.draw_effects(rng, 600, [30, 0.5])
+    death = cohorts.draw_event_times(rng, lambda t: -2.5 - 1.4 * slope + 0 * t, 5)
+    times = cohorts.draw_schedule(rng, 600, 8, 5)
+    weight = 80 + level + slope * times + rng.standard_normal(times.shape)
+    tables, model = cohorts.tables(times, {"y": weight}, death, 5.0), cohorts.straight_line_model("slope(y)")
+    likeliest, mode = (
+        jm.JointModel.from_dict(model | {"priors": priors})
+        .fit(*tables)
+        .summary()
+        .set_index("term")
+        .loc["slope(y)"]
+        for priors in (None, "default")
+    )
+    assert likeliest["estimate"] == pytest.approx(-1.4, abs=3 * likeliest["std_error"])
+    assert mode["estimate"] == pytest.approx(likeliest["estimate"], abs=0.2 * likeliest["std_error"])
+
+
+def test_wide_uniform_priors_change_nothing():
+    def fit(coefficient, sd):
+        priors = {"death": {"x + value(y)": coefficient}, "ranef": {"sd(*)": sd}}
+        model = jm.JointModel.from_dict(cohorts.straight_line_model() | {"priors": priors})
+        return model.fit(*cohorts.straight_lines(200, 1)).summary()
+
+    flat, bounded = fit("Flat", "Flat"), fit("Uniform(0, 50)", "Uniform(0, 1000)")
+    assert (abs(bounded["estimate"] - flat["estimate"]) < 0.01 * flat["std_error"]).all()
+    np.testing.assert_allclose(bounded["std_error"], flat["std_error"], rtol=0.01)

@@ -81,7 +81,7 @@ def _run(verb: str, config: Path, out: Path | None, **overrides: object) -> None
         arguments = {**job.options[verb], **{name: v for name, v in overrides.items() if v is not None}}
         if out is not None:
             kept = [arguments["checkpoint"]] if "checkpoint" in arguments else []
-            check_folder(out, inputs=[config, *input_files(job.tables), *kept])
+            check_folder(out, inputs=[config, *input_files(job.tables), *kept], draws=verb == "sample")
         tables = read_tables(job.tables, job.model.spec)
         try:
             result = getattr(job.model, verb)(tables.get("visits"), tables.get("subjects"), **arguments)

@@ -21,7 +21,7 @@ EFFECTS, DRAWS = "random_effects.csv", "draws.csv"
 FILE_NAMES = ("summary.csv", "hazard_ratios.csv", EFFECTS, DRAWS, "report.txt")
 
 
-def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
+def check_folder(folder: Path, inputs: Iterable[Path], draws: bool) -> None:
     """Refuse, before a long fit and without leaving anything behind, a folder that would fail after it."""
     resolved = folder.resolve()
     existing = next(path for path in (resolved, *resolved.parents) if path.exists())
@@ -34,7 +34,7 @@ def check_folder(folder: Path, inputs: Iterable[Path]) -> None:
     for source in (source for source in inputs if resolved.is_relative_to(source.resolve())):
         raise JmjaxError(f"{source} cannot be both a file and the results' folder. Choose another --out.")
     sources = [source for source in inputs if source.exists()]
-    for name in FILE_NAMES:
+    for name in (name for name in FILE_NAMES if draws or name != DRAWS):
         target = resolved / name
         if target.is_dir():
             raise JmjaxError(f"{folder / name} is a folder. Remove it, or choose another --out.")

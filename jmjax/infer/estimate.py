@@ -37,6 +37,8 @@ class IntegrationReport:
     accuracy: Accuracy
     exact_gradient: bool
     refined: bool
+    # Whether the user chose the rule over the random effects.
+    fixed_rule: bool
     estimate_error: float | None
     log_likelihood_error: float | None
 

@@ -145,6 +145,7 @@ def _estimate(
         objective.accuracy,
         exact_gradient=not search.likelihood.hold_nodes,
         refined=wanted == Integration(),
+        fixed_rule=wanted.method is not None,
         estimate_error=float(np.sum([d.shifts for d in differences], 0).max()) if differences else None,
         log_likelihood_error=sum(d.error for d in differences) if differences else None,
     )

@@ -28,8 +28,8 @@ class Difference:
     def failure(self, over: str) -> Failure:
         return Failure(
             f"The finest rule over {over} still moves an estimate by {self.shifts.max():.2g} standard errors "
-            f"and the log-likelihood by {self.error:.2g}. Simplify the model, or fix a rule with "
-            "integration=.",
+            f"and the log-likelihood by {self.error:.2g}. Simplify the model, or in fit() fix a rule "
+            "with integration=.",
             self.shifts,
         )
 

@@ -101,7 +101,7 @@ def _of_fits(models: dict[str, Fit]) -> pd.DataFrame:
     reports = [fit.estimate.integration for fit in models.values()]
     # With no dimension left to integrate, as without an association, every rule is exact.
     inexact = [report for report in reports if report.accuracy.rule.dimension]
-    if len({None if report.refined else report.accuracy.rule.sizes for report in inexact}) > 1:
+    if len({report.accuracy.rule.sizes if report.fixed_rule else None for report in inexact}) > 1:
         raise ModelError(
             "These fits were integrated by different rules over the random effects. Fix the same one for all "
             "with integration=, or for none."

@@ -63,7 +63,7 @@ class Posterior(Result):
 
     @property
     def problem(self) -> str | None:
-        """Why these draws cannot be trusted, or None. With `draws=`, sampling itself raises nothing."""
+        """Why these draws cannot be trusted, or None. With `draws=`, failing diagnostics raise nothing."""
         samples = self.samples
         if samples.problem or samples.method != "nuts" or samples.diagnostics.shortfall.max() <= 1:
             return samples.problem

@@ -162,13 +162,18 @@ def _has_pole(choice: Scalar, kinds: Array) -> bool:
 
 
 def _has_kink(choice: Scalar, lower: float) -> bool:
-    return type(choice.distribution).__name__ == "Laplace" and choice.distribution.loc > lower
+    kinked = ("Laplace", "AsymmetricLaplace", "AsymmetricLaplaceQuantile")
+    return type(choice.distribution).__name__ in kinked and choice.distribution.loc > lower
 
 
 def _as_lasso(layout: Layout, label: str, choice: Scalar, terms: list[int], scales: Scales) -> Shrunk:
     part = layout.names[terms[0]][0]
     for k in terms:
-        if layout.kinds[k] != "real" or k in mixed_terms(layout):
+        if (
+            layout.kinds[k] != "real"
+            or k in mixed_terms(layout)
+            or type(choice.distribution).__name__ != "Laplace"
+        ):
             raise ModelError(
                 f"The prior of {label!r} in {part!r}: fit() cannot follow a Laplace distribution's kink on "
                 f"{layout.names[k][1]}. Use sample(), or a smooth distribution such as StudentT."

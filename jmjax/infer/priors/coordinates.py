@@ -18,8 +18,8 @@ from jmjax.infer.priors.density import Prior
 from jmjax.infer.start import Start
 from jmjax.kernels.arrays import Array
 
-# How far inside its range a starting value is put, as a share of the range or of a typical step.
-MARGIN = 0.02
+# How far inside its range a starting value is put: in standard errors, and for a correlation.
+MARGIN, CORRELATION_MARGIN = 0.1, 0.02
 # An open coordinate is logarithmic within about this many standard errors of its edge, and linear beyond.
 # A plain logarithm would give a variance near zero a steep wall on its other side.
 BEND = 3.0
@@ -33,6 +33,7 @@ class Coordinates(eqx.Module):
     edges: Int[Array, " free"]
     edge: Float[Array, " free"]
     size: Float[Array, " free"]
+    margin: Float[Array, " free"]
     # Coefficients that are reported through `exp`.
     logged: Bool[Array, " coefficient"]
     # Where in a point each entry of `F` is read from, and the reverse.
@@ -65,6 +66,7 @@ class Coordinates(eqx.Module):
             finite.sum(0),
             np.select([*finite], [*bounds], 0.0),
             np.where(finite[1] & ~finite[0], -size, size),
+            step * MARGIN,
             logged,
             source,
             np.flatnonzero(mask),
@@ -106,14 +108,14 @@ class Coordinates(eqx.Module):
         factor, values = layout.factor(free), free.copy()
         values[np.diagonal(self.source, layout.rank)] = np.linalg.norm(factor, axis=1)
         share = (values - self.edge) / self.size
-        share = np.where(self.edges == 2, np.where(abs(share - 0.5) < 0.499, share, 0.5), share)
-        share = np.where(share > 0, share, MARGIN)
+        margin = np.minimum(self.margin / abs(self.size), 0.25)
+        share = np.where(share <= 0, margin, np.where((self.edges == 2) & (share >= 1), 1 - margin, share))
         if self.closed:
             bent = np.where(self.edges == 2, np.arcsin(share**0.5), share**0.5)
         else:
             bent = np.where(self.edges == 2, np.log(share / (1 - share)), share + np.log(-np.expm1(-share)))
         point = np.where(self.edges > 0, bent, values)
         partial = factor / np.sqrt(np.cumsum(factor[:, ::-1] ** 2, 1)[:, ::-1])
-        partial = np.clip(partial[self.below], MARGIN - 1, 1 - MARGIN)
+        partial = np.clip(partial[self.below], CORRELATION_MARGIN - 1, 1 - CORRELATION_MARGIN)
         point[self.source[self.below]] = np.arcsin(partial) if self.closed else np.arctanh(partial)
         return point

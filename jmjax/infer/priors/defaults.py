@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.data.markers import MarkerVisits
 from jmjax.infer.scaling import inverse
 from jmjax.infer.start import Start
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.joint import Parameters
 
 # How many of a part's units its predictor may plausibly move, in each independent direction.
 WIDTH = 2.5
@@ -17,6 +19,9 @@ SMOOTHING = (1.0, 0.005)
 # The same for a ridge's precision and a lasso's rate: heavy tails around 0.1 per standard deviation.
 RIDGE = (0.5, 0.005)
 LASSO = (1.0, 0.1)
+# EM stops short of a variance of zero, which would leave an association with no scale at all.
+EM_STEPS = 30
+EM_SUBJECTS = 5000
 
 
 @dataclass(frozen=True)
@@ -37,15 +42,18 @@ class Scales:
     @classmethod
     def of(cls, start: Start) -> "Scales":
         dataset, layout = start.dataset, start.dataset.design.layout
-        count, parameters = len(layout.coefficients), layout.parameters(start.point)
+        count, parameters = len(layout.coefficients), _markers_alone(start)
         products, centre, spreads = np.zeros((count, count)), parameters.coefficients.copy(), np.zeros(count)
         sizes, counts = np.zeros(count + len(layout.effects)), {}
         for marker in dataset.markers:
             name, response = marker.design.name, marker.linearised[0]
-            unit, own = marker.design.family.prior_unit(response), layout.coefficients_of(name)
-            fixed, gram = own[: len(marker.fixed)], marker.fixed @ marker.fixed.T / len(response)
-            products[np.ix_(fixed, fixed)], spreads[fixed] = gram / unit**2, marker.fixed.std(1) / unit
+            own, gram = layout.coefficients_of(name), marker.fixed @ marker.fixed.T / len(response)
+            fixed = own[: len(marker.fixed)]
             centre[fixed] = inverse(gram) @ marker.fixed.mean(1) * response.mean()
+            # Without an intercept, the other terms must carry the mean too.
+            missed = np.mean((response.mean() - centre[fixed] @ marker.fixed) ** 2)
+            unit = np.sqrt(marker.design.family.prior_unit(response) ** 2 + missed)
+            products[np.ix_(fixed, fixed)], spreads[fixed] = gram / unit**2, marker.fixed.std(1) / unit
             sizes[own[len(fixed) :]] = unit
             reach = np.diag(inverse(marker.random @ marker.random.T / len(response)))
             sizes[count + np.array(layout.effects_of(name), int)] = unit * np.sqrt(reach)
@@ -73,3 +81,42 @@ class Scales:
         )
         projected = left.T @ (self.products / norms / norms[:, None])
         return np.linalg.solve(np.linalg.cholesky(projected @ left), projected) * norms / WIDTH
+
+
+def _markers_alone(start: Start) -> Parameters:
+    """The start, with each marker's own estimate of its covariance.
+
+    The start shares the variance equally among the effects. That can overstate a slope's tenfold, which
+    would make the prior of its association as many times too tight.
+    """
+    layout = start.dataset.design.layout
+    parameters = layout.parameters(start.point)
+    covariance = parameters.covariance.copy()
+    for marker in (marker for marker in start.dataset.markers if len(marker.random)):
+        own = np.ix_(*[layout.effects_of(marker.design.name)] * 2)
+        coefficients = parameters.coefficients[layout.coefficients_of(marker.design.name)]
+        noise = marker.linearised[1] or np.exp(2 * coefficients[-1])
+        covariance[own] = _em_covariance(marker, coefficients[: len(marker.fixed)], noise, covariance[own])
+    return Parameters(parameters.coefficients, covariance)
+
+
+def _em_covariance(
+    marker: MarkerVisits, fixed: Float[Array, " column"], noise: float, covariance: Float[Array, "b b"]
+) -> Float[Array, "b b"]:
+    groups, compressed = marker.groups, marker.compressed
+    seen = np.flatnonzero(groups.count)
+    # Evenly through the subjects' mean values, which depends on no id, row order or unit.
+    chosen = seen[np.argsort(groups.sum(marker.response)[seen] / groups.count[seen])][
+        :: -(-len(seen) // EM_SUBJECTS)
+    ]
+    root = np.moveaxis(compressed.root[..., chosen], -1, 0)
+    residual = np.einsum("ecs,c->se", compressed.between[..., chosen], np.append(-fixed, 1))
+    mean = np.zeros(len(covariance))
+    for _ in range(EM_STEPS):
+        cross = root @ covariance
+        gain = np.linalg.solve(cross @ root.mT + noise * np.eye(len(mean)), cross).mT
+        moves = (gain @ (residual - root @ mean)[..., None])[..., 0]
+        mean, moves = mean + moves.mean(0), moves - moves.mean(0)
+        covariance = covariance - (gain @ cross).mean(0) + moves.T @ moves / len(moves)
+        covariance = (covariance + covariance.T) / 2
+    return covariance

@@ -145,11 +145,9 @@ class Chains:
         return samples
 
 
-def out_of_time(progress: Progress) -> str:
-    return (
-        f"Sampling passed its budget of {progress.max_time:g} s. Raise max_time=, or simplify the model. "
-        "With checkpoint=, the next call goes on from where this one stopped."
-    )
+def out_of_time(progress: Progress, resumable: bool = True) -> str:
+    budget = f"Sampling passed its budget of {progress.max_time:g} s. Raise max_time=, or simplify the model."
+    return budget + " With checkpoint=, the next call goes on from where this one stopped." * resumable
 
 
 def _statistic(records: Float[Array, "*any record"], name: str) -> Float[Array, "*any"]:

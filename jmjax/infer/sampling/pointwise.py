@@ -48,10 +48,12 @@ class Marginal:
 
     start: Start
     prior: Prior
+    # As the `progress=` of sampling.
+    show: bool | None
 
     @cached_property
     def accuracy(self) -> Accuracy:
-        with Progress(None) as progress:
+        with Progress(self.show) as progress:
             try:
                 chart = PriorChart(self.start, self.prior, closed=False)
                 return find_mode(self.start, chart, progress, marginal=True, level=True).objective.accuracy
@@ -64,7 +66,7 @@ class Marginal:
     def blocks(self, points: Sequence[Parameters]) -> Iterator[Float[Array, "subject point"]]:
         dataset, accuracy, began = self.start.dataset, self.accuracy, time.monotonic()
         everyone, size = np.arange(len(dataset.cohort.ids)), max(CELLS_AT_ONCE // len(points) // 128, 1) * 128
-        with Progress(None) as progress:
+        with Progress(self.show) as progress:
             for first in range(0, len(everyone), size):
                 progress.expect((time.monotonic() - began) * (len(everyone) / first - 1) if first else None)
                 progress.begin(f"integrating, from subject {first + 1:,} of {len(everyone):,}")
@@ -99,7 +101,7 @@ class Marginal:
     def random_effects(self, dataset: Dataset, free: Float[Array, "draw free"]) -> Float[Array, "subject b"]:
         """The mean, over evenly spaced draws, of each subject's exact mean given that draw."""
         chosen = free[:: max(len(free) // DRAWS_FOR_EFFECTS, 1)]
-        with Progress(None) as progress:
+        with Progress(self.show) as progress:
             progress.begin("averaging the random effects")
             likelihood = Likelihood(dataset, progress)
             return likelihood.random_effects(chosen, self.accuracy.for_kernel(likelihood.kernel))

@@ -45,5 +45,5 @@ def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: P
             return sample_by_importance(search, options.draws, seed)
         samples = Chains(Target.at(search), options, seed, progress).complete(checkpoint)
     except OutOfTime:
-        raise Failure(out_of_time(progress)) from None
+        raise Failure(out_of_time(progress, options.method == "nuts")) from None
     return replace(samples, accuracy=search.objective.accuracy)

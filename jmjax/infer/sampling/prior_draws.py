@@ -33,7 +33,13 @@ def draw_prior(prior: Prior, layout: Layout, count: int, rng: np.random.Generato
         if type(each.distribution).__name__ == "ImproperUniform":
             raise ModelError(f"The prior of {term} in {part!r} is flat, so nothing can be drawn from it.")
         for _ in range(MAX_ROUNDS):
-            drawn = sample(each.distribution, len(each.terms), max(count, BATCH))
+            try:
+                drawn = sample(each.distribution, len(each.terms), max(count, BATCH))
+            except (ImportError, NotImplementedError):
+                raise ModelError(
+                    f"NumPyro cannot draw from the prior of {term} in {part!r}. On a positive term, give the "
+                    "whole distribution, such as StudentT(3): it is cut at zero."
+                ) from None
             for j, k in enumerate(each.terms):
                 inside = drawn[(lower[j] <= drawn[:, j]) & (drawn[:, j] <= upper[j]), j][: count - kept[j]]
                 values[kept[j] : kept[j] + len(inside), k] = inside
