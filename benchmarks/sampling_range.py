@@ -13,9 +13,6 @@ from benchmarks.models import UNTUNED, Model, pbc_binary_slopes, simulated_lines
 from benchmarks.packages import jmjax_process, jmjax_samples
 from benchmarks.report import Section, figure, seconds
 
-# Small cases are also timed on a second call, and through the command line.
-SMALL = 1000
-
 CASES: dict[str, tuple[Model, Callable[[Bench], Cohort]]] = {
     **{study: (case.model, partial(Bench.read, study=study)) for study, case in UNTUNED.items()},
     "pbc_binary_slopes": (pbc_binary_slopes(), partial(Bench.read, study="pbc")),
@@ -27,7 +24,8 @@ CASES: dict[str, tuple[Model, Callable[[Bench], Cohort]]] = {
 
 def measure(name: str, bench: Bench) -> Section:
     model, cohort = CASES[name][0], CASES[name][1](bench)
-    folder, small = bench.write(cohort), len(cohort.subjects) < SMALL
+    # The quick cases are also timed on a second call, and through the command line.
+    folder, small = bench.write(cohort), name in UNTUNED
     run = jmjax_samples(bench, model, folder, *range(1, 2 + small))
     row = {
         "Case": name,
