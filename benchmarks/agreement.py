@@ -99,8 +99,7 @@ def main() -> int:
     options = parser.parse_args()
     if options.draws < 100 or options.seed < 0:
         parser.error("--draws must be at least 100, and --seed at least 0")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"{options.json.parent} is not a folder")
+    command.check_folders(parser, options.json and options.json.parent)
     paths = {name: options.reference / f"{name}.json" for name in CASES if name in (options.only or CASES)}
     for path in paths.values():
         if not path.is_file():

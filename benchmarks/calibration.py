@@ -286,8 +286,7 @@ def main() -> int:
     options = parser.parse_args()
     if options.data_sets < 2 or options.seed < 0:
         parser.error("--data-sets must be at least 2, and --seed at least 0")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"{options.json.parent} is not a folder")
+    command.check_folders(parser, options.json and options.json.parent)
     sections = {
         name: calibrate(name, options.data_sets, options.seed, options.mismatched)
         for name in CASES

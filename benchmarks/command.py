@@ -27,10 +27,14 @@ def parse(parser: argparse.ArgumentParser, *, repeats: int, timeout: float) -> a
     options = parser.parse_args()
     if options.repeats < 1 or options.timeout <= 0 or options.stan_iterations < 0:
         parser.error("--repeats and --timeout must be above 0, and --stan-iterations at least 0")
-    for folder in (options.data, options.json and options.json.parent):
+    check_folders(parser, options.data, options.json and options.json.parent)
+    return options
+
+
+def check_folders(parser: argparse.ArgumentParser, *folders: Path | None) -> None:
+    for folder in folders:
         if folder and not folder.is_dir():
             parser.error(f"{folder} is not a folder")
-    return options
 
 
 @contextmanager

@@ -54,7 +54,7 @@ class BoundModel:
             point = layout.from_reported(self._walls.unclip(initial))
             steps = start.scale(layout, point)
         # On the log scale, the factor's diagonal makes `constrain` one to one.
-        diagonal = np.eye(len(layout.mask), layout.mask.shape[1], layout.rank, bool)[layout.mask]
+        diagonal = ~layout.below[layout.mask]
         self._logged = np.concatenate([np.zeros(len(layout.coefficients), bool), diagonal])
         stretch = np.where(self._logged, point, 1.0)
         self._centre = np.where(self._logged, np.log(stretch), point)

@@ -53,7 +53,7 @@ class BatchGradient:
         return jnp.concatenate([gradient.coefficients, gradient.covariance.ravel(), by_lane.ravel()])
 
 
-def batch_values(
+def _batch_values(
     parameters: Parameters,
     kernel: JointKernel,
     time_rules: tuple[TimeRule, ...],
@@ -124,14 +124,11 @@ class Likelihood:
         return np.array([evaluation.gradient for evaluation in self._evaluate(points, accuracy)])
 
     def by_subject(
-        self, function: Callable[..., Array], points: Sequence[Parameters], accuracy: Accuracy
-    ) -> Iterator[Float[Array, "subject *result"]]:
-        """At each point, a function like `batch_values`, summed over each subject's lanes."""
-        for results in self._call(function, points, accuracy):
-            by_lane = np.concatenate(results)
-            total = np.zeros((self.subjects, *by_lane.shape[1:]))
-            np.add.at(total, self._subject, by_lane)
-            yield total
+        self, points: Sequence[Parameters], accuracy: Accuracy
+    ) -> Iterator[Float[Array, " subject"]]:
+        """At each point, each subject's log-likelihood."""
+        for results in self._call(_batch_values, points, accuracy):
+            yield np.bincount(self._subject, np.concatenate(results))
 
     def random_effects(
         self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy

@@ -13,10 +13,11 @@ from jaxtyping import Bool, Float, Int
 
 from jmjax.data.layout import Layout
 from jmjax.data.reporting import Standardised
-from jmjax.infer.priors.assign import mixed_terms
+from jmjax.infer.priors.assign import CORRELATIONS, mixed_terms
 from jmjax.infer.priors.density import Prior
 from jmjax.infer.start import Start
 from jmjax.kernels.arrays import Array
+from jmjax.spec.model import RANDOM_PART
 
 # How far inside its range a starting value is put: in standard errors, and for a correlation.
 MARGIN, CORRELATION_MARGIN = 0.1, 0.02
@@ -56,7 +57,7 @@ class Coordinates(eqx.Module):
         bounds[:, deviations] = prior.bounds[:, count:]
         if closed:
             # A standard deviation may change sign, where its prior is smooth through zero.
-            stated = layout.spec.priors and layout.spec.priors.get("ranef", {}).keys() - {"cor"}
+            stated = layout.spec.priors and layout.spec.priors.get(RANDOM_PART, {}).keys() - {CORRELATIONS}
             bounds[0, deviations] = bounds[0, deviations] if stated else -np.inf
         finite = np.isfinite(bounds)
         step = np.linalg.norm(start.scale(layout, start.point), axis=1)

@@ -128,7 +128,7 @@ class Chains:
         statistics |= {name: statistics[name].astype(int) for name in ("n_steps", "tree_depth")}
         diverging = statistics["diverging"] = statistics["diverging"] > 0
         samples = Samples(
-            "nuts", self._seed, draws, diagnostics, None, statistics, run.iteration - run.drawn, run.restarts
+            "nuts", self._seed, draws, diagnostics, statistics, run.iteration - run.drawn, run.restarts
         )
         failing = np.where(diagnostics.shortfall > 1, diagnostics.shortfall, 0)
         if diverging.any():

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.infer.likelihood import batch_values
 from jmjax.infer.sampling.diagnostics import MIN_ESS, Diagnostics
 from jmjax.infer.sampling.metric import Metric, Moments
 from jmjax.infer.sampling.proposal import Proposal
@@ -63,7 +62,7 @@ class _Posterior:
         """The log density, and the packed draws."""
         results, search = self._pull(vectors), self._search
         points = [search.layout.parameters(free) for free in Draw.unpack(results, self.transport.widths).free]
-        by_subject = search.likelihood.by_subject(batch_values, points, search.objective.accuracy)
+        by_subject = search.likelihood.by_subject(points, search.objective.accuracy)
         return results[:, -1] + [values.sum() for values in by_subject], results
 
 
@@ -109,9 +108,8 @@ def sample_by_importance(search: Search, draws: int | None, seed: int) -> Sample
         settled = abs(shape - MAX_PARETO_K) > 4 / len(weights) ** 0.5
         good = shape <= MAX_PARETO_K and effective >= MIN_ESS
         hopeless = not shape <= MAX_PARETO_K or effective * MAX_PROPOSALS < MIN_ESS * len(weights) / 2
-        if (settled and (hopeless or effective >= wanted)) or len(
-            weights
-        ) >= MAX_PROPOSALS * wanted / MIN_ESS:
+        spent = len(weights) >= MAX_PROPOSALS * wanted / MIN_ESS
+        if spent or (settled and (hopeless or effective >= wanted)):
             break
 
     count = draws or DEFAULT_DRAWS
@@ -119,7 +117,7 @@ def sample_by_importance(search: Search, draws: int | None, seed: int) -> Sample
     kept = Draw.unpack(np.concatenate(results)[rng.permutation(chosen)][None], posterior.transport.widths)
     sizes = np.full(kept.values.shape[-1], count**2 / (np.bincount(chosen) ** 2).sum())
     diagnostics = Diagnostics(sizes, sizes, sizes * np.nan)
-    samples = Samples("laplace", seed, kept, diagnostics, search.objective.accuracy, pareto_k=float(shape))
+    samples = Samples("laplace", seed, kept, diagnostics, pareto_k=float(shape))
     if good:
         return samples
     problem = (

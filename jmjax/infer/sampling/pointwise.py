@@ -12,7 +12,7 @@ from jmjax.data.design import Dataset
 from jmjax.errors import FitError
 from jmjax.infer.chart import PriorChart
 from jmjax.infer.estimate import Failure
-from jmjax.infer.likelihood import Likelihood, batch_values
+from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.priors.density import Prior
 from jmjax.infer.sampling.mode import find_mode
 from jmjax.infer.sampling.smoothed import smooth
@@ -71,7 +71,7 @@ class Marginal:
                 progress.expect((time.monotonic() - began) * (len(everyone) / first - 1) if first else None)
                 progress.begin(f"integrating, from subject {first + 1:,} of {len(everyone):,}")
                 likelihood = Likelihood(dataset, progress, among=everyone[first : first + size])
-                yield np.column_stack(list(likelihood.by_subject(batch_values, points, accuracy)))
+                yield np.column_stack(list(likelihood.by_subject(points, accuracy)))
 
     def pointwise(self, draws: Draw, judged: Int[Array, " term"]) -> Pointwise:
         """`draws` are flat. `judged` lists the terms in which influence is measured."""

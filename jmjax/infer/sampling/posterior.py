@@ -1,7 +1,6 @@
 """From a data set to draws, by whichever method was asked for."""
 
 import secrets
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -43,7 +42,6 @@ def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: P
         search = find_mode(start, chart, progress, marginal=options.method == "laplace")
         if options.method == "laplace":
             return sample_by_importance(search, options.draws, seed)
-        samples = Chains(Target.at(search), options, seed, progress).complete(checkpoint)
+        return Chains(Target.at(search), options, seed, progress).complete(checkpoint)
     except OutOfTime:
         raise Failure(out_of_time(progress, options.method == "nuts")) from None
-    return replace(samples, accuracy=search.objective.accuracy)

@@ -6,7 +6,6 @@ from jaxtyping import Float
 
 from jmjax.infer.sampling.diagnostics import Diagnostics
 from jmjax.infer.sampling.transport import Draw
-from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 
 
@@ -18,8 +17,6 @@ class Samples:
     # Each field has chains and draws for its leading axes.
     draws: Draw
     diagnostics: Diagnostics
-    # The rules that the draws rest on. Under NUTS, the one over the effects serves delayed entry alone.
-    accuracy: Accuracy | None = None
     # NUTS's figures for each draw, under ArviZ's names.
     statistics: dict[str, Float[Array, "chain draw"]] = field(default_factory=dict)
     # Iterations of each chain that were not kept, and how often divergences restarted the draws.
