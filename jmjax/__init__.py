@@ -9,11 +9,14 @@ if TYPE_CHECKING:
     from jmjax import datasets
     from jmjax.infer.bound import BoundModel
     from jmjax.model import JointModel
+    from jmjax.results.averaging import average
     from jmjax.results.comparison import compare
     from jmjax.results.fit import Fit
     from jmjax.results.posterior import Posterior
+    from jmjax.results.storage import load
     from jmjax.spec.parts import Event, Marker
     from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge
+    from jmjax.study.cross_validation import cross_validate
 
 __all__ = [
     "LKJ",
@@ -30,9 +33,17 @@ __all__ = [
     "ModelError",
     "Posterior",
     "Ridge",
+    "average",
     "compare",
+    "cross_validate",
     "datasets",
+    "load",
 ]
+_MODULES = {
+    "average": "results.averaging",
+    "cross_validate": "study.cross_validation",
+    "load": "results.storage",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -40,7 +51,7 @@ def __getattr__(name: str) -> Any:
     if name == "datasets":
         return importlib.import_module("jmjax.datasets")
     if name in __all__:
-        return getattr(importlib.import_module("jmjax.model"), name)
+        return getattr(importlib.import_module(f"jmjax.{_MODULES.get(name, 'model')}"), name)
     raise AttributeError(f"module 'jmjax' has no attribute {name!r}")
 
 

@@ -7,8 +7,12 @@ import jmjax
 
 LAYERS = [
     "cli",
+    "study",
     "model",
     "results",
+    "plots",
+    "predict",
+    "comparators",
     "infer",
     "integrate",
     "data",
@@ -42,7 +46,9 @@ def test_no_module_imports_from_a_layer_above():
 def test_pandas_stays_at_the_edges():
     assert {layer for _, layer, name in imports() if name[0] == "pandas"} <= {
         "cli",
+        "study",
         "results",
+        "plots",
         "data",
         "datasets",
     }

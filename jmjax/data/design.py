@@ -39,6 +39,8 @@ class Design:
     span: float
     # How far past the end of follow-up a visit may fall by rounding.
     slack: float
+    # The columns of visits that changed within some subject.
+    changing: frozenset[str]
 
     @property
     def spec(self) -> ModelSpec:
@@ -72,9 +74,8 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
         freeze_event(name, event, follow_up, _event_rows(spec, name, cohort, follow_up), markers, evaluator)
         for name, event in spec.events.items()
     )
-    design = Design(
-        Layout(spec, tuple(markers.values()), events), evaluator, follow_up.origin, follow_up.span, slack
-    )
+    layout = Layout(spec, tuple(markers.values()), events)
+    design = Design(layout, evaluator, follow_up.origin, follow_up.span, slack, frozenset(cohort.changing))
     dataset = _read(design, cohort, follow_up)
     for marker in dataset.markers:
         check_estimable(marker)

@@ -44,8 +44,19 @@ class IntegrationReport:
 
 
 @dataclass(frozen=True)
+class Approximation:
+    """The free vector's normal distribution, in the layout with these pivots. Any draw is a valid model."""
+
+    pivots: tuple[int, ...]
+    mean: Float[Array, " free"]
+    root: Float[Array, "free free"]
+
+
+@dataclass(frozen=True)
 class Estimate:
     free: Float[Array, " free"]
+    # None if the search stopped before it had the curvature.
+    approximation: Approximation | None
     values: Float[Array, " reported"]
     covariance: Float[Array, "reported reported"]
     boundary: dict[Name, str]

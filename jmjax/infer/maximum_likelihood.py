@@ -5,7 +5,7 @@ from jaxtyping import Float
 
 from jmjax.data.design import Dataset
 from jmjax.infer.chart import Chart, PriorChart
-from jmjax.infer.estimate import Estimate, Failure, IntegrationReport, Smooth
+from jmjax.infer.estimate import Approximation, Estimate, Failure, IntegrationReport, Smooth
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.priors.assign import SMOOTHING, build_prior
 from jmjax.infer.refinement import Difference, Refinement
@@ -125,12 +125,15 @@ def _estimate(
 ) -> Estimate:
     layout, objective, reported = search.layout, search.objective, search.reported()
     covariance = np.full((len(layout.names),) * 2, np.nan)
-    freedom, log_evidence = np.ones(layout.size), np.nan
+    freedom, log_evidence, approximation = np.ones(layout.size), np.nan, None
     if search.information is not None:
         inverse = invert(search.information + objective.precision())[0]
         jacobian = np.where(reported.interior[:, None], reported.jacobian, np.nan)
         covariance = jacobian @ inverse @ jacobian.T
-        from_prior = search.chart.shrinking(objective.point(search.ascent.x), objective.scale)
+        point = objective.point(search.ascent.x)
+        root = search.chart.tangent(point, objective.scale) @ np.linalg.cholesky(inverse)
+        approximation = Approximation(layout.pivots, search.free, root)
+        from_prior = search.chart.shrinking(point, objective.scale)
         freedom -= (inverse * (objective.precision() + from_prior)).sum(1)
         log_evidence = _log_evidence(search, inverse)
     smooths = {
@@ -151,6 +154,7 @@ def _estimate(
     )
     return Estimate(
         free=search.start.dataset.design.layout.adopt(layout, search.free),
+        approximation=approximation,
         covariance_rank=reported.covariance_rank,
         values=reported.values,
         covariance=covariance,

@@ -12,11 +12,16 @@ from jmjax.data.design import Design
 from jmjax.data.layout import Name
 from jmjax.kernels.arrays import Array
 from jmjax.results import tables
+from jmjax.results.checks import Checks
 from jmjax.results.counts import Counts
+from jmjax.results.plotting import Plotting
+from jmjax.results.population import Population
+from jmjax.results.saving import Saving
+from jmjax.results.scoring import Scoring
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Result(abc.ABC):
+class Result(Scoring, Population, Checks, Plotting, Saving):
     """Everything is in the user's units, and printing gives the whole report."""
 
     design: Design

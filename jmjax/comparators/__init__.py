@@ -1,0 +1,1 @@
+"""Simpler methods to set beside the joint model."""

@@ -1,0 +1,1 @@
+"""Figures from tables. matplotlib is imported when one is drawn."""

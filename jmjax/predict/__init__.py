@@ -1,0 +1,1 @@
+"""Risks, trajectories and their accuracy, as arrays."""

@@ -1,0 +1,2 @@
+class Checks:
+    pass
