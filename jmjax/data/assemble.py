@@ -41,7 +41,8 @@ def by_family(dataset: Dataset) -> dict[Family, list[MarkerVisits]]:
     return families
 
 
-def build_kernel(dataset: Dataset) -> JointKernel:
+def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) -> JointKernel:
+    """Its hazards hold over `period`, by default each event's time at risk in these data."""
     layout, families = dataset.design.layout, by_family(dataset)
     size = len(layout.effects)
     numerical = {
@@ -54,9 +55,7 @@ def build_kernel(dataset: Dataset) -> JointKernel:
     # Hazards see the other effects through a few directions each, unless listing them is shorter.
     seen = [_atoms_on(risk, layout, set(range(size)) - set(selected)) for risk in dataset.events]
     touched = sorted({effect for atoms in seen for effect in atoms.values()})
-    bases = [
-        _time_basis(risk, list(atoms), dataset) for risk, atoms in zip(dataset.events, seen, strict=True)
-    ]
+    bases = [_time_basis(risk, list(atoms), period) for risk, atoms in zip(dataset.events, seen, strict=True)]
     steady = not any(
         risk.changes[list(atoms)].any() for risk, atoms in zip(dataset.events, seen, strict=True)
     )
@@ -112,13 +111,13 @@ def _atoms_on(risk: RiskRows, layout: Layout, effects: set[int]) -> dict[int, in
     return {k: effect for k, effect in read.items() if effect in effects}
 
 
-def _time_basis(risk: RiskRows, atoms: list[int], dataset: Dataset) -> tuple[Array, Array]:
+def _time_basis(risk: RiskRows, atoms: list[int], period: tuple[float, float] | None) -> tuple[Array, Array]:
     """A basis for these atoms' curves: each curve's coordinates in it, and it in terms of the curves."""
     used = np.unique(risk.curve_of_atom[atoms])
     embed = picks(used.tolist(), max(len(risk.curves), 1))
     if len(used) == 0:
         return embed, embed
-    first, last = risk.pieces.bounds.min(), risk.pieces.bounds.max()
+    first, last = period or (risk.pieces.bounds.min(), risk.pieces.bounds.max())
     edges = np.unique(
         np.clip([first, last, *(t for k in used for t in risk.curves[k].breaks())], first, last)
     )

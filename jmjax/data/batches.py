@@ -49,19 +49,12 @@ def make_chunks(
     dataset: Dataset, among: Int[Array, " chosen"] | None = None, snug: bool = False
 ) -> list[Chunk]:
     """Of all subjects, or those `among`. `snug` chunks have less padding, but suit one cohort size only."""
-    families = by_family(dataset)
-    gaussian = families.pop(Gaussian(), [])
     everyone = np.arange(len(dataset.cohort.ids)) if among is None else among
     late = np.any([np.zeros(len(everyone)), *(r.before_entry[everyone] for r in dataset.events)], 0)
     subject = np.concatenate([everyone, everyone[late]])
     own = np.arange(len(subject)) < len(everyone)
-
-    needs = [np.max([m.groups.count for m in markers], 0)[subject] * own for markers in families.values()]
-    needs += [np.where(own, r.groups.count[subject], r.before_entry[subject]) for r in dataset.events]
-    rows = np.array(needs, int).reshape(len(needs), len(subject))
-    # A few subjects with very many rows get batches of their own, instead of padding everyone.
-    work = rows.sum(0)
-    size_class = np.ceil(np.log(np.maximum(work / max(32, 2 * np.median(work)), 1)) / np.log(4)).astype(int)
+    rows = rows_needed(dataset, subject, own)
+    size_class = size_classes(rows)
     # An order that depends on the data alone keeps results the same under any ids or row order.
     keys = [m.groups.sum(m.response) for m in dataset.markers] + [
         o.stop for o in dataset.follow_up.outcomes.values()
@@ -71,37 +64,60 @@ def make_chunks(
     chunks, effects = [], len(dataset.design.layout.effects)
     for level in np.unique(size_class):
         members = order[size_class[order] == level]
-        sizes = [_round_up(count) for count in rows[:, members].max(1)]
-        width = max(_lanes(effects, len(subject)) >> 2 * level, 4)
+        sizes = [round_up(count) for count in rows[:, members].max(1)]
+        width = max(batch_width(effects, len(subject)) >> 2 * level, 4)
         if snug:
             width = min(width, 8 * -(-len(members) // (8 * -(-len(members) // width))))
         for first in range(0, len(members), width):
             real = members[first : first + width]
             chosen = np.pad(real, (0, width - len(real)), mode="edge")
             who, mine = subject[chosen], own[chosen]
-            batch = Batch(
-                _gaussian_data(gaussian, who, mine) if gaussian else None,
-                tuple(
-                    _visit_data(m, who, mine, size) for m, size in zip(families.values(), sizes, strict=False)
-                ),
-                tuple(
-                    _event_data(r, who, mine, size)
-                    for r, size in zip(dataset.events, sizes[len(families) :], strict=True)
-                ),
-                np.zeros((effects, width)),
-            )
+            batch = gather_batch(dataset, who, mine, sizes)
             chunks.append(Chunk(batch, who, np.where(mine, 1.0, -1.0) * (np.arange(width) < len(real))))
     return chunks
 
 
-def _lanes(effects: int, subjects: int) -> int:
+def rows_needed(
+    dataset: Dataset, subject: Int[Array, " lane"], own: Bool[Array, " lane"]
+) -> Int[Array, "part lane"]:
+    """Visits for each family that is not Gaussian, then pieces of time for each event."""
+    families = [markers for family, markers in by_family(dataset).items() if family != Gaussian()]
+    needs = [np.max([m.groups.count for m in markers], 0)[subject] * own for markers in families]
+    needs += [np.where(own, r.groups.count[subject], r.before_entry[subject]) for r in dataset.events]
+    return np.array(needs, int).reshape(len(needs), len(subject))
+
+
+def size_classes(rows: Int[Array, "part lane"]) -> Int[Array, " lane"]:
+    """A few subjects with very many rows get batches of their own, instead of padding everyone."""
+    work = rows.sum(0)
+    return np.ceil(np.log(np.maximum(work / max(32, 2 * np.median(work)), 1)) / np.log(4)).astype(int)
+
+
+def gather_batch(
+    dataset: Dataset, who: Int[Array, " lane"], own: Bool[Array, " lane"], sizes: list[int]
+) -> Batch:
+    """`sizes` is the room for each part of `rows_needed`."""
+    families = by_family(dataset)
+    gaussian = families.pop(Gaussian(), [])
+    return Batch(
+        _gaussian_data(gaussian, who, own) if gaussian else None,
+        tuple(_visit_data(m, who, own, size) for m, size in zip(families.values(), sizes, strict=False)),
+        tuple(
+            _event_data(r, who, own, size)
+            for r, size in zip(dataset.events, sizes[len(families) :], strict=True)
+        ),
+        np.zeros((len(dataset.design.layout.effects), len(who))),
+    )
+
+
+def batch_width(effects: int, subjects: int) -> int:
     """On a CPU, as many subjects as keep a batch's square matrices in cache. An accelerator wants more."""
     on_cpu = jax.default_backend() == "cpu"
     room, most = (2**16, 128) if on_cpu else (2**24, min(2**14, 1 << max(subjects - 1, 127).bit_length()))
     return int(np.clip(2 ** np.floor(np.log2(room / max(effects, 1) ** 2)), 16, most))
 
 
-def _round_up(count: int) -> int:
+def round_up(count: int) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ..., so that similar cohorts share a compiled shape."""
     step = 2 ** max(int(count - 1).bit_length() - 2, 0) if count > 1 else 1
     return max(-(-int(count) // step) * step, 1)

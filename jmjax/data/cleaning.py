@@ -38,7 +38,7 @@ def _any_filled(cohort: Cohort, columns: Iterable[str]) -> Bool[Array, " visit"]
     return filled
 
 
-def _timed(spec: ModelSpec, cohort: Cohort) -> Bool[Array, " visit"]:
+def timed_rows(spec: ModelSpec, cohort: Cohort) -> Bool[Array, " visit"]:
     """Rows whose time matters: those with a measurement, or a value that is read at other times."""
     carried = _columns(spec, (*spec.hazard_factors(), *spec.calls(*HISTORY))) & cohort.changing
     return _any_filled(cohort, spec.measured | carried)
@@ -78,7 +78,7 @@ def handle_empty_subjects(spec: ModelSpec, cohort: Cohort) -> Cohort:
             )
         incomplete |= empty
     if incomplete.all():
-        raise DataError("Every subject has an empty covariate or outcome, so none is left to fit.")
+        raise DataError("Every subject has an empty covariate or outcome, so none is left.")
     return cohort.without_subjects(incomplete, "subjects with an empty covariate or outcome")
 
 
@@ -91,7 +91,7 @@ def _has_no_value(cohort: Cohort, name: str) -> Bool[Array, " subject"]:
 def handle_empty_visits(spec: ModelSpec, cohort: Cohort) -> Cohort:
     """Visits with no time, or without a covariate that is read there or carried on from there."""
     needed = _read_at_visits(spec, cohort, stop_at=HISTORY)
-    timed = _timed(spec, cohort)
+    timed = timed_rows(spec, cohort)
     carried_from = _any_filled(cohort, spec.measured) if spec.markers else timed
     needed |= dict.fromkeys(read_between_visits(spec), carried_from)
     empty = {str(spec.time): timed & np.isnan(cohort.time)}
@@ -120,7 +120,7 @@ def check_has_times(cohort: Cohort) -> None:
 
 
 def handle_late_visits(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, slack: float) -> Cohort:
-    late = _timed(spec, cohort) & (cohort.time > follow_up.end[cohort.subject] + slack)
+    late = timed_rows(spec, cohort) & (cohort.time > follow_up.end[cohort.subject] + slack)
     if late.any() and spec.late_visits != "drop":
         refuse(
             f"visits: {spec.time!r} is after the end of follow-up",
@@ -143,7 +143,7 @@ def _last_place(times: Float[Array, " row"]) -> float:
 
 
 def check_overlap(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> None:
-    timed = _timed(spec, cohort) & ~np.isnan(cohort.time)
+    timed = timed_rows(spec, cohort) & ~np.isnan(cohort.time)
     if not spec.events or not timed.any():
         return
     time, subject, slack = cohort.time[timed], cohort.subject[timed], ROUNDING * follow_up.span

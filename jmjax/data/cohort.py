@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jmjax.data.ragged import Groups
 from jmjax.data.tables import Categories, Table, Values, comparable, is_empty, numbers, pick, refuse
 from jmjax.errors import DataError, MissingColumnError, unknown
 from jmjax.kernels.arrays import Array
@@ -65,6 +66,26 @@ class Cohort:
             by_subject={name: values[kept] for name, values in self.by_subject.items()},
             dropped=self.dropped + Counter({reason: int(flagged.sum())}),
         )
+
+    def take(self, chosen: Int[Array, " subject"]) -> "Cohort":
+        """Those subjects, in that order. One who is chosen twice becomes two."""
+        groups = Groups.of(self.subject, len(self.ids))
+        subject = np.repeat(np.arange(len(chosen)), groups.count[chosen])
+        moved = groups.first[chosen] - Groups.of(subject, len(chosen)).first
+        visit = np.arange(len(subject)) + moved[subject]
+        return replace(
+            self,
+            ids=self.ids[chosen],
+            subject=subject,
+            time=self.time[visit],
+            by_subject={name: values[chosen] for name, values in self.by_subject.items()},
+            by_visit={name: values[visit] for name, values in self.by_visit.items()},
+        )
+
+    def changes(self, values: Values) -> Bool[Array, " visit"]:
+        """Where a value differs from the subject's first."""
+        first = comparable(self.first_filled(values))
+        return ~is_empty(values) & (comparable(values) != first[self.subject])
 
     def first_filled(self, values: Values) -> Values:
         """Each subject's first value that is not empty."""
@@ -182,10 +203,9 @@ def _with_constants(spec: ModelSpec, cohort: Cohort) -> Cohort:
     constant = {}
     for name in sorted(cohort.by_visit.keys() & (spec.covariates | spec.outcome_columns) - spec.measured):
         values = cohort.by_visit[name]
-        first = cohort.first_filled(values)
-        differs = ~is_empty(values) & (comparable(values) != comparable(first)[cohort.subject])
+        differs = cohort.changes(values)
         if not differs.any():
-            constant[name] = first
+            constant[name] = cohort.first_filled(values)
         elif name in spec.outcome_columns:
             refuse(
                 f"visits: the outcome {name!r} changes within a subject",

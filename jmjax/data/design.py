@@ -62,7 +62,7 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
     cohort, follow_up, slack = _clean(spec, visits, subjects, evaluator, None)
     for name, event in spec.events.items():
         check_happens(name, event, follow_up.outcomes[name], cohort)
-    _check_compared_text(spec, cohort, fitting=True)
+    check_texts(spec, cohort, fitting=True)
     for name in sorted(read_between_visits(spec) & cohort.changing):
         check_not_time(name, cohort)
     _freeze_shared_bases(spec, cohort, evaluator)
@@ -76,7 +76,7 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
     )
     layout = Layout(spec, tuple(markers.values()), events)
     design = Design(layout, evaluator, follow_up.origin, follow_up.span, slack, frozenset(cohort.changing))
-    dataset = _read(design, cohort, follow_up)
+    dataset = read_dataset(design, cohort, follow_up)
     for marker in dataset.markers:
         check_estimable(marker)
     return dataset
@@ -85,8 +85,8 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
 def apply(design: Design, visits: Any, subjects: Any) -> Dataset:
     """Other tables under a frozen design."""
     cohort, follow_up, _ = _clean(design.spec, visits, subjects, design.evaluator, design)
-    _check_compared_text(design.spec, cohort, fitting=False)
-    return _read(design, cohort, follow_up)
+    check_texts(design.spec, cohort, fitting=False)
+    return read_dataset(design, cohort, follow_up)
 
 
 def _clean(
@@ -107,13 +107,13 @@ def _clean(
     return cohort, read_follow_up(spec, cohort, evaluator, origin), slack
 
 
-def _check_compared_text(spec: ModelSpec, cohort: Cohort, fitting: bool) -> None:
+def check_texts(spec: ModelSpec, cohort: Cohort, fitting: bool) -> None:
     for part in spec.parts.values():
         for expression in (part.parsed.response, *part.parsed.factors()):
             check_compared_text(expression, cohort, fitting)
 
 
-def _read(design: Design, cohort: Cohort, follow_up: FollowUp) -> Dataset:
+def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp) -> Dataset:
     clock, evaluator = design.spec.time, design.evaluator
     markers = tuple(
         read_visits(m, marker_rows(m.spec, cohort, clock), evaluator) for m in design.layout.markers

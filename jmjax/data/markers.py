@@ -102,12 +102,17 @@ def read_visits(design: MarkerDesign, rows: Rows, evaluator: Evaluator) -> Marke
             rows.ids[outside],
             f"Each value must be {design.family.support}. Correct them, or choose another family.",
         )
-    matrix = products((column.choices for column in (*design.fixed, *design.random)), evaluator, rows)
-    offset = sum((evaluator.number(term, rows) for term in parsed.offsets), np.zeros(len(response)))
     groups = Groups.of(rows.subject, len(rows.cohort.ids))
-    return MarkerVisits(
-        design, groups, matrix[: len(design.fixed)], matrix[len(design.fixed) :], offset, response
-    )
+    return MarkerVisits(design, groups, *read_columns(design, rows, evaluator), response)
+
+
+def read_columns(
+    design: MarkerDesign, rows: Rows, evaluator: Evaluator
+) -> tuple[Float[Array, "column row"], Float[Array, "effect row"], Float[Array, " row"]]:
+    """The fixed and random columns, and the offset."""
+    matrix = products((column.choices for column in (*design.fixed, *design.random)), evaluator, rows)
+    offsets = (evaluator.number(term, rows) for term in design.spec.parsed.offsets)
+    return matrix[: len(design.fixed)], matrix[len(design.fixed) :], sum(offsets, np.zeros(len(rows.subject)))
 
 
 def check_estimable(visits: MarkerVisits) -> None:

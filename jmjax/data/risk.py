@@ -1,7 +1,7 @@
 """One event's time at risk, cut into smooth pieces, with every atom's curve and multiplier."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -99,7 +99,9 @@ def read_risk(
     evaluator: Evaluator,
     clock: str | None,
     span: float,
+    through: Cohort | None = None,
 ) -> RiskRows:
+    """The markers' trajectories read their covariates from `through`, if given: the same subjects, altered."""
     outcome, origin, everyone = follow_up.outcomes[design.name], follow_up.origin, np.arange(len(cohort.ids))
 
     def changing(*sides: Factors) -> set[str]:
@@ -136,10 +138,12 @@ def read_risk(
     pieces.bounds[0] = np.where(pieces.at_risk, pieces.bounds[0], pieces.bounds[1])
 
     rows = piece_rows(cohort, clock, pieces) if changes.any() else Rows.of_subjects(cohort)
-    multipliers = [products(((*a.own.covariates, *a.read.covariates) for a in atoms), evaluator, rows)]
+    multipliers = [products((a.own.covariates for a in atoms), evaluator, rows)]
+    through = through or cohort
+    multipliers[0] *= products((a.read.covariates for a in atoms), evaluator, replace(rows, cohort=through))
     for atom in carried:
         area = curves.integrate(time_curve(atom.read.times, evaluator), origin, span)
-        level = products([atom.read.covariates], evaluator, piece_rows(cohort, clock, whole))[0]
+        level = products([atom.read.covariates], evaluator, piece_rows(through, clock, whole))[0]
         correction = _carried_area(whole, level, area(whole.bounds), len(everyone))
         multipliers.append(products([atom.own.covariates], evaluator, rows) * correction[kept])
 

@@ -28,6 +28,11 @@ class Rows:
     def of_visits(cls, cohort: Cohort, clock: str | None, visit: Int[Array, " row"]) -> "Rows":
         return cls(cohort, cohort.subject[visit], clock, cohort.time[visit], visit)
 
+    @classmethod
+    def at_times(cls, cohort: Cohort, times: Float[Array, "subject time"]) -> "Rows":
+        """Every subject at their first time, then at their second, and so on."""
+        return cls(cohort, np.tile(np.arange(len(times)), times.shape[1]), cohort.clock, times.T.ravel())
+
     @property
     def ids(self) -> Array:
         return self.cohort.ids[self.subject]

@@ -92,7 +92,7 @@ class Table:
 
     @classmethod
     def wrap(cls, name: str, table: Any, id_column: str, wanted: frozenset[str]) -> "Table":
-        frame = _with_plain_columns(name, _to_pandas(name, table, wanted), wanted)
+        frame = as_frame(name, table, wanted)
         if id_column not in frame.columns:
             raise MissingColumnError(
                 f"{name} needs the id column. " + unknown("column", id_column, frame.columns)
@@ -171,6 +171,10 @@ class Table:
 def loosely(level: Any) -> str:
     """A category without its case or the spaces around it."""
     return str(level).strip().casefold()
+
+
+def as_frame(name: str, table: Any, wanted: frozenset[str]) -> pd.DataFrame:
+    return _with_plain_columns(name, _to_pandas(name, table, wanted), wanted)
 
 
 def _to_pandas(name: str, table: Any, wanted: frozenset[str]) -> pd.DataFrame:

@@ -36,6 +36,16 @@ class Family(eqx.Module):
     def linearise(self, y: Float[Array, " visit"]) -> tuple[Float[Array, " visit"], float | None]:
         """A Gaussian stand-in for starting: a response on the link scale, and its noise variance if known."""
 
+    @abc.abstractmethod
+    def mean(self, predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+        """The inverse link."""
+
+    @abc.abstractmethod
+    def quantile(
+        self, probability: Float[Array, "*rows"], mean: Float[Array, "*rows"], sigma: Float[Array, "*rows"]
+    ) -> Float[Array, "*rows"]:
+        """Of a measurement. A family without `sigma` ignores it."""
+
     def prior_unit(self, linearised: Float[Array, " visit"]) -> float:
         """A large change on the link scale, in which default priors are measured."""
         return float(linearised.std())
@@ -52,6 +62,16 @@ class Gaussian(Family):
 
     def linearise(self, y: Float[Array, " visit"]) -> tuple[Float[Array, " visit"], None]:
         return y, None
+
+    def mean(self, predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+        return predictor
+
+    def quantile(
+        self, probability: Float[Array, "*rows"], mean: Float[Array, "*rows"], sigma: Float[Array, "*rows"]
+    ) -> Float[Array, "*rows"]:
+        from scipy.special import ndtri
+
+        return mean + sigma * ndtri(probability)
 
 
 class NumericalFamily(Family):
@@ -80,6 +100,14 @@ class Bernoulli(NumericalFamily):
         weight = mean * (1 - mean)
         return np.log(mean / (1 - mean)) + (y - mean) / max(weight, 0.15), 1 / weight
 
+    def mean(self, predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+        return 1 / (1 + np.exp(np.minimum(-predictor, 700)))
+
+    def quantile(
+        self, probability: Float[Array, "*rows"], mean: Float[Array, "*rows"], sigma: Float[Array, "*rows"]
+    ) -> Float[Array, "*rows"]:
+        return 1.0 * (probability > 1 - mean)
+
     def prior_unit(self, linearised: Float[Array, " visit"]) -> float:
         """The standard deviation of the logistic noise that the link implies."""
         return np.pi / 3**0.5
@@ -101,6 +129,16 @@ class Poisson(NumericalFamily):
 
     def linearise(self, y: Float[Array, " visit"]) -> tuple[Float[Array, " visit"], float]:
         return np.log(y + min(y.mean(), 0.5)), 1 / y.mean()
+
+    def mean(self, predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+        return np.exp(np.minimum(predictor, 700))
+
+    def quantile(
+        self, probability: Float[Array, "*rows"], mean: Float[Array, "*rows"], sigma: Float[Array, "*rows"]
+    ) -> Float[Array, "*rows"]:
+        from scipy.special import pdtrik
+
+        return np.ceil(pdtrik(probability, mean))
 
     def prior_unit(self, linearised: Float[Array, " visit"]) -> float:
         return max(float(linearised.std()), 1.0)

@@ -58,7 +58,11 @@ class HazardDensity(RowDensity):
     events: Float[Array, "row subject"]
 
     def __call__(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]:
-        return self.events * predictor - self.exposure * finite_exp(predictor)
+        return self.events * predictor - self.accrued(predictor)
+
+    def accrued(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]:
+        """Each row's share of the cumulative hazard."""
+        return self.exposure * finite_exp(predictor)
 
 
 class Hazard(eqx.Module):

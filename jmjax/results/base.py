@@ -1,6 +1,7 @@
 """The calls that a fit and a posterior both answer."""
 
 import abc
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,13 @@ from jaxtyping import Float
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
 from jmjax.kernels.arrays import Array
+from jmjax.predict.belief import Belief
 from jmjax.results import tables
 from jmjax.results.checks import Checks
 from jmjax.results.counts import Counts
 from jmjax.results.plotting import Plotting
 from jmjax.results.population import Population
+from jmjax.results.predicting import Quantiles, Request, marker_table, risk_table
 from jmjax.results.saving import Saving
 from jmjax.results.scoring import Scoring
 
@@ -49,6 +52,18 @@ class Result(Scoring, Population, Checks, Plotting, Saving):
 
     @abc.abstractmethod
     def _spreads(self) -> dict[Name, float]: ...
+
+    @property
+    @abc.abstractmethod
+    def _belief(self) -> Belief: ...
+
+    def _risks(self, request: Request) -> Quantiles:
+        return risk_table(self._belief, request)
+
+    def _markers(
+        self, request: Request, markers: str | Sequence[str] | None, measurement: bool, back_transform: bool
+    ) -> Quantiles:
+        return marker_table(self._belief, request, markers, measurement, back_transform)
 
     def hazard_ratios(self, per: tables.Per = "unit", level: float = 0.95) -> pd.DataFrame:
         """A row a hazard term: `part, term, per, hazard_ratio, lower, upper`, and from a fit `p_value`.

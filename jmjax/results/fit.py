@@ -1,6 +1,7 @@
 """`Fit`: a model at its maximum likelihood, or at its posterior's mode."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -12,6 +13,7 @@ from jmjax.errors import DataError
 from jmjax.infer.estimate import Estimate
 from jmjax.infer.likelihood import Likelihood
 from jmjax.kernels.arrays import Array
+from jmjax.predict.belief import Belief, NormalBelief
 from jmjax.results import fit_report, tables
 from jmjax.results.base import Result
 from jmjax.runtime.progress import Progress
@@ -56,6 +58,10 @@ class Fit(Result):
         if effects is None:
             raise DataError("This fit holds no subjects. Pass the tables: random_effects(visits, subjects).")
         return self._effects_table(ids, effects)
+
+    @cached_property
+    def _belief(self) -> Belief:
+        return NormalBelief(self.design, self.estimate.free, self.estimate.approximation)
 
     def _moments(self) -> tuple[Float[Array, " reported"], Float[Array, "reported reported"]]:
         return self.estimate.values, self.estimate.covariance

@@ -18,6 +18,7 @@ from jmjax.infer.sampling.samples import Samples
 from jmjax.infer.sampling.transport import Draw
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
+from jmjax.predict.belief import Belief, SampledBelief
 from jmjax.results import criteria, posterior_report, sensitivity, tables
 from jmjax.results.base import Result
 from jmjax.results.criteria import Criterion
@@ -189,6 +190,10 @@ class Posterior(Result):
         ]
         others = np.setdiff1d(np.arange(len(layout.names)), splines)
         return self._marginal.pointwise(self._flat, others if len(others) else np.array(splines))
+
+    @cached_property
+    def _belief(self) -> Belief:
+        return SampledBelief(self.design, self._flat.free, recentre=self.samples.method != "prior")
 
     def _moments(self) -> tuple[Float[Array, " reported"], Float[Array, "reported reported"]]:
         values = self._flat.values

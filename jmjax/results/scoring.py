@@ -1,2 +1,5 @@
-class Scoring:
+from jmjax.results.predicting import Predictor
+
+
+class Scoring(Predictor):
     pass

@@ -25,7 +25,7 @@ Per = str | float | Mapping[str, str | float]
 
 def wald_summary(design: Design, estimate: Estimate, level: float) -> pd.DataFrame:
     """Wald intervals and tests: on the log scale for positive terms, and on Fisher's for correlations."""
-    _check_level(level)
+    check_level(level)
     kinds, value = design.layout.kinds, estimate.values
     error = np.sqrt(np.maximum(np.diag(estimate.covariance), 0))
     positive, bounded = np.isin(kinds, ["scale", "shape", "sd"]), np.isin(kinds, ["cor", "loading"])
@@ -44,13 +44,13 @@ def wald_summary(design: Design, estimate: Estimate, level: float) -> pd.DataFra
 def posterior_summary(
     design: Design, draws: Float[Array, "draw reported"], diagnostics: Diagnostics, level: float
 ) -> pd.DataFrame:
-    _check_level(level)
+    check_level(level)
     lower, upper = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], 0)
     columns = {"estimate": draws.mean(0), "std_error": draws.std(0, ddof=1), "lower": lower, "upper": upper}
     return by_term(design, columns | vars(diagnostics))
 
 
-def _check_level(level: float) -> None:
+def check_level(level: float) -> None:
     if not (is_number(level) and 0 < level < 1):
         raise ModelError(f"level must be between 0 and 1, such as 0.95; got {level!r}.")
 

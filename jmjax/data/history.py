@@ -1,0 +1,227 @@
+"""The tables as they stood at a landmark. A *case* is one subject at one landmark."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from jmjax.data.cleaning import check_has_times, handle_empty_subjects, handle_empty_visits, timed_rows
+from jmjax.data.cohort import Cohort, join
+from jmjax.data.design import Dataset, Design, check_texts, read_dataset
+from jmjax.data.follow_up import FollowUp, Outcome
+from jmjax.data.risk import read_risk
+from jmjax.data.rows import Rows
+from jmjax.data.tables import as_frame, is_empty, numbers, refuse
+from jmjax.errors import DataError, ModelError
+from jmjax.kernels.arrays import Array
+from jmjax.spec.expressions import Expression
+from jmjax.spec.model import ModelSpec
+from jmjax.spec.parts import is_number
+
+MAX_TIMES = 1_000
+MAX_CASES = 20_000_000
+# How far predictions reach, in lengths of the fitted follow-up. Areas under curves are tabulated so far.
+REACH = 16
+# No formula can name this column.
+_LANDMARK = "`landmark`"
+
+
+@dataclass(frozen=True)
+class History:
+    """`past` has a "subject" for each case, followed up to its landmark. Cases are in the tables' order."""
+
+    past: Dataset
+    landmark: Float[Array, " case"]
+
+
+@dataclass(frozen=True)
+class _Reading(ModelSpec):
+    """A model whose outcomes need not be in the tables. `once` are read instead, one value a subject."""
+
+    once: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, spec: ModelSpec, once: Iterable[str] = ()) -> "_Reading":
+        return cls(**{f.name: getattr(spec, f.name) for f in fields(ModelSpec)}, once=frozenset(once))
+
+    def __post_init__(self) -> None:
+        pass
+
+    @property
+    def outcome_columns(self) -> set[str]:
+        return set(self.once)
+
+
+def read_times(name: str, given: Any) -> Float[Array, " time"]:
+    """One number or several, as given."""
+    values = given.tolist() if hasattr(given, "tolist") else given
+    values = list(values) if isinstance(values, list | tuple | range) else [values]
+    if not 0 < len(values) <= MAX_TIMES or not all(map(is_number, values)):
+        raise ModelError(
+            f"{name}= must be a number, or a list of up to {MAX_TIMES:,} numbers; got {repr(given)[:80]}."
+        )
+    return np.array(list(dict.fromkeys(values)), float)
+
+
+def check_reach(
+    design: Design, name: str, times: Float[Array, "*any"], earliest: float | None = None
+) -> None:
+    if not design.spec.events:
+        return
+    first, last = design.origin if earliest is None else earliest, design.origin + REACH * design.span
+    if times.min() < first:
+        raise ModelError(f"{name} is {times.min():g}, before the origin of the clock, {design.origin:g}.")
+    if times.max() > last:
+        raise ModelError(
+            f"{name} is {times.max():g}, but follow-up in the fitted data ended at "
+            f"{design.origin + design.span:g}, and predictions reach to {last:g} at most. Check the unit."
+        )
+
+
+def join_new(design: Design, visits: Any, subjects: Any, also: Iterable[str] = ()) -> Cohort:
+    """Tables that need hold no outcomes and no visits. `also` are further columns, one value a subject."""
+    spec, also = design.spec, set(also)
+    frames = {
+        name: as_frame(name, table, spec.columns | also)
+        for name, table in (("visits", visits), ("subjects", subjects))
+        if table is not None
+    }
+    present = {
+        column
+        for name, frame in frames.items()
+        for column in spec.outcome_columns.intersection(frame.columns)
+        if column != spec.time or name == "subjects" or not spec.markers
+    }
+    if "subjects" in frames and not len(frames.get("visits", ())):
+        frames.pop("visits", None)
+        if spec.markers:
+            frames["visits"] = pd.DataFrame(columns=sorted({spec.id, str(spec.time), *spec.measured}))
+    return join(_Reading.of(spec, present | also), frames.get("visits"), frames.get("subjects"))
+
+
+def read_history(design: Design, visits: Any, subjects: Any, landmark: Any) -> History:
+    """`landmark` is a number, several, a column, or None for each subject's last visit."""
+    spec = design.spec
+    column = isinstance(landmark, str) and landmark != spec.time
+    cohort = join_new(design, visits, subjects, [landmark] * column)
+    check_has_times(cohort)
+    check_texts(spec, cohort, fitting=False)
+    subject, time = _cases(design, cohort, landmark)
+    ended = np.full(len(cohort.ids), np.inf)
+    for name in (name for name, event in spec.events.items() if event.terminal):
+        ended = np.minimum(ended, _event_time(design, name, cohort))
+    alive = time < ended[subject]
+    if not alive.any():
+        raise DataError("Every subject has had a terminal event by the landmark, so none is left to predict.")
+    check_reach(design, "The landmark", time[alive])
+    cohort = cohort.take(subject[alive])
+    cohort = replace(cohort, by_subject=cohort.by_subject | {_LANDMARK: time[alive]})
+    cohort = clean_new(design, _until(design, cohort, time[alive]))
+    time = cohort.by_subject[_LANDMARK]
+    return History(read_dataset(design, cohort, _follow_up(design, cohort, time)), time)
+
+
+def clean_new(design: Design, cohort: Cohort) -> Cohort:
+    spec = _Reading.of(design.spec)
+    return handle_empty_subjects(spec, handle_empty_visits(spec, handle_empty_subjects(spec, cohort)))
+
+
+def multipliers_after(
+    design: Design, cohort: Cohort, time: Float[Array, " case"], through: Cohort | None = None
+) -> list[Float[Array, "atom case"]]:
+    """For each event, its atoms' multipliers from `time` on. `through` is as in `read_risk`."""
+    moment = Outcome(time, time + 1e-6 * design.span, np.zeros(len(time), bool))
+    origin = np.full(len(time), design.origin)
+    follow_up = FollowUp(dict.fromkeys(design.spec.events, moment), design.origin, origin, moment.stop)
+    risks = (
+        read_risk(event, cohort, follow_up, design.evaluator, design.spec.time, design.span, through)
+        for event in design.layout.events
+    )
+    return [risk.multiplier_columns(risk.groups.first + risk.groups.count - 1) for risk in risks]
+
+
+def _cases(
+    design: Design, cohort: Cohort, landmark: Any
+) -> tuple[Int[Array, " case"], Float[Array, " case"]]:
+    everyone = np.arange(len(cohort.ids))
+    if landmark is None or (isinstance(landmark, str) and landmark == design.spec.time):
+        seen = timed_rows(design.spec, cohort) & ~np.isnan(cohort.time)
+        unseen = everyone[~cohort.has_any(seen)]
+        subject = np.concatenate([cohort.subject[seen], unseen])
+        time = np.concatenate([cohort.time[seen], np.full(len(unseen), -np.inf)])
+        if design.spec.events:
+            time = np.maximum(time, np.min(list(_starts(design, cohort).values()), 0)[subject])
+        # Complex numbers sort by subject, then time.
+        keys = np.unique(subject + 1j * np.where(np.isfinite(time), time, design.origin))
+        if landmark is None:
+            keys = keys[np.diff(keys.real, append=-1) != 0]
+        return keys.real.astype(int), keys.imag
+    if isinstance(landmark, str):
+        if landmark not in cohort.by_subject:
+            raise ModelError(f"landmark={landmark!r} is a marker's column. Name a column of times.")
+        where = f"{cohort.source[landmark]}: the landmark {landmark!r}"
+        time = numbers(cohort.by_subject[landmark], where, cohort.ids)
+        if not np.isfinite(time).all():
+            refuse(f"{where} is empty", cohort.ids[~np.isfinite(time)], "Fill it in.", "subject")
+        return everyone, time
+    times = read_times("landmark", landmark)
+    if len(times) * len(everyone) > MAX_CASES:
+        raise ModelError(f"Subjects times landmarks is over {MAX_CASES:,}. Predict them in several calls.")
+    return np.repeat(everyone, len(times)), np.tile(times, len(everyone))
+
+
+def _until(design: Design, cohort: Cohort, time: Float[Array, " case"]) -> Cohort:
+    """No later visit. Whether a covariate can change is as at fitting, whoever else is in these tables."""
+    before = cohort.without_visits(cohort.time > time[cohort.subject])
+    by_subject = {
+        name: values
+        for name, values in cohort.by_subject.items()
+        if not (name in design.changing and name in cohort.by_visit)
+    }
+    for name in sorted(cohort.changing - design.changing):
+        if (changes := before.changes(before.by_visit[name])).any():
+            refuse(
+                f"visits: {name!r} was fitted as constant within a subject, but changes",
+                before.ids_at(changes),
+                "Give each subject the value that it stood for at fitting, such as the one at entry.",
+            )
+        by_subject[name] = cohort.first_filled(cohort.by_visit[name])
+    return replace(before, by_subject=by_subject)
+
+
+def _known(design: Design, expression: Expression, cohort: Cohort) -> Float[Array, " subject"]:
+    """A part of `Surv()`, or NaN where the tables do not say."""
+    values = np.full(len(cohort.ids), np.nan)
+    columns = [cohort.by_subject.get(name, values) for name in expression.columns()]
+    filled = np.flatnonzero(~np.any([np.zeros(len(values), bool), *map(is_empty, columns)], 0))
+    if len(filled):
+        values[filled] = design.evaluator.number(expression, Rows(cohort, filled))
+    return values
+
+
+def _event_time(design: Design, name: str, cohort: Cohort) -> Float[Array, " subject"]:
+    """Infinite unless the event is known to have happened."""
+    stop, flag = (_known(design, e, cohort) for e in design.spec.events[name].parsed.response.arguments[-2:])
+    return np.where((flag == 1) & ~np.isnan(stop), stop, np.inf)
+
+
+def _starts(design: Design, cohort: Cohort) -> dict[str, Float[Array, " subject"]]:
+    origin, starts = np.full(len(cohort.ids), design.origin), {}
+    for name, event in design.spec.events.items():
+        *start, _, _ = event.parsed.response.arguments
+        starts[name] = np.fmax(_known(design, start[0], cohort), origin) if start else origin
+    return starts
+
+
+def _follow_up(design: Design, cohort: Cohort, landmark: Float[Array, " case"]) -> FollowUp:
+    outcomes = {}
+    for name, start in _starts(design, cohort).items():
+        time = _event_time(design, name, cohort)
+        stop = np.clip(time, design.origin, landmark)
+        happened: Bool[Array, " case"] = time <= landmark
+        outcomes[name] = Outcome(np.minimum(start, stop), stop, happened)
+    entry = np.min([landmark, *(outcome.start for outcome in outcomes.values())], 0)
+    return FollowUp(outcomes, design.origin, entry, landmark)

@@ -1,0 +1,111 @@
+"""What a result knows of the parameters, as the draws that predictions average over."""
+
+import abc
+from dataclasses import dataclass, field, replace
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.data.design import Design
+from jmjax.data.layout import Layout
+from jmjax.errors import FitError
+from jmjax.infer.estimate import Approximation
+from jmjax.kernels.arrays import Array
+
+
+class Draws(eqx.Module):
+    coefficients: Float[Array, "draw coefficient"]
+    # Of the random effects' covariance.
+    factor: Float[Array, "draw b column"]
+
+    @classmethod
+    def of(cls, layout: Layout, free: Float[Array, "draw free"]) -> "Draws":
+        factor = np.zeros((len(free), *layout.mask.shape))
+        factor[:, layout.mask] = free[:, len(layout.coefficients) :]
+        return cls(free[:, : len(layout.coefficients)], factor)
+
+    def __getitem__(self, chosen: Array) -> "Draws":
+        return Draws(self.coefficients[chosen], self.factor[chosen])
+
+
+@dataclass(frozen=True)
+class Belief(abc.ABC):
+    """The draws are a function of the result and their number, so the same call gives the same numbers."""
+
+    design: Design
+    _made: dict[int, Draws] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def best(self) -> Draws | None:
+        """One draw at which estimates are taken, or None if they are means over the draws."""
+        return None
+
+    @property
+    @abc.abstractmethod
+    def centre(self) -> Draws:
+        """One draw in the middle of the others."""
+
+    def draws(self, count: int) -> Draws:
+        if count not in self._made:
+            self._made[count] = self._draw(count)
+        return self._made[count]
+
+    @abc.abstractmethod
+    def _draw(self, count: int) -> Draws: ...
+
+
+@dataclass(frozen=True)
+class NormalBelief(Belief):
+    free: Float[Array, " free"]
+    approximation: Approximation | None
+
+    @property
+    def best(self) -> Draws:
+        return self.centre
+
+    @property
+    def centre(self) -> Draws:
+        if self.approximation is None:
+            return Draws.of(self.design.layout, self.free[None])
+        return self._at(np.zeros((1, len(self.free))))
+
+    def _draw(self, count: int) -> Draws:
+        """In mirrored pairs, with exactly the estimates' covariance if there are enough of them."""
+        half = np.random.default_rng(0).standard_normal((count // 2, len(self.free)))
+        left, _, right = np.linalg.svd(half, full_matrices=False)
+        half = left @ right * max(half.shape) ** 0.5
+        return self._at(np.stack([half, -half], 1).reshape(count, -1))
+
+    def _at(self, standard: Float[Array, "draw free"]) -> Draws:
+        normal = self.approximation
+        if normal is None:
+            raise FitError("This fit stopped before its standard errors, so it has no intervals: level=None.")
+        layout = self.design.layout
+        return Draws.of(
+            replace(layout, pivots=normal.pivots) if normal.pivots else layout,
+            normal.mean + standard @ normal.root.T,
+        )
+
+
+@dataclass(frozen=True)
+class SampledBelief(Belief):
+    free: Float[Array, "draw free"]
+    # Not for draws from a prior, whose mean may not exist.
+    recentre: bool
+
+    @property
+    def centre(self) -> Draws:
+        """The covariance's factor is a root of its mean, since a factor's signs may change between draws."""
+        every = Draws.of(self.design.layout, self.free)
+        stacked = every.factor.swapaxes(1, 2).reshape(-1, max(every.factor.shape[1], 1))
+        root = np.zeros(every.factor.shape[1:])
+        if root.size:
+            root[:, : len(root)] = np.linalg.qr(stacked, mode="r").T / len(self.free) ** 0.5
+        return Draws(every.coefficients.mean(0)[None], root[None])
+
+    def _draw(self, count: int) -> Draws:
+        """Evenly spaced, and moved to the mean of all, which takes out most of the error of choosing."""
+        chosen = Draws.of(self.design.layout, self.free[np.arange(count) * len(self.free) // count])
+        shift = self.free.mean(0)[: chosen.coefficients.shape[1]] - chosen.coefficients.mean(0)
+        return Draws(chosen.coefficients + shift * self.recentre, chosen.factor)

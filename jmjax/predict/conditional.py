@@ -1,0 +1,105 @@
+"""Weighted draws of the parameters and of each case's random effects, given its history.
+
+At each draw of the parameters, Gaussian markers are conditioned on exactly. Fixed points around the mode of
+what is left are weighted by its density. Every case gets the same points, so nobody's numbers depend on who
+else is there.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from jmjax.integrate.mode import expand, find_mode
+from jmjax.kernels.arrays import Array, cholesky, sum_rows, transpose
+from jmjax.kernels.hazards import TimeRule
+from jmjax.kernels.joint import Batch, JointKernel, Parameters
+from jmjax.predict.belief import Draws
+
+# A round is so many blocks, and a block so many points that share their parameters.
+BLOCKS, BLOCK = 128, 4
+ROUND = BLOCKS * BLOCK
+
+
+class Reader(Protocol):
+    def reader(
+        self, kernel: JointKernel, coefficients: Float[Array, " coefficient"]
+    ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw ... subject"]]: ...
+
+
+class Round(eqx.Module):
+    """One call's draws. Its counts are data, so estimates and intervals share one compiled function."""
+
+    draws: Draws
+    # How many of those are in use, and how many blocks each has.
+    counts: Int[Array, " 2"]
+    points: Float[Array, "block point dimension"]
+    log_weights: Float[Array, "block point"]
+
+    @classmethod
+    def split(
+        cls, draws: Draws, points: Float[Array, "point dimension"], log_weights: Float[Array, " point"]
+    ) -> list["Round"]:
+        """`draws` is one for all the points, or one for each block."""
+        rounds, shared = [], len(draws.coefficients) == 1
+        for first in range(0, len(points), ROUND):
+            blocks = min(len(points) - first, ROUND) // BLOCK
+            chosen = np.minimum(first + np.arange(ROUND), len(points) - 1).reshape(BLOCKS, BLOCK)
+            counts = np.array([1, blocks] if shared else [blocks, 1], np.int32)
+            own = draws[chosen[:, 0] // BLOCK * (not shared)]
+            rounds.append(cls(own, counts, points[chosen], log_weights[chosen]))
+        return rounds
+
+
+def draw_given_history(
+    plan: Round, kernel: JointKernel, rules: tuple[TimeRule, ...], batch: Batch, reader: Reader | None
+) -> tuple[Float[Array, "block point subject"], Float[Array, "block point ... subject"]]:
+    """Log weights, and what `reader` makes of `u`; with no reader, the random effects themselves."""
+    size, lanes = kernel.dimension, batch.prior_mean.shape[-1]
+
+    def prepare(index: Array) -> Callable[[Array], tuple[Array, Array]]:
+        draw = plan.draws[index]
+        parameters = Parameters(draw.coefficients, draw.factor @ draw.factor.T)
+        given = kernel.contributions(parameters, batch, rules)
+        (component,), projection = kernel.components(parameters, batch), given.projection
+        if reader is None:
+            projection = jnp.concatenate([projection, np.eye(len(draw.factor))[..., None] * jnp.ones(lanes)])
+        mean, spread = jnp.zeros((0, lanes)), jnp.zeros((0, 0, lanes))
+        if len(projection):
+            u = component.covariance.condition(component.mean, given.factor, projection)
+            mean, spread = u.mean, u.spread()
+        terms = tuple(term.substitute(mean[:size], spread[:size, :size]) for term in given.terms)
+        mode, peak, root = mean[:0], 0.0, spread[:0, :0]
+        if size:
+            mode = find_mode(terms)
+            peak, _, curvature = expand(terms, mode)
+            root = transpose(cholesky(curvature)[1])
+        read = (lambda u: u[:, size:]) if reader is None else reader.reader(kernel, draw.coefficients)
+
+        def at_block(block: Array) -> tuple[Array, Array]:
+            x = plan.points[block][..., None]
+            w = mode + (root * x[:, None, :size]).sum(2)
+            # Over the peak, each draw of the parameters keeps its own share of the weight.
+            log_weight = plan.log_weights[block][:, None] - peak - (w**2).sum(1) / 2
+            for term in terms if size else ():
+                log_weight += sum_rows(term.density(term.offset + (term.loading * w[:, :, None]).sum(1)))
+            standard = jnp.concatenate([w, x[:, size : len(mean)] * jnp.ones(lanes)], 1)
+            return log_weight, read(mean + (spread * standard[:, None]).sum(2))
+
+        return at_block
+
+    def at_draw(index: Array, results: Any) -> Any:
+        at_block, blocks = prepare(index), plan.counts[1]
+
+        def record(block: Array, results: Any) -> Any:
+            return jax.tree.map(lambda held, new: held.at[block].set(new), results, at_block(block))
+
+        return jax.lax.fori_loop(index * blocks, (index + 1) * blocks, record, results)
+
+    like = jax.eval_shape(lambda: prepare(plan.counts[0])(plan.counts[0]))
+    empty = jax.tree.map(lambda leaf: jnp.zeros((BLOCKS, *leaf.shape)), like)
+    return jax.lax.fori_loop(0, plan.counts[0], at_draw, empty)

@@ -1,0 +1,170 @@
+"""Estimates and quantiles for every case, a batch at a time: what risks and trajectories share."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from jmjax.data.batches import batch_width, gather_batch, round_up, rows_needed, size_classes
+from jmjax.data.history import History
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.hazards import TimeRule
+from jmjax.kernels.joint import Batch, JointKernel
+from jmjax.predict.belief import Belief, Draws
+from jmjax.predict.conditional import BLOCK, Reader, Round, draw_given_history
+from jmjax.predict.incidence import build_forecasting_kernel
+from jmjax.predict.points import normal_points, weighted_quantiles
+from jmjax.runtime.compilation import executable, on_device
+from jmjax.runtime.progress import Progress
+from jmjax.runtime.threads import map_on_cores
+
+DEFAULT_DRAWS = 512
+# Up to this many cases go in narrow batches with room to spare, so that the next patient needs no compiling.
+FEW_CASES, NARROW, ROOMY_VISITS = 32, 8, 32
+# Draws x values x cases that one batch may hold.
+CELLS_AT_ONCE = 2**23
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A part is an event or a marker."""
+
+    estimate: Float[Array, "case part time"]
+    quantiles: Float[Array, "case part time probability"]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Weighted draws for one batch."""
+
+    coefficients: Float[Array, "draw coefficient"]
+    weights: Float[Array, "lane draw"]
+    output: Float[Array, "draw ... lane"]
+
+    def mean(self, values: Float[Array, "time lane draw"]) -> Float[Array, "lane time"]:
+        return np.einsum("tld,ld->lt", values, self.weights)
+
+    def quantiles(
+        self, values: Float[Array, "time lane draw"], probabilities: Sequence[float], whole: bool = False
+    ) -> Float[Array, "lane time probability"]:
+        return weighted_quantiles(values, self.weights, probabilities, whole).swapaxes(0, 1)
+
+
+class Forecaster(abc.ABC):
+    # Whether the random effects themselves are drawn.
+    reads_effects: bool
+
+    def __init__(self, belief: Belief, history: History) -> None:
+        self.belief, self.history = belief, history
+        self.few = len(history.landmark) <= FEW_CASES
+        kernel = build_forecasting_kernel(history.past)
+        # What the random effects cannot explain says nothing about them, and its shape depends on the data.
+        gaussian = kernel.gaussian
+        self.kernel: JointKernel = replace(
+            kernel, gaussian=gaussian and replace(gaussian, within_weights=gaussian.within_weights[:, :0])
+        )
+
+    @abc.abstractmethod
+    def values_per_draw(self) -> int: ...
+
+    @abc.abstractmethod
+    def prepare(self, who: Int[Array, " lane"]) -> tuple[Reader | None, "Summary"]: ...
+
+    def run(self, probabilities: Sequence[float], count: int | None) -> Forecast:
+        count = count or DEFAULT_DRAWS
+        best = self.belief.best
+        centred = None if best is None else self._plan(best, self._points_at_estimate())
+        spread = None
+        if len(probabilities) or best is None:
+            spread = self._plan(self.belief.draws(count // BLOCK), count)
+        rules = tuple(TimeRule.gauss(h.first_time_nodes, h.first_time_nodes) for h in self.kernel.hazards)
+        shared = on_device((self.kernel, rules))
+        tasks = list(self._tasks(max(len(plan[0]) for plan in (centred, spread) if plan)))
+
+        def forecast(numbered: tuple[int, tuple[Array, int, list[int]]]) -> Forecast:
+            index, (who, real, sizes) = numbered
+            progress.update(index, len(tasks))
+            (reader, summary), batch = self.prepare(who), self._batch(who, sizes)
+            data = on_device((batch, reader))
+
+            def sample(plan: tuple[Array, Round, list[list[Array]]]) -> Sample:
+                coefficients, example, rounds = plan
+                function = executable(draw_given_history, example, self.kernel, rules, batch, reader)
+                results = zip(*(function(*leaves, *shared, *data) for leaves in rounds), strict=True)
+                log_weights, output = (_join(parts, len(coefficients)) for parts in results)
+                weights = np.exp(log_weights - log_weights.max(0))
+                return Sample(coefficients, np.ascontiguousarray((weights / weights.sum(0)).T), output)
+
+            drawn = spread and sample(spread)
+            estimate = summary.mean(sample(centred) if centred else drawn)
+            quantiles = np.zeros((*estimate.shape, 0))
+            if len(probabilities):
+                quantiles = summary.quantiles(drawn, probabilities)
+            return Forecast(estimate[:real], quantiles[:real])
+
+        with Progress(None) as progress:
+            progress.begin("predicting")
+            parts = map_on_cores(forecast, list(enumerate(tasks)))
+        order = np.argsort(np.concatenate([who[:real] for who, real, _ in tasks]))
+        return Forecast(
+            np.concatenate([part.estimate for part in parts])[order],
+            np.concatenate([part.quantiles for part in parts])[order],
+        )
+
+    def _points_at_estimate(self) -> int:
+        return {0: 256 if self.reads_effects else BLOCK, 1: 64, 2: 256, 3: 1024, 4: 2048}.get(
+            self.kernel.dimension, 4096
+        )
+
+    def _plan(self, draws: Draws, count: int) -> tuple[Array, Round, list[list[Array]]]:
+        """Each point's coefficients, and the rounds."""
+        plain = len(self.belief.design.layout.effects) * self.reads_effects
+        rounds = Round.split(draws, *normal_points(count, self.kernel.dimension, plain))
+        coefficients = np.repeat(draws.coefficients, count // len(draws.coefficients), 0)
+        return coefficients, rounds[0], [on_device(each) for each in rounds]
+
+    def _tasks(self, draws: int) -> Iterator[tuple[Int[Array, " lane"], int, list[int]]]:
+        """Each batch's cases, how many of them are not padding, and its room for rows."""
+        past, cases = self.history.past, len(self.history.landmark)
+        rows = rows_needed(past, np.arange(cases), np.ones(cases, bool))
+        least = np.zeros(len(rows), int)
+        if self.few:
+            least[:] = ROOMY_VISITS
+            for k, (risk, hazard) in enumerate(zip(past.events, self.kernel.hazards, strict=True)):
+                knots = {time for part in (hazard.baseline, *hazard.curves) for time in part.breaks()}
+                least[k - len(past.events)] = len(knots) + 3 + ROOMY_VISITS * risk.changes.any()
+        widest = NARROW if self.few else batch_width(len(past.design.layout.effects), cases)
+        while widest > NARROW and widest * draws * self.values_per_draw() > CELLS_AT_ONCE:
+            widest //= 4
+        size_class = np.zeros(cases, int) if self.few else size_classes(rows)
+        for level in np.unique(size_class):
+            members, width = np.flatnonzero(size_class == level), max(widest >> 2 * level, NARROW)
+            sizes = [round_up(count) for count in np.maximum(rows[:, members].max(1), least)]
+            for first in range(0, len(members), width):
+                real = members[first : first + width]
+                yield np.pad(real, (0, width - len(real)), mode="edge"), len(real), sizes
+
+    def _batch(self, who: Int[Array, " lane"], sizes: list[int]) -> Batch:
+        batch = gather_batch(self.history.past, who, np.ones(len(who), bool), sizes)
+        gaussian = batch.gaussian
+        return replace(batch, gaussian=gaussian and replace(gaussian, within=gaussian.within[:, :0, :0]))
+
+
+class Summary(abc.ABC):
+    """What one batch's draws say."""
+
+    @abc.abstractmethod
+    def mean(self, sample: Sample) -> Float[Array, "lane part time"]: ...
+
+    @abc.abstractmethod
+    def quantiles(
+        self, sample: Sample, probabilities: Sequence[float]
+    ) -> Float[Array, "lane part time probability"]: ...
+
+
+def _join(rounds: Sequence[jax.Array], count: int) -> Float[Array, "draw ..."]:
+    flat = [np.asarray(each).reshape(each.shape[0] * each.shape[1], *each.shape[2:]) for each in rounds]
+    return (flat[0] if len(flat) == 1 else np.concatenate(flat))[:count]

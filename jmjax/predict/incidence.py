@@ -1,0 +1,129 @@
+"""Cumulative incidence given the random effects, from a landmark on."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from jmjax.data.assemble import build_kernel
+from jmjax.data.batches import round_up
+from jmjax.data.design import Dataset
+from jmjax.data.history import REACH
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.hazards import EventData, HazardDensity, TimeRule
+from jmjax.kernels.joint import JointKernel
+
+# No piece of the future is longer than the fitted follow-up over this.
+PIECES_IN_SPAN = 8
+TIME_NODES, GRADED_TIME_NODES = 4, 7
+
+
+def build_forecasting_kernel(dataset: Dataset) -> JointKernel:
+    """The same for any subjects: it holds at all times, and its events share their time nodes."""
+    design = dataset.design
+    breaks = [time for risk in dataset.events for curve in risk.curves for time in curve.breaks()]
+    kernel = build_kernel(dataset, (design.origin, max([design.origin + design.span, *breaks]) + design.span))
+    graded = any(hazard.graded for hazard in kernel.hazards)
+    return replace(kernel, hazards=tuple(replace(hazard, graded=graded) for hazard in kernel.hazards))
+
+
+class Future(eqx.Module):
+    """Time from the landmark in pieces that all events share. Padding comes last and has no length."""
+
+    events: tuple[EventData, ...]
+    rule: TimeRule
+    # From a piece's nodes to the cumulative hazard at each of them.
+    partial_sums: Float[Array, "node node"]
+    terminal: tuple[bool, ...] = eqx.field(static=True)
+
+    def reader(
+        self, kernel: JointKernel, coefficients: Float[Array, " coefficient"]
+    ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw event piece subject"]]:
+        """Each event's cumulative incidence at the end of each piece, as a function of `u`."""
+        coefficients = jnp.append(coefficients, 1.0)
+        terms = [h.term(coefficients, d, self.rule) for h, d in zip(kernel.hazards, self.events, strict=True)]
+        shape = (self.events[0].bounds.shape[1], len(self.rule.nodes), -1)
+
+        def read(u: Float[Array, "draw u subject"]) -> Float[Array, "draw event piece subject"]:
+            accrued = []
+            for term in terms:
+                assert isinstance(term.density, HazardDensity)
+                rows = term.density.accrued(term.offset + (term.loading * u[:, :, None]).sum(1))
+                accrued.append(rows.reshape(len(u), *shape)[:, :, :-1])
+            return jnp.stack([self._incidence(accrued, k) for k in range(len(accrued))], 1)
+
+        return read
+
+    def _incidence(
+        self, accrued: list[Float[Array, "draw piece node subject"]], event: int
+    ) -> Float[Array, "draw piece subject"]:
+        """Each piece's loss of survival is exact, and shared out, so that risks never add up past one."""
+        ending = [rows for k, rows in enumerate(accrued) if self.terminal[k] or k == event]
+        total = functools.reduce(jnp.add, ending)
+        in_piece = total.sum(2)
+        if len(ending) == 1:
+            return 1 - jnp.exp(-jnp.cumsum(in_piece, 1))
+        survival = jnp.exp(-jnp.cumsum(in_piece, 1))
+        lost = jnp.concatenate([jnp.ones_like(survival[:, :1]), survival[:, :-1]], 1) - survival
+        so_far = (self.partial_sums[:, :, None] * total[:, :, None]).sum(3)
+        alive = jnp.exp(so_far.min(2, keepdims=True) - so_far)
+        # A Weibull's first node can carry a correction of either sign.
+        share = (accrued[event] * alive).sum(2) / jnp.maximum((total * alive).sum(2), 1e-300)
+        return jnp.cumsum(jnp.maximum(lost, 0) * jnp.clip(share, 0, 1), 1)
+
+
+class Grid:
+    """Where each case's future is cut: at the times asked for, at every knot, and to keep pieces short."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        kernel: JointKernel,
+        landmark: Float[Array, " case"],
+        times: Float[Array, "case time"],
+        roomy: bool = False,
+    ) -> None:
+        """`roomy` pads so that the next landmark needs no compiling."""
+        design = dataset.design
+        self.landmark, self.times = landmark, np.maximum(times, landmark[:, None])
+        self.terminal = tuple(event.terminal for event in design.spec.events.values())
+        knots = [t for h in kernel.hazards for part in (h.baseline, *h.curves) for t in part.breaks()]
+        self.breaks = _subdivide(knots, design.origin, design.span)
+        last = self.times.max(1)
+        inside = np.searchsorted(self.breaks, last) - np.searchsorted(self.breaks, landmark, "right")
+        least = np.searchsorted(self.breaks, design.origin + design.span) if roomy else 0
+        self.pieces = round_up(max(inside.max(), least) + times.shape[1])
+        count = GRADED_TIME_NODES if kernel.hazards[0].graded else TIME_NODES
+        self.rule, self.partial_sums = _time_rule(count)
+
+    def future(
+        self, who: Int[Array, " lane"], multipliers: Sequence[Float[Array, "atom lane"]]
+    ) -> tuple[Future, Int[Array, "time lane"]]:
+        """With the piece that ends at each time."""
+        landmark, times = self.landmark[who], self.times[who].T
+        last = times.max(0)
+        breaks = np.where(self.breaks[:, None] > landmark, self.breaks[:, None], last)
+        ends = np.minimum(np.sort(np.concatenate([times, breaks]), 0), last)
+        ends = np.pad(ends, ((0, self.pieces), (0, 0)), mode="edge")[: self.pieces]
+        bounds = np.stack([np.concatenate([landmark[None], ends[:-1]]), ends])
+        events = tuple(EventData(bounds, own[:, None], np.zeros(len(who))) for own in multipliers)
+        future = Future(events, self.rule, self.partial_sums, self.terminal)
+        return future, (ends < times[:, None]).sum(1)
+
+
+def _subdivide(knots: list[float], origin: float, span: float) -> Float[Array, " break"]:
+    edges = np.unique(np.clip([origin, origin + REACH * span, *knots], origin, origin + REACH * span))
+    counts = np.ceil(np.diff(edges) * PIECES_IN_SPAN / span - 1e-6).clip(1).astype(int)
+    parts = (np.linspace(a, b, n, endpoint=False) for a, b, n in zip(edges, edges[1:], counts, strict=False))
+    return np.concatenate(list(parts))
+
+
+@functools.cache
+def _time_rule(count: int) -> tuple[TimeRule, Float[Array, "node node"]]:
+    rule = TimeRule.gauss(count, count)
+    nodes, powers = rule.nodes[:-1, None], np.arange(1, count + 1)
+    return rule, (nodes**powers / powers) @ np.linalg.inv(nodes ** (powers - 1)) / rule.weights[:-1]
