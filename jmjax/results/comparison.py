@@ -49,6 +49,11 @@ def _check_comparable(models: dict[str, Any], problems: dict[str, str | None]) -
     (first, reference), *others = models.items()
     for name in (name for name, problem in problems.items() if problem):
         raise ModelError(f"{name!r} did not converge, so it cannot be compared. {problems[name]}")
+    for name in (name for name, result in models.items() if not result.counts.outcomes):
+        raise ModelError(
+            f"{name!r} was saved from too few subjects to keep a fingerprint of their data, so it cannot be "
+            "checked against the others. Fit it again to compare it."
+        )
     for name, result in others:
         ours, theirs = result.counts, reference.counts
         if ours.subjects != theirs.subjects:

@@ -1,6 +1,7 @@
 """How much data a fit saw."""
 
 import functools
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -79,4 +80,6 @@ def _by_subject(groups: Groups, hashed: UInt64[Array, " row"]) -> UInt64[Array, 
 
 
 def _digest(hashed: UInt64[Array, " subject"]) -> int:
-    return int(pd.util.hash_array(hashed).sum())
+    """Saved fits hold it, so it is one-way: two plain sums would give away the subject they differ by."""
+    total = int(pd.util.hash_array(hashed).sum())
+    return int.from_bytes(hashlib.sha256(total.to_bytes(8)).digest()[:8])

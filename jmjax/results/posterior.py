@@ -11,11 +11,12 @@ from jaxtyping import Float
 
 from jmjax.data.design import apply
 from jmjax.data.layout import Name
-from jmjax.errors import ModelError
+from jmjax.errors import DataError, ModelError
 from jmjax.infer.sampling.diagnostics import MAX_R_HAT, MIN_ESS
-from jmjax.infer.sampling.pointwise import Marginal, Pointwise
+from jmjax.infer.sampling.pointwise import Marginal, Pointwise, mean_effects
 from jmjax.infer.sampling.samples import Samples
 from jmjax.infer.sampling.transport import Draw
+from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
 from jmjax.predict.belief import Belief, SampledBelief
@@ -32,12 +33,23 @@ DATATREE_CELLS = 10_000_000
 LEAST_DRAWS_TO_REWEIGH = 100
 
 
+@dataclass(frozen=True)
+class Remembered:
+    """What a saved posterior keeps in place of the fitted data. None was not computed before saving."""
+
+    hyperparameters: list[Name]
+    spreads: dict[Name, float]
+    accuracy: Accuracy | None
+    log_likelihood: float | None
+    degrees_of_freedom: float | None
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Posterior(Result):
     """Everything is in the user's units. `print(posterior)` gives the whole report."""
 
     samples: Samples
-    _marginal: Marginal
+    _fitted: Marginal | Remembered
 
     def summary(self, level: float = 0.95) -> pd.DataFrame:
         """A row a parameter: `part, term, estimate, std_error, lower, upper, ess_bulk, ess_tail, r_hat`.
@@ -55,7 +67,7 @@ class Posterior(Result):
     def hyperparameters(self) -> dict[Name, Float[Array, "chain draw"]]:
         """Draws of each P-spline's penalty and of each shrunk group's strength, by `(part, name)`."""
         arrays = np.moveaxis(self.samples.draws.shared, -1, 0).copy()
-        return dict(zip(self._marginal.prior.shared, arrays, strict=True))
+        return dict(zip(self._remember().hyperparameters, arrays, strict=True))
 
     @property
     def seed(self) -> int:
@@ -76,11 +88,15 @@ class Posterior(Result):
     @property
     def log_likelihood(self) -> float:
         """At `parameters`, with the random effects integrated out."""
+        if isinstance(self._fitted, Remembered) and self._fitted.log_likelihood is not None:
+            return self._fitted.log_likelihood
         return float(self._at_mean.sum())
 
     @property
     def degrees_of_freedom(self) -> float:
         """DIC's effective number of parameters, so that `aic` is DIC."""
+        if isinstance(self._fitted, Remembered) and self._fitted.degrees_of_freedom is not None:
+            return self._fitted.degrees_of_freedom
         return self.dic().effective_parameters
 
     def loo(self) -> Criterion:
@@ -130,33 +146,64 @@ class Posterior(Result):
     def random_effects(self, visits: Any = None, subjects: Any = None) -> pd.DataFrame:
         """Posterior means given visits and outcomes, a row a subject. With no tables, the fitted ones."""
         self._require_data()
-        dataset = self._marginal.start.dataset
+        fitted = self._fitted
         if visits is not None or subjects is not None:
             dataset = apply(self.design, visits, subjects)
-        return self._effects_table(
-            dataset.cohort.ids, self._marginal.random_effects(dataset, self._flat.free)
-        )
+        elif isinstance(fitted, Marginal):
+            dataset = fitted.start.dataset
+        else:
+            raise DataError(
+                "A saved posterior holds no subjects. Pass the tables: random_effects(visits, subjects)."
+            )
+        show = fitted.show if isinstance(fitted, Marginal) else None
+        effects = mean_effects(dataset, self._flat.free, fitted.accuracy, show)
+        return self._effects_table(dataset.cohort.ids, effects)
 
     def to_datatree(self, log_likelihood: bool | None = None) -> "xarray.DataTree":
         """The draws as ArviZ reads them, with a variable for each part.
 
-        `log_likelihood` adds each subject's at each draw. By default it does so up to ten million values.
+        `log_likelihood` adds each subject's at each draw. By default it does so up to ten million values,
+        and not for a saved posterior.
         """
         from jmjax.results.datatree import build
 
-        flat, pointwise = self._flat, None
+        flat, pointwise, ids = self._flat, None, pd.Index([])
         if log_likelihood is None:
             log_likelihood = (
-                self.samples.method != "prior" and len(flat.free) * len(self._ids) <= DATATREE_CELLS
+                self.samples.method != "prior"
+                and isinstance(self._fitted, Marginal)
+                and len(flat.free) * self.counts.subjects <= DATATREE_CELLS
             )
         if log_likelihood:
             self._require_data()
-            pointwise = np.concatenate(list(self._marginal.at_draws(flat.free)))
-        return build(self.design, self.samples, self._ids, pointwise)
+            pointwise, ids = np.concatenate(list(self._marginal.at_draws(flat.free))), self._ids
+        return build(self.design, self.samples, ids, pointwise)
 
     def _require_data(self) -> None:
         if self.samples.method == "prior":
             raise ModelError("These draws are from the prior alone. Sample without prior_only=True.")
+
+    @property
+    def _marginal(self) -> Marginal:
+        if isinstance(self._fitted, Remembered):
+            raise DataError(
+                "This needs the fitted subjects, which a saved posterior does not hold. Ask for it before "
+                f"saving, or sample again with seed={self.seed}."
+            )
+        return self._fitted
+
+    def _remember(self) -> Remembered:
+        """Only what needs no more integration."""
+        if isinstance(fitted := self._fitted, Remembered):
+            return fitted
+        cached = vars(self).keys()
+        return Remembered(
+            fitted.prior.shared,
+            fitted.start.spreads(self._mean),
+            vars(fitted).get("accuracy"),
+            self.log_likelihood if "_at_mean" in cached else None,
+            self.degrees_of_freedom if {"_at_mean", "_pointwise"} <= cached else None,
+        )
 
     @property
     def _ids(self) -> pd.Index:
@@ -204,7 +251,7 @@ class Posterior(Result):
         return sum(layout.parameters(draw).covariance for draw in free) / len(free)
 
     def _spreads(self) -> dict[Name, float]:
-        return self._marginal.start.spreads(self._mean)
+        return self._remember().spreads
 
     def __repr__(self) -> str:
         return posterior_report.write(self, self.samples, self.hyperparameters, self.problem)

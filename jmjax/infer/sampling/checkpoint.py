@@ -1,15 +1,13 @@
 """A file from which a NUTS run goes on to the same draws."""
 
-import contextlib
 import hashlib
 import os
-import re
 import time
 import warnings
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkstemp
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import jax
@@ -18,12 +16,12 @@ import numpy as np
 from jmjax.data.design import Dataset
 from jmjax.errors import ModelError
 from jmjax.infer.sampling.schedule import Run
+from jmjax.runtime.files import remove_staged, replacing
 from jmjax.spec.sampling import Sampling
 
 SECONDS_BETWEEN_SAVES = 2.0
 # Writing takes at most about this share of a run's time.
 WRITING_SHARE = 0.02
-STAGED = "-unsaved"
 
 
 class Checkpoint:
@@ -47,12 +45,7 @@ class Checkpoint:
             if self.seed not in (None, int(self._saved["seed"])):
                 raise self._refusal(f"was made with seed={int(self._saved['seed'])}")
             self.seed = int(self._saved["seed"])
-        # What a process left behind if it was killed while saving.
-        staged = re.compile(rf"\.{re.escape(self._path.name)}\.\w{{8}}{STAGED}")
-        for left in self._path.parent.glob(f".*{STAGED}"):
-            if staged.fullmatch(left.name):
-                with contextlib.suppress(OSError):
-                    left.unlink()
+        remove_staged(self._path)
 
     def _refusal(self, reason: str) -> ModelError:
         return ModelError(
@@ -112,16 +105,9 @@ class Checkpoint:
         """The old file stays until the new one is whole."""
         labels: dict[str, Any] = {"jmjax": version("jmjax"), "identity": self._identity, "seed": self.seed}
         labels |= {"fields": _fields(run), "shape": run.state.position.shape, "axes": self._axes[0]}
-        # It holds each subject's random effects, and mkstemp lets only its owner read it.
-        descriptor, staged = mkstemp(STAGED, f".{path.name}.", path.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                np.savez(file, *jax.tree.leaves(vars(run)), **labels)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(staged, path)
-        finally:
-            Path(staged).unlink(missing_ok=True)
+        # It holds each subject's random effects.
+        with replacing(path, private=True) as staged, staged.open("wb") as file:
+            np.savez(file, *jax.tree.leaves(vars(run)), **labels)
 
 
 def _fields(run: Run) -> str:

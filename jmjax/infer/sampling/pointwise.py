@@ -22,6 +22,7 @@ from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
 from jmjax.runtime.progress import Progress
+from jmjax.spec.integration import Integration
 
 # Subjects x draws held at once.
 CELLS_AT_ONCE = 2**22
@@ -98,10 +99,14 @@ class Marginal:
             by_draw += block.sum(0)
         return Pointwise(*map(np.concatenate, zip(*columns, strict=True)), by_draw=by_draw)  # type: ignore[misc]
 
-    def random_effects(self, dataset: Dataset, free: Float[Array, "draw free"]) -> Float[Array, "subject b"]:
-        """The mean, over evenly spaced draws, of each subject's exact mean given that draw."""
-        chosen = free[:: max(len(free) // DRAWS_FOR_EFFECTS, 1)]
-        with Progress(self.show) as progress:
-            progress.begin("averaging the random effects")
-            likelihood = Likelihood(dataset, progress)
-            return likelihood.random_effects(chosen, self.accuracy.for_kernel(likelihood.kernel))
+
+def mean_effects(
+    dataset: Dataset, free: Float[Array, "draw free"], accuracy: Accuracy | None, show: bool | None
+) -> Float[Array, "subject b"]:
+    """The mean, over evenly spaced draws, of each subject's exact mean given that draw."""
+    chosen = free[:: max(len(free) // DRAWS_FOR_EFFECTS, 1)]
+    with Progress(show) as progress:
+        progress.begin("averaging the random effects")
+        likelihood = Likelihood(dataset, progress)
+        accuracy = accuracy or Accuracy.generous(likelihood.kernel, Integration())
+        return likelihood.random_effects(chosen, accuracy.for_kernel(likelihood.kernel))

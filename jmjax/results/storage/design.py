@@ -1,0 +1,190 @@
+"""The model as it was written, and what fitting froze: knots, categories and baselines."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import numpy as np
+
+from jmjax.data.design import Design
+from jmjax.data.events import EventDesign, freeze_event
+from jmjax.data.expressions import Evaluator
+from jmjax.data.follow_up import FollowUp, Outcome
+from jmjax.data.layout import Layout
+from jmjax.data.markers import MarkerDesign, freeze_marker
+from jmjax.data.rows import Rows
+from jmjax.data.tables import Categories, Values
+from jmjax.data.transforms import BASES
+from jmjax.errors import ModelError
+from jmjax.results.storage import constants
+from jmjax.results.storage.forms import require
+from jmjax.spec.expressions import Expression
+from jmjax.spec.model import ModelSpec
+from jmjax.spec.parts import Event, Marker
+from jmjax.spec.priors import Scalar
+
+# Their covariance is built before its size can be checked against the file's.
+MAX_EFFECTS = 2_000
+
+FORM = {
+    "model": {
+        "markers": {str: {"formula": str, "family": str}},
+        "events": {str: {"formula": str, "baseline": str, "knots": ([float], None), "terminal": bool}},
+        "id": str,
+        "time": (str, None),
+        "covariance": (str, [[str]]),
+        "rank": (int, None),
+        "missing": str,
+        "late_visits": str,
+        "origin": (float, None),
+    },
+    "priors": ({str: {str: str}}, None),
+    "frozen": {
+        "origin": float,
+        "span": float,
+        "rounding": float,
+        "changing": [str],
+        "bases": {str: constants.BASIS},
+        "levels": {str: {str: [constants.LEVEL]}},
+        "indicators": {str: [str]},
+        "baselines": {str: dict},
+    },
+    "terms": [[str]],
+}
+
+
+def describe(design: Design, subjects: int) -> dict[str, Any]:
+    spec, layout, evaluator = design.spec, design.layout, design.evaluator
+    columns = {m.name: (*m.fixed, *m.random) for m in layout.markers}
+    columns |= {event.name: event.columns for event in layout.events}
+    levels = {
+        part: {
+            factor.text: list(map(constants.describe_level, evaluator.levels[factor]))
+            for column in own
+            for factor, _ in column.choices
+            if factor in evaluator.levels
+        }
+        for part, own in columns.items()
+    }
+    _refuse_ids(design, subjects)
+    frozen = {
+        "origin": design.origin,
+        "span": design.span,
+        "rounding": design.slack,
+        "changing": sorted(design.changing),
+        "bases": {call.text: constants.describe_basis(evaluator.bases[call]) for call in spec.calls(*BASES)},
+        "levels": levels,
+        "indicators": {e.name: sorted(factor.text for factor in e.indicators) for e in layout.events},
+        "baselines": {e.name: constants.describe_baseline(e.baseline) for e in layout.events},
+    }
+    priors: Any = spec.priors and {
+        part: {key if isinstance(key, str) else " + ".join(key): repr(prior) for key, prior in own.items()}
+        for part, own in spec.priors.items()
+    }
+    return {"model": _describe_model(spec), "priors": priors, "frozen": frozen, "terms": layout.names}
+
+
+def _describe_model(spec: ModelSpec) -> dict[str, Any]:
+    return {
+        "markers": {name: {"formula": m.formula, "family": m.family} for name, m in spec.markers.items()},
+        "events": {
+            name: {"formula": e.formula, "baseline": e.baseline, "knots": e.knots, "terminal": e.terminal}
+            for name, e in spec.events.items()
+        },
+        "id": spec.id,
+        "time": spec.time,
+        "covariance": spec.covariance if isinstance(spec.covariance, str) else list(spec.covariance),
+        "rank": None if spec.rank is None else int(spec.rank),
+        "missing": spec.missing,
+        "late_visits": spec.late_visits,
+        "origin": None if spec.origin is None else float(spec.origin),
+    }
+
+
+def _refuse_ids(design: Design, subjects: int) -> None:
+    spec, naming = design.spec, sorted(design.spec.covariates & {design.spec.id})
+    for factor, levels in design.evaluator.levels.items():
+        if len(levels) >= subjects and not factor.columns() & {spec.time, *design.changing, *spec.measured}:
+            naming.append(factor.text)
+    if naming:
+        raise ModelError(
+            f"A saved fit holds no ids, and a formula of this one reads {naming[0]!r}, which identifies each "
+            "subject. Fit it without that term."
+        )
+
+
+def rebuild(saved: dict[str, Any]) -> Design:
+    """The formulas are parsed and expanded again, as at fitting, and must give the same terms."""
+    spec, frozen = _rebuild_model(saved["model"], saved["priors"]), saved["frozen"]
+    calls = spec.calls(*BASES)
+    require(frozen["bases"].keys() == {call.text for call in calls}, "its bases are not its formulas'")
+    same_parts = frozen["baselines"].keys() == frozen["indicators"].keys() == spec.events.keys()
+    require(same_parts and frozen["levels"].keys() == spec.parts.keys(), "its parts are not its model's")
+    require(frozen["span"] > 0 and frozen["rounding"] >= 0, "its span of time is not positive")
+    require(set(frozen["changing"]) <= spec.columns, "its changing columns are not its model's")
+    evaluator = Evaluator({call: constants.rebuild_basis(frozen["bases"][call.text]) for call in calls})
+    rows = Rows(cast(Any, None), np.zeros(1, int), spec.time)
+    markers = {
+        name: freeze_marker(name, marker, rows, _Recalled.of(name, frozen, evaluator))
+        for name, marker in spec.markers.items()
+    }
+    events = tuple(
+        _rebuild_event(name, e, frozen, rows, markers, evaluator) for name, e in spec.events.items()
+    )
+    layout = Layout(spec, tuple(markers.values()), events)
+    require(len(layout.effects) <= MAX_EFFECTS, f"it has more than {MAX_EFFECTS:,} random effects")
+    require(list(map(list, layout.names)) == saved["terms"], "its terms are not those that its model gives")
+    changing = frozenset(frozen["changing"])
+    return Design(
+        layout, evaluator, float(frozen["origin"]), float(frozen["span"]), frozen["rounding"], changing
+    )
+
+
+def _rebuild_model(model: dict[str, Any], priors: dict[str, Any] | None) -> ModelSpec:
+    parts: dict[str, Any] = {
+        "markers": {name: Marker(**marker) for name, marker in model["markers"].items()},
+        "events": {name: Event(**event) for name, event in model["events"].items()},
+    }
+    # Priors are only reported from here on, so their text is enough.
+    stated = priors and {
+        part: {key: Scalar(None, -np.inf, np.inf, text) for key, text in own.items()}
+        for part, own in priors.items()
+    }
+    return ModelSpec(**(model | parts), priors=stated)
+
+
+def _rebuild_event(
+    name: str,
+    event: Event,
+    frozen: dict[str, Any],
+    rows: Rows,
+    markers: Mapping[str, MarkerDesign],
+    evaluator: Evaluator,
+) -> EventDesign:
+    # A constant baseline learns nothing from the follow-up, and the saved one then takes its place.
+    one = np.ones(1)
+    follow_up = FollowUp({name: Outcome(0 * one, one, one > 0)}, 0.0, 0 * one, one)
+    recalled = _Recalled.of(name, frozen, evaluator)
+    constant = freeze_event(name, Event(event.formula, "exponential"), follow_up, rows, markers, recalled)
+    baseline = constants.rebuild_baseline(event.baseline, frozen["baselines"][name])
+    return replace(constant, spec=event, baseline=baseline)
+
+
+@dataclass
+class _Recalled(Evaluator):
+    """Stands in for one part's data: each factor has the categories that it had, or is a plain number."""
+
+    categories: Mapping[str, list[Any]] = field(default_factory=dict)
+    indicators: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, part: str, frozen: dict[str, Any], shared: Evaluator) -> "_Recalled":
+        return cls(
+            shared.bases, shared.levels, frozen["levels"][part], (*frozen["indicators"].get(part, ()),)
+        )
+
+    def _evaluate(self, expression: Expression, rows: Rows, history: str | None) -> Values:
+        if expression.text not in self.categories:
+            return np.array([1.0 if expression.text in self.indicators else 0.5])
+        levels = tuple(map(constants.rebuild_level, self.categories[expression.text]))
+        return Categories(np.arange(len(levels)), levels, declared=True)

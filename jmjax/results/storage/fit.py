@@ -1,0 +1,128 @@
+"""A fit's own part of a saved file."""
+
+from typing import Any
+
+import numpy as np
+
+from jmjax.data.design import Design
+from jmjax.data.layout import Layout
+from jmjax.infer.estimate import Approximation, Estimate, IntegrationReport, Smooth
+from jmjax.kernels.arrays import Array
+from jmjax.results.counts import Counts
+from jmjax.results.fit import Fit
+from jmjax.results.storage import shared
+from jmjax.results.storage.archive import Arrays
+from jmjax.results.storage.forms import ANY_NUMBER, any_number, optional_float, require
+
+FORM = {
+    "problem": (str, None),
+    "at_fault": [[str]],
+    "log_likelihood": ANY_NUMBER,
+    "log_evidence": ANY_NUMBER,
+    "degrees_of_freedom": ANY_NUMBER,
+    "boundary": {str: {str: str}},
+    "covariance_rank": int,
+    "smoothing": {str: {"penalty": ANY_NUMBER, "degrees_of_freedom": ANY_NUMBER}},
+    "spreads": {str: {str: ANY_NUMBER}},
+    "effect_order": ([int], None),
+    "integration": {
+        "rules": shared.RULES,
+        "refined": bool,
+        "fixed_rule": bool,
+        "exact_gradient": bool,
+        "estimate_error": (ANY_NUMBER, None),
+        "log_likelihood_error": (ANY_NUMBER, None),
+    },
+}
+
+
+def describe(fit: Fit) -> tuple[dict[str, Any], dict[str, Array]]:
+    estimate = fit.estimate
+    normal, report = estimate.approximation, estimate.integration
+    arrays = {"estimates": estimate.values, "covariance": estimate.covariance, "working": estimate.free}
+    if normal:
+        arrays |= {"normal_mean": normal.mean, "normal_root": normal.root}
+    description = {
+        "problem": estimate.problem,
+        "at_fault": estimate.at_fault,
+        "log_likelihood": any_number(estimate.log_likelihood),
+        "log_evidence": any_number(estimate.log_evidence),
+        "degrees_of_freedom": any_number(estimate.degrees_of_freedom),
+        "boundary": shared.nest(estimate.boundary, str),
+        "covariance_rank": int(estimate.covariance_rank),
+        "smoothing": {
+            part: {"penalty": any_number(s.smoothing), "degrees_of_freedom": any_number(s.degrees_of_freedom)}
+            for part, s in estimate.smooths.items()
+        },
+        "spreads": shared.nest(estimate.spreads, any_number),
+        "effect_order": list(map(int, normal.pivots)) if normal else None,
+        "integration": {
+            "rules": shared.describe_rules(report.accuracy),
+            "refined": report.refined,
+            "fixed_rule": report.fixed_rule,
+            "exact_gradient": report.exact_gradient,
+            "estimate_error": any_number(report.estimate_error),
+            "log_likelihood_error": any_number(report.log_likelihood_error),
+        },
+    }
+    return description, arrays
+
+
+def rebuild(saved: dict[str, Any], arrays: Arrays, design: Design, counts: Counts) -> Fit:
+    layout, size = design.layout, len(design.layout.names)
+    # Only a fit that says that it failed may hold numbers that are not finite.
+    converged = not saved["problem"]
+    estimate = Estimate(
+        free=arrays.read("working", layout.size, finite=converged),
+        approximation=_rebuild_normal(saved["effect_order"], arrays, layout, converged),
+        values=arrays.read("estimates", size, finite=converged),
+        covariance=arrays.read("covariance", size, size, finite=False),
+        boundary=shared.flatten(saved["boundary"], str),
+        covariance_rank=saved["covariance_rank"],
+        log_likelihood=float(saved["log_likelihood"]),
+        log_evidence=float(saved["log_evidence"]),
+        degrees_of_freedom=float(saved["degrees_of_freedom"]),
+        smooths={
+            part: Smooth(float(own["penalty"]), float(own["degrees_of_freedom"]))
+            for part, own in saved["smoothing"].items()
+        },
+        spreads=shared.rebuild_spreads(saved["spreads"], layout),
+        integration=_rebuild_integration(saved["integration"], layout),
+        problem=saved["problem"] or None,
+        at_fault=[(part, term) for part, term in saved["at_fault"]],
+    )
+    if converged:
+        interior = [name not in estimate.boundary for name in layout.names]
+        require(
+            np.isfinite(estimate.covariance[np.ix_(interior, interior)]).all(), "its covariance is not finite"
+        )
+        require(np.isfinite(estimate.log_likelihood + estimate.degrees_of_freedom), "its AIC is not finite")
+        require(estimate.approximation, "it has no normal approximation")
+        shared.check_working(layout, estimate.free, estimate.values)
+    return Fit(design, counts, estimate)
+
+
+def _rebuild_normal(
+    order: list[int] | None, arrays: Arrays, layout: Layout, finite: bool
+) -> Approximation | None:
+    if order is None:
+        return None
+    require(sorted(order) in ([], list(range(len(layout.effects)))), "its random effects have no order")
+    return Approximation(
+        tuple(order),
+        arrays.read("normal_mean", layout.size, finite=finite),
+        arrays.read("normal_root", layout.size, layout.size, finite=finite),
+    )
+
+
+def _rebuild_integration(saved: dict[str, Any], layout: Layout) -> IntegrationReport:
+    errors = saved["estimate_error"], saved["log_likelihood_error"]
+    require(errors.count(None) != 1, "it has only one of its two integration errors")
+    return IntegrationReport(
+        shared.rebuild_rules(saved["rules"], layout),
+        exact_gradient=saved["exact_gradient"],
+        refined=saved["refined"],
+        fixed_rule=saved["fixed_rule"],
+        estimate_error=optional_float(errors[0]),
+        log_likelihood_error=optional_float(errors[1]),
+    )
