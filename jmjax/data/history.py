@@ -12,6 +12,7 @@ from jmjax.data.cleaning import check_has_times, handle_empty_subjects, handle_e
 from jmjax.data.cohort import Cohort, join
 from jmjax.data.design import Dataset, Design, check_texts, read_dataset
 from jmjax.data.follow_up import FollowUp, Outcome
+from jmjax.data.markers import read_visits
 from jmjax.data.risk import read_risk
 from jmjax.data.rows import Rows
 from jmjax.data.tables import as_frame, is_empty, numbers, refuse
@@ -81,14 +82,16 @@ def check_reach(
         )
 
 
+def as_frames(spec: ModelSpec, visits: Any, subjects: Any, also: Iterable[str]) -> dict[str, pd.DataFrame]:
+    given = {"visits": visits, "subjects": subjects}
+    wanted = spec.columns.union(also)
+    return {name: as_frame(name, table, wanted) for name, table in given.items() if table is not None}
+
+
 def join_new(design: Design, visits: Any, subjects: Any, also: Iterable[str] = ()) -> Cohort:
     """Tables that need hold no outcomes and no visits. `also` are further columns, one value a subject."""
     spec, also = design.spec, set(also)
-    frames = {
-        name: as_frame(name, table, spec.columns | also)
-        for name, table in (("visits", visits), ("subjects", subjects))
-        if table is not None
-    }
+    frames = as_frames(spec, visits, subjects, also)
     present = {
         column
         for name, frame in frames.items()
@@ -99,7 +102,10 @@ def join_new(design: Design, visits: Any, subjects: Any, also: Iterable[str] = (
         frames.pop("visits", None)
         if spec.markers:
             frames["visits"] = pd.DataFrame(columns=sorted({spec.id, str(spec.time), *spec.measured}))
-    return join(_Reading.of(spec, present | also), frames.get("visits"), frames.get("subjects"))
+    cohort = join(_Reading.of(spec, present | also), frames.get("visits"), frames.get("subjects"))
+    check_has_times(cohort)
+    check_texts(spec, cohort, fitting=False)
+    return cohort
 
 
 def read_history(design: Design, visits: Any, subjects: Any, landmark: Any) -> History:
@@ -107,8 +113,6 @@ def read_history(design: Design, visits: Any, subjects: Any, landmark: Any) -> H
     spec = design.spec
     column = isinstance(landmark, str) and landmark != spec.time
     cohort = join_new(design, visits, subjects, [landmark] * column)
-    check_has_times(cohort)
-    check_texts(spec, cohort, fitting=False)
     subject, time = _cases(design, cohort, landmark)
     ended = np.full(len(cohort.ids), np.inf)
     for name in (name for name, event in spec.events.items() if event.terminal):
@@ -129,18 +133,20 @@ def clean_new(design: Design, cohort: Cohort) -> Cohort:
     return handle_empty_subjects(spec, handle_empty_visits(spec, handle_empty_subjects(spec, cohort)))
 
 
-def multipliers_after(
+def moment_after(
     design: Design, cohort: Cohort, time: Float[Array, " case"], through: Cohort | None = None
-) -> list[Float[Array, "atom case"]]:
-    """For each event, its atoms' multipliers from `time` on. `through` is as in `read_risk`."""
+) -> Dataset:
+    """A moment at risk, with no visits, which gives the covariates from `time` on. See `read_risk`."""
     moment = Outcome(time, time + 1e-6 * design.span, np.zeros(len(time), bool))
-    origin = np.full(len(time), design.origin)
+    origin, evaluator = np.full(len(time), design.origin), design.evaluator
     follow_up = FollowUp(dict.fromkeys(design.spec.events, moment), design.origin, origin, moment.stop)
-    risks = (
-        read_risk(event, cohort, follow_up, design.evaluator, design.spec.time, design.span, through)
+    no_visits = Rows.of_visits(cohort, cohort.clock, np.zeros(0, int))
+    markers = tuple(read_visits(marker, no_visits, evaluator) for marker in design.layout.markers)
+    risks = tuple(
+        read_risk(event, cohort, follow_up, evaluator, cohort.clock, design.span, through)
         for event in design.layout.events
     )
-    return [risk.multiplier_columns(risk.groups.first + risk.groups.count - 1) for risk in risks]
+    return Dataset(design, cohort, follow_up, markers, risks)
 
 
 def _cases(

@@ -28,7 +28,7 @@ _SOLVE = {
 def undo_left_side(
     marker: Marker, values: Float[Array, "*any row"], rows: Rows, evaluator: Evaluator
 ) -> Float[Array, "*any row"]:
-    """A comparison is left as its probability. Under a root, a power or a ratio, the measurement is positive."""
+    """A comparison stays a probability. Under a power or a ratio, the measurement is taken as positive."""
     node = marker.parsed.response
     while node.kind != "column" and node.name not in (*COMPARISONS, "&", "|"):
         holds = [marker.column in argument.columns(("first", "last")) for argument in node.arguments]

@@ -54,6 +54,10 @@ class RiskRows:
     def multiplier_columns(self, piece: Int[Array, "*pieces"]) -> Float[Array, "atom *pieces"]:
         return self.multipliers[:, piece if self.changes.any() else self.pieces.subject[piece]]
 
+    @property
+    def final_multipliers(self) -> Float[Array, "atom subject"]:
+        return self.multiplier_columns(self.groups.first + self.groups.count - 1)
+
 
 def changing_columns(expression: Expression, cohort: Cohort, clock: str | None) -> set[str]:
     """The columns through which an expression can change between visits."""
@@ -101,7 +105,7 @@ def read_risk(
     span: float,
     through: Cohort | None = None,
 ) -> RiskRows:
-    """The markers' trajectories read their covariates from `through`, if given: the same subjects, altered."""
+    """With `through`, the same subjects with other covariates, the markers' trajectories read those."""
     outcome, origin, everyone = follow_up.outcomes[design.name], follow_up.origin, np.arange(len(cohort.ids))
 
     def changing(*sides: Factors) -> set[str]:

@@ -70,12 +70,18 @@ class JointKernel(eqx.Module):
             markers.term(coefficients, data)
             for markers, data in zip(self.numerical, batch.visits, strict=True)
         ]
-        projection = [jnp.broadcast_to(self.selection[..., None], (*self.selection.shape, subjects))]
         for hazard, data, rule in zip(self.hazards, batch.events, rules, strict=True):
             terms.append(hazard.term(coefficients, data, rule))
-            projection.append(hazard.projection(coefficients, data))
         constant = sum((data.constant for data in batch.visits), jnp.zeros(subjects))
-        return Contributions(constant, factor, tuple(terms), jnp.concatenate(projection))
+        projection = self.projection(coefficients, batch.events, subjects)
+        return Contributions(constant, factor, tuple(terms), projection)
+
+    def projection(
+        self, coefficients: Float[Array, " coefficient"], events: tuple[EventData, ...], subjects: int
+    ) -> Float[Array, "u b subject"]:
+        selected = jnp.broadcast_to(self.selection[..., None], (*self.selection.shape, subjects))
+        own = (h.projection(coefficients, data) for h, data in zip(self.hazards, events, strict=True))
+        return jnp.concatenate([selected, *own])
 
     def log_joint(
         self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...], b: Float[Array, "b subject"]

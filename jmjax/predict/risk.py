@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from jmjax.data.history import History, multipliers_after
+from jmjax.data.history import History, moment_after
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief
 from jmjax.predict.forecast import Forecaster, Sample, Summary
@@ -20,9 +20,9 @@ class RiskForecaster(Forecaster):
         super().__init__(belief, history)
         past = history.past
         self.grid = Grid(past, self.kernel, history.landmark, times, roomy=self.few)
-        self.multipliers = [risk.multipliers for risk in past.events]
         if any(risk.changes.any() for risk in past.events):
-            self.multipliers = multipliers_after(past.design, past.cohort, history.landmark)
+            past = moment_after(past.design, past.cohort, history.landmark)
+        self.multipliers = [risk.final_multipliers for risk in past.events]
 
     def values_per_draw(self) -> int:
         return len(self.multipliers) * self.grid.pieces

@@ -12,7 +12,6 @@ from jaxtyping import Float
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
 from jmjax.kernels.arrays import Array
-from jmjax.predict.belief import Belief
 from jmjax.results import tables
 from jmjax.results.checks import Checks
 from jmjax.results.counts import Counts
@@ -54,8 +53,8 @@ class Result(Scoring, Population, Checks, Plotting, Saving):
     def _spreads(self) -> dict[Name, float]: ...
 
     @property
-    @abc.abstractmethod
-    def _belief(self) -> Belief: ...
+    def _designs(self) -> Sequence[Design]:
+        return [self.design]
 
     def _risks(self, request: Request) -> Quantiles:
         return risk_table(self._belief, request)

@@ -1,2 +1,236 @@
-class Population:
-    pass
+"""Population curves and a treatment's effects, as tables."""
+
+import abc
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from jmjax.comparators.naive import marker_alone
+from jmjax.data.design import Design, apply
+from jmjax.data.history import check_reach, read_times
+from jmjax.data.inverse import undo_left_side
+from jmjax.data.markers import MarkerDesign
+from jmjax.data.population import read_populations, treatment_values
+from jmjax.data.rows import Rows
+from jmjax.errors import FitError, ModelError
+from jmjax.infer.maximum_likelihood import maximise
+from jmjax.kernels.arrays import Array
+from jmjax.predict.belief import Belief, NormalBelief
+from jmjax.predict.population import log_baseline, mean_log_hazard, standardise
+from jmjax.results.predicting import check_flags, choose_markers, tails, with_interval
+from jmjax.runtime.progress import Progress
+from jmjax.spec.integration import Integration
+from jmjax.spec.parts import refuse_unknown
+
+DEFAULT_TIMES, DEFAULT_BASELINE_TIMES = 25, 200
+_ARGUMENTS = ("visits", "subjects", "times", "level")
+
+# A curve's labels, and its estimate followed by its draws.
+Curve = tuple[dict[str, Any], Float[Array, "1+draw time"]]
+
+
+class Population(abc.ABC):
+    design: Design
+
+    @property
+    @abc.abstractmethod
+    def _belief(self) -> Belief: ...
+
+    def mean_trajectory(
+        self,
+        visits: Any = None,
+        subjects: Any = None,
+        *,
+        times: Any = None,
+        at: Mapping[str, Any] | None = None,
+        by: str | None = None,
+        markers: str | Sequence[str] | None = None,
+        naive: bool = True,
+        back_transform: bool = False,
+        level: float | None = 0.95,
+        **extra: Any,
+    ) -> pd.DataFrame:
+        """`marker, curve, time, estimate, lower, upper`: the mean of each marker's left side.
+
+        `curve` is `joint` (corrected for dropout: had everybody stayed), `survivors` (among those still free
+        of terminal events) or `naive` (from a mixed model of that marker alone, fitted to these tables).
+
+        Args:
+            visits, subjects, times, at, by, level: as in `mean_risk`.
+            markers, back_transform: as in `predict_markers`.
+            naive: whether to fit the naive models, when there are visits.
+        """
+        names = [*_ARGUMENTS, "at", "by", "markers", "naive", "back_transform"]
+        refuse_unknown("mean_trajectory", extra, names)
+        check_flags(naive=naive, back_transform=back_transform)
+        design, probabilities, curves = self.design, tails(level), []
+        chosen, times = choose_markers(design, markers), _read_times(design, times, from_origin=False)
+        for marker in chosen if back_transform else ():
+            if len(marker.spec.parsed.response.columns()) > 1:
+                raise ModelError(f"A mean of {marker.spec.parsed.response.text} cannot be back-transformed.")
+        populations = list(read_populations(design, visits, subjects, at, by))
+        alone = {}
+        if naive and visits is not None and design.spec.events:
+            alone = _fit_alone(design, visits, subjects, chosen)
+        for labels, cohort in populations:
+            joint = standardise(self._belief, cohort, times, chosen, intervals=bool(probabilities))
+            for k, marker in enumerate(chosen):
+                own = {"joint": joint.mean[:, k]}
+                if any(event.terminal for event in design.spec.events.values()):
+                    own["survivors"] = joint.survivors[:, k]
+                if alone:
+                    found = standardise(
+                        alone[marker.name], cohort, times, [marker], None, bool(probabilities)
+                    )
+                    own["naive"] = found.mean[:, 0]
+                for curve, values in own.items():
+                    if back_transform:
+                        values = undo_left_side(
+                            marker.spec, values, Rows(cohort, np.zeros(1, int)), design.evaluator
+                        )
+                    curves.append((_labels({"marker": marker.name, "curve": curve}, labels), values))
+        return _table(curves, times, probabilities)
+
+    def mean_risk(
+        self,
+        visits: Any = None,
+        subjects: Any = None,
+        *,
+        times: Any = None,
+        at: Mapping[str, Any] | None = None,
+        by: str | None = None,
+        level: float | None = 0.95,
+        **extra: Any,
+    ) -> pd.DataFrame:
+        """`event, time, estimate, lower, upper`: cumulative incidence from the origin, on average.
+
+        Args:
+            visits, subjects: whose covariates to average over, each held at its first value. Measurements and
+                outcomes play no part. They can be left out if `at` sets every covariate.
+            times: by default evenly spaced over the fitted follow-up.
+            at: covariates to set for everybody, each to a value or several: `{"drug": ["a", "b"], "age": 50}`.
+            by: a column whose groups are averaged apart. It and those of `at` are added to the table.
+            level: of the intervals, which carry the parameters' uncertainty. None leaves them out.
+        """
+        refuse_unknown("mean_risk", extra, [*_ARGUMENTS, "at", "by"])
+        events, probabilities, curves = _events(self.design), tails(level), []
+        times = _read_times(self.design, times)
+        for labels, cohort in read_populations(self.design, visits, subjects, at, by):
+            risk = standardise(self._belief, cohort, times, intervals=bool(probabilities)).risk
+            curves += [(_labels({"event": name}, labels), risk[:, k]) for k, name in enumerate(events)]
+        return _table(curves, times, probabilities)
+
+    def treatment_effects(
+        self,
+        visits: Any = None,
+        subjects: Any = None,
+        *,
+        treatment: str,
+        values: Sequence[Any] | None = None,
+        times: Any = None,
+        at: Mapping[str, Any] | None = None,
+        level: float | None = 0.95,
+        **extra: Any,
+    ) -> pd.DataFrame:
+        """`part, contrast, measure, effect, time, estimate, lower, upper`.
+
+        For an event, `measure` is `hazard_ratio` or `risk_difference`, and `effect` is `direct` (with the
+        markers as they would be untreated), `mediated` (the rest, through the markers) or `total`. For a
+        marker it is the `total` effect's `mean_difference`.
+
+        Args:
+            treatment: a covariate.
+            values: the reference, then those to compare with it. By default its categories or its two values.
+            visits, subjects, times, at, level: as in `mean_risk`, but `at` gives each covariate one value.
+        """
+        refuse_unknown("treatment_effects", extra, [*_ARGUMENTS, "treatment", "values", "at"])
+        design, belief, probabilities, curves = self.design, self._belief, tails(level), []
+        times, markers = _read_times(design, times), design.layout.markers
+        values = treatment_values(design, visits, subjects, treatment) if values is None else values
+        setting = {**(at or {}), treatment: values} if isinstance(at, Mapping | None) else at
+        arms = list(read_populations(design, visits, subjects, setting, None))
+        if len({labels[treatment] for labels, _ in arms}) != max(len(arms), 2):
+            raise ModelError("values= needs two or more different values, and at= one for each covariate.")
+        (reference, control), intervals = arms[0], bool(probabilities)
+        untreated = standardise(belief, control, times, markers, None, intervals)
+        for labels, treated in arms[1:]:
+            contrast = {"contrast": f"{labels[treatment]} vs {reference[treatment]}"}
+            whole = standardise(belief, treated, times, markers, None, intervals)
+            worlds = ((control, control), (treated, control), (treated, treated))
+            risks = (
+                untreated.risk,
+                standardise(belief, treated, times, (), control, intervals).risk,
+                whole.risk,
+            )
+            logs = [mean_log_hazard(belief, own, times, through) for own, through in worlds]
+            for k, name in enumerate(design.spec.events):
+                for measure, found in (("hazard_ratio", logs), ("risk_difference", risks)):
+                    for effect, first, last in (("total", 0, 2), ("direct", 0, 1), ("mediated", 1, 2)):
+                        change = found[last][:, k] - found[first][:, k]
+                        row = {"part": name, **contrast, "measure": measure, "effect": effect}
+                        curves.append((row, np.exp(change) if found is logs else change))
+            for k, marker in enumerate(markers):
+                row = {"part": marker.name, **contrast, "measure": "mean_difference", "effect": "total"}
+                curves.append((row, whole.mean[:, k] - untreated.mean[:, k]))
+        return _table(curves, times, probabilities)
+
+    def baseline_hazard(self, times: Any = None, level: float | None = 0.95) -> pd.DataFrame:
+        """`event, time, estimate, lower, upper`: the hazard where every term of its formula is zero."""
+        events, probabilities = _events(self.design), tails(level)
+        if times is None:
+            times = _spaced(self.design, DEFAULT_BASELINE_TIMES + 1)[1:]
+        times = _read_times(self.design, times)
+        hazards = np.exp(log_baseline(self._belief, times))
+        return _table(
+            (({"event": name}, hazards[:, k]) for k, name in enumerate(events)), times, probabilities
+        )
+
+
+def _events(design: Design) -> list[str]:
+    if not design.spec.events:
+        raise ModelError("This model has no events, so it has no hazard and no risks.")
+    return list(design.spec.events)
+
+
+def _spaced(design: Design, count: int) -> Float[Array, " time"]:
+    if not design.spec.events:
+        raise ModelError("This model has no follow-up to span. Give times=.")
+    return design.origin + design.span * np.linspace(0, 1, count)
+
+
+def _read_times(design: Design, times: Any, from_origin: bool = True) -> Float[Array, " time"]:
+    times = _spaced(design, DEFAULT_TIMES) if times is None else read_times("times", times)
+    check_reach(design, "A time", times, None if from_origin else -np.inf)
+    return times
+
+
+def _fit_alone(design: Design, visits: Any, subjects: Any, markers: list[MarkerDesign]) -> dict[str, Belief]:
+    dataset, beliefs = apply(design, visits, subjects), {}
+    for marker in (marker for marker in dataset.markers if marker.design in markers):
+        alone, name = marker_alone(dataset, marker), marker.design.name
+        with Progress(None) as progress:
+            estimate, _ = maximise(alone, Integration(), progress)
+        if estimate.problem:
+            raise FitError(f"The naive model of {name!r} failed; naive=False skips it. {estimate.problem}")
+        beliefs[name] = NormalBelief(alone.design, estimate.free, estimate.approximation)
+    return dict(beliefs)
+
+
+def _labels(own: dict[str, Any], covariates: dict[str, Any]) -> dict[str, Any]:
+    """A covariate that shares its name with one of the table's columns gets an underscore."""
+    taken = {*own, "time", "estimate", "lower", "upper"}
+    return own | {name + "_" * (name in taken): value for name, value in covariates.items()}
+
+
+def _table(
+    curves: Iterable[Curve], times: Float[Array, " time"], probabilities: Sequence[float]
+) -> pd.DataFrame:
+    tables = []
+    for labels, values in curves:
+        bounds = np.quantile(values[1:], probabilities, 0).T if probabilities else np.zeros((len(times), 0))
+        table = pd.DataFrame({**labels, "time": times, "estimate": values[0]})
+        tables.append(with_interval(table, bounds, "estimate"))
+    return pd.concat(tables, ignore_index=True)

@@ -220,9 +220,10 @@ def _table(
     case, part, time = np.nonzero(kept)
     estimate, ids = forecast.estimate[kept], history.past.cohort.ids
     if np.isnan(estimate).any():
+        first = np.isnan(estimate).argmax()
         raise ModelError(
-            f"The model is not finite for id {ids[case[np.isnan(estimate)][0]]} by time "
-            f"{times[case, time][np.isnan(estimate)][0]:g}. Check its functions of time, and for extreme values."
+            f"The model is not finite for id {ids[case[first]]} by time {times[case, time][first]:g}. Check "
+            "its functions of time, and look for extreme values."
         )
     columns = {
         "id": ids[case],
