@@ -1,0 +1,82 @@
+"""What happened in a window `(landmark, horizon]`, with weights that make up for censoring."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jmjax.kernels.arrays import Array
+
+# Higher causes compete.
+CENSORED, EVENT = 0, 1
+
+
+@dataclass(frozen=True)
+class Window:
+    """The subjects at risk at the landmark, with the time and the cause that ended their follow-up.
+
+    At one time, events come before censorings. So whoever is censored at the horizon is known to be free
+    of the event, and the weighted share with the event is exactly Aalen and Johansen's estimate.
+    """
+
+    time: Float[Array, " subject"]
+    cause: Int[Array, " subject"]
+    horizon: float
+
+    def __len__(self) -> int:
+        return len(self.time)
+
+    def __getitem__(self, kept: Array) -> "Window":
+        return Window(self.time[kept], self.cause[kept], self.horizon)
+
+    @cached_property
+    def case(self) -> Bool[Array, " subject"]:
+        return (self.cause == EVENT) & (self.time <= self.horizon)
+
+    @cached_property
+    def lost(self) -> Bool[Array, " subject"]:
+        return (self.cause == CENSORED) & (self.time < self.horizon)
+
+    @property
+    def reaches_horizon(self) -> bool:
+        """Whether someone was followed that far, or there was no need to."""
+        return len(self) > 0 and bool(self.time.max() >= self.horizon or not self.lost.any())
+
+    @property
+    def rarer_outcome(self) -> int:
+        """The number of cases or of controls, whichever is less."""
+        return int(min(self.case.sum(), (~self.case & ~self.lost).sum()))
+
+    @cached_property
+    def weights(self) -> Float[Array, " subject"]:
+        """One over the reverse Kaplan-Meier chance of being followed until the outcome was known."""
+        outlasted, leaving, staying = self._censorings
+        inverse = np.cumprod(np.append(1.0, 1 + leaving / np.maximum(staying, 1)))
+        return np.where(self.lost, 0.0, inverse[outlasted])
+
+    def through_weights(self, change: Float[Array, " subject"]) -> Float[Array, " subject"]:
+        """Each subject's influence on a statistic by way of the censoring curve.
+
+        `change` is the statistic's derivative by the log of each subject's weight.
+        """
+        outlasted, leaving, staying = self._censorings
+        mean_later = _sum_beyond(outlasted, len(leaving), change) / np.maximum(staying, 1)
+        expected = np.cumsum(np.append(0.0, mean_later * leaving / (leaving + staying)))
+        return self.lost * np.append(mean_later, 0.0)[outlasted] - expected[outlasted + self.lost]
+
+    def influence(self, change: Float[Array, " subject"]) -> Float[Array, " subject"]:
+        """On a statistic that sees the subjects only through their weights."""
+        return change + self.through_weights(change)
+
+    @cached_property
+    def _censorings(self) -> tuple[Int[Array, " subject"], Int[Array, " time"], Int[Array, " time"]]:
+        """How many times of censoring each subject outlasted, and how many left and stayed at each."""
+        times, leaving = np.unique(self.time[self.lost], return_counts=True)
+        outlasted = np.searchsorted(times, self.time)
+        return outlasted, leaving, _sum_beyond(outlasted, len(times))
+
+
+def _sum_beyond(position: Int[Array, " subject"], count: int, values: Array = None) -> Array:
+    """For each of `count` positions, the sum over the subjects past it."""
+    return np.bincount(position, values, count + 1)[::-1].cumsum()[::-1][1:]
