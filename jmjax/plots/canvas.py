@@ -99,14 +99,15 @@ def log_scale(axes: Axes, name: str, limits: tuple[float, float]) -> None:
     """`name` is `"x"` or `"y"`. Ticks are plain numbers, however narrow or wide the range."""
     axes.set(**{f"{name}scale": "log", f"{name}lim": limits})
     axis, decades = getattr(axes, f"{name}axis"), np.log10(limits[1] / limits[0])
-    steps = (1, 2, 5) if decades < 2 else (1,)
+    steps = (1, 2, 5) if decades < 2.3 else (1,)
     axis.set_major_locator(MaxNLocator(4) if decades < 0.8 else LogLocator(subs=steps, numticks=6))
     axis.set_major_formatter(FuncFormatter(_tick))
     axis.set_minor_formatter(NullFormatter())
 
 
 def _tick(value: float, _: Any) -> str:
-    return f"{value:.8g}".replace("-", "\N{MINUS SIGN}")
+    text = f"{value:.8f}".rstrip("0") if 1e-6 <= abs(value) < 1e-4 else f"{value:.8g}"
+    return text.replace("-", "\N{MINUS SIGN}")
 
 
 def wrap(name: object, width: int = 26) -> str:

@@ -50,12 +50,17 @@ def _forest(axes: Axes, ratios: pd.DataFrame, level: float) -> None:
     for heading in axes.get_yticklabels()[: len(parts)]:
         heading.set_fontweight("bold")
     figures = axes.secondary_yaxis("right")
-    figures.set_yticks(place, ["{:#.3g} ({:#.3g} to {:#.3g})".format(*row) for row in values], **PLAIN)
+    figures.set_yticks(place, list(map(_in_words, values)), **PLAIN)
     for side in (axes, figures):
         side.tick_params(axis="y", length=0, pad=4)
         side.spines[["left", "right"]].set_visible(False)
     axes.set_ylim((lines + first).sum() + 0.2, 0)
     canvas.label(axes, f"Hazard ratio ({100 * level:g}% interval)")
+
+
+def _in_words(ratio: Float[Array, " 3"]) -> str:
+    estimate, lower, upper = (f"{value:#.3g}".rstrip(".") for value in ratio)
+    return estimate if np.isnan(ratio[1:]).any() else f"{estimate} ({lower} to {upper})"
 
 
 def traces(summary: pd.DataFrame, draws: Mapping[str, Mapping[str, Float[Array, "chain draw"]]]) -> Section:

@@ -14,15 +14,20 @@ from jmjax.plots import canvas
 from jmjax.plots.canvas import COLOURS, GREY, INK, Panel, Section
 
 MAX_LINES, MAX_POINTS = 120, 1500
-MAX_BINS, LEAST_IN_BIN = 10, 15
+MAX_BINS, LEAST_IN_BIN = 10, 30
 MEANS: dict[str, Any] = {"color": COLOURS[1], "marker": "o", "markersize": 2.5, "linewidth": 1.0}
-LEGEND = "Mean, with 95% interval"
+LEGEND, RESIDUAL = "Mean, with 95% interval", "Residual (SDs)"
 
 
 def binned(rows: pd.DataFrame, x: str, y: str) -> pd.DataFrame:
     """Means of `x` and `y`, with `y`'s standard error, in bins of about equal counts that keep ties whole."""
-    count = int(np.clip(len(rows) // LEAST_IN_BIN, 1, MAX_BINS))
-    bins = rows.groupby(np.floor(count * (rows[x].rank() - 1) / len(rows)).to_numpy())
+    ordered, size = np.sort(rows[x]), max(len(rows) // MAX_BINS, LEAST_IN_BIN)
+    tops: list[float] = []
+    done = 0
+    while len(ordered) - done >= 1.5 * size:
+        tops.append(ordered[done + size - 1])
+        done = int(np.searchsorted(ordered, tops[-1], "right"))
+    bins = rows.groupby(np.searchsorted(tops, rows[x]))
     return pd.DataFrame({"x": bins[x].mean(), "y": bins[y].mean(), "error": bins[y].sem()})
 
 
@@ -104,7 +109,7 @@ def _scatter(axes: Axes, rows: pd.DataFrame, marker: str, x: str, name: str) -> 
     axes.axhline(0, color=INK, linewidth=0.6)
     means = binned(rows, x, "standardised")
     axes.errorbar(means["x"], means["y"], 1.96 * means["error"], **MEANS)
-    canvas.label(axes, name, "Standardised residual", marker)
+    canvas.label(axes, name, RESIDUAL, marker)
 
 
 def _quantiles(axes: Axes, rows: pd.DataFrame, marker: str) -> None:
@@ -115,4 +120,4 @@ def _quantiles(axes: Axes, rows: pd.DataFrame, marker: str) -> None:
     expected = [NormalDist().inv_cdf((rank + 0.5) / len(ranks)) for rank in shown]
     axes.plot(expected, ordered[shown], ".", color=COLOURS[0], markersize=3.5, mew=0, rasterized=True)
     canvas.reference(axes, 1)
-    canvas.label(axes, "Normal quantile", "Standardised residual", marker)
+    canvas.label(axes, "Normal quantile", RESIDUAL, marker)

@@ -1,6 +1,6 @@
 """One patient: visits and fitted trajectories up to a landmark, and the risks that follow from them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import pandas as pd
 from matplotlib.artist import Artist
@@ -11,6 +11,8 @@ from jmjax.plots import canvas
 from jmjax.plots.canvas import COLOURS, GREY, INK, PLAIN
 
 ACROSS = 3
+# The risk axis ends at the first of these that holds every band.
+TOPS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 VISITS = {"color": INK, "marker": "o", "markersize": 3, "linestyle": "none"}
 
 
@@ -21,10 +23,11 @@ def patient(
     titles: Mapping[float, str],
     clock: str,
     scales: Mapping[str, str],
+    binary: Collection[str],
 ) -> Figure:
     """A panel for each landmark in `titles`, with a row for each marker in `scales`.
 
-    `measured` has `landmark, marker, time, observed`; the others are from `predict_markers` and `predict_risk`.
+    `measured` is `landmark, marker, time, observed`; the others are predictions.
     """
     columns, rows = 2 if len(titles) == 4 else min(len(titles), ACROSS), max(len(scales), 1)
     blocks, width = -(-len(titles) // columns), 4.6 if columns == 1 else canvas.FULL_WIDTH
@@ -53,6 +56,8 @@ def patient(
             seen = measured[(measured["marker"] == marker) & (measured["landmark"] == landmark)]
             canvas.curve(axes, own, "estimate", {"color": COLOURS[0]})
             axes.plot(seen["time"], seen["observed"], **VISITS)  # type: ignore[arg-type]
+            if marker in binary:
+                axes.set(ylim=(-0.1, 1.1), yticks=[0, 0.5, 1])
             axes.tick_params(labelleft=column == 0, labelbottom=row == rows - 1, bottom=row == rows - 1)
             if events and row < rows - 1:
                 axes.spines["bottom"].set_bounds(limits[0], landmark)
@@ -64,6 +69,8 @@ def patient(
                 canvas.curve(axes, own, "risk", looks[event])
             name = f"Risk of {events[0]}" if len(events) == 1 else "Risk"
             last = column == columns - 1 or place == len(titles) - 1
+            highest = risks[["risk", "upper"]].max().max()
+            axes.set_ylim(0, next(top for top in TOPS if top >= highest))
             _as_risk_axis(axes, name * last, beside_markers=bool(scales))
             stack.append(axes)
         for axes in stack:
@@ -82,7 +89,6 @@ def patient(
 
 def _as_risk_axis(axes: Axes, name: str, beside_markers: bool) -> None:
     """On the right, and see-through, since it lies over the markers' axes."""
-    axes.set_ylim(0, 1)
     axes.patch.set_visible(False)
     axes.yaxis.set_label_position("right")
     axes.tick_params(left=False, labelleft=False, right=True, labelright=bool(name))

@@ -11,24 +11,18 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jmjax.data.design import Dataset
-from jmjax.data.follow_up import FollowUp, Outcome
 from jmjax.data.history import History
-from jmjax.data.markers import MarkerVisits
-from jmjax.data.ragged import Groups
-from jmjax.data.risk import read_risk
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief
-from jmjax.predict.checking import AtCentre, Means, measured_at, rows_of
+from jmjax.predict.checking import AtCentre, Means, as_known, in_blocks, measured_at
 from jmjax.predict.forecast import Sample, Summary
 from jmjax.predict.incidence import Future
 from jmjax.predict.risk import RiskForecaster
 
 # Of visits closer than the fitted follow-up over this, only the first prompts an update.
 UPDATES_IN_SPAN = 64
-# Where each stretch between updates is cut. Short pieces come first, for a hazard that is steep at time 0.
-SHARES = np.array([1 / 64, 1 / 16, 1 / 4, 1])
-# Stretches x the values in their histories, held at once.
-CELLS_AT_ONCE = 2**22
+# Where each stretch between updates is cut: evenly, or for a hazard that is steep at time 0.
+EVEN, GRADED = np.arange(1, 5) / 4, 2.0 ** np.arange(-7, 1)
 
 
 @dataclass(frozen=True)
@@ -42,15 +36,13 @@ class Compensator:
 
 def compensator(belief: Belief, dataset: Dataset) -> Compensator:
     subject, start, stop = _stretches(dataset)
-    visits = np.bincount(dataset.cohort.subject, minlength=len(dataset.cohort.ids))
-    cells = np.sum((visits[subject] + 8) * (len(dataset.markers) + len(dataset.events)))
     parts = [(subject[:0], np.zeros((2, 0)), np.zeros((len(dataset.events), 0)))]
-    for block in np.array_split(np.arange(len(subject)), cells // CELLS_AT_ONCE + 1) if cells else ():
+    for block in in_blocks(dataset, subject):
         who, landmark = subject[block], start[block]
         at_risk = [
             (o.start[who] <= landmark) & (landmark < o.stop[who]) for o in dataset.follow_up.outcomes.values()
         ]
-        history = _as_known(dataset, who, landmark)
+        history = as_known(dataset, who, landmark)
         bounds, accrued = _FirstEvent(belief, history, stop[block], np.array(at_risk)).hazards()
         case, piece = np.nonzero(bounds[1] > bounds[0])
         parts.append((who[case], bounds[:, case, piece], accrued[:, case, piece]))
@@ -77,29 +69,6 @@ def _stretches(dataset: Dataset) -> tuple[Int[Array, " case"], Float[Array, " ca
     return subject[kept], start[kept], stop[kept]
 
 
-def _as_known(dataset: Dataset, who: Int[Array, " case"], landmark: Float[Array, " case"]) -> History:
-    """Measurements and events up to each landmark. Covariates are read as they were for fitting."""
-    design, cohort, outcomes = dataset.design, dataset.cohort.take(who), {}
-    for name, outcome in dataset.follow_up.outcomes.items():
-        stop = np.minimum(outcome.stop[who], landmark)
-        happened = outcome.status[who] & (outcome.stop[who] <= landmark)
-        outcomes[name] = Outcome(np.minimum(outcome.start[who], stop), stop, happened)
-    follow_up = FollowUp(outcomes, design.origin, dataset.follow_up.entry[who], landmark)
-    markers = []
-    for marker in dataset.markers:
-        case, row = rows_of(marker, who)
-        known = dataset.cohort.time[measured_at(dataset, marker)][row] <= landmark[case]
-        columns = (
-            each[..., row[known]] for each in (marker.fixed, marker.random, marker.offset, marker.response)
-        )
-        markers.append(MarkerVisits(marker.design, Groups.of(case[known], len(who)), *columns))
-    events = tuple(
-        read_risk(event, cohort, follow_up, design.evaluator, design.spec.time, design.span)
-        for event in design.layout.events
-    )
-    return History(Dataset(design, cohort, follow_up, tuple(markers), events), landmark)
-
-
 class _FirstEvent(RiskForecaster):
     """The chance that each event is the next to happen, terminal or not, by the end of each piece."""
 
@@ -110,7 +79,8 @@ class _FirstEvent(RiskForecaster):
         stop: Float[Array, " case"],
         at_risk: Bool[Array, "event case"],
     ) -> None:
-        times = stop[:, None] - np.outer(stop - history.landmark, 1 - SHARES)
+        shares = GRADED if any(risk.graded for risk in history.past.events) else EVEN
+        times = stop[:, None] - np.outer(stop - history.landmark, 1 - shares)
         super().__init__(AtCentre(belief.design, belief), history, times)
         self.at_risk = at_risk
 

@@ -1,8 +1,11 @@
 """Each measurement's mean: in the population, given all of its subject's data, and given all but itself.
 
-Given the rest, outcome included, a measurement's error has mean zero however subjects drop out.
+Given the rest, outcome included, a measurement's error has mean zero however subjects drop out. A Gaussian
+measurement is left out in closed form, and another by reweighting the draws or, failing that, drawing again.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,99 +13,153 @@ from jaxtyping import Float, Int
 
 from jmjax.data.design import Dataset
 from jmjax.data.history import History
+from jmjax.data.markers import MarkerVisits
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.families import Bernoulli, Family, Gaussian, Poisson
 from jmjax.predict.belief import Belief
-from jmjax.predict.checking import AtCentre, Means, rows_of
+from jmjax.predict.checking import AtCentre, Means, as_known, in_blocks, rows_of
 from jmjax.predict.forecast import Forecaster, Sample, Summary
 from jmjax.predict.points import normal_points
 
-_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(41)
-_WEIGHTS /= _WEIGHTS.sum()
+# Reweighting must keep this share of the effective draws.
+LEAST_EFFICIENCY = 0.6
+HERMITE_NODES = 41
+# Given a measurement's mean: its variance, and its log-likelihood up to a constant.
+_VARIANCE = {"bernoulli": lambda mean: mean * (1 - mean), "poisson": lambda mean: mean}
+_LOG_LIKELIHOOD = {
+    "bernoulli": lambda y, mean: np.log(abs(1 - y - mean).clip(1e-16)),
+    "poisson": lambda y, mean: y * np.log(mean.clip(1e-300)) - mean,
+}
 
 
 def measurement_means(belief: Belief, dataset: Dataset) -> list[Float[Array, "4 visit"]]:
-    """For each marker: the means given all data, none and the rest, then the variance given the rest."""
-    fitter = _Fitter(belief, dataset)
-    fitter.run((), None)
-    return fitter.results
+    """For each marker: the means given nothing, all data and the rest, then the variance given the rest."""
+    belief = AtCentre(belief.design, belief)
+    markers = [_Marker(belief, marker) for marker in dataset.markers]
+
+    def given_all(who: Int[Array, " lane"], sample: Sample) -> None:
+        moments = _gaussian_moments(sample, first.to_slopes)
+        for marker in markers:
+            marker.given_all(who, sample, moments)
+
+    first = _Effects(belief, History(dataset, dataset.follow_up.end), given_all)
+    first.run((), None)
+    _draw_again(belief, dataset, markers)
+    return [marker.results for marker in markers]
 
 
-class _Fitter(Forecaster):
+def _draw_again(belief: Belief, dataset: Dataset, markers: list["_Marker"]) -> None:
+    """A case for each measurement that reweighting could not leave out."""
+    pending = [np.flatnonzero(np.isnan(marker.results[2])) for marker in markers]
+    which, row = np.repeat(np.arange(len(markers)), list(map(len, pending))), np.concatenate(pending)
+    everyone = np.arange(len(dataset.cohort.ids))
+    who = np.concatenate([m.visits.groups.spread(everyone)[r] for m, r in zip(markers, pending, strict=True)])
+
+    def given_rest(block: Int[Array, " case"], lanes: Int[Array, " lane"], sample: Sample) -> None:
+        for k in np.unique(which[block[lanes]]):
+            lane = np.flatnonzero(which[block[lanes]] == k)
+            own = row[block[lanes[lane]]]
+            markers[k].given_rest(own, markers[k].means(lane, own, sample), sample.weights[lane])
+
+    for block in in_blocks(dataset, who):
+        without = np.where(which[block] == np.arange(len(markers))[:, None], row[block], -1)
+        history = as_known(dataset, who[block], np.full(len(block), np.inf), without)
+        _Effects(belief, history, functools.partial(given_rest, block)).run((), None)
+
+
+class _Marker:
+    """One marker's results, filled in a batch at a time."""
+
+    def __init__(self, belief: Belief, visits: MarkerVisits) -> None:
+        layout, name, centre = belief.design.layout, visits.design.name, belief.centre
+        self.visits, self.own, self.family = visits, layout.effects_of(name), visits.design.spec.family
+        self.coefficients = centre.coefficients[0, layout.coefficients_of(name)]
+        self.fixed = self.coefficients[: len(visits.fixed)] @ visits.fixed + visits.offset
+        self.results = np.full((4, len(self.fixed)), np.nan)
+
+        factor = centre.factor[0, self.own]
+        spread = np.sqrt((factor @ factor.T @ visits.random * visits.random).sum(0).clip(0))
+        nodes, weights = np.polynomial.hermite_e.hermegauss(1 if self.family == "gaussian" else HERMITE_NODES)
+        means = (visits.design.family.mean(self.fixed + node * spread) for node in nodes)
+        self.results[0] = sum(map(np.multiply, weights / weights.sum(), means))
+
+    def given_all(self, who: Int[Array, " lane"], sample: Sample, moments: tuple[Array, Array]) -> None:
+        lane, row = rows_of(self.visits, who)
+        y, z = self.visits.response[row], self.visits.random[:, row]
+        if self.family == "gaussian":
+            mean, root = (moment[:, self.own] for moment in moments)
+            fitted, noise = self.fixed[row] + (z.T * mean[lane]).sum(1), np.exp(2 * self.coefficients[-1])
+            leverage = np.einsum("er,ref,fr->r", z, (root @ root.swapaxes(1, 2))[lane], z) / noise
+            share = np.maximum(1 - leverage, 1e-12)
+            self.results[1:, row] = fitted, y - (y - fitted) / share, noise / share
+            return
+        means, weights = self.means(lane, row, sample), sample.weights[lane]
+        self.results[1, row] = (means * weights).sum(1)
+        with np.errstate(divide="ignore"):
+            log_rest = np.log(weights) - _LOG_LIKELIHOOD[self.family](y[:, None], means)
+        rest = np.exp(log_rest - log_rest.max(1, keepdims=True))
+        rest /= rest.sum(1, keepdims=True)
+        sound = (weights**2).sum(1) > LEAST_EFFICIENCY * (rest**2).sum(1)
+        self.given_rest(row[sound], means[sound], rest[sound])
+
+    def means(self, lane: Int[Array, " row"], row: Int[Array, " row"], sample: Sample) -> Array:
+        effects = np.ascontiguousarray(sample.output[:, self.own].T)[lane]
+        predictor = self.fixed[row, None] + np.einsum("er,red->rd", self.visits.random[:, row], effects)
+        return self.visits.design.family.mean(predictor)
+
+    def given_rest(
+        self, row: Int[Array, " row"], means: Float[Array, "row draw"], weights: Float[Array, "row draw"]
+    ) -> None:
+        centre = (means * weights).sum(1)
+        squares = _VARIANCE[self.family](means) + (means - centre[:, None]) ** 2
+        self.results[2:, row] = centre, (squares * weights).sum(1)
+
+
+def _gaussian_moments(
+    sample: Sample, to_slopes: Float[Array, "axis draw"]
+) -> tuple[Float[Array, "lane b"], Float[Array, "lane b axis"]]:
+    """The mean of the effects, and a root of their covariance from the curvature at the mode.
+
+    A leverage near one would magnify the error of the draws' own covariance. But they are linear in the
+    points, and the slopes are that root exactly.
+    """
+    mean = np.einsum("dbl,ld->lb", sample.output, sample.weights)
+    return mean, np.tensordot(to_slopes, sample.output, 1).T
+
+
+Visitor = Callable[[Int[Array, " lane"], Sample], None]
+
+
+class _Effects(Forecaster):
+    """Hands each batch's draws to `visit`, since subjects' results differ in number."""
+
     reads_effects = True
 
-    def __init__(self, belief: Belief, dataset: Dataset) -> None:
-        super().__init__(AtCentre(belief.design, belief), History(dataset, dataset.follow_up.end))
-        self.layout, self.centre = belief.design.layout, belief.centre
-        self.results = [np.zeros((4, len(marker.response))) for marker in dataset.markers]
-        self.points = normal_points(
-            self._points_at_estimate(), self.kernel.dimension, len(self.layout.effects)
-        )[0]
-        self.to_slopes = np.linalg.pinv(self.points)
+    def __init__(self, belief: Belief, history: History, visit: Visitor) -> None:
+        super().__init__(belief, history)
+        self.visit, self.effects = visit, len(belief.design.layout.effects)
+
+    @functools.cached_property
+    def to_slopes(self) -> Float[Array, "axis draw"]:
+        return np.linalg.pinv(
+            normal_points(self._points_at_estimate(), self.kernel.dimension, self.effects)[0]
+        )
 
     def _points_at_estimate(self) -> int:
-        axes = self.kernel.dimension + len(self.belief.design.layout.effects)
-        return max(min(super()._points_at_estimate(), 1024), 1 << (4 * axes).bit_length())
+        enough = 1 << (4 * (self.kernel.dimension + self.effects)).bit_length()
+        return max(int(np.clip(super()._points_at_estimate(), 256, 1024)), enough)
 
     def values_per_draw(self) -> int:
-        return 1 + len(self.layout.effects)
+        return 1 + self.effects + max(int(marker.groups.count.mean()) for marker in self.history.past.markers)
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[None, Summary]:
-        return None, _Batch(self, who)
-
-    def fill(self, who: Int[Array, " lane"], sample: Sample) -> None:
-        # The draws are linear in the points, which gives back the mode and the root of its covariance.
-        effects = sample.output.transpose(2, 1, 0)
-        mode, root = effects.mean(2), effects @ self.to_slopes.T
-        mean = np.einsum("lbd,ld->lb", effects, sample.weights)
-        for marker, results in zip(self.history.past.markers, self.results, strict=True):
-            lane, row = rows_of(marker, who)
-            name, family, y = marker.design.name, marker.design.family, marker.response[row]
-            own, z = self.layout.effects_of(name), marker.random[:, row].T
-            coefficients = self.centre.coefficients[0, self.layout.coefficients_of(name)]
-            fixed = coefficients[: len(marker.fixed)] @ marker.fixed[:, row] + marker.offset[row]
-            variance = (np.einsum("re,rex->rx", z, root[:, own][lane]) ** 2).sum(1)
-            if isinstance(family, Gaussian):
-                fitted, noise = fixed + (z * mean[:, own][lane]).sum(1), np.exp(2 * coefficients[-1])
-                centre, spread = _without(fitted, variance, (y - fitted) / noise, 1 / noise)
-                results[:, row] = fitted, fixed, centre, noise + spread
-                continue
-            means = family.mean(fixed[:, None] + np.einsum("re,red->rd", z, effects[:, own][lane]))
-            weights = sample.weights[lane]
-            population = _moments(family, fixed, ((z @ self.centre.factor[0, own]) ** 2).sum(1))[0]
-            if isinstance(family, Bernoulli):
-                # The chance of what was seen, given the rest, is the harmonic mean of its chances given all.
-                chance = 1 / (weights / np.maximum(abs(1 - y[:, None] - means), 1e-16)).sum(1)
-                rest = abs(1 - y - chance), chance * (1 - chance)
-            else:
-                assert isinstance(family, Poisson)
-                peak = fixed + (z * mode[:, own][lane]).sum(1)
-                rate = family.mean(peak)
-                centre, spread = _moments(family, *_without(peak, variance, y - rate, rate))
-                rest = centre, centre + spread
-            results[:, row] = (means * weights).sum(1), population, *rest
+        return None, _Visit(self.visit, who)
 
 
 @dataclass(frozen=True)
-class _Batch(Means):
-    """Subjects have any number of measurements, so their results are written in place, not returned."""
-
-    fitter: _Fitter
+class _Visit(Means):
+    visit: Visitor
     who: Int[Array, " lane"]
 
     def mean(self, sample: Sample) -> Float[Array, "lane 0 0"]:
-        self.fitter.fill(self.who, sample)
+        self.visit(self.who, sample)
         return np.zeros((len(self.who), 0, 0))
-
-
-def _without(mean: Array, variance: Array, score: Array, information: Array) -> tuple[Array, Array]:
-    """A normal predictor's mean and variance, with one measurement's likelihood divided out."""
-    wider = variance / np.maximum(1 - variance * information, 1e-12)
-    return mean - wider * score, wider
-
-
-def _moments(family: Family, mean: Array, variance: Array) -> tuple[Array, Array]:
-    """The mean and variance of the inverse link of a normal predictor."""
-    values = family.mean(mean[:, None] + np.sqrt(variance)[:, None] * _NODES)
-    centre = values @ _WEIGHTS
-    return centre, (values - centre[:, None]) ** 2 @ _WEIGHTS

@@ -34,7 +34,7 @@ class Checks(abc.ABC):
         return getattr(self._belief, "recentre", True)
 
     def marker_residuals(self, visits: Any = None, subjects: Any = None, **extra: Any) -> pd.DataFrame:
-        """A row a measurement: `id, marker, time, observed, fitted, population, left_out, residual, standardised`.
+        """`id, marker, time, observed, fitted, population, left_out, residual, standardised`, by measurement.
 
         `observed` is the left side as written. Its mean is `fitted` given the subject's visits and outcomes,
         `population` given only covariates, and `left_out` given all but this measurement. `residual` is
@@ -68,7 +68,7 @@ class Checks(abc.ABC):
     ) -> pd.DataFrame:
         """`event, time, n_at_risk, expected, observed, lower, upper`: cumulative incidence, two ways.
 
-        `observed` and its interval are one minus Kaplan-Meier, or Aalen-Johansen where terminal events compete.
+        `observed` and its interval are one minus Kaplan-Meier, or Aalen-Johansen where events compete.
         `expected` is the same estimate, with the model's mean hazard among those at risk in place of their
         events. Both are empty past the end of follow-up.
 
@@ -99,7 +99,7 @@ class Checks(abc.ABC):
 
 def marker_residuals(belief: Belief, dataset: Dataset) -> pd.DataFrame:
     table = measurements(dataset)
-    fitted, population, left_out, variance = np.concatenate(measurement_means(belief, dataset), 1)
+    population, fitted, left_out, variance = np.concatenate(measurement_means(belief, dataset), 1)
     return table.assign(
         fitted=fitted,
         population=population,

@@ -20,6 +20,8 @@ from jmjax.spec.parts import is_number
 MAX_LANDMARKS = 12
 # Points along a trajectory, and along a risk curve.
 BEFORE, AFTER = 60, 30
+# More than a table needs, so that a band's edge is smooth.
+DRAWS = 4096
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,12 @@ class Patient:
         stops = self.landmarks if self.design.spec.events else ends
         return pd.concat(
             result.predict_markers(
-                self.visits, self.subjects, landmark=at, times=np.linspace(first, stop, BEFORE), **options
+                self.visits,
+                self.subjects,
+                landmark=at,
+                times=np.linspace(first, stop, BEFORE),
+                draws=DRAWS,
+                **options,
             )
             for at, stop in zip(self.landmarks, stops, strict=True)
         )
@@ -88,7 +95,12 @@ class Patient:
     def risks(self, result: Predictor, ends: Array, **options: Any) -> pd.DataFrame:
         return pd.concat(
             result.predict_risk(
-                self.visits, self.subjects, landmark=at, times=np.linspace(at, end, AFTER), **options
+                self.visits,
+                self.subjects,
+                landmark=at,
+                times=np.linspace(at, end, AFTER),
+                draws=DRAWS,
+                **options,
             )
             for at, end in zip(self.landmarks, ends, strict=True)
         )

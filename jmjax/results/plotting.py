@@ -53,8 +53,8 @@ class Plotting:
         Args:
             id: the subject, if the tables hold several.
             landmark: as in `predict_risk`. Several give a panel each.
-            horizon, within: where the risk stops, on the clock or counted from the landmark. By default, where
-                the fitted follow-up did.
+            horizon, within: where the risk stops, on the clock or counted from the landmark. By default,
+                where the fitted follow-up did.
             markers, back_transform, level: as in `predict_markers`.
         """
         from jmjax.plots.patient import patient
@@ -86,7 +86,7 @@ class Plotting:
         if spec.events:
             risks = own.risks(self._result, ends, level=level)
         titles = {at: f"{spec.id} {id}, at {self._clock} {at:.4g}" for at in own.landmarks}
-        return patient(measured, fitted, risks, titles, self._clock, scales)
+        return patient(measured, fitted, risks, titles, self._clock, scales, self._of_family("bernoulli"))
 
     def plot_trajectories(
         self,
@@ -189,7 +189,7 @@ class Plotting:
         return _draw(survival(table, self._clock, options.get("level", 0.95), groups))
 
     def plot_traces(self, parts: Names = None, terms: Names = None, **extra: Any) -> "Figure":
-        """A posterior's chains, of these parts and terms of `summary()`; by default, the 18 that mix worst."""
+        """A posterior's chains, for these parts and terms; by default, the 18 terms that mix worst."""
         refuse_unknown("plot_traces", extra, ["parts", "terms"])
         if not hasattr(self, "draws"):
             raise ModelError("Only a posterior has traces, and this is a fit. Use model.sample().")
