@@ -1,3 +1,4 @@
+import io
 import os
 import re
 import signal
@@ -12,15 +13,16 @@ import pytest
 from pandas.testing import assert_frame_equal
 from typer.testing import CliRunner
 
-from jmjax import datasets
+from jmjax import datasets, load
 from jmjax.cli.commands import app
 from jmjax.cli.config import read_config
-from jmjax.cli.outputs import FILE_NAMES, spreadsheet_safe_csv
+from jmjax.cli.outputs import FILE_NAMES
+from jmjax.cli.spreadsheet import csv_blocks
 from jmjax.cli.tables import read_tables
 from jmjax.data.design import freeze
 from jmjax.errors import FitError
 from jmjax.infer.priors.assign import chosen_priors
-from jmjax.model import JointModel, Posterior
+from jmjax.model import Fit, JointModel, Posterior
 
 ROOT = Path(__file__).parents[1]
 PBC = ROOT / "configs" / "pbc.toml"
@@ -75,6 +77,25 @@ def test_fit_prints_and_writes_what_python_gives(tmp_path, pbc_fit):
     assert_frame_equal(pd.read_csv(out / "summary.csv"), pbc_fit.summary())
     assert_frame_equal(pd.read_csv(out / "hazard_ratios.csv"), pbc_fit.hazard_ratios())
     assert_frame_equal(pd.read_csv(out / "random_effects.csv"), pbc_fit.random_effects())
+    assert f"{load(out / 'fit.jmjax')}\n" == result.stdout
+    assert (out / "diagnostics.png").read_bytes().startswith(b"\x89PNG") and not result.stderr
+
+
+def test_a_failure_in_plotting_does_not_cost_the_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr(Fit, "plot_diagnostics", lambda *_: 1 / 0)
+    (tmp_path / "diagnostics.png").write_text("earlier")
+    result = jmjax("fit", PBC, "--out", tmp_path)
+    assert result.exit_code == 0 and "but for diagnostics.png. division by zero" in result.stderr
+    assert set(os.listdir(tmp_path)) == set(FILE_NAMES) - {"draws.csv", "diagnostics.png"}
+
+
+def test_a_fit_that_cannot_be_saved_still_writes_its_tables(rates):
+    rates.write_text(re.sub(r"\[priors.*\n.*", "", rates.read_text()).replace("~ age", "~ id"))
+    rates.with_name("fit.jmjax").write_text("earlier")
+    result = jmjax("fit", rates, "--out", rates.parent, "--no-plots")
+    assert result.exit_code == 0 and "fit.jmjax was not written. A saved fit holds no ids" in result.stderr
+    assert rates.with_name("summary.csv").exists() and not rates.with_name("fit.jmjax").exists()
+    assert rates.with_name("fit-earlier.jmjax").read_text() == "earlier"
 
 
 @pytest.fixture
@@ -99,6 +120,8 @@ def test_sample_prints_and_writes_what_python_gives(rates):
     assert set(os.listdir(out)) == {*FILE_NAMES, "run"} and not rates.with_name("unused").exists()
     assert_frame_equal(pd.read_csv(out / "summary.csv"), posterior.summary())
     draws = pd.read_csv(out / "draws.csv")
+    with pytest.warns(RuntimeWarning, match="did not converge"):
+        assert str(load(out / "fit.jmjax")) == str(posterior)
     assert list(draws) == ["chain", "draw", "death:Intercept", "death:age"]
     by_chain = draws.pivot(index="chain", columns="draw", values="death:age")
     assert by_chain.to_numpy() == pytest.approx(posterior.draws["death"]["age"], rel=1e-12)
@@ -108,16 +131,19 @@ def test_sample_prints_and_writes_what_python_gives(rates):
 
 def test_an_earlier_commands_files_are_moved_aside(rates):
     out = rates.with_name("out")
-    jmjax("sample", rates, "--out", out)
+    jmjax("sample", rates, "--out", out, "--no-plots")
     draws = (out / "draws.csv").read_text()
     (out / "draws-earlier.csv").write_text("mine")
-    assert "is now draws-earlier-2.csv" in jmjax("fit", rates, "--out", out).stderr
+    assert "is now draws-earlier-2.csv" in jmjax("fit", rates, "--out", out, "--no-plots").stderr
     assert [(out / f"draws-earlier{k}.csv").read_text() for k in ("", "-2")] == ["mine", draws]
     assert not (out / "draws.csv").exists()
     (out / "draws.csv").write_text("mine too")
-    assert jmjax("fit", rates, "--out", out).exit_code == 0 and (out / "draws.csv").read_text() == "mine too"
+    assert (
+        jmjax("fit", rates, "--out", out, "--no-plots").exit_code == 0
+        and (out / "draws.csv").read_text() == "mine too"
+    )
     add(rates, "prior_only = true")
-    assert "is now random_effects-earlier.csv" in jmjax("sample", rates, "--out", out).stderr
+    assert "is now random_effects-earlier.csv" in jmjax("sample", rates, "--out", out, "--no-plots").stderr
     assert not (out / "random_effects.csv").exists()
 
 
@@ -176,7 +202,7 @@ def test_a_spreadsheet_export_and_parquet_parts_give_the_same_fit(config, pbc_fi
     export = subjects.rename(columns=str.upper).to_csv(index=False, sep=";", decimal=",")
     (folder / "subjects.csv").write_text("Trial export;;;\n\n" + export, encoding="utf-8-sig")
     config.write_text(CONFIG.replace("visits.csv", "visits-*.parquet"), encoding="utf-8-sig")
-    assert jmjax("fit", config, "--out", folder).exit_code == 0
+    assert jmjax("fit", config, "--out", folder, "--no-plots").exit_code == 0
     assert_frame_equal(pd.read_csv(folder / "summary.csv"), pbc_fit.summary(), rtol=1e-4, atol=1e-6)
     assert pd.read_csv(folder / "random_effects.csv", dtype=str)["id"].tolist() == subjects["id"].tolist()
 
@@ -184,7 +210,7 @@ def test_a_spreadsheet_export_and_parquet_parts_give_the_same_fit(config, pbc_fi
 def test_number_ids_in_one_file_join_text_ids_in_the_other(config):
     with config.with_name("subjects.csv").open("a") as file:
         file.write("007,1.5,alive,placebo,50,f\n")
-    assert jmjax("fit", config, "--out", config.parent).exit_code == 0
+    assert jmjax("fit", config, "--out", config.parent, "--no-plots").exit_code == 0
     ids = pd.read_csv(config.with_name("random_effects.csv"), dtype=str)["id"]
     assert len(ids) == 313 and {"7", "007"} <= set(ids)
 
@@ -192,27 +218,41 @@ def test_number_ids_in_one_file_join_text_ids_in_the_other(config):
 def test_one_table_is_enough(config, pbc_fit):
     pd.merge(*datasets.pbc()).to_csv(config.with_name("visits.csv"), index=False)
     config.write_text(CONFIG.replace('subjects = "subjects.csv"', ""))
-    assert jmjax("fit", config, "--out", config.parent).exit_code == 0
+    assert jmjax("fit", config, "--out", config.parent, "--no-plots").exit_code == 0
     assert_frame_equal(pd.read_csv(config.with_name("summary.csv")), pbc_fit.summary(), rtol=1e-4, atol=1e-6)
 
 
 def test_a_model_without_markers_needs_no_visits(config):
     config.write_text(re.sub(r"(?m)^visits.*|\[markers.*\n.*| \+ value\(bili\)", "", CONFIG))
-    assert jmjax("fit", config, "--out", config.parent).exit_code == 0
+    assert jmjax("fit", config, "--out", config.parent, "--no-plots").exit_code == 0
     assert set(pd.read_csv(config.with_name("hazard_ratios.csv"))["term"]) == {"age", "drug[T.placebo]"}
 
 
 def test_names_reach_the_terminal_and_the_spreadsheet_as_text(config):
     config.write_text(CONFIG.replace("events.death", r'events."=[red]\u001b[2J"'))
-    result = jmjax("fit", config, "--out", config.parent)
+    result = jmjax("fit", config, "--out", config.parent, "--no-plots")
     assert r"=[red]\x1b[2J" in result.stdout and "\x1b" not in result.output
     assert r"'=[red]\x1b[2J" in set(pd.read_csv(config.with_name("summary.csv"))["part"])
 
 
 def test_only_text_is_guarded_against_spreadsheets():
     frame = pd.DataFrame({"=a": ["=1", "+1", "-1", "@a", "a-b"], "b": -1.5, "c": pd.Categorical(["-"] * 5)})
-    lines = spreadsheet_safe_csv(frame).splitlines()
+    lines = "".join(csv_blocks(frame)).splitlines()
     assert lines == ["'=a,b,c", *(f"{cell},-1.5,'-" for cell in ["'=1", "'+1", "'-1", "'@a", "a-b"])]
+
+
+def test_awkward_cells_are_read_back_from_csv_as_they_were(monkeypatch):
+    monkeypatch.setattr("jmjax.cli.spreadsheet.CELLS_AT_ONCE", 8)
+    frame = pd.DataFrame(
+        {
+            "a,b": ["007", 'say "a", b', "two\nlines", None, "Zoë"],
+            "x": [1 / 3, float("nan"), float("-inf"), 1e-300, 3.0],
+            "whole": [1.0, -2.0, 1e22, float("nan"), 0.0],
+            "count": [2**62, -1, 0, 1, 2],
+        }
+    )
+    back = pd.read_csv(io.StringIO("".join(csv_blocks(frame))), dtype={"a,b": str})
+    assert_frame_equal(back.fillna({"a,b": ""}), frame.fillna({"a,b": ""}), check_exact=True)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.toml")), ids=lambda path: path.name)
@@ -311,10 +351,10 @@ def test_a_full_disk_leaves_the_earlier_results_whole(tmp_path, monkeypatch):
     (tmp_path / "summary.csv").write_text("earlier")
     write_text = Path.write_text
 
-    def fill_disk(path, text, **options):
-        if path.name == "report.txt":
+    def fill_disk(path, data, **options):
+        if "report.txt" in path.name:
             raise OSError(28, "No space left on device")
-        return write_text(path, text, **options)
+        return write_text(path, data, **options)
 
     monkeypatch.setattr(Path, "write_text", fill_disk)
     result = jmjax("fit", PBC, "--out", tmp_path)

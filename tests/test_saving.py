@@ -340,3 +340,36 @@ def test_a_file_that_is_or_expands_past_the_limit_is_refused(fit, path, monkeypa
     rewrite(path, {}, zipfile.ZIP_STORED)
     with pytest.raises(jm.DataError, match="too large for a saved fit: "):
         jm.load(path)
+
+
+@pytest.mark.parametrize(
+    "saved", sorted(SAVED.glob("format-*/*.jmjax")), ids=lambda p: f"{p.parent.name}-{p.stem}"
+)
+def test_files_of_every_format_still_open_whole(saved):
+    def expected(name):
+        return pd.read_csv(saved.with_name(f"{saved.stem}_{name}.csv"))
+
+    result = jm.load(saved)
+    visits, subjects = (pd.read_csv(saved.with_name(f"{name}.csv")) for name in ("visits", "subjects"))
+    subjects["band"] = pd.cut(subjects["age"], [0, 50, np.inf])
+    assert_frame_equal(result.summary(), expected("summary"), rtol=1e-9)
+    assert_frame_equal(result.hazard_ratios("sd"), expected("hazard_ratios"), rtol=1e-9)
+    assert "312 subjects" in str(result)
+    for name, predict in (("risks", result.predict_risk), ("markers", result.predict_markers)):
+        found, wanted = predict(visits, subjects, landmark=3, times=[5, 8]), expected(name)
+        estimates = found.columns[:-2]
+        assert_frame_equal(found[estimates], wanted[estimates], atol=0.002, rtol=0)
+        # An interval's ends are quantiles of draws, which another release may draw otherwise.
+        width = (wanted["upper"] - wanted["lower"]).to_numpy()[:, None]
+        assert (abs(found[["lower", "upper"]] - wanted[["lower", "upper"]]) <= 0.002 + 0.1 * width).all(
+            axis=None
+        )
+
+
+def test_every_format_has_its_files():
+    for version in range(1, archive.VERSION + 1):
+        for kind in ("fit", "posterior"):
+            assert (
+                json.loads(members(SAVED / f"format-{version}" / f"{kind}.jmjax")["jmjax.json"])["format"]
+                == version
+            )

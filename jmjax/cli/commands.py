@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from jmjax.cli import arguments as a
 from jmjax.cli.terminal import errors_as_messages, exit_on_interrupt, show
 from jmjax.errors import FitError, JmjaxError
 
@@ -48,14 +49,16 @@ def options(
 
 ConfigPath = Annotated[Path, typer.Argument(help="A TOML file; 'jmjax init' writes one.")]
 Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Also write the report and its tables to this folder.")
+    Path | None,
+    typer.Option(metavar="DIR", help="Also write the saved fit, its tables and plots to this folder."),
 ]
+Plots = Annotated[bool, typer.Option(help="Whether --out gets a page of diagnostic plots.")]
 
 
 @app.command()
-def fit(config: ConfigPath, out: Out = None) -> None:
+def fit(config: ConfigPath, out: Out = None, plots: Plots = True) -> None:
     """Fit the model in a config and print the report."""
-    _run("fit", config, out)
+    _run("fit", config, out, plots)
 
 
 @app.command()
@@ -66,12 +69,13 @@ def sample(
     checkpoint: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep the run's state here, and go on from it.")
     ] = None,
+    plots: Plots = True,
 ) -> None:
     """Sample the posterior of the model in a config and print the report."""
-    _run("sample", config, out, seed=seed, checkpoint=checkpoint)
+    _run("sample", config, out, plots, seed=seed, checkpoint=checkpoint)
 
 
-def _run(verb: str, config: Path, out: Path | None, **overrides: object) -> None:
+def _run(verb: str, config: Path, out: Path | None, plots: bool, **overrides: object) -> None:
     from jmjax.cli.config import read_config
     from jmjax.cli.outputs import check_folder, keep_unconverged, write_results
     from jmjax.cli.tables import input_files, read_tables
@@ -94,7 +98,90 @@ def _run(verb: str, config: Path, out: Path | None, **overrides: object) -> None
             show(str(result))
         finally:
             if out is not None:
-                write_results(out, result)
+                write_results(out, result, tables, plots)
+
+
+@app.command()
+def predict(
+    saved: a.Saved,
+    visits: a.Visits = None,
+    subjects: a.Subjects = None,
+    config: a.Config = None,
+    landmark: a.LandmarkOrColumn = None,
+    times: a.Times = None,
+    within: a.Within = None,
+    markers: a.Markers = None,
+    measurement: Annotated[
+        bool | None, typer.Option("--measurement", help="A marker's interval is for a new measurement.")
+    ] = None,
+    back_transform: a.BackTransform = None,
+    level: a.Level = None,
+    draws: Annotated[int | None, typer.Option(metavar="N", help="How many are behind the intervals.")] = None,
+    out: a.TableFile = None,
+) -> None:
+    """Predict each subject's risks from a saved fit, or with --markers their markers.
+
+    The tables need hold no outcomes, and --visits may be left out. '--level none' skips the intervals.
+    """
+    _apply("predict", **locals())
+
+
+@app.command()
+def score(
+    saved: a.Saved,
+    visits: a.Visits = None,
+    subjects: a.Subjects = None,
+    config: a.Config = None,
+    landmark: a.Landmarks = None,
+    horizon: a.Horizon = None,
+    within: a.Within = None,
+    level: a.Level = None,
+    out: a.TableFile = None,
+) -> None:
+    """Score a saved fit's risks against the outcomes in the tables."""
+    _apply("score", **locals())
+
+
+@app.command()
+def plot(
+    saved: a.Saved,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The .png, .pdf or .svg file to write.")],
+    kind: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"One of {', '.join(a.PLOTS)}. [default: the first]")
+    ] = None,
+    visits: a.Visits = None,
+    subjects: a.Subjects = None,
+    config: a.Config = None,
+    id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Plot this patient.")] = None,
+    landmark: a.LandmarkOrColumn = None,
+    times: a.Times = None,
+    horizon: a.Horizon = None,
+    within: a.Within = None,
+    markers: a.Markers = None,
+    back_transform: a.BackTransform = None,
+    by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Plot its groups apart.")] = None,
+    at: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN=V,...", help="Set a covariate for everybody.")
+    ] = None,
+    per: Annotated[str | None, typer.Option(metavar="STEP", help="unit, sd, doubling or a number.")] = None,
+    groups: Annotated[int | None, typer.Option(metavar="N", help="How many groups of risk.")] = None,
+    smooth: Annotated[bool | None, typer.Option("--smooth", help="A curve instead of groups.")] = None,
+    parts: Annotated[list[str] | None, typer.Option(metavar="NAME,...", help="Trace these parts.")] = None,
+    terms: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Trace this term; repeatable.")
+    ] = None,
+    level: a.Level = None,
+) -> None:
+    """Draw one of a saved fit's figures."""
+    _apply("plot", **locals())
+
+
+def _apply(verb: str, saved: Path, **given: object) -> None:
+    with errors_as_messages():
+        options = a.read_options(**given)
+        from jmjax.cli import applying
+
+        getattr(applying, verb)(saved, options)
 
 
 @app.command()

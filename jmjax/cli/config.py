@@ -1,4 +1,4 @@
-"""A TOML config: the mapping of `JointModel.from_dict`, plus `[data]`, `[fit]` and `[sample]`."""
+"""A TOML config: the mapping of `JointModel.from_dict`, plus `[data]` and a section for each command."""
 
 import tomllib
 from collections.abc import Collection, Mapping
@@ -18,30 +18,35 @@ SECTIONS = {
     "data": (*TABLES, "example"),
     "fit": ("integration", "max_time"),
     "sample": ("draws", "chains", "seed", "method", "prior_only", "checkpoint", "max_time"),
+    "predict": ("landmark", "times", "within", "markers", "measurement", "back_transform", "level", "draws"),
+    "score": ("landmark", "horizon", "within", "level"),
 }
 
 
 @dataclass(frozen=True)
 class Config:
-    model: JointModel
+    # None if it was not asked for.
+    model: Any
     tables: Mapping[str, Path]
-    # The arguments of `fit` and of `sample`, under those names.
+    # Each command's arguments, under its name.
     options: Mapping[str, Mapping[str, Any]]
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path, with_model: bool = True) -> Config:
+    """The commands that take a saved fit read no model, and may be given their tables otherwise."""
     try:
         settings = _parse(path)
         parameters = signature(JointModel).parameters.values()
         model_keys = [key.name for key in parameters if key.kind is not Parameter.VAR_KEYWORD]
         _refuse_unknown("key", settings, [*model_keys, *SECTIONS])
-        data, fit, sample = (_take_section(settings, name, model_keys) for name in SECTIONS)
+        sections = {name: _take_section(settings, name, model_keys) for name in SECTIONS}
+        data, sample = sections.pop("data"), sections["sample"]
         if (checkpoint := sample.get("checkpoint")) is not None:
             if not _is_name(checkpoint):
                 raise ModelError(f"[sample] checkpoint must be a file's path in quotes; got {checkpoint!r}.")
             sample["checkpoint"] = path.parent / checkpoint
-        tables = _table_paths(data, path.parent)
-        return Config(JointModel.from_dict(settings), tables, {"fit": fit, "sample": sample})
+        tables = _table_paths(data, path.parent) if data or with_model else {}
+        return Config(JointModel.from_dict(settings) if with_model else None, tables, sections)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
 
@@ -73,7 +78,7 @@ def _take_section(settings: dict[str, Any], name: str, model_keys: Collection[st
     if not isinstance(section, dict):
         raise ModelError(f"{name} must be a section: a line [{name}] with its keys below it.")
     for key in section:
-        if key in model_keys:
+        if key in model_keys and key not in SECTIONS[name]:
             raise ModelError(f"{key!r} is under [{name}]. Move it to the top, above the first [section].")
     _refuse_unknown(f"[{name}] key", section, SECTIONS[name])
     return section

@@ -1,101 +1,114 @@
-"""The files of `--out`."""
+"""The folder that `fit --out` and `sample --out` write."""
 
 import itertools
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_numeric_dtype
 
-from jmjax.cli.terminal import plain, show, uninterrupted
-from jmjax.errors import JmjaxError
+from jmjax.cli.files import Writer, check_writable, is_among, write_csv, write_figure, write_together
+from jmjax.cli.terminal import note, plain
+from jmjax.errors import JmjaxError, ModelError
 from jmjax.results.base import Result
 from jmjax.results.posterior import Posterior
 
-EFFECTS, DRAWS = "random_effects.csv", "draws.csv"
-FILE_NAMES = ("summary.csv", "hazard_ratios.csv", EFFECTS, DRAWS, "report.txt")
+SAVED, DIAGNOSTICS, EFFECTS, DRAWS = "fit.jmjax", "diagnostics.png", "random_effects.csv", "draws.csv"
+FILE_NAMES = (SAVED, "summary.csv", "hazard_ratios.csv", EFFECTS, DRAWS, "report.txt", DIAGNOSTICS)
 
 
 def check_folder(folder: Path, inputs: Iterable[Path], draws: bool) -> None:
     """Refuse, before a long fit and without leaving anything behind, a folder that would fail after it."""
-    resolved = folder.resolve()
-    existing = next(path for path in (resolved, *resolved.parents) if path.exists())
-    try:
-        TemporaryDirectory(dir=existing).cleanup()
-    except OSError as error:
-        raise JmjaxError(f"Cannot write in {folder}: {error.strerror}. Choose another --out.") from None
-    inputs = list(inputs)
+    check_writable(folder)
+    resolved, inputs = folder.resolve(), list(inputs)
     # A checkpoint may not exist yet.
     for source in (source for source in inputs if resolved.is_relative_to(source.resolve())):
         raise JmjaxError(f"{source} cannot be both a file and the results' folder. Choose another --out.")
-    sources = [source for source in inputs if source.exists()]
     for name in (name for name in FILE_NAMES if draws or name != DRAWS):
-        target = resolved / name
-        if target.is_dir():
+        if (resolved / name).is_dir():
             raise JmjaxError(f"{folder / name} is a folder. Remove it, or choose another --out.")
-        if target in map(Path.resolve, inputs) or (target.exists() and any(map(target.samefile, sources))):
+        if is_among(resolved / name, inputs):
             raise JmjaxError(f"The results would overwrite the input {folder / name}. Choose another --out.")
 
 
-def write_results(folder: Path, result: Result) -> None:
-    """Afterwards, no file of an earlier result is there under one of `FILE_NAMES`."""
+def write_results(folder: Path, result: Result, tables: Mapping[str, Any], plots: bool) -> None:
+    """Afterwards, no file of an earlier result is there under one of `FILE_NAMES`.
+
+    What needs more computing can fail or be interrupted, so it is written after the rest.
+    """
+    plots = plots and not _is_prior(result)
+    aside, remove = ([], [DIAGNOSTICS]) if plots else ([DIAGNOSTICS], [])
     if not isinstance(result, Posterior):
-        effects = spreadsheet_safe_csv(result.random_effects())
-        _write(folder, _texts(result) | {EFFECTS: effects}, aside=[DRAWS] * _holds_draws(folder / DRAWS))
-    elif result.samples.method == "prior":
-        _write(folder, _texts(result), aside=[EFFECTS])
+        effects = {EFFECTS: partial(write_csv, result.random_effects())}
+        _write_result(folder, result, effects, aside + [DRAWS] * _holds_draws(folder / DRAWS), remove)
+    elif _is_prior(result):
+        _write_result(folder, result, {}, [*aside, EFFECTS], remove)
     else:
-        # The random effects need more integration, which can fail or be interrupted. The draws go first.
-        _write(folder, _texts(result), remove=[EFFECTS])
+        _write_result(folder, result, {}, aside, [*remove, EFFECTS])
         try:
-            effects = spreadsheet_safe_csv(result.random_effects())
+            effects = {EFFECTS: partial(write_csv, result.random_effects())}
+            # Saved again, it keeps the integration rule that those took to find.
+            _write(folder, effects | ({SAVED: result.save} if (folder / SAVED).exists() else {}))
         except JmjaxError as error:
             raise JmjaxError(f"The results are in {folder}, but for {EFFECTS}. {error}") from None
-        _write(folder, {EFFECTS: effects})
+    if plots:
+        _write_diagnostics(folder, result, tables)
 
 
 def keep_unconverged(folder: Path, posterior: Posterior) -> str:
     """Write a failed run's draws where they replace nothing, and say where."""
     kept = _unused(folder / "unconverged")
     try:
-        _write(kept, _texts(posterior))
+        _write_result(kept, posterior, {}, [], [])
     except OSError as error:
         return f"The draws so far could not be written: {error.strerror}."
     return f"The draws so far are in {kept}."
 
 
-def _texts(result: Result) -> dict[str, str]:
+def _is_prior(result: Result) -> bool:
+    return isinstance(result, Posterior) and result.samples.method == "prior"
+
+
+def _write_result(
+    folder: Path, result: Result, more: Mapping[str, Writer], aside: list[str], remove: list[str]
+) -> None:
     frames = {"summary.csv": result.summary(), "hazard_ratios.csv": result.hazard_ratios()}
     if isinstance(result, Posterior):
         frames[DRAWS] = _draws(result)
-    texts = {name: spreadsheet_safe_csv(frame) for name, frame in frames.items()}
-    return texts | {"report.txt": plain(str(result)) + "\n"}
+    writers: dict[str, Writer] = {name: partial(write_csv, frame) for name, frame in frames.items()}
+    writers["report.txt"] = partial(Path.write_text, data=plain(str(result)) + "\n", encoding="utf-8")
+    try:
+        _write(folder, {SAVED: result.save, **writers, **more}, aside, remove)
+    except ModelError as refusal:
+        _write(folder, {**writers, **more}, [*aside, SAVED], remove)
+        note(f"{folder / SAVED} was not written. {refusal}")
+
+
+def _write_diagnostics(folder: Path, result: Result, tables: Mapping[str, Any]) -> None:
+    try:
+        figure = result.plot_diagnostics(tables.get("visits"), tables.get("subjects"))
+        _write(folder, {DIAGNOSTICS: partial(write_figure, figure, "png")})
+    # Whatever went wrong, the fit is good and its files are in place.
+    except Exception as error:
+        note(f"The results are in {folder}, but for {DIAGNOSTICS}. {str(error) or type(error).__name__}")
 
 
 def _write(
-    folder: Path, texts: Mapping[str, str], aside: Iterable[str] = (), remove: Iterable[str] = ()
+    folder: Path, writers: Mapping[str, Writer], aside: Iterable[str] = (), remove: Iterable[str] = ()
 ) -> None:
-    """Write every file in full beside the folder's old ones, and only then move them into place."""
     folder, notes = folder.resolve(), []
-    with uninterrupted():
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".jmjax-", dir=folder) as staging:
-            for name, text in texts.items():
-                Path(staging, name).write_text(text, encoding="utf-8")
-            for stale in filter(Path.exists, map(folder.joinpath, aside)):
-                moved = stale.rename(_unused(stale.with_stem(f"{stale.stem}-earlier")))
-                notes.append(f"{stale} is not part of these results, and is now {moved.name}.")
-            for name in remove:
-                (folder / name).unlink(missing_ok=True)
-            for name in texts:
-                Path(staging, name).replace(folder / name)
-    for note in notes:
-        show(note, sys.stderr)
+    with write_together({folder / name: writer for name, writer in writers.items()}):
+        for stale in filter(Path.exists, map(folder.joinpath, aside)):
+            moved = stale.rename(_unused(stale.with_stem(f"{stale.stem}-earlier")))
+            notes.append(f"{stale} is not part of these results, and is now {moved.name}.")
+        for name in remove:
+            (folder / name).unlink(missing_ok=True)
+    for text in notes:
+        note(text)
 
 
 def _holds_draws(path: Path) -> bool:
@@ -118,15 +131,3 @@ def _draws(posterior: Posterior) -> pd.DataFrame:
     return pd.DataFrame(
         {name: array.ravel() for name, array in ({"chain": chain, "draw": draw} | named).items()}
     )
-
-
-def spreadsheet_safe_csv(frame: pd.DataFrame) -> str:
-    """CSV in which no text cell or heading is a formula to a spreadsheet. Negative numbers stay numbers."""
-    frame = frame.apply(lambda column: column if is_numeric_dtype(column) else column.map(_as_text))
-    return frame.rename(columns=_as_text).to_csv(index=False, lineterminator="\n")
-
-
-def _as_text(cell: object) -> object:
-    if not isinstance(cell, str):
-        return cell
-    return "'" + plain(cell) if cell.lstrip().startswith(("=", "+", "-", "@")) else plain(cell)

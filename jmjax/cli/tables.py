@@ -1,12 +1,17 @@
-"""The tables that a config names, read for its model."""
+"""The tables that a config or a command names, read for its model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+from pandas.api.types import is_numeric_dtype
 
+from jmjax.data.design import Design
 from jmjax.data.read import read_table, table_files
+from jmjax.data.tables import parse_numbers
 from jmjax.errors import DataError, unknown
+from jmjax.spec.expressions import HISTORY
 from jmjax.spec.model import ModelSpec
 
 
@@ -14,11 +19,15 @@ def input_files(paths: Mapping[str, Path]) -> list[Path]:
     return [file for path in paths.values() for file in table_files(path)]
 
 
-def read_tables(paths: Mapping[str, Path], spec: ModelSpec) -> dict[str, pd.DataFrame]:
-    tables = {name: read_table(path, spec.columns, spec.id) for name, path in paths.items()}
+def read_tables(
+    paths: Mapping[str, Path], spec: ModelSpec, also: Collection[str] = (), optional: Collection[str] = ()
+) -> dict[str, pd.DataFrame]:
+    """The model's columns and those in `also`. Only the `optional` ones may be absent."""
+    wanted = spec.columns.union(also)
+    tables = {name: read_table(path, wanted, spec.id) for name, path in paths.items()}
     # The model sees only the columns it asked for, so the nearest to a misspelt one must be offered here.
     available = {column for table in tables.values() for column in table.attrs.pop("file_columns")}
-    absent = spec.columns.difference(*(table.columns for table in tables.values()))
+    absent = wanted.difference(optional, *(table.columns for table in tables.values()))
     if not spec.markers:
         absent -= {spec.time}  # without visits the running time is no column
     if absent:
@@ -26,3 +35,21 @@ def read_tables(paths: Mapping[str, Path], spec: ModelSpec) -> dict[str, pd.Data
             f"{' and '.join(map(str, paths.values()))}: {unknown('column', min(absent), available)}"
         )
     return tables
+
+
+def restore_categories(table: pd.DataFrame, design: Design) -> pd.DataFrame:
+    """A text file cannot say that 1 is the fitted category "1", or that "(50, 60]" is an interval."""
+    fitted: dict[str, list[Any]] = {}
+    for factor, levels in design.evaluator.levels.items():
+        if all(node.kind == "column" or node.is_call("C", "I", *HISTORY) for node in factor.walk()):
+            fitted.setdefault(min(factor.columns()), []).extend(levels)
+    restored = {}
+    for name in fitted.keys() & set(table.columns):
+        levels = tuple(dict.fromkeys(fitted[name]))
+        written = list(parse_numbers(levels)) if is_numeric_dtype(table[name]) else list(map(str, levels))
+        meant = {cell: level for cell, level in zip(written, levels, strict=True) if written.count(cell) == 1}
+        codes, cells = table[name].factorize()
+        found = [meant.get(cell, cell) for cell in cells]
+        if found != list(cells):
+            restored[name] = pd.Categorical.from_codes(codes, pd.Index(found, dtype="object"))
+    return table.assign(**restored)

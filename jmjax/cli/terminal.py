@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TextIO
@@ -25,11 +26,17 @@ def show(text: str, stream: TextIO | None = None) -> None:
     print(plain(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
+def note(text: str) -> None:
+    show(text, sys.stderr)
+
+
 @contextmanager
 def errors_as_messages() -> Iterator[None]:
-    """End with one message and status 1 on anything that the user can mend."""
+    """End with one message and status 1 on anything that the user can mend. Warnings are one line each."""
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+            yield
     except JmjaxError as error:
         message = str(error)
     except BrokenPipeError:
@@ -40,7 +47,7 @@ def errors_as_messages() -> Iterator[None]:
         message = "There is not enough memory for this model and data."
     else:
         return
-    show(f"Error: {message}", sys.stderr)
+    note(f"Error: {message}")
     raise SystemExit(1)
 
 

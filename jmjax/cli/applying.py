@@ -1,0 +1,126 @@
+"""Applying a saved fit to tables: what `predict`, `score` and `plot` do."""
+
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from jmjax.cli import files
+from jmjax.cli.arguments import PLOTS
+from jmjax.cli.config import TABLES, read_config
+from jmjax.cli.outputs import SAVED
+from jmjax.cli.spreadsheet import csv_blocks
+from jmjax.cli.tables import input_files, read_tables, restore_categories
+from jmjax.cli.terminal import note, plain, show
+from jmjax.errors import JmjaxError
+from jmjax.results.base import Result
+from jmjax.results.storage import load
+from jmjax.spec.parts import check_choice
+
+TABLE_WRITERS = {"csv": files.write_csv, "parquet": files.write_parquet, "pq": files.write_parquet}
+FIGURE_KINDS = ("png", "pdf", "svg")
+PLOTS_WITHOUT_TABLES = ("forest", "baseline", "traces")
+PLOTS_WITHOUT_OUTCOMES = ("patient", "mean-risk", "mean-trajectory")
+ROWS_ON_A_TERMINAL = 200
+# A call takes only one of these, so one on the command line replaces any in the config.
+_ENDS = {"times", "horizon", "within"}
+
+
+@dataclass(frozen=True)
+class Job:
+    result: Result
+    paths: dict[str, Path]
+    options: dict[str, Any]
+    out: Path | None
+
+    @classmethod
+    def read(cls, section: str | None, saved: Path, given: dict[str, Any], kinds: Collection[str]) -> "Job":
+        """The command line goes before the config. Tables come from one or the other, and are never mixed."""
+        options = dict(given)
+        config, out = options.pop("config", None), options.pop("out", None)
+        paths = {name: options.pop(name) for name in TABLES if name in options}
+        saved = saved / SAVED if saved.is_dir() else saved
+        inputs = [saved, *input_files(paths)]
+        if config is not None:
+            settings = read_config(config, with_model=False)
+            paths, inputs = paths or dict(settings.tables), [*inputs, config, *input_files(settings.tables)]
+            replaced = _ENDS if _ENDS & options.keys() else ()
+            stated = settings.options[section] if section else {}
+            options = {name: value for name, value in stated.items() if name not in replaced} | options
+        if out is not None:
+            files.check_file(out, kinds, inputs)
+        if options.get("level") in ("none", "None"):
+            options["level"] = None
+        result = load(saved)
+        if options.get("markers") in ("all", ["all"]) and "all" not in result.design.spec.markers:
+            options["markers"] = None
+        return cls(result, paths, options, out)
+
+    def tables(self, outcomes: bool) -> dict[str, Any]:
+        """Without `outcomes`, the files need hold none, nor any visits."""
+        if not self.paths:
+            raise JmjaxError("Give the tables: --visits FILE and --subjects FILE, or --config FILE.")
+        design, spec = self.result.design, self.result.design.spec
+        named = [name for name in map(self.options.get, ("landmark", "by")) if isinstance(name, str)]
+        optional = set() if outcomes else spec.outcome_columns - spec.covariates - {spec.time}
+        if not outcomes and "visits" not in self.paths:
+            optional |= {str(spec.time), *spec.measured}
+        optional.update(self.options.get("at", ()))
+        tables = read_tables(self.paths, spec, named, optional - set(named))
+        return {name: restore_categories(table, design) for name, table in tables.items()}
+
+    def emit(self, table: pd.DataFrame) -> None:
+        """To the file; or aligned, to a terminal; or as CSV, to a pipe."""
+        if self.out is not None:
+            files.write_file(self.out, partial(TABLE_WRITERS[files.kind_of(self.out)], table))
+        elif sys.stdout.isatty():
+            head = table[:ROWS_ON_A_TERMINAL].map(lambda cell: plain(cell) if isinstance(cell, str) else cell)
+            show(head.to_string(index=False, na_rep="", float_format="{:.5g}".format))
+            if len(table) > len(head):
+                note(f"These are {len(head)} of {len(table):,} rows. --out FILE writes them all.")
+        else:
+            for block in csv_blocks(table):
+                show(block[:-1])
+
+
+def predict(saved: Path, given: dict[str, Any]) -> None:
+    job = Job.read("predict", saved, given, TABLE_WRITERS)
+    result, options = job.result, job.options
+    if not {"times", "within"} & options.keys():
+        raise JmjaxError("Say when to predict for: --times, on the clock, or --within, from the landmark.")
+    of_markers = "markers" in options or not result.design.spec.events
+    for name in ("measurement", "back_transform") * (not of_markers):
+        if options.pop(name, False):
+            raise JmjaxError(
+                f"{_flag(name)} is for markers. Name them with --markers, or write --markers all."
+            )
+    method = result.predict_markers if of_markers else result.predict_risk
+    job.emit(method(**job.tables(outcomes=False), **options))
+
+
+def score(saved: Path, given: dict[str, Any]) -> None:
+    job = Job.read("score", saved, given, TABLE_WRITERS)
+    if "landmark" not in job.options or not _ENDS & job.options.keys():
+        raise JmjaxError("Say which window to score: --landmark, and --horizon or --within.")
+    job.emit(job.result.score(**job.tables(outcomes=True), **job.options))
+
+
+def plot(saved: Path, given: dict[str, Any]) -> None:
+    kind = given.pop("kind", "patient" if "id" in given else "diagnostics")
+    check_choice("--kind", kind, PLOTS)
+    job = Job.read(None, saved, given, FIGURE_KINDS)
+    for name in (name for name in job.options if name not in PLOTS[kind]):
+        takes = ", ".join(map(_flag, PLOTS[kind])) or "none but the tables"
+        raise JmjaxError(f"--kind {kind} has no {_flag(name)}. It takes {takes}.")
+    alone = kind in PLOTS_WITHOUT_TABLES or (kind.startswith("mean") and not job.paths)
+    tables = {} if alone else job.tables(outcomes=kind not in PLOTS_WITHOUT_OUTCOMES)
+    figure = getattr(job.result, f"plot_{kind.replace('-', '_')}")(**tables, **job.options)
+    files.write_file(given["out"], partial(files.write_figure, figure, files.kind_of(given["out"])))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
