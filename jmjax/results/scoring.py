@@ -48,7 +48,7 @@ class Scoring(Predictor):
         refuse_unknown("score", extra, [*_ARGUMENTS, "level"])
         check_level(level)
         trials = self._trials(visits, subjects, read_windows(landmark, horizon, within), STEPS)
-        return validation.score_table(trials, level)
+        return validation.score_table(trials, map(validation.measure, trials), level)
 
     def roc(
         self,

@@ -172,11 +172,13 @@ def metric_rows(trial: Trial, metrics: Mapping[str, Metric], level: float) -> li
     ]
 
 
-def score_table(trials: Sequence[Trial], level: float) -> pd.DataFrame:
+def score_table(
+    trials: Sequence[Trial], measured: Iterable[dict[str, dict[str, Metric]]], level: float
+) -> pd.DataFrame:
     return pd.DataFrame(
         {"model": model, **row}
-        for trial in trials
-        for model, metrics in measure(trial).items()
+        for trial, by_model in zip(trials, measured, strict=True)
+        for model, metrics in by_model.items()
         for row in metric_rows(trial, metrics, level)
     )
 

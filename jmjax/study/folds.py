@@ -1,0 +1,72 @@
+"""Dealing subjects into folds."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Int
+
+from jmjax.data.design import Dataset
+from jmjax.data.markers import marker_rows
+from jmjax.data.risk import piece_rows
+from jmjax.data.rows import Rows
+from jmjax.data.tables import Categories
+from jmjax.kernels.arrays import Array
+from jmjax.predict.panel import Panel
+from jmjax.spec.expressions import Expression
+
+# The fold of a subject who is in every fit, and is never predicted.
+ALWAYS_FITTED = 0
+
+
+def deal(panel: Panel, ids: pd.Index, count: int, seed: int) -> tuple[Int[Array, " subject"], list[str]]:
+    """Folds from 1 up, each with its share of every pattern of events, and the terms that held anyone back.
+
+    A category that lies wholly in one fold, or whose events do, could not be estimated without that fold.
+    One of its subjects is then always fitted.
+    """
+    # As text, so that 7, 7.0 and "7" are dealt alike.
+    order = np.argsort(ids.astype(str).str.strip().str.removesuffix(".0").to_numpy(str), kind="stable")
+    luck = np.empty(len(ids), int)
+    luck[order] = np.random.default_rng(seed).permutation(len(ids))
+    outcomes, rows = panel.datasets[0].follow_up.outcomes, panel.positions[0]
+    folds = np.empty(len(ids), int)
+    folds[np.lexsort([luck, *(outcomes[name].status[rows] for name in sorted(outcomes))])] = (
+        np.arange(len(ids)) % count + 1
+    )
+    terms = []
+    for dataset, rows in zip(panel.datasets, panel.positions, strict=True):
+        in_panel = np.full(len(dataset.cohort.ids), -1)
+        in_panel[rows] = np.arange(len(rows))
+        for term, subjects in _categories(dataset):
+            own = in_panel[subjects]
+            if own.min() >= 0 and folds[own].min() == folds[own].max() != ALWAYS_FITTED:
+                folds[own[luck[own].argmin()]] = ALWAYS_FITTED
+                terms.append(term)
+    return folds, list(dict.fromkeys(terms))
+
+
+def _categories(dataset: Dataset) -> Iterator[tuple[str, Int[Array, " row"]]]:
+    """For each category of each factor, the subjects who make it estimable."""
+    cohort, clock = dataset.cohort, dataset.design.spec.time
+    for risk in dataset.events:
+        rows = piece_rows(cohort, clock, risk.pieces)
+        at_event = risk.status[rows.subject] & (np.diff(rows.subject, append=-1) != 0)
+        factors = [factor for atom in risk.design.atoms for factor, _ in atom.own.covariates]
+        yield from _holders(dataset, factors, rows, at_event)
+    for marker in dataset.design.layout.markers:
+        rows = marker_rows(marker.spec, cohort, clock)
+        factors = [factor for column in (*marker.fixed, *marker.random) for factor, _ in column.choices]
+        yield from _holders(dataset, factors, rows, np.ones(len(rows.subject), bool))
+
+
+def _holders(
+    dataset: Dataset, factors: list[Expression], rows: Rows, telling: Bool[Array, " row"]
+) -> Iterator[tuple[str, Int[Array, " row"]]]:
+    for factor in dict.fromkeys(factors):
+        values = dataset.design.evaluator.factor(factor, rows)
+        codes = values.codes if isinstance(values, Categories) else values[0]
+        levels = np.unique(codes)
+        for level in levels if isinstance(values, Categories) or len(levels) == 2 else ():
+            holds = codes == level
+            yield factor.text, rows.subject[holds & telling if (holds & telling).any() else holds]
