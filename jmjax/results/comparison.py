@@ -27,11 +27,7 @@ def compare(*results: Any, **named: Any) -> pd.DataFrame:
     All must be fits, or all posteriors, of the same outcomes on the same scale. Each fit is tested against
     the largest other one that is nested in it.
     """
-    given = results[0] if len(results) == 1 and isinstance(results[0], Mapping | list | tuple) else results
-    models = dict(given) if isinstance(given, Mapping) else {f"model {k}": r for k, r in enumerate(given, 1)}
-    if len(models) + len(named) < 2 or models.keys() & named.keys():
-        raise ModelError("compare needs two or more results, with different names.")
-    models |= named
+    models = by_name("compare", results, named)
     if all(isinstance(result, Fit) for result in models.values()):
         _check_comparable(models, {name: fit.estimate.problem for name, fit in models.items()})
         return _of_fits(models)
@@ -43,6 +39,14 @@ def compare(*results: Any, **named: Any) -> pd.DataFrame:
     raise ModelError(
         "compare takes results of fit(), or results of sample(), but not a mix or anything else."
     )
+
+
+def by_name(caller: str, results: tuple[Any, ...], named: Mapping[str, Any]) -> dict[str, Any]:
+    given = results[0] if len(results) == 1 and isinstance(results[0], Mapping | list | tuple) else results
+    models = dict(given) if isinstance(given, Mapping) else {f"model {k}": r for k, r in enumerate(given, 1)}
+    if len(models) + len(named) < 2 or models.keys() & named.keys():
+        raise ModelError(f"{caller} needs two or more results, with different names.")
+    return {**models, **named}
 
 
 def _check_comparable(models: dict[str, Any], problems: dict[str, str | None]) -> None:

@@ -1,0 +1,183 @@
+"""Mixtures of models: their weights, means and intervals."""
+
+import accuracy
+import cohorts
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from scipy.optimize import brentq
+from scipy.special import softmax
+
+import jmjax as jm
+from jmjax.predict import mixture
+
+ASKED = {"landmark": 2, "times": [3, 4]}
+
+
+def model(marker="y", left=None):
+    return jm.JointModel(
+        {marker: jm.Marker(f"{left or marker} ~ t + (t | id)")},
+        {"death": jm.Event(f"Surv(stop, dead) ~ x + value({marker})", "weibull")},
+        time="t",
+    )
+
+
+def survival(hazard, event="death"):
+    return jm.JointModel(events={event: jm.Event(f"Surv(stop, dead) ~ {hazard}", "weibull")}, time="t")
+
+
+@pytest.fixture(scope="module")
+def tables():
+    """`w` is a noisier `y`, which is not measured after time 2."""
+    visits, subjects = cohorts.straight_lines(400, 3)
+    noise = np.random.default_rng(0).normal(0, 1, len(visits))
+    return visits.assign(w=(visits["y"] + noise).where(visits["t"] < 2)), subjects.assign(
+        z=subjects["x"] + noise[:400] / 4
+    )
+
+
+@pytest.fixture(scope="module")
+def fits(tables):
+    return {name: model(name).fit(*tables) for name in "yw"}
+
+
+@pytest.fixture(scope="module")
+def rivals(tables):
+    return {name: survival(name).fit(*tables) for name in "xz"}
+
+
+@pytest.mark.quick
+def test_quantiles_are_the_mixtures():
+    wanted = (0.025, 0.975)
+    outline = mixture.outline(wanted)
+    parts = stats.norm(np.array([[0], [1.5], [9]]), np.array([[1], [0.3], [2]]))
+    for weights in ([1, 0, 0], [0.5, 0.5, 0], [0.2, 0.79, 0.01], [0.02, 0.5, 0.48]):
+        ours = mixture.quantiles(parts.ppf(outline), np.array([[0, 1, 2]]), np.array([weights]), wanted)[0]
+        exact = [brentq(lambda x, p=p, w=weights: w @ parts.cdf(x)[:, 0] - p, -9, 20) for p in wanted]
+        np.testing.assert_allclose(ours, exact, atol=0.02)
+    counts = stats.poisson(np.array([[2], [11]]))
+    exact = np.searchsorted(counts.cdf(np.arange(40)).mean(0), wanted)
+    assert (
+        mixture.quantiles(counts.ppf(outline), np.array([[0, 1]]), np.full((1, 2), 0.5), wanted)[0].tolist()
+        == exact.tolist()
+    )
+
+
+def test_risks_are_weighted_means_with_the_mixtures_interval(fits, tables):
+    few = [table[table["id"] < 30] for table in tables]
+    mixed = jm.average(fits, weights={"w": 1, "y": 3})
+    assert mixed.weights == {"y": 0.75, "w": 0.25} and "0.750" in str(mixed)
+    table, (y, w) = (
+        mixed.predict_risk(*few, **ASKED),
+        (fit.predict_risk(*few, **ASKED) for fit in fits.values()),
+    )
+    pd.testing.assert_frame_equal(table.iloc[:, :4], y.iloc[:, :4])
+    np.testing.assert_allclose(table["risk"], 0.75 * y["risk"] + 0.25 * w["risk"])
+    # Pooled, the models' evenly spaced quantiles are a sample from the mixture.
+    levels, pooled = (np.arange(40) + 0.5) / 40, []
+    for name, copies in (("y", 3), ("w", 1)):
+        each = [fits[name].predict_risk(*few, **ASKED, level=level)[["lower", "upper"]] for level in levels]
+        pooled += each * copies
+    inner = mixed.predict_risk(*few, **ASKED, level=0.8)
+    for bound, share in (("lower", 0.1), ("upper", 0.9)):
+        np.testing.assert_allclose((np.hstack(pooled) < inner[[bound]].to_numpy()).mean(1), share, atol=0.01)
+    assert mixed.predict_risk(*few, **ASKED, level=None)["lower"].isna().all()
+
+
+def test_one_model_alone_is_itself(fits, tables):
+    few = [table[table["id"] < 30].drop(columns="w", errors="ignore") for table in tables]
+    for mixed in (jm.average(fits, weights=[1, 0]), jm.average(fits["y"], fits["y"])):
+        for call in ("predict_risk", "predict_markers"):
+            ours, own = (getattr(result, call)(*few, **ASKED) for result in (mixed, fits["y"]))
+            pd.testing.assert_frame_equal(ours, own, atol=1e-9)
+
+
+def test_models_of_different_markers_share_the_latest_visit(fits, rivals, tables):
+    visits, subjects = (table[table["id"] < 30] for table in tables)
+    last = subjects.assign(seen=visits.groupby("id")["t"].max())
+    each = [
+        fit.predict_risk(visits, last, landmark="seen", within=1) for fit in (*fits.values(), rivals["x"])
+    ]
+    for given in ((visits, subjects), (visits.merge(subjects),)):
+        table = jm.average(**fits, plain=rivals["x"]).predict_risk(*given, within=1)
+        assert table["landmark"].tolist() == last["seen"].tolist()
+        np.testing.assert_allclose(table["risk"], sum(own["risk"] for own in each) / 3)
+    markers = jm.average(fits).predict_markers(visits, subjects, **ASKED)
+    assert markers["id"].is_monotonic_increasing
+    for name, fit in fits.items():
+        own = markers[markers["marker"] == name].reset_index(drop=True)
+        pd.testing.assert_frame_equal(own, fit.predict_markers(visits, subjects, **ASKED), atol=1e-9)
+
+
+def test_markers_on_different_scales_need_transforming_back(fits, tables):
+    mixed = jm.average(fits["y"], model(left="I(10 * y)").fit(*tables))
+    few = [table[table["id"] < 30] for table in tables]
+    with pytest.raises(jm.ModelError, match="different left sides"):
+        mixed.predict_markers(*few, **ASKED)
+    ours = mixed.predict_markers(*few, **ASKED, back_transform=True)
+    np.testing.assert_allclose(
+        ours["estimate"], fits["y"].predict_markers(*few, **ASKED)["estimate"], atol=1e-3
+    )
+
+
+def test_a_mixture_is_scored_on_its_own_risks(fits, tables):
+    mixed, at_risk = jm.average(fits), tables[1].query("stop > 2")
+    risk = mixed.predict_risk(*tables, landmark=2, times=4, level=None).set_index("id")["risk"][at_risk["id"]]
+    expected = accuracy.brier(*at_risk[["stop", "dead"]].to_numpy().T, np.ones(len(risk)), 4, risk.to_numpy())
+    table = mixed.score(*tables, landmark=2, horizon=4).set_index(["model", "metric"])
+    assert table.loc[("joint", "brier"), "estimate"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_weights_by_criteria_and_by_stacking(rivals, tables):
+    for criterion in ("aic", "bic"):
+        expected = softmax([-getattr(fit, criterion) / 2 for fit in rivals.values()])
+        np.testing.assert_allclose(list(jm.average(rivals, weights=criterion).weights.values()), expected)
+    study = jm.cross_validate(
+        {h: survival(h) for h in ("z", "x", "I(-x)")}, *tables, landmark=2, horizon=4, folds=2
+    )
+    assert jm.average(rivals, weights=study).weights == pytest.approx(study.stacking_weights("x", "z"))
+    with pytest.raises(jm.ModelError, match="cross-validated model 'model 1'"):
+        jm.average(*rivals.values(), weights=study)
+
+
+def test_posteriors_average_by_loo_and_with_fits(rivals, tables):
+    posteriors = {name: survival(name).sample(*tables, seed=0) for name in "xz"}
+    expected = softmax([posterior.loo().elpd for posterior in posteriors.values()])
+    np.testing.assert_allclose(list(jm.average(posteriors, weights="loo").weights.values()), expected)
+    both, alone = (
+        r.score(*tables, landmark=2, horizon=4)
+        for r in (jm.average(rivals["x"], posteriors["x"]), rivals["x"])
+    )
+    np.testing.assert_allclose(both["estimate"], alone["estimate"], atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        ("aic", "cannot be compared"),
+        ("stacking", "cross_validate"),
+        ("equals", "Did you mean 'equal'"),
+        ([1], "2 numbers"),
+        ([2, -1], "none below 0"),
+        ([0, 0], "not all 0"),
+        ([1, np.nan], "2 numbers"),
+        (None, "2 numbers"),
+        ({"y": 1, "v": 1}, "exactly the models"),
+    ],
+)
+def test_wrong_weights(fits, weights, message):
+    with pytest.raises(jm.ModelError, match=message):
+        jm.average(fits, weights=weights)
+
+
+def test_wrong_members(rivals, tables):
+    for arguments, options, message in (
+        ([rivals["x"]], {}, "two or more"),
+        ([rivals["x"], survival("x")], {}, "results of fit"),
+        ([rivals], {"weight": [1, 1]}, "only option is weights="),
+        ([rivals], {"weights": "loo"}, "for posteriors"),
+        ([rivals["x"], survival("x", "other").fit(*tables)], {}, "same thing"),
+    ):
+        with pytest.raises(jm.ModelError, match=message):
+            jm.average(*arguments, **options)
