@@ -193,6 +193,21 @@ def test_marker_residuals_match_brute_force(tables, by_marker):
     np.testing.assert_array_equal(both["residual"], both["observed"] - both["fitted"])
 
 
+def test_a_precise_marker_with_slopes_is_left_out_exactly():
+    """Leverages come close to one. Given the rest, a normal vector's entries follow from its precision."""
+    visits, _ = cohorts.straight_lines(40, 2)
+    model = jm.JointModel(markers={"y": jm.Marker("y ~ t + (t | id)")}, time="t")
+    ranef = {"sd(y:Intercept)": 2.0, "sd(y:t)": 1.0, "cor(y:Intercept,y:t)": 0.4}
+    parameters = {"y": {"Intercept": 1.0, "t": 0.2, "sigma": 0.02}, "ranef": ranef}
+    table = Known(freeze(model.spec, visits, None).design, parameters).marker_residuals(visits)
+    for _, rows in table.groupby("id"):
+        z = np.column_stack([np.ones(len(rows)), rows["time"]])
+        precision = np.linalg.inv(z @ [[4, 0.8], [0.8, 1]] @ z.T + 0.02**2 * np.eye(len(z)))
+        score = precision @ (rows["observed"] - z @ [1, 0.2])
+        np.testing.assert_allclose(rows["standardised"], score / np.sqrt(np.diag(precision)), atol=1e-5)
+        np.testing.assert_allclose(rows["residual"], 0.02**2 * score, atol=1e-8)
+
+
 def test_event_residuals_match_brute_force(tables, by_event):
     ids = tables[1]["id"][:25]
     found = by_event.pivot(index="id", columns="event", values="cox_snell").loc[

@@ -50,7 +50,7 @@ def _calibration(axes: Axes, rows: pd.DataFrame, window: Window, looks: dict[str
             axes.vlines(own["predicted"], own["lower"], own["upper"], looks[model]["color"], linewidth=0.8)
             axes.plot(own["predicted"], own["observed"], **looks[model])
     top = np.nanmax(rows[["predicted", "observed", "upper"]].to_numpy(), initial=0.01)
-    _square(axes, top, window, "Predicted risk", "Observed risk", rows["observed"].isna().all())
+    _square(axes, top, window, "Predicted risk", "Observed risk", not rows["observed"].count())
 
 
 def roc(table: pd.DataFrame) -> Section:

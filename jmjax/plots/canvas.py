@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Int
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from jmjax.kernels.arrays import Array
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, without their pale yellow.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
@@ -24,7 +27,6 @@ PLAIN: dict[str, Any] = {"fontsize": 8, "parse_math": False, "usetex": False}
 # In inches: a journal's column and its full width.
 COLUMN, FULL_WIDTH = 3.4, 7.0
 LINE_HEIGHT = 0.19
-MAX_NAME_LINES = 3
 
 Panel = Callable[[Axes], None]
 
@@ -78,8 +80,8 @@ def draw(*sections: Section, width: float | None = None) -> Figure:
     width = width or (COLUMN if max(section.shape[1] for section in sections) == 1 else FULL_WIDTH)
     heights = [section.total_height(width) for section in sections]
     page = blank(width, sum(heights))
-    parts = page.subfigures(len(sections), height_ratios=heights) if len(sections) > 1 else [page]
-    for section, part in zip(sections, parts, strict=True):  # type: ignore[call-overload]
+    parts: Any = page.subfigures(len(sections), height_ratios=heights) if len(sections) > 1 else [page]
+    for section, part in zip(sections, parts, strict=True):
         section.draw_on(part, width)
     return page
 
@@ -100,25 +102,38 @@ def log_scale(axes: Axes, name: str, limits: tuple[float, float]) -> None:
     axes.set(**{f"{name}scale": "log", f"{name}lim": limits})
     axis, decades = getattr(axes, f"{name}axis"), np.log10(limits[1] / limits[0])
     steps = (1, 2, 5) if decades < 2.3 else (1,)
-    axis.set_major_locator(MaxNLocator(4) if decades < 0.8 else LogLocator(subs=steps, numticks=6))
-    axis.set_major_formatter(FuncFormatter(_tick))
+    axis.set_major_locator(
+        MaxNLocator(6, steps=[1, 2, 5, 10]) if decades < 0.8 else LogLocator(subs=steps, numticks=6)
+    )
+    axis.set_major_formatter(FuncFormatter(_power_tick if limits[0] < 1e-5 else _tick))
     axis.set_minor_formatter(NullFormatter())
 
 
 def _tick(value: float, _: Any) -> str:
-    text = f"{value:.8f}".rstrip("0") if 1e-6 <= abs(value) < 1e-4 else f"{value:.8g}"
+    text = f"{value:.8f}".rstrip("0") if 1e-5 <= abs(value) < 1e-4 else f"{value:.8g}"
     return text.replace("-", "\N{MINUS SIGN}")
 
 
-def wrap(name: object, width: int = 26) -> str:
-    lines = textwrap.wrap(str(name)[: 2 * MAX_NAME_LINES * width], width)
-    return "\n".join(lines[:MAX_NAME_LINES]) + "\N{HORIZONTAL ELLIPSIS}" * (len(lines) > MAX_NAME_LINES)
+def _power_tick(value: float, _: Any) -> str:
+    return np.format_float_scientific(value, 3, trim="-", exp_digits=1).replace("-", "\N{MINUS SIGN}")
+
+
+def wrap(name: object, width: int = 26, lines: int = 3) -> str:
+    rows = textwrap.wrap(str(name)[: 2 * lines * width], width)
+    return "\n".join(rows[:lines]) + "\N{HORIZONTAL ELLIPSIS}" * (len(rows) > lines)
+
+
+def letters_across(axes: Axes) -> int:
+    """How many fit over a panel, which depends on how many panels share its row."""
+    grid = axes.get_gridspec()
+    return min(78 // (grid.ncols if grid else 1), 36)
 
 
 def label(axes: Axes, x: str = "", y: str = "", title: str = "") -> None:
-    axes.set_xlabel(wrap(x, 36), labelpad=2, **PLAIN)
+    room = letters_across(axes)
+    axes.set_xlabel(wrap(x, room + 6), labelpad=2, **PLAIN)
     axes.set_ylabel(wrap(y), labelpad=3, **PLAIN)
-    axes.set_title(wrap(title, 32), pad=4, **PLAIN)
+    axes.set_title(wrap(title, room), pad=4, **PLAIN)
 
 
 def looks(names: Iterable[Any]) -> dict[Any, dict[str, Any]]:
@@ -131,7 +146,8 @@ def looks(names: Iterable[Any]) -> dict[Any, dict[str, Any]]:
 
 def key(**look: Any) -> Line2D:
     """A legend's sample of a line."""
-    return Line2D([], [], **{"color": INK, "linewidth": 1.3, "markersize": 3.5} | look)
+    look = {"color": INK, "linewidth": 1.3, "markersize": 3.5, **look}
+    return Line2D([], [], **look)
 
 
 def keys(styles: Mapping[Any, dict[str, Any]]) -> dict[str, Artist]:
@@ -166,7 +182,7 @@ def _legend_columns(entries: Mapping[str, Artist], width: float) -> int:
 def curve(axes: Axes, rows: pd.DataFrame, y: str, look: Mapping[str, Any], x: str = "time") -> None:
     """A line, over the band from `lower` to `upper` if there is one."""
     if "lower" in rows and rows["lower"].notna().any():
-        step = "post" if look.get("drawstyle") == "steps-post" else None
+        step: Any = "post" if look.get("drawstyle") == "steps-post" else None
         axes.fill_between(
             rows[x], rows["lower"], rows["upper"], step=step, color=look["color"], alpha=0.17, linewidth=0
         )
@@ -200,6 +216,6 @@ def each(table: pd.DataFrame, column: str | list[str]) -> Iterator[tuple[Any, pd
     return iter(table.groupby(column, sort=False, observed=True, dropna=False))
 
 
-def evenly(count: int, most: int) -> np.ndarray:
+def evenly(count: int, most: int) -> Int[Array, " chosen"]:
     """Up to `most` of `count` positions, the first and last among them, so that a figure stays small."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)

@@ -42,10 +42,11 @@ def _forest(axes: Axes, ratios: pd.DataFrame, level: float) -> None:
     canvas.log_scale(axes, "x", (low / margin, high * margin))
     colours = [COLOURS[k % len(COLOURS)] for k in np.cumsum(first) - 1]
     axes.axvline(1, color=GREY, linewidth=0.7)
-    axes.hlines(place, *values[:, 1:].clip(low / margin, high * margin).T, colors=colours, linewidth=1.2)
+    lower, upper = values[:, 1:].clip(low / margin, high * margin).T
+    axes.hlines(place, lower, upper, colors=colours, linewidth=1.2)
     axes.scatter(values[:, 0], place, s=14, c=colours, marker="s", zorder=3)
 
-    parts = [canvas.wrap(part, NAME_WIDTH).partition("\n")[0] for part in ratios["part"][first]]
+    parts = [canvas.wrap(part, NAME_WIDTH, lines=1) for part in ratios["part"][first]]
     axes.set_yticks([*(place - lines / 2 - 0.45)[first], *place], [*parts, *names], **PLAIN)
     for heading in axes.get_yticklabels()[: len(parts)]:
         heading.set_fontweight("bold")

@@ -42,7 +42,7 @@ def survival(table: pd.DataFrame, clock: str, level: float, groups: pd.Series | 
 
 def _survival(axes: Axes, rows: pd.DataFrame, event: str, clock: str, looks: dict[str, dict]) -> None:
     for group, own in canvas.each(rows.sort_values("time"), "group"):
-        own = own.iloc[canvas.evenly(len(own), MAX_STEPS)]
+        own = own.take(canvas.evenly(len(own), MAX_STEPS))
         canvas.curve(axes, own, "observed", looks[group] | STEPS)
         colour = INK if len(looks) == 1 else looks[group]["color"]
         axes.plot(own["time"], own["expected"], color=colour, linewidth=1.3, linestyle=DASHED)

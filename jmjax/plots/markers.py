@@ -102,7 +102,7 @@ def residuals_in_time(table: pd.DataFrame, clock: str) -> Section:
 def _scatter(axes: Axes, rows: pd.DataFrame, marker: str, x: str, name: str) -> None:
     rows = rows.dropna(subset=[x, "standardised"])
     # Thinning in order of size keeps the most extreme.
-    shown = rows.sort_values("standardised").iloc[canvas.evenly(len(rows), MAX_POINTS)]
+    shown = rows.sort_values("standardised").take(canvas.evenly(len(rows), MAX_POINTS))
     axes.plot(
         shown[x], shown["standardised"], ".", color=GREY, markersize=3, alpha=0.4, mew=0, rasterized=True
     )

@@ -43,7 +43,8 @@ def patient(
         for k, event in enumerate(events)
     }
     times = pd.concat([table["time"] for table in (measured, fitted, risks) if len(table)])
-    limits = (times.min() - 0.03 * (times.max() - times.min()), times.max())
+    margin = 0.03 * (times.max() - times.min() or 1)
+    limits = (times.min() - margin, times.max() + margin * (not events))
 
     first_of: dict[str, Axes] = {}
     for place, (landmark, title) in enumerate(titles.items()):
@@ -61,23 +62,22 @@ def patient(
             axes.tick_params(labelleft=column == 0, labelbottom=row == rows - 1, bottom=row == rows - 1)
             if events and row < rows - 1:
                 axes.spines["bottom"].set_bounds(limits[0], landmark)
-            canvas.label(axes, y=canvas.wrap(scale, 16) * (column == 0))
+            canvas.label(axes, y=canvas.wrap(scale, 16 if rows > 1 else 26) * (column == 0))
             stack.append(axes)
         if events:
             axes = canvas.styled(page.add_subplot(grid[top : top + rows, column]))
             for event, own in canvas.each(risks[risks["landmark"] == landmark], "event"):
                 canvas.curve(axes, own, "risk", looks[event])
             name = f"Risk of {events[0]}" if len(events) == 1 else "Risk"
-            last = column == columns - 1 or place == len(titles) - 1
             highest = risks[["risk", "upper"]].max().max()
             axes.set_ylim(0, next(top for top in TOPS if top >= highest))
-            _as_risk_axis(axes, name * last, beside_markers=bool(scales))
+            _as_risk_axis(axes, name * (column == columns - 1), beside_markers=bool(scales))
             stack.append(axes)
         for axes in stack:
             axes.set_xlim(limits)
         for axes in stack[-1:] if events else stack:
             axes.axvline(landmark, color=GREY, linewidth=0.8, linestyle=":")
-        stack[0].set_title(canvas.wrap(title, 32), pad=4, **PLAIN)
+        stack[0].set_title(canvas.wrap(title, canvas.letters_across(stack[0])), pad=4, **PLAIN)
         stack[rows - 1].set_xlabel(canvas.wrap(clock), labelpad=2, **PLAIN)
 
     legend: dict[str, Artist] = {}

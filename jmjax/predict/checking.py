@@ -18,7 +18,7 @@ from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.forecast import Sample, Summary
 
 # Cases x the values in their histories, held at once.
-CELLS_AT_ONCE = 2**22
+CELLS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def rows_of(marker: MarkerVisits, who: Int[Array, " lane"]) -> tuple[Int[Array, 
 def in_blocks(dataset: Dataset, who: Int[Array, " case"]) -> list[Int[Array, " chosen"]]:
     """The cases, so many at a time that copies of their subjects' visits take bounded memory."""
     visits = np.bincount(dataset.cohort.subject, minlength=len(dataset.cohort.ids))
-    cells = np.sum(visits[who] + 8) * len(dataset.design.spec.parts)
+    cells = int(np.sum(visits[who] + 8)) * len(dataset.design.spec.parts)
     return np.array_split(np.arange(len(who)), min(cells // CELLS_AT_ONCE + 1, len(who))) if len(who) else []
 
 

@@ -27,7 +27,7 @@ class AtRisk:
         start = np.where(at_once, np.nextafter(self.start, -np.inf), self.start)
         return np.searchsorted(np.sort(start), times) - np.searchsorted(np.sort(self.stop), times)
 
-    @np.errstate(divide="ignore", invalid="ignore")
+    @np.errstate(all="ignore")
     def observed(self, times: Float[Array, " time"], level: float) -> Float[Array, "3 time"]:
         """The estimate and its interval: Greenwood's variance, extended, on the scale of log(-log(1 - F))."""
         steps, which = np.unique(self.stop, return_inverse=True)
@@ -47,7 +47,7 @@ class AtRisk:
         ends = -np.expm1(-hazard * np.exp(np.outer([-1, 1], spread)))
         # Where nobody has had the event yet, or everybody has, there is no interval.
         ends[:, (risk == 0) | (risk > 1 - 1e-12)] = np.nan
-        table = np.hstack([[[0], [np.nan], [np.nan]], np.vstack([risk, ends])])
+        table = np.insert(np.vstack([risk, ends]), 0, [0, np.nan, np.nan], axis=1)
         return table[:, np.searchsorted(steps, times, "right")]
 
     def expected(

@@ -15,14 +15,14 @@ from jmjax.data.design import Dataset
 from jmjax.data.history import History
 from jmjax.data.markers import MarkerVisits
 from jmjax.kernels.arrays import Array
-from jmjax.predict.belief import Belief
+from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.checking import AtCentre, Means, as_known, in_blocks, rows_of
+from jmjax.predict.conditional import ROUND, Round
 from jmjax.predict.forecast import Forecaster, Sample, Summary
-from jmjax.predict.points import normal_points
 
 # Reweighting must keep this share of the effective draws.
 LEAST_EFFICIENCY = 0.6
-HERMITE_NODES = 41
+HERMITE_NODES, MAX_POINTS = 41, 1024
 # Given a measurement's mean: its variance, and its log-likelihood up to a constant.
 _VARIANCE = {"bernoulli": lambda mean: mean * (1 - mean), "poisson": lambda mean: mean}
 _LOG_LIKELIHOOD = {
@@ -37,7 +37,7 @@ def measurement_means(belief: Belief, dataset: Dataset) -> list[Float[Array, "4 
     markers = [_Marker(belief, marker) for marker in dataset.markers]
 
     def given_all(who: Int[Array, " lane"], sample: Sample) -> None:
-        moments = _gaussian_moments(sample, first.to_slopes)
+        moments = first.moments(sample)
         for marker in markers:
             marker.given_all(who, sample, moments)
 
@@ -114,18 +114,6 @@ class _Marker:
         self.results[2:, row] = centre, (squares * weights).sum(1)
 
 
-def _gaussian_moments(
-    sample: Sample, to_slopes: Float[Array, "axis draw"]
-) -> tuple[Float[Array, "lane b"], Float[Array, "lane b axis"]]:
-    """The mean of the effects, and a root of their covariance from the curvature at the mode.
-
-    A leverage near one would magnify the error of the draws' own covariance. But they are linear in the
-    points, and the slopes are that root exactly.
-    """
-    mean = np.einsum("dbl,ld->lb", sample.output, sample.weights)
-    return mean, np.tensordot(to_slopes, sample.output, 1).T
-
-
 Visitor = Callable[[Int[Array, " lane"], Sample], None]
 
 
@@ -138,15 +126,24 @@ class _Effects(Forecaster):
         super().__init__(belief, history)
         self.visit, self.effects = visit, len(belief.design.layout.effects)
 
-    @functools.cached_property
-    def to_slopes(self) -> Float[Array, "axis draw"]:
-        return np.linalg.pinv(
-            normal_points(self._points_at_estimate(), self.kernel.dimension, self.effects)[0]
-        )
-
     def _points_at_estimate(self) -> int:
-        enough = 1 << (4 * (self.kernel.dimension + self.effects)).bit_length()
-        return max(int(np.clip(super()._points_at_estimate(), 256, 1024)), enough)
+        return min(super()._points_at_estimate(), MAX_POINTS)
+
+    def _plan(self, draws: Draws, count: int) -> tuple[Array, Round, list[list[Array]]]:
+        plan = super()._plan(draws, count)
+        points = plan[1].points.reshape(ROUND, plan[1].points.shape[-1])[:count]
+        self.probes = np.random.default_rng(0).permutation(len(points))[: 3 * (points.shape[1] + 1)]
+        self.to_slopes = np.linalg.pinv(np.insert(points[self.probes], 0, 1.0, axis=1))[1:]
+        return plan
+
+    def moments(self, sample: Sample) -> tuple[Float[Array, "lane b"], Float[Array, "lane b axis"]]:
+        """The mean of the effects, and a root of their covariance from the curvature at the mode.
+
+        A leverage near one would magnify the error of the draws' own covariance. But they are linear in the
+        points, and the slopes are that root exactly.
+        """
+        mean = np.einsum("dbl,ld->lb", sample.output, sample.weights)
+        return mean, np.einsum("ad,dbl->lba", self.to_slopes, sample.output[self.probes])
 
     def values_per_draw(self) -> int:
         return 1 + self.effects + max(int(marker.groups.count.mean()) for marker in self.history.past.markers)

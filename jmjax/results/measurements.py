@@ -54,7 +54,7 @@ def outcomes_of(dataset: Dataset) -> pd.Categorical:
     ]
     codes = np.argmin([np.full(len(dataset.cohort.ids), np.inf), *order], 0)
     rest = "No event" if events else "All subjects"
-    names = pd.Index([rest + " " * (rest in events), *events])
+    names: pd.Index = pd.Index([rest + " " * (rest in events), *events])
     return pd.Categorical.from_codes(codes, names).remove_unused_categories()
 
 

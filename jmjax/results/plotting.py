@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
     from jmjax.plots.canvas import Section
     from jmjax.results.base import Result
+    from jmjax.results.scoring import Scoring
 
 Names = str | Sequence[str] | None
 # What the page of diagnostics holds at most.
@@ -31,7 +32,24 @@ PAGE_SUBJECTS, PAGE_TRACES = 3_000, 6
 DEFAULT_TRACES, MAX_TRACES = 18, 60
 
 
-class Plotting:
+class ScorePlotting:
+    """For whatever can be scored, an average of models too."""
+
+    def plot_calibration(self, visits: Any = None, subjects: Any = None, **options: Any) -> "Figure":
+        """Of `calibration`, with its arguments."""
+        from jmjax.plots.accuracy import calibration
+
+        table = cast("Scoring", self).calibration(visits, subjects, **options)
+        return _draw(calibration(table, options.get("smooth", False)))
+
+    def plot_roc(self, visits: Any = None, subjects: Any = None, **options: Any) -> "Figure":
+        """Of `roc`, with its arguments, and the area under each curve."""
+        from jmjax.plots.accuracy import roc
+
+        return _draw(roc(cast("Scoring", self).roc(visits, subjects, **options)))
+
+
+class Plotting(ScorePlotting):
     design: Design
 
     def plot_patient(
@@ -85,7 +103,7 @@ class Plotting:
             )
         if spec.events:
             risks = own.risks(self._result, ends, level=level)
-        titles = {at: f"{spec.id} {id}, at {self._clock} {at:.4g}" for at in own.landmarks}
+        titles = {at: f"{spec.id} {id}, {self._clock} = {at:.5g}" for at in own.landmarks}
         return patient(measured, fitted, risks, titles, self._clock, scales, self._of_family("bernoulli"))
 
     def plot_trajectories(
@@ -106,7 +124,8 @@ class Plotting:
         groups = outcomes_of(dataset)
         if by is not None:
             groups = groups_of(dataset, visits, subjects, by)
-            groups = groups.rename_categories(list(group_names(pd.DataFrame({by: groups.categories}))))
+            names = group_names(pd.DataFrame({by: groups.categories}))
+            groups = groups.rename_categories(dict(zip(groups.categories, names, strict=True)))
         table = _only(measurements(dataset), scales)
         table = table.assign(group=groups[pd.Index(dataset.cohort.ids).get_indexer(pd.Index(table["id"]))])
         return _draw(trajectories(table, self._clock, scales, self._of_family("bernoulli")))
@@ -143,19 +162,6 @@ class Plotting:
 
         refuse_unknown("plot_baseline", extra, ["times", "level"])
         return _draw(baseline(self._result.baseline_hazard(times, level), self._clock))
-
-    def plot_calibration(self, visits: Any = None, subjects: Any = None, **options: Any) -> "Figure":
-        """Of `calibration`, with its arguments."""
-        from jmjax.plots.accuracy import calibration
-
-        table = self._result.calibration(visits, subjects, **options)
-        return _draw(calibration(table, options.get("smooth", False)))
-
-    def plot_roc(self, visits: Any = None, subjects: Any = None, **options: Any) -> "Figure":
-        """Of `roc`, with its arguments, and the area under each curve."""
-        from jmjax.plots.accuracy import roc
-
-        return _draw(roc(self._result.roc(visits, subjects, **options)))
 
     def plot_residuals(
         self, visits: Any = None, subjects: Any = None, *, markers: Names = None, **extra: Any
