@@ -15,6 +15,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.predict import mixture
 from jmjax.results.base import Result
 from jmjax.results.comparison import by_name, compare
+from jmjax.results.plotting import ScorePlotting
 from jmjax.results.predicting import Quantiles, Request
 from jmjax.results.scoring import Scoring
 from jmjax.results.validation import Tables, check_same_events
@@ -83,7 +84,7 @@ def _weights_by_rule(members: dict[str, Result], rule: str) -> Float[Array, " mo
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Average(Scoring):
+class Average(Scoring, ScorePlotting):
     """Estimates are weighted means. Intervals are the mixture's, so they widen where the models disagree."""
 
     members: dict[str, Result]
