@@ -76,6 +76,10 @@ def test_new_patients_need_no_outcomes_and_no_visits_and_keep_their_ids(fit):
     options = ("--subjects", "subjects.csv", "--landmark", "seen at", "--times", 5)
     expected = fit.predict_risk(subjects=subjects, landmark="seen at", times=5)
     assert_frame_equal(printed("predict", "results", *options), expected.replace("=1+1", "'=1+1"))
+    Path("visits.csv").write_text("id,year,bili\n")
+    assert printed("predict", "results", *options, *TABLES[:2])["risk"].tolist() == pytest.approx(
+        expected["risk"]
+    )
 
 
 def test_categories_that_a_text_file_cannot_mark_are_read_as_fitted(pbc):

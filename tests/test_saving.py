@@ -217,6 +217,15 @@ def test_a_design_comes_back_as_it_was_frozen(covariance):
     assert (rebuilt.origin, rebuilt.span, rebuilt.slack) == (frozen.origin, frozen.span, frozen.slack)
 
 
+def test_a_fit_on_the_boundary_with_reordered_effects_comes_back(path):
+    visits = straight_lines(200, 1, sds=(1e-9, 0.3))[0]
+    fit = jm.JointModel({"y": jm.Marker("y ~ t + (t | id)")}, time="t").fit(visits)
+    assert fit.boundary and fit.estimate.approximation.pivots == (1, 0)
+    loaded = reloaded(fit, path)
+    assert str(loaded) == str(fit)
+    np.testing.assert_array_equal(loaded._belief.draws(64).factor, fit._belief.draws(64).factor)
+
+
 def test_a_failed_fit_comes_back_failed(fit, tables, path):
     with pytest.raises(jm.FitError) as caught:
         jm.JointModel.from_dict(straight_line_model()).fit(*tables, max_time=1e-9)
@@ -301,6 +310,7 @@ def test_a_cut_or_corrupted_file_is_refused_or_unharmed(fit, path):
         ("estimates", lambda a: as_npy(a)[:-8], "wrong length"),
         ("estimates", lambda a: None, "is missing"),
         ("working", lambda a: as_npy(a + 0.01), "not its estimates"),
+        ("normal_mean", lambda a: as_npy(a + 0.01), "not its estimates"),
         ("covariance", lambda a: as_npy(a * np.inf), "not finite"),
     ],
 )
@@ -320,6 +330,7 @@ def test_a_wrong_array_is_refused(fit, path, name, change, cause):
         (["frozen", "extra"], 1, "extra is unknown"),
         (["model", "markers", "y", "formula"], "y ~ t + (1 | id)", "terms are not those"),
         (["model", "markers", "y", "formula"], "y ~ print(t)", "Unknown function"),
+        (["frozen", "levels", "death"], {"x": []}, "wrong categories"),
         (["fit", "integration", "rules", "nodes"], [10**9], "integration rules"),
     ],
 )

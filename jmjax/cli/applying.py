@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from jmjax.cli.outputs import SAVED
 from jmjax.cli.spreadsheet import csv_blocks
 from jmjax.cli.tables import input_files, read_tables, restore_categories
 from jmjax.cli.terminal import note, plain, show
-from jmjax.errors import JmjaxError
+from jmjax.errors import DataError, JmjaxError
 from jmjax.results.base import Result
 from jmjax.results.storage import load
 from jmjax.spec.parts import check_choice
@@ -70,7 +70,13 @@ class Job:
         if not outcomes and "visits" not in self.paths:
             optional |= {str(spec.time), *spec.measured}
         optional.update(self.options.get("at", ()))
-        tables = read_tables(self.paths, spec, named, optional - set(named))
+        try:
+            tables = read_tables(self.paths, spec, named, optional - set(named))
+        except DataError as error:
+            no_visits = str(error).startswith(f"{self.paths.get('visits')}: The table has no rows")
+            if outcomes or not no_visits or "subjects" not in self.paths:
+                raise
+            return replace(self, paths={"subjects": self.paths["subjects"]}).tables(outcomes)
         return {name: restore_categories(table, design) for name, table in tables.items()}
 
     def emit(self, table: pd.DataFrame) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jmjax.data.design import Design
 from jmjax.data.events import EventDesign, freeze_event
-from jmjax.data.expressions import Evaluator
+from jmjax.data.expressions import MAX_LEVELS, Evaluator
 from jmjax.data.follow_up import FollowUp, Outcome
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerDesign, freeze_marker
@@ -67,6 +67,8 @@ def describe(design: Design, subjects: int) -> dict[str, Any]:
         for part, own in columns.items()
     }
     _refuse_ids(design, subjects)
+    if len(layout.effects) > MAX_EFFECTS:
+        raise ModelError(f"A saved fit may have up to {MAX_EFFECTS:,} random effects.")
     frozen = {
         "origin": design.origin,
         "span": design.span,
@@ -187,4 +189,5 @@ class _Recalled(Evaluator):
         if expression.text not in self.categories:
             return np.array([1.0 if expression.text in self.indicators else 0.5])
         levels = tuple(map(constants.rebuild_level, self.categories[expression.text]))
+        require(2 <= len(set(levels)) == len(levels) <= MAX_LEVELS, "a factor has wrong categories")
         return Categories(np.arange(len(levels)), levels, declared=True)

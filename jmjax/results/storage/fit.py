@@ -1,5 +1,6 @@
 """A fit's own part of a saved file."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from jmjax.results.counts import Counts
 from jmjax.results.fit import Fit
 from jmjax.results.storage import shared
 from jmjax.results.storage.archive import Arrays
-from jmjax.results.storage.forms import ANY_NUMBER, any_number, optional_float, require
+from jmjax.results.storage.forms import ANY_NUMBER, Damaged, any_number, optional_float, require
 
 FORM = {
     "problem": (str, None),
@@ -97,8 +98,10 @@ def rebuild(saved: dict[str, Any], arrays: Arrays, design: Design, counts: Count
             np.isfinite(estimate.covariance[np.ix_(interior, interior)]).all(), "its covariance is not finite"
         )
         require(np.isfinite(estimate.log_likelihood + estimate.degrees_of_freedom), "its AIC is not finite")
-        require(estimate.approximation, "it has no normal approximation")
+        if (normal := estimate.approximation) is None:
+            raise Damaged("it has no normal approximation")
         shared.check_working(layout, estimate.free, estimate.values)
+        shared.check_working(replace(layout, pivots=normal.pivots), normal.mean, estimate.values)
     return Fit(design, counts, estimate)
 
 
