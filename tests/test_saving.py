@@ -367,7 +367,7 @@ def test_files_of_every_format_still_open_whole(saved):
     assert_frame_equal(result.hazard_ratios("sd"), expected("hazard_ratios"), rtol=1e-9)
     assert "312 subjects" in str(result)
     for name, predict in (("risks", result.predict_risk), ("markers", result.predict_markers)):
-        found, wanted = predict(visits, subjects, landmark=3, times=[5, 8]), expected(name)
+        found, wanted = predict(visits, subjects, landmark=3, times=[5, 8], draws=8192), expected(name)
         estimates = found.columns[:-2]
         assert_frame_equal(found[estimates], wanted[estimates], atol=0.002, rtol=0)
         # An interval's ends are quantiles of draws, which another release may draw otherwise.

@@ -117,13 +117,15 @@ def read_history(design: Design, visits: Any, subjects: Any, landmark: Any) -> H
     ended = np.full(len(cohort.ids), np.inf)
     for name in (name for name, event in spec.events.items() if event.terminal):
         ended = np.minimum(ended, _event_time(design, name, cohort))
-    alive = time < ended[subject]
-    if not alive.any():
-        raise DataError("Every subject has had a terminal event by the landmark, so none is left to predict.")
-    check_reach(design, "The landmark", time[alive])
-    cohort = cohort.take(subject[alive])
-    cohort = replace(cohort, by_subject=cohort.by_subject | {_LANDMARK: time[alive]})
-    cohort = clean_new(design, _until(design, cohort, time[alive]))
+    check_reach(design, "The landmark", time)
+    at_risk = (time >= _entry(design, cohort)[subject]) & (time < ended[subject])
+    if not at_risk.any():
+        raise DataError(
+            "Every subject has had a terminal event by the landmark, or enters after it, so none is at risk."
+        )
+    cohort = cohort.take(subject[at_risk])
+    cohort = replace(cohort, by_subject=cohort.by_subject | {_LANDMARK: time[at_risk]})
+    cohort = clean_new(design, _until(design, cohort, time[at_risk]))
     time = cohort.by_subject[_LANDMARK]
     return History(read_dataset(design, cohort, _follow_up(design, cohort, time)), time)
 
@@ -158,8 +160,7 @@ def _cases(
         unseen = everyone[~cohort.has_any(seen)]
         subject = np.concatenate([cohort.subject[seen], unseen])
         time = np.concatenate([cohort.time[seen], np.full(len(unseen), -np.inf)])
-        if design.spec.events:
-            time = np.maximum(time, np.min(list(_starts(design, cohort).values()), 0)[subject])
+        time = np.maximum(time, _entry(design, cohort)[subject])
         # Complex numbers sort by subject, then time.
         keys = np.unique(subject + 1j * np.where(np.isfinite(time), time, design.origin))
         if landmark is None:
@@ -220,6 +221,10 @@ def _starts(design: Design, cohort: Cohort) -> dict[str, Float[Array, " subject"
         *start, _, _ = event.parsed.response.arguments
         starts[name] = np.fmax(_known(design, start[0], cohort), origin) if start else origin
     return starts
+
+
+def _entry(design: Design, cohort: Cohort) -> Float[Array, " subject"]:
+    return np.min(list(_starts(design, cohort).values()) or [np.full(len(cohort.ids), -np.inf)], 0)
 
 
 def _follow_up(design: Design, cohort: Cohort, landmark: Float[Array, " case"]) -> FollowUp:

@@ -1,5 +1,7 @@
 """Undoing a marker's left side, to give a prediction in the unit that was measured."""
 
+from collections.abc import Callable
+
 import numpy as np
 from jaxtyping import Float
 
@@ -11,7 +13,7 @@ from jmjax.kernels.curves import COMPARISONS
 from jmjax.spec.parts import Marker
 
 # Given the result and the other operand, the unknown one: when it is first, and when it is second.
-_SOLVE = {
+_SOLVE: dict[str, tuple[Callable[..., Array], ...]] = {
     "+": (lambda y, c: y - c, lambda y, c: y - c),
     "-": (lambda y, c: y + c, lambda y, c: c - y),
     "*": (lambda y, c: y / c, lambda y, c: y / c),

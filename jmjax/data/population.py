@@ -73,9 +73,9 @@ def _read_at(design: Design, frames: dict[str, pd.DataFrame], at: Any) -> dict[s
                 raise ModelError(f"{name!r} must be set to numbers or categories; got {given!r}.")
             # A formula that only compares the text would take a misspelt one for some other category.
             if isinstance(value, str) and value not in written:
-                seen = {cell for frame in frames.values() if name in frame for cell in frame[name].unique()}
+                seen = {cell for frame in frames.values() if name in frame for cell in set(frame[name])}
                 if value not in seen:
-                    raise ModelError(unknown(f"value of {name!r},", value, seen or written))
+                    raise ModelError(unknown(f"value of {name!r},", value, map(str, seen or written)))
     if math.prod(map(len, choices.values())) > MAX_CURVES:
         raise ModelError(f"at= gives more than {MAX_CURVES} combinations. Ask for fewer at once.")
     return choices

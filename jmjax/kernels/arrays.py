@@ -47,7 +47,8 @@ def sum_rows(values: Float[Array, "*leading row subject"]) -> Float[Array, "*lea
 
 def finite_exp(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
     """`exp`, capped far past any rate that data allow: at a distant node, infinity times no weight is NaN."""
-    return jnp.exp(jnp.minimum(x, np.log(jnp.finfo(x.dtype).max) / 3))
+    xp = namespace(x)
+    return xp.exp(xp.minimum(x, np.log(jnp.finfo(x.dtype).max) / 3))
 
 
 def transpose(matrix: Float[Array, "i j subject"]) -> Float[Array, "j i subject"]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.kernels.arrays import Array, finite_exp
+from jmjax.kernels.arrays import Array, finite_exp, namespace
 from jmjax.kernels.curves import horner
 
 
@@ -86,6 +86,9 @@ class NumericalFamily(Family):
     def log_constant(self, y: Float[Array, " visit"]) -> Float[Array, " visit"]:
         """The part with no parameter in it, summed once on the host."""
 
+    @abc.abstractmethod
+    def variance(self, mean: Float[Array, "*rows"]) -> Float[Array, "*rows"]: ...
+
 
 class Bernoulli(NumericalFamily):
     link: ClassVar[str] = "logit"
@@ -101,7 +104,7 @@ class Bernoulli(NumericalFamily):
         return np.log(mean / (1 - mean)) + (y - mean) / max(weight, 0.15), 1 / weight
 
     def mean(self, predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
-        return 1 / (1 + np.exp(np.minimum(-predictor, 700)))
+        return 1 / (1 + finite_exp(-predictor))
 
     def quantile(
         self, probability: Float[Array, "*rows"], mean: Float[Array, "*rows"], sigma: Float[Array, "*rows"]
@@ -113,10 +116,15 @@ class Bernoulli(NumericalFamily):
         return np.pi / 3**0.5
 
     def log_kernel(self, y: Float[Array, "*rows"], predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
-        return y * predictor - softplus(predictor)
+        return y * predictor - (
+            np.logaddexp(0, predictor) if namespace(predictor) is np else softplus(predictor)
+        )
 
     def log_constant(self, y: Float[Array, " visit"]) -> Float[Array, " visit"]:
         return np.zeros_like(y)
+
+    def variance(self, mean: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+        return mean * (1 - mean)
 
 
 class Poisson(NumericalFamily):
@@ -131,7 +139,7 @@ class Poisson(NumericalFamily):
         return np.log(y + min(y.mean(), 0.5)), 1 / y.mean()
 
     def mean(self, predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
-        return np.exp(np.minimum(predictor, 700))
+        return finite_exp(predictor)
 
     def quantile(
         self, probability: Float[Array, "*rows"], mean: Float[Array, "*rows"], sigma: Float[Array, "*rows"]
@@ -150,6 +158,9 @@ class Poisson(NumericalFamily):
         from scipy.special import gammaln
 
         return -gammaln(y + 1)
+
+    def variance(self, mean: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+        return mean
 
 
 FAMILIES: dict[str, Family] = {"gaussian": Gaussian(), "bernoulli": Bernoulli(), "poisson": Poisson()}

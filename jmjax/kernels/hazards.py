@@ -85,6 +85,9 @@ class Hazard(eqx.Module):
             return 5 if self.graded else 4
         return 11
 
+    def breaks(self) -> set[float]:
+        return {*self.baseline.breaks(), *(time for curve in self.curves for time in curve.breaks())}
+
     def _weights(self, coefficients: Float[Array, " coefficient"]) -> Float[Array, " atom"]:
         picks = self.atom_weights @ coefficients
         return picks[0] * picks[1]

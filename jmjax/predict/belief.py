@@ -34,6 +34,8 @@ class Belief(abc.ABC):
     """The draws are a function of the result and their number, so the same call gives the same numbers."""
 
     design: Design
+    # False for draws from the prior alone.
+    informed: bool = field(default=True, kw_only=True)
     _made: dict[int, Draws] = field(default_factory=dict, kw_only=True)
 
     @property
@@ -91,8 +93,6 @@ class NormalBelief(Belief):
 @dataclass(frozen=True)
 class SampledBelief(Belief):
     free: Float[Array, "draw free"]
-    # Not for draws from a prior, whose mean may not exist.
-    recentre: bool
 
     @property
     def centre(self) -> Draws:
@@ -101,11 +101,12 @@ class SampledBelief(Belief):
         stacked = every.factor.swapaxes(1, 2).reshape(-1, max(every.factor.shape[1], 1))
         root = np.zeros(every.factor.shape[1:])
         if root.size:
-            root[:, : len(root)] = np.linalg.qr(stacked, mode="r").T / len(self.free) ** 0.5
+            root[:, : len(root)] = np.transpose(np.linalg.qr(stacked, mode="r")) / len(self.free) ** 0.5
         return Draws(every.coefficients.mean(0)[None], root[None])
 
     def _draw(self, count: int) -> Draws:
         """Evenly spaced, and moved to the mean of all, which takes out most of the error of choosing."""
         chosen = Draws.of(self.design.layout, self.free[np.arange(count) * len(self.free) // count])
         shift = self.free.mean(0)[: chosen.coefficients.shape[1]] - chosen.coefficients.mean(0)
-        return Draws(chosen.coefficients + shift * self.recentre, chosen.factor)
+        # A prior's mean may not exist.
+        return Draws(chosen.coefficients + shift * self.informed, chosen.factor)

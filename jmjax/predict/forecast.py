@@ -21,7 +21,9 @@ from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.progress import Progress
 from jmjax.runtime.threads import map_on_cores
 
-DEFAULT_DRAWS = 512
+DEFAULT_DRAWS = 1024
+# By the dimension left for numerical integration, the points that give a risk to within 0.001.
+POINTS_AT_ESTIMATE = (BLOCK, 128, 512, 1024, 1024, 4096, 4096, 8192)
 # Up to this many cases go in narrow batches with room to spare, so that the next patient needs no compiling.
 FEW_CASES, NARROW, ROOMY_VISITS = 32, 8, 32
 # Draws x values x cases that one batch may hold.
@@ -76,13 +78,13 @@ class Forecaster(abc.ABC):
     def run(self, probabilities: Sequence[float], count: int | None) -> Forecast:
         count = count or DEFAULT_DRAWS
         best = self.belief.best
-        centred = None if best is None else self._plan(best, self._points_at_estimate())
-        spread = None
+        # The first plan gives the estimate, and the last the quantiles.
+        plans = [] if best is None else [self._plan(best, self._points_at_estimate())]
         if len(probabilities) or best is None:
-            spread = self._plan(self.belief.draws(count // BLOCK), count)
+            plans.append(self._plan(self.belief.draws(count // BLOCK), count))
         rules = tuple(TimeRule.gauss(h.first_time_nodes, h.first_time_nodes) for h in self.kernel.hazards)
         shared = on_device((self.kernel, rules))
-        tasks = list(self._tasks(max(len(plan[0]) for plan in (centred, spread) if plan)))
+        tasks = list(self._tasks(max(len(plan[0]) for plan in plans)))
 
         def forecast(numbered: tuple[int, tuple[Array, int, list[int]]]) -> Forecast:
             index, (who, real, sizes) = numbered
@@ -98,11 +100,11 @@ class Forecaster(abc.ABC):
                 weights = np.exp(log_weights - log_weights.max(0))
                 return Sample(coefficients, np.ascontiguousarray((weights / weights.sum(0)).T), output)
 
-            drawn = spread and sample(spread)
-            estimate = summary.mean(sample(centred) if centred else drawn)
+            samples = [sample(plan) for plan in plans]
+            estimate = summary.mean(samples[0])
             quantiles = np.zeros((*estimate.shape, 0))
             if len(probabilities):
-                quantiles = summary.quantiles(drawn, probabilities)
+                quantiles = summary.quantiles(samples[-1], probabilities)
             return Forecast(estimate[:real], quantiles[:real])
 
         with Progress(None) as progress:
@@ -115,14 +117,14 @@ class Forecaster(abc.ABC):
         )
 
     def _points_at_estimate(self) -> int:
-        return {0: 256 if self.reads_effects else BLOCK, 1: 64, 2: 256, 3: 1024, 4: 2048}.get(
-            self.kernel.dimension, 4096
-        )
+        count = POINTS_AT_ESTIMATE[min(self.kernel.dimension, len(POINTS_AT_ESTIMATE) - 1)]
+        return max(count, 512 * self.reads_effects)
 
     def _plan(self, draws: Draws, count: int) -> tuple[Array, Round, list[list[Array]]]:
         """Each point's coefficients, and the rounds."""
         plain = len(self.belief.design.layout.effects) * self.reads_effects
-        rounds = Round.split(draws, *normal_points(count, self.kernel.dimension, plain))
+        whole = len(draws.coefficients) == 1
+        rounds = Round.split(draws, *normal_points(count, self.kernel.dimension, plain, whole))
         coefficients = np.repeat(draws.coefficients, count // len(draws.coefficients), 0)
         return coefficients, rounds[0], [on_device(each) for each in rounds]
 
@@ -134,8 +136,7 @@ class Forecaster(abc.ABC):
         if self.few:
             least[:] = ROOMY_VISITS
             for k, (risk, hazard) in enumerate(zip(past.events, self.kernel.hazards, strict=True)):
-                knots = {time for part in (hazard.baseline, *hazard.curves) for time in part.breaks()}
-                least[k - len(past.events)] = len(knots) + 3 + ROOMY_VISITS * risk.changes.any()
+                least[k - len(past.events)] = len(hazard.breaks()) + 3 + ROOMY_VISITS * risk.changes.any()
         widest = NARROW if self.few else batch_width(len(past.design.layout.effects), cases)
         while widest > NARROW and widest * draws * self.values_per_draw() > CELLS_AT_ONCE:
             widest //= 4

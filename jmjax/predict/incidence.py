@@ -91,7 +91,7 @@ class Grid:
         design = dataset.design
         self.landmark, self.times = landmark, np.maximum(times, landmark[:, None])
         self.terminal = tuple(event.terminal for event in design.spec.events.values())
-        knots = [t for h in kernel.hazards for part in (h.baseline, *h.curves) for t in part.breaks()]
+        knots = [time for hazard in kernel.hazards for time in hazard.breaks()]
         self.breaks = _subdivide(knots, design.origin, design.span)
         last = self.times.max(1)
         inside = np.searchsorted(self.breaks, last) - np.searchsorted(self.breaks, landmark, "right")

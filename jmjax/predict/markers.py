@@ -94,7 +94,7 @@ class _Markers(Summary):
             if self.measurement:
                 position = layout.position.get((trajectory.marker.name, "sigma"))
                 sigma = 1.0 if position is None else np.exp(sample.coefficients[:, position])
-                noise = uniform_points(len(sample.coefficients), self.used + 1)[:, -1]
+                noise = uniform_points(len(sample.coefficients), self.used + 1, False)[:, -1]
                 values = family.quantile(noise, values, sigma)
             found.append(sample.quantiles(values, probabilities, self.measurement and family.discrete))
         return np.stack(found, 1)

@@ -15,6 +15,7 @@ from jmjax.data.design import Dataset
 from jmjax.data.history import History
 from jmjax.data.markers import MarkerVisits
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.families import Gaussian, NumericalFamily
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.checking import AtCentre, Means, as_known, in_blocks, rows_of
 from jmjax.predict.conditional import ROUND, Round
@@ -23,12 +24,6 @@ from jmjax.predict.forecast import Forecaster, Sample, Summary
 # Reweighting must keep this share of the effective draws.
 LEAST_EFFICIENCY = 0.6
 HERMITE_NODES, MAX_POINTS = 41, 1024
-# Given a measurement's mean: its variance, and its log-likelihood up to a constant.
-_VARIANCE = {"bernoulli": lambda mean: mean * (1 - mean), "poisson": lambda mean: mean}
-_LOG_LIKELIHOOD = {
-    "bernoulli": lambda y, mean: np.log(abs(1 - y - mean).clip(1e-16)),
-    "poisson": lambda y, mean: y * np.log(mean.clip(1e-300)) - mean,
-}
 
 
 def measurement_means(belief: Belief, dataset: Dataset) -> list[Float[Array, "4 visit"]]:
@@ -58,7 +53,8 @@ def _draw_again(belief: Belief, dataset: Dataset, markers: list["_Marker"]) -> N
         for k in np.unique(which[block[lanes]]):
             lane = np.flatnonzero(which[block[lanes]] == k)
             own = row[block[lanes[lane]]]
-            markers[k].given_rest(own, markers[k].means(lane, own, sample), sample.weights[lane])
+            means = markers[k].family.mean(markers[k].predictor(lane, own, sample))
+            markers[k].given_rest(own, means, sample.weights[lane])
 
     for block in in_blocks(dataset, who):
         without = np.where(which[block] == np.arange(len(markers))[:, None], row[block], -1)
@@ -71,46 +67,49 @@ class _Marker:
 
     def __init__(self, belief: Belief, visits: MarkerVisits) -> None:
         layout, name, centre = belief.design.layout, visits.design.name, belief.centre
-        self.visits, self.own, self.family = visits, layout.effects_of(name), visits.design.spec.family
+        self.visits, self.own, self.family = visits, layout.effects_of(name), visits.design.family
         self.coefficients = centre.coefficients[0, layout.coefficients_of(name)]
         self.fixed = self.coefficients[: len(visits.fixed)] @ visits.fixed + visits.offset
         self.results = np.full((4, len(self.fixed)), np.nan)
 
         factor = centre.factor[0, self.own]
         spread = np.sqrt((factor @ factor.T @ visits.random * visits.random).sum(0).clip(0))
-        nodes, weights = np.polynomial.hermite_e.hermegauss(1 if self.family == "gaussian" else HERMITE_NODES)
-        means = (visits.design.family.mean(self.fixed + node * spread) for node in nodes)
+        nodes, weights = np.polynomial.hermite_e.hermegauss(
+            1 if isinstance(self.family, Gaussian) else HERMITE_NODES
+        )
+        means = (self.family.mean(self.fixed + node * spread) for node in nodes)
         self.results[0] = sum(map(np.multiply, weights / weights.sum(), means))
 
     def given_all(self, who: Int[Array, " lane"], sample: Sample, moments: tuple[Array, Array]) -> None:
         lane, row = rows_of(self.visits, who)
         y, z = self.visits.response[row], self.visits.random[:, row]
-        if self.family == "gaussian":
+        if not isinstance(self.family, NumericalFamily):
             mean, root = (moment[:, self.own] for moment in moments)
             fitted, noise = self.fixed[row] + (z.T * mean[lane]).sum(1), np.exp(2 * self.coefficients[-1])
             leverage = np.einsum("er,ref,fr->r", z, (root @ root.swapaxes(1, 2))[lane], z) / noise
             share = np.maximum(1 - leverage, 1e-12)
             self.results[1:, row] = fitted, y - (y - fitted) / share, noise / share
             return
-        means, weights = self.means(lane, row, sample), sample.weights[lane]
+        predictor, weights = self.predictor(lane, row, sample), sample.weights[lane]
+        means = self.family.mean(predictor)
         self.results[1, row] = (means * weights).sum(1)
         with np.errstate(divide="ignore"):
-            log_rest = np.log(weights) - _LOG_LIKELIHOOD[self.family](y[:, None], means)
+            log_rest = np.log(weights) - self.family.log_kernel(y[:, None], predictor)
         rest = np.exp(log_rest - log_rest.max(1, keepdims=True))
         rest /= rest.sum(1, keepdims=True)
         sound = (weights**2).sum(1) > LEAST_EFFICIENCY * (rest**2).sum(1)
         self.given_rest(row[sound], means[sound], rest[sound])
 
-    def means(self, lane: Int[Array, " row"], row: Int[Array, " row"], sample: Sample) -> Array:
+    def predictor(self, lane: Int[Array, " row"], row: Int[Array, " row"], sample: Sample) -> Array:
         effects = np.ascontiguousarray(sample.output[:, self.own].T)[lane]
-        predictor = self.fixed[row, None] + np.einsum("er,red->rd", self.visits.random[:, row], effects)
-        return self.visits.design.family.mean(predictor)
+        return self.fixed[row, None] + np.einsum("er,red->rd", self.visits.random[:, row], effects)
 
     def given_rest(
         self, row: Int[Array, " row"], means: Float[Array, "row draw"], weights: Float[Array, "row draw"]
     ) -> None:
+        assert isinstance(self.family, NumericalFamily)
         centre = (means * weights).sum(1)
-        squares = _VARIANCE[self.family](means) + (means - centre[:, None]) ** 2
+        squares = self.family.variance(means) + (means - centre[:, None]) ** 2
         self.results[2:, row] = centre, (squares * weights).sum(1)
 
 

@@ -29,10 +29,6 @@ class Checks(abc.ABC):
     @abc.abstractmethod
     def _belief(self) -> Belief: ...
 
-    @property
-    def _has_seen_data(self) -> bool:
-        return getattr(self._belief, "recentre", True)
-
     def marker_residuals(self, visits: Any = None, subjects: Any = None, **extra: Any) -> pd.DataFrame:
         """`id, marker, time, observed, fitted, population, left_out, residual, standardised`, by measurement.
 
@@ -92,7 +88,7 @@ class Checks(abc.ABC):
     def _to_check(self, kind: str, visits: Any, subjects: Any) -> Dataset:
         if not getattr(self.design.spec, kind):
             raise ModelError(f"This model has no {kind} to check.")
-        if not self._has_seen_data:
+        if not self._belief.informed:
             raise ModelError("These draws are from the prior alone. Sample without prior_only=True.")
         return apply(self.design, visits, subjects)
 

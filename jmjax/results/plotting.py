@@ -221,7 +221,7 @@ class Plotting(ScorePlotting):
             sections.append(
                 replace(estimates.forest(result.hazard_ratios("sd"), 0.95), title="Hazard ratios")
             )
-        if result._has_seen_data:
+        if result._belief.informed:
             count, visits, subjects = some_subjects(self.design, visits, subjects, PAGE_SUBJECTS)
             dataset = apply(self.design, visits, subjects)
             among = f", in {PAGE_SUBJECTS:,} of {count:,} subjects" * (count > PAGE_SUBJECTS)

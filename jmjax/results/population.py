@@ -111,7 +111,7 @@ class Population(abc.ABC):
             visits, subjects: whose covariates to average over, each held at its first value. Measurements and
                 outcomes play no part. They can be left out if `at` sets every covariate.
             times: by default evenly spaced over the fitted follow-up.
-            at: covariates to set for everybody, each to a value or several: `{"drug": ["a", "b"], "age": 50}`.
+            at: covariates to set for everybody, each to one value or several: `{"age": [50, 70]}`.
             by: a column whose groups are averaged apart. It and those of `at` are added to the table.
             level: of the intervals, which carry the parameters' uncertainty. None leaves them out.
         """

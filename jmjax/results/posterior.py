@@ -240,7 +240,7 @@ class Posterior(Result):
 
     @cached_property
     def _belief(self) -> Belief:
-        return SampledBelief(self.design, self._flat.free, recentre=self.samples.method != "prior")
+        return SampledBelief(self.design, self._flat.free, informed=self.samples.method != "prior")
 
     def _moments(self) -> tuple[Float[Array, " reported"], Float[Array, "reported reported"]]:
         values = self._flat.values

@@ -61,14 +61,14 @@ class Predictor(abc.ABC):
         It is given that the subject is event-free at the landmark, and given the visits up to then.
 
         Args:
-            visits, subjects: the tables. They need hold no outcomes, and no visits. A subject whom they show
-                to have had the event, or a terminal one, by the landmark gets no rows.
+            visits, subjects: the tables. They need hold no outcomes, and no visits. A subject gets no rows
+                if they show the event or a terminal one by the landmark, or entry after it.
             landmark: a number, several, or a column; by default each subject's last visit. The column of
                 visit times makes a landmark of every visit.
             times, within: one number or several, on the clock or counted from the landmark.
             level: of the intervals, which carry the uncertainty of the parameters and of the subject's random
                 effects. None leaves them out, which is quicker.
-            draws: how many are behind the intervals; 512 by default.
+            draws: how many are behind the intervals; 1,024 by default.
         """
         refuse_unknown("predict_risk", extra, _ARGUMENTS)
         request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws))
@@ -187,7 +187,7 @@ def with_interval(
 
 
 def _read_draws(draws: Any) -> int | None:
-    """Rounded up to a power of two, at which Sobol points are balanced."""
+    """Rounded up to a power of two, which the points need."""
     if draws is None:
         return None
     if not (is_number(draws) and draws == int(draws) and MIN_DRAWS <= draws <= MAX_DRAWS):

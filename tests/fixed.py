@@ -1,0 +1,30 @@
+"""A result with parameters chosen by hand, and no uncertainty in them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jmjax.data.design import freeze
+from jmjax.infer.estimate import Approximation
+from jmjax.predict.belief import NormalBelief
+from jmjax.results.base import Result
+from jmjax.results.population import Population
+from jmjax.results.predicting import Predictor
+
+
+@dataclass
+class Fixed(Predictor, Population):
+    design: object
+    free: object
+    _risks, _markers = Result._risks, Result._markers
+
+    @classmethod
+    def at(cls, model, parameters, visits, subjects):
+        design = freeze(model.spec, visits, subjects).design
+        reported = np.array([parameters[part][term] for part, term in design.layout.names])
+        return cls(design, design.layout.from_reported(reported))
+
+    @property
+    def _belief(self):
+        certain = Approximation((), self.free, np.zeros((len(self.free),) * 2))
+        return NormalBelief(self.design, self.free, certain)

@@ -1,0 +1,247 @@
+"""Dynamic predictions against brute force, closed forms, JMbayes2 and simulated truth."""
+
+import functools
+import json
+
+import cohorts
+import forecasts
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from cases import BUILDERS, case_named
+from fixed import Fixed
+from scipy import integrate, special, stats
+
+import jmjax as jm
+
+# Half of what is promised.
+TOLERANCE = 0.001
+
+
+def simulate_with_truth(count, seed):
+    """`cohorts.straight_lines`, with each subject's own level and slope."""
+    visits, subjects = cohorts.straight_lines(count, seed)
+    level, slope = cohorts.draw_effects(np.random.default_rng(seed), count, (0.8, 0.3), 0.3)[..., 0]
+    return visits, subjects.assign(level=1 + level, slope=0.2 + slope)
+
+
+@functools.cache
+def lines():
+    return jm.JointModel.from_dict(cohorts.straight_line_model()).fit(*cohorts.straight_lines(1500, 11))
+
+
+def brute_force(name, landmarks):
+    case = case_named(name)
+    with jax.enable_x64(True):
+        parameters = case.parameters()
+    subjects = case.subjects[case.subjects["id"].isin([1, 2, 5])]
+    visits = case.visits[case.visits["id"].isin(subjects["id"])]
+
+    @functools.cache
+    def truth(id, landmark):
+        (person,) = subjects[subjects["id"] == id].to_dict("records")
+        return forecasts.Forecast(case.truth, parameters, person, visits, landmark)
+
+    result = Fixed.at(case.model, parameters, case.visits, case.subjects)
+    return result, {"visits": visits, "subjects": subjects, "landmark": landmarks}, truth
+
+
+def check_interval(forecast, values, row):
+    assert forecast.share_below(values, row.lower) == pytest.approx(0.025, abs=0.01)
+    assert forecast.share_below(values, row.upper) == pytest.approx(0.975, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.quick] * (name == "families"))
+        for name in BUILDERS
+        if name not in ("uneven_visits", "entry_after_origin")
+    ],
+)
+def test_risks_and_intervals_match_brute_force(name):
+    result, tables, truth = brute_force(name, [2.2] if name != "families" else [0, 2.2])
+    table = result.predict_risk(**tables, times=3.9)
+    assert len(table) >= 2
+    risks = functools.cache(lambda *case: truth(*case).risks(3.9))
+    for row in table.itertuples():
+        forecast, values = truth(row.id, row.landmark), risks(row.id, row.landmark)[row.event]
+        assert row.risk == pytest.approx(forecast.weights @ values, abs=TOLERANCE)
+        check_interval(forecast, values, row)
+
+
+@pytest.mark.parametrize("name", ["families", "projected", "uneven_visits", "changing_covariates"])
+def test_trajectories_and_intervals_match_brute_force(name):
+    result, tables, truth = brute_force(name, 2.2)
+    table = result.predict_markers(**tables, times=[0.5, 3.9])
+    assert len(table) >= 4
+    for row in table.itertuples():
+        forecast = truth(row.id, row.landmark)
+        values = forecast.marker(row.marker, row.time)
+        assert row.estimate == pytest.approx(forecast.weights @ values, abs=0.01 * (row.upper - row.lower))
+        check_interval(forecast, values, row)
+
+
+def test_new_measurements_of_each_family():
+    result, tables, truth = brute_force("families", 2.2)
+    sigma = result.design.layout.nest(result.design.layout.to_reported(result.free))["y"]["sigma"]
+    cdfs = {
+        "y": lambda bound, mean: stats.norm.cdf(bound, mean, sigma),
+        "flag": stats.bernoulli.cdf,
+        "count": stats.poisson.cdf,
+    }
+    for row in result.predict_markers(**tables, times=3, measurement=True, level=0.8).itertuples():
+        forecast, step = truth(row.id, 2.2), row.marker != "y"
+        means = forecast.marker(row.marker, 3)
+        for bound, share in ((row.lower, 0.1), (row.upper, 0.9)):
+            assert not step or bound == round(bound)
+            assert forecast.weights @ cdfs[row.marker](bound, means) > share - 0.015
+            assert forecast.weights @ cdfs[row.marker](bound - step, means) < share + 0.015
+
+
+@pytest.mark.quick
+def test_a_mixed_model_predicts_its_best_linear_predictor():
+    visits, subjects = cohorts.straight_lines(200, 0)
+    fit = jm.JointModel({"y": jm.Marker("y ~ t + (t | id)")}, time="t").fit(visits, subjects)
+    table = fit.predict_markers(visits, times=[0, 4])
+    effects, fixed = fit.random_effects().set_index("id").loc[table["id"]], fit.parameters["y"]
+    expected = fixed["Intercept"] + effects["y:Intercept"].to_numpy()
+    expected += (fixed["t"] + effects["y:t"].to_numpy()) * table["time"]
+    np.testing.assert_allclose(table["estimate"], expected, atol=1e-8)
+    with pytest.raises(jm.ModelError, match="no events"):
+        fit.predict_risk(visits, times=4)
+
+
+def test_competing_constant_hazards_in_closed_form_with_their_uncertainty():
+    subjects = cohorts.awkward(400)[1]
+    events = {
+        name: jm.Event(f"Surv(stop, cause == {k}) ~ 1", "exponential") for k, name in ((1, "a"), (2, "b"))
+    }
+    fit = jm.JointModel(events=events).fit(subjects=subjects)
+    table = fit.predict_risk(subjects=subjects[["id"]][:1], landmark=1, times=[1, 3, 60]).set_index("event")
+    counts = np.array([(subjects["cause"] == k).sum() for k in (1, 2)])
+    log_rates = np.log(counts / subjects["stop"].sum())
+
+    def risk(rates, span):
+        return rates[..., 0] / rates.sum(-1) * -np.expm1(-rates.sum(-1) * span)
+
+    np.testing.assert_allclose(
+        table.loc["a", "risk"], risk(np.exp(log_rates), np.array([0, 2, 59])), atol=1e-6
+    )
+    assert table.loc[table["time"] == 60, "risk"].sum() == pytest.approx(1)
+    draws = risk(np.exp(np.random.default_rng(0).normal(log_rates, counts**-0.5, (100_000, 2))), 2)
+    found = table.loc["a", ["lower", "upper"]].iloc[1]
+    np.testing.assert_allclose(found, np.quantile(draws, [0.025, 0.975]), atol=0.25 * draws.std())
+
+
+def test_past_its_last_knot_a_spline_log_hazard_goes_on_straight():
+    subjects = cohorts.straight_lines(400, 1)[1]
+    fit = jm.JointModel(events={"death": jm.Event("Surv(stop, dead) ~ 1")}).fit(subjects=subjects)
+    before, at_end = np.log(fit.baseline_hazard([5 - 1e-6, 5], level=None)["estimate"])
+    gained = integrate.quad(lambda t: np.exp(at_end + (at_end - before) * 1e6 * (t - 5)), 6, 8)[0]
+    table = fit.predict_risk(subjects=subjects[["id"]][:1], landmark=6, times=8)
+    assert table["risk"].item() == pytest.approx(-np.expm1(-gained), abs=1e-5)
+
+
+def pbc_risks(fit, visits, subjects, wanted, inflation):
+    """By brute force from landmark 3, with the hazard before it multiplied by `inflation`."""
+    bili, death = fit.parameters["bili"], fit.parameters["death"]
+    b = stats.qmc.MultivariateNormalQMC([0, 0], fit.random_effects_covariance(), rng=0).random(2**16)
+
+    def value(t):
+        return bili["Intercept"] + b[:, :1] + (bili["year"] + b[:, 1:]) * np.asarray(t)
+
+    def hazard(t):
+        return fit.baseline_hazard(t, level=None)["estimate"].to_numpy() * np.exp(
+            death["value(bili)"] * value(t)
+        )
+
+    gained = {span: integrate.fixed_quad(hazard, *span, n=15)[0] for span in ((0, 3), (3, 5), (3, 8))}
+    for id, horizon in wanted:
+        person, seen = subjects.set_index("id").loc[id], visits[(visits["id"] == id) & (visits["year"] <= 3)]
+        ratio = np.exp(
+            death["age"] * person["age"] + death["drug[T.placebo]"] * (person["drug"] == "placebo")
+        )
+        misfit = (((np.log(seen["bili"].to_numpy()) - value(seen["year"])) / bili["sigma"]) ** 2).sum(1)
+        weights = special.softmax(-misfit / 2 - inflation * ratio * gained[0, 3])
+        yield weights @ -np.expm1(-ratio * gained[3, horizon])
+
+
+def test_jmbayes2s_risks_are_ours_but_for_its_uncentred_covariates(shared, pbc):
+    """JMbayes2 0.6-5 fits its baseline to centred covariates, and draws `b` with uncentred ones.
+
+    That multiplies the hazard before the landmark by the hazard ratio of the mean covariates, 25 here. One
+    brute-force sum gives its risks with that factor, and ours without. docs/benchmarks.md has the rest.
+    """
+    reference = json.loads((shared / "reference" / "pbc_spline_value.json").read_text())
+    model, theirs = (
+        jm.JointModel.from_dict(reference["model"]),
+        pd.DataFrame(reference["predictions"]["risks"]),
+    )
+    fit, wanted = model.fit(*pbc), list(zip(theirs["id"], theirs["horizon"], strict=True))
+    death, subjects = fit.parameters["death"], pbc[1]
+    mean = (
+        death["age"] * subjects["age"].mean()
+        + death["drug[T.placebo]"] * (subjects["drug"] == "placebo").mean()
+    )
+    np.testing.assert_allclose(list(pbc_risks(fit, *pbc, wanted, np.exp(mean))), theirs["risk"], atol=0.02)
+    exact = list(pbc_risks(fit, *pbc, wanted, 1))
+    for result, tolerance in ((fit, TOLERANCE), (model.sample(*pbc, seed=1), 0.02)):
+        ours = result.predict_risk(*pbc, landmark=3, times=[5, 8]).set_index(["id", "time"])
+        np.testing.assert_allclose(ours.loc[wanted, "risk"], exact, atol=tolerance)
+
+
+def test_on_a_new_cohort_risks_are_calibrated_and_intervals_cover():
+    visits, subjects = simulate_with_truth(4000, 12)
+    table = lines().predict_risk(visits, subjects, landmark=1, times=3).merge(subjects, on="id")
+    assert len(table) == (subjects["stop"] > 1).sum()
+    t, weights = np.polynomial.legendre.leggauss(20)
+    value = table[["level"]].to_numpy() + table[["slope"]].to_numpy() * (t + 2)
+    log_hazard = -2.2 + 0.2 * np.log(t + 2) + 0.4 * table[["x"]].to_numpy() + 0.6 * value
+    true_risk = -np.expm1(-np.exp(log_hazard) @ weights)
+    assert ((table["lower"] < true_risk) & (true_risk < table["upper"])).mean() == pytest.approx(
+        0.95, abs=0.02
+    )
+    # Nobody is censored before time 3.
+    for _, fifth in table.groupby(pd.qcut(table["risk"], 5), observed=True):
+        observed = (fifth["stop"] < 3).mean()
+        assert fifth["risk"].mean() == pytest.approx(observed, abs=3.5 * (0.25 / len(fifth)) ** 0.5)
+
+    table = lines().predict_markers(visits, subjects, landmark=1, times=3).merge(subjects, on="id")
+    value = table["level"] + 3 * table["slope"]
+    assert value.between(table["lower"], table["upper"]).mean() == pytest.approx(0.95, abs=0.02)
+    measured = value + np.random.default_rng(0).normal(0, 0.4, len(value))
+    table = lines().predict_markers(visits, subjects, landmark=1, times=3, measurement=True)
+    assert measured.between(table["lower"], table["upper"]).mean() == pytest.approx(0.95, abs=0.02)
+
+
+def test_surviving_to_the_landmark_is_news():
+    """With no visits, only survival can tell a patient's trajectory from the population's."""
+    patient = pd.DataFrame({"id": ["new"], "x": [0.0]})
+    table = lines().predict_markers(subjects=patient, landmark=[0, 4], times=4)
+    fixed = lines().parameters["y"]
+    assert table["estimate"][0] == pytest.approx(fixed["Intercept"] + 4 * fixed["t"], abs=1e-8)
+    assert table["estimate"][1] < table["estimate"][0] - 0.4
+
+
+def test_fewer_fitted_subjects_give_wider_intervals():
+    """Visits this dense leave almost no doubt about the patient, so what is left is the parameters'."""
+    t = np.linspace(0, 1, 3000)
+    visits, patient = pd.DataFrame({"id": 1, "t": t, "y": 1 + 0.2 * t}), pd.DataFrame({"id": [1], "x": [0.0]})
+    small = jm.JointModel.from_dict(cohorts.straight_line_model()).fit(*cohorts.straight_lines(100, 11))
+    wide, narrow = (fit.predict_risk(visits, patient, within=1).iloc[0] for fit in (small, lines()))
+    assert wide["upper"] - wide["lower"] > 2.5 * (narrow["upper"] - narrow["lower"])
+
+
+def test_a_posterior_averages_the_risks_at_its_draws():
+    visits, subjects = cohorts.straight_lines(100, 3)
+    model = jm.JointModel.from_dict(cohorts.straight_line_model())
+    posterior = model.sample(visits, subjects, draws=100, chains=2, seed=0)
+    ask = {"visits": visits[visits["id"] < 6], "subjects": subjects[:6], "landmark": 0.5, "times": 4}
+    draws = posterior.samples.draws.free.reshape(200, -1)
+    each = [Fixed(posterior.design, free).predict_risk(**ask, level=None)["risk"] for free in draws]
+    np.testing.assert_allclose(posterior.predict_risk(**ask)["risk"], np.mean(each, 0), atol=0.004)
+    np.testing.assert_allclose(
+        posterior.predict_risk(**ask, draws=16384)["risk"], np.mean(each, 0), atol=0.001
+    )
