@@ -26,10 +26,11 @@ def marker_names(markers: int) -> list[str]:
     return [f"y{k + 1}" for k in range(markers)]
 
 
-def simulate(subjects: int, markers: int = 1, seed: int = 0) -> Cohort:
+def simulate(subjects: int, markers: int = 1, seed: int = 0, with_lines: bool = False) -> Cohort:
     """Straight-line Gaussian markers, and a Weibull hazard on their current values.
 
-    For any number of markers, subjects have about 6 visits each and about 35% of them die.
+    For any number of markers, subjects have about 6 visits each and about 35% of them die. `with_lines`
+    adds the first marker's true `level` and `trend` to the subjects.
     """
     random = np.random.default_rng(seed)
     standard = random.standard_normal((subjects, 2 * markers)) @ np.linalg.cholesky(_correlation(markers)).T
@@ -59,6 +60,7 @@ def simulate(subjects: int, markers: int = 1, seed: int = 0) -> Cohort:
                 "age": age,
                 "drug": np.where(placebo, "placebo", "active"),
             }
+            | ({"level": lines[:, 0, 0], "trend": lines[:, 0, 1]} if with_lines else {})
         ),
     )
 
@@ -74,6 +76,16 @@ def true_parameters(markers: int) -> Parameters:
     death = HAZARD | {"Intercept": _hazard_intercept(markers)}
     death |= {f"value({name})": _association(markers) for name in names}
     return {name: MEAN_LINE | {"sigma": SIGMA} for name in names} | {"death": death, "ranef": spread}
+
+
+def true_risk(subjects: pd.DataFrame, start: float, stop: float) -> Any:
+    """Of death between those times, for subjects simulated `with_lines` and one marker."""
+    level = HAZARD["Intercept"] + HAZARD["age"] * subjects["age"] + subjects["level"]
+    level += HAZARD["drug[T.placebo]"] * (subjects["drug"] == "placebo")
+    first, last = (
+        _cumulative_hazard(np.full(len(level), t, float), subjects["trend"]) for t in (start, stop)
+    )
+    return -np.expm1(np.exp(level) * (first - last))
 
 
 def resample(cohort: Cohort, seed: int) -> Cohort:
