@@ -16,7 +16,6 @@ from benchmarks.machine import describe
 from benchmarks.models import Model, pbc_competing, pbc_lines, pbc_mixed_types, simulated_lines
 from benchmarks.packages import r_version, r_versions
 from benchmarks.report import ABSENT, Section, Target, figure, seconds, verdict
-from jmjax.runtime.threads import cores
 
 SIZES = (10_000, 100_000)
 REPLICATES, FITTED, NEW = 200, 500, 200
@@ -38,7 +37,7 @@ def _ratio(work: str, ours: float, theirs: float | None, target: float) -> Targe
 def pbc(bench: Bench) -> Section:
     cohort, section, peer = bench.write(bench.read("pbc")), Section(), None
     if r_version("JMbayes2"):
-        peer = bench.ask(["Rscript", WORKERS / "jmbayes2_predict.R"], cohort, cores(), bench.repeats)
+        peer = bench.ask(["Rscript", WORKERS / "jmbayes2_predict.R"], cohort, bench.repeats)
         section.rows.append({"From": "JMbayes2"} | _errors(peer))
     theirs = peer and peer["seconds"]
     for verb in ("fit", "sample"):
@@ -146,7 +145,8 @@ def calibration(bench: Bench) -> Section:
         for name, own in shares.items()
     ]
     tenths = pooled.groupby(pd.qcut(pooled["risk"], 10), observed=True).mean()
-    note = f"By tenths of predicted risk, its mean is within {(tenths['risk'] - tenths['truth']).abs().max():.4f} of the true mean."
+    worst = (tenths["risk"] - tenths["truth"]).abs().max()
+    note = f"In each tenth of the predicted risks, their mean is within {worst:.4f} of the true mean."
     return Section(rows=rows, notes=[note], runs={"tenths": tenths.to_dict("list")})
 
 

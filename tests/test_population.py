@@ -132,6 +132,43 @@ def test_a_binary_marker_averages_probabilities_not_log_odds():
     assert result.mean_trajectory(times=1)["estimate"].item() == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_count_has_its_lognormal_mean_however_skewed():
+    visits = cohorts.straight_lines(300, 0)[0]
+    visits["n"] = np.random.default_rng(0).poisson(np.exp(visits["y"]))
+    result = jm.JointModel({"n": jm.Marker("n ~ t + (t | id)", "poisson")}, time="t").fit(visits)
+    row, fixed = np.array([1, 15]), list(result.parameters["n"].values())
+    variance = row @ result.random_effects_covariance().to_numpy() @ row
+    assert variance > 9
+    assert result.mean_trajectory(times=15)["estimate"].item() == pytest.approx(
+        np.exp(row @ fixed + variance / 2)
+    )
+
+
+def test_a_covariate_that_changes_must_be_held_at_a_stated_value():
+    visits, subjects = cohorts.straight_lines(300, 0)
+    death = jm.Event("Surv(stop, dead) ~ last(y)", "exponential")
+    result = jm.JointModel({"y": jm.Marker("y ~ t + (1 | id)")}, {"death": death}, time="t").fit(
+        visits, subjects
+    )
+    with pytest.raises(jm.ModelError, match="'y' changes over time"):
+        result.mean_risk(visits, subjects)
+    rate = np.exp(result.parameters["death"]["Intercept"] + 2 * result.parameters["death"]["last(y)"])
+    for tables in ((visits, subjects), (None, subjects), ()):
+        risk = result.mean_risk(*tables, times=3, at={"y": 2}, level=None)["estimate"].item()
+        assert risk == pytest.approx(-np.expm1(-3 * rate))
+
+
+def test_a_category_that_is_only_compared_must_have_been_seen(tmp_path):
+    subjects = cohorts.straight_lines(300, 0)[1].assign(arm=np.resize(["low", "high", "none"], 300))
+    event = jm.Event("Surv(stop, dead) ~ I(arm == 'high')", "exponential")
+    jm.JointModel(events={"death": event}).fit(subjects).save(tmp_path / "fit")
+    result = jm.load(tmp_path / "fit")
+    low, none = result.mean_risk(times=2, at={"arm": ["low", "none"]})["estimate"]
+    assert low == none
+    with pytest.raises(jm.DataError, match="unseen at fitting, 'hihg'"):
+        result.predict_risk(subjects[:1].assign(arm="hihg"), times=2)
+
+
 def test_row_order_and_ids_change_nothing():
     subjects = trial()[1][1]
     shuffled = subjects.sample(frac=1, random_state=0).assign(id=range(len(subjects)))
@@ -160,9 +197,10 @@ def test_a_posterior_gives_much_the_same_curves():
         ("mean_risk", {"at": {"x": range(200)}}, "more than 100"),
         ("mean_risk", {"at": "arm"}, "at= must map"),
         ("mean_risk", {"by": "x"}, "1,200 groups"),
-        ("mean_risk", {"by": "y"}, "one value a subject"),
+        ("mean_risk", {"by": "dead"}, "covariate of the model"),
         ("mean_risk", {"times": -1}, "before the origin"),
         ("mean_trajectory", {"markers": "z"}, "Unknown marker"),
+        ("treatment_effects", {"treatment": ["arm"], "values": [1, 2]}, "Unknown covariate"),
         ("treatment_effects", {"treatment": "x"}, "values="),
         ("treatment_effects", {"treatment": "arm", "values": ["new"]}, "two or more"),
         ("treatment_effects", {"treatment": "arm", "at": {"x": [0, 1]}}, "one for each"),

@@ -215,6 +215,7 @@ def test_back_transform_reads_a_scale_and_a_covariate():
         ({"times": range(20, 2000)}, "up to 1,000"),
         ({"times": 5, "landmark": -1}, "before the origin"),
         ({"times": 5, "landmark": "yaer"}, "Did you mean 'year'"),
+        ({"times": 20, "landmark": pd.Series([3.0])}, "give the column's name"),
         ({"times": 20, "level": 95}, "level must be"),
         ({"times": 20, "draws": 3}, "draws must be"),
         ({"time": 20}, "Did you mean 'times'"),

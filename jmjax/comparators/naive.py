@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
-from jmjax.data.design import Dataset
+from jmjax.data.design import Design
 from jmjax.data.layout import Layout
-from jmjax.data.markers import MarkerVisits
+from jmjax.data.markers import MarkerDesign
 
 
-def marker_alone(dataset: Dataset, marker: MarkerVisits) -> Dataset:
-    """The same visits, knots and categories, with no other marker, no event and no prior."""
-    spec, own = dataset.design.spec, marker.design
-    covariance = "diagonal" if spec.covariance == "diagonal" else "full"
-    spec = replace(
-        spec, markers={own.name: own.spec}, events={}, covariance=covariance, rank=None, priors=None
-    )
-    design = replace(dataset.design, layout=Layout(spec, (own,), ()))
-    return replace(dataset, design=design, markers=(marker,), events=())
+def marker_alone(design: Design, marker: MarkerDesign) -> Design:
+    """The same knots and categories, with no other marker, no event and no prior."""
+    covariance = "diagonal" if design.spec.covariance == "diagonal" else "full"
+    own = {marker.name: marker.spec}
+    spec = replace(design.spec, markers=own, events={}, covariance=covariance, rank=None, priors=None)
+    compared = {name: levels for name, levels in design.compared.items() if name in spec.columns}
+    changing = design.changing & spec.columns
+    return replace(design, layout=Layout(spec, (marker,), ()), changing=changing, compared=compared)

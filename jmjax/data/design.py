@@ -1,5 +1,6 @@
 """From tables to arrays: freezing a design on the data that are fitted, and applying it to any data."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,12 +19,13 @@ from jmjax.data.cleaning import (
 from jmjax.data.cohort import Cohort, join
 from jmjax.data.drift import check_not_time
 from jmjax.data.events import freeze_event
-from jmjax.data.expressions import Evaluator, check_compared_text
+from jmjax.data.expressions import MAX_LEVELS, Evaluator, check_compared_text
 from jmjax.data.follow_up import FollowUp, check_happens, read_follow_up
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits, check_estimable, freeze_marker, marker_rows, read_visits
 from jmjax.data.risk import RiskRows, change_times, changing_columns, cut, read_risk
 from jmjax.data.rows import Rows
+from jmjax.data.tables import Categories, refuse
 from jmjax.data.transforms import BASES
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.model import ModelSpec
@@ -41,6 +43,8 @@ class Design:
     slack: float
     # The columns of visits that changed within some subject.
     changing: frozenset[str]
+    # The categories of each covariate or marker that a formula compares with text.
+    compared: Mapping[str, tuple[str, ...]]
 
     @property
     def spec(self) -> ModelSpec:
@@ -75,7 +79,8 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
         for name, event in spec.events.items()
     )
     layout = Layout(spec, tuple(markers.values()), events)
-    design = Design(layout, evaluator, follow_up.origin, follow_up.span, slack, frozenset(cohort.changing))
+    changing, compared = frozenset(cohort.changing), _compared_categories(spec, cohort)
+    design = Design(layout, evaluator, follow_up.origin, follow_up.span, slack, changing, compared)
     dataset = read_dataset(design, cohort, follow_up)
     for marker in dataset.markers:
         check_estimable(marker)
@@ -86,6 +91,7 @@ def apply(design: Design, visits: Any, subjects: Any) -> Dataset:
     """Other tables under a frozen design."""
     cohort, follow_up, _ = _clean(design.spec, visits, subjects, design.evaluator, design)
     check_texts(design.spec, cohort, fitting=False)
+    check_categories(design, cohort)
     return read_dataset(design, cohort, follow_up)
 
 
@@ -111,6 +117,35 @@ def check_texts(spec: ModelSpec, cohort: Cohort, fitting: bool) -> None:
     for part in spec.parts.values():
         for expression in (part.parsed.response, *part.parsed.factors()):
             check_compared_text(expression, cohort, fitting)
+
+
+def _compared_categories(spec: ModelSpec, cohort: Cohort) -> dict[str, tuple[str, ...]]:
+    """Not of a column with so many that they could name subjects."""
+    sides = [factor for _, factor in spec.factors()] + [m.parsed.response for m in spec.markers.values()]
+    nodes = (node for side in sides for node in side.walk() if any(below.is_text for below in node.arguments))
+    found = {}
+    for name in sorted({name for node in nodes for name in node.columns()}):
+        values = cohort.by_subject.get(name, cohort.by_visit.get(name))
+        if isinstance(values, Categories) and len(values.levels) <= min(MAX_LEVELS, len(cohort.ids) // 2):
+            found[name] = tuple(map(str, values.levels))
+    return found
+
+
+def check_categories(design: Design, cohort: Cohort) -> None:
+    """A comparison would take a new category, or a misspelt one, for "any other"."""
+    for name, known in design.compared.items():
+        by_visit = name in cohort.by_visit
+        values = (cohort.by_visit if by_visit else cohort.by_subject)[name]
+        if not isinstance(values, Categories):
+            continue
+        unseen = np.array([str(level) not in known for level in values.levels] + [False])[values.codes]
+        if unseen.any():
+            refuse(
+                f"{cohort.source[name]}: {name!r} has a category unseen at fitting, "
+                f"{values.levels[values.codes[unseen][0]]!r},",
+                cohort.ids_at(unseen) if by_visit else cohort.ids[unseen],
+                f"Recode it as one of {', '.join(map(repr, known[:20]))}.",
+            )
 
 
 def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp) -> Dataset:

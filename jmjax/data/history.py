@@ -10,17 +10,17 @@ from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cleaning import check_has_times, handle_empty_subjects, handle_empty_visits, timed_rows
 from jmjax.data.cohort import Cohort, join
-from jmjax.data.design import Dataset, Design, check_texts, read_dataset
+from jmjax.data.design import Dataset, Design, check_categories, check_texts, read_dataset
 from jmjax.data.follow_up import FollowUp, Outcome
 from jmjax.data.markers import read_visits
 from jmjax.data.risk import read_risk
 from jmjax.data.rows import Rows
 from jmjax.data.tables import as_frame, is_empty, numbers, refuse
-from jmjax.errors import DataError, ModelError
+from jmjax.errors import DataError, MissingColumnError, ModelError, unknown
 from jmjax.kernels.arrays import Array
 from jmjax.spec.expressions import Expression
 from jmjax.spec.model import ModelSpec
-from jmjax.spec.parts import is_number
+from jmjax.spec.parts import as_list, is_number
 
 MAX_TIMES = 1_000
 MAX_CASES = 20_000_000
@@ -58,8 +58,7 @@ class _Reading(ModelSpec):
 
 def read_times(name: str, given: Any) -> Float[Array, " time"]:
     """One number or several, as given."""
-    values = given.tolist() if hasattr(given, "tolist") else given
-    values = list(values) if isinstance(values, list | tuple | range) else [values]
+    values = as_list(given)
     if not 0 < len(values) <= MAX_TIMES or not all(map(is_number, values)):
         raise ModelError(
             f"{name}= must be a number, or a list of up to {MAX_TIMES:,} numbers; got {repr(given)[:80]}."
@@ -98,6 +97,12 @@ def join_new(design: Design, visits: Any, subjects: Any, also: Iterable[str] = (
         for column in spec.outcome_columns.intersection(frame.columns)
         if column != spec.time or name == "subjects" or not spec.markers
     }
+    if spec.markers and list(frames) == ["visits"] and not spec.measured & set(frames["visits"].columns):
+        wanted = min(spec.measured)
+        raise MissingColumnError(
+            f"visits: {unknown('column', wanted, frames['visits'].columns)} For subjects with no visits, "
+            "write subjects=."
+        )
     if "subjects" in frames and not len(frames.get("visits", ())):
         frames.pop("visits", None)
         if spec.markers:
@@ -132,6 +137,7 @@ def read_history(design: Design, visits: Any, subjects: Any, landmark: Any) -> H
 
 def clean_new(design: Design, cohort: Cohort) -> Cohort:
     spec = _Reading.of(design.spec)
+    check_categories(design, cohort)
     return handle_empty_subjects(spec, handle_empty_visits(spec, handle_empty_subjects(spec, cohort)))
 
 
@@ -174,6 +180,11 @@ def _cases(
         if not np.isfinite(time).all():
             refuse(f"{where} is empty", cohort.ids[~np.isfinite(time)], "Fill it in.", "subject")
         return everyone, time
+    if type(landmark).__name__ == "Series":
+        raise ModelError(
+            "For a landmark of each subject's own, give the column's name. For several that apply to "
+            "everybody, give a list."
+        )
     times = read_times("landmark", landmark)
     if len(times) * len(everyone) > MAX_CASES:
         raise ModelError(f"Subjects times landmarks is over {MAX_CASES:,}. Predict them in several calls.")

@@ -16,7 +16,7 @@ from jmjax.data.ragged import Groups
 from jmjax.data.tables import Categories, comparable, is_empty, refuse
 from jmjax.errors import DataError, ModelError, unknown
 from jmjax.spec.expressions import HISTORY
-from jmjax.spec.parts import check_choice, is_number
+from jmjax.spec.parts import as_list, check_choice, is_number
 
 MAX_CURVES = 100
 
@@ -26,19 +26,21 @@ def read_populations(
 ) -> Iterator[tuple[dict[str, Any], Cohort]]:
     """One for each combination of the values in `at` and each group of `by`, with those as its labels."""
     spec = design.spec
-    if by is not None and (
-        not isinstance(by, str) or by in {spec.id, spec.time, *spec.measured, *(at or ())}
-    ):
-        raise ModelError(f"by= must name a column with one value a subject, not set by at=; got {by!r}.")
+    if by is not None and (not isinstance(by, str) or by not in spec.covariates - {spec.time, *(at or ())}):
+        raise ModelError(
+            f"by= must be a covariate of the model that at= does not set; got {by!r}. The model knows of no "
+            "other differences between groups. To see those, use survival_check or plot_trajectories."
+        )
     frames = as_frames(spec, visits, subjects, [by] if by else [])
     if not frames:
         for name in sorted(spec.covariates - {spec.time, *(at or ())} | {by} - {None}):  # type: ignore[type-var]
             raise DataError(f"This needs {name!r}. Give the tables to average over, or a value in at=.")
         frames = {"subjects": pd.DataFrame({spec.id: [1]})}
-    choices = _read_at(design, frames, {} if at is None else at)
+    choices = _read_at(design, {} if at is None else at)
+    _check_steady(design, choices)
     for values in itertools.product(*choices.values()):
         setting = dict(zip(choices, values, strict=True))
-        tables = _with_values(frames, setting)
+        tables = _with_values(design, frames, setting)
         cohort = join_new(design, tables.get("visits"), tables.get("subjects"), [by] if by else [])
         cohort = _at_start(design, clean_new(design, cohort))
         for label, members in _groups(cohort, by, MAX_CURVES // math.prod(map(len, choices.values()))):
@@ -47,10 +49,8 @@ def read_populations(
 
 def treatment_values(design: Design, visits: Any, subjects: Any, treatment: str) -> list[Any]:
     """Its categories with the reference first, or else its two values."""
-    check_choice("covariate", treatment, design.spec.covariates - {design.spec.time})
-    for factor, levels in design.evaluator.levels.items():
-        if factor.columns() == {treatment} and not any(node.kind == "operator" for node in factor.walk()):
-            return list(levels)
+    if levels := _frozen_levels(design, treatment) or design.compared.get(treatment):
+        return list(levels)
     frames = as_frames(design.spec, visits, subjects, ()).values()
     found = {value for frame in frames if treatment in frame for value in frame[treatment].dropna().unique()}
     if len(found) != 2:
@@ -58,31 +58,51 @@ def treatment_values(design: Design, visits: Any, subjects: Any, treatment: str)
     return [value.item() if isinstance(value, np.generic) else value for value in sorted(found)]
 
 
-def _read_at(design: Design, frames: dict[str, pd.DataFrame], at: Any) -> dict[str, list[Any]]:
+def _frozen_levels(design: Design, name: str) -> tuple[Any, ...]:
+    for factor, levels in design.evaluator.levels.items():
+        if factor.columns() == {name} and not any(node.kind == "operator" for node in factor.walk()):
+            return levels
+    return ()
+
+
+def _check_steady(design: Design, choices: Mapping[str, Any]) -> None:
+    """The model says nothing of how a covariate goes on, so a curve needs it held at a stated value."""
+    spec = design.spec
+    current = {name for _, factor in spec.factors() for name in factor.columns(stop_at=("first",))}
+    latest = {name for call in spec.calls("last") for name in call.columns()}
+    for name in sorted((current & design.changing | latest & {spec.time}) - set(choices)):
+        raise ModelError(
+            f"{name!r} changes over time, and the model does not say how. Hold it at a value with at=, model "
+            "it as a marker, or use survival_check for the course that it took."
+        )
+
+
+def _read_at(design: Design, at: Any) -> dict[str, list[Any]]:
     if not isinstance(at, Mapping):
         raise ModelError(f"at= must map covariates to values, as in {{'age': [50, 70]}}; got {at!r}.")
     spec, choices = design.spec, {}
-    written = {node.name for _, factor in spec.factors() for node in factor.walk() if node.is_text}
-    written |= {level for levels in design.evaluator.levels.values() for level in levels}
     for name, given in at.items():
         check_choice("covariate", name, spec.covariates - {spec.time})
-        values = given.tolist() if hasattr(given, "tolist") else given
-        choices[name] = list(values) if isinstance(values, list | tuple | range) else [values]
+        choices[name] = as_list(given)
         for value in choices[name] or [None]:
             if not (isinstance(value, str | bool) or is_number(value)):
                 raise ModelError(f"{name!r} must be set to numbers or categories; got {given!r}.")
-            # A formula that only compares the text would take a misspelt one for some other category.
-            if isinstance(value, str) and value not in written:
-                seen = {cell for frame in frames.values() if name in frame for cell in set(frame[name])}
-                if value not in seen:
-                    raise ModelError(unknown(f"value of {name!r},", value, map(str, seen or written)))
+            known = design.compared.get(name) or _frozen_levels(design, name)
+            if isinstance(value, str) and known and value not in known:
+                raise ModelError(unknown(f"value of {name!r},", value, known))
     if math.prod(map(len, choices.values())) > MAX_CURVES:
         raise ModelError(f"at= gives more than {MAX_CURVES} combinations. Ask for fewer at once.")
     return choices
 
 
-def _with_values(frames: dict[str, pd.DataFrame], setting: dict[str, Any]) -> dict[str, pd.DataFrame]:
-    frames = dict(frames)
+def _with_values(
+    design: Design, frames: dict[str, pd.DataFrame], setting: dict[str, Any]
+) -> dict[str, pd.DataFrame]:
+    frames, spec = dict(frames), design.spec
+    if "visits" not in frames and spec.measured & setting.keys() and spec.id in frames["subjects"]:
+        # A marker's first or last value is read from a visit.
+        blank = {**dict.fromkeys(spec.measured, np.nan), str(spec.time): design.origin}
+        frames = {"visits": frames["subjects"][[spec.id]].dropna().assign(**blank), **frames}
     for name, value in setting.items():
         for table in [table for table, frame in frames.items() if name in frame] or list(frames)[-1:]:
             frame = frames[table].copy(deep=False)
@@ -126,5 +146,7 @@ def _groups(cohort: Cohort, by: str | None, most: int) -> Iterator[tuple[dict[st
     if len(distinct) > most:
         raise ModelError(f"by={by!r} makes {len(distinct):,} groups; the limit is {most}. Band its values.")
     for code in distinct:
-        label = values.levels[code] if isinstance(values, Categories) else code
+        label = (
+            values.levels[code] if isinstance(values, Categories) else int(code) if code % 1 == 0 else code
+        )
         yield {by: label}, cohort.take(np.flatnonzero(comparable(values) == code))

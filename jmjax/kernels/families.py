@@ -40,6 +40,14 @@ class Family(eqx.Module):
     def mean(self, predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
         """The inverse link."""
 
+    def mean_over(self, centre: Float[Array, "*rows"], sd: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+        """The mean when the predictor is normal."""
+        nodes = np.linspace(-6, 6, 49)
+        weights = np.exp(-(nodes**2) / 2)
+        return sum(
+            w * self.mean(centre + x * sd) for x, w in zip(nodes, weights / weights.sum(), strict=True)
+        )
+
     @abc.abstractmethod
     def quantile(
         self, probability: Float[Array, "*rows"], mean: Float[Array, "*rows"], sigma: Float[Array, "*rows"]
@@ -65,6 +73,9 @@ class Gaussian(Family):
 
     def mean(self, predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
         return predictor
+
+    def mean_over(self, centre: Float[Array, "*rows"], sd: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+        return centre
 
     def quantile(
         self, probability: Float[Array, "*rows"], mean: Float[Array, "*rows"], sigma: Float[Array, "*rows"]
@@ -141,12 +152,16 @@ class Poisson(NumericalFamily):
     def mean(self, predictor: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
         return finite_exp(predictor)
 
+    def mean_over(self, centre: Float[Array, "*rows"], sd: Float[Array, "*rows"]) -> Float[Array, "*rows"]:
+        return finite_exp(centre + sd**2 / 2)
+
     def quantile(
         self, probability: Float[Array, "*rows"], mean: Float[Array, "*rows"], sigma: Float[Array, "*rows"]
     ) -> Float[Array, "*rows"]:
         from scipy.special import pdtrik
 
-        return np.ceil(pdtrik(probability, mean))
+        # Past this, a count's own noise is lost in rounding.
+        return np.ceil(np.where(mean < 1e9, pdtrik(probability, np.minimum(mean, 1e9)), mean))
 
     def prior_unit(self, linearised: Float[Array, " visit"]) -> float:
         return max(float(linearised.std()), 1.0)

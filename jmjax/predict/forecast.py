@@ -22,7 +22,7 @@ from jmjax.runtime.progress import Progress
 from jmjax.runtime.threads import map_on_cores
 
 DEFAULT_DRAWS = 1024
-# By the dimension left for numerical integration, the points that give a risk to within 0.001.
+# By the dimension left for numerical integration, the points that give a risk to about 0.001.
 POINTS_AT_ESTIMATE = (BLOCK, 128, 512, 1024, 1024, 4096, 4096, 8192)
 # Up to this many cases go in narrow batches with room to spare, so that the next patient needs no compiling.
 FEW_CASES, NARROW, ROOMY_VISITS = 32, 8, 32

@@ -11,7 +11,7 @@ from jmjax.data.history import History
 from jmjax.data.markers import MarkerDesign, read_columns
 from jmjax.data.rows import Rows
 from jmjax.kernels.arrays import Array
-from jmjax.predict.belief import Belief
+from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.forecast import Forecaster, Sample, Summary
 from jmjax.predict.points import uniform_points
 
@@ -40,12 +40,23 @@ class Trajectory:
     def mean(
         self, coefficients: Float[Array, "draw coefficient"], b: Float[Array, "draw b subject"]
     ) -> Float[Array, "time subject draw"]:
-        layout, name = self.design.layout, self.marker.name
-        own = coefficients[:, layout.coefficients_of(name)[: len(self.fixed)]]
-        predictor = np.tensordot(self.fixed, own, (0, 1)) + self.offset[..., None]
-        effects = np.ascontiguousarray(b[:, layout.effects_of(name)].T)
-        predictor += (self.random.T @ effects).swapaxes(0, 1)
-        return self.marker.family.mean(predictor)
+        effects = np.ascontiguousarray(b[:, self.design.layout.effects_of(self.marker.name)].T)
+        return self.marker.family.mean(
+            self._fixed_part(coefficients) + (self.random.T @ effects).swapaxes(0, 1)
+        )
+
+    def population_mean(self, draw: Draws) -> Float[Array, "time subject"]:
+        """Over the distribution of the random effects, at one draw of the parameters."""
+        own = draw.factor[self.design.layout.effects_of(self.marker.name)]
+        variance = (np.tensordot(own @ own.T, self.random, 1) * self.random).sum(0)
+        centre = self._fixed_part(draw.coefficients[None])[..., 0]
+        return self.marker.family.mean_over(centre, np.sqrt(np.maximum(variance, 0)))
+
+    def _fixed_part(
+        self, coefficients: Float[Array, "draw coefficient"]
+    ) -> Float[Array, "time subject draw"]:
+        own = coefficients[:, self.design.layout.coefficients_of(self.marker.name)[: len(self.fixed)]]
+        return np.tensordot(self.fixed, own, (0, 1)) + self.offset[..., None]
 
 
 class MarkerForecaster(Forecaster):

@@ -4,7 +4,8 @@ Each result has the estimate first, then a draw for each draw of the parameters.
 draws, so their differences have intervals too.
 """
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import jax
@@ -64,11 +65,24 @@ def standardise(
     curves = averages(int(batches), centre)
     if len(draws.coefficients):
         # One batch is enough to tell how the parameters move a curve.
-        moved = averages(1, draws) - averages(1, centre) + curves
-        curves = np.concatenate([curves if belief.best else moved.mean(0)[None], moved])
+        moved = averages(1, draws)
+        # Normal draws of a covariance's factor are too large on average, so a fit's go around their median.
+        middle = _quietly(np.nanmedian, moved) if belief.best else averages(1, centre)
+        logged = [False] * len(belief.design.layout.events) + [m.family.link == "log" for m in markers] * 2
+        with np.errstate(all="ignore"):
+            moved = np.where(
+                np.array(logged, bool)[:, None], moved / middle * curves, moved - middle + curves
+            )
+        curves = np.concatenate([curves if belief.best else _quietly(np.nanmean, moved)[None], moved])
     events = len(belief.design.layout.events)
     risk, mean, survivors = np.split(curves, [events, events + len(markers)], 1)
     return Curves(risk.clip(0, 1), mean, survivors)
+
+
+def _quietly(summary: Callable[..., Array], draws: Float[Array, "draw quantity time"]) -> Array:
+    """A draw under which nobody survives has no mean among survivors, and there may be no other."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        return summary(draws, 0)
 
 
 class _Lanes:
@@ -129,7 +143,7 @@ class _Lanes:
             return np.array(
                 [
                     *(risk @ weights).sum(0),
-                    *(np.einsum("tlp,l->t", mean, weights) for mean in means),
+                    *(t.population_mean(draw) @ weights * POINTS for t in trajectories),
                     *(np.einsum("tlp,ptl->t", mean, alive) for mean in means),
                     alive.sum((0, 2)),
                 ]

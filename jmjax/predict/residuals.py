@@ -15,7 +15,7 @@ from jmjax.data.design import Dataset
 from jmjax.data.history import History
 from jmjax.data.markers import MarkerVisits
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.families import Gaussian, NumericalFamily
+from jmjax.kernels.families import NumericalFamily
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.checking import AtCentre, Means, as_known, in_blocks, rows_of
 from jmjax.predict.conditional import ROUND, Round
@@ -23,7 +23,7 @@ from jmjax.predict.forecast import Forecaster, Sample, Summary
 
 # Reweighting must keep this share of the effective draws.
 LEAST_EFFICIENCY = 0.6
-HERMITE_NODES, MAX_POINTS = 41, 1024
+MAX_POINTS = 1024
 
 
 def measurement_means(belief: Belief, dataset: Dataset) -> list[Float[Array, "4 visit"]]:
@@ -74,11 +74,7 @@ class _Marker:
 
         factor = centre.factor[0, self.own]
         spread = np.sqrt((factor @ factor.T @ visits.random * visits.random).sum(0).clip(0))
-        nodes, weights = np.polynomial.hermite_e.hermegauss(
-            1 if isinstance(self.family, Gaussian) else HERMITE_NODES
-        )
-        means = (self.family.mean(self.fixed + node * spread) for node in nodes)
-        self.results[0] = sum(map(np.multiply, weights / weights.sum(), means))
+        self.results[0] = self.family.mean_over(self.fixed, spread)
 
     def given_all(self, who: Int[Array, " lane"], sample: Sample, moments: tuple[Array, Array]) -> None:
         lane, row = rows_of(self.visits, who)

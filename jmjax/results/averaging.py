@@ -19,7 +19,7 @@ from jmjax.results.plotting import ScorePlotting
 from jmjax.results.predicting import Quantiles, Request
 from jmjax.results.scoring import Scoring
 from jmjax.results.validation import Tables, check_same_events
-from jmjax.spec.parts import check_choice, is_number
+from jmjax.spec.parts import as_list, check_choice, is_number
 
 # Each criterion's column in `compare`, and what makes it the log of a weight.
 CRITERIA = {"aic": ("aic", -0.5), "bic": ("bic", -0.5), "loo": ("elpd_loo", 1.0)}
@@ -123,7 +123,7 @@ class Average(Scoring, ScorePlotting):
             scales.setdefault(name, set()).add(marker.column if back_transform else marker.parsed.response)
         if not scales:
             raise ModelError("No model with any weight has markers, so there are no trajectories.")
-        names = list(markers) if isinstance(markers, list | tuple) and markers else [markers]
+        names = as_list(markers) or [markers]
         for name in list(scales) if markers is None else names:
             check_choice("marker", name, scales)
             if len(scales[name]) > 1:

@@ -15,7 +15,7 @@ from jmjax.data.inverse import undo_left_side
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.population import read_populations, treatment_values
 from jmjax.data.rows import Rows
-from jmjax.errors import FitError, ModelError
+from jmjax.errors import DataError, FitError, ModelError
 from jmjax.infer.maximum_likelihood import maximise
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, NormalBelief
@@ -23,7 +23,7 @@ from jmjax.predict.population import log_baseline, mean_log_hazard, standardise
 from jmjax.results.predicting import check_flags, choose_markers, tails, with_interval
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
-from jmjax.spec.parts import refuse_unknown
+from jmjax.spec.parts import check_choice, refuse_unknown
 
 DEFAULT_TIMES, DEFAULT_BASELINE_TIMES = 25, 200
 _ARGUMENTS = ("visits", "subjects", "times", "level")
@@ -108,11 +108,12 @@ class Population(abc.ABC):
         """`event, time, estimate, lower, upper`: cumulative incidence from the origin, on average.
 
         Args:
-            visits, subjects: whose covariates to average over, each held at its first value. Measurements and
-                outcomes play no part. They can be left out if `at` sets every covariate.
+            visits, subjects: whose covariates to average over. Outcomes play no part. They can be left out
+                if `at` sets every covariate.
             times: by default evenly spaced over the fitted follow-up.
             at: covariates to set for everybody, each to one value or several: `{"age": [50, 70]}`.
-            by: a column whose groups are averaged apart. It and those of `at` are added to the table.
+                One that changes over time must be set.
+            by: a covariate whose groups are averaged apart. It and those of `at` are added to the table.
             level: of the intervals, which carry the parameters' uncertainty. None leaves them out.
         """
         refuse_unknown("mean_risk", extra, [*_ARGUMENTS, "at", "by"])
@@ -149,6 +150,7 @@ class Population(abc.ABC):
         refuse_unknown("treatment_effects", extra, [*_ARGUMENTS, "treatment", "values", "at"])
         design, belief, probabilities, curves = self.design, self._belief, tails(level), []
         times, markers = _read_times(design, times), design.layout.markers
+        check_choice("covariate", treatment, design.spec.covariates - {design.spec.time})
         values = treatment_values(design, visits, subjects, treatment) if values is None else values
         setting = {**(at or {}), treatment: values} if isinstance(at, Mapping | None) else at
         arms = list(read_populations(design, visits, subjects, setting, None))
@@ -177,8 +179,9 @@ class Population(abc.ABC):
                 curves.append((row, whole.mean[:, k] - untreated.mean[:, k]))
         return _table(curves, times, probabilities)
 
-    def baseline_hazard(self, times: Any = None, level: float | None = 0.95) -> pd.DataFrame:
+    def baseline_hazard(self, times: Any = None, level: float | None = 0.95, **extra: Any) -> pd.DataFrame:
         """`event, time, estimate, lower, upper`: the hazard where every term of its formula is zero."""
+        refuse_unknown("baseline_hazard", extra, ["times", "level"])
         events, probabilities = _events(self.design), tails(level)
         if times is None:
             times = _spaced(self.design, DEFAULT_BASELINE_TIMES + 1)[1:]
@@ -208,15 +211,20 @@ def _read_times(design: Design, times: Any, from_origin: bool = True) -> Float[A
 
 
 def _fit_alone(design: Design, visits: Any, subjects: Any, markers: list[MarkerDesign]) -> dict[str, Belief]:
-    dataset, beliefs = apply(design, visits, subjects), {}
-    for marker in (marker for marker in dataset.markers if marker.design in markers):
-        alone, name = marker_alone(dataset, marker), marker.design.name
-        with Progress(None) as progress:
-            estimate, _ = maximise(alone, Integration(), progress)
-        if estimate.problem:
-            raise FitError(f"The naive model of {name!r} failed; naive=False skips it. {estimate.problem}")
-        beliefs[name] = NormalBelief(alone.design, estimate.free, estimate.approximation)
-    return dict(beliefs)
+    beliefs: dict[str, Belief] = {}
+    for marker in markers:
+        alone = marker_alone(design, marker)
+        try:
+            with Progress(None) as progress:
+                estimate, _ = maximise(apply(alone, visits, subjects), Integration(), progress)
+            if estimate.problem:
+                raise FitError(estimate.problem)
+        except (DataError, FitError) as error:
+            raise type(error)(
+                f"The naive model of {marker.name!r} failed; naive=False skips it. {error}"
+            ) from None
+        beliefs[marker.name] = NormalBelief(alone, estimate.free, estimate.approximation)
+    return beliefs
 
 
 def _labels(own: dict[str, Any], covariates: dict[str, Any]) -> dict[str, Any]:
@@ -230,7 +238,9 @@ def _table(
 ) -> pd.DataFrame:
     tables = []
     for labels, values in curves:
-        bounds = np.quantile(values[1:], probabilities, 0).T if probabilities else np.zeros((len(times), 0))
+        bounds = (
+            np.nanquantile(values[1:], probabilities, 0).T if probabilities else np.zeros((len(times), 0))
+        )
         table = pd.DataFrame({**labels, "time": times, "estimate": values[0]})
         tables.append(with_interval(table, bounds, "estimate"))
     return pd.concat(tables, ignore_index=True)

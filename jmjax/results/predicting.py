@@ -14,14 +14,14 @@ from jmjax.data.history import History, check_reach, read_history, read_times
 from jmjax.data.inverse import undo_left_side
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.rows import Rows
-from jmjax.errors import ModelError
+from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief
 from jmjax.predict.forecast import Forecast
 from jmjax.predict.markers import MarkerForecaster
 from jmjax.predict.risk import RiskForecaster
 from jmjax.results.tables import check_level
-from jmjax.spec.parts import check_choice, is_number, refuse_unknown
+from jmjax.spec.parts import as_list, check_choice, is_number, refuse_unknown
 
 MIN_DRAWS, MAX_DRAWS = 64, 32_768
 MAX_ROWS = 100_000_000
@@ -96,7 +96,8 @@ class Predictor(abc.ABC):
                 landmark give the fitted trajectory.
             markers: only these.
             measurement: the interval is for a new measurement, not for the true trajectory.
-            back_transform: undo the left side, so that `log(bili)` comes back as `bili`.
+            back_transform: undo the left side, so that `log(bili)` comes back as `bili`. The estimate is
+                then a geometric mean.
         """
         refuse_unknown("predict_markers", extra, [*_ARGUMENTS, "markers", "measurement", "back_transform"])
         check_flags(measurement=measurement, back_transform=back_transform)
@@ -130,6 +131,8 @@ def risk_table(belief: Belief, request: Request) -> Quantiles:
     forecast = RiskForecaster(belief, history, times).run(request.probabilities, request.draws)
     happened = np.stack([risk.status for risk in history.past.events], 1)
     kept = ahead[:, None] & ~happened[..., None]
+    if not kept.any():
+        raise DataError("Every subject has had the event by the landmark, so none is at risk.")
     return _table(history, "event", list(design.spec.events), times, "risk", forecast, kept)
 
 
@@ -157,7 +160,7 @@ def choose_markers(design: Design, names: str | Sequence[str] | None) -> list[Ma
     markers = {marker.name: marker for marker in design.layout.markers}
     if not markers:
         raise ModelError("This model has no markers, so it has no trajectories.")
-    chosen = list(names) if isinstance(names, list | tuple) and names else [names]
+    chosen = as_list(names) or [names]
     for name in chosen if names is not None else ():
         check_choice("marker", name, markers)
     return [marker for name, marker in markers.items() if names is None or name in chosen]

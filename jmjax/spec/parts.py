@@ -34,9 +34,14 @@ def is_number(value: object) -> bool:
         return False
 
 
+def as_list(given: Any) -> list[Any]:
+    """One value, or several."""
+    values = given.tolist() if hasattr(given, "tolist") else given
+    return list(values) if isinstance(values, list | tuple | range) else [values]
+
+
 def check_knots(knots: Any, owner: str) -> tuple[float, ...]:
-    knots = knots.tolist() if hasattr(knots, "tolist") else knots
-    values = list(knots) if isinstance(knots, list | tuple | range) else [knots]
+    values = as_list(knots)
     if not all(map(is_number, values)) or len(set(values)) < len(values) or len(values) > MAX_KNOTS:
         raise ModelError(f"The knots of {owner} must be a list of at most {MAX_KNOTS} different numbers.")
     return tuple(sorted(map(float, values)))

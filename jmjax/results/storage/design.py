@@ -44,6 +44,7 @@ FORM = {
         "span": float,
         "rounding": float,
         "changing": [str],
+        "compared": {str: [str]},
         "bases": {str: constants.BASIS},
         "levels": {str: {str: [constants.LEVEL]}},
         "indicators": {str: [str]},
@@ -74,6 +75,7 @@ def describe(design: Design, subjects: int) -> dict[str, Any]:
         "span": design.span,
         "rounding": design.slack,
         "changing": sorted(design.changing),
+        "compared": design.compared,
         "bases": {call.text: constants.describe_basis(evaluator.bases[call]) for call in spec.calls(*BASES)},
         "levels": levels,
         "indicators": {e.name: sorted(factor.text for factor in e.indicators) for e in layout.events},
@@ -124,6 +126,8 @@ def rebuild(saved: dict[str, Any]) -> Design:
     require(same_parts and frozen["levels"].keys() == spec.parts.keys(), "its parts are not its model's")
     require(frozen["span"] > 0 and frozen["rounding"] >= 0, "its span of time is not positive")
     require(set(frozen["changing"]) <= spec.columns, "its changing columns are not its model's")
+    read = spec.covariates | spec.measured
+    require(frozen["compared"].keys() <= read - {spec.time}, "its compared columns are not its model's")
     evaluator = Evaluator({call: constants.rebuild_basis(frozen["bases"][call.text]) for call in calls})
     rows = Rows(cast(Any, None), np.zeros(1, int), spec.time)
     markers = {
@@ -136,10 +140,9 @@ def rebuild(saved: dict[str, Any]) -> Design:
     layout = Layout(spec, tuple(markers.values()), events)
     require(len(layout.effects) <= MAX_EFFECTS, f"it has more than {MAX_EFFECTS:,} random effects")
     require(list(map(list, layout.names)) == saved["terms"], "its terms are not those that its model gives")
-    changing = frozenset(frozen["changing"])
-    return Design(
-        layout, evaluator, float(frozen["origin"]), float(frozen["span"]), frozen["rounding"], changing
-    )
+    origin, span, changing = float(frozen["origin"]), float(frozen["span"]), frozenset(frozen["changing"])
+    compared = {name: tuple(levels) for name, levels in frozen["compared"].items()}
+    return Design(layout, evaluator, origin, span, frozen["rounding"], changing, compared)
 
 
 def _rebuild_model(model: dict[str, Any], priors: dict[str, Any] | None) -> ModelSpec:
