@@ -12,6 +12,7 @@ LAYERS = [
     "results",
     "plots",
     "predict",
+    "simulate",
     "comparators",
     "infer",
     "integrate",
