@@ -1,0 +1,147 @@
+"""The covariates, visit times and censoring for simulating a cohort like an observed one.
+
+A terminal event hides the visits that were to come and the time of censoring. They are borrowed from someone
+who was followed longer, then from a third subject if that one had the event too, and so on. This is Efron's
+redistribution to the right, so the times of censoring are draws from the reverse Kaplan-Meier curve.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from jmjax.data.design import Dataset, Design, apply
+from jmjax.data.ragged import Groups
+from jmjax.data.tables import Categories, Values, comparable, is_empty
+from jmjax.kernels.arrays import Array
+from jmjax.spec.model import ModelSpec
+
+# No formula can name this column.
+FOLLOW_UP = "`follow_up`"
+# Where entry times or changing covariates tell lenders apart, the nearest of so many is taken.
+CANDIDATES = 32
+
+Seed = int | Sequence[int] | None
+
+
+def like_observed(
+    design: Design, visits: Any, subjects: Any, seed: Seed
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    """The subjects, and `visit_times` and `follow_up` for `simulate`, which may be given the same seed.
+
+    In `visit_times` a marker's column is empty where it is not to be measured: see `as_scheduled`.
+    """
+    return like_dataset(apply(design, visits, subjects), seed)
+
+
+def like_dataset(dataset: Dataset, seed: Seed) -> tuple[pd.DataFrame, dict[str, Any]]:
+    spec, cohort = dataset.design.spec, dataset.cohort
+    constant = {name: _column(values) for name, values in cohort.by_subject.items()}
+    subjects = pd.DataFrame({spec.id: cohort.ids, **constant})
+    subject, visit = cohort.subject, np.arange(len(cohort.time))
+    if spec.events:
+        # A stream apart from any that the same seed gives elsewhere.
+        random = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(2**31,)))
+        subjects[FOLLOW_UP], subject, visit = _complete(dataset, random)
+    else:
+        subjects[FOLLOW_UP] = cohort.time.max(initial=0)
+    if spec.time is None:
+        return subjects, {"visit_times": [], "follow_up": FOLLOW_UP}
+    changing = {name: _column(cohort.by_visit[name][visit]) for name in sorted(cohort.changing)}
+    schedule = pd.DataFrame({spec.id: cohort.ids[subject], spec.time: cohort.time[visit], **changing})
+    return subjects, {"visit_times": schedule, "follow_up": FOLLOW_UP}
+
+
+def as_scheduled(spec: ModelSpec, visits: pd.DataFrame, options: dict[str, Any]) -> pd.DataFrame:
+    """Simulated visits, less the measurements that the schedule of `like_observed` leaves empty."""
+    schedule, columns = options["visit_times"], sorted(spec.measured)
+    if not columns or schedule[columns].notna().all(axis=None):
+        return visits
+
+    def keys(table: pd.DataFrame) -> pd.MultiIndex:
+        repeat = table.groupby([spec.id, spec.time]).cumcount()
+        return pd.MultiIndex.from_arrays([table[spec.id], table[str(spec.time)], repeat])
+
+    taken = schedule[columns].notna().to_numpy()[keys(schedule).get_indexer(keys(visits))]
+    return visits.assign(**{name: visits[name].where(taken[:, k]) for k, name in enumerate(columns)})
+
+
+def _column(values: Values) -> Any:
+    if not isinstance(values, Categories):
+        return values
+    column = pd.Categorical.from_codes(values.codes, pd.Index(values.levels))
+    return column if values.declared else np.asarray(column)
+
+
+def _complete(
+    dataset: Dataset, random: np.random.Generator
+) -> tuple[Float[Array, " subject"], Int[Array, " row"], Int[Array, " row"]]:
+    """Each subject's time of censoring; and for each row of the schedule, whose it is and what it copies."""
+    cohort, (stop, hidden) = dataset.cohort, _ends(dataset)
+    # NumPy orders complex numbers by real part, then imaginary: here by subject, then time.
+    keys, order = cohort.subject + 1j * cohort.time, np.argsort(stop, kind="stable")
+    traits, in_order = _Traits(dataset, keys), stop[order]
+    subject, visit, censoring = [cohort.subject], [np.arange(len(keys))], stop.copy()
+    # Visits go on after an event that is not terminal, so then none is hidden.
+    lends_visits = np.isfinite(dataset.follow_up.end).any()
+    who = latest = np.flatnonzero(hidden)
+    while (going := hidden[latest] & (stop[latest] < in_order[-1])).any():
+        who, latest = who[going], latest[going]
+        time = stop[latest]
+        longer = np.searchsorted(in_order, time, "right")
+        candidates = order[random.integers(longer, len(stop), (traits.candidates, len(who)))]
+        latest = candidates[traits.distance(who, latest, candidates, time).argmin(0), np.arange(len(who))]
+        censoring[who] = stop[latest]
+        if lends_visits:
+            first = np.searchsorted(keys, latest + 1j * time, "right")
+            count = np.searchsorted(cohort.subject, latest, "right") - first
+            subject.append(np.repeat(who, count))
+            visit.append(np.arange(count.sum()) + np.repeat(first - (count.cumsum() - count), count))
+    if not lends_visits:
+        np.maximum.at(censoring, cohort.subject, np.where(hidden[cohort.subject], cohort.time, -np.inf))
+    owner, copied = np.concatenate(subject), np.concatenate(visit)
+    rows = np.lexsort((cohort.time[copied], owner))
+    return censoring, owner[rows], copied[rows]
+
+
+def _ends(dataset: Dataset) -> tuple[Float[Array, " subject"], Bool[Array, " subject"]]:
+    """When each subject was last at risk, and whether an event then hid their time of censoring."""
+    events, outcomes = dataset.design.spec.events, dataset.follow_up.outcomes
+    if terminal := [outcomes[name].status for name, event in events.items() if event.terminal]:
+        return dataset.follow_up.end, np.any(terminal, 0)
+    own = outcomes.values()
+    return np.max([outcome.stop for outcome in own], 0), np.all([outcome.status for outcome in own], 0)
+
+
+class _Traits:
+    """What a lender should share with a borrower: the time of entry, and changing covariates' values."""
+
+    def __init__(self, dataset: Dataset, keys: Array) -> None:
+        cohort, self.keys, self.entry = dataset.cohort, keys, dataset.follow_up.entry
+        self.first, self.carried = Groups.of(cohort.subject, len(cohort.ids)).first, []
+        for name in sorted(cohort.changing - dataset.design.spec.measured):
+            values = cohort.by_visit[name]
+            known = pd.Series(np.where(is_empty(values), np.nan, comparable(values)))
+            carried = known.groupby(cohort.subject).ffill().to_numpy() / (known.std() or 1)
+            self.carried.append(np.append(carried, np.nan))
+        self.candidates = CANDIDATES if self.carried or np.ptp(self.entry) else 1
+
+    def distance(
+        self,
+        who: Int[Array, " borrower"],
+        latest: Int[Array, " borrower"],
+        candidates: Int[Array, "candidate borrower"],
+        time: Float[Array, " borrower"],
+    ) -> Float[Array, "candidate borrower"]:
+        """`latest` lent to each borrower last, or is the borrower. Who has yet to enter is a last resort."""
+        entry = self.entry[candidates]
+        total = np.abs(entry - self.entry[who]) / (self.entry.std() or 1) + 1e6 * (entry > time)
+        if self.carried:
+            both = np.vstack([latest, candidates])
+            row = np.searchsorted(self.keys, both + 1j * time, "right") - 1
+            row[row < self.first[both]] = -1
+            for values in self.carried:
+                total += np.nan_to_num(np.abs(values[row[1:]] - values[row[0]]), nan=1.0)
+        return total
