@@ -10,9 +10,18 @@ from jmjax.runtime.precision import float64
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_one_core = False
+
+
+def keep_to_one_core() -> None:
+    """For a worker process, whose siblings have the other cores."""
+    global _one_core
+    _one_core = True
 
 
 def cores() -> int:
+    if _one_core:
+        return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

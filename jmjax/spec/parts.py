@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from jmjax.errors import ModelError, unknown
@@ -19,6 +19,11 @@ MAX_KNOTS = 100
 def check_choice(kind: str, value: object, choices: Iterable[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ModelError(unknown(kind, value, choices))
+
+
+def check_whole(name: str, value: Any, least: int, most: int) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
+        raise ModelError(f"{name} must be a whole number from {least} to {most:,}; got {value!r}.")
 
 
 def refuse_unknown(owner: str, extra: Mapping[str, Any], valid: Iterable[str]) -> None:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -24,7 +23,7 @@ from jmjax.results.scoring import NAME
 from jmjax.results.tables import check_level
 from jmjax.results.validation import Validation
 from jmjax.runtime.progress import Progress
-from jmjax.spec.parts import check_choice, refuse_unknown
+from jmjax.spec.parts import check_choice, check_whole, refuse_unknown
 from jmjax.study.folds import ALWAYS_FITTED, deal
 
 MAX_FOLDS = 1_000
@@ -64,11 +63,11 @@ def cross_validate(
     valid = (*_ARGUMENTS, *_OPTIONS[method])
     refuse_unknown("cross_validate", {name: None for name in options if name not in valid}, valid)
     named, windows = _read_models(models), validation.read_windows(landmark, horizon, within)
-    _check_whole("seed", seed, 0, 2**31 - 1)
+    check_whole("seed", seed, 0, 2**31 - 1)
     study = Validation(
         [freeze(model.spec, visits, subjects) for model in named.values()], visits, subjects, windows
     )
-    _check_whole("folds", folds, 2, min(len(study.ids), MAX_FOLDS))
+    check_whole("folds", folds, 2, min(len(study.ids), MAX_FOLDS))
     fold_of, rare = deal(study.panel, study.ids, folds, seed)
     notes, failures = _notes(study, fold_of, rare), []
     with Progress(progress) as meter:
@@ -118,11 +117,6 @@ def _read_models(models: Any) -> dict[str, JointModel]:
         raise ModelError(f"{name!r} has no events, so it has no risks to score.")
     validation.check_same_events({name: model.spec for name, model in named.items()})
     return named
-
-
-def _check_whole(name: str, value: Any, least: int, most: int) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
-        raise ModelError(f"{name} must be a whole number from {least} to {most:,}; got {value!r}.")
 
 
 def _notes(study: Validation, fold_of: Int[Array, " subject"], rare: list[str]) -> list[str]:
