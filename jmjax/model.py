@@ -19,6 +19,7 @@ from jmjax.results.comparison import compare
 from jmjax.results.counts import Counts
 from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
+from jmjax.results.simulating import SimulatingModel
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
 from jmjax.spec.model import RANDOM_PART, ModelSpec
@@ -55,7 +56,7 @@ _ARGUMENTS = (
 )
 
 
-class JointModel:
+class JointModel(SimulatingModel):
     """Markers and events that share each subject's random effects.
 
     Args:

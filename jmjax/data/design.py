@@ -66,6 +66,17 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
     cohort, follow_up, slack = _clean(spec, visits, subjects, evaluator, None)
     for name, event in spec.events.items():
         check_happens(name, event, follow_up.outcomes[name], cohort)
+    design = learn(spec, cohort, follow_up, evaluator, slack, follow_up)
+    dataset = read_dataset(design, cohort, follow_up)
+    for marker in dataset.markers:
+        check_estimable(marker)
+    return dataset
+
+
+def learn(
+    spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evaluator, slack: float, seen: FollowUp
+) -> Design:
+    """The baselines place their knots by the events in `seen`."""
     check_texts(spec, cohort, fitting=True)
     for name in sorted(read_between_visits(spec) & cohort.changing):
         check_not_time(name, cohort)
@@ -75,16 +86,12 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
         for name, marker in spec.markers.items()
     }
     events = tuple(
-        freeze_event(name, event, follow_up, _event_rows(spec, name, cohort, follow_up), markers, evaluator)
+        freeze_event(name, event, seen, _event_rows(spec, name, cohort, follow_up), markers, evaluator)
         for name, event in spec.events.items()
     )
     layout = Layout(spec, tuple(markers.values()), events)
     changing, compared = frozenset(cohort.changing), _compared_categories(spec, cohort)
-    design = Design(layout, evaluator, follow_up.origin, follow_up.span, slack, changing, compared)
-    dataset = read_dataset(design, cohort, follow_up)
-    for marker in dataset.markers:
-        check_estimable(marker)
-    return dataset
+    return Design(layout, evaluator, follow_up.origin, follow_up.span, slack, changing, compared)
 
 
 def apply(design: Design, visits: Any, subjects: Any) -> Dataset:

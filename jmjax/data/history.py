@@ -39,13 +39,13 @@ class History:
 
 
 @dataclass(frozen=True)
-class _Reading(ModelSpec):
+class Reading(ModelSpec):
     """A model whose outcomes need not be in the tables. `once` are read instead, one value a subject."""
 
     once: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, spec: ModelSpec, once: Iterable[str] = ()) -> "_Reading":
+    def of(cls, spec: ModelSpec, once: Iterable[str] = ()) -> "Reading":
         return cls(**{f.name: getattr(spec, f.name) for f in fields(ModelSpec)}, once=frozenset(once))
 
     def __post_init__(self) -> None:
@@ -107,7 +107,7 @@ def join_new(design: Design, visits: Any, subjects: Any, also: Iterable[str] = (
         frames.pop("visits", None)
         if spec.markers:
             frames["visits"] = pd.DataFrame(columns=sorted({spec.id, str(spec.time), *spec.measured}))
-    cohort = join(_Reading.of(spec, present | also), frames.get("visits"), frames.get("subjects"))
+    cohort = join(Reading.of(spec, present | also), frames.get("visits"), frames.get("subjects"))
     check_has_times(cohort)
     check_texts(spec, cohort, fitting=False)
     return cohort
@@ -136,7 +136,7 @@ def read_history(design: Design, visits: Any, subjects: Any, landmark: Any) -> H
 
 
 def clean_new(design: Design, cohort: Cohort) -> Cohort:
-    spec = _Reading.of(design.spec)
+    spec = Reading.of(design.spec)
     check_categories(design, cohort)
     return handle_empty_subjects(spec, handle_empty_visits(spec, handle_empty_subjects(spec, cohort)))
 

@@ -1,7 +1,7 @@
 """Where each parameter lives: in the kernel's vector, in the optimiser's, and under its reported name."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 from jmjax.data.events import EventDesign
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.reporting import Reporting, Standardised
-from jmjax.errors import ModelError
+from jmjax.errors import ModelError, unknown
 from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.families import Gaussian
 from jmjax.kernels.joint import Parameters
@@ -67,6 +67,19 @@ class Layout:
         for (part, term), value in zip(self.names, reported, strict=True):
             nested.setdefault(part, {})[term] = value
         return nested
+
+    def flatten(self, nested: Mapping[str, Mapping[str, Any]], advice: str) -> list[Any]:
+        """The inverse of `nest`. `advice` goes with the error for a term that is missing."""
+        known = self.nest(self.names)
+        for part, terms in nested.items():
+            if part not in known:
+                raise ModelError(unknown("part", part, known))
+            for term in terms.keys() - known[part].keys():
+                raise ModelError(unknown(f"term of {part!r}:", term, known[part]))
+        for part, term in self.names:
+            if term not in nested.get(part, {}):
+                raise ModelError(f"The parameters lack {term!r} of {part!r}. {advice}")
+        return [nested[part][term] for part, term in self.names]
 
     def effects_of(self, part: str) -> list[int]:
         return [k for k, (owner, _) in enumerate(self.effects) if owner == part]

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from jmjax.data.assemble import build_kernel
 from jmjax.data.batches import Chunk, make_chunks
 from jmjax.data.design import Dataset
-from jmjax.errors import ModelError, unknown
+from jmjax.errors import ModelError
 from jmjax.infer.priors.assign import build_prior, smoothing_blocks
 from jmjax.infer.priors.walls import Walls
 from jmjax.infer.start import Start
@@ -146,17 +146,7 @@ class BoundModel:
 
     def _flatten(self, params: Nested) -> Float[Array, " reported"]:
         require_float64()
-        for part, terms in params.items():
-            if part not in self.initial:
-                raise ModelError(unknown("part", part, self.initial))
-            for term in terms.keys() - self.initial[part].keys():
-                raise ModelError(unknown(f"term of {part!r}:", term, self.initial[part]))
-        for part, term in self._layout.names:
-            if term not in params.get(part, {}):
-                raise ModelError(
-                    f"The parameters lack {term!r} of {part!r}. Start from the bound model's initial."
-                )
-        return jnp.array([params[part][term] for part, term in self._layout.names], float)
+        return jnp.array(self._layout.flatten(params, "Start from the bound model's initial."), float)
 
     def _log_marginal(self, parameters: Parameters, batch: Batch) -> Float[Array, " lane"]:
         return log_marginal(self._kernel, parameters, batch, self._time_rules, self._nodes)

@@ -21,9 +21,10 @@ def check_choice(kind: str, value: object, choices: Iterable[str]) -> None:
         raise ModelError(unknown(kind, value, choices))
 
 
-def check_whole(name: str, value: Any, least: int, most: int) -> None:
+def check_whole(name: str, value: Any, least: int, most: int) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
         raise ModelError(f"{name} must be a whole number from {least} to {most:,}; got {value!r}.")
+    return int(value)
 
 
 def refuse_unknown(owner: str, extra: Mapping[str, Any], valid: Iterable[str]) -> None:
@@ -37,6 +38,10 @@ def is_number(value: object) -> bool:
         return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     except OverflowError:
         return False
+
+
+def is_count(value: object, least: int = 1) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def as_list(given: Any) -> list[Any]:

@@ -1,0 +1,173 @@
+"""A cohort before anything has happened to it: who is in it, and when they are to be seen."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from jmjax.data.cleaning import handle_empty_subjects, handle_empty_visits
+from jmjax.data.cohort import Cohort, join
+from jmjax.data.design import Design, learn
+from jmjax.data.expressions import Evaluator
+from jmjax.data.follow_up import FollowUp, Outcome
+from jmjax.data.history import Reading, read_times
+from jmjax.data.ragged import Groups
+from jmjax.data.rows import Rows
+from jmjax.data.tables import Table, as_frame, numbers, refuse
+from jmjax.data.transforms import BASES
+from jmjax.errors import DataError, ModelError
+from jmjax.kernels.arrays import Array
+from jmjax.spec.model import ModelSpec
+from jmjax.spec.parts import is_count, is_number
+
+MAX_SUBJECTS, MAX_VISITS = 10_000_000, 100_000_000
+
+
+@dataclass(frozen=True)
+class Planned:
+    """The two tables are row for row with `cohort`, whose measurements are placeholders."""
+
+    visits: pd.DataFrame | None
+    subjects: pd.DataFrame
+    cohort: Cohort
+    starts: dict[str, Float[Array, " subject"]]
+    entry: Float[Array, " subject"]
+    end: Float[Array, " subject"]
+
+    def take(self, spec: ModelSpec, chosen: Int[Array, " subject"]) -> "Planned":
+        """Those subjects, under new ids from 1."""
+        _check_size(len(chosen), len(self.cohort.time) * len(chosen) // len(self.end))
+        ids, rows = np.arange(1, len(chosen) + 1), {"": np.arange(len(self.cohort.time))}
+        cohort = replace(self.cohort, by_visit=self.cohort.by_visit | rows).take(chosen)
+        row, visits = cohort.by_visit.pop(""), self.visits
+        if visits is not None:
+            visits = visits.take(row).assign(**{spec.id: ids[cohort.subject]})
+        subjects = self.subjects.take(chosen).assign(**{spec.id: ids})
+        starts = {name: start[chosen] for name, start in self.starts.items()}
+        return Planned(
+            visits, subjects, replace(cohort, ids=ids), starts, self.entry[chosen], self.end[chosen]
+        )
+
+    def following(self, origin: float, stop: Float[Array, " subject"], from_origin: bool) -> FollowUp:
+        """With no events. `from_origin` includes the time before a delayed entry."""
+        none = np.zeros(len(stop), bool)
+        outcomes = {name: Outcome(np.minimum(start, stop), stop, none) for name, start in self.starts.items()}
+        return FollowUp(outcomes, origin, self.entry if from_origin else np.full(len(stop), origin), stop)
+
+
+def plan(spec: ModelSpec, subjects: Any, visit_times: Any, follow_up: Any) -> Planned:
+    if is_count(subjects):
+        _check_size(subjects, 0)
+        subjects = pd.DataFrame(index=range(subjects))
+    subjects = as_frame("subjects", subjects, spec.columns)
+    if spec.id not in subjects:
+        subjects = subjects.assign(**{spec.id: np.arange(1, len(subjects) + 1)})
+    roster = Table.wrap("subjects", subjects, spec.id, spec.columns)
+    if not isinstance(follow_up, str) and (spec.events or follow_up is not None) and not is_number(follow_up):
+        raise ModelError(
+            f"follow_up= must be the time at which follow-up ends, or a column; got {follow_up!r}."
+        )
+    visits, listed = _schedule(spec, roster, visit_times)
+    starts = {n: e.parsed.response.arguments[:-2] for n, e in spec.events.items()}
+    once = {name for start in starts.values() for expression in start for name in expression.columns()}
+    reading = Reading.of(
+        replace(spec, missing="error"), once | ({follow_up} if isinstance(follow_up, str) else set())
+    )
+    cohort = join(reading, visits, roster.frame)
+    handle_empty_visits(reading, handle_empty_subjects(reading, cohort))
+
+    rows, zero = Rows.of_subjects(cohort), np.zeros(len(cohort.ids))
+    times = {name: Evaluator().number(start[0], rows) if start else zero for name, start in starts.items()}
+    entry, end = np.min(list(times.values()) or [zero], 0), zero + np.inf
+    if isinstance(follow_up, str):
+        end = numbers(cohort.by_subject[follow_up], f"subjects: {follow_up!r}", cohort.ids)
+    elif follow_up is not None:
+        end = zero + follow_up
+    latest = np.max([entry, *times.values()], 0)
+    if spec.events and (wrong := ~np.isfinite(end) | (end < latest) | (entry < 0)).any():
+        advice = "Both are times on the model's one clock, from 0 up."
+        refuse("subjects: follow-up does not end after it starts", cohort.ids[wrong], advice, "subject")
+    unheld = cohort.time > end[cohort.subject]
+    if listed and spec.events:
+        unheld |= cohort.time < entry[cohort.subject]
+    return Planned(
+        None if visits is None else visits[~unheld],
+        roster.frame,
+        cohort.without_visits(unheld),
+        times,
+        entry,
+        end,
+    )
+
+
+def _schedule(spec: ModelSpec, roster: Table, visit_times: Any) -> tuple[pd.DataFrame | None, bool]:
+    """Sorted as a cohort's visits are, and whether it is one list for everybody."""
+    clock, placeholders = str(spec.time), dict.fromkeys(sorted(spec.measured), 1.0)
+    if visit_times is None:
+        if spec.markers:
+            raise ModelError("visit_times= must be a list of times, or a table with a row for each visit.")
+        return None, False
+    if spec.time is None:
+        raise ModelError("This model has no time=, so it has no visits. Leave visit_times= out.")
+    if not hasattr(visit_times, "columns"):
+        times = np.sort(read_times("visit_times", visit_times))
+        _check_size(len(roster.frame), len(roster.frame) * len(times))
+        ids = roster.frame[spec.id].repeat(len(times)).array
+        return pd.DataFrame({spec.id: ids, clock: np.tile(times, len(roster.frame)), **placeholders}), True
+    table = Table.wrap("visit_times", visit_times, spec.id, spec.columns)
+    if clock not in table:
+        raise DataError(f"visit_times needs the column {clock!r}.")
+    time, subject = numbers(table[clock], f"visit_times: {clock!r}", table.ids), table.positions_in(roster)
+    if (wrong := ~np.isfinite(time) | (subject < 0)).any():
+        refuse(
+            "visit_times: the time is empty, or the id is not in subjects,", table.ids[wrong], "Remove them."
+        )
+    # What the subjects' table says, or will say, is not repeated.
+    covariates = sorted(
+        spec.covariates.intersection(table.frame.columns).difference(roster.frame.columns) - {clock}
+    )
+    frame = table.frame[[spec.id, *covariates]].assign(**{clock: time}, **placeholders)
+    return frame[list(dict.fromkeys([spec.id, clock, *frame]))].take(np.lexsort((time, subject))), False
+
+
+def _check_size(subjects: int, visits: int) -> None:
+    if subjects > MAX_SUBJECTS or visits > MAX_VISITS:
+        raise ModelError(f"A simulated cohort may have {MAX_SUBJECTS:,} subjects and {MAX_VISITS:,} visits.")
+
+
+def design_of(spec: ModelSpec, planned: Planned) -> Design:
+    """Knots and categories from the plan, where a fit would learn them from what was observed."""
+    for call in spec.calls(*BASES):
+        if call.columns() & spec.measured:
+            raise ModelError(
+                f"{call.text} needs measurements to learn from. Simulate from a fit, or write numbers."
+            )
+    for name, event in spec.events.items():
+        if event.baseline == "piecewise" and event.knots is None:
+            raise ModelError(f"To simulate {name!r} without a fit, give its piecewise baseline knots=.")
+    if spec.markers and not len(planned.cohort.time):
+        raise DataError("No visit falls within follow-up. visit_times and follow_up are on one clock.")
+    origin = float(planned.entry.min() if spec.origin is None else spec.origin)
+    follow_up, seen = planned.following(origin, planned.end, from_origin=True), {}
+    for name, event in spec.events.items():
+        times = np.union1d(np.linspace(origin, planned.end.max(), 9)[1:], event.knots or ())
+        seen[name] = Outcome(0 * times, times, np.ones(len(times), bool))
+    return learn(spec, planned.cohort, follow_up, Evaluator(), 0.0, replace(follow_up, outcomes=seen))
+
+
+def jittered(planned: Planned, spec: ModelSpec, shifts: Float[Array, " visit"]) -> Planned:
+    """Each visit but a subject's first is moved, to no earlier than that first."""
+    cohort, visits = planned.cohort, planned.visits
+    if visits is None or not shifts.any():
+        return planned
+    first = Groups.of(cohort.subject, len(cohort.ids)).first[cohort.subject]
+    time = np.where(first == np.arange(len(first)), cohort.time, cohort.time + shifts)
+    # Reflected, since a tie could give a covariate two values at one time.
+    time = cohort.time[first] + abs(time - cohort.time[first])
+    order = np.lexsort((time, cohort.subject))
+    cohort = replace(
+        cohort, time=time[order], by_visit={name: v[order] for name, v in cohort.by_visit.items()}
+    )
+    return replace(planned, cohort=cohort, visits=visits.take(order).assign(**{str(spec.time): cohort.time}))

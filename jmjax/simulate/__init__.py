@@ -1,0 +1,1 @@
+"""Drawing cohorts from a model, through the kernels that fit it."""

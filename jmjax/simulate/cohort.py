@@ -1,0 +1,152 @@
+"""What happens to a planned cohort: random effects, then measurements, then events and censoring."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jmjax.data.design import Design
+from jmjax.data.follow_up import Outcome
+from jmjax.data.inverse import encode, solve
+from jmjax.data.markers import MarkerDesign, read_columns
+from jmjax.data.planned import Planned
+from jmjax.data.rows import Rows
+from jmjax.data.tables import Categories, Values, pick
+from jmjax.errors import ModelError
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.curves import COMPARISONS
+from jmjax.kernels.joint import Parameters
+from jmjax.simulate.events import event_times
+
+# Tries at reaching entry: the most in one round, and the most for one subject.
+TRIES_AT_ONCE, MOST_TRIES = 2**16, 2**18
+
+
+@dataclass(frozen=True)
+class Drawn:
+    # Each marker's own column, at every planned visit.
+    columns: dict[str, Any]
+    attended: Bool[Array, " visit"]
+    # Within the subject's follow-up.
+    held: Bool[Array, " visit"]
+    outcomes: dict[str, Outcome]
+
+
+def draw(
+    design: Design,
+    planned: Planned,
+    parameters: Parameters,
+    dropout: float,
+    missed: float,
+    random: np.random.Generator,
+) -> Drawn:
+    spec, cohort = design.spec, planned.cohort
+    b = _effects_at_entry(design, planned, parameters, random)
+    attended = (random.uniform(size=len(cohort.time)) >= missed) | (np.diff(cohort.subject, prepend=-1) != 0)
+    columns: dict[str, Any] = {}
+    for marker in design.layout.markers:
+        for name in sorted(
+            _columns_read(marker) & spec.measured - columns.keys() | {marker.spec.column} & columns.keys()
+        ):
+            raise ModelError(
+                f"{marker.name!r} cannot be drawn: it reads {name!r} before that is drawn, or draws it twice."
+            )
+        columns[marker.spec.column] = values = _measure(
+            design, marker, replace(planned, cohort=cohort), parameters, b, random
+        )
+        seen = pick(_as_values(values), np.where(attended, np.arange(len(attended)), -1))
+        cohort = replace(cohort, by_visit=cohort.by_visit | {marker.spec.column: seen})
+
+    leaves = planned.entry + random.exponential(size=len(planned.end)) / max(dropout, 1e-300)
+    end, outcomes = np.minimum(planned.end, leaves), {}
+    if spec.events:
+        follow_up = planned.following(design.origin, planned.end, from_origin=False)
+        times = event_times(design, cohort, follow_up, parameters.coefficients, b, random)
+        if np.isnan(times).any():
+            raise ModelError("A hazard is not finite under these parameters. Check their sizes.")
+        # Follow-up cannot end before some event's own start.
+        end = np.min([np.max([end, *planned.starts.values()], 0), *times[_terminal(design)]], 0)
+        for (name, start), time in zip(planned.starts.items(), times, strict=True):
+            outcomes[name] = Outcome(start, np.minimum(time, end), time <= end)
+    return Drawn(columns, attended, cohort.time <= end[cohort.subject], outcomes)
+
+
+def _terminal(design: Design) -> Bool[Array, " event"]:
+    return np.array([event.terminal for event in design.spec.events.values()], bool)
+
+
+def _columns_read(marker: MarkerDesign) -> set[str]:
+    parsed = marker.spec.parsed
+    return {n for factor in parsed.factors() for n in factor.columns()} | parsed.response.columns() - {
+        marker.spec.column
+    }
+
+
+def _effects_at_entry(
+    design: Design, planned: Planned, parameters: Parameters, random: np.random.Generator
+) -> Float[Array, "b subject"]:
+    """A late entrant's are drawn again until they are those of someone who lives to enter."""
+    sd = np.sqrt(np.diag(parameters.covariance))
+    unit = np.where(sd > 0, sd, 1.0)
+    values, vectors = np.linalg.eigh(parameters.covariance / unit / unit[:, None])
+    root = unit[:, None] * (vectors * np.sqrt(values.clip(0))) @ vectors.T
+    b = root @ random.standard_normal((len(root), len(planned.end)))
+    selects = any(atom.effect for e in design.layout.events if e.spec.terminal for atom in e.atoms)
+    waiting, copies, tries = np.flatnonzero((planned.entry > design.origin) & selects), 1, 0
+    if len(waiting) and any(f.columns() & design.spec.measured for f in design.spec.hazard_factors()):
+        raise ModelError(
+            "With delayed entry, a hazard that reads first() or last() of a marker cannot be simulated."
+        )
+    while len(waiting):
+        who = np.repeat(waiting, copies)
+        starts = {name: start[who] for name, start in planned.starts.items()}
+        trying = replace(planned, starts=starts, entry=planned.entry[who])
+        tried = root @ random.standard_normal((len(root), len(who)))
+        before = trying.following(design.origin, trying.entry, from_origin=True)
+        times = event_times(design, planned.cohort.take(who), before, parameters.coefficients, tried, random)
+        alive = np.isinf(times[_terminal(design)]).all(0).reshape(-1, copies)
+        b[:, waiting] = tried[:, np.arange(len(waiting)) * copies + alive.argmax(1)]
+        waiting, tries = waiting[~alive.any(1)], tries + copies
+        if len(waiting) and (tries > MOST_TRIES or (tries * len(waiting) > 64 * MOST_TRIES)):
+            raise ModelError(
+                f"Under these parameters, almost nobody like id {planned.cohort.ids[waiting[0]]} lives from "
+                f"the origin, {design.origin:g}, to entry. Lower the hazard, or give a later origin=."
+            )
+        copies = max(min(4 * copies, TRIES_AT_ONCE // max(len(waiting), 1)), 1)
+    return b
+
+
+def _measure(
+    design: Design,
+    marker: MarkerDesign,
+    planned: Planned,
+    parameters: Parameters,
+    b: Float[Array, "b subject"],
+    random: np.random.Generator,
+) -> Array:
+    cohort, layout, response = planned.cohort, design.layout, marker.spec.parsed.response
+    rows = Rows.of_visits(cohort, cohort.clock, np.arange(len(cohort.time)))
+    fixed, loadings, offset = read_columns(marker, rows, design.evaluator)
+    own = parameters.coefficients[layout.coefficients_of(marker.name)]
+    predictor = own[: len(fixed)] @ fixed + offset
+    predictor += (loadings * b[layout.effects_of(marker.name)][:, cohort.subject]).sum(0)
+    sigma = np.exp(own[len(fixed) :].sum())
+    left = marker.family.quantile(random.uniform(size=len(offset)), marker.family.mean(predictor), sigma)
+    if any(node.kind == "operator" and node.name in COMPARISONS for node in response.walk()):
+        return encode([response], left[None] == 1, design.compared.get(marker.spec.column, ()))
+    advice = "Simulate a column that holds the left side itself."
+    raw = solve(response, marker.spec.column, left, rows, design.evaluator, advice)
+    if not (abs(raw) < 1e18).all():
+        raise ModelError(
+            f"Under these parameters, {response.text} was drawn as {left[~(abs(raw) < 1e18)][0]:g}, which no "
+            f"measurement gives. {advice}"
+        )
+    return raw.astype(int) if marker.family.discrete and response.kind == "column" else raw
+
+
+def _as_values(column: Array) -> Values:
+    if column.dtype != object:
+        return column.astype(float)
+    levels, codes = np.unique(column, return_inverse=True)
+    return Categories(codes, tuple(levels))
