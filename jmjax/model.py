@@ -1,9 +1,10 @@
 """`JointModel`: the front door."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from inspect import signature
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from jmjax.data.design import freeze
 from jmjax.data.layout import Name
@@ -21,11 +22,15 @@ from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
 from jmjax.results.simulating import SimulatingModel
 from jmjax.runtime.progress import Progress
+from jmjax.spec.fitting import Fitting
 from jmjax.spec.integration import Integration
 from jmjax.spec.model import RANDOM_PART, ModelSpec
 from jmjax.spec.parts import Event, Marker, is_number, refuse_unknown
 from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge, read_priors
 from jmjax.spec.sampling import Sampling
+
+if TYPE_CHECKING:
+    from jmjax.results.comparator import ComparatorFit
 
 __all__ = [
     "LKJ",
@@ -109,21 +114,41 @@ class JointModel(SimulatingModel):
             arguments[key] = {name: kind(part.pop("formula", None), **part) for name, part in parts.items()}
         return cls(**arguments)
 
+    @overload
+    def fit(
+        self, visits: Any = None, subjects: Any = None, *, method: Literal["joint"] = "joint", **options: Any
+    ) -> Fit: ...
+
+    @overload
+    def fit(
+        self, visits: Any = None, subjects: Any = None, *, method: str, **options: Any
+    ) -> "Fit | ComparatorFit": ...
+
     def fit(
         self,
         visits: Any = None,
         subjects: Any = None,
         *,
+        method: str = "joint",
+        std_errors: str | None = None,
+        bootstrap: int | None = None,
+        seed: int | Sequence[int] | None = None,
         integration: Any = None,
         max_time: float | None = None,
         progress: bool | None = None,
         **extra: Any,
-    ) -> Fit:
-        """Maximum likelihood, or with `priors=` the posterior's mode. Standard errors are from the curvature.
+    ) -> "Fit | ComparatorFit":
+        """Maximum likelihood, or with `priors=` the posterior's mode.
 
         Args:
             visits: a row for each subject and time, as a pandas, polars or Arrow table.
             subjects: a row for each subject. Left out, its columns are read from `visits`.
+            method: `"joint"`, or a simpler one that gives estimates only: `"two_stage"`,
+                `"regression_calibration"`, `"last_value"`, `"conditional_score"` or `"marker_only"`.
+            std_errors: `"model"` (the default, from the curvature), `"sandwich"`, `"bootstrap"` over
+                subjects, or `"parametric_bootstrap"`.
+            bootstrap: the number of replicates, by default 200. Alone, it asks for `"bootstrap"`.
+            seed: repeats a bootstrap. By default one is chosen, and kept as `fit.errors.seed`.
             integration: fixes the rule instead of refining it: `"laplace"`, a number of Gauss-Hermite
                 nodes, or `{"method": "gauss_hermite" or "sobol", "nodes": ..., "time_nodes": ...}`.
             max_time: the budget in seconds, by default an hour.
@@ -133,12 +158,20 @@ class JointModel(SimulatingModel):
             DataError, ModelError: the tables or the model are wrong.
             FitError: no trustworthy optimum was reached.
         """
-        refuse_unknown("fit", extra, ["visits", "subjects", "integration", "max_time", "progress"])
-        wanted = Integration.read(integration)
+        refuse_unknown("fit", extra, list(signature(JointModel.fit).parameters)[1:-1] if extra else [])
+        wanted, options = Integration.read(integration), Fitting.read(method, std_errors, bootstrap, seed)
         with _meter(progress, max_time) as meter:
             dataset = freeze(self.spec, visits, subjects)
+            if options.method != "joint":
+                from jmjax.results.methods import fit_comparator
+
+                return fit_comparator(dataset, wanted, options, meter)
             estimate, effects = maximise(dataset, wanted, meter)
-        fit = Fit(dataset.design, Counts.of(dataset), estimate, (dataset.cohort.ids, effects))
+            fit = Fit(dataset.design, Counts.of(dataset), estimate, (dataset.cohort.ids, effects))
+            if options.std_errors != "model" and not estimate.problem:
+                from jmjax.results.methods import other_errors
+
+                fit = replace(fit, estimate=other_errors(fit, dataset, wanted, options, meter))
         if estimate.problem:
             message = _blaming(estimate.problem, estimate.at_fault)
             if self.spec.origin is not None and dataset.follow_up.entry.min() > self.spec.origin:

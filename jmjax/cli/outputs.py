@@ -15,6 +15,7 @@ from jmjax.cli.files import Writer, check_writable, is_among, write_csv, write_f
 from jmjax.cli.terminal import note, plain
 from jmjax.errors import JmjaxError, ModelError
 from jmjax.results.base import Result
+from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
 
 SAVED, DIAGNOSTICS, EFFECTS, DRAWS = "fit.jmjax", "diagnostics.png", "random_effects.csv", "draws.csv"
@@ -40,6 +41,11 @@ def write_results(folder: Path, result: Result, tables: Mapping[str, Any], plots
 
     What needs more computing can fail or be interrupted, so it is written after the rest.
     """
+    if not isinstance(result, Fit | Posterior):
+        # A comparator has only its tables and report.
+        stale = [SAVED, EFFECTS, DIAGNOSTICS] + [DRAWS] * _holds_draws(folder / DRAWS)
+        _write(folder, _tables_and_report(result), stale)
+        return
     plots = plots and not _is_prior(result)
     aside, remove = ([], [DIAGNOSTICS]) if plots else ([DIAGNOSTICS], [])
     if not isinstance(result, Posterior):
@@ -73,14 +79,19 @@ def _is_prior(result: Result) -> bool:
     return isinstance(result, Posterior) and result.samples.method == "prior"
 
 
-def _write_result(
-    folder: Path, result: Result, more: Mapping[str, Writer], aside: list[str], remove: list[str]
-) -> None:
+def _tables_and_report(result: Result) -> dict[str, Writer]:
     frames = {"summary.csv": result.summary(), "hazard_ratios.csv": result.hazard_ratios()}
     if isinstance(result, Posterior):
         frames[DRAWS] = _draws(result)
     writers: dict[str, Writer] = {name: partial(write_csv, frame) for name, frame in frames.items()}
     writers["report.txt"] = partial(Path.write_text, data=plain(str(result)) + "\n", encoding="utf-8")
+    return writers
+
+
+def _write_result(
+    folder: Path, result: Result, more: Mapping[str, Writer], aside: list[str], remove: list[str]
+) -> None:
+    writers = _tables_and_report(result)
     try:
         _write(folder, {SAVED: result.save, **writers, **more}, aside, remove)
     except ModelError as refusal:

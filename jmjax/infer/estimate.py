@@ -53,6 +53,18 @@ class Approximation:
 
 
 @dataclass(frozen=True)
+class Errors:
+    """Which standard errors a result has, as in `std_errors=`. The rest describes a bootstrap."""
+
+    kind: str = "model"
+    replicates: int = 0
+    failed: int = 0
+    # The commonest reason for failing.
+    reason: str | None = None
+    seed: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Estimate:
     free: Float[Array, " free"]
     # None if the search stopped before it had the curvature.
@@ -73,3 +85,4 @@ class Estimate:
     # Why this is not an answer, and the terms at fault.
     problem: str | None
     at_fault: list[Name]
+    errors: Errors = Errors()

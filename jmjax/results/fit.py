@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jmjax.data.design import apply
 from jmjax.data.layout import Name
 from jmjax.errors import DataError
-from jmjax.infer.estimate import Estimate
+from jmjax.infer.estimate import Errors, Estimate
 from jmjax.infer.likelihood import Likelihood
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, NormalBelief
@@ -35,6 +35,11 @@ class Fit(Result):
     def boundary(self) -> dict[Name, str]:
         """Terms estimated at the edge of their range, with the reason. They have no standard error."""
         return dict(self.estimate.boundary)
+
+    @property
+    def errors(self) -> Errors:
+        """Which standard errors it has: `kind`, and for a bootstrap `replicates`, `failed` and `seed`."""
+        return self.estimate.errors
 
     @property
     def log_likelihood(self) -> float:

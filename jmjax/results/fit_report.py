@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jmjax.data.design import Design
-from jmjax.infer.estimate import Estimate, Smooth
+from jmjax.infer.estimate import Errors, Estimate, Smooth
 from jmjax.results import report
 from jmjax.results.base import Result
 from jmjax.results.report import wrap
@@ -30,9 +30,24 @@ def write(fit: Result, estimate: Estimate) -> str:
         ),
         *report.body(fit, notes, estimate.boundary),
         *([report.priors(design)] if design.spec.priors is not None else []),
+        *([std_errors(estimate.errors)] if estimate.errors.kind != "model" else []),
         ["Integration", *_integration(design, estimate)],
     ]
     return report.join(sections)
+
+
+def std_errors(errors: Errors, caveat: str = "") -> list[str]:
+    count = f"{errors.replicates:,} replicates"
+    text = {
+        "model": "From the observed information.",
+        "sandwich": "Sandwich, from each subject's score.",
+        "bootstrap": f"Bootstrap over subjects, {count}",
+        "parametric_bootstrap": f"Parametric bootstrap from the fitted joint model, {count}",
+    }[errors.kind]
+    if errors.replicates:
+        text += f" with seed {', '.join(map(str, errors.seed))}; {errors.failed:,} failed."
+    failures = f"Failed fits are left out, which may understate the errors. Most often: {errors.reason}"
+    return ["Standard errors", *wrap(f"{text} {caveat}"), *wrap(failures * bool(errors.failed))]
 
 
 def _smoothness(smooth: Smooth) -> str:

@@ -9,6 +9,7 @@ import pandas as pd
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
 from jmjax.results.base import Result
+from jmjax.results.counts import Counts
 from jmjax.spec.model import RANDOM_PART
 
 WIDTH = 100
@@ -28,6 +29,16 @@ def heading(result: Result, method: str, problem: str | None, closing: str) -> I
     yield f"{kind}, {method}"
     if problem:
         yield from wrap(f"NOT CONVERGED. {problem}")
+    yield from cohort(design, counts)
+    yield f"  {closing}"
+    if spec.markers and spec.events and not any(event.associations for event in spec.events.values()):
+        yield from wrap(
+            "Nothing links the markers to the events, so these are separate fits. Add value(marker)."
+        )
+
+
+def cohort(design: Design, counts: Counts) -> Iterator[str]:
+    spec = design.spec
     late = f", of whom {counts.late_entrants:,} entered after time {design.origin:g}" * bool(
         counts.late_entrants
     )
@@ -42,17 +53,10 @@ def heading(result: Result, method: str, problem: str | None, closing: str) -> I
         yield f"  {name}: {events:,} events ({share:.1%}) over a time at risk of {at_risk}"
     for reason, count in counts.dropped.items():
         yield f"  Dropped {reason}: {count:,}"
-    yield f"  {closing}"
-    if spec.markers and spec.events and not any(event.associations for event in spec.events.values()):
-        yield from wrap(
-            "Nothing links the markers to the events, so these are separate fits. Add value(marker)."
-        )
 
 
-def body(result: Result, notes: Mapping[str, str], boundary: Mapping[Name, str]) -> Iterator[list[str]]:
-    """The hazard ratios and each part's table. An event with a note is a P-spline, which the note sums up."""
-    design, summary = result.design, result.summary()
-    if len(ratios := result.hazard_ratios()):
+def ratio_table(ratios: pd.DataFrame) -> Iterator[list[str]]:
+    if len(ratios):
         header, cells = _extra_columns(ratios)
         rows = [
             [row.part, row.term, _number(row.hazard_ratio), _interval(row.lower, row.upper), *extra]
@@ -60,14 +64,20 @@ def body(result: Result, notes: Mapping[str, str], boundary: Mapping[Name, str])
         ]
         yield [
             "Hazard ratios, per unit",
-            *_grid(["event", "term", "ratio", "95% interval", *header], rows, 2),
+            *grid(["event", "term", "ratio", "95% interval", *header], rows, 2),
         ]
+
+
+def body(result: Result, notes: Mapping[str, str], boundary: Mapping[Name, str]) -> Iterator[list[str]]:
+    """The hazard ratios and each part's table. An event with a note is a P-spline, which the note sums up."""
+    design, summary = result.design, result.summary()
+    yield from ratio_table(result.hazard_ratios())
     for marker in design.layout.markers:
         title = f"Marker {marker.name} ({marker.spec.family}, {marker.family.link} link)"
         yield [
             title,
             *wrap(marker.spec.formula),
-            *_coefficients(summary[summary["part"] == marker.name], boundary),
+            *coefficients(summary[summary["part"] == marker.name], boundary),
         ]
     for event in design.layout.events:
         kind = "" if event.spec.terminal else ", not terminal"
@@ -79,7 +89,7 @@ def body(result: Result, notes: Mapping[str, str], boundary: Mapping[Name, str])
             note = "With so few different event times, the log baseline is a straight line in time."
         elif event.baseline.breaks():
             note = "The baseline steps at " + ", ".join(f"{t:.4g}" for t in event.baseline.breaks()) + "."
-        yield [title, *wrap(event.spec.formula), *_coefficients(own, boundary), *wrap(note)]
+        yield [title, *wrap(event.spec.formula), *coefficients(own, boundary), *wrap(note)]
     if design.layout.effects:
         structure = design.spec.covariance if isinstance(design.spec.covariance, str) else "grouped"
         lines = _random_effects(design, summary[summary["part"] == RANDOM_PART], boundary)
@@ -103,7 +113,7 @@ def priors(design: Design) -> list[str]:
 def _random_effects(design: Design, own: pd.DataFrame, boundary: Mapping[Name, str]) -> Iterator[str]:
     layout, is_correlation = design.layout, own["term"].str.startswith("cor(")
     many = is_correlation.sum() > MAX_CORRELATION_ROWS
-    yield from _coefficients(own[~is_correlation] if many else own, boundary)
+    yield from coefficients(own[~is_correlation] if many else own, boundary)
     if many and len(layout.labels) <= MAX_MATRIX_SIZE:
         yield "  Correlations; summary() gives their intervals:"
         matrix = np.zeros((len(layout.labels),) * 2)
@@ -112,7 +122,7 @@ def _random_effects(design: Design, own: pd.DataFrame, boundary: Mapping[Name, s
             [f"{k + 1:2} {label}", *(f"{r:.2f}" if j < k else "" for j, r in enumerate(row[:-1]))]
             for k, (label, row) in enumerate(zip(layout.labels, matrix.T, strict=True))
         ]
-        yield from _grid(["", *map(str, range(1, len(matrix)))], rows, 1, gap=" ")
+        yield from grid(["", *map(str, range(1, len(matrix)))], rows, 1, gap=" ")
     elif many:
         yield f"  summary() lists the {is_correlation.sum():,} correlations."
 
@@ -127,7 +137,7 @@ def _extra_columns(table: pd.DataFrame) -> tuple[list[str], list[list[str]]]:
     return [], [[]] * len(table)
 
 
-def _coefficients(table: pd.DataFrame, boundary: Mapping[Name, str]) -> list[str]:
+def coefficients(table: pd.DataFrame, boundary: Mapping[Name, str]) -> list[str]:
     header, cells = _extra_columns(table)
     rows = [
         [term, _number(value), _number(error), _interval(lower, upper), *extra]
@@ -135,14 +145,14 @@ def _coefficients(table: pd.DataFrame, boundary: Mapping[Name, str]) -> list[str
             table.itertuples(index=False), cells, strict=True
         )
     ]
-    lines = _grid(["term", "estimate", "std. error", "95% interval", *header], rows, 1) if rows else []
+    lines = grid(["term", "estimate", "std. error", "95% interval", *header], rows, 1) if rows else []
     for k, name in enumerate(zip(table["part"], table["term"], strict=True)):
         if name in boundary:
             lines[k + 1] += f"  boundary: {boundary[name]}"
     return lines
 
 
-def _grid(
+def grid(
     header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int, gap: str = "   "
 ) -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]

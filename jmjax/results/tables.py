@@ -24,10 +24,15 @@ Per = str | float | Mapping[str, str | float]
 
 
 def wald_summary(design: Design, estimate: Estimate, level: float) -> pd.DataFrame:
+    return wald_table(design, estimate.values, np.diag(estimate.covariance), level)
+
+
+def wald_table(
+    design: Design, value: Float[Array, " reported"], variance: Float[Array, " reported"], level: float
+) -> pd.DataFrame:
     """Wald intervals and tests: on the log scale for positive terms, and on Fisher's for correlations."""
     check_level(level)
-    kinds, value = design.layout.kinds, estimate.values
-    error = np.sqrt(np.maximum(np.diag(estimate.covariance), 0))
+    kinds, error = design.layout.kinds, np.sqrt(np.maximum(variance, 0))
     positive, bounded = np.isin(kinds, ["scale", "shape", "sd"]), np.isin(kinds, ["cor", "loading"])
     with np.errstate(all="ignore"):
         centre = np.select([positive, bounded], [np.log(value), np.arctanh(value)], value)

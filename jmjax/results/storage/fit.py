@@ -1,21 +1,22 @@
 """A fit's own part of a saved file."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from jmjax.data.design import Design
 from jmjax.data.layout import Layout
-from jmjax.infer.estimate import Approximation, Estimate, IntegrationReport, Smooth
+from jmjax.infer.estimate import Approximation, Errors, Estimate, IntegrationReport, Smooth
 from jmjax.kernels.arrays import Array
 from jmjax.results.counts import Counts
 from jmjax.results.fit import Fit
 from jmjax.results.storage import shared
 from jmjax.results.storage.archive import Arrays
 from jmjax.results.storage.forms import ANY_NUMBER, Damaged, any_number, optional_float, require
+from jmjax.spec.fitting import STD_ERRORS
 
-FORM = {
+_FORM = {
     "problem": (str, None),
     "at_fault": [[str]],
     "log_likelihood": ANY_NUMBER,
@@ -35,6 +36,9 @@ FORM = {
         "log_likelihood_error": (ANY_NUMBER, None),
     },
 }
+# Only a fit with other standard errors than the model's says which.
+_ERRORS = {"kind": set(STD_ERRORS), "replicates": int, "failed": int, "reason": (str, None), "seed": [int]}
+FORM = (_FORM, _FORM | {"std_errors": _ERRORS})
 
 
 def describe(fit: Fit) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -66,6 +70,8 @@ def describe(fit: Fit) -> tuple[dict[str, Any], dict[str, Array]]:
             "log_likelihood_error": any_number(report.log_likelihood_error),
         },
     }
+    if estimate.errors != Errors():
+        description["std_errors"] = asdict(estimate.errors)
     return description, arrays
 
 
@@ -84,13 +90,16 @@ def rebuild(saved: dict[str, Any], arrays: Arrays, design: Design, counts: Count
         log_evidence=float(saved["log_evidence"]),
         degrees_of_freedom=float(saved["degrees_of_freedom"]),
         smooths={
-            part: Smooth(float(own["penalty"]), float(own["degrees_of_freedom"]))
-            for part, own in saved["smoothing"].items()
+            part: Smooth(float(smooth["penalty"]), float(smooth["degrees_of_freedom"]))
+            for part, smooth in saved["smoothing"].items()
         },
         spreads=shared.rebuild_spreads(saved["spreads"], layout),
         integration=_rebuild_integration(saved["integration"], layout),
         problem=saved["problem"] or None,
         at_fault=[(part, term) for part, term in saved["at_fault"]],
+        errors=Errors(**{**own, "seed": tuple(own["seed"])})
+        if (own := saved.get("std_errors"))
+        else Errors(),
     )
     if converged:
         interior = [name not in estimate.boundary for name in layout.names]

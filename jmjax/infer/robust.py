@@ -1,0 +1,131 @@
+"""Standard errors that do not rest on the curvature alone: the sandwich, and the bootstrap."""
+
+import secrets
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jmjax.data.design import Dataset, read_dataset
+from jmjax.data.follow_up import Outcome, check_happens
+from jmjax.data.layout import Layout
+from jmjax.data.markers import check_estimable
+from jmjax.errors import DataError
+from jmjax.infer.estimate import Approximation, Errors, Estimate, Failure
+from jmjax.infer.likelihood import Likelihood
+from jmjax.kernels.arrays import Array
+from jmjax.runtime.progress import Progress
+from jmjax.spec.fitting import Fitting
+
+# For differences, in standard errors.
+STEP = 1e-3
+
+
+def sandwich(dataset: Dataset, estimate: Estimate, progress: Progress) -> Estimate:
+    """The subjects' scores around the observed information. A penalty or prior keeps its own share."""
+    progress.begin("taking the subjects' scores")
+    normal, layout = _normal(dataset.design.layout, estimate)
+    likelihood = Likelihood(dataset, progress, exact_gradient=estimate.integration.exact_gradient)
+    likelihood.use(layout)
+    accuracy = estimate.integration.accuracy
+    # Along the columns of the root, the information with its penalty is the identity.
+    points = [normal.mean + sign * STEP * column for column in normal.root.T for sign in (1, -1)]
+    values = likelihood.by_subject([layout.parameters(point) for point in points], accuracy)
+    scores = np.array([up - down for up, down in zip(values, values, strict=True)]).T / (2 * STEP)
+    rows = [scores - scores.mean(0)]
+    if estimate.smooths or layout.spec.priors is not None:
+        gradients = likelihood.gradients(points, accuracy) @ normal.root
+        information = (gradients[1::2] - gradients[::2]) / (2 * STEP)
+        shares, vectors = np.linalg.eigh((information + information.T) / 2)
+        rows.append((vectors * np.sqrt(np.clip(1 - shares, 0, 1))).T)
+    root = normal.root @ _root(np.vstack(rows))
+    moved = [[layout.to_reported(normal.mean + s * STEP * column) for column in root.T] for s in (0.1, -0.1)]
+    changes = np.subtract(*moved) / (0.2 * STEP)
+    return _with_errors(layout, estimate, changes.T @ changes, root, Errors("sandwich"))
+
+
+def bootstrap(
+    replicate: Callable[[np.random.Generator], Float[Array, " value"]], options: Fitting, progress: Progress
+) -> tuple[Float[Array, "replicate value"], Errors]:
+    """The replicates that could be fitted. Each depends only on the seed and its index."""
+    seed = options.seed or (secrets.randbits(32),)
+    found, reasons = [], Counter[str]()
+    for index in range(options.replicates):
+        progress.stage = "bootstrapping"
+        progress.update(index, options.replicates)
+        try:
+            found.append(replicate(np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,)))))
+        except (Failure, DataError) as error:
+            reasons[str(error)] += 1
+        if 2 * reasons.total() >= options.replicates:
+            raise Failure(
+                f"{reasons.total():,} of the first {index + 1:,} bootstrap fits failed, so the rest would "
+                f"mislead. Most often: {reasons.most_common(1)[0][0]}"
+            )
+    reason = reasons.most_common(1)[0][0] if reasons else None
+    return np.array(found), Errors(options.std_errors, options.replicates, reasons.total(), reason, seed)
+
+
+def draw_subjects(random: np.random.Generator, subjects: int) -> Int[Array, " subject"]:
+    return np.sort(random.integers(subjects, size=subjects))
+
+
+def resample(dataset: Dataset, chosen: Int[Array, " subject"]) -> Dataset:
+    """Those subjects, under the same knots, levels and origin."""
+    whole = dataset.follow_up
+    outcomes = {
+        n: Outcome(o.start[chosen], o.stop[chosen], o.status[chosen]) for n, o in whole.outcomes.items()
+    }
+    follow_up = replace(whole, outcomes=outcomes, entry=whole.entry[chosen], end=whole.end[chosen])
+    return estimable(read_dataset(dataset.design, dataset.cohort.take(chosen), follow_up))
+
+
+def estimable(dataset: Dataset) -> Dataset:
+    """The checks that freezing a design makes, for other data under it."""
+    for name, event in dataset.design.spec.events.items():
+        check_happens(name, event, dataset.follow_up.outcomes[name], dataset.cohort)
+    for marker in dataset.markers:
+        if not len(marker.response):
+            raise DataError(f"The marker {marker.design.name!r} has no values.")
+        check_estimable(marker)
+    return dataset
+
+
+def from_replicates(
+    layout: Layout, estimate: Estimate, free: Float[Array, "replicate free"], errors: Errors
+) -> Estimate:
+    """The estimate with the replicates' covariance, for its summary and for predictions' intervals."""
+    normal, pivoted = _normal(layout, estimate)
+    reported = np.array([layout.to_reported(point) for point in free])
+    aligned = np.array([pivoted.adopt(layout, point) for point in free])
+    for point in aligned:
+        # The sign of each column of the factor is arbitrary.
+        factor = pivoted.factor(point)
+        signs = np.where((factor * pivoted.factor(normal.mean)).sum(0) < 0, -1, 1)
+        point[len(layout.coefficients) :] = (factor * signs)[pivoted.mask]
+    root = _root((aligned - aligned.mean(0)) / np.sqrt(len(free) - 1))
+    return _with_errors(layout, estimate, np.atleast_2d(np.cov(reported.T)), root, errors)
+
+
+def _normal(layout: Layout, estimate: Estimate) -> tuple[Approximation, Layout]:
+    assert estimate.approximation is not None, "Only a converged fit gets other standard errors."
+    return estimate.approximation, replace(layout, pivots=estimate.approximation.pivots)
+
+
+def _root(rows: Float[Array, "row free"]) -> Float[Array, "free free"]:
+    """A square root of `rows.T @ rows`."""
+    return np.transpose(np.linalg.qr(np.vstack([rows, np.zeros((rows.shape[1],) * 2)]), mode="r"))
+
+
+def _with_errors(
+    layout: Layout, estimate: Estimate, covariance: Array, root: Array, errors: Errors
+) -> Estimate:
+    edge = np.array([name in estimate.boundary for name in layout.names])
+    return replace(
+        estimate,
+        covariance=np.where(edge | edge[:, None], np.nan, covariance),
+        approximation=replace(_normal(layout, estimate)[0], root=root),
+        errors=errors,
+    )
