@@ -10,10 +10,11 @@ from jmjax.predict.belief import NormalBelief
 from jmjax.results.base import Result
 from jmjax.results.population import Population
 from jmjax.results.predicting import Predictor
+from jmjax.results.simulating import Simulating
 
 
 @dataclass
-class Fixed(Predictor, Population):
+class Fixed(Predictor, Population, Simulating):
     design: object
     free: object
     _risks, _markers = Result._risks, Result._markers

@@ -41,7 +41,7 @@ class Planned:
         _check_size(len(chosen), len(self.cohort.time) * len(chosen) // len(self.end))
         ids, rows = np.arange(1, len(chosen) + 1), {"": np.arange(len(self.cohort.time))}
         cohort = replace(self.cohort, by_visit=self.cohort.by_visit | rows).take(chosen)
-        row, visits = cohort.by_visit.pop(""), self.visits
+        row, visits = np.asarray(cohort.by_visit.pop("")), self.visits
         if visits is not None:
             visits = visits.take(row).assign(**{spec.id: ids[cohort.subject]})
         subjects = self.subjects.take(chosen).assign(**{spec.id: ids})

@@ -17,7 +17,9 @@ from jmjax.kernels.joint import JointKernel
 from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.threads import map_on_cores
 
-LANES, TIME_NODES, HALVINGS = 128, 15, 44
+LANES, TIME_NODES, MAX_STEPS = 128, 15, 100
+# In the logarithm of the hazard accrued.
+TOLERANCE = 1e-9
 _RULE = TimeRule.gauss(TIME_NODES, TIME_NODES)
 
 
@@ -73,14 +75,17 @@ def _invert(
     u: Float[Array, "u subject"],
     needed: Float[Array, " subject"],
 ) -> Float[Array, " subject"]:
-    """Find the piece in which the hazard accrued reaches `needed`, then halve it."""
+    """Find the piece in which the hazard accrued reaches `needed`, then the time in it."""
 
-    def accrued(bounds: Array, multipliers: Array) -> Float[Array, "piece subject"]:
-        term = hazard.term(coefficients, EventData(bounds, multipliers, data.status), rule)
+    def accrued(bounds: Array, multipliers: Array) -> tuple[Float[Array, "piece subject"], Array]:
+        """With the hazard at the end, which the kernel works out where there is an event."""
+        term = hazard.term(coefficients, EventData(bounds, multipliers, jnp.ones_like(needed)), rule)
         assert isinstance(term.density, HazardDensity)
-        return term.density.accrued(term.predictor(u)).reshape(bounds.shape[1], -1, len(needed)).sum(1)
+        predictor = term.predictor(u)
+        rows = term.density.accrued(predictor).reshape(bounds.shape[1], -1, len(needed))
+        return rows.sum(1), jnp.exp(predictor[-1])
 
-    total = jnp.cumsum(accrued(data.bounds, data.multipliers), 0)
+    total = jnp.cumsum(accrued(data.bounds, data.multipliers)[0], 0)
     before = jnp.concatenate([jnp.zeros_like(total[:1]), total[:-1]])
     piece = jnp.minimum((total < needed).sum(0), len(total) - 1)
 
@@ -94,10 +99,17 @@ def _invert(
         needed - in_piece(before),
     )
 
-    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        reached = accrued(jnp.stack([start, middle]), multipliers) >= rest
-        return jnp.where(reached, ends[0], middle), jnp.where(reached, middle, ends[1])
+    def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Newton's step on logarithmic axes, which is exact for a Weibull. If it strays, halve instead."""
+        low, high, time, _, steps = state
+        gained, rate = accrued(jnp.stack([start, time]), multipliers)
+        miss = jnp.log(rest / gained)
+        low, high = jnp.where(miss > 0, time, low), jnp.where(miss > 0, high, time)
+        step = start + (time - start) * jnp.exp(miss * gained / (rate * (time - start)))
+        step = jnp.where((low < step) & (step < high), step, (low + high) / 2)
+        found = (abs(miss) < TOLERANCE) | (total[-1] < needed)
+        return low, high, jnp.where(found, time, step), found.all(), steps + 1
 
-    _, time = jax.lax.fori_loop(0, HALVINGS, halve, (start, stop))
+    first = (start, stop, stop, jnp.array(False), 0)
+    time = jax.lax.while_loop(lambda state: ~state[3] & (state[4] < MAX_STEPS), improve, first)[2]
     return jnp.where(total[-1] >= needed, time[0], jnp.where(jnp.isnan(total[-1]), jnp.nan, jnp.inf))

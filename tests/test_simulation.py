@@ -1,0 +1,195 @@
+"""The simulator against an independent one, brute force and closed forms; and the tables that it writes."""
+
+import cohorts
+import forecasts
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from cases import case_named
+from fixed import Fixed
+from scipy import stats
+
+import jmjax as jm
+
+MODEL = jm.JointModel.from_dict(cohorts.straight_line_model())
+# What `cohorts.straight_lines` draws from.
+TRUTH = {
+    "y": {"Intercept": 1.0, "t": 0.2, "sigma": 0.4},
+    "death": {"Intercept": -2.2 - np.log(1.2), "shape": 1.2, "x": 0.4, "value(y)": 0.6},
+    "ranef": {"sd(y:Intercept)": 0.8, "sd(y:t)": 0.3, "cor(y:Intercept,y:t)": 0.3},
+}
+PEOPLE = pd.DataFrame({"x": np.linspace(-1, 1, 50)})
+PLAN = {"visit_times": range(5), "follow_up": 5}
+
+
+def features(visits, subjects):
+    by_subject = visits.groupby("id")["y"]
+    first, last, stop = by_subject.first(), by_subject.last(), subjects.set_index("id")["stop"]
+    dead = subjects.set_index("id")["dead"] == 1
+    return {
+        "time": stop,
+        "time of death": stop[dead],
+        "first value": first,
+        "last value of the dead": last[dead],
+        "change among the censored": (last - first)[~dead],
+        "spread": by_subject.std().dropna(),
+        "level with time": first * stop,
+        "covariate with time": subjects["x"] * subjects["stop"],
+    }
+
+
+@pytest.mark.quick
+def test_it_agrees_in_distribution_with_an_independent_simulator():
+    count, rng = 20_000, np.random.default_rng(1)
+    people = pd.DataFrame(
+        {"id": range(count), "x": rng.normal(size=count), "end": rng.uniform(3, 7, count).clip(max=5)}
+    )
+    schedule = pd.DataFrame(
+        {"id": people["id"].repeat(6), "t": cohorts.draw_schedule(rng, count, 6, 5).ravel()}
+    )
+    visits, subjects, tables = MODEL.simulate(TRUTH, people, visit_times=schedule, follow_up="end", seed=0)
+    assert tables == {}
+    theirs = features(*cohorts.straight_lines(count, 2))
+    for name, ours in features(visits, subjects).items():
+        assert stats.ks_2samp(ours, theirs[name]).pvalue > 0.003, name
+
+
+@pytest.mark.parametrize("name", ["families", "forms", "changing_covariates", "entry_after_origin"])
+def test_events_and_markers_have_their_brute_force_distribution(name):
+    """One subject many times over. With delayed entry, they are conditioned on living to it."""
+    case, count = case_named(name), 10_000
+    with jax.enable_x64(True):
+        parameters = case.parameters()
+    person, schedule = case.subjects.query("id == 5"), case.visits.query("id == 5")
+    result = Fixed.at(case.model, parameters, case.visits, case.subjects)
+    visits, subjects, _ = result.simulate(person, visit_times=schedule, follow_up=3.5, n=count, seed=0)
+    late = any(event.start for event in case.truth.events.values())
+    (own,), entry = person.assign(cause=0, diagnosed=0).to_dict("records"), person["entry"].item() * late
+    unmeasured = schedule.assign(**{marker.column: np.nan for marker in case.truth.markers.values()})
+    truth = forecasts.Forecast(case.truth, parameters, own, unmeasured, entry)
+    truth.subject.visits = {column: values.to_numpy() for column, values in unmeasured.items()}
+    for time in (2.5, 3.5):
+        for label, risks in truth.risks(time).items():
+            event, expected = case.truth.events[label], truth.weights @ risks
+            found = (event.happened(subjects).astype(bool) & (subjects[event.stop] <= time)).mean()
+            assert found == pytest.approx(expected, abs=4 * (expected * (1 - expected) / count) ** 0.5)
+    for label, marker in case.truth.markers.items():
+        first = visits.loc[visits["t"] == 0, marker.column]
+        assert len(first) == count
+        assert first.mean() == pytest.approx(truth.weights @ truth.marker(label, 0), abs=4 * first.sem())
+
+
+@pytest.mark.parametrize("shape", [0.3, 3.0])
+def test_weibull_times_with_dropout_in_closed_form(shape):
+    model = jm.JointModel(events={"death": jm.Event("Surv(days / 365, dead) ~ 1", "weibull")})
+    parameters = {"death": {"Intercept": -1.0, "shape": shape}}
+    visits, subjects, _ = model.simulate(parameters, 20_000, follow_up=1e3, dropout=0.2, seed=0)
+    assert visits is None
+    assert (
+        stats.kstest(subjects["days"] / 365, lambda t: -np.expm1(-np.exp(-1) * t**shape - 0.2 * t)).pvalue
+        > 0.003
+    )
+
+
+def test_a_hazard_can_read_the_last_measurement():
+    death = jm.Event("Surv(stop, dead) ~ last(y)", "exponential")
+    model = jm.JointModel({"y": jm.Marker("y ~ 1")}, {"death": death}, time="t")
+    truth = {"y": {"Intercept": 0, "sigma": 1}, "death": {"Intercept": -2, "last(y)": 1}}
+    visits, subjects, _ = model.simulate(truth, 3000, **PLAN, missed=0.3, seed=0)
+    row = model.fit(visits, subjects).summary().set_index("term").loc["last(y)"]
+    assert row["estimate"] == pytest.approx(1, abs=3 * row["std_error"])
+
+
+def test_tables_come_back_in_the_users_columns_and_the_model_fits_them(pbc):
+    visits, subjects = pbc[0].assign(liver=pbc[0]["hepato"].map({0: "normal", 1: "large"})), pbc[1]
+    model = jm.JointModel(
+        {
+            "bili": jm.Marker("log(bili) ~ ns(year, 2) + (1 | id)"),
+            "liver": jm.Marker("liver == 'large' ~ year + (1 | id)", "bernoulli"),
+        },
+        {
+            "death": jm.Event("Surv(years, status == 'dead') ~ age + value(bili)"),
+            "transplant": jm.Event("Surv(years, status == 'transplant') ~ age", "exponential"),
+        },
+        time="year",
+    )
+    fit = model.fit(visits, subjects)
+    new_visits, new_subjects, _ = fit.simulate(subjects, visit_times=range(12), follow_up=12, n=1500, seed=0)
+    assert list(new_subjects) == list(subjects) and new_subjects["id"].tolist() == list(range(1, 1501))
+    assert set(new_subjects["status"]) == {"alive", "dead", "transplant"}
+    assert list(new_visits) == ["id", "year", "bili", "liver"] and new_visits["bili"].min() > 0
+    assert set(new_visits["liver"]) == {"normal", "large"}
+    again, truth = model.fit(new_visits, new_subjects).summary(), fit.summary()
+    # Each fit places its own knots.
+    plain = ~again["term"].str.contains(r"\[\d+\]")
+    assert (abs(again["estimate"] - truth["estimate"]) < 3.5 * again["std_error"])[plain].all()
+
+
+def test_schedules_are_jittered_missed_and_cut_at_the_end_of_follow_up():
+    calm = TRUTH | {"death": TRUTH["death"] | {"Intercept": -30.0}}
+    visits, subjects, _ = MODEL.simulate(calm, PEOPLE, **PLAN, n=4000, jitter=0.25, missed=0.3, seed=0)
+    assert (subjects["stop"] == 5).all() and not subjects["dead"].any()
+    later = visits.loc[visits["t"] > 0, "t"]
+    assert len(visits) - len(later) == 4000 and len(later) / 16_000 == pytest.approx(0.7, abs=0.015)
+    assert stats.kstest(later - later.round(), stats.uniform(-0.25, 0.5).cdf).pvalue > 0.003
+    visits, subjects, _ = MODEL.simulate(TRUTH, PEOPLE, **PLAN, dropout=0.3, seed=0)
+    assert visits.groupby("id").size().tolist() == (subjects["stop"].clip(upper=4) // 1 + 1).tolist()
+
+
+def test_a_seed_repeats_a_cohort_and_ids_are_kept():
+    people = PEOPLE.assign(id=[f"{k:03}" for k in range(50)])
+    first, same, other = (
+        MODEL.simulate(TRUTH, table, **PLAN, seed=seed)
+        for table, seed in ((people, (1, 2)), (pl.from_pandas(people), [1, 2]), (people, (1, 3)))
+    )
+    for ours, theirs in zip(first[:2], same[:2], strict=True):
+        pd.testing.assert_frame_equal(ours, theirs, check_dtype=False)
+    assert first[1]["id"].tolist() == people["id"].tolist() and list(people) == ["x", "id"]
+    assert not first[1]["stop"].equals(other[1]["stop"])
+
+
+def test_a_posterior_draws_its_parameters_too():
+    model = jm.JointModel(events={"death": jm.Event("Surv(stop, dead) ~ 1", "exponential")})
+    few = pd.DataFrame({"id": range(25), "stop": 1.0, "dead": 1})
+    spreads = []
+    for result in (model.fit(few), model.sample(few, method="laplace", seed=0)):
+        drawn = (result.simulate(2000, follow_up=15, seed=seed)[1]["stop"].mean() for seed in range(40))
+        spreads.append(np.log(list(drawn)).std())
+    np.testing.assert_allclose(spreads, [2000**-0.5, 25**-0.5], rtol=0.35)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({"y": {"Intercept": 1}}, {}, "lack 't' of 'y'. The terms are y: Intercept, t, sigma"),
+        ({"y": TRUTH["y"] | {"sigam": 1}}, {}, "Did you mean 'sigma'"),
+        ({"y": TRUTH["y"] | {"sigma": 0}}, {}, "sigma of 'y' cannot be 0"),
+        ({"ranef": TRUTH["ranef"] | {"cor(y:Intercept,y:t)": 2}}, {}, "any covariance"),
+        ({}, {"follow_up": None}, "follow_up= must"),
+        ({}, {"follow_up": -1}, "does not end after it starts"),
+        ({}, {"visit_times": None}, "visit_times= must"),
+        ({}, {"visit_times": [365, 730]}, "No visit falls within follow-up"),
+        ({}, {"visit_times": pd.DataFrame({"id": [99], "t": [0]})}, "not in subjects"),
+        ({}, {"n": 10**9}, "n must be"),
+        ({}, {"missed": 30}, "missed must be a share"),
+        ({}, {"seed": 0.5}, "seed must be"),
+        ({}, {"drop_out": 0.1}, "Did you mean 'dropout'"),
+    ],
+)
+def test_a_wrong_request_is_refused(changes, options, message):
+    with pytest.raises((jm.ModelError, jm.DataError), match=message):
+        MODEL.simulate(TRUTH | changes, PEOPLE, **PLAN | options)
+
+
+def test_entry_that_nobody_lives_to_is_refused():
+    death = jm.Event("Surv(entry, stop, dead) ~ value(y)", "exponential")
+    model = jm.JointModel({"y": jm.Marker("y ~ 1 + (1 | id)")}, {"death": death}, time="t", origin=0)
+    truth = {
+        "y": {"Intercept": 0, "sigma": 1},
+        "death": {"Intercept": 2, "value(y)": 0.1},
+        "ranef": {"sd(y:Intercept)": 1},
+    }
+    with pytest.raises(jm.ModelError, match="almost nobody"):
+        model.simulate(truth, pd.DataFrame({"entry": [70]}), visit_times=70, follow_up=80)
