@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jmjax.infer.bound import BoundModel
     from jmjax.model import JointModel
     from jmjax.results.averaging import average
+    from jmjax.results.comparator import ComparatorFit
     from jmjax.results.comparison import compare
     from jmjax.results.fit import Fit
     from jmjax.results.posterior import Posterior
@@ -17,10 +18,13 @@ if TYPE_CHECKING:
     from jmjax.spec.parts import Event, Marker
     from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge
     from jmjax.study.cross_validation import cross_validate
+    from jmjax.study.power import power
+    from jmjax.study.running import load_study, run_study
 
 __all__ = [
     "LKJ",
     "BoundModel",
+    "ComparatorFit",
     "DataError",
     "Event",
     "Fit",
@@ -38,11 +42,18 @@ __all__ = [
     "cross_validate",
     "datasets",
     "load",
+    "load_study",
+    "power",
+    "run_study",
 ]
 _MODULES = {
+    "ComparatorFit": "results.comparator",
     "average": "results.averaging",
     "cross_validate": "study.cross_validation",
     "load": "results.storage",
+    "power": "study.power",
+    "load_study": "study.running",
+    "run_study": "study.running",
 }
 
 

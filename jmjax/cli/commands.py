@@ -184,6 +184,47 @@ def _apply(verb: str, saved: Path, **given: object) -> None:
         getattr(applying, verb)(saved, options)
 
 
+StudyPlot = Annotated[bool, typer.Option(help="Whether --out gets the study's plot.")]
+
+
+@app.command()
+def study(
+    config: Annotated[Path, typer.Argument(help="A TOML file with a model and a [study] section.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keep results here as they finish, and go on from them."),
+    ] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Run share I of N, counting from 1.")
+    ] = None,
+    replicates: Annotated[int | None, typer.Option(metavar="N", help="Instead of the config's.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", help="How many processes. [default: one a core]")
+    ] = None,
+    plots: StudyPlot = True,
+) -> None:
+    """Run the simulation study in a config and print its summary."""
+    from jmjax.cli import studying
+
+    with errors_as_messages():
+        studying.study(config, out, plots, shard, replicates=replicates, workers=workers)
+
+
+@app.command()
+def merge(
+    folders: Annotated[list[Path], typer.Argument(help="The folders that a study's shards wrote.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write the tables and the plot here.")
+    ] = None,
+    plots: StudyPlot = True,
+) -> None:
+    """Print the summary of a study's shards. It fails if any replicate is missing."""
+    from jmjax.cli import studying
+
+    with errors_as_messages():
+        studying.merge(folders, out, plots)
+
+
 @app.command()
 def init(
     path: Annotated[Path, typer.Argument(help="The file to create.")] = Path("jmjax.toml"),

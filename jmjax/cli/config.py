@@ -16,10 +16,14 @@ EXAMPLES = ("pbc",)
 TABLES = ("visits", "subjects")
 SECTIONS = {
     "data": (*TABLES, "example"),
-    "fit": ("integration", "max_time"),
+    "fit": ("method", "std_errors", "bootstrap", "seed", "integration", "max_time"),
     "sample": ("draws", "chains", "seed", "method", "prior_only", "checkpoint", "max_time"),
     "predict": ("landmark", "times", "within", "markers", "measurement", "back_transform", "level", "draws"),
     "score": ("landmark", "horizon", "within", "level"),
+    "study": (
+        *("parameters", "subjects", "n", "visit_times", "follow_up", "dropout", "jitter", "missed"),
+        *("replicates", "methods", "scenarios", "seed", "level", "workers"),
+    ),
 }
 
 
@@ -32,7 +36,7 @@ class Config:
     options: Mapping[str, Mapping[str, Any]]
 
 
-def read_config(path: Path, with_model: bool = True) -> Config:
+def read_config(path: Path, with_model: bool = True, with_tables: bool = True) -> Config:
     """The commands that take a saved fit read no model, and may be given their tables otherwise."""
     try:
         settings = _parse(path)
@@ -45,7 +49,7 @@ def read_config(path: Path, with_model: bool = True) -> Config:
             if not _is_name(checkpoint):
                 raise ModelError(f"[sample] checkpoint must be a file's path in quotes; got {checkpoint!r}.")
             sample["checkpoint"] = path.parent / checkpoint
-        tables = _table_paths(data, path.parent) if data or with_model else {}
+        tables = _table_paths(data, path.parent) if data or (with_model and with_tables) else {}
         return Config(JointModel.from_dict(settings) if with_model else None, tables, sections)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None

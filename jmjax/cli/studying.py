@@ -1,0 +1,91 @@
+"""The `study` and `merge` commands."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jmjax.cli.config import read_config
+from jmjax.cli.files import check_writable, is_among, write_csv, write_figure, write_file, write_together
+from jmjax.cli.tables import input_files
+from jmjax.cli.terminal import note, plain, show
+from jmjax.data.read import read_table
+from jmjax.errors import JmjaxError, ModelError
+from jmjax.model import JointModel
+from jmjax.study.outcome import Study
+from jmjax.study.plan import read_methods, read_model
+from jmjax.study.running import load_study, run_study
+
+SUMMARY, FAILURES, REPORT, PLOT = "summary.csv", "failures.csv", "report.txt", "study.png"
+_TABLES = ("subjects", "visit_times")
+
+
+def read_study(path: Path) -> tuple[dict[str, Any], list[Path]]:
+    """The arguments of `run_study`, and the files that they came from."""
+    job, files = read_config(path, with_tables=False), dict[str, Path]()
+    settings = {"model": job.model, **job.options["study"]}
+    for key in ("parameters", "subjects", "replicates"):
+        if key not in settings:
+            raise ModelError(f"{path}: A study needs a section [study] with {key}.")
+    scenarios = settings.get("scenarios")
+    changes = (
+        [c for c in scenarios.values() if isinstance(c, Mapping)] if isinstance(scenarios, Mapping) else []
+    )
+    layers: list[Any] = [settings, *changes]
+    models: list[JointModel] = [read_model(layer["model"]) for layer in layers if "model" in layer]
+    models += [
+        method.model for method in read_methods(settings.get("methods", "joint")).values() if method.model
+    ]
+    wanted = {column for model in models for column in model.spec.columns}
+    wanted |= {layer["follow_up"] for layer in layers if isinstance(layer.get("follow_up"), str)}
+    for layer in layers:
+        for key in (key for key in _TABLES if isinstance(layer.get(key), str)):
+            file = files[layer[key]] = path.parent / layer[key]
+            layer[key] = read_table(file, wanted, job.model.spec.id)
+    return settings, [path, *input_files(files)]
+
+
+def study(config: Path, out: Path | None, plots: bool, shard: str | None, **overrides: Any) -> None:
+    if shard is not None and out is None:
+        raise JmjaxError("A shard needs --out, the folder for its results.")
+    settings, inputs = read_study(config)
+    for name in (SUMMARY, FAILURES, REPORT, PLOT):
+        if out is not None and is_among(out / name, inputs):
+            raise JmjaxError(f"The results would overwrite the input {out / name}. Choose another --out.")
+    settings |= {name: value for name, value in overrides.items() if value is not None}
+    result = run_study(**settings, folder=out, shard=shard)
+    # A part's tables might replace those of the shard that finishes last.
+    _report(result, None if result.missing else out, plots)
+
+
+def merge(folders: Sequence[Path], out: Path | None, plots: bool) -> None:
+    if out is not None:
+        check_writable(out)
+    result = load_study(*folders)
+    _report(result, None if result.missing else out, plots)
+    if result.missing:
+        count = f"{len(result.missing):,} of {result.replicates:,}"
+        raise JmjaxError(f"The study is incomplete: {count} replicates are missing. No files were written.")
+
+
+def _report(result: Study, out: Path | None, plots: bool) -> None:
+    try:
+        show(str(result))
+    finally:
+        if out is not None:
+            _write(result, out, plots)
+
+
+def _write(result: Study, out: Path, plots: bool) -> None:
+    writers = {
+        out / SUMMARY: partial(write_csv, result.summary()),
+        out / FAILURES: partial(write_csv, result.failures()),
+        out / REPORT: partial(Path.write_text, data=plain(str(result)) + "\n", encoding="utf-8"),
+    }
+    with write_together(writers):
+        (out / PLOT).unlink(missing_ok=True)
+    try:
+        if plots:
+            write_file(out / PLOT, partial(write_figure, result.plot(), "png"))
+    except ModelError as error:
+        note(f"The results are in {out}, but for {PLOT}. {error}")
