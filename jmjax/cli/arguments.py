@@ -21,6 +21,7 @@ PLOTS = {
     "roc": ("landmark", "horizon", "within"),
     "residuals": ("markers",),
     "survival": ("times", "by", "landmark", "level"),
+    "predictive": ("level",),
     "traces": ("parts", "terms"),
 }
 

@@ -18,13 +18,14 @@ from jmjax.results.counts import Counts
 from jmjax.results.plotting import Plotting
 from jmjax.results.population import Population
 from jmjax.results.predicting import Quantiles, Request, marker_table, risk_table
+from jmjax.results.predictive import Predictive
 from jmjax.results.saving import Saving
 from jmjax.results.scoring import Scoring
 from jmjax.results.simulating import Simulating
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Result(Scoring, Population, Checks, Plotting, Saving, Simulating):
+class Result(Scoring, Population, Checks, Plotting, Saving, Simulating, Predictive):
     """Everything is in the user's units, and printing gives the whole report."""
 
     design: Design

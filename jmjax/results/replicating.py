@@ -47,14 +47,14 @@ def like_dataset(dataset: Dataset, seed: Seed) -> tuple[pd.DataFrame, dict[str, 
         subjects[FOLLOW_UP], subject, visit = _complete(dataset, random)
     else:
         subjects[FOLLOW_UP] = cohort.time.max(initial=0)
-    if spec.time is None:
-        return subjects, {"visit_times": [], "follow_up": FOLLOW_UP}
+    if not spec.markers and not cohort.changing:
+        return subjects, {"visit_times": None, "follow_up": FOLLOW_UP}
     changing = {name: _column(cohort.by_visit[name][visit]) for name in sorted(cohort.changing)}
-    schedule = pd.DataFrame({spec.id: cohort.ids[subject], spec.time: cohort.time[visit], **changing})
+    schedule = pd.DataFrame({spec.id: cohort.ids[subject], str(spec.time): cohort.time[visit], **changing})
     return subjects, {"visit_times": schedule, "follow_up": FOLLOW_UP}
 
 
-def as_scheduled(spec: ModelSpec, visits: pd.DataFrame, options: dict[str, Any]) -> pd.DataFrame:
+def as_scheduled(spec: ModelSpec, visits: Any, options: dict[str, Any]) -> Any:
     """Simulated visits, less the measurements that the schedule of `like_observed` leaves empty."""
     schedule, columns = options["visit_times"], sorted(spec.measured)
     if not columns or schedule[columns].notna().all(axis=None):

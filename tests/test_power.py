@@ -1,0 +1,162 @@
+"""Power and sample sizes, against closed forms and against counting."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize, stats
+
+import jmjax as jm
+from jmjax.study.hypothesis import TotalEffect
+
+ARMS = pd.DataFrame({"drug": [0, 1]})
+Z = stats.norm.isf(0.025) + stats.norm.ppf(0.8)
+SURVIVAL = jm.JointModel(events={"death": jm.Event("Surv(stop, dead) ~ drug", "exponential")})
+JOINT = jm.JointModel(
+    markers={"y": jm.Marker("y ~ t + t:drug + (1 | id)")},
+    events={"death": jm.Event("Surv(stop, dead) ~ drug + value(y)", "exponential")},
+    time="t",
+)
+TRUTH = {
+    "y": {"Intercept": 0.0, "t": 0.2, "t:drug": -0.2, "sigma": 0.5},
+    "death": {"Intercept": -2.0, "drug": -0.2, "value(y)": 0.6},
+    "ranef": {"sd(y:Intercept)": 0.8},
+}
+PLAN = {"visit_times": [0, 1, 2, 3], "follow_up": 4, "workers": 1}
+
+
+def survival(effect, rate=0.2, **options):
+    parameters = {"death": {"Intercept": np.log(rate), "drug": effect}}
+    options = {"test": ("death", "drug"), "follow_up": 3, "workers": 1} | options
+    return jm.power(SURVIVAL, parameters, ARMS, **options)
+
+
+@pytest.mark.quick
+def test_a_survival_regression_needs_schoenfelds_events():
+    found = survival(-0.2, dropout=0.1, method="information").sample_size().iloc[0]
+    rates = 0.2 * np.exp([0, -0.2])
+    chances = rates / (rates + 0.1) * -np.expm1(-3 * (rates + 0.1))
+    assert found["events"] == pytest.approx(4 * Z**2 / 0.2**2, rel=0.02)
+    assert found["events"] / found["n"] == pytest.approx(chances.mean(), rel=0.03)
+    assert found["n_lower"] < (2 / chances).sum() * Z**2 / 0.2**2 < found["n_upper"] < 1.1 * found["n_lower"]
+    assert found["power"] == pytest.approx(0.8, abs=0.001)
+
+
+def test_rare_events_get_larger_cohorts():
+    found = survival(-0.5, rate=0.01, method="information").sample_size().iloc[0]
+    chances = -np.expm1(-3 * 0.01 * np.exp([0, -0.5]))
+    assert found["n"] == pytest.approx((2 / chances).sum() * Z**2 / 0.5**2, rel=0.06)
+
+
+def test_a_mixed_models_slope_has_its_closed_form_under_each_schedule():
+    model = jm.JointModel({"y": jm.Marker("y ~ t * drug + (t | id)")}, time="t")
+    truth = {
+        "y": {"Intercept": 1, "t": 0.2, "drug": 0, "t:drug": -0.15, "sigma": 0.8},
+        "ranef": {"sd(y:Intercept)": 1, "sd(y:t)": 0.3, "cor(y:Intercept,y:t)": 0.2},
+    }
+    schedules = {"yearly": [0, 1, 2], "quarterly": np.arange(9) / 4}
+    result = jm.power(
+        model, truth, ARMS, test=("y", "t:drug"), n=[100, 400], target=0.9, alpha=0.01,
+        visit_times=schedules, method="information", workers=1,
+    )  # fmt: skip
+    table, sizes = result.summary().set_index(["schedule", "n"]), result.sample_size().set_index("schedule")
+    for name, times in schedules.items():
+        variance = 4 * (0.3**2 + 0.8**2 / (len(times) * np.var(times)))
+        wanted = variance * (stats.norm.isf(0.005) + stats.norm.ppf(0.9)) ** 2 / 0.15**2
+        assert sizes.loc[name, "n"] == pytest.approx(wanted, rel=0.03)
+        power = stats.norm.sf(stats.norm.isf(0.005) - 0.15 * (400 / variance) ** 0.5)
+        assert table.loc[(name, 400), "power"] == pytest.approx(power, abs=0.015)
+    (axes,) = result.plot().axes
+    assert [line.get_ydata()[0] for line in axes.lines] == pytest.approx([0.01, 0.01, 0.9])
+
+
+def test_the_routes_agree_on_a_total_effect():
+    result = jm.power(JOINT, TRUTH, ARMS, test=("death", "total(drug)"), n=200, replicates=80, **PLAN)
+    (row,) = result.summary().itertuples()
+    assert result.truth == pytest.approx(-0.2 + 0.6 * -0.2 * 4 / 2)
+    assert 0.3 < row.large_sample < 0.8
+    assert abs(row.power - row.large_sample) < 2.5 * row.mc_error
+    assert (row.replicates, row.failed) == (80, 0)
+
+
+def test_a_total_effects_error_is_the_delta_methods():
+    visits, subjects, _ = JOINT.simulate(TRUTH, ARMS, n=200, visit_times=[0, 1, 2, 3], follow_up=4, seed=1)
+    fit = JOINT.fit(visits, subjects)
+    names = [("death", "drug"), ("death", "value(y)"), ("y", "t:drug")]
+    direct, association, slope = (fit.parameters[part][term] for part, term in names)
+    gradient = np.array([1, 1.5 * slope, 1.5 * association])
+    error = np.sqrt(gradient @ fit.covariance().loc[names, names].to_numpy() @ gradient)
+    found = TotalEffect("death", "drug", None, 3.0).measure(fit, visits, subjects)
+    assert found == pytest.approx((direct + 1.5 * association * slope, error), rel=1e-6)
+
+    options = {"test": ("death", "total(drug)"), "horizon": 3, "values": [1, 0], "method": "information"}
+    assert jm.power(JOINT, fit, ARMS, n=100, **options, **PLAN).truth == pytest.approx(-found[0])
+
+
+def test_a_true_zero_is_rejected_at_the_level():
+    (row,) = survival(0.0, n=150, alpha=0.2, replicates=200).summary().itertuples()
+    assert row.large_sample == pytest.approx(0.2)
+    assert abs(row.power - 0.2) < 2.5 * row.mc_error
+    assert row.mc_error == pytest.approx(stats.binom.std(200, row.power) / 200)
+
+
+def test_a_small_trials_size_is_corrected_and_its_failures_are_shown():
+    result = survival(-3.0, rate=0.3, replicates=100)
+    table, found = result.summary(), result.sample_size().iloc[0]
+
+    def true_power(n):
+        """Closed-form fits. An arm with no events has no estimate."""
+        rng = np.random.default_rng(0)
+        arm = rng.integers(2, size=(20_000, n))
+        time = rng.exponential(size=arm.shape) / (0.3 * np.exp(-3.0 * arm))
+        events, exposure = (
+            np.array([(x * (arm == k)).sum(1) for k in (0, 1)]) for x in (time < 3, time.clip(max=3))
+        )
+        with np.errstate(all="ignore"):
+            z = np.diff(np.log(events / exposure), axis=0) / np.sqrt((1 / events).sum(0))
+        return np.mean(abs(z) > stats.norm.isf(0.025))
+
+    first = table.iloc[(table["large_sample"] - 0.8).abs().argmin()]
+    assert true_power(first["n"]) < 0.74
+    assert first["failed"] > 10
+    assert first["power"] <= 1 - first["failed"] / 100
+    assert f"{first['failed']} of 100 fits failed" in " ".join(str(result).split())
+    assert found["n"] > first["n"]
+    assert (
+        found["n_lower"]
+        <= optimize.bisect(lambda n: true_power(round(n)) - 0.8, 20, 200, xtol=1)
+        <= found["n_upper"]
+    )
+    assert len(result.plot().axes[0].lines[1].get_xdata()) == len(table)
+
+
+def test_a_size_does_not_depend_on_the_others():
+    alone, among = (survival(-0.8, n=n, replicates=20, seed=3).summary() for n in (60, [30, 60]))
+    pd.testing.assert_frame_equal(alone, among.tail(1).reset_index(drop=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"test": "value(y)"}, r"must be \(part, term\)"),
+        ({"test": ("death", "value(z)")}, r"Did you mean 'value\(y\)'"),
+        ({"test": ("deth", "drug")}, "Did you mean 'death'"),
+        ({"test": ("y", "sigma")}, "no Wald test"),
+        ({"test": ("y", "total(drug)")}, "Unknown event 'y'"),
+        ({"test": ("death", "total(drugs)")}, "Did you mean 'drug'"),
+        ({"test": ("death", "total(drug)"), "values": [1, 1]}, "which two values"),
+        ({"test": ("death", "total(drug)"), "horizon": 0}, "after the origin"),
+        ({"test": ("y", "Intercept")}, "is 0, so no size"),
+        ({"horizon": 2}, "only to a total effect"),
+        ({"n": [100, 2.5]}, "n must be a whole number"),
+        ({"n": []}, "n must be a number of subjects"),
+        ({"target": 80}, "target must be a power"),
+        ({"alpha": 5}, "alpha must be between"),
+        ({"method": "simulate"}, "Did you mean 'simulation'"),
+        ({"replicate": 5}, "Did you mean 'replicates'"),
+        ({"visit_times": {}}, "names to schedules"),
+        ({"dropout": -1}, "dropout must be a rate"),
+    ],
+)
+def test_wrong_options_are_refused(options, message):
+    with pytest.raises(jm.ModelError, match=message):
+        jm.power(JOINT, TRUTH, ARMS, **{"test": ("death", "value(y)"), **PLAN, **options})
