@@ -28,10 +28,7 @@ START_SECONDS = 4.0
 # A first call that takes longer than this is not just compiling.
 COMPILE_SECONDS = 30.0
 MESSAGE_SECONDS = 0.2
-ONE_CORE = {
-    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC"), "1"),
-    "JAX_CPU_ENABLE_ASYNC_DISPATCH": "0",
-}
+ONE_CORE = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC"), "1")
 _task: Any = None
 
 
@@ -94,6 +91,7 @@ def _start(parent: int, task: Callable[[int], Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_follow, args=(os.getppid() if os.name == "nt" else parent,), daemon=True).start()
     threads.keep_to_one_core()
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     _task = task
     # The imported modules live to the end, and need not be searched for garbage.
     gc.freeze()
