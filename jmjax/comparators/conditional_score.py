@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from jmjax.comparators.method import Block, Method
 from jmjax.comparators.newton import MAX_STEPS, TOLERANCE
-from jmjax.comparators.partial import Partial
+from jmjax.comparators.partial import VANISHED, Partial, fit_cox
 from jmjax.comparators.risk_sets import RiskSets
 from jmjax.comparators.two_stage import running_sums
 from jmjax.data.design import Dataset
@@ -18,8 +18,11 @@ from jmjax.data.events import Atom
 from jmjax.data.markers import MarkerVisits, marker_rows
 from jmjax.data.risk import RiskRows
 from jmjax.infer.estimate import Failure
-from jmjax.kernels.arrays import Array
+from jmjax.kernels.arrays import Array, finite_exp
 from jmjax.runtime.progress import Progress
+
+# The share of pairs, by the size of their error, that give the starting value.
+PRECISE = 0.6
 
 
 class _OwnFits:
@@ -113,11 +116,13 @@ class ConditionalScore(Method):
         for sets, columns, moves in self.prepared:
             partial = Partial(sets, columns, weights)
             scaled = [noises[name][0] ** 0.5 * partial.scale.T @ move for name, move in moves]
-            score = _find_root(partial, scaled, self.progress)
+            start = _uncorrected(sets, columns, moves, weights)
+            score = _find_root(partial, scaled, np.linalg.solve(partial.scale, start.values), self.progress)
+            _check_root(sets, start, partial.scale @ score.x)
             if errors is None:
                 blocks.append(Block(sets.names, partial.scale @ score.x))
                 continue
-            influence = sets.by_subject(score.centred * (partial.events - score.expected))
+            influence = score.by_subject()
             for (name, _), move in zip(moves, scaled, strict=True):
                 influence += np.outer(score.in_log_variance(move), noises[name][1])
             variances = ((partial.scale @ np.linalg.solve(score.slope, influence)) ** 2).sum(1)
@@ -128,38 +133,97 @@ class ConditionalScore(Method):
 
 
 class _Score:
-    """The estimating function at `x`. `slope` is minus its derivative, and `spread` about its variance."""
+    """The estimating function at `x`. `slope` is minus its derivative, and `spread` about its variance.
+
+    Each event is set against its risk set as if it were the only one then. Shifting tied events together
+    would let the one with the largest error outweigh the others.
+    """
 
     def __init__(self, partial: Partial, moves: list[Float[Array, "x pair"]], x: Float[Array, " x"]) -> None:
-        self.partial, self.x, event = partial, x, partial.sets.event
-        shift = sum((move * (x @ move) for move in moves), np.zeros_like(partial.columns))
-        self.expected = partial.expect(x @ partial.columns + (event - 0.5) * (x @ shift) + partial.offset)[0]
-        self.centred = partial.centre(partial.columns + shift * event, self.expected)
-        self.value, self.surprise = self.centred @ partial.events, (partial.events - self.expected)[event]
-        weighted = self.centred * self.expected
-        self.spread = weighted @ self.centred.T
-        self.slope = self.spread - weighted * ~event @ shift.T
+        sets, columns = partial.sets, partial.columns
+        self.sets, self.columns, self.x, self.own = sets, columns, x, np.flatnonzero(partial.events)
+        own, self.copies = self.own, partial.events[self.own]
+        self.time = np.searchsorted(sets.first, own, "right") - 1
+        shift = sum((move * (x @ move) for move in moves), np.zeros_like(columns))
+        linear = x @ (columns - shift / 2) + partial.offset
+        linear -= sets.spread(np.maximum.reduceat(np.where(partial.weights > 0, linear, -1e300), sets.first))
+        self.hazard = partial.weights * np.exp(np.minimum(linear, 0))
+        self.unshifted, shifted = np.exp(linear[own]), finite_exp(linear[own] + x @ shift[:, own])
+        self.total = sets.sum(self.hazard)[self.time] - self.unshifted + shifted
+        self.share, self.statistic = shifted / self.total, columns[:, own] + shift[:, own]
+        self.expected = self._charge(np.ones((1, len(own))))[0]
+        self.mean = self._average(columns, self.statistic)
+        self.value = (self.statistic - self.mean) @ self.copies
+        self.surprise = self.copies * (1 - self.share)
+        self.spread = self._covariance(columns, self.statistic)
+        self.slope = self._covariance(columns - shift, self.statistic)
         for move in moves:
-            self.slope -= move[:, event] * self.surprise @ move[:, event].T
+            self.slope -= move[:, own] * self.surprise @ move[:, own].T
+
+    def _average(self, others: Float[Array, "k pair"], own: Float[Array, "k event"]) -> Array:
+        """Over each event's risk set, of what is `own` for the event itself."""
+        rest = self.sets.sum(others * self.hazard)[:, self.time] - others[:, self.own] * self.unshifted
+        return rest / self.total + own * self.share
+
+    def _charge(self, values: Float[Array, "k event"]) -> Float[Array, "k pair"]:
+        """For each pair, the sum of the other events' values, each times its chance of being that event."""
+        values = values * self.copies / self.total
+        by_time = np.array([np.bincount(self.time, row, len(self.sets.times)) for row in values])
+        charged = self.sets.spread(by_time) * self.hazard
+        charged[:, self.own] -= values * self.unshifted
+        return charged
+
+    def _covariance(self, others: Float[Array, "k pair"], own: Float[Array, "k event"]) -> Array:
+        """With the statistic, within each event's risk set, summed over the events."""
+        products = (
+            self.columns * self.expected @ others.T + self.statistic * (self.copies * self.share) @ own.T
+        )
+        return products - self.mean * self.copies @ self._average(others, own).T
+
+    def by_subject(self) -> Float[Array, "x subject"]:
+        residuals = self._charge(self.mean) - self.columns * self.expected
+        residuals[:, self.own] += (self.statistic - self.mean) * self.surprise
+        return self.sets.by_subject(residuals)
 
     def in_log_variance(self, move: Float[Array, "x pair"]) -> Float[Array, " x"]:
-        event, size = self.partial.sets.event, self.x @ move
-        through_weights = self.centred @ (self.expected * (event - 0.5) * size**2)
-        return move[:, event] @ (self.surprise * size[event]) - through_weights
+        own, size = self.own, self.x @ move
+        through_weights = self._covariance(-(size[None] ** 2) / 2, size[None, own] ** 2 / 2)[:, 0]
+        return move[:, own] @ (self.surprise * size[own]) - through_weights
+
+
+def _uncorrected(sets: RiskSets, columns: Array, moves: list[tuple[str, Array]], weights: Array) -> Block:
+    """Cox's estimate where errors are smaller: a few wild extrapolations would hold it at zero."""
+    variances = sum((move**2 for _, move in moves), np.zeros_like(columns[:-1]))
+    kept = sets.with_events((variances <= np.quantile(variances, PRECISE, axis=1, keepdims=True)).all(0))
+    try:
+        return fit_cox(sets.among(kept), columns[:, kept], weights, "model")
+    except Failure:
+        return fit_cox(sets, columns, weights, "model")
+
+
+def _check_root(sets: RiskSets, start: Block, root: Float[Array, " column"]) -> None:
+    """Correcting for error strengthens associations. A root that clearly weakens them is a false one."""
+    read = sorted({atom.column for atom in sets.risk.atoms if atom.effect and atom.column is not None})
+    before, after = (np.array([start.values, root]) / np.sqrt(np.asarray(start.variances)))[:, read]
+    size = np.linalg.norm(before)
+    if before @ (before - after) > size * max(3, size / 4):
+        raise Failure(
+            f"The conditional score of {sets.risk.design.name!r} has only a false root, because some "
+            "subjects' own trajectories extrapolate wildly. Use fewer random effects, or another method."
+        )
 
 
 @np.errstate(all="ignore")
-def _find_root(partial: Partial, moves: list[Array], progress: Progress) -> _Score:
+def _find_root(partial: Partial, moves: list[Array], x: Array, progress: Progress) -> _Score:
     """The function also fades to zero far out, so short steps lead from the estimate that ignores error."""
-    x, _, information = partial.maximise()
-    partial.check_finite(information)
+    at_first = _Score(partial, moves, x).spread
     reach, before = max(partial.deaths.sum() ** 0.5 / 5, 1.0), np.zeros(len(x))
     for _ in range(MAX_STEPS):
         progress.update()
         score = _Score(partial, moves, x)
-        if not np.isfinite(score.slope).all() or np.linalg.eigvalsh(score.spread)[0] < 1e-9:
+        if not np.isfinite(score.slope).all() or _least(score.spread, at_first) < VANISHED:
             break
-        falling = np.linalg.eigvals(score.slope).real.min() > 0
+        falling = _least(score.slope, score.spread) > 0
         step = np.linalg.solve(score.slope if falling else score.spread, score.value)
         length = np.sqrt(step @ score.spread @ step)
         if falling and length < TOLERANCE:
@@ -173,3 +237,7 @@ def _find_root(partial: Partial, moves: list[Array], progress: Progress) -> _Sco
         f"The conditional score of {partial.sets.risk.design.name!r} has no root near the uncorrected "
         "estimate, as happens with few events or very noisy trajectories. Use another method."
     )
+
+
+def _least(matrix: Float[Array, "x x"], against: Float[Array, "x x"]) -> float:
+    return np.linalg.eigvals(np.linalg.pinv(against, 1e-300) @ matrix).real.min()

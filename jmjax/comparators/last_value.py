@@ -46,7 +46,7 @@ class LastValue(Method):
 
     def _prepare(self, event: EventDesign) -> tuple[RiskSets, Array]:
         dataset, design = self.dataset, self.dataset.design
-        reads = {atom.column: name[0] for atom in event.atoms if (name := atom.fixed or atom.effect)}
+        reads = {atom.column: read[0] for atom in event.atoms if (read := atom.fixed or atom.effect)}
         atoms = [atom for atom in event.atoms if atom.column not in reads]
         atoms += dict.fromkeys(Atom(atom.column, atom.own) for atom in event.atoms if atom.column in reads)
         own = replace(event, atoms=tuple(atoms))

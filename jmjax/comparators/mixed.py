@@ -72,7 +72,7 @@ class _Point:
 
     def slopes(self) -> tuple[Array, Array]:
         visits, weights, sigmas = self.visits, self.weights, self.visits.sigmas
-        subjects, size, count = *self.solved.shape, len(visits.layout.coefficients)
+        (subjects, size), count = self.solved.shape, len(visits.layout.coefficients)
         (rows, columns), wide, fixed = visits.entries, 2 * size, visits.between[..., :-1]
         # How each parameter moves the covariance of the effects and the noise.
         moves = np.zeros((len(self.scale), wide, wide))

@@ -88,6 +88,7 @@ def fit_cox(
     partial.check_finite(information)
     if errors is None:
         return Block(sets.names, partial.scale @ x)
+    root: Array
     if errors == "sandwich":
         residuals = partial.centre(partial.columns, point.expected) * (partial.events - point.expected)
         root = np.linalg.solve(information, sets.by_subject(residuals))

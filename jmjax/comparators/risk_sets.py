@@ -1,7 +1,7 @@
 """Who is at risk at each event time, and the hazard's columns there. A *pair* is one subject at one time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +16,7 @@ from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
 
 # Pairs times the numbers kept for each. It holds memory to about 2 GB.
-MAX_NUMBERS = 80_000_000
+MAX_NUMBERS = 120_000_000
 # Indices and working arrays.
 OVERHEAD = 5
 
@@ -53,12 +53,15 @@ class RiskSets:
         event = outcome.status[subject] & (outcome.stop[subject] == times[at])
         return cls(risk, times, np.bincount(at, minlength=len(times)), subject, event)
 
+    def with_events(self, kept: Bool[Array, " pair"]) -> Bool[Array, " pair"]:
+        """These pairs, at the times when one of them is an event."""
+        return kept & self.spread(self.sum(1 * (kept & self.event)) > 0)
+
     def among(self, kept: Bool[Array, " pair"]) -> "RiskSets":
-        useful = self.sum(1 * (kept & self.event)) > 0
-        kept = kept & self.spread(useful)
-        count = self.sum(1 * kept)[useful]
-        return replace(
-            self, times=self.times[useful], count=count, subject=self.subject[kept], event=self.event[kept]
+        kept = self.with_events(kept)
+        count = self.sum(1 * kept)
+        return RiskSets(
+            self.risk, self.times[count > 0], count[count > 0], self.subject[kept], self.event[kept]
         )
 
     @cached_property

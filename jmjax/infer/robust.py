@@ -42,7 +42,7 @@ def sandwich(dataset: Dataset, estimate: Estimate, progress: Progress) -> Estima
         rows.append((vectors * np.sqrt(np.clip(1 - shares, 0, 1))).T)
     root = normal.root @ _root(np.vstack(rows))
     moved = [[layout.to_reported(normal.mean + s * STEP * column) for column in root.T] for s in (0.1, -0.1)]
-    changes = np.subtract(*moved) / (0.2 * STEP)
+    changes = (np.array(moved[0]) - moved[1]) / (0.2 * STEP)
     return _with_errors(layout, estimate, changes.T @ changes, root, Errors("sandwich"))
 
 
