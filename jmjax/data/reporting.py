@@ -31,6 +31,9 @@ class Reporting(eqx.Module):
     # Each factor's first effect.
     anchors: Int[Array, " rank"]
 
+    # Equinox wraps a method at every look-up, which took a tenth of a small fit's time.
+    __getattribute__ = object.__getattribute__
+
     def _map(self, values: Array, direction: str, on_sigma: str) -> Array:
         xp = namespace(values)
         values = xp.where(self.is_sigma, getattr(xp, on_sigma)(xp.where(self.is_sigma, values, 1.0)), values)

@@ -104,6 +104,7 @@ class Likelihood:
         for chunk in chunks:
             self._examples.setdefault(chunk.shape, (chunk.batch, chunk.sign))
             self._chunks.append((chunk.shape, on_device((chunk.batch, chunk.sign))))
+        self._kernel_leaves = on_device(self.kernel)
         self._prepared: dict[tuple[Any, Accuracy], tuple[dict[Any, Any], list[Any]]] = {}
         self._recent: dict[tuple[bytes, Accuracy], Evaluation] = {}
 
@@ -151,7 +152,7 @@ class Likelihood:
                 shape: executable(function, parameters, *shared, *example)
                 for shape, example in self._examples.items()
             }
-            self._prepared[function, accuracy] = compiled, on_device(shared)
+            self._prepared[function, accuracy] = compiled, self._kernel_leaves + on_device(shared[1:])
         return self._prepared[function, accuracy]
 
     def _call(
