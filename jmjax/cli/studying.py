@@ -1,12 +1,21 @@
 """The `study` and `merge` commands."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jmjax.cli.config import read_config
-from jmjax.cli.files import check_writable, is_among, write_csv, write_figure, write_file, write_together
+from jmjax.cli.files import (
+    Writer,
+    check_writable,
+    is_among,
+    write_csv,
+    write_figure,
+    write_file,
+    write_together,
+)
 from jmjax.cli.tables import input_files
 from jmjax.cli.terminal import note, plain, show
 from jmjax.data.read import read_table
@@ -53,6 +62,8 @@ def study(config: Path, out: Path | None, plots: bool, shard: str | None, **over
         if out is not None and is_among(out / name, inputs):
             raise JmjaxError(f"The results would overwrite the input {out / name}. Choose another --out.")
     settings |= {name: value for name, value in overrides.items() if value is not None}
+    # Ctrl-C leaves the workers' locks to loky's own process, which would report each one that it removes.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
     result = run_study(**settings, folder=out, shard=shard)
     # A part's tables might replace those of the shard that finishes last.
     _report(result, None if result.missing else out, plots)
@@ -77,7 +88,7 @@ def _report(result: Study, out: Path | None, plots: bool) -> None:
 
 
 def _write(result: Study, out: Path, plots: bool) -> None:
-    writers = {
+    writers: dict[Path, Writer] = {
         out / SUMMARY: partial(write_csv, result.summary()),
         out / FAILURES: partial(write_csv, result.failures()),
         out / REPORT: partial(Path.write_text, data=plain(str(result)) + "\n", encoding="utf-8"),

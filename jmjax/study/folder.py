@@ -5,7 +5,7 @@ No file of results is ever changed, and each has a name of its own, so shards sh
 
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -32,7 +32,7 @@ class Outline:
     level: float
     methods: list[str]
     # Each scenario's parameters.
-    truths: dict[str, dict[str, dict[str, float]]]
+    truths: Mapping[str, Mapping[str, Mapping[str, float]]]
 
     @classmethod
     def of(cls, plan: Plan, replicates: int) -> "Outline":

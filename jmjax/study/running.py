@@ -98,7 +98,7 @@ def _run(
     plan: Plan, todo: Sequence[int], keep: Callable[[pa.Table], None], workers: int | None, show: bool | None
 ) -> None:
     rows: list[Row] = []
-    start, due, failed = time.monotonic(), 0.0, 0
+    start, first, due, failed = time.monotonic(), 0.0, 0.0, 0
     try:
         with Progress(show) as meter:
             meter.begin("Running the study")
@@ -110,7 +110,9 @@ def _run(
                     due = elapsed + min(max(FIRST_GAP, elapsed / 20), LONGEST_GAP)
                 failed += sum(row.failure is not None for row in found)
                 meter.detail = f"{done:,} of {len(todo):,} replicates, {failed:,} failed fits"
-                meter.expect(elapsed / done * (len(todo) - done))
+                # The first replicate also compiles.
+                first = elapsed if done == 1 else first
+                meter.expect((elapsed - first) / (done - 1) * (len(todo) - done) if done > 1 else None)
                 meter.update()
     finally:
         if rows:
