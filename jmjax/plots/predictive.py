@@ -13,7 +13,7 @@ from jmjax.plots.canvas import COLOURS, INK, Section
 
 OBSERVED: dict[str, Any] = {"color": INK, "linewidth": 0.9}
 EXPECTED = {"color": COLOURS[0], "linestyle": canvas.DASHES[1]}
-OUTSIDE: dict[str, Any] = {"color": COLOURS[1], "linestyle": "", "marker": "D", "markersize": 3.5}
+OUTSIDE: dict[str, Any] = {"color": COLOURS[1], "linestyle": "", "marker": "D"}
 
 
 def predictive(table: pd.DataFrame, clock: str, scales: Mapping[str, str], level: float) -> Section:
@@ -35,12 +35,12 @@ def _panel(
     canvas.curve(axes, rows, "expected", EXPECTED)
     if statistic == "incidence":
         axes.plot(rows["time"], rows["observed"], **OBSERVED)
-        axes.plot(outside["time"], outside["observed"], **OUTSIDE | {"markersize": 2})
+        axes.plot(outside["time"], outside["observed"], markersize=2, **OUTSIDE)
         canvas.from_zero(axes)
         canvas.label(axes, clock, "Cumulative incidence", part)
     else:
         axes.plot(rows["time"], rows["observed"], marker="o", markersize=2.5, **OBSERVED)
-        axes.plot(outside["time"], outside["observed"], **OUTSIDE)
+        axes.plot(outside["time"], outside["observed"], markersize=3.5, **OUTSIDE)
         canvas.label(axes, clock, f"{'Mean' if statistic == 'mean' else 'SD'} of {scales[part]}", part)
 
 
