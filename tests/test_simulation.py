@@ -138,6 +138,45 @@ def test_schedules_are_jittered_missed_and_cut_at_the_end_of_follow_up():
     assert visits.groupby("id").size().tolist() == (subjects["stop"].clip(upper=4) // 1 + 1).tolist()
 
 
+def test_a_fit_brings_its_knots_to_a_study_and_its_bare_parameters_warn(pbc):
+    model = jm.JointModel({"bili": jm.Marker("log(bili) ~ ns(year, 2) + (1 | id)")}, time="year")
+    fit, plan = model.fit(*pbc), {"visit_times": [0, 1, 2, 3], "follow_up": 3}
+    with pytest.warns(UserWarning, match=r"ns\(year, 2\) are taken from the planned"):
+        model.simulate(fit.parameters, 50, **plan)
+    study = jm.run_study(model, fit, 50, **plan, replicates=2, seed=0)
+    first = model.fit(*fit.simulate(50, **plan, seed=(0, 0))[:2]).summary()
+    np.testing.assert_allclose(study.estimates().query("replicate == 0")["estimate"], first["estimate"])
+    table = study.summary()
+    assert table.dropna(subset="truth")["term"].tolist() == ["sigma", "sd(bili:Intercept)"]
+
+
+def test_draws_that_no_measurement_gives_are_refused():
+    model = jm.JointModel({"y": jm.Marker("sqrt(y) ~ 1")}, time="t")
+    assert model.simulate({"y": {"Intercept": 6, "sigma": 1}}, 500, visit_times=0, seed=0)[0]["y"].min() > 0
+    with pytest.raises(jm.ModelError, match="no measurement gives"):
+        model.simulate({"y": {"Intercept": 1, "sigma": 1}}, 500, visit_times=0, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("flag", "given", "expected"),
+    [
+        ("status == 2", [1, 2], {1, 2}),
+        ("status == 'transplant'", ["dead", "dead", "alive", "transplant"], {"alive", "transplant"}),
+        ("status == 'transplant'", ["dead", "transplant"], {"none", "transplant"}),
+    ],
+)
+def test_the_censored_get_a_label_that_names_no_event(flag, given, expected):
+    model = jm.JointModel(events={"e": jm.Event(f"Surv(stop, {flag}) ~ 1", "exponential")})
+    people = pd.DataFrame({"status": given * 30})
+    assert set(model.simulate({"e": {"Intercept": 0}}, people, follow_up=1, seed=0)[1]["status"]) == expected
+
+
+def test_a_schedule_may_not_contradict_the_subjects():
+    schedule = pd.DataFrame({"id": 1, "t": [0, 1], "x": [-1, 5]})
+    with pytest.raises(jm.DataError, match="'x' differs from subjects"):
+        MODEL.simulate(TRUTH, PEOPLE, visit_times=schedule, follow_up=2)
+
+
 def test_a_seed_repeats_a_cohort_and_ids_are_kept():
     people = PEOPLE.assign(id=[f"{k:03}" for k in range(50)])
     first, same, other = (

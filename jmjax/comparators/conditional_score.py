@@ -118,7 +118,7 @@ class ConditionalScore(Method):
             scaled = [noises[name][0] ** 0.5 * partial.scale.T @ move for name, move in moves]
             start = _uncorrected(sets, columns, moves, weights)
             score = _find_root(partial, scaled, np.linalg.solve(partial.scale, start.values), self.progress)
-            _check_root(sets, start, partial.scale @ score.x)
+            _check_root(sets, start, partial.scale @ score.x, score.share)
             if errors is None:
                 blocks.append(Block(sets.names, partial.scale @ score.x))
                 continue
@@ -201,12 +201,17 @@ def _uncorrected(sets: RiskSets, columns: Array, moves: list[tuple[str, Array]],
         return fit_cox(sets, columns, weights, "model")
 
 
-def _check_root(sets: RiskSets, start: Block, root: Float[Array, " column"]) -> None:
-    """Correcting for error strengthens associations. A root that clearly weakens them is a false one."""
+def _check_root(
+    sets: RiskSets, start: Block, root: Float[Array, " column"], share: Float[Array, " event"]
+) -> None:
+    """Correcting for error strengthens associations, so a root that clearly weakens them is a false one.
+
+    So is one where most events outweigh their whole risk set: there the score only fades away.
+    """
     read = sorted({atom.column for atom in sets.risk.atoms if atom.effect and atom.column is not None})
     before, after = (np.array([start.values, root]) / np.sqrt(np.asarray(start.variances)))[:, read]
     size = np.linalg.norm(before)
-    if before @ (before - after) > size * max(3, size / 4):
+    if before @ (before - after) > size * max(3, size / 4) or np.median(share) > 0.5:
         raise Failure(
             f"The conditional score of {sets.risk.design.name!r} has only a false root, because some "
             "subjects' own trajectories extrapolate wildly. Use fewer random effects, or another method."

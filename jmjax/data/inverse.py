@@ -14,7 +14,7 @@ from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.curves import COMPARISONS
 from jmjax.spec.expressions import Expression
-from jmjax.spec.parts import Marker
+from jmjax.spec.parts import Marker, is_number
 
 # Given the result and the other operand, the unknown one: when it is first, and when it is second.
 _SOLVE: dict[str, tuple[Callable[..., Array], ...]] = {
@@ -76,7 +76,7 @@ def encode(flags: Sequence[Expression], wanted: Bool[Array, "flag row"], usual: 
         values: Values = Categories(np.arange(len(candidates)), tuple(candidates))
     else:
         near = [constant + step for step in (0, -1, 1) for constant in constants]
-        candidates = [int(c) if c % 1 == 0 else c for c in (0, 1, *near)]
+        candidates = [int(c) if c % 1 == 0 else c for c in (*filter(is_number, usual), 0, 1, *near)]
         values = np.array(candidates, float)
     choice = np.full(wanted.shape[1], -1)
     if len(columns) == 1:

@@ -124,10 +124,7 @@ def _schedule(spec: ModelSpec, roster: Table, visit_times: Any) -> tuple[pd.Data
         refuse(
             "visit_times: the time is empty, or the id is not in subjects,", table.ids[wrong], "Remove them."
         )
-    # What the subjects' table says, or will say, is not repeated.
-    covariates = sorted(
-        spec.covariates.intersection(table.frame.columns).difference(roster.frame.columns) - {clock}
-    )
+    covariates = sorted(spec.covariates.intersection(table.frame.columns) - {clock} - spec.measured)
     frame = table.frame[[spec.id, *covariates]].assign(**{clock: time}, **placeholders)
     return frame[list(dict.fromkeys([spec.id, clock, *frame]))].take(np.lexsort((time, subject))), False
 
@@ -158,13 +155,14 @@ def design_of(spec: ModelSpec, planned: Planned) -> Design:
 
 
 def jittered(planned: Planned, spec: ModelSpec, shifts: Float[Array, " visit"]) -> Planned:
-    """Each visit but a subject's first is moved, to no earlier than that first."""
+    """Each visit but a subject's first is moved, to between that first and the end of follow-up."""
     cohort, visits = planned.cohort, planned.visits
     if visits is None or not shifts.any():
         return planned
     first = Groups.of(cohort.subject, len(cohort.ids)).first[cohort.subject]
     time = np.where(first == np.arange(len(first)), cohort.time, cohort.time + shifts)
     # Reflected, since a tie could give a covariate two values at one time.
+    time = np.minimum(time, 2 * planned.end[cohort.subject] - time)
     time = cohort.time[first] + abs(time - cohort.time[first])
     order = np.lexsort((time, cohort.subject))
     cohort = replace(

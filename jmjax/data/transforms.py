@@ -93,3 +93,13 @@ BASES: dict[str, Callable[..., PiecewisePolynomial]] = {
     "center": _center,
     "scale": _scale,
 }
+
+
+def learns(expression: Expression) -> bool:
+    """Whether it holds a constant that is taken from the data."""
+    for call in expression.calls(*BASES):
+        options = dict(call.options)
+        placed = options.get("knots") is not None and options.get("boundary") is not None
+        if not (placed or options.get("raw")):
+            return True
+    return False

@@ -1,6 +1,7 @@
 """Simulated cohorts, as tables in the user's own columns."""
 
 import abc
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -14,6 +15,7 @@ from jmjax.data.inverse import encode, solve
 from jmjax.data.planned import MAX_SUBJECTS, Planned, design_of, jittered, plan
 from jmjax.data.rows import Rows
 from jmjax.data.tables import refuse
+from jmjax.data.transforms import BASES, learns
 from jmjax.errors import ModelError
 from jmjax.kernels.joint import Parameters
 from jmjax.predict.belief import Belief
@@ -23,6 +25,39 @@ from jmjax.spec.parts import as_list, is_count, is_number, refuse_unknown
 
 Tables = tuple[pd.DataFrame | None, pd.DataFrame, dict[str, pd.DataFrame]]
 POSTERIOR_DRAWS = 4096
+CENSORED_WORDS, EVENT_WORDS = ("alive", "censored", "none", "no"), ("dead", "death", "died")
+
+
+class Fitted(dict[str, dict[str, float]]):
+    """Parameters with the design of the result that they came from, if any, which holds their knots."""
+
+    def __init__(self, values: Any = (), design: Design | None = None) -> None:
+        super().__init__(values)
+        self.design = design
+
+
+def design_for(spec: ModelSpec, parameters: Any, planned: Planned) -> Design:
+    """The fitted one that the parameters came from, if it is of this model; otherwise the plan's."""
+    design = parameters.design if isinstance(parameters, Fitted) else None
+    same = ("markers", "events", "id", "time", "covariance", "rank", "origin")
+    if design is not None and all(getattr(design.spec, name) == getattr(spec, name) for name in same):
+        _check_within(design, planned)
+        return design
+    learnt = [call.text for call in spec.calls(*BASES) if learns(call)]
+    learnt += [f"the baseline of {name!r}" for name, e in spec.events.items() if e.baseline == "pspline"]
+    if learnt:
+        warnings.warn(
+            f"The knots or centres of {', '.join(dict.fromkeys(learnt))} are taken from the planned cohort. "
+            "A fit's coefficients mean something else with those: use fit.simulate, or give run_study or "
+            "power the fit itself.",
+            stacklevel=3,
+        )
+    return design_of(spec, planned)
+
+
+def _check_within(design: Design, planned: Planned) -> None:
+    check_categories(design, planned.cohort)
+    check_reach(design, "The end of follow-up", planned.end)
 
 
 @dataclass(frozen=True)
@@ -79,7 +114,7 @@ class SimulatingModel:
         """
         chosen = Options.read(options)
         planned = plan(self.spec, subjects, chosen.visit_times, chosen.follow_up)
-        design = design_of(self.spec, planned)
+        design = design_for(self.spec, parameters, planned)
         truth = read_parameters(design, parameters)
         return _simulate(design, planned, lambda _: truth, chosen)
 
@@ -95,8 +130,7 @@ class Simulating(abc.ABC):
         """As `JointModel.simulate`: at a fit's estimates, or at one of a posterior's draws for each seed."""
         chosen, belief = Options.read(options), self._belief
         planned = plan(self.design.spec, subjects, chosen.visit_times, chosen.follow_up)
-        check_categories(self.design, planned.cohort)
-        check_reach(self.design, "The end of follow-up", planned.end)
+        _check_within(self.design, planned)
 
         def parameters(random: np.random.Generator) -> Parameters:
             one = (
@@ -172,9 +206,10 @@ def _outcome_columns(design: Design, planned: Planned, drawn: Drawn) -> dict[str
             )
         flags.setdefault(min(flag.columns()), []).append(name)
     for column, names in flags.items():
-        usual = planned.subjects[column].value_counts().index.tolist() if column in planned.subjects else []
+        usual = planned.subjects[column].dropna().unique().tolist() if column in planned.subjects else []
+        # With a third value about, the one left over may name an event that the model does not have.
+        if len(usual) > 2 or any(str(value).casefold() in EVENT_WORDS for value in usual):
+            usual = [value for value in usual if str(value).casefold() in CENSORED_WORDS]
         expressions = [design.spec.events[name].parsed.response.arguments[-1] for name in names]
-        columns[column] = encode(
-            expressions, np.array([drawn.outcomes[n].status for n in names]), usual[:100]
-        )
+        columns[column] = encode(expressions, np.array([drawn.outcomes[n].status for n in names]), usual)
     return columns

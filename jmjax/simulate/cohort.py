@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design
 from jmjax.data.follow_up import Outcome
 from jmjax.data.inverse import encode, solve
@@ -21,6 +22,8 @@ from jmjax.simulate.events import event_times
 
 # Tries at reaching entry: the most in one round, and the most for one subject.
 TRIES_AT_ONCE, MOST_TRIES = 2**16, 2**18
+# The share of a marker's draws that may fall outside its left side's range without biasing a fit.
+MOST_IMPOSSIBLE = 0.001
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ def draw(
     b = _effects_at_entry(design, planned, parameters, random)
     attended = (random.uniform(size=len(cohort.time)) >= missed) | (np.diff(cohort.subject, prepend=-1) != 0)
     columns: dict[str, Any] = {}
+    impossible: dict[str, Array] = {}
     for marker in design.layout.markers:
         for name in sorted(
             _columns_read(marker) & spec.measured - columns.keys() | {marker.spec.column} & columns.keys()
@@ -52,9 +56,8 @@ def draw(
             raise ModelError(
                 f"{marker.name!r} cannot be drawn: it reads {name!r} before that is drawn, or draws it twice."
             )
-        columns[marker.spec.column] = values = _measure(
-            design, marker, replace(planned, cohort=cohort), parameters, b, random
-        )
+        values, impossible[marker.name] = _measure(design, marker, cohort, parameters, b, random)
+        columns[marker.spec.column] = values
         seen = pick(_as_values(values), np.where(attended, np.arange(len(attended)), -1))
         cohort = replace(cohort, by_visit=cohort.by_visit | {marker.spec.column: seen})
 
@@ -69,7 +72,15 @@ def draw(
         end = np.min([np.max([end, *planned.starts.values()], 0), *times[_terminal(design)]], 0)
         for (name, start), time in zip(planned.starts.items(), times, strict=True):
             outcomes[name] = Outcome(start, np.minimum(time, end), time <= end)
-    return Drawn(columns, attended, cohort.time <= end[cohort.subject], outcomes)
+    held = cohort.time <= end[cohort.subject]
+    for name, flagged in impossible.items():
+        if (flagged & held).sum() > MOST_IMPOSSIBLE * held.sum():
+            left = spec.markers[name].parsed.response.text
+            raise ModelError(
+                f"Under these parameters, {flagged[held].mean():.1%} of the draws of {left} are values that "
+                f"no measurement gives. Put {left} in a column of its own, and model that column."
+            )
+    return Drawn(columns, attended, held, outcomes)
 
 
 def _terminal(design: Design) -> Bool[Array, " event"]:
@@ -120,12 +131,13 @@ def _effects_at_entry(
 def _measure(
     design: Design,
     marker: MarkerDesign,
-    planned: Planned,
+    cohort: Cohort,
     parameters: Parameters,
     b: Float[Array, "b subject"],
     random: np.random.Generator,
-) -> Array:
-    cohort, layout, response = planned.cohort, design.layout, marker.spec.parsed.response
+) -> tuple[Array, Bool[Array, " visit"]]:
+    """The marker's column, and where the left side was drawn outside its range, as below 0 for a root."""
+    layout, response = design.layout, marker.spec.parsed.response
     rows = Rows.of_visits(cohort, cohort.clock, np.arange(len(cohort.time)))
     fixed, loadings, offset = read_columns(marker, rows, design.evaluator)
     own = parameters.coefficients[layout.coefficients_of(marker.name)]
@@ -134,15 +146,15 @@ def _measure(
     sigma = np.exp(own[len(fixed) :].sum())
     left = marker.family.quantile(random.uniform(size=len(offset)), marker.family.mean(predictor), sigma)
     if any(node.kind == "operator" and node.name in COMPARISONS for node in response.walk()):
-        return encode([response], left[None] == 1, design.compared.get(marker.spec.column, ()))
-    advice = "Simulate a column that holds the left side itself."
-    raw = solve(response, marker.spec.column, left, rows, design.evaluator, advice)
-    if not (abs(raw) < 1e18).all():
-        raise ModelError(
-            f"Under these parameters, {response.text} was drawn as {left[~(abs(raw) < 1e18)][0]:g}, which no "
-            f"measurement gives. {advice}"
+        return encode([response], left[None] == 1, design.compared.get(marker.spec.column, ())), np.zeros(
+            len(left), bool
         )
-    return raw.astype(int) if marker.family.discrete and response.kind == "column" else raw
+    advice = "Simulate a column that holds the left side itself."
+    nearby = np.stack([left, left + 1e-6 * (1 + abs(left))])
+    raw, moved = solve(response, marker.spec.column, nearby, rows, design.evaluator, advice)
+    usable = abs(raw) < 1e18
+    whole = marker.family.discrete and response.kind == "column" and usable.all()
+    return raw.astype(int) if whole else np.where(usable, raw, np.nan), ~usable | (raw == moved)
 
 
 def _as_values(column: Array) -> Values:

@@ -36,7 +36,7 @@ class Outline:
 
     @classmethod
     def of(cls, plan: Plan, replicates: int) -> "Outline":
-        truths = {name: scenario.parameters for name, scenario in plan.scenarios.items()}
+        truths = {name: scenario.truths for name, scenario in plan.scenarios.items()}
         return cls(plan.fingerprint(), replicates, plan.seed, plan.level, list(plan.methods), truths)
 
 

@@ -14,8 +14,11 @@ import pandas as pd
 from jmjax.data.tables import as_frame
 from jmjax.errors import DataError, FitError, ModelError
 from jmjax.model import JointModel
+from jmjax.results.base import Result
+from jmjax.results.simulating import Fitted
 from jmjax.spec.fitting import METHODS
 from jmjax.spec.parts import as_list, check_choice, is_number, refuse_unknown
+from jmjax.study.meaning import is_steady
 
 ONLY_SCENARIO = "base"
 SIMULATION_OPTIONS = ("subjects", "n", "visit_times", "follow_up", "dropout", "jitter", "missed")
@@ -60,7 +63,16 @@ class Scenario:
             part: {**self.parameters.get(part, {}), **terms.get(part, {})}
             for part in {**self.parameters, **terms}
         }
-        return Scenario(read_model(model), merged, options)
+        return Scenario(read_model(model), Fitted(merged, getattr(self.parameters, "design", None)), options)
+
+    @property
+    def truths(self) -> dict[str, dict[str, float]]:
+        """The parameters that mean the same in every replicate's fit."""
+        spec = self.model.spec
+        return {
+            part: {term: value for term, value in terms.items() if is_steady(spec, part, term)}
+            for part, terms in self.parameters.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -107,6 +119,8 @@ class Plan:
         for label, method in self.methods.items():
             try:
                 table = method.summarise(scenario.model, tables, [self.seed, replicate, 1], self.level)
+                if method.model is None:
+                    _check_categories(scenario, table)
             # A wrong model or option would be wrong in every replicate.
             except ModelError as error:
                 raise type(error)(f"Method {label!r}: {error}") from None
@@ -130,6 +144,15 @@ class Plan:
         methods = {label: [repr(method.model), method.options] for label, method in self.methods.items()}
         whole = [version("jmjax"), scenarios, methods, self.seed, self.level]
         return hashlib.sha256(json.dumps(whole, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+
+
+def _check_categories(scenario: Scenario, table: pd.DataFrame) -> None:
+    """A cohort that lacks a category may have measured the others from another reference."""
+    for part in set(table["part"]) & scenario.model.spec.parts.keys():
+        contrasts = [term for term in scenario.parameters.get(part, ()) if "[T." in term]
+        fitted = set(table["term"].to_numpy()[table["part"].to_numpy() == part]) if contrasts else set()
+        if any("[T." in term for term in fitted) and (lost := [t for t in contrasts if t not in fitted]):
+            raise DataError(f"A category is missing from this cohort, so {part!r} has no {lost[0]}.")
 
 
 def read_scenarios(base: Scenario, given: Any) -> dict[str, Scenario]:
@@ -173,12 +196,15 @@ def read_model(given: Any) -> JointModel:
 
 
 def _read_parameters(given: Any) -> dict[str, dict[str, float]]:
+    if isinstance(given, Result):
+        return Fitted(given.parameters, given.design)
     if not _is_nested(given):
-        raise ModelError("parameters must be {part: {term: value}}, as a fit's `parameters` are.")
+        raise ModelError("parameters must be {part: {term: value}}, or a fit.")
     for part, terms in given.items():
         for term in (term for term, value in terms.items() if not is_number(value)):
             raise ModelError(f"{term} in {part!r} must be a number; got {terms[term]!r}.")
-    return {part: {term: float(value) for term, value in terms.items()} for part, terms in given.items()}
+    values = {part: {term: float(value) for term, value in terms.items()} for part, terms in given.items()}
+    return values
 
 
 def _plain(name: str, value: Any, model: JointModel) -> Any:

@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 
 from jmjax.data.design import Design
-from jmjax.data.planned import Planned, design_of
+from jmjax.data.planned import Planned
 from jmjax.data.planned import plan as plan_cohort
 from jmjax.errors import FitError, ModelError
 from jmjax.model import JointModel
 from jmjax.results import report
 from jmjax.results.fit import Fit
-from jmjax.results.simulating import Options, Tables, read_parameters
+from jmjax.results.simulating import Options, Tables, design_for, read_parameters
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import as_list, check_choice, check_whole, is_number, refuse_unknown
 from jmjax.study.hypothesis import Hypothesis, Parameters, read_test
@@ -77,7 +77,7 @@ def power(
     """
     refuse_unknown("power", extra, list(signature(power).parameters)[:-1])
     if not isinstance(model, JointModel):
-        raise ModelError("power takes a JointModel, then its parameters, such as a fit's `parameters`.")
+        raise ModelError("power takes a JointModel, then its parameters or a fit.")
     check_choice("method", method, ["simulation", "information"])
     check_whole("replicates", replicates, 1, MAX_REPLICATES)
     check_whole("seed", seed, 0, 2**63 - 1)
@@ -161,7 +161,7 @@ def _source(
         }:
             raise ModelError("That fit has other formulas than the model. For a wrong model, use run_study.")
         return parameters.design, parameters.parameters, parameters.simulate
-    design = design_of(model.spec, planned)
+    design = design_for(model.spec, parameters, planned)
     read_parameters(design, parameters)
     return design, parameters, partial(model.simulate, parameters)
 

@@ -11,6 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from jmjax.errors import ModelError
+from jmjax.results.base import Result
 from jmjax.results.tables import check_level
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import check_whole, refuse_unknown
@@ -26,7 +27,7 @@ FIRST_GAP, LONGEST_GAP = 2.0, 60.0
 
 def run_study(
     model: Any,
-    parameters: Mapping[str, Mapping[str, float]],
+    parameters: Mapping[str, Mapping[str, float]] | Result,
     subjects: Any,
     *,
     visit_times: Any = None,

@@ -1,0 +1,36 @@
+"""Which terms mean the same in every fit, and so have a true value to be compared with."""
+
+from collections.abc import Iterable
+
+from jmjax.data.transforms import learns
+from jmjax.spec.formula import Term
+from jmjax.spec.model import RANDOM_PART, ModelSpec
+
+
+def is_steady(spec: ModelSpec, part: str, term: str) -> bool:
+    """Not if it hangs on knots, a centre or a scale that each fit learns from its own cohort."""
+    if part == RANDOM_PART:
+        return not any(
+            f"{name}:" in term
+            and (learns(m.parsed.response) or any(_learnt(b.terms) for b in m.parsed.random))
+            for name, m in spec.markers.items()
+        )
+    if part not in spec.parts:
+        return True
+    parsed, event = spec.parts[part].parsed, spec.events.get(part)
+    learnt = _learnt(parsed.terms)
+    if learns(parsed.response) or any(len(product) > 1 for product in learnt):
+        return False
+    if event and any(
+        call.text in term and learns(spec.markers[call.arguments[0].name].parsed.response)
+        for call in event.associations
+    ):
+        return False
+    if event and term.startswith("log_hazard["):
+        # A P-spline's last knot is the longest follow-up.
+        return not learnt and event.baseline == "piecewise" and event.knots is not None
+    return not any(term == "Intercept" or factor.text in term for (factor,) in learnt)
+
+
+def _learnt(terms: Iterable[Term]) -> list[Term]:
+    return [term for term in terms if any(map(learns, term))]
