@@ -113,6 +113,15 @@ def test_a_mixed_model_predicts_its_best_linear_predictor():
         fit.predict_risk(visits, times=4)
 
 
+@pytest.mark.parametrize("options", [{"covariance": "diagonal"}, {"covariance": "factor", "rank": 1}])
+def test_it_does_so_under_other_covariances(pbc, options):
+    markers = {name: jm.Marker(f"log({name}) ~ year + (year | id)") for name in ("bili", "albumin")}
+    fit = jm.JointModel(markers, time="year", **options).fit(*pbc)
+    table, effects = fit.predict_markers(*pbc, times=0, markers="bili"), fit.random_effects()
+    expected = fit.parameters["bili"]["Intercept"] + effects["bili:Intercept"]
+    np.testing.assert_allclose(table["estimate"], expected, atol=1e-6)
+
+
 def test_competing_constant_hazards_in_closed_form_with_their_uncertainty():
     subjects = cohorts.awkward(400)[1]
     events = {
