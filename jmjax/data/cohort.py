@@ -69,10 +69,7 @@ class Cohort:
 
     def take(self, chosen: Int[Array, " subject"]) -> "Cohort":
         """Those subjects, in that order. One who is chosen twice becomes two."""
-        groups = Groups.of(self.subject, len(self.ids))
-        subject = np.repeat(np.arange(len(chosen)), groups.count[chosen])
-        moved = groups.first[chosen] - Groups.of(subject, len(chosen)).first
-        visit = np.arange(len(subject)) + moved[subject]
+        subject, visit = Groups.of(self.subject, len(self.ids)).rows_of(chosen)
         return replace(
             self,
             ids=self.ids[chosen],

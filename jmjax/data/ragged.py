@@ -32,6 +32,12 @@ class Groups:
     def spread(self, values: Float[Array, "*column subject"]) -> Float[Array, "*column row"]:
         return np.repeat(values, self.count, axis=-1)
 
+    def rows_of(self, chosen: Int[Array, " chosen"]) -> tuple[Int[Array, " row"], Int[Array, " row"]]:
+        """These subjects' rows: the position of each one's subject in `chosen`, and its own."""
+        count = self.count[chosen]
+        place = np.repeat(np.arange(len(chosen)), count)
+        return place, np.arange(len(place)) + (self.first[chosen] - np.cumsum(count) + count)[place]
+
     def triangulate(
         self,
         columns: Float[Array, "column row"],

@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
 from jmjax.integrate.rules import Nodes
-from jmjax.kernels.arrays import Array, sum_rows
+from jmjax.kernels.arrays import Array
 from jmjax.kernels.terms import NumericalTerm
 
 
@@ -21,8 +21,7 @@ def _block_sum(terms: tuple[NumericalTerm, ...], peak: Array, nodes: Nodes, bloc
     x = jnp.asarray(nodes.points)[block]
     log_share = jnp.asarray(nodes.log_weights)[block][:, None] - peak
     for term in terms:
-        predictor = term.offset + (x[:, :, None, None] * term.loading).sum(1)
-        log_share += sum_rows(term.density(predictor))
+        log_share += term.log_density(x[..., None])
     return jnp.exp(log_share).sum(0)
 
 

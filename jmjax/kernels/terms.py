@@ -46,10 +46,10 @@ class NumericalTerm(eqx.Module):
     loading: Float[Array, "u row subject"]
     density: RowDensity
 
-    def predictor(self, u: Float[Array, "u subject"]) -> Float[Array, "row subject"]:
-        return self.offset + (self.loading * u[:, None]).sum(0)
+    def predictor(self, u: Float[Array, "*node u subject"]) -> Float[Array, "*node row subject"]:
+        return self.offset + (self.loading * u[..., None, :]).sum(-3)
 
-    def log_density(self, u: Float[Array, "u subject"]) -> Float[Array, " subject"]:
+    def log_density(self, u: Float[Array, "*node u subject"]) -> Float[Array, "*node subject"]:
         return sum_rows(self.density(self.predictor(u)))
 
     def substitute(

@@ -2,6 +2,7 @@
 
 import abc
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import equinox as eqx
 import numpy as np
@@ -66,7 +67,7 @@ class NormalBelief(Belief):
     def best(self) -> Draws:
         return self.centre
 
-    @property
+    @cached_property
     def centre(self) -> Draws:
         if self.approximation is None:
             return Draws.of(self.design.layout, self.free[None])
@@ -94,7 +95,7 @@ class NormalBelief(Belief):
 class SampledBelief(Belief):
     free: Float[Array, "draw free"]
 
-    @property
+    @cached_property
     def centre(self) -> Draws:
         """The covariance's factor is a root of its mean, since a factor's signs may change between draws."""
         every = Draws.of(self.design.layout, self.free)

@@ -48,13 +48,6 @@ def measured_at(dataset: Dataset, marker: MarkerVisits) -> Bool[Array, " visit"]
     return observed(marker.design.spec, dataset.cohort)
 
 
-def rows_of(marker: MarkerVisits, who: Int[Array, " lane"]) -> tuple[Int[Array, " row"], Int[Array, " row"]]:
-    """These subjects' measurements: the position of each one's subject in `who`, and its own."""
-    count = marker.groups.count[who]
-    lane = np.repeat(np.arange(len(who)), count)
-    return lane, np.arange(len(lane)) + (marker.groups.first[who] - np.cumsum(count) + count)[lane]
-
-
 def in_blocks(dataset: Dataset, who: Int[Array, " case"]) -> list[Int[Array, " chosen"]]:
     """The cases, so many at a time that copies of their subjects' visits take bounded memory."""
     visits = np.bincount(dataset.cohort.subject, minlength=len(dataset.cohort.ids))
@@ -77,7 +70,7 @@ def as_known(
     follow_up = FollowUp(outcomes, design.origin, dataset.follow_up.entry[who], landmark)
     markers = []
     for k, marker in enumerate(dataset.markers):
-        case, row = rows_of(marker, who)
+        case, row = marker.groups.rows_of(who)
         known = dataset.cohort.time[measured_at(dataset, marker)][row] <= landmark[case]
         if without is not None:
             known &= row != without[k, case]

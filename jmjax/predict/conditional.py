@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jmjax.integrate.mode import expand, find_mode
-from jmjax.kernels.arrays import Array, cholesky, sum_rows, transpose
+from jmjax.kernels.arrays import Array, cholesky, transpose
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.predict.belief import Draws
@@ -86,7 +86,7 @@ def draw_given_history(
             # Over the peak, each draw of the parameters keeps its own share of the weight.
             log_weight = plan.log_weights[block][:, None] - peak - (w**2).sum(1) / 2
             for term in terms if size else ():
-                log_weight += sum_rows(term.density(term.offset + (term.loading * w[:, :, None]).sum(1)))
+                log_weight += term.log_density(w)
             standard = jnp.concatenate([w, x[:, size : len(mean)] * jnp.ones(lanes)], 1)
             return log_weight, read(mean + (spread * standard[:, None]).sum(2))
 

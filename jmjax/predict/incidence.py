@@ -52,7 +52,7 @@ class Future(eqx.Module):
             accrued = []
             for term in terms:
                 assert isinstance(term.density, HazardDensity)
-                rows = term.density.accrued(term.offset + (term.loading * u[:, :, None]).sum(1))
+                rows = term.density.accrued(term.predictor(u))
                 accrued.append(rows.reshape(len(u), *shape)[:, :, :-1])
             return jnp.stack([self._incidence(accrued, k) for k in range(len(accrued))], 1)
 

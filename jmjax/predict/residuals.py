@@ -17,7 +17,7 @@ from jmjax.data.markers import MarkerVisits
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families import NumericalFamily
 from jmjax.predict.belief import Belief, Draws
-from jmjax.predict.checking import AtCentre, Means, as_known, in_blocks, rows_of
+from jmjax.predict.checking import AtCentre, Means, as_known, in_blocks
 from jmjax.predict.conditional import ROUND, Round
 from jmjax.predict.forecast import Forecaster, Sample, Summary
 
@@ -77,7 +77,7 @@ class _Marker:
         self.results[0] = self.family.mean_over(self.fixed, spread)
 
     def given_all(self, who: Int[Array, " lane"], sample: Sample, moments: tuple[Array, Array]) -> None:
-        lane, row = rows_of(self.visits, who)
+        lane, row = self.visits.groups.rows_of(who)
         y, z = self.visits.response[row], self.visits.random[:, row]
         if not isinstance(self.family, NumericalFamily):
             mean, root = (moment[:, self.own] for moment in moments)

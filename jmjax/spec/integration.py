@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 from jmjax.errors import ModelError
-from jmjax.spec.parts import check_choice, refuse_unknown
+from jmjax.spec.parts import check_choice, is_count, refuse_unknown
 
 MAX_TIME_NODES = 128
 
@@ -30,9 +29,7 @@ class Integration:
         refuse_unknown("integration", {key: None for key in given if key not in fields}, fields)
         method, nodes, time_nodes = (given.get(name) for name in fields)
         for name, count in (("nodes", nodes), ("time_nodes", time_nodes)):
-            if count is not None and (
-                not isinstance(count, Integral) or isinstance(count, bool) or count < 1
-            ):
+            if count is not None and (not is_count(count)):
                 raise ModelError(f"integration: {name} must be a whole number from 1 up; got {count!r}.")
         if (time_nodes or 0) > MAX_TIME_NODES:
             raise ModelError(f"integration: time_nodes is limited to {MAX_TIME_NODES}.")

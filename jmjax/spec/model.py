@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 
 from jmjax.errors import ModelError, unknown
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.spec.expressions import HISTORY, Expression
-from jmjax.spec.parts import Event, Marker, check_choice, is_number
+from jmjax.spec.parts import Event, Marker, check_choice, is_count, is_number
 from jmjax.spec.priors import Choices
 
 RANDOM_PART = "ranef"
@@ -120,7 +119,7 @@ class ModelSpec:
         if self.covariance != "factor":
             if self.rank is not None:
                 raise ModelError("rank= applies only to covariance='factor'.")
-        elif not isinstance(self.rank, Integral) or isinstance(self.rank, bool) or self.rank < 1:
+        elif not is_count(self.rank):
             raise ModelError("covariance='factor' needs rank=, a whole number of factors from 1 up.")
 
     def _check_right_side(self, name: str, part: Marker | Event) -> None:

@@ -22,7 +22,7 @@ def check_choice(kind: str, value: object, choices: Iterable[str]) -> None:
 
 
 def check_whole(name: str, value: Any, least: int, most: int) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
+    if not (is_count(value, least) and value <= most):
         raise ModelError(f"{name} must be a whole number from {least} to {most:,}; got {value!r}.")
     return int(value)
 

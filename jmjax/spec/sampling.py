@@ -1,11 +1,10 @@
 """The arguments of `sample()`."""
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 from jmjax.errors import ModelError
-from jmjax.spec.parts import check_choice
+from jmjax.spec.parts import check_choice, check_whole
 
 LIMITS = {"draws": (8, 100_000), "chains": (1, 256), "seed": (0, 2**63 - 1)}
 
@@ -28,6 +27,4 @@ class Sampling:
             value: Any = getattr(self, name)
             if value is None and name != "chains":
                 continue
-            if not isinstance(value, Integral) or isinstance(value, bool) or not least <= int(value) <= most:
-                raise ModelError(f"{name} must be a whole number from {least} to {most:,}; got {value!r}.")
-            object.__setattr__(self, name, int(value))
+            object.__setattr__(self, name, check_whole(name, value, least, most))
