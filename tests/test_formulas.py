@@ -98,7 +98,7 @@ def test_values_slopes_and_areas_follow_from_the_formula(pbc, term):
     at_visits = marker(f"0 + {term}", pbc).fixed
     for curve, column in zip(curves_of(term, pbc), at_visits, strict=True):
         np.testing.assert_allclose(curve(pbc[0]["year"].to_numpy()), column, rtol=1e-12, atol=1e-14)
-        read = {name: form.transform(curve, 0.0, span)(times) for name, form in ASSOCIATIONS.items()}
+        read = {name: form().transform(curve, 0.0, span)(times) for name, form in ASSOCIATIONS.items()}
         slopes = (curve(times + 1e-6) - curve(times - 1e-6)) / 2e-6
         np.testing.assert_allclose(read["slope"], slopes, rtol=1e-6, atol=1e-8)
 

@@ -13,7 +13,7 @@ from jmjax.data.markers import MarkerDesign
 from jmjax.data.rows import Rows
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels import curves
-from jmjax.kernels.associations import ASSOCIATIONS
+from jmjax.kernels.associations import VALUE, Association
 from jmjax.kernels.baselines import BASELINES, Baseline
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.parts import Event
@@ -36,7 +36,7 @@ class Atom:
 
     column: int | None
     own: Factors
-    form: str = "value"
+    form: Association = VALUE
     read: Factors = Factors()
     fixed: tuple[str, str] | None = None
     effect: tuple[str, str] | None = None
@@ -78,7 +78,7 @@ def freeze_event(
     labels = {}
     for call in event.associations:
         effects = [f"{call.text}[{column.name}]" for column in markers[call.arguments[0].name].random]
-        labels[call] = effects if ASSOCIATIONS[call.name].per_effect else [call.text]
+        labels[call] = effects if call.form.per_effect else [call.text]
     columns = tuple(c for c in expand_terms(event.parsed.terms, evaluator, rows, labels) if c.choices)
 
     def split(choices: Sequence[Choice]) -> Factors:
@@ -96,15 +96,15 @@ def freeze_event(
             atoms.append(Atom(index, own))
         for call, k in found:
             marker = markers[call.arguments[0].name]
-            if ASSOCIATIONS[call.name].per_effect:
+            if call.form.per_effect:
                 atoms.append(Atom(index, own, effect=(marker.name, marker.random[k].name)))
                 continue
             atoms += [
-                Atom(index, own, call.name, split(c.choices), fixed=(marker.name, c.name))
+                Atom(index, own, call.form, split(c.choices), fixed=(marker.name, c.name))
                 for c in marker.fixed
             ]
             atoms += [
-                Atom(index, own, call.name, split(c.choices), effect=(marker.name, c.name))
+                Atom(index, own, call.form, split(c.choices), effect=(marker.name, c.name))
                 for c in marker.random
             ]
     factors = {factor for column in columns for factor, _ in column.choices if factor not in labels}

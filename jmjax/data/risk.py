@@ -16,7 +16,7 @@ from jmjax.data.rows import Rows
 from jmjax.data.tables import comparable, is_empty, refuse
 from jmjax.kernels import curves
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.associations import ASSOCIATIONS
+from jmjax.kernels.associations import Association
 from jmjax.spec.expressions import Expression
 
 
@@ -114,18 +114,18 @@ def read_risk(
         }
 
     @functools.cache
-    def read_curve(form: str, times: tuple) -> curves.Curve:
-        return ASSOCIATIONS[form].transform(time_curve(times, evaluator), origin, span)
+    def read_curve(form: Association, times: tuple) -> curves.Curve:
+        return form.transform(time_curve(times, evaluator), origin, span)
 
     @functools.cache
-    def whole_curve(own: tuple, form: str, times: tuple | None) -> curves.Curve:
-        read = ASSOCIATIONS[form].memory(origin, span) if times is None else read_curve(form, times)
+    def whole_curve(own: tuple, form: Association, times: tuple | None) -> curves.Curve:
+        read = form.memory(origin, span) if times is None else read_curve(form, times)
         return curves.apply("*", time_curve(own, evaluator), read or curves.ZERO)
 
     atoms = [a for a in design.atoms if whole_curve(a.own.times, a.form, a.read.times) is not curves.ZERO]
     of_atom = [whole_curve(a.own.times, a.form, a.read.times) for a in atoms]
     # The area under a covariate that changes is its current value's, plus a carried correction.
-    carried = [a for a in atoms if changing(a.read) and ASSOCIATIONS[a.form].memory(origin, span) is not None]
+    carried = [a for a in atoms if changing(a.read) and a.form.memory(origin, span) is not None]
     of_atom += [whole_curve(a.own.times, a.form, None) for a in carried]
     changes = np.array([bool(changing(a.own, a.read)) for a in (*atoms, *carried)], bool)
     distinct = list({id(curve): curve for curve in of_atom}.values())

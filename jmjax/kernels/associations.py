@@ -13,6 +13,8 @@ from jmjax.kernels.curves import ONE, Constant, Curve, Time, apply, integrate
 
 
 class Association(eqx.Module):
+    """A form's fields are the arguments that a formula may give it."""
+
     # Reads the random effects themselves, with a coefficient for each, instead of the trajectory.
     per_effect: ClassVar[bool] = False
     # Moves one for one with the marker's level, so that "per doubling" has a meaning.
@@ -70,10 +72,11 @@ class RandomEffects(Association):
         return ONE
 
 
-ASSOCIATIONS: dict[str, Association] = {
-    "value": Value(),
-    "slope": Slope(),
-    "area": Area(),
-    "average": Average(),
-    "ranef": RandomEffects(),
+VALUE = Value()
+ASSOCIATIONS: dict[str, type[Association]] = {
+    "value": Value,
+    "slope": Slope,
+    "area": Area,
+    "average": Average,
+    "ranef": RandomEffects,
 }

@@ -4,11 +4,11 @@ import ast
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from jmjax.errors import ModelError, unknown
-from jmjax.kernels.associations import ASSOCIATIONS
+from jmjax.kernels.associations import ASSOCIATIONS, Association
 
 MAX_DEPTH = 40
 
@@ -20,9 +20,8 @@ FUNCTIONS: dict[str, dict[str, Any]] = {
     "bs": {"df": None, "knots": None, "degree": 3, "boundary": None},
     "poly": {"degree": 1, "raw": False},
     "C": {"reference": None},
-    **{
-        name: {} for name in ("I", "log", "exp", "sqrt", "center", "scale", "offset", *HISTORY, *ASSOCIATIONS)
-    },
+    **{name: {} for name in ("I", "log", "exp", "sqrt", "center", "scale", "offset", *HISTORY)},
+    **{name: {option.name: None for option in fields(form)} for name, form in ASSOCIATIONS.items()},
 }
 _OPERATORS: dict[type, str] = {
     ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**",
@@ -56,6 +55,11 @@ class Expression:
     @property
     def is_text(self) -> bool:
         return self.kind == "constant" and isinstance(self.name, str)
+
+    @property
+    def form(self) -> Association:
+        """Of a call that is an association."""
+        return ASSOCIATIONS[self.name](**dict(self.options))
 
     def walk(self, stop_at: tuple[str, ...] = ()) -> Iterator["Expression"]:
         """This node and those below it, not looking inside calls of `stop_at`."""
