@@ -1,0 +1,224 @@
+"""Frailties that are not log-normal, as functions of a normal random effect `b`.
+
+The log frailty is `log Q(Phi(b / sd))`, for the law's quantile function `Q`. Neither law has one in closed
+form, so its smooth part is a quintic spline in `z = b / sd` and in the spread, tabulated on first use.
+"""
+
+import abc
+import functools
+import math
+from collections.abc import Callable
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.kernels.arrays import Array, namespace
+from jmjax.kernels.curves import horner
+
+# Past this many standard deviations `Phi` underflows, and the frailty stays level.
+REACH = 37.0
+# The tables end here. A wider frailty keeps their last shape.
+LARGEST_SD = 8.0
+# Keeps `b / sd` and its derivatives finite at a variance of zero.
+LEAST_SD = 1e-8
+Z_PIECES, SPREAD_PIECES = 112, 48
+ORDER = 6
+# Row `k` holds the coefficients of the `k`th power in the six B-splines that cover a piece.
+_QUINTIC = np.array(
+    [
+        [1, 26, 66, 26, 1, 0],
+        [-5, -50, 0, 50, 5, 0],
+        [10, 20, -60, 20, 10, 0],
+        [-10, 20, 0, -20, 10, 0],
+        [5, -20, 30, -20, 5, 0],
+        [-1, 5, -10, 10, -5, 1],
+    ]
+) / math.factorial(ORDER - 1)
+
+
+def _spline(
+    coefficients: Float[Array, "k column"], share: Float[Array, "*point #column"]
+) -> Float[Array, "*point column"]:
+    """Each column's spline on equal pieces of [0, 1]."""
+    xp, pieces = namespace(coefficients, share), len(coefficients) - ORDER + 1
+    position = share.reshape(-1, share.shape[-1]) * pieces
+    piece = xp.clip(position.astype(np.int32), 0, pieces - 1)
+    rows = piece + np.arange(ORDER, dtype=np.int32)[:, None, None]
+    near = xp.take_along_axis(coefficients[None], rows, 1)
+    weights = horner(list(_QUINTIC[..., None, None]), position - piece)
+    return (weights * near).sum(0).reshape(*share.shape[:-1], -1)
+
+
+def _sites(pieces: int) -> Float[Array, " k"]:
+    """As many points as a spline has coefficients: the knots, and the middles of the end pieces."""
+    return np.sort(np.append(np.arange(pieces + 1), [0.5, 1.5, pieces - 1.5, pieces - 0.5])) / pieces
+
+
+def _interpolate(shares: Float[Array, " k"], values: Float[Array, "k *column"]) -> Float[Array, "k *column"]:
+    return np.linalg.solve(_spline(np.eye(len(shares)), shares[:, None]), values)
+
+
+class _Axis:
+    """Maps a range to [0, 1], with the finest steps within `width` of `centre`."""
+
+    def __init__(self, lower: float, upper: float, centre: float, width: float) -> None:
+        self.centre, self.width = centre, width
+        self.first, self.last = (math.asinh((end - centre) / width) for end in (lower, upper))
+
+    def share(self, x: Array) -> Array:
+        return (namespace(x).arcsinh((x - self.centre) / self.width) - self.first) / (self.last - self.first)
+
+    def at(self, share: Array) -> Array:
+        return self.centre + self.width * np.sinh(self.first + share * (self.last - self.first))
+
+
+# Both laws bend most sharply about two standard deviations up.
+_Z = _Axis(-REACH, REACH, 1.8, 1.2)
+
+
+class Frailty(eqx.Module):
+    @abc.abstractmethod
+    def given(self, sd: Float[Array, ""]) -> Float[Array, " k"]:
+        """The coefficients that `log` reads: all the work that depends on the standard deviation alone."""
+
+    @abc.abstractmethod
+    def log(
+        self, coefficients: Float[Array, "k subject"], b: Float[Array, "*node subject"]
+    ) -> Float[Array, "*node subject"]: ...
+
+
+def _floored(sd: Float[Array, ""]) -> Float[Array, ""]:
+    return namespace(sd).sqrt(sd**2 + LEAST_SD**2)
+
+
+def _standardised(b: Array, sd: Array) -> Array:
+    return namespace(b, sd).clip(b / sd, -REACH, REACH)
+
+
+@functools.cache
+def _table(along_z: Callable[[float], Float[Array, " z"]]) -> Float[Array, "spread z"]:
+    """From a function that gives the spline in `z` at one share of the spread's range."""
+    shares = _sites(SPREAD_PIECES)
+    return _interpolate(shares, np.array([along_z(share) for share in shares]))
+
+
+def _read(along_z: Callable[[float], Float[Array, " z"]], share: Float[Array, ""]) -> Float[Array, " z"]:
+    return _spline(_table(along_z), namespace(share).minimum(share, 1.0)[None])
+
+
+_GAMMA_SD = _Axis(0.0, LARGEST_SD, 0.0, 0.7)
+
+
+class GammaFrailty(Frailty):
+    """Mean 1 and variance `sd**2`. Its logarithm is `b + sd**2 * spline`."""
+
+    def given(self, sd: Float[Array, ""]) -> Float[Array, " k"]:
+        xp, sd = namespace(sd), _floored(sd)
+        weight = sd * xp.minimum(sd, LARGEST_SD)
+        return xp.append(sd, weight * _read(_gamma_spline, _GAMMA_SD.share(sd)))
+
+    def log(
+        self, coefficients: Float[Array, "k subject"], b: Float[Array, "*node subject"]
+    ) -> Float[Array, "*node subject"]:
+        z = _standardised(b, coefficients[0])
+        return coefficients[0] * z + _spline(coefficients[1:], _Z.share(z))
+
+
+def _gamma_spline(share: float) -> Float[Array, " z"]:
+    from scipy import special
+
+    shares, sd = _sites(Z_PIECES), _GAMMA_SD.at(share)
+    z = _Z.at(shares)
+    if sd == 0:
+        return _interpolate(shares, -(z**2 + 2) / 6)
+    shape, tail = sd**-2, special.ndtr(-np.abs(z))
+    quantile = np.where(z < 0, special.gammaincinv(shape, tail), special.gammainccinv(shape, tail))
+    # Where the quantile underflows, the distribution function is a power.
+    power = (special.log_ndtr(z) + special.gammaln(shape + 1)) / shape
+    logged = np.where(power < -40, power, np.log(np.maximum(quantile, 1e-300))) - np.log(shape)
+    return _interpolate(shares, (logged - sd * z) / sd**2)
+
+
+def _stable_gap(sd: Float[Array, ""]) -> Float[Array, ""]:
+    """`1 - alpha`, where `sd**2 = pi**2 / 6 * (1 / alpha**2 - 1)` is the variance of the logarithm."""
+    xp = namespace(sd)
+    return -xp.expm1(-xp.log1p(6 * (sd / np.pi) ** 2) / 2)
+
+
+_STABLE_GAP = _Axis(0.0, _stable_gap(np.float64(LARGEST_SD)), 0.0, 0.5)
+# Puts the floor below the frailty at `-REACH`, whatever `alpha` is.
+_STABLE_DEPTH = 8.0
+
+
+def _stable_constants(gap: Float[Array, ""]) -> tuple[Array, Array, Array]:
+    """`alpha`, and the logarithms of the floor and the unit in `frailty = floor + unit * exp(excess)`.
+
+    As `alpha` nears 1 the law is a spike with rare, large jumps. The excess stays smooth in that limit.
+    """
+    xp, alpha = namespace(gap), 1 - gap
+    size = gap * xp.log(gap) / alpha + xp.log1p(-gap)
+    return alpha, size - _STABLE_DEPTH * gap / alpha, size + xp.log(gap)
+
+
+class PositiveStableFrailty(Frailty):
+    """The law with Laplace transform `exp(-s**alpha)`. The spline is `alpha` times its excess."""
+
+    def given(self, sd: Float[Array, ""]) -> Float[Array, " k"]:
+        xp, sd = namespace(sd), _floored(sd)
+        alpha, floor, unit = _stable_constants(gap := _stable_gap(sd))
+        return xp.append(xp.stack([sd, floor]), unit + _read(_stable_spline, _STABLE_GAP.share(gap)) / alpha)
+
+    def log(
+        self, coefficients: Float[Array, "k subject"], b: Float[Array, "*node subject"]
+    ) -> Float[Array, "*node subject"]:
+        above = _spline(coefficients[2:], _Z.share(_standardised(b, coefficients[0])))
+        return namespace(above).logaddexp(coefficients[1], above)
+
+
+def _stable_spline(share: float) -> Float[Array, " z"]:
+    """The distribution function is the easy direction, so this moves its arguments until `z` is near the
+    sites, and interpolates where they fall."""
+    from scipy import special
+
+    gap, sites = max(float(_STABLE_GAP.at(share)), 1e-8), _sites(Z_PIECES)
+    alpha, floor, unit = _stable_constants(np.float64(gap))
+    z = _Z.at(sites)
+    # Right in both tails: Gumbel's quantile below, and one large jump above.
+    gumbel = floor + gap / alpha * (_STABLE_DEPTH - np.log(-special.log_ndtr(z)))
+    jump = (special.log_ndtr(z) - special.log_ndtr(-z) - special.gammaln(gap)) / alpha
+    excess = np.logaddexp(gumbel + np.log(-np.expm1(floor - gumbel)), jump) - unit
+    for _ in range(2):
+        excess = np.interp(sites, _Z.share(_stable_z(gap, excess)), excess)
+    return _interpolate(_Z.share(_stable_z(gap, excess)), alpha * excess)
+
+
+def _stable_z(gap: float, excess: Float[Array, " point"]) -> Float[Array, " point"]:
+    """The normal score of each frailty: by Zolotarev's integral below, and Pollard's in the upper tail."""
+    from scipy import special
+
+    alpha, floor, unit = _stable_constants(np.float64(gap))
+    logged = np.logaddexp(floor, unit + excess)
+    height = alpha * (logged - floor) / gap - _STABLE_DEPTH
+    low, z = height < 2, np.empty(len(excess))
+
+    angle = np.pi * (np.arange(256)[:, None] + 0.5) / 256
+    sines = [weight * np.log(np.sinc(weight * angle / np.pi)) for weight in (alpha, gap, 1)]
+    rate = np.exp(np.minimum((sines[0] + sines[1] - sines[2]) / gap - height[low], 600))
+    z[low] = special.ndtri_exp(special.logsumexp(-rate, 0) - np.log(len(angle)))
+
+    # The trapezoid rule in the logarithm of `r`, which is scaled to where the integrand dies away.
+    step, turn = 0.2 * alpha, np.pi * gap
+    log_r = np.arange(-22, 5, step)[:, None] - (scale := alpha * (unit + excess[~low]))
+    r = np.exp(log_r)
+    decay = np.exp(r * np.cos(turn) - np.exp(log_r / alpha + logged[~low]) + log_r + scale)
+    total = (decay * np.sinc(r * np.sin(turn) / np.pi)).sum(0) * step * np.sin(turn) / np.pi / alpha
+    z[~low] = -special.ndtri_exp(np.log(total) - scale)
+    return z
+
+
+FRAILTIES: dict[str, Frailty | None] = {
+    "normal": None,
+    "gamma": GammaFrailty(),
+    "positive_stable": PositiveStableFrailty(),
+}
