@@ -178,12 +178,6 @@ HAZARD_TERMS = [
 ]
 FAMILIES = ["student_t", "lognormal", "gamma", "beta", "binomial", "negative_binomial", "ordinal"]
 BASELINES = [
-    "gompertz",
-    "lognormal",
-    "loglogistic",
-    "bspline",
-    "mspline",
-    "royston_parmar",
     "cox",
     "discrete",
 ]

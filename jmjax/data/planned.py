@@ -19,6 +19,7 @@ from jmjax.data.tables import Table, as_frame, numbers, refuse
 from jmjax.data.transforms import BASES
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines import BASELINES
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.parts import is_count, is_number
 
@@ -142,8 +143,10 @@ def design_of(spec: ModelSpec, planned: Planned) -> Design:
                 f"{call.text} needs measurements to learn from. Simulate from a fit, or write numbers."
             )
     for name, event in spec.events.items():
-        if event.baseline == "piecewise" and event.knots is None:
-            raise ModelError(f"To simulate {name!r} without a fit, give its piecewise baseline knots=.")
+        if BASELINES[event.baseline].takes_knots and event.baseline != "pspline" and event.knots is None:
+            raise ModelError(
+                f"To simulate {name!r} without a fit, give its {event.baseline} baseline knots=."
+            )
     if spec.markers and not len(planned.cohort.time):
         raise DataError("No visit falls within follow-up. visit_times and follow_up are on one clock.")
     origin = float(planned.entry.min() if spec.origin is None else spec.origin)

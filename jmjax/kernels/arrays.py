@@ -51,6 +51,21 @@ def finite_exp(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
     return xp.exp(xp.minimum(x, np.log(jnp.finfo(x.dtype).max) / 3))
 
 
+def log_normal_tail(z: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    """The log of the chance that a standard normal exceeds `z`."""
+    if namespace(z) is np:
+        from scipy.special import log_ndtr
+
+        return log_ndtr(-z)
+    # Shorter to compile than JAX's `log_ndtr`. Past 12, the series is good to 1e-10.
+    near, far = jnp.minimum(z, 12.0), jnp.maximum(z, 12.0)
+    tail = jax.lax.erfc(jnp.where(z < 0, -near, near) / 2**0.5) / 2
+    q = far**-2
+    series = 1 - q * (1 - 3 * q * (1 - 5 * q * (1 - 7 * q * (1 - 9 * q * (1 - 11 * q)))))
+    beyond = jnp.log(series / far) - (far**2 + np.log(2 * np.pi)) / 2
+    return jnp.where(z < 0, jnp.log1p(-tail), jnp.where(z < 12, jnp.log(jnp.where(z < 0, 1.0, tail)), beyond))
+
+
 def transpose(matrix: Float[Array, "i j subject"]) -> Float[Array, "j i subject"]:
     return matrix.swapaxes(0, 1)
 

@@ -42,6 +42,26 @@ def natural_splines(edges: Float[Array, " edge"]) -> PiecewisePolynomial:
     return PiecewisePolynomial(cubic.edges, cubic.anchors, np.tensordot(rotation[:, 2:].T, table, 1))
 
 
+def natural_slopes(edges: Float[Array, " edge"]) -> PiecewisePolynomial:
+    """A basis for the slopes of natural cubic splines. It is positive and sums to one."""
+    quadratic = b_splines(np.pad(edges, 2, mode="edge"), 2)
+    # Equal weights on the two outermost leave no curvature at the boundary.
+    group = np.clip(np.arange(len(edges) + 1) - 1, 0, len(edges) - 2)
+    table = np.tensordot(np.arange(len(edges) - 1)[:, None] == group, quadratic.coefficients, 1)
+    table[:, 1:, [0, -1]] = 0
+    return PiecewisePolynomial(edges, quadratic.anchors, table)
+
+
+def integrals(basis: PiecewisePolynomial) -> PiecewisePolynomial:
+    """Each column's integral from 0, where every piece but the first is anchored at its left edge."""
+    powers = np.arange(1, basis.coefficients.shape[1] + 1)[:, None]
+    rising = basis.coefficients / powers
+    gains = (rising[..., :-1] * np.diff(basis.anchors) ** powers).sum(1, keepdims=True)
+    table = np.concatenate([np.pad(np.cumsum(gains, 2), ((0, 0), (0, 0), (1, 0))), rising], 1)
+    table[:, 0] -= PiecewisePolynomial(basis.edges, basis.anchors, table)(np.zeros(1))
+    return PiecewisePolynomial(basis.edges, basis.anchors, table)
+
+
 def polynomials(x: Float[Array, " row"], degree: int, raw: bool) -> PiecewisePolynomial:
     """R's `poly()`: powers of `x`, or combinations of them that are orthonormal over `x`."""
     centre, table = 0.0, np.eye(degree + 1)

@@ -85,10 +85,12 @@ class NormalBelief(Belief):
         if normal is None:
             raise FitError("This fit stopped before its standard errors, so it has no intervals: level=None.")
         layout = self.design.layout
-        return Draws.of(
-            replace(layout, pivots=normal.pivots) if normal.pivots else layout,
-            normal.mean + standard @ normal.root.T,
-        )
+        steps = standard @ normal.root.T
+        free = normal.mean + steps
+        for event in layout.events:
+            own = layout.baseline_of(event)
+            free[:, own] = event.baseline.moved(normal.mean[own], steps[:, own])
+        return Draws.of(replace(layout, pivots=normal.pivots) if normal.pivots else layout, free)
 
 
 @dataclass(frozen=True)

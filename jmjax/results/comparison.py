@@ -18,7 +18,7 @@ from jmjax.spec.model import RANDOM_PART
 # A larger model's log-likelihood may fall short of a nested one's by integration error and smoothing.
 SLACK = 0.5
 # The unpenalised baselines of which a constant hazard is a special case.
-AROUND_EXPONENTIAL = ("weibull", "piecewise")
+AROUND_EXPONENTIAL = ("weibull", "gompertz", "piecewise", "bspline", "mspline", "royston_parmar")
 
 
 def compare(*results: Any, **named: Any) -> pd.DataFrame:

@@ -88,7 +88,8 @@ def body(result: Result, notes: Mapping[str, str], boundary: Mapping[Name, str])
         elif event.spec.baseline == "pspline":
             note = "With so few different event times, the log baseline is a straight line in time."
         elif event.baseline.breaks():
-            note = "The baseline steps at " + ", ".join(f"{t:.4g}" for t in event.baseline.breaks()) + "."
+            times = ", ".join(f"{t:.4g}" for t in event.baseline.breaks())
+            note = f"The baseline {'has knots' if event.baseline.spline else 'steps'} at {times}."
         yield [title, *wrap(event.spec.formula), *coefficients(own, boundary), *wrap(note)]
     if design.layout.effects:
         structure = design.spec.covariance if isinstance(design.spec.covariance, str) else "grouped"

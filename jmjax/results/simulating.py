@@ -17,6 +17,7 @@ from jmjax.data.rows import Rows
 from jmjax.data.tables import refuse
 from jmjax.data.transforms import BASES, learns
 from jmjax.errors import ModelError
+from jmjax.kernels.baselines import BASELINES
 from jmjax.kernels.joint import Parameters
 from jmjax.predict.belief import Belief
 from jmjax.simulate.cohort import Drawn, draw
@@ -44,7 +45,7 @@ def design_for(spec: ModelSpec, parameters: Any, planned: Planned) -> Design:
         _check_within(design, planned)
         return design
     learnt = [call.text for call in spec.calls(*BASES) if learns(call)]
-    learnt += [f"the baseline of {name!r}" for name, e in spec.events.items() if e.baseline == "pspline"]
+    learnt += [f"the baseline of {name!r}" for name, e in spec.events.items() if BASELINES[e.baseline].spline]
     if learnt:
         warnings.warn(
             f"The knots or centres of {', '.join(dict.fromkeys(learnt))} are taken from the planned cohort. "

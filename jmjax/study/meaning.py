@@ -26,8 +26,10 @@ def is_steady(spec: ModelSpec, part: str, term: str) -> bool:
         for call in event.associations
     ):
         return False
-    if event and term.startswith("log_hazard["):
-        # A P-spline's last knot is the longest follow-up.
+    if event and event.baseline == "royston_parmar" and term == "Intercept":
+        return False
+    if event and term.startswith(("log_hazard[", "log_weight[", "slope[")):
+        # A spline's boundary knots come from the cohort.
         return not learnt and event.baseline == "piecewise" and event.knots is not None
     return not any(term == "Intercept" or factor.text in term for (factor,) in learnt)
 

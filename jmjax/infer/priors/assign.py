@@ -69,7 +69,8 @@ def _terms_for(layout: Layout, part: str, key: str | tuple[str, ...], choice: Ch
             raise ModelError("A P-spline's penalty takes a Gamma distribution.")
         return {SMOOTHING: True}
     matched = match_terms(key, list(kinds))
-    unfit = {*penalised, *joint}
+    derived = baseline.derived_terms if baseline else ()
+    unfit = {*penalised, *joint, *derived}
     if isinstance(choice, Shrinkage):
         unfit |= {term for term, kind in kinds.items() if kind != "real" or term in (*fixed, "Intercept")}
     # A pattern passes over what it cannot apply to.
@@ -77,6 +78,10 @@ def _terms_for(layout: Layout, part: str, key: str | tuple[str, ...], choice: Ch
     for term in (term for term in matched if term in unfit and (matched[term] or not kept)):
         if term in joint:
             raise ModelError(ONE_LKJ)
+        if term in derived:
+            raise ModelError(
+                f"{term} is worked out from the baseline's other terms. Give those priors instead."
+            )
         if term in penalised:
             raise ModelError(f"{term} belongs to the P-spline. Give {SMOOTHING!r} a Gamma prior instead.")
         raise ModelError(f"Only covariates and associations can be shrunk, not {term}.")
@@ -145,8 +150,11 @@ def build_prior(start: Start, for_mode: bool = False) -> Prior:
 
 def mixed_terms(layout: Layout) -> list[int]:
     """Terms that are reported as a mix of coefficients, such as a Weibull intercept."""
-    mixing = [event for event in layout.events if event.baseline.positive_terms]
-    return [k for event in mixing for k in layout.baseline_of(event) if layout.kinds[k] == "real"]
+    return [
+        layout.position[event.name, term]
+        for event in layout.events
+        for term in (*event.baseline.mixed_terms, *event.baseline.derived_terms)
+    ]
 
 
 def _has_pole(choice: Scalar, kinds: Array) -> bool:

@@ -1,11 +1,12 @@
 """Frozen constants as JSON: a spline's or polynomial's basis, a category, a baseline hazard."""
 
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jmjax.kernels.baselines import BASELINES, Baseline, LogLinear, PSpline, Weibull
+from jmjax.kernels.baselines import BASELINES, Baseline
 from jmjax.kernels.curves import PiecewisePolynomial
 from jmjax.results.storage.forms import ANY_NUMBER, any_number, conform, require
 from jmjax.spec.parts import is_number
@@ -17,12 +18,6 @@ LEVEL = (
     float,
     {"left": ANY_NUMBER, "right": ANY_NUMBER, "closed": {"left", "right", "both", "neither"}},
 )
-BASELINE_FORMS = {
-    "weibull": {"log_typical_time": float},
-    "exponential": {"basis": BASIS},
-    "piecewise": {"basis": BASIS},
-    "pspline": {"basis": BASIS, "knot_averages": [float]},
-}
 
 
 def describe_basis(basis: PiecewisePolynomial) -> dict[str, Any]:
@@ -57,23 +52,25 @@ def rebuild_level(saved: Any) -> Any:
 
 
 def describe_baseline(baseline: Baseline) -> dict[str, Any]:
-    if isinstance(baseline, Weibull):
-        return {"log_typical_time": float(baseline.log_typical_time)}
-    assert isinstance(baseline, LogLinear)
-    averages = {"knot_averages": baseline.knot_averages.tolist()} if isinstance(baseline, PSpline) else {}
-    return {"basis": describe_basis(baseline.basis), **averages}
+    """Its fields, each of which is a basis, a number or a vector."""
+    values = {field.name: getattr(baseline, field.name) for field in fields(baseline)}
+    return {
+        name: describe_basis(value) if isinstance(value, PiecewisePolynomial) else np.asarray(value).tolist()
+        for name, value in values.items()
+    }
 
 
 def rebuild_baseline(kind: str, saved: dict[str, Any]) -> Baseline:
-    conform(saved, BASELINE_FORMS[kind], "/frozen/baselines")
-    if kind == "weibull":
-        return Weibull(np.float64(saved["log_typical_time"]))
-    basis = rebuild_basis(saved["basis"])
-    if kind != "pspline":
-        baseline: Baseline = BASELINES[kind](basis)  # type: ignore[call-arg]
-        require(len(baseline.terms()) == len(basis.coefficients), "a baseline has the wrong shape")
-        return baseline
-    averages = np.array(saved["knot_averages"], float)
-    require(len(averages) == len(basis.coefficients), "a baseline has the wrong shape")
-    require((np.diff(averages) > 0).all(), "a baseline has knots out of order")
-    return PSpline(basis, averages)
+    forms = {field.name: _form_of(field.type) for field in fields(BASELINES[kind])}
+    conform(saved, forms, "/frozen/baselines")
+    values = {
+        name: rebuild_basis(saved[name]) if form is BASIS else np.array(saved[name], float)[()]
+        for name, form in forms.items()
+    }
+    baseline = BASELINES[kind](**values)
+    require(baseline.is_consistent(), "a baseline has the wrong shape, or knots out of order")
+    return baseline
+
+
+def _form_of(annotation: Any) -> Any:
+    return BASIS if annotation is PiecewisePolynomial else [float] if annotation.dims else float

@@ -1,0 +1,111 @@
+"""Accelerated failure time: laws of `V`, the integral of `exp(-eta)`, each with unit scale."""
+
+import abc
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.kernels.arrays import Array, finite_exp, log_normal_tail, namespace
+from jmjax.kernels.baselines.base import Baseline
+
+Clock: TypeAlias = Float[Array, "*times"]
+
+
+class Accelerated(Baseline):
+    """`free[0]` is the intercept of `eta`, and `log_hazard` its share of the log rate of the clock."""
+
+    # A rough log rate of the clock.
+    log_rate: Float[Array, ""]
+
+    @classmethod
+    def near(cls, log_rate: float | None, otherwise: float) -> "Accelerated":
+        return cls(np.float64(otherwise if log_rate is None else log_rate))
+
+    @classmethod
+    def freeze(
+        cls, event_times: Float[Array, " event"], origin: float, end: float, knots: Sequence[float] | None
+    ) -> Baseline:
+        return cls.near(None, -np.log(end))
+
+    @abc.abstractmethod
+    def law(self, free: Float[Array, "free *#times"], clock: Clock) -> tuple[Clock, Clock]:
+        """The cumulative hazard at `V`, and the log of its derivative in `V`."""
+
+    def start(self, log_rate: float) -> Float[Array, " free"]:
+        return np.append(-log_rate, np.zeros(len(self.terms()) - 1))
+
+    def log_hazard(self, free: Float[Array, " free"], t: Clock) -> Clock:
+        return namespace(free, t).zeros_like(t) - free[0]
+
+
+class ExponentialLaw(Accelerated):
+    def terms(self) -> list[str]:
+        return ["Intercept"]
+
+    def sensitivity(self, t: Float[Array, " time"]) -> Float[Array, "free time"]:
+        return -np.ones((1, len(t)))
+
+    def law(self, free: Float[Array, "free *#times"], clock: Clock) -> tuple[Clock, Clock]:
+        return clock, jnp.zeros_like(clock)
+
+
+class GompertzLaw(Accelerated):
+    def terms(self) -> list[str]:
+        return ["Intercept", "rate"]
+
+    def sensitivity(self, t: Float[Array, " time"]) -> Float[Array, "free time"]:
+        return np.stack([-np.ones_like(t), t * np.exp(self.log_rate)])
+
+    def law(self, free: Float[Array, "free *#times"], clock: Clock) -> tuple[Clock, Clock]:
+        grown = free[1] * clock
+        small = abs(grown) < 1e-3
+        series = 1 + grown / 2 * (1 + grown / 3 * (1 + grown / 4))
+        return clock * jnp.where(small, series, (finite_exp(grown) - 1) / jnp.where(small, 1.0, grown)), grown
+
+
+class ShapedLaw(Accelerated):
+    """`shape * log(V)` has a standard law."""
+
+    @abc.abstractmethod
+    def standard(self, z: Clock) -> tuple[Clock, Clock]:
+        """That law's cumulative hazard and log hazard."""
+
+    def terms(self) -> list[str]:
+        return ["Intercept", "shape"]
+
+    def sensitivity(self, t: Float[Array, " time"]) -> Float[Array, "free time"]:
+        """The Weibull's for every law, so that the intercept's stays in step with the covariates'."""
+        return np.stack([-np.ones_like(t), 1 + np.log(np.where(t > 0, t * np.exp(self.log_rate), 1.0))])
+
+    def law(self, free: Float[Array, "free *#times"], clock: Clock) -> tuple[Clock, Clock]:
+        log_clock = jnp.log(jnp.where(clock > 0, clock, 1.0))
+        cumulative, log_hazard = self.standard(jnp.exp(free[1]) * log_clock)
+        return jnp.where(clock > 0, cumulative, 0.0), log_hazard + free[1] - log_clock
+
+    def to_reported(self, free: Float[Array, " free"]) -> Float[Array, " free"]:
+        xp = namespace(free)
+        return xp.stack([free[0], xp.exp(free[1])])
+
+    def from_reported(self, reported: Float[Array, " free"]) -> Float[Array, " free"]:
+        xp = namespace(reported)
+        return xp.stack([reported[0], xp.log(reported[1])])
+
+
+class WeibullLaw(ShapedLaw):
+    def standard(self, z: Clock) -> tuple[Clock, Clock]:
+        return finite_exp(z), z
+
+
+class LogLogisticLaw(ShapedLaw):
+    def standard(self, z: Clock) -> tuple[Clock, Clock]:
+        cumulative = jnp.logaddexp(0.0, z)
+        return cumulative, z - cumulative
+
+
+class LogNormalLaw(ShapedLaw):
+    def standard(self, z: Clock) -> tuple[Clock, Clock]:
+        cumulative = -log_normal_tail(z)
+        return cumulative, cumulative - (z**2 + np.log(2 * np.pi)) / 2
