@@ -19,7 +19,9 @@ def subjects():
     random = np.random.default_rng(3)
     x = random.normal(size=900)
     needed = random.exponential(size=900) * np.exp(-0.5 * x)
-    time = np.minimum(2 * np.expm1(needed / 0.8) ** (1 / 2.5), 60 * random.exponential(size=900) ** (1 / 0.6))
+    time = np.minimum(
+        2 * np.expm1(needed / 0.8) ** (1 / 2.5), 200 * random.exponential(size=900) ** (1 / 0.6)
+    )
     start, censored = np.where(np.arange(900) % 3, 0, random.uniform(0, 2, 900)), random.uniform(2, 8, 900)
     table = {"id": range(900), "x": x, "start": start, "stop": np.minimum(time, censored)}
     return pd.DataFrame(table | {"dead": time < censored}).query("stop > start")
@@ -80,7 +82,10 @@ FORMULAS = {
 
 def log_likelihood(baseline, p, subjects):
     hazard, cumulative = FORMULAS[baseline](p, subjects)
-    start, stop, dead, eta = *subjects[["start", "stop", "dead"]].to_numpy(float).T, p["x"] * subjects["x"].values
+    start, stop, dead, eta = (
+        *subjects[["start", "stop", "dead"]].to_numpy(float).T,
+        p["x"] * subjects["x"].values,
+    )
     if cumulative is None:
         grid = np.linspace(0, stop.max(), 2001)
         cumulative = interpolate.CubicSpline(grid, hazard(grid)).antiderivative()
@@ -95,7 +100,7 @@ def model_of(baseline, scale=1.0):
 @pytest.mark.parametrize("baseline", FORMULAS)
 def test_the_fit_is_the_maximum_of_the_documented_likelihood(baseline, subjects, tmp_path):
     fit = model_of(baseline).fit(subjects)
-    found = fit.parameters["death"]; print(fit)
+    found = fit.parameters["death"]
     assert fit.log_likelihood == pytest.approx(log_likelihood(baseline, found, subjects), abs=0.01)
     best = optimize.minimize(
         lambda values: -log_likelihood(baseline, dict(zip(found, values, strict=True)), subjects),
@@ -125,7 +130,7 @@ def test_a_law_whose_best_fit_is_its_weibull_limit_says_so(baseline, subjects):
     rising = subjects.assign(start=0.0, stop=time, dead=True)
     fit, weibull = model_of(baseline).fit(rising), model_of("weibull").fit(rising)
     assert fit.log_likelihood == pytest.approx(weibull.log_likelihood, abs=1e-3)
-    assert "at a limit" in str(fit)
+    assert "near a limit" in str(fit)
     pd.testing.assert_frame_equal(fit.hazard_ratios(), weibull.hazard_ratios(), rtol=1e-3)
 
 

@@ -214,6 +214,10 @@ class Search:
                 continue
             change = (free - self.start.point)[own]
             products = moments.of_columns(moments.at_events, layout, layout.parameters(free))[1:, 1:]
+            if event.baseline.has_limit:
+                # Its terms may run off while the hazard stays put, so only what they cannot undo counts.
+                k = len(event.baseline.terms())
+                change[:k] = -np.linalg.lstsq(products[:k, :k], products[:k, k:] @ change[k:])[0]
             if change @ products @ change > RUNAWAY**2:
                 spreads, blame = self.start.spreads(layout.parameters(free)), np.zeros(len(layout.names))
                 for k in set(own) - set(layout.baseline_of(event)):

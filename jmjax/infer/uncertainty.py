@@ -59,7 +59,7 @@ class Reported:
         labels[loose & np.isin(kinds, ["cor", "loading"])] = "not determined by the data"
         for event in (event for event in layout.events if event.baseline.has_limit):
             own = np.array(layout.baseline_of(event))
-            labels[own[loose[own]]] = "at a limit of the baseline's family"
+            labels[own[loose[own]]] = "at or near a limit of the baseline's family"
         labels[perfect & (kinds == "loading")] = "no variance of its own"
         labels[kinds == "sd"] = np.where(vanished, "variance of zero", labels[kinds == "sd"])
         labels[kinds == "cor"] = np.select(

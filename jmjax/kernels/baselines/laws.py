@@ -19,6 +19,9 @@ from jmjax.kernels.baselines.accelerated import (
 from jmjax.kernels.baselines.base import AtNodes, Baseline, OnLogTime, linear_steps
 from jmjax.kernels.baselines.splines import LogLinear
 
+# Nearer to its Weibull limit, a log-normal baseline's `Intercept` would be too large to keep its digits.
+LEAST_SHAPE = 1e-4
+
 
 class Exponential(LogLinear):
     flexible: ClassVar[bool] = False
@@ -128,13 +131,15 @@ class Humped(OnLogTime):
     def terms(self) -> list[str]:
         return ["Intercept", "log_median", "shape"]
 
+    def _shape(self, free: Float[Array, " free"]) -> Float[Array, ""]:
+        return LEAST_SHAPE + namespace(free).exp(free[2])
+
     def _log_typical_hazard(self, shape: Float[Array, ""], distance: Float[Array, ""]) -> Float[Array, ""]:
         log_shape = namespace(shape).log(shape)
         return log_shape - self.log_typical_time + self._log_standard_hazard(-shape * distance)
 
     def to_reported(self, free: Float[Array, " free"]) -> Float[Array, " free"]:
-        xp = namespace(free)
-        shape = xp.exp(free[2])
+        xp, shape = namespace(free), self._shape(free)
         distance = free[1] / self._stretch(shape)
         intercept = free[0] - self._log_typical_hazard(shape, distance)
         return xp.stack([intercept, self.log_typical_time + distance, shape])
@@ -142,7 +147,8 @@ class Humped(OnLogTime):
     def from_reported(self, reported: Float[Array, " free"]) -> Float[Array, " free"]:
         xp, shape, distance = namespace(reported), reported[2], reported[1] - self.log_typical_time
         typical = reported[0] + self._log_typical_hazard(shape, distance)
-        return xp.stack([typical, distance * self._stretch(shape), xp.log(shape)])
+        above = xp.maximum(shape - LEAST_SHAPE, 1e-12 * shape)
+        return xp.stack([typical, distance * self._stretch(shape), xp.log(above)])
 
 
 class LogLogistic(Humped):
@@ -160,12 +166,12 @@ class LogLogistic(Humped):
         return np.array([log_rate, 0.0, np.log(np.pi / 3**0.5 / self.spread)])
 
     def log_hazard(self, free: Float[Array, " free"], t: AtNodes) -> AtNodes:
-        x, shape = self.log_time(t), self.power(free, t)
+        x, shape = self.log_time(t), self._shape(free)
         here, typical = (self._log_standard_hazard(shape * (at - free[1])) for at in (x, 0.0))
         return free[0] - x + here - typical
 
     def power(self, free: Float[Array, " free"], t: AtNodes) -> Float[Array, ""]:
-        return namespace(free).exp(free[2])
+        return self._shape(free)
 
     def moved(
         self, free: Float[Array, " free"], steps: Float[Array, "draw free"]
@@ -198,15 +204,14 @@ class LogNormal(Humped):
         return np.array([log_rate, 0.0, -np.log(self.spread)])
 
     def log_hazard(self, free: Float[Array, " free"], t: AtNodes) -> AtNodes:
-        x, shape = self.log_time(t), namespace(free).exp(free[2])
+        x, shape = self.log_time(t), self._shape(free)
         typical = -free[1] / shape
         # The squares are expanded, since near the limit they are vast and cancel.
         density = (free[1] - 1) * x - (shape * x) ** 2 / 2
         return free[0] + density + log_normal_tail(typical) - log_normal_tail(typical + shape * x)
 
     def power(self, free: Float[Array, " free"], t: AtNodes) -> AtNodes:
-        xp = namespace(free)
-        shape = xp.exp(free[2])
+        xp, shape = namespace(free), self._shape(free)
         z = shape * self.log_time(t) - free[1] / shape
         # The slope of the log hazard is `hazard - z`, which this follows roughly, without cancelling.
         return shape * (xp.sqrt(z**2 + 2) - z) / 2
