@@ -136,3 +136,19 @@ def test_a_binary_marker_without_events():
     table = fit.predictive_check(visits, replicates=39)
     assert set(table["statistic"]) == {"mean"}
     assert outside(table).mean() < 0.2
+
+
+def test_a_root_is_replicated_on_its_own_scale_below_zero_too():
+    visits, subjects = cohorts.straight_lines(200, 0)
+    visits = visits.assign(y=abs(visits["y"]), square=visits["y"] ** 2)
+    root, plain = model("sqrt(square) ~ t + (t | id)"), model()
+    fits = [
+        each.fit(visits, subjects, std_errors="parametric_bootstrap", bootstrap=5, seed=0)
+        for each in (root, plain)
+    ]
+    with pytest.raises(jm.ModelError, match="no measurement gives"):
+        fits[0].simulate(subjects, visit_times=range(5), follow_up=5, seed=0)
+    pd.testing.assert_frame_equal(*(fit.summary() for fit in fits), rtol=1e-4)
+    pd.testing.assert_frame_equal(
+        *(fit.predictive_check(visits, subjects, replicates=5) for fit in fits), rtol=1e-4
+    )

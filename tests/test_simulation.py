@@ -1,5 +1,9 @@
 """The simulator against an independent one, brute force and closed forms; and the tables that it writes."""
 
+import copy
+import json
+import pickle
+
 import cohorts
 import forecasts
 import jax
@@ -138,16 +142,98 @@ def test_schedules_are_jittered_missed_and_cut_at_the_end_of_follow_up():
     assert visits.groupby("id").size().tolist() == (subjects["stop"].clip(upper=4) // 1 + 1).tolist()
 
 
-def test_a_fit_brings_its_knots_to_a_study_and_its_bare_parameters_warn(pbc):
-    model = jm.JointModel({"bili": jm.Marker("log(bili) ~ ns(year, 2) + (1 | id)")}, time="year")
-    fit, plan = model.fit(*pbc), {"visit_times": [0, 1, 2, 3], "follow_up": 3}
-    with pytest.warns(UserWarning, match=r"ns\(year, 2\) are taken from the planned"):
-        model.simulate(fit.parameters, 50, **plan)
-    study = jm.run_study(model, fit, 50, **plan, replicates=2, seed=0)
-    first = model.fit(*fit.simulate(50, **plan, seed=(0, 0))[:2]).summary()
-    np.testing.assert_allclose(study.estimates().query("replicate == 0")["estimate"], first["estimate"])
-    table = study.summary()
-    assert table.dropna(subset="truth")["term"].tolist() == ["sigma", "sd(bili:Intercept)"]
+@pytest.fixture(scope="module")
+def splined():
+    """The knots of both the marker and the baseline are learnt."""
+    markers = {"bili": jm.Marker("log(bili) ~ ns(year, 2) + (1 | id)")}
+    model = jm.JointModel(
+        markers, {"death": jm.Event("Surv(years, status == 'dead') ~ value(bili)")}, time="year"
+    )
+    return model, model.fit(*jm.datasets.pbc()), {"visit_times": [0, 1, 2, 3], "follow_up": 3}
+
+
+def assert_same_cohort(ours, theirs):
+    for one, other in zip(ours[:2], theirs[:2], strict=True):
+        pd.testing.assert_frame_equal(one, other)
+
+
+def test_a_fits_parameters_bring_its_knots_however_they_are_copied(splined):
+    model, fit, plan = splined
+    own, expected = fit.parameters, fit.simulate(300, **plan, seed=0)
+    rebuilt = {part: dict(terms) for part, terms in own.items()}
+    for given in (fit, own, rebuilt, copy.deepcopy(own), pickle.loads(pickle.dumps(own))):
+        assert_same_cohort(model.simulate(given, 300, **plan, seed=0), expected)
+    plain = json.loads(json.dumps(own))
+    assert plain == own and jax.tree.structure(plain) == jax.tree.structure(own)
+    assert jax.grad(lambda p: 2 * p["death"]["log_hazard[1]"])(own)["death"]["log_hazard[1]"] == 2
+
+    death = jm.Event(model.spec.events["death"].formula + " + x")
+    wider = jm.JointModel(model.spec.markers, {"death": death}, time="year")
+    added, people = own | {"death": own["death"] | {"x": 0}}, pd.DataFrame({"x": np.arange(300)})
+    visits, subjects, _ = wider.simulate(added, people, **plan, seed=0)
+    assert_same_cohort((visits, subjects.drop(columns="x")), expected)
+    with pytest.raises(jm.ModelError, match="of another model"):
+        wider.simulate(fit, people, **plan)
+
+
+def test_plain_numbers_get_knots_from_the_plan_only_if_asked_or_if_any_would_do(splined):
+    model, fit, plan = splined
+    own, plain = fit.parameters, json.loads(json.dumps(fit.parameters))
+    only = jm.JointModel(model.spec.markers, model.spec.events, time="year", covariance="diagonal")
+    for part, what in (("bili", r"ns\(year, 2\)"), ("death", "the baseline of 'death'")):
+        with pytest.raises(jm.ModelError, match=f"coefficients of {what} mean nothing"):
+            only.simulate(own | {part: plain[part]}, 50, **plan)
+    with pytest.raises(jm.ModelError, match="mean nothing"):
+        jm.power(model, plain, test=("death", "value(bili)"), **plan)
+    assert len(model.simulate(plain, 50, **plan, knots="planned")[1]) == 50
+    flat = plain | {
+        "bili": plain["bili"] | {term: 0 for term in plain["bili"] if "ns" in term},
+        "death": dict.fromkeys(plain["death"], -1) | {"value(bili)": 0},
+    }
+    dead = model.simulate(flat, 4000, **plan, seed=0)[1]["status"] == "dead"
+    assert dead.mean() == pytest.approx(-np.expm1(-3 / np.e), abs=0.025)
+
+
+def test_a_study_has_the_fits_knots_and_a_scenario_drops_the_terms_that_its_model_lacks(splined):
+    model, fit, plan = splined
+    alone = jm.JointModel(model.spec.markers, time="year")
+    methods = {"alone": {"model": alone}}
+    scenarios = {"joint": {}, "no event": {"model": alone}}
+    study = jm.run_study(
+        model, fit.parameters, 50, **plan, replicates=2, scenarios=scenarios, methods=methods
+    )
+    found = study.estimates().query("replicate == 0").groupby("scenario")["estimate"]
+    for name, tables in (
+        ("joint", fit.simulate(50, **plan, seed=(0, 0))),
+        (
+            "no event",
+            alone.simulate({p: fit.parameters[p] for p in ("bili", "ranef")}, 50, **plan, seed=(0, 0)),
+        ),
+    ):
+        np.testing.assert_allclose(found.get_group(name), alone.fit(*tables[:2]).summary()["estimate"])
+    assert set(study.summary().dropna(subset="truth")["term"]) == {"sigma", "sd(bili:Intercept)"}
+    scenarios["no event"]["parameters"] = {"death": {"value(bili)": 0}}
+    with pytest.raises(jm.ModelError, match=r"scenario 'no event'.*'death'"):
+        jm.run_study(model, fit, 50, **plan, replicates=2, scenarios=scenarios)
+
+
+def test_times_are_written_and_read_through_surv():
+    def simulate(time, people, follow_up, **options):
+        model = jm.JointModel(events={"e": jm.Event(f"Surv({time}, dead) ~ x", "exponential")}, **options)
+        return model.simulate({"e": {"Intercept": 0, "x": 0}}, people, follow_up=follow_up, seed=0)[1]
+
+    people = PEOPLE.assign(entry=np.arange(50.0), exit=np.arange(50.0) + 2, days=730)
+    expected = simulate("t", people, 2)["t"].to_numpy()
+    assert 0 < (expected == 2).sum() < 50
+    for follow_up in (2, "exit"):
+        assert simulate("exit - entry", people, follow_up).eval("exit - entry").to_numpy() == pytest.approx(
+            expected
+        )
+    assert simulate("days / 365", people, "days")["days"].to_numpy() == pytest.approx(365 * expected)
+    people.loc[3, "x"] = np.nan
+    with pytest.raises(jm.DataError, match='missing="drop"'):
+        simulate("t", people, 2)
+    assert simulate("t", people, 2, missing="drop")["entry"].tolist() == [k for k in range(50) if k != 3]
 
 
 def test_draws_that_no_measurement_gives_are_refused():

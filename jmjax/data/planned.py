@@ -1,11 +1,12 @@
 """A cohort before anything has happened to it: who is in it, and when they are to be seen."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cleaning import handle_empty_subjects, handle_empty_visits
 from jmjax.data.cohort import Cohort, join
@@ -20,36 +21,58 @@ from jmjax.data.transforms import BASES
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import BASELINES
+from jmjax.kernels.curves import PiecewisePolynomial
+from jmjax.spec.expressions import Expression
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.parts import is_count, is_number
 
 MAX_SUBJECTS, MAX_VISITS = 10_000_000, 100_000_000
+# No formula can name this column.
+ROW = "`row`"
 
 
 @dataclass(frozen=True)
 class Planned:
-    """The two tables are row for row with `cohort`, whose measurements are placeholders."""
+    """`subjects` is row for row with `cohort`, whose measurements are placeholders."""
 
-    visits: pd.DataFrame | None
+    # The rows of visits as they were given. Each of the cohort's visits copies one, which is in its `ROW`.
+    schedule: pd.DataFrame | None
     subjects: pd.DataFrame
     cohort: Cohort
     starts: dict[str, Float[Array, " subject"]]
     entry: Float[Array, " subject"]
     end: Float[Array, " subject"]
+    # The column that each event's time goes in, if there is one.
+    written: dict[str, str | None]
 
     def take(self, spec: ModelSpec, chosen: Int[Array, " subject"]) -> "Planned":
         """Those subjects, under new ids from 1."""
         _check_size(len(chosen), len(self.cohort.time) * len(chosen) // len(self.end))
-        ids, rows = np.arange(1, len(chosen) + 1), {"": np.arange(len(self.cohort.time))}
-        cohort = replace(self.cohort, by_visit=self.cohort.by_visit | rows).take(chosen)
-        row, visits = np.asarray(cohort.by_visit.pop("")), self.visits
-        if visits is not None:
-            visits = visits.take(row).assign(**{spec.id: ids[cohort.subject]})
-        subjects = self.subjects.take(chosen).assign(**{spec.id: ids})
-        starts = {name: start[chosen] for name, start in self.starts.items()}
-        return Planned(
-            visits, subjects, replace(cohort, ids=ids), starts, self.entry[chosen], self.end[chosen]
+        subjects = self.subjects.take(chosen)
+        subjects[spec.id] = ids = np.arange(1, len(chosen) + 1)
+        return replace(
+            self,
+            subjects=subjects,
+            cohort=replace(self.cohort.take(chosen), ids=ids),
+            starts={name: start[chosen] for name, start in self.starts.items()},
+            entry=self.entry[chosen],
+            end=self.end[chosen],
         )
+
+    def visits(
+        self, spec: ModelSpec, kept: Bool[Array, " visit"], measured: Mapping[str, Array]
+    ) -> pd.DataFrame | None:
+        if self.schedule is None:
+            return None
+        cohort = self.cohort
+        own: dict[Any, Any] = {name: values[kept] for name, values in measured.items()}
+        own[spec.id], own[spec.time] = (
+            self.subjects[spec.id].array.take(cohort.subject[kept]),
+            cohort.time[kept],
+        )
+        rows = np.asarray(cohort.by_visit[ROW])[kept]
+        copied = {name: self.schedule[name].array.take(rows) for name in self.schedule if name not in own}
+        return pd.DataFrame(dict.fromkeys(self.schedule) | own | copied, copy=False)
 
     def following(self, origin: float, stop: Float[Array, " subject"], from_origin: bool) -> FollowUp:
         """With no events. `from_origin` includes the time before a delayed entry."""
@@ -73,17 +96,24 @@ def plan(spec: ModelSpec, subjects: Any, visit_times: Any, follow_up: Any) -> Pl
     visits, listed = _schedule(spec, roster, visit_times)
     starts = {n: e.parsed.response.arguments[:-2] for n, e in spec.events.items()}
     once = {name for start in starts.values() for expression in start for name in expression.columns()}
-    reading = Reading.of(
-        replace(spec, missing="error"), once | ({follow_up} if isinstance(follow_up, str) else set())
-    )
+    stops = {name: event.parsed.response.arguments[-2] for name, event in spec.events.items()}
+    written = {name: _written(spec, stop, once, roster) for name, stop in stops.items()}
+    once |= {name for event, stop in stops.items() for name in stop.columns() - {written[event]}}
+    for name in sorted(once.intersection(written.values())):
+        raise ModelError(f"{name!r} is one event's time, so another's Surv() cannot read it in a simulation.")
+    reading = Reading.of(spec, once | ({follow_up} if isinstance(follow_up, str) else set()))
     cohort = join(reading, visits, roster.frame)
-    handle_empty_visits(reading, handle_empty_subjects(reading, cohort))
+    cohort.by_visit[ROW], cohort.by_subject[ROW] = np.arange(len(cohort.time)), np.arange(len(cohort.ids))
+    cohort = handle_empty_visits(reading, handle_empty_subjects(reading, cohort))
 
     rows, zero = Rows.of_subjects(cohort), np.zeros(len(cohort.ids))
     times = {name: Evaluator().number(start[0], rows) if start else zero for name, start in starts.items()}
     entry, end = np.min(list(times.values()) or [zero], 0), zero + np.inf
     if isinstance(follow_up, str):
         end = numbers(cohort.by_subject[follow_up], f"subjects: {follow_up!r}", cohort.ids)
+        # An event's own column is in the unit that Surv() converts from, as in Surv(days / 365.25, dead).
+        for name in [name for name in stops if written[name] == follow_up][:1]:
+            end = Evaluator().number(stops[name], rows)
     elif follow_up is not None:
         end = zero + follow_up
     latest = np.max([entry, *times.values()], 0)
@@ -93,14 +123,15 @@ def plan(spec: ModelSpec, subjects: Any, visit_times: Any, follow_up: Any) -> Pl
     unheld = cohort.time > end[cohort.subject]
     if listed and spec.events:
         unheld |= cohort.time < entry[cohort.subject]
-    return Planned(
-        None if visits is None else visits[~unheld],
-        roster.frame,
-        cohort.without_visits(unheld),
-        times,
-        entry,
-        end,
-    )
+    kept = roster.frame.take(np.asarray(cohort.by_subject[ROW]))
+    return Planned(visits, kept, cohort.without_visits(unheld), times, entry, end, written)
+
+
+def _written(spec: ModelSpec, stop: Expression, starts: set[str], roster: Table) -> str | None:
+    """In `exit - entry`, the column that the subjects lack, or else the first."""
+    known = (spec.covariates | starts) - {spec.time}
+    free = [node.name for node in stop.walk() if node.kind == "column" and node.name not in known]
+    return next(iter([name for name in free if name not in roster] or free), None)
 
 
 def _schedule(spec: ModelSpec, roster: Table, visit_times: Any) -> tuple[pd.DataFrame | None, bool]:
@@ -135,40 +166,53 @@ def _check_size(subjects: int, visits: int) -> None:
         raise ModelError(f"A simulated cohort may have {MAX_SUBJECTS:,} subjects and {MAX_VISITS:,} visits.")
 
 
-def design_of(spec: ModelSpec, planned: Planned) -> Design:
-    """Knots and categories from the plan, where a fit would learn them from what was observed."""
+def design_of(
+    spec: ModelSpec,
+    planned: Planned,
+    bases: Mapping[Expression, PiecewisePolynomial],
+    placed: Collection[str],
+    origin: float | None,
+) -> Design:
+    """Knots and categories from the plan, where a fit would learn them from what was observed.
+
+    A fit may have lent `bases`, its `origin`, and baselines for the events in `placed`.
+    """
     for call in spec.calls(*BASES):
-        if call.columns() & spec.measured:
+        if call.columns() & spec.measured and call not in bases:
             raise ModelError(
                 f"{call.text} needs measurements to learn from. Simulate from a fit, or write numbers."
             )
     for name, event in spec.events.items():
-        if BASELINES[event.baseline].takes_knots and event.baseline != "pspline" and event.knots is None:
+        by_events = BASELINES[event.baseline].takes_knots and event.baseline != "pspline"
+        if by_events and event.knots is None and name not in placed:
             raise ModelError(
                 f"To simulate {name!r} without a fit, give its {event.baseline} baseline knots=."
             )
     if spec.markers and not len(planned.cohort.time):
         raise DataError("No visit falls within follow-up. visit_times and follow_up are on one clock.")
-    origin = float(planned.entry.min() if spec.origin is None else spec.origin)
+    origin = float(next(time for time in (spec.origin, origin, planned.entry.min()) if time is not None))
     follow_up, seen = planned.following(origin, planned.end, from_origin=True), {}
     for name, event in spec.events.items():
         times = np.union1d(np.linspace(origin, planned.end.max(), 9)[1:], event.knots or ())
         seen[name] = Outcome(0 * times, times, np.ones(len(times), bool))
-    return learn(spec, planned.cohort, follow_up, Evaluator(), 0.0, replace(follow_up, outcomes=seen))
+    return learn(
+        spec, planned.cohort, follow_up, Evaluator(dict(bases)), 0.0, replace(follow_up, outcomes=seen)
+    )
 
 
-def jittered(planned: Planned, spec: ModelSpec, shifts: Float[Array, " visit"]) -> Planned:
+def jittered(planned: Planned, shifts: Float[Array, " visit"]) -> Planned:
     """Each visit but a subject's first is moved, to between that first and the end of follow-up."""
-    cohort, visits = planned.cohort, planned.visits
-    if visits is None or not shifts.any():
+    cohort = planned.cohort
+    if not shifts.any():
         return planned
     first = Groups.of(cohort.subject, len(cohort.ids)).first[cohort.subject]
     time = np.where(first == np.arange(len(first)), cohort.time, cohort.time + shifts)
     # Reflected, since a tie could give a covariate two values at one time.
     time = np.minimum(time, 2 * planned.end[cohort.subject] - time)
     time = cohort.time[first] + abs(time - cohort.time[first])
-    order = np.lexsort((time, cohort.subject))
+    # Complex numbers sort by subject, then time, and quickly when they are nearly in order.
+    order = np.argsort(cohort.subject + 1j * time, kind="stable")
     cohort = replace(
         cohort, time=time[order], by_visit={name: v[order] for name, v in cohort.by_visit.items()}
     )
-    return replace(planned, cohort=cohort, visits=visits.take(order).assign(**{str(spec.time): cohort.time}))
+    return replace(planned, cohort=cohort)

@@ -15,6 +15,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.results import tables
 from jmjax.results.checks import Checks
 from jmjax.results.counts import Counts
+from jmjax.results.parameters import with_design
 from jmjax.results.plotting import Plotting
 from jmjax.results.population import Population
 from jmjax.results.predicting import Quantiles, Request, marker_table, risk_table
@@ -77,7 +78,7 @@ class Result(Scoring, Population, Checks, Plotting, Saving, Simulating, Predicti
 
     @property
     def parameters(self) -> dict[str, dict[str, float]]:
-        return self.design.layout.nest(self._moments()[0].tolist())
+        return with_design(self.design, self.design.layout.nest(self._moments()[0].tolist()))
 
     @property
     def aic(self) -> float:

@@ -16,6 +16,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.results import fit_report, report, tables
 from jmjax.results.counts import Counts
 from jmjax.results.fit import Fit
+from jmjax.results.parameters import with_design
 
 
 class NeedsJointModel(ModelError, AttributeError):
@@ -53,7 +54,7 @@ class ComparatorFit:
         for k in self._estimated.nonzero()[0]:
             part, term = self.design.layout.names[k]
             nested.setdefault(part, {})[term] = float(self._values[k])
-        return nested
+        return with_design(self.design, nested)
 
     def hazard_ratios(self, per: tables.Per = "unit", level: float = 0.95) -> pd.DataFrame:
         """As `Fit.hazard_ratios`."""

@@ -9,7 +9,7 @@ from jmjax.comparators.conditional_score import ConditionalScore
 from jmjax.comparators.last_value import LastValue
 from jmjax.comparators.method import Block, Method
 from jmjax.comparators.two_stage import MarkerOnly, RegressionCalibration, TwoStage
-from jmjax.data.design import Dataset, apply
+from jmjax.data.design import Dataset
 from jmjax.errors import FitError, ModelError
 from jmjax.infer import robust
 from jmjax.infer.estimate import Errors, Estimate, Failure
@@ -18,7 +18,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.results.comparator import ComparatorFit
 from jmjax.results.counts import Counts
 from jmjax.results.fit import Fit
-from jmjax.results.replicating import as_scheduled, like_dataset
+from jmjax.results.replicating import replicate
 from jmjax.runtime.progress import OutOfTime, Progress
 from jmjax.spec.fitting import Fitting
 from jmjax.spec.integration import Integration
@@ -124,14 +124,7 @@ def _replicate(method: Method, options: Fitting) -> Callable[[Any], Array]:
 
 def _simulator(dataset: Dataset, fit: Fit) -> Draw:
     """Cohorts from the fit, with these subjects' covariates, visit times and censoring."""
-
-    def draw(random: np.random.Generator) -> Dataset:
-        seed = int(random.integers(2**63))
-        subjects, options = like_dataset(dataset, seed)
-        visits, subjects, _ = fit.simulate(subjects, **options, seed=seed)
-        return robust.estimable(apply(fit.design, as_scheduled(fit.design.spec, visits, options), subjects))
-
-    return draw
+    return lambda random: robust.estimable(replicate(fit, dataset, int(random.integers(2**63))))
 
 
 def _joint(dataset: Dataset, wanted: Integration, progress: Progress) -> Estimate:

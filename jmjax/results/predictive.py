@@ -14,7 +14,7 @@ from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.predict.checking import measured_at
 from jmjax.predict.product_limit import AtRisk
-from jmjax.results.replicating import as_scheduled, like_dataset
+from jmjax.results.replicating import replicate
 from jmjax.results.tables import check_level
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import check_whole, refuse_unknown
@@ -65,10 +65,7 @@ class Predictive:
         with Progress(progress) as meter:
             meter.begin("Simulating cohorts")
             for index in range(replicates):
-                like, options = like_dataset(dataset, (seed, index))
-                visits, subjects, _ = cast("Result", self).simulate(like, **options, seed=(seed, index))
-                cohort = apply(design, as_scheduled(design.spec, visits, options), subjects)
-                found.append(summaries.of(cohort))
+                found.append(summaries.of(replicate(cast("Result", self), dataset, (seed, index))))
                 meter.update(index + 1, replicates)
         return summaries.table(np.array(found), level)
 

@@ -6,16 +6,20 @@ redistribution to the right, so the times of censoring are draws from the revers
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from jmjax.data.cleaning import observed
 from jmjax.data.design import Dataset, Design, apply
+from jmjax.data.markers import MarkerVisits
 from jmjax.data.ragged import Groups
 from jmjax.data.tables import Categories, Values, comparable, is_empty
 from jmjax.kernels.arrays import Array
+from jmjax.results.simulating import Options, Simulating
 from jmjax.spec.model import ModelSpec
 
 # No formula can name this column.
@@ -24,6 +28,30 @@ FOLLOW_UP = "`follow_up`"
 CANDIDATES = 32
 
 Seed = int | Sequence[int] | None
+
+
+def replicate(result: Simulating, dataset: Dataset, seed: Seed) -> Dataset:
+    """A cohort like this one. Its left sides are as drawn, even those that no measurement gives."""
+    design = result.design
+    subjects, options = like_dataset(dataset, seed)
+    simulator = result._simulator(subjects, Options(**options))
+    planned, drawn = simulator.draw(seed)
+    # Off its range a left side may have no finite column, and an empty one would lose the measurement.
+    columns = {name: _filled(values) for name, values in drawn.columns.items()}
+    left_sides = {f"`{name}`": values for name, values in drawn.left_sides.items()}
+    visits, subjects, _ = simulator.tables(planned, drawn, columns | left_sides)
+    visits = as_scheduled(design.spec, visits, options)
+    new = apply(design, visits, subjects)
+
+    def as_drawn(marker: MarkerVisits) -> MarkerVisits:
+        left = visits[f"`{marker.design.name}`"].to_numpy(float)
+        return replace(marker, response=left[observed(marker.design.spec, new.cohort)])
+
+    return replace(new, markers=tuple(map(as_drawn, new.markers)))
+
+
+def _filled(column: Array) -> Array:
+    return np.where(np.isnan(column), np.nanmedian(column), column) if column.dtype == float else column
 
 
 def like_observed(

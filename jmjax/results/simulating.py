@@ -1,64 +1,39 @@
 """Simulated cohorts, as tables in the user's own columns."""
 
 import abc
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
-from jmjax.data.design import Design, check_categories
-from jmjax.data.history import check_reach
+from jmjax.data.design import Design
 from jmjax.data.inverse import encode, solve
-from jmjax.data.planned import MAX_SUBJECTS, Planned, design_of, jittered, plan
+from jmjax.data.layout import Name
+from jmjax.data.planned import MAX_SUBJECTS, Planned, jittered, plan
 from jmjax.data.rows import Rows
 from jmjax.data.tables import refuse
-from jmjax.data.transforms import BASES, learns
 from jmjax.errors import ModelError
-from jmjax.kernels.baselines import BASELINES
 from jmjax.kernels.joint import Parameters
 from jmjax.predict.belief import Belief
-from jmjax.simulate.cohort import Drawn, draw
+from jmjax.results.parameters import (
+    Nested,
+    check_nested,
+    check_within,
+    design_for,
+    read_parameters,
+    same_model,
+    with_design,
+    without_unused,
+)
+from jmjax.simulate.cohort import Drawn, check_possible, draw
 from jmjax.spec.model import ModelSpec
-from jmjax.spec.parts import as_list, is_count, is_number, refuse_unknown
+from jmjax.spec.parts import as_list, check_choice, is_count, is_number, refuse_unknown
 
 Tables = tuple[pd.DataFrame | None, pd.DataFrame, dict[str, pd.DataFrame]]
 POSTERIOR_DRAWS = 4096
 CENSORED_WORDS, EVENT_WORDS = ("alive", "censored", "none", "no"), ("dead", "death", "died")
-
-
-class Fitted(dict[str, dict[str, float]]):
-    """Parameters with the design of the result that they came from, if any, which holds their knots."""
-
-    def __init__(self, values: Any = (), design: Design | None = None) -> None:
-        super().__init__(values)
-        self.design = design
-
-
-def design_for(spec: ModelSpec, parameters: Any, planned: Planned) -> Design:
-    """The fitted one that the parameters came from, if it is of this model; otherwise the plan's."""
-    design = parameters.design if isinstance(parameters, Fitted) else None
-    same = ("markers", "events", "id", "time", "covariance", "rank", "origin")
-    if design is not None and all(getattr(design.spec, name) == getattr(spec, name) for name in same):
-        _check_within(design, planned)
-        return design
-    learnt = [call.text for call in spec.calls(*BASES) if learns(call)]
-    learnt += [f"the baseline of {name!r}" for name, e in spec.events.items() if BASELINES[e.baseline].spline]
-    if learnt:
-        warnings.warn(
-            f"The knots or centres of {', '.join(dict.fromkeys(learnt))} are taken from the planned cohort. "
-            "A fit's coefficients mean something else with those: use fit.simulate, or give run_study or "
-            "power the fit itself.",
-            stacklevel=3,
-        )
-    return design_of(spec, planned)
-
-
-def _check_within(design: Design, planned: Planned) -> None:
-    check_categories(design, planned.cohort)
-    check_reach(design, "The end of follow-up", planned.end)
 
 
 @dataclass(frozen=True)
@@ -69,13 +44,15 @@ class Options:
     dropout: float = 0.0
     jitter: float = 0.0
     missed: float = 0.0
+    knots: str = "given"
     seed: Any = None
 
     @classmethod
-    def read(cls, given: dict[str, Any]) -> "Options":
+    def read(cls, given: Mapping[str, Any]) -> "Options":
         names = [field.name for field in fields(cls)]
         refuse_unknown("simulate", {k: v for k, v in given.items() if k not in names}, names)
         options = cls(**{name: value for name, value in given.items() if value is not None})
+        check_choice("knots=", options.knots, ["given", "planned"])
         if options.n is not None and not (is_count(options.n) and options.n <= MAX_SUBJECTS):
             raise ModelError(f"n must be a whole number from 1 to {MAX_SUBJECTS:,}; got {options.n!r}.")
         for name, what, most in (
@@ -94,16 +71,80 @@ class Options:
         return options
 
 
+@dataclass(frozen=True)
+class Simulator:
+    """All that is the same for every seed, so that a study prepares it once."""
+
+    design: Design
+    planned: Planned
+    options: Options
+    parameters: Callable[[np.random.Generator], Parameters]
+
+    def __post_init__(self) -> None:
+        if (early := self.planned.entry < self.design.origin).any():
+            problem = f"subjects: follow-up starts before the origin, {self.design.origin:g},"
+            refuse(problem, self.planned.cohort.ids[early], "Start it later.", "subject")
+
+    @classmethod
+    def at(
+        cls, spec: ModelSpec, values: Nested, subjects: Any, options: Options, spare: Collection[Name] = ()
+    ) -> "Simulator":
+        """`spare` are terms that the model need not have."""
+        planned = plan(spec, subjects, options.visit_times, options.follow_up)
+        design = design_for(spec, values, planned, options.knots == "planned")
+        truth = read_parameters(design, without_unused(design, values, spare))
+        return cls(design, planned, options, lambda _: truth)
+
+    def __call__(self, seed: Any, n: int | None = None) -> Tables:
+        planned, drawn = self.draw(seed, n)
+        check_possible(self.design, drawn)
+        return self.tables(planned, drawn, drawn.columns)
+
+    def draw(self, seed: Any, n: int | None = None) -> tuple[Planned, Drawn]:
+        spec, planned, options = self.design.spec, self.planned, self.options
+        random = np.random.default_rng(seed)
+        truth = self.parameters(random)
+        if size := n or options.n:
+            planned = planned.take(spec, random.integers(len(planned.end), size=size))
+        planned = jittered(planned, options.jitter * random.uniform(-1, 1, len(planned.cohort.time)))
+        return planned, draw(self.design, planned, truth, options.dropout, options.missed, random)
+
+    def tables(self, planned: Planned, drawn: Drawn, measured: Mapping[str, Any]) -> Tables:
+        spec = self.design.spec
+        subjects = planned.subjects.assign(**_outcome_columns(self.design, planned, drawn))
+        subjects.index = pd.RangeIndex(len(subjects))
+        if planned.schedule is None:
+            return None, subjects, {}
+        # A missed visit's row stays only for the covariates on it.
+        if set(planned.schedule.columns) - {spec.id, spec.time, *spec.measured}:
+            kept = drawn.held
+            measured = {name: pd.Series(v).where(drawn.attended).to_numpy() for name, v in measured.items()}
+        else:
+            kept = drawn.held & drawn.attended
+        return planned.visits(spec, kept, measured), subjects, {}
+
+
+def read_values(spec: ModelSpec, given: Any) -> Nested:
+    """`parameters` as the user gave them, which may be a fit."""
+    if isinstance(given, Simulating):
+        if not same_model(given.design.spec, spec):
+            raise ModelError(
+                "That fit is of another model. To carry its estimates and knots over, give fit.parameters, "
+                "with the terms that differ put right."
+            )
+        return with_design(given.design, cast(Any, given).parameters, everywhere=True)
+    check_nested(given)
+    return given
+
+
 class SimulatingModel:
     spec: ModelSpec
 
-    def simulate(
-        self, parameters: Mapping[str, Mapping[str, float]], subjects: Any, **options: Any
-    ) -> Tables:
+    def simulate(self, parameters: "Nested | Simulating", subjects: Any, **options: Any) -> Tables:
         """A cohort under these parameters: `(visits, subjects, tables)`, which this model fits as they are.
 
         Args:
-            parameters: `{part: {term: value}}`, with every term.
+            parameters: `{part: {term: value}}`, with every term; or a fit of this model.
             subjects: a table of covariates, or how many if the model has none.
             visit_times: a list of times, or a table with the id, the time and any covariates that change.
             follow_up: the time at which follow-up ends, or a column of them.
@@ -111,13 +152,11 @@ class SimulatingModel:
             dropout: the rate at which subjects are censored earlier.
             jitter: each visit but the first is moved by up to this much either way.
             missed: the chance of missing each visit but the first.
+            knots: `"planned"` lets plain numbers be the coefficients of knots and centres from the plan.
             seed: a whole number, or a list of them.
         """
         chosen = Options.read(options)
-        planned = plan(self.spec, subjects, chosen.visit_times, chosen.follow_up)
-        design = design_for(self.spec, parameters, planned)
-        truth = read_parameters(design, parameters)
-        return _simulate(design, planned, lambda _: truth, chosen)
+        return Simulator.at(self.spec, read_values(self.spec, parameters), subjects, chosen)(chosen.seed)
 
 
 class Simulating(abc.ABC):
@@ -129,9 +168,13 @@ class Simulating(abc.ABC):
 
     def simulate(self, subjects: Any, **options: Any) -> Tables:
         """As `JointModel.simulate`: at a fit's estimates, or at one of a posterior's draws for each seed."""
-        chosen, belief = Options.read(options), self._belief
+        simulator = self._simulator(subjects, Options.read(options))
+        return simulator(simulator.options.seed)
+
+    def _simulator(self, subjects: Any, chosen: Options) -> Simulator:
+        belief = self._belief
         planned = plan(self.design.spec, subjects, chosen.visit_times, chosen.follow_up)
-        _check_within(self.design, planned)
+        check_within(self.design, planned)
 
         def parameters(random: np.random.Generator) -> Parameters:
             one = (
@@ -141,51 +184,7 @@ class Simulating(abc.ABC):
             )
             return Parameters(one.coefficients, one.factor @ one.factor.T)
 
-        return _simulate(self.design, planned, parameters, chosen)
-
-
-def read_parameters(design: Design, given: Any) -> Parameters:
-    if not (isinstance(given, Mapping) and all(isinstance(terms, Mapping) for terms in given.values())):
-        raise ModelError(f"parameters must be {{part: {{term: value}}}}; got {repr(given)[:80]}.")
-    layout = design.layout
-    needed = "; ".join(f"{part}: {', '.join(terms)}" for part, terms in layout.nest(layout.names).items())
-    values = layout.flatten(given, f"The terms are {needed[:2000]}.")
-    for (part, term), value, kind in zip(layout.names, values, layout.kinds, strict=True):
-        if not is_number(value) or (kind in ("scale", "shape") and value <= 0):
-            raise ModelError(f"{term} of {part!r} cannot be {value!r}.")
-    reported = np.array(values, float)
-    if not layout.in_range(reported):
-        raise ModelError(
-            "The standard deviations and correlations under 'ranef' are not those of any covariance."
-        )
-    return layout.parameters_from_reported(reported)
-
-
-def _simulate(
-    design: Design,
-    planned: Planned,
-    parameters: Callable[[np.random.Generator], Parameters],
-    options: Options,
-) -> Tables:
-    spec, random = design.spec, np.random.default_rng(options.seed)
-    if (early := planned.entry < design.origin).any():
-        problem = f"subjects: follow-up starts before the origin, {design.origin:g},"
-        refuse(problem, planned.cohort.ids[early], "Start it later.", "subject")
-    truth = parameters(random)
-    if options.n is not None:
-        planned = planned.take(spec, random.integers(len(planned.end), size=options.n))
-    planned = jittered(planned, spec, options.jitter * random.uniform(-1, 1, len(planned.cohort.time)))
-    drawn = draw(design, planned, truth, options.dropout, options.missed, random)
-    subjects = planned.subjects.assign(**_outcome_columns(design, planned, drawn)).reset_index(drop=True)
-    if planned.visits is None:
-        return None, subjects, {}
-    visits, kept = planned.visits.assign(**drawn.columns).reset_index(drop=True), drawn.held
-    # A missed visit's row stays only for the covariates on it.
-    if set(visits.columns) - {spec.id, spec.time, *spec.measured}:
-        visits = visits.assign(**{name: visits[name].where(drawn.attended) for name in drawn.columns})
-    else:
-        kept = kept & drawn.attended
-    return visits[kept].reset_index(drop=True), subjects, {}
+        return Simulator(self.design, planned, chosen, parameters)
 
 
 def _outcome_columns(design: Design, planned: Planned, drawn: Drawn) -> dict[str, Any]:
@@ -193,18 +192,12 @@ def _outcome_columns(design: Design, planned: Planned, drawn: Drawn) -> dict[str
     flags: dict[str, list[str]] = {}
     advice = "Give each event that is not terminal a time column of its own, and write it plainly in Surv()."
     for name, outcome in drawn.outcomes.items():
-        *start, stop, flag = design.spec.events[name].parsed.response.arguments
-        known = design.spec.covariates.union(*(each.columns() for each in start)) - {design.spec.time}
-        unknown = sorted(stop.columns() - known)
-        if len(unknown) != 1 or not flag.columns():
+        *_, stop, flag = design.spec.events[name].parsed.response.arguments
+        if not (column := planned.written[name]) or not flag.columns():
             raise ModelError(f"The outcome of {name!r} cannot be written back. {advice}")
-        time = solve(
-            stop, unknown[0], outcome.stop, Rows.of_subjects(planned.cohort), design.evaluator, advice
-        )
-        if not np.allclose(columns.setdefault(unknown[0], time), time, rtol=1e-12, atol=0):
-            raise ModelError(
-                f"{unknown[0]!r} cannot hold the times of two events that can both happen. {advice}"
-            )
+        time = solve(stop, column, outcome.stop, Rows.of_subjects(planned.cohort), design.evaluator, advice)
+        if not np.allclose(columns.setdefault(column, time), time, rtol=1e-12, atol=0):
+            raise ModelError(f"{column!r} cannot hold the times of two events that can both happen. {advice}")
         flags.setdefault(min(flag.columns()), []).append(name)
     for column, names in flags.items():
         usual = planned.subjects[column].dropna().unique().tolist() if column in planned.subjects else []

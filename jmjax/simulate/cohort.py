@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design
 from jmjax.data.follow_up import Outcome
 from jmjax.data.inverse import encode, solve
@@ -30,6 +29,9 @@ MOST_IMPOSSIBLE = 0.001
 class Drawn:
     # Each marker's own column, at every planned visit.
     columns: dict[str, Any]
+    # By marker: its left side, and where that is outside its range, so that the column is on the edge.
+    left_sides: dict[str, Array]
+    impossible: dict[str, Bool[Array, " visit"]]
     attended: Bool[Array, " visit"]
     # Within the subject's follow-up.
     held: Bool[Array, " visit"]
@@ -48,6 +50,7 @@ def draw(
     b = _effects_at_entry(design, planned, parameters, random)
     attended = (random.uniform(size=len(cohort.time)) >= missed) | (np.diff(cohort.subject, prepend=-1) != 0)
     columns: dict[str, Any] = {}
+    left_sides: dict[str, Array] = {}
     impossible: dict[str, Array] = {}
     for marker in design.layout.markers:
         for name in sorted(
@@ -56,7 +59,9 @@ def draw(
             raise ModelError(
                 f"{marker.name!r} cannot be drawn: it reads {name!r} before that is drawn, or draws it twice."
             )
-        values, impossible[marker.name] = _measure(design, marker, cohort, parameters, b, random)
+        rows = Rows.of_visits(cohort, cohort.clock, np.arange(len(cohort.time)))
+        left = left_sides[marker.name] = _measure(design, marker, rows, parameters, b, random)
+        values, impossible[marker.name] = _column_for(design, marker, rows, left)
         columns[marker.spec.column] = values
         seen = pick(_as_values(values), np.where(attended, np.arange(len(attended)), -1))
         cohort = replace(cohort, by_visit=cohort.by_visit | {marker.spec.column: seen})
@@ -72,15 +77,18 @@ def draw(
         end = np.min([np.max([end, *planned.starts.values()], 0), *times[_terminal(design)]], 0)
         for (name, start), time in zip(planned.starts.items(), times, strict=True):
             outcomes[name] = Outcome(start, np.minimum(time, end), time <= end)
-    held = cohort.time <= end[cohort.subject]
-    for name, flagged in impossible.items():
+    return Drawn(columns, left_sides, impossible, attended, cohort.time <= end[cohort.subject], outcomes)
+
+
+def check_possible(design: Design, drawn: Drawn) -> None:
+    spec, held = design.spec, drawn.held
+    for name, flagged in drawn.impossible.items():
         if (flagged & held).sum() > MOST_IMPOSSIBLE * held.sum():
             left = spec.markers[name].parsed.response.text
             raise ModelError(
                 f"Under these parameters, {flagged[held].mean():.1%} of the draws of {left} are values that "
                 f"no measurement gives. Put {left} in a column of its own, and model that column."
             )
-    return Drawn(columns, attended, held, outcomes)
 
 
 def _terminal(design: Design) -> Bool[Array, " event"]:
@@ -131,20 +139,26 @@ def _effects_at_entry(
 def _measure(
     design: Design,
     marker: MarkerDesign,
-    cohort: Cohort,
+    rows: Rows,
     parameters: Parameters,
     b: Float[Array, "b subject"],
     random: np.random.Generator,
-) -> tuple[Array, Bool[Array, " visit"]]:
-    """The marker's column, and where the left side was drawn outside its range, as below 0 for a root."""
-    layout, response = design.layout, marker.spec.parsed.response
-    rows = Rows.of_visits(cohort, cohort.clock, np.arange(len(cohort.time)))
+) -> Float[Array, " visit"]:
+    """The marker's left side."""
+    layout = design.layout
     fixed, loadings, offset = read_columns(marker, rows, design.evaluator)
     own = parameters.coefficients[layout.coefficients_of(marker.name)]
     predictor = own[: len(fixed)] @ fixed + offset
-    predictor += (loadings * b[layout.effects_of(marker.name)][:, cohort.subject]).sum(0)
+    predictor += (loadings * b[layout.effects_of(marker.name)][:, rows.subject]).sum(0)
     sigma = np.exp(own[len(fixed) :].sum())
-    left = marker.family.quantile(random.uniform(size=len(offset)), marker.family.mean(predictor), sigma)
+    return marker.family.quantile(random.uniform(size=len(offset)), marker.family.mean(predictor), sigma)
+
+
+def _column_for(
+    design: Design, marker: MarkerDesign, rows: Rows, left: Float[Array, " visit"]
+) -> tuple[Array, Bool[Array, " visit"]]:
+    """The marker's column, and where the left side was drawn outside its range, as below 0 for a root."""
+    response = marker.spec.parsed.response
     if any(node.kind == "operator" and node.name in COMPARISONS for node in response.walk()):
         return encode([response], left[None] == 1, design.compared.get(marker.spec.column, ())), np.zeros(
             len(left), bool

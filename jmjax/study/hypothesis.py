@@ -78,7 +78,8 @@ class TotalEffect:
         free = [parameters[part][term] for part, term in layout.coefficients]
         free += [0.0] * (layout.size - len(free))
         belief = SampledBelief(design, np.array([free], float))
-        return float(self._contrast(belief, planned.visits, planned.subjects)[0])
+        visits = planned.visits(design.spec, np.ones(len(planned.cohort.time), bool), {})
+        return float(self._contrast(belief, visits, planned.subjects)[0])
 
     def measure(self, fit: Fit, visits: Any, subjects: Any) -> tuple[float, float]:
         found = self._contrast(fit._belief, visits, subjects)

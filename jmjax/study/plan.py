@@ -2,8 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from inspect import Parameter, signature
 from typing import Any, NamedTuple
@@ -11,17 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jmjax.data.layout import Name
 from jmjax.data.tables import as_frame
 from jmjax.errors import DataError, FitError, ModelError
 from jmjax.model import JointModel
-from jmjax.results.base import Result
-from jmjax.results.simulating import Fitted
+from jmjax.results.parameters import Nested, without_unused
+from jmjax.results.simulating import Options, Simulator, read_values
 from jmjax.spec.fitting import METHODS
 from jmjax.spec.parts import as_list, check_choice, is_number, refuse_unknown
 from jmjax.study.meaning import is_steady
 
 ONLY_SCENARIO = "base"
-SIMULATION_OPTIONS = ("subjects", "n", "visit_times", "follow_up", "dropout", "jitter", "missed")
+SIMULATION_OPTIONS = ("subjects", "n", "visit_times", "follow_up", "dropout", "jitter", "missed", "knots")
 MEASURED = ("estimate", "std_error", "lower", "upper", "p_value")
 # The study sets these itself.
 _NOT_OPTIONS = ("self", "visits", "subjects", "seed", "progress")
@@ -46,24 +49,42 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Scenario:
     model: JointModel
-    parameters: Mapping[str, Mapping[str, float]]
+    parameters: Nested
     options: Mapping[str, Any]
+    # Terms taken over from another model or table of subjects, which this one need not have.
+    spare: frozenset[Name] = frozenset()
 
     @classmethod
     def read(cls, model: Any, parameters: Any, options: Mapping[str, Any]) -> "Scenario":
-        return cls(read_model(model), _read_parameters(parameters), options)
+        model = read_model(model)
+        return cls(model, read_values(model.spec, parameters), options)
 
     def changed(self, changes: Mapping[str, Any]) -> "Scenario":
-        """Terms that the changes do not name keep their values."""
+        """Terms that the changes do not name keep their values, if the scenario still has them."""
         valid = ("model", "parameters", *SIMULATION_OPTIONS)
         refuse_unknown("scenario", {key: None for key in changes if key not in valid}, valid)
         options = {**self.options, **changes}
-        model, terms = options.pop("model", self.model), _read_parameters(options.pop("parameters", {}))
+        model = read_model(options.pop("model", self.model))
+        terms = read_values(model.spec, options.pop("parameters", {}))
         merged = {
             part: {**self.parameters.get(part, {}), **terms.get(part, {})}
             for part in {**self.parameters, **terms}
         }
-        return Scenario(read_model(model), Fitted(merged, getattr(self.parameters, "design", None)), options)
+        kept = {
+            (part, term) for part, own in merged.items() for term in own if term not in terms.get(part, ())
+        }
+        return Scenario(model, merged, options, frozenset(kept if {"model", "subjects"} & {*changes} else ()))
+
+    @cached_property
+    def simulator(self) -> Simulator:
+        options = dict(self.options)
+        subjects = options.pop("subjects")
+        return Simulator.at(self.model.spec, self.parameters, subjects, Options.read(options), self.spare)
+
+    @cached_property
+    def values(self) -> dict[str, dict[str, float]]:
+        used = without_unused(self.simulator.design, self.parameters, self.spare)
+        return {part: {term: float(value) for term, value in terms.items()} for part, terms in used.items()}
 
     @property
     def truths(self) -> dict[str, dict[str, float]]:
@@ -71,7 +92,7 @@ class Scenario:
         spec = self.model.spec
         return {
             part: {term: value for term, value in terms.items() if is_steady(spec, part, term)}
-            for part, terms in self.parameters.items()
+            for part, terms in self.values.items()
         }
 
 
@@ -104,18 +125,19 @@ class Plan:
     seed: int
     level: float
 
+    def __post_init__(self) -> None:
+        for name, scenario in self.scenarios.items():
+            with _simulating(name):
+                _ = scenario.simulator
+
     def __call__(self, replicate: int) -> list[Row]:
         """Every scenario starts from the same random numbers, which sharpens comparisons between them."""
         return [row for name in self.scenarios for row in self._rows(name, replicate)]
 
     def _rows(self, name: str, replicate: int) -> list[Row]:
         scenario, rows = self.scenarios[name], list[Row]()
-        try:
-            *tables, _ = scenario.model.simulate(
-                scenario.parameters, **scenario.options, seed=(self.seed, replicate)
-            )
-        except (ModelError, DataError) as error:
-            raise type(error)(f"Simulating scenario {name!r}: {error}") from None
+        with _simulating(name):
+            *tables, _ = scenario.simulator((self.seed, replicate))
         for label, method in self.methods.items():
             try:
                 table = method.summarise(scenario.model, tables, [self.seed, replicate, 1], self.level)
@@ -136,7 +158,7 @@ class Plan:
         scenarios = {
             name: [
                 repr(scenario.model),
-                scenario.parameters,
+                scenario.values,
                 {key: _plain(key, value, scenario.model) for key, value in scenario.options.items()},
             ]
             for name, scenario in self.scenarios.items()
@@ -146,10 +168,18 @@ class Plan:
         return hashlib.sha256(json.dumps(whole, sort_keys=True, default=repr).encode()).hexdigest()[:16]
 
 
+@contextmanager
+def _simulating(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ModelError, DataError) as error:
+        raise type(error)(f"Simulating scenario {name!r}: {error}") from None
+
+
 def _check_categories(scenario: Scenario, table: pd.DataFrame) -> None:
     """A cohort that lacks a category may have measured the others from another reference."""
     for part in set(table["part"]) & scenario.model.spec.parts.keys():
-        contrasts = [term for term in scenario.parameters.get(part, ()) if "[T." in term]
+        contrasts = [term for term in scenario.values.get(part, ()) if "[T." in term]
         fitted = set(table["term"].to_numpy()[table["part"].to_numpy() == part]) if contrasts else set()
         if any("[T." in term for term in fitted) and (lost := [t for t in contrasts if t not in fitted]):
             raise DataError(f"A category is missing from this cohort, so {part!r} has no {lost[0]}.")
@@ -193,18 +223,6 @@ def read_model(given: Any) -> JointModel:
     if not isinstance(given, JointModel | Mapping):
         raise ModelError(f"A study's model must be a JointModel, not {type(given).__name__}.")
     return given if isinstance(given, JointModel) else JointModel.from_dict(given)
-
-
-def _read_parameters(given: Any) -> dict[str, dict[str, float]]:
-    if isinstance(given, Result):
-        return Fitted(given.parameters, given.design)
-    if not _is_nested(given):
-        raise ModelError("parameters must be {part: {term: value}}, or a fit.")
-    for part, terms in given.items():
-        for term in (term for term, value in terms.items() if not is_number(value)):
-            raise ModelError(f"{term} in {part!r} must be a number; got {terms[term]!r}.")
-    values = {part: {term: float(value) for term, value in terms.items()} for part, terms in given.items()}
-    return values
 
 
 def _plain(name: str, value: Any, model: JointModel) -> Any:

@@ -3,21 +3,17 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from jmjax.data.design import Design
-from jmjax.data.planned import Planned
-from jmjax.data.planned import plan as plan_cohort
 from jmjax.errors import FitError, ModelError
 from jmjax.model import JointModel
 from jmjax.results import report
 from jmjax.results.fit import Fit
-from jmjax.results.simulating import Options, Tables, design_for, read_parameters
+from jmjax.results.simulating import Options, Simulator, read_values
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import as_list, check_choice, check_whole, is_number, refuse_unknown
 from jmjax.study.hypothesis import Hypothesis, Parameters, read_test
@@ -45,6 +41,7 @@ def power(
     dropout: float = 0.0,
     jitter: float = 0.0,
     missed: float = 0.0,
+    knots: str = "given",
     alpha: float = 0.05,
     method: str = "simulation",
     replicates: int = 1_000,
@@ -59,7 +56,7 @@ def power(
 
     Args:
         parameters: `{part: {term: value}}`, or a fit of this model, which brings its knots too.
-        subjects, follow_up, dropout, jitter, missed: as in `simulate`. Each trial draws its
+        subjects, follow_up, dropout, jitter, missed, knots: as in `simulate`. Each trial draws its
             subjects from the table, with replacement.
         test: `(part, term)`, or `(event, "total(treatment)")`: the log hazard ratio, direct and through the
             markers, averaged over subjects and over time from the origin to `horizon`.
@@ -87,18 +84,16 @@ def power(
     _check_chances(alpha, target)
     subjects = 1 if subjects is None else subjects
     options = {"follow_up": follow_up, "dropout": dropout, "jitter": jitter, "missed": missed}
-    Options.read(options)
-    plans, found = {}, []
+    true_values, plans, found = read_values(model.spec, parameters), {}, []
     for name, times in schedules.items():
-        planned = plan_cohort(model.spec, subjects, times, follow_up)
-        hypothesis = read_test(model.spec, test, values, horizon, float(planned.end.max()))
-        design, true_values, simulate = _source(model, parameters, planned)
-        truth = hypothesis.truth(design, true_values, planned)
+        chosen = Options.read({**options, "visit_times": times, "knots": knots})
+        simulate = Simulator.at(model.spec, true_values, subjects, chosen)
+        hypothesis = read_test(model.spec, test, values, horizon, float(simulate.planned.end.max()))
+        truth = hypothesis.truth(simulate.design, true_values, simulate.planned)
         if target is not None and truth == 0:
             raise ModelError(
                 f"The true value of {hypothesis} is 0, so no size has that power. Give n= alone."
             )
-        simulate = partial(simulate, subjects, visit_times=times, **options)
         plans[name] = Plan(model, simulate, hypothesis, truth, seed, workers)
     with Progress(progress) as meter:
         for name, plan in plans.items():
@@ -149,21 +144,6 @@ def _check_chances(alpha: Any, target: Any) -> None:
         raise ModelError(f"alpha must be between 0 and 1, such as 0.05; got {alpha!r}.")
     if target is not None and not (is_number(target) and alpha < target < 1):
         raise ModelError(f"target must be a power between alpha and 1, such as 0.8; got {target!r}.")
-
-
-def _source(
-    model: JointModel, parameters: Parameters | Fit, planned: Planned
-) -> tuple[Design, Parameters, Callable[..., Tables]]:
-    """The true design and values, and what simulates from them."""
-    if isinstance(parameters, Fit):
-        if {name: part.formula for name, part in parameters.design.spec.parts.items()} != {
-            name: part.formula for name, part in model.spec.parts.items()
-        }:
-            raise ModelError("That fit has other formulas than the model. For a wrong model, use run_study.")
-        return parameters.design, parameters.parameters, parameters.simulate
-    design = design_for(model.spec, parameters, planned)
-    read_parameters(design, parameters)
-    return design, parameters, partial(model.simulate, parameters)
 
 
 @dataclass

@@ -47,7 +47,7 @@ def run_study(
 
     Args:
         parameters, subjects, visit_times, follow_up, options: as in `simulate`. The options are `n`,
-            `dropout`, `jitter` and `missed`.
+            `dropout`, `jitter`, `missed` and `knots`.
         replicates: how many cohorts in each scenario. Cohort `k` is `simulate(..., seed=(seed, k))`.
         methods: names of `fit`'s methods, or `{label: options of fit}`, or a list of both. Among the options,
             `model` is another model to fit.

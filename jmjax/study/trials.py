@@ -12,7 +12,7 @@ from jaxtyping import Float
 from jmjax.errors import DataError, FitError
 from jmjax.kernels.arrays import Array
 from jmjax.model import JointModel
-from jmjax.results.simulating import Tables
+from jmjax.results.simulating import Simulator
 from jmjax.runtime.progress import Progress
 from jmjax.study.hypothesis import Hypothesis
 from jmjax.study.workers import run_each
@@ -95,17 +95,17 @@ class Count:
 
 @dataclass(frozen=True)
 class Plan:
-    """A trial's design, but for its size. `simulate` takes `n` and `seed`."""
+    """A trial's design, but for its size."""
 
     model: JointModel
-    simulate: Callable[..., Tables]
+    simulate: Simulator
     test: Hypothesis
     truth: float
     seed: int
     workers: int | None
 
     def trial(self, n: int, stream: int, index: int) -> Trial:
-        visits, subjects, _ = self.simulate(n=n, seed=(self.seed, stream, index))
+        visits, subjects, _ = self.simulate((self.seed, stream, index), n)
         try:
             fit = self.model.fit(visits, subjects, progress=False)
             estimate, std_error = self.test.measure(fit, visits, subjects)

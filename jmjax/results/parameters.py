@@ -1,0 +1,168 @@
+"""Parameters as `{part: {term: value}}`, and the knots and centres that give some of them their meaning."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jmjax.data.design import Design, check_categories
+from jmjax.data.history import check_reach
+from jmjax.data.layout import Name
+from jmjax.data.planned import Planned, design_of
+from jmjax.data.transforms import BASES, learns
+from jmjax.errors import ModelError
+from jmjax.kernels.baselines.splines import LogLinear
+from jmjax.kernels.joint import Parameters
+from jmjax.spec.model import ModelSpec
+from jmjax.spec.parts import is_number
+
+Nested = Mapping[str, Mapping[str, float]]
+
+
+class Fitted(float):
+    """An estimate with its fit's design. Dictionaries of these stay plain ones, for JAX and for JSON."""
+
+    design: Design
+
+    def __new__(cls, value: float, design: Design | None = None) -> "Fitted":
+        self = super().__new__(cls, value)
+        if design is not None:
+            self.design = design
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "Fitted":
+        return self
+
+
+def _learnt(design: Design) -> dict[str, list[Name]]:
+    """Each basis or baseline with constants taken from data, and the terms whose meaning hangs on those."""
+    spec, names = design.spec, design.layout.names
+    found: dict[str, list[Name]] = {}
+    for part, own in spec.parts.items():
+        for call in filter(learns, own.parsed.calls(*BASES)):
+            # On a left side or in an offset, it is in no term's name.
+            terms = [name for name in names if call.text in name[1]]
+            found.setdefault(call.text, []).extend(terms or [name for name in names if name[0] == part])
+    for event in design.layout.events:
+        # A spline's outer knots are learnt, whatever its knots=.
+        if event.baseline.spline or (event.baseline.takes_knots and event.spec.knots is None):
+            found[f"the baseline of {event.name!r}"] = [(event.name, term) for term in event.baseline.terms()]
+    return found
+
+
+def with_design(design: Design, values: Nested, everywhere: bool = False) -> dict[str, dict[str, float]]:
+    """The values, of which those that mean nothing without the design now bring it with them."""
+    # Random effects are those of someone alive at the origin, which is learnt when everybody enters late.
+    everywhere |= design.spec.origin is None and design.origin != 0
+    hanging = {name for names in _learnt(design).values() for name in names}
+    return {
+        part: {
+            term: Fitted(value, design) if everywhere or (part, term) in hanging else value
+            for term, value in terms.items()
+        }
+        for part, terms in values.items()
+    }
+
+
+def same_model(one: ModelSpec, other: ModelSpec) -> bool:
+    """As far as drawing cohorts goes, so whatever the priors."""
+    fields = ("markers", "events", "id", "time", "covariance", "rank", "origin")
+    return all(getattr(one, name) == getattr(other, name) for name in fields)
+
+
+def check_within(design: Design, planned: Planned) -> None:
+    check_categories(design, planned.cohort)
+    check_reach(design, "The end of follow-up", planned.end)
+
+
+def design_for(spec: ModelSpec, given: Nested, planned: Planned, planned_knots: bool) -> Design:
+    """With the knots of the fit that the numbers came from. The plan's serve only if asked, or harmless."""
+    values = {(part, term): value for part, terms in given.items() for term, value in terms.items()}
+    sources = list({id(v.design): v.design for v in values.values() if isinstance(v, Fitted)}.values())
+    if len(sources) == 1 and same_model(sources[0].spec, spec):
+        check_within(sources[0], planned)
+        return sources[0]
+
+    design, settled = _borrowing(spec, planned, values, sources)
+    for what, names in _learnt(design).items():
+        if not (planned_knots or what in settled or _is_flat(design, names, values)):
+            raise ModelError(
+                f"The coefficients of {what} mean nothing without its knots or centre, and plain numbers "
+                "bring none. Pass the fit, or fit.parameters as they are. For numbers of your own, fix the "
+                "basis in the model, as in ns(t, knots=[2], boundary=[0, 5]), I(age - 50) or a piecewise "
+                "baseline with knots=; or give knots='planned' to take it from the planned cohort."
+            )
+    return design
+
+
+def _borrowing(
+    spec: ModelSpec, planned: Planned, values: Mapping[Name, float], sources: list[Design]
+) -> tuple[Design, set[str]]:
+    """The plan's design, but for each basis and baseline whose coefficients bring their own; and which."""
+    lenders: dict[str, Design] = {}
+    for source in sources:
+        for what, names in _learnt(source).items():
+            brought = any(getattr(values.get(name), "design", None) is source for name in names)
+            if brought and lenders.setdefault(what, source) is not source:
+                raise ModelError(f"The coefficients of {what} come from two fits, each with its own knots.")
+    bases = {
+        call: lender.evaluator.bases[call]
+        for call in spec.calls(*BASES)
+        if (lender := lenders.get(call.text)) and call in lender.evaluator.bases
+    }
+    baselines, settled = {}, {call.text for call in bases}
+    for name, event in spec.events.items():
+        lender = lenders.get(what := f"the baseline of {name!r}")
+        for fitted in lender.layout.events if lender else ():
+            if (fitted.name, fitted.spec.baseline, fitted.spec.knots) == (name, event.baseline, event.knots):
+                check_reach(lenders[what], "The end of follow-up", planned.end)
+                baselines[name] = fitted.baseline
+                settled.add(what)
+    origins = {source.origin for source in sources}
+    origin = min(*origins, planned.entry.min()) if origins else None
+    design = design_of(spec, planned, bases, baselines.keys(), origin)
+    events = tuple(replace(e, baseline=baselines.get(e.name, e.baseline)) for e in design.layout.events)
+    return replace(design, layout=replace(design.layout, events=events)), settled
+
+
+def _is_flat(design: Design, names: list[Name], values: Mapping[Name, float]) -> bool:
+    """Whether any knots give the same curve: zero, or a constant log hazard."""
+    found = {values.get(name) for name in names if not name[1].startswith("cor(")}
+    levels = [
+        [(event.name, term) for term in event.baseline.terms()]
+        for event in design.layout.events
+        if isinstance(event.baseline, LogLinear)
+    ]
+    return len(found) == 1 if names in levels else found == {0}
+
+
+def check_nested(given: Any) -> None:
+    if not (isinstance(given, Mapping) and all(isinstance(terms, Mapping) for terms in given.values())):
+        raise ModelError(f"parameters must be {{part: {{term: value}}}}, or a fit; got {repr(given)[:80]}.")
+    for part, terms in given.items():
+        for term in (term for term, value in terms.items() if not is_number(value)):
+            raise ModelError(f"{term} in {part!r} must be a number; got {terms[term]!r}.")
+
+
+def without_unused(design: Design, given: Nested, spare: Collection[Name]) -> dict[str, dict[str, float]]:
+    unused = set(spare) - set(design.layout.names)
+    kept = {
+        part: {t: v for t, v in terms.items() if (part, t) not in unused} for part, terms in given.items()
+    }
+    return {part: terms for part, terms in kept.items() if terms}
+
+
+def read_parameters(design: Design, given: Nested) -> Parameters:
+    layout = design.layout
+    needed = "; ".join(f"{part}: {', '.join(terms)}" for part, terms in layout.nest(layout.names).items())
+    values = layout.flatten(given, f"The terms are {needed[:2000]}.")
+    for (part, term), value, kind in zip(layout.names, values, layout.kinds, strict=True):
+        if kind in ("scale", "shape") and value <= 0:
+            raise ModelError(f"{term} of {part!r} cannot be {value!r}.")
+    reported = np.array(values, float)
+    if not layout.in_range(reported):
+        raise ModelError(
+            "The standard deviations and correlations under 'ranef' are not those of any covariance."
+        )
+    return layout.parameters_from_reported(reported)
