@@ -317,7 +317,7 @@ def random_config(rng):
 @pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore::DeprecationWarning")
 def test_random_models_give_numbers_or_our_own_errors(pbc):
     rng, tables, accepted = random.Random(0), [table[table["id"] <= 60] for table in pbc], 0
-    for _ in range(1200):
+    for _ in range(1500):
         config = random_config(rng)
         try:
             initial = jm.JointModel.from_dict(config).bind(*tables).initial

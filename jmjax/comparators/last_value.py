@@ -14,6 +14,7 @@ from jmjax.data.markers import marker_rows
 from jmjax.data.ragged import Groups
 from jmjax.data.risk import read_risk
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.associations import VALUE
 from jmjax.runtime.progress import Progress
 
 
@@ -28,7 +29,7 @@ class LastValue(Method):
     def __init__(self, dataset: Dataset, progress: Progress) -> None:
         super().__init__(dataset, progress)
         for call in (call for event in self.layout.events for call in event.spec.associations):
-            if call.name != "value":
+            if call.form != VALUE:
                 raise self.refuse(f"one measurement does not give {call.text}. Keep to value().")
         self.series = {marker.design.name: self._series(k) for k, marker in enumerate(dataset.markers)}
         self.prepared = [self._prepare(event) for event in self.layout.events if event.columns]

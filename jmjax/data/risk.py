@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cohort import Cohort
@@ -14,10 +15,14 @@ from jmjax.data.follow_up import FollowUp
 from jmjax.data.ragged import Groups
 from jmjax.data.rows import Rows
 from jmjax.data.tables import comparable, is_empty, refuse
+from jmjax.errors import ModelError
 from jmjax.kernels import curves
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import Association
 from jmjax.spec.expressions import Expression
+
+# A carried correction holds `exp(decay * time)`, which must stay finite well past follow-up.
+MAX_CARRIED_DECAY = 200.0
 
 
 @dataclass(frozen=True)
@@ -118,23 +123,32 @@ def read_risk(
         return form.transform(time_curve(times, evaluator), origin, span)
 
     @functools.cache
-    def whole_curve(own: tuple, form: Association, times: tuple | None) -> curves.Curve:
-        read = form.memory(origin, span) if times is None else read_curve(form, times)
-        return curves.apply("*", time_curve(own, evaluator), read or curves.ZERO)
+    def whole_curve(own: tuple, form: Association, times: tuple) -> curves.Curve:
+        return curves.apply("*", time_curve(own, evaluator), read_curve(form, times))
 
     atoms = [a for a in design.atoms if whole_curve(a.own.times, a.form, a.read.times) is not curves.ZERO]
     of_atom = [whole_curve(a.own.times, a.form, a.read.times) for a in atoms]
-    # The area under a covariate that changes is its current value's, plus a carried correction.
-    carried = [a for a in atoms if changing(a.read) and a.form.memory(origin, span) is not None]
-    of_atom += [whole_curve(a.own.times, a.form, None) for a in carried]
+    # A form that remembers a covariate that changes reads its current value, plus a carried correction.
+    carried, stored, weights = [], [], dict[tuple, curves.Curve]()
+    for atom in (atom for atom in design.atoms if changing(atom.read)):
+        memory = atom.form.memory(time_curve(atom.read.times, evaluator), origin, span)
+        if memory or atom in atoms:
+            _check_can_carry(design, atom, changing(atom.read), span)
+        if memory:
+            weight = curves.apply("*", time_curve(atom.own.times, evaluator), memory.weight)
+            of_atom.append(weights.setdefault((atom.own.times, atom.form), weight))
+            carried.append(atom)
+            stored.append(memory.stored)
     changes = np.array([bool(changing(a.own, a.read)) for a in (*atoms, *carried)], bool)
     distinct = list({id(curve): curve for curve in of_atom}.values())
 
     breaks = np.unique(design.baseline.breaks() + [time for curve in distinct for time in curve.breaks()])
     cuts = [(np.repeat(everyone, len(breaks)), np.tile(breaks, len(everyone)))]
-    cuts += change_times(changing(*(side for a in atoms for side in (a.own, a.read))), cohort, clock)
+    cuts += change_times(
+        changing(*(side for a in (*atoms, *carried) for side in (a.own, a.read))), cohort, clock
+    )
     # With no random effect in the hazard, the time before entry cancels against the divisor.
-    selects = design.spec.terminal and any(atom.effect for atom in atoms)
+    selects = design.spec.terminal and any(atom.effect for atom in (*atoms, *carried))
     whole = cut(design.name, selects, follow_up, cuts)
     final = np.diff(whole.subject, append=-1) != 0
     kept = whole.at_risk | final
@@ -145,10 +159,9 @@ def read_risk(
     multipliers = [products((a.own.covariates for a in atoms), evaluator, rows)]
     through = through or cohort
     multipliers[0] *= products((a.read.covariates for a in atoms), evaluator, replace(rows, cohort=through))
-    for atom in carried:
-        area = curves.integrate(time_curve(atom.read.times, evaluator), origin, span)
+    for atom, curve in zip(carried, stored, strict=True):
         level = products([atom.read.covariates], evaluator, piece_rows(through, clock, whole))[0]
-        correction = _carried_area(whole, level, area(whole.bounds), len(everyone))
+        correction = _carried(whole, level, curve)
         multipliers.append(products([atom.own.covariates], evaluator, rows) * correction[kept])
 
     groups = Groups.of(pieces.subject, len(everyone))
@@ -174,12 +187,24 @@ def piece_rows(cohort: Cohort, clock: str | None, pieces: Pieces) -> Rows:
     return Rows(cohort, pieces.subject, clock, pieces.bounds[0])
 
 
-def _carried_area(pieces: Pieces, level: Array, area: Float[Array, "2 piece"], subjects: int) -> Array:
-    """For each piece, the integral of `level * curve` up to its start, less what its own level would give."""
-    groups = Groups.of(pieces.subject, subjects)
-    gained = level * (area[1] - area[0])
-    before = np.cumsum(gained) - gained
-    return before - groups.spread(before[groups.first]) - level * area[0]
+def _carried(pieces: Pieces, level: Float[Array, " piece"], stored: curves.Curve) -> Float[Array, " piece"]:
+    """For each piece, minus the sum over the subject's jumps in `level` so far, each times `stored` then."""
+    jump = np.diff(level, prepend=0) * (np.diff(pieces.subject, prepend=-1) == 0)
+    with np.errstate(all="ignore"):
+        terms = np.where(jump != 0, jump * stored(pieces.bounds[0]), 0)
+    return -pd.Series(terms).groupby(pieces.subject).cumsum(skipna=False).to_numpy()
+
+
+def _check_can_carry(design: EventDesign, atom: Atom, columns: set[str], span: float) -> None:
+    fast = (getattr(atom.form, "decay", None) or 0) * span > MAX_CARRIED_DECAY
+    if atom.form.looks_back or fast:
+        limit = f"a decay= above {MAX_CARRIED_DECAY / span:.3g}" if fast else "lag= and window="
+        name = min(columns)
+        raise ModelError(
+            f"In {design.name!r}, {design.columns[atom.column or 0].name} reads a marker whose formula has "
+            f"{name!r}, which changes within subjects, and {limit} cannot follow that. Write first({name}) "
+            "in the marker's formula, or use area() or average() with a slower decay= instead."
+        )
 
 
 def _check_finite(risk: RiskRows, cohort: Cohort, stop: Float[Array, " subject"]) -> None:

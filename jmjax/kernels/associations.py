@@ -5,11 +5,24 @@ form only says what becomes of one curve.
 """
 
 import abc
-from typing import ClassVar
+from dataclasses import fields
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
+import numpy as np
 
-from jmjax.kernels.curves import ONE, Constant, Curve, Time, apply, integrate
+from jmjax.errors import ModelError
+from jmjax.kernels.curves import ONE, ZERO, Constant, Curve, Time, apply, delay, integrate
+
+
+class Memory(NamedTuple):
+    """What a form keeps of a covariate's earlier values.
+
+    It reads the current value throughout, and a jump at `s` takes `jump * stored(s) * weight(t)` from that.
+    """
+
+    stored: Curve
+    weight: Curve
 
 
 class Association(eqx.Module):
@@ -20,49 +33,126 @@ class Association(eqx.Module):
     # Moves one for one with the marker's level, so that "per doubling" has a meaning.
     on_marker_scale: ClassVar[bool] = False
 
+    def __check_init__(self) -> None:
+        given = {field.name: getattr(self, field.name) for field in fields(self)}
+        for name, value in given.items():
+            least = "above 0" if name == "window" else "from 0 up"
+            usable = type(value) in (int, float) and (value > 0 or (value == 0 and name != "window"))
+            if value is not None and not usable:
+                raise ModelError(f"{name}= must be a number {least}, in the data's time unit; got {value!r}.")
+        if given.get("window") is not None and given.get("decay") is not None:
+            raise ModelError("window= and decay= are two ways to forget the past. Give one of them.")
+
+    @property
+    def looks_back(self) -> bool:
+        """By a fixed length of time, so that a covariate's jump would reach the hazard later."""
+        return any(getattr(self, name, None) for name in ("lag", "window"))
+
     @abc.abstractmethod
     def transform(self, curve: Curve, origin: float, span: float) -> Curve: ...
 
-    def memory(self, origin: float, span: float) -> Curve | None:
-        """For a form that integrates the past: the weight at each time of area accrued earlier."""
+    def memory(self, curve: Curve, origin: float, span: float) -> Memory | None:
+        """None for a form that reads the present alone. It does not hold for one that `looks_back`."""
         return None
 
 
-class Value(Association):
-    on_marker_scale: ClassVar[bool] = True
+class _Lagged(Association):
+    """With a `lag`, the form is read at `max(t - lag, origin)`."""
+
+    lag: float | None = None
+
+    @abc.abstractmethod
+    def _now(self, curve: Curve, origin: float, span: float) -> Curve: ...
 
     def transform(self, curve: Curve, origin: float, span: float) -> Curve:
+        return delay(self._now(curve, origin, span), self.lag, origin)
+
+
+class Value(_Lagged):
+    on_marker_scale: ClassVar[bool] = True
+
+    def _now(self, curve: Curve, origin: float, span: float) -> Curve:
         return curve
 
 
-class Slope(Association):
-    def transform(self, curve: Curve, origin: float, span: float) -> Curve:
+class Slope(_Lagged):
+    def _now(self, curve: Curve, origin: float, span: float) -> Curve:
         return curve.derivative()
 
 
-class Area(Association):
-    def transform(self, curve: Curve, origin: float, span: float) -> Curve:
-        return integrate(curve, origin, span)
-
-    def memory(self, origin: float, span: float) -> Curve:
-        return ONE
+class Curvature(_Lagged):
+    def _now(self, curve: Curve, origin: float, span: float) -> Curve:
+        return curve.derivative().derivative()
 
 
-class Average(Association):
-    """Area over elapsed time. At the origin it is the value there."""
+@np.errstate(all="ignore")
+def _at(curve: Curve, time: float) -> Constant:
+    return Constant(curve(np.array([float(time)]))[0])
+
+
+class Change(_Lagged):
+    """Since the origin, or over the last `window`."""
 
     on_marker_scale: ClassVar[bool] = True
+    window: float | None = None
 
-    def transform(self, curve: Curve, origin: float, span: float) -> Curve:
+    def _now(self, curve: Curve, origin: float, span: float) -> Curve:
+        if isinstance(curve, Constant):
+            return ZERO
+        return apply("-", curve, delay(curve, self.window, origin) if self.window else _at(curve, origin))
+
+    def memory(self, curve: Curve, origin: float, span: float) -> Memory:
+        return Memory(apply("-", ZERO, _at(curve, origin)), ONE)
+
+
+class Area(_Lagged):
+    """From the origin, over the last `window`, or with the weight `exp(-decay * (t - s))`."""
+
+    window: float | None = None
+    decay: float | None = None
+
+    def _now(self, curve: Curve, origin: float, span: float) -> Curve:
+        return self.recent(integrate(curve, origin, span, self.decay or 0.0), origin)
+
+    def recent(self, total: Curve, origin: float) -> Curve:
+        return apply("-", total, delay(total, self.window, origin)) if self.window else total
+
+    def memory(self, curve: Curve, origin: float, span: float) -> Memory:
+        area = self._now(curve, origin, span)
+        if not self.decay:
+            return Memory(area, ONE)
+        growth = apply("exp", apply("*", Constant(self.decay), apply("-", Time(), Constant(origin))))
+        return Memory(apply("*", area, growth), apply("/", ONE, growth))
+
+
+class Average(_Lagged):
+    """The area, over that of a constant 1. At the origin it is the value there."""
+
+    on_marker_scale: ClassVar[bool] = True
+    window: float | None = None
+    decay: float | None = None
+
+    @property
+    def _area(self) -> Area:
+        return Area(None, self.window, self.decay)
+
+    def _now(self, curve: Curve, origin: float, span: float) -> Curve:
         if curve is ONE:
             return ONE
-        start = integrate(curve, origin, span).table.coefficients[1, 0]
-        excess = integrate(apply("-", curve, Constant(start)), origin, span)
-        return apply("+", Constant(start), apply("*", excess, self.memory(origin, span)))
+        start = Constant(integrate(curve, origin, span).table.coefficients[1, 0])
+        excess = self._area.transform(apply("-", curve, start), origin, span)
+        return apply("+", start, apply("*", excess, self._share(origin, span)))
 
-    def memory(self, origin: float, span: float) -> Curve:
-        elapsed = apply("-", Time(), Constant(origin))
-        return apply("/", ONE, apply("max", elapsed, Constant(1e-12 * span)))
+    def _share(self, origin: float, span: float) -> Curve:
+        if self.decay:
+            total = self._area.transform(ONE, origin, span)
+        else:
+            total = self._area.recent(apply("-", Time(), Constant(origin)), origin)
+        return apply("/", ONE, apply("max", total, Constant(1e-12 * span)))
+
+    def memory(self, curve: Curve, origin: float, span: float) -> Memory:
+        stored, weight = self._area.memory(curve, origin, span)
+        return Memory(stored, apply("*", weight, self._share(origin, span)))
 
 
 class RandomEffects(Association):
@@ -76,6 +166,8 @@ VALUE = Value()
 ASSOCIATIONS: dict[str, type[Association]] = {
     "value": Value,
     "slope": Slope,
+    "curvature": Curvature,
+    "change": Change,
     "area": Area,
     "average": Average,
     "ranef": RandomEffects,

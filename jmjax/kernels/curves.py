@@ -177,38 +177,77 @@ class PiecewisePolynomial(Curve):
         return PiecewisePolynomial(self.edges, self.anchors, self.coefficients[index], inner)
 
 
+class Delayed(Curve):
+    """Another curve at `max(t - lag, origin)`. Build it with `delay`."""
+
+    curve: Curve
+    lag: Float[Array, ""] = eqx.field(converter=np.float64)
+    origin: Float[Array, ""] = eqx.field(converter=np.float64)
+
+    def __call__(self, t: Float[Array, "*times"]) -> Float[Array, "*times"]:
+        return self.curve(namespace(t).maximum(t - self.lag, self.origin))
+
+    def derivative(self) -> Curve:
+        moving = apply(">", Time(), Constant(self.origin + self.lag))
+        return apply("*", moving, delay(self.curve.derivative(), self.lag, self.origin))
+
+    def breaks(self) -> list[float]:
+        return [time + self.lag for time in (self.origin, *self.curve.breaks()) if time >= self.origin]
+
+
+def delay(curve: Curve, lag: float | None, origin: float) -> Curve:
+    return Delayed(curve, lag, origin) if lag and not isinstance(curve, Constant) else curve
+
+
 class Integral(Curve):
-    """The integral of a curve from `origin`, read from a table made once by `integrate`."""
+    """The integral of a curve from `origin`, read from a table made once by `integrate`.
+
+    The integrand at `s` has the weight `exp(-decay * (t - s))`.
+    """
 
     table: PiecewisePolynomial
     integrand: Curve
+    decay: Curve = ZERO
 
     def __call__(self, t: Float[Array, "*times"]) -> Float[Array, "*times"]:
         return self.table(t)
 
     def derivative(self) -> Curve:
-        return self.integrand
+        return apply("-", self.integrand, apply("*", self.decay, self))
 
     def breaks(self) -> list[float]:
         return self.integrand.breaks()
 
 
-def integrate(curve: Curve, origin: float, span: float) -> Integral:
-    """Interpolate at 8 Gauss nodes on pieces that grow geometrically from the origin, and integrate that.
+# After a kink a decaying integral settles exponentially. Cuts at these multiples of `1 / decay` follow that.
+_SETTLING = np.array([1, 2, 3.5, 5, 7, 9.5, 12.5, 16, 21])
 
-    It is exact for splines and polynomials to degree 7, good to about 1e-9 for logarithms and
-    roots, and reaches 16 times past the `span` of follow-up.
+
+def integrate(curve: Curve, origin: float, span: float, decay: float = 0.0) -> Integral:
+    """Solve `area' = curve - decay * area` at 8 Gauss nodes on pieces that grow from the origin.
+
+    With no decay it is exact for splines and polynomials to degree 7. It is good to about 1e-9 for
+    logarithms and roots, and reaches 16 times past the `span` of follow-up.
     """
     graded = origin + span * np.concatenate(
         [[0], 2 ** np.arange(-30, -3, 0.5), 2 ** np.arange(-3, 4.1, 0.25)]
     )
-    bounds = np.sort(np.concatenate([graded, np.clip(curve.breaks(), origin, graded[-1])]))
+    cuts = np.array(curve.breaks())
+    if decay:
+        cuts = np.append(cuts, np.append(origin, cuts)[:, None] + _SETTLING / decay)
+    bounds = np.sort(np.concatenate([graded, np.clip(cuts, origin, graded[-1])]))
     widths = np.diff(bounds)
-    nodes = (np.polynomial.legendre.leggauss(8)[0] + 1) / 2
-    powers = np.arange(1, 9)[:, None]
+    nodes = (np.polynomial.legendre.leggauss(8)[0][:, None] + 1) / 2
+    powers = np.arange(1, 9)
     with np.errstate(all="ignore"):
-        values = np.where(widths > 0, curve(bounds[:-1] + nodes[:, None] * widths), 0)
-        on_unit = np.linalg.inv(np.vander(nodes, increasing=True)) @ values / powers
-        rising = np.where(widths > 0, on_unit / widths ** (powers - 1), 0)
-        so_far = np.concatenate([[0], np.cumsum(on_unit.sum(0) * widths)[:-1]])
-    return Integral(PiecewisePolynomial(bounds[1:-1], bounds[:-1], np.vstack([so_far, rising])), curve)
+        values = np.where(widths > 0, curve(bounds[:-1] + nodes * widths), 0)
+        # On a piece, the area is its start plus `width` times a polynomial in the share of the piece.
+        collocation = powers * nodes ** (powers - 1) + decay * widths[:, None, None] * nodes**powers
+        sources = np.stack([values.T, np.full(values.T.shape, -decay)], 2)
+        from_curve, from_start = np.linalg.solve(collocation, sources).T
+        starts = np.zeros(len(widths))
+        for k, width in enumerate(widths[:-1]):
+            starts[k + 1] = starts[k] + width * (from_curve[:, k] + starts[k] * from_start[:, k]).sum()
+        rising = np.where(widths > 0, (from_curve + starts * from_start) / widths ** (powers[:, None] - 1), 0)
+    table = PiecewisePolynomial(bounds[1:-1], bounds[:-1], np.vstack([starts, rising]))
+    return Integral(table, curve, Constant(decay) if decay else ZERO)

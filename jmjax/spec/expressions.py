@@ -59,7 +59,10 @@ class Expression:
     @property
     def form(self) -> Association:
         """Of a call that is an association."""
-        return ASSOCIATIONS[self.name](**dict(self.options))
+        try:
+            return ASSOCIATIONS[self.name](**dict(self.options))
+        except ModelError as error:
+            raise ModelError(f"In {self.text}, {error}") from None
 
     def walk(self, stop_at: tuple[str, ...] = ()) -> Iterator["Expression"]:
         """This node and those below it, not looking inside calls of `stop_at`."""
