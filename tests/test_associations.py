@@ -147,14 +147,15 @@ def test_markers_read_alike_share_their_dimensions(pbc, form, dimensions):
         ("area(bili, decay='fast')", "decay= must be a number"),
         ("slope(bili, lag=True)", "lag= must be a number"),
         ("average(bili, window=1, decay=1)", "Give one of them"),
+        ("area(bili, 2)", "name each argument"),
         ("value(bili, window=1)", "window"),
         ("change(bili, decay=1)", "decay"),
         ("ranef(bili, lag=1)", "lag"),
     ],
 )
-def test_meaningless_arguments_are_refused(pbc, terms, message):
+def test_meaningless_arguments_are_refused(terms, message):
     with pytest.raises(jm.ModelError, match=message):
-        pbc_model(terms).bind(*pbc)
+        pbc_model(terms)
 
 
 @pytest.mark.parametrize("terms", ["value(bili, lag=1)", "change(bili, window=1)", "area(bili, decay=50)"])

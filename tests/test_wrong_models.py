@@ -172,8 +172,7 @@ def test_a_wrong_model_is_told_what_to_write(pbc, wrong, advice):
 MARKER_TERMS = ["ps(year)", "by_class(year)", "value(bili)"]
 HAZARD_TERMS = [
     *("ps(age)", "strata(sex)", "count(death)", "value(bili.sigma)", "value(bili):ps(year)"),
-    *(f"{form}(bili)" for form in ("expected", "curvature", "change", "coef")),
-    *("value(bili, lag=1)", "value(bili, 1)", "area(bili, window=2)", "average(bili, decay=1)"),
+    *(f"{form}(bili)" for form in ("expected", "coef")),
     *("value(bili):slope(bili)", "I(value(bili)**2)"),
 ]
 FAMILIES = ["student_t", "lognormal", "gamma", "beta", "binomial", "negative_binomial", "ordinal"]

@@ -139,7 +139,9 @@ class Average(_Lagged):
     def _now(self, curve: Curve, origin: float, span: float) -> Curve:
         if curve is ONE:
             return ONE
-        start = Constant(integrate(curve, origin, span).table.coefficients[1, 0])
+        # The limit from the right, on the first piece of any length.
+        table = integrate(curve, origin, span).table
+        start = Constant(table.coefficients[1, np.searchsorted(table.edges, origin, "right")])
         excess = self._area.transform(apply("-", curve, start), origin, span)
         return apply("+", start, apply("*", excess, self._share(origin, span)))
 

@@ -59,10 +59,7 @@ class Expression:
     @property
     def form(self) -> Association:
         """Of a call that is an association."""
-        try:
-            return ASSOCIATIONS[self.name](**dict(self.options))
-        except ModelError as error:
-            raise ModelError(f"In {self.text}, {error}") from None
+        return ASSOCIATIONS[self.name](**dict(self.options))
 
     def walk(self, stop_at: tuple[str, ...] = ()) -> Iterator["Expression"]:
         """This node and those below it, not looking inside calls of `stop_at`."""
@@ -128,6 +125,8 @@ class _Parser:
                 return Expression("call", "Surv", below(*node.args), text=shown)
             case ast.Call() if name := _dotted_name(node.func):
                 options = _options(name, node, shown)
+                if name in ASSOCIATIONS:
+                    _check_form(name, options, len(node.args), shown)
                 return Expression("call", name, below(node.args[0]), options, shown)
             case _ if operation := self._operation(node):
                 return Expression(
@@ -157,6 +156,15 @@ class _Parser:
             case ast.Compare(ops=[op], comparators=[right]) if type(op) in _OPERATORS:
                 return op, node.left, right
         return None
+
+
+def _check_form(name: str, options: tuple[tuple[str, Any], ...], unnamed: int, shown: str) -> None:
+    if unnamed > 1:
+        raise ModelError(f"In {shown}, name each argument after the marker, as in {name}(m, lag=1).")
+    try:
+        ASSOCIATIONS[name](**dict(options))
+    except ModelError as error:
+        raise ModelError(f"In {shown}, {error}") from None
 
 
 def _is_misleading_logic(node: ast.AST) -> bool:
