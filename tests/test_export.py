@@ -70,7 +70,7 @@ def test_the_kernel_that_fit_compiles_lowers_too(model, hold_nodes, platform):
     kernel, chunk = build_kernel(dataset), make_chunks(dataset)[0]
     accuracy = Accuracy.first(kernel, Integration())
     parameters = dataset.design.layout.parameters(Start.of(dataset).point)
-    arguments = (parameters, kernel, accuracy.time_rules(), nodes(accuracy.rule), chunk.batch, chunk.sign)
+    arguments = (nodes(accuracy.rule), parameters, (kernel, accuracy.time_rules()), (chunk.batch, chunk.sign))
     with jax.enable_x64(True):
         exported = jax.export.export(jax.jit(BatchGradient(hold_nodes)), platforms=[platform])(*arguments)
     assert exported.platforms == (platform,)

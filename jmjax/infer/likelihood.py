@@ -1,8 +1,8 @@
 """A cohort's log-likelihood and gradient on the host, from one compiled function of one batch."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +15,24 @@ from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
-from jmjax.integrate.rules import Nodes, nodes
+from jmjax.integrate.rules import Nodes, Rule, nodes
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
-from jmjax.runtime.compilation import executable, on_device
+from jmjax.runtime.calls import Call, Common, Packed, make_calls
 from jmjax.runtime.progress import Progress
-from jmjax.runtime.threads import map_on_cores
 
 # How many calls' results are held at once, which bounds memory when differencing a large cohort.
 CALLS_AT_ONCE = 2048
 REMEMBERED = 12
+
+Model = tuple[JointKernel, tuple[TimeRule, ...]]
+Subjects = tuple[Batch, Float[Array, " subject"]]
+
+
+@functools.lru_cache(maxsize=16)
+def _nodes_on_device(rule: Rule) -> Common:
+    return Common(nodes(rule))
 
 
 @dataclass(frozen=True)
@@ -35,14 +42,10 @@ class BatchGradient:
     hold_nodes: bool
 
     def __call__(
-        self,
-        parameters: Parameters,
-        kernel: JointKernel,
-        time_rules: tuple[TimeRule, ...],
-        rule: Nodes,
-        batch: Batch,
-        sign: Float[Array, " subject"],
+        self, rule: Nodes, parameters: Parameters, model: Model, subjects: Subjects
     ) -> Float[Array, " result"]:
+        (kernel, time_rules), (batch, sign) = model, subjects
+
         def each(parameters: Parameters, prior_mean: Array) -> Array:
             shifted = Batch(batch.gaussian, batch.visits, batch.events, prior_mean)
             return log_marginal(kernel, parameters, shifted, time_rules, rule, hold_nodes=self.hold_nodes)
@@ -54,13 +57,9 @@ class BatchGradient:
 
 
 def _batch_values(
-    parameters: Parameters,
-    kernel: JointKernel,
-    time_rules: tuple[TimeRule, ...],
-    rule: Nodes,
-    batch: Batch,
-    sign: Float[Array, " subject"],
+    rule: Nodes, parameters: Parameters, model: Model, subjects: Subjects
 ) -> Float[Array, " subject"]:
+    (kernel, time_rules), (batch, sign) = model, subjects
     return sign * log_marginal(kernel, parameters, batch, time_rules, rule)
 
 
@@ -99,13 +98,8 @@ class Likelihood:
         nearly_normal = self.kernel.dimension <= 2 and not self.kernel.numerical and not self.has_divisors
         self.hold_nodes = nearly_normal and not exact_gradient
 
-        self._examples: dict[Any, tuple[Batch, Array]] = {}
-        self._chunks: list[tuple[Any, list[Any]]] = []
-        for chunk in chunks:
-            self._examples.setdefault(chunk.shape, (chunk.batch, chunk.sign))
-            self._chunks.append((chunk.shape, on_device((chunk.batch, chunk.sign))))
-        self._kernel_leaves = on_device(self.kernel)
-        self._prepared: dict[tuple[Any, Accuracy], tuple[dict[Any, Any], list[Any]]] = {}
+        self._chunks = Packed.on_device([(chunk.batch, chunk.sign) for chunk in chunks])
+        self._models: dict[tuple[tuple[int, ...], ...], Packed] = {}
         self._recent: dict[tuple[bytes, Accuracy], Evaluation] = {}
 
     def use(self, layout: Layout) -> None:
@@ -143,34 +137,26 @@ class Likelihood:
         own = self._sign > 0
         return total[own][np.argsort(self._subject[own])] / len(points)
 
-    def _prepare(
-        self, function: Callable[..., Array], accuracy: Accuracy, parameters: Parameters
-    ) -> tuple[dict[Any, Any], list[Any]]:
-        if (function, accuracy) not in self._prepared:
-            shared = (self.kernel, accuracy.time_rules(), nodes(accuracy.rule))
-            compiled = {
-                shape: executable(function, parameters, *shared, *example)
-                for shape, example in self._examples.items()
-            }
-            self._prepared[function, accuracy] = compiled, self._kernel_leaves + on_device(shared[1:])
-        return self._prepared[function, accuracy]
+    def _model(self, accuracy: Accuracy) -> Packed:
+        key = accuracy.time_nodes, accuracy.time_slots
+        if key not in self._models:
+            self._models[key] = Packed.on_device([(self.kernel, accuracy.time_rules())])[0]
+        return self._models[key]
 
     def _call(
         self, function: Callable[..., Array], points: Sequence[Parameters], accuracy: Accuracy
     ) -> Iterator[list[Array]]:
         """At each point, every chunk's result."""
-        chunks = len(self._chunks)
-        compiled, shared = self._prepare(function, accuracy, points[0])
+        chunks, rule, model = len(self._chunks), _nodes_on_device(accuracy.rule), self._model(accuracy)
 
-        def call(task: tuple[int, Parameters, Any, list[Any]]) -> Array:
-            done, point, shape, data = task
-            self.progress.update(done, len(points) * (len(points) > 1))
-            return np.asarray(compiled[shape](point.coefficients, point.covariance, *shared, *data))
+        def report(started: int) -> None:
+            self.progress.update(first + started // chunks, len(points) * (len(points) > 1))
 
         step = max(CALLS_AT_ONCE // chunks, 1)
         for first in range(0, len(points), step):
-            group = enumerate(points[first : first + step], first)
-            results = map_on_cores(call, [(*point, *chunk) for point in group for chunk in self._chunks])
+            group = map(Packed.of, points[first : first + step])
+            calls = [Call(function, rule, (at, model, chunk)) for at in group for chunk in self._chunks]
+            results = make_calls(calls, report)
             yield from (results[k : k + chunks] for k in range(0, len(results), chunks))
 
     def _evaluate(self, points: Sequence[Array], accuracy: Accuracy) -> Iterator[Evaluation]:

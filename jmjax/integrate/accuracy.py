@@ -1,5 +1,6 @@
 """How finely the likelihood is integrated, over the random effects and over time."""
 
+import functools
 from dataclasses import dataclass, replace
 
 from jmjax.errors import ModelError
@@ -9,6 +10,7 @@ from jmjax.kernels.joint import JointKernel
 from jmjax.spec.integration import MAX_TIME_NODES, Integration
 
 GENEROUS_SIZES = {1: 65, 2: 25, 3: 13, 4: 9, 5: 6}
+_time_rule = functools.lru_cache(maxsize=64)(TimeRule.gauss)
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Accuracy:
         return replace(self, rule=Accuracy.generous(kernel, Integration()).rule)
 
     def time_rules(self) -> tuple[TimeRule, ...]:
-        return tuple(map(TimeRule.gauss, self.time_nodes, self.time_slots))
+        return tuple(map(_time_rule, self.time_nodes, self.time_slots))
 
     def with_rule(self, rule: Rule) -> "Accuracy":
         return replace(self, rule=rule)

@@ -15,6 +15,7 @@ from jaxtyping import Float
 from jmjax.integrate.rules import Nodes
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.terms import NumericalTerm
+from jmjax.runtime.fusing import in_one_piece
 
 
 def _block_sum(terms: tuple[NumericalTerm, ...], peak: Array, nodes: Nodes, block: Array) -> Array:
@@ -28,9 +29,11 @@ def _block_sum(terms: tuple[NumericalTerm, ...], peak: Array, nodes: Nodes, bloc
 def _accumulate(contribution: Callable[[Array], Any], like: Any, nodes: Nodes) -> Any:
     blocks = len(nodes.points) if nodes.blocks is None else nodes.blocks
     zeros = jax.tree.map(jnp.zeros_like, like)
-    return jax.lax.fori_loop(
-        0, blocks, lambda block, sums: jax.tree.map(jnp.add, sums, contribution(block)), zeros
-    )
+
+    def add(block: Array, sums: Any) -> Any:
+        return jax.tree.map(jnp.add, sums, contribution(block))
+
+    return in_one_piece(lambda: jax.lax.fori_loop(0, blocks, add, zeros))()
 
 
 @jax.custom_jvp

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.runtime.fusing import in_one_piece
+
 # NumPy on the host or JAX in a kernel: designs and parameter maps run on both.
 Array: TypeAlias = Any
 
@@ -41,14 +43,23 @@ def sum_rows(values: Float[Array, "*leading row subject"]) -> Float[Array, "*lea
     group = max(size for size in range(1, 9) if rows % size == 0) if rows > 12 else 1
     if group == 1:
         return values.sum(-2)
-    partial = values.reshape(*leading, rows // group, group, subjects).sum(-2)
-    return sum_rows(jax.lax.optimization_barrier(partial))
+    return sum_rows(_stage(values.reshape(*leading, rows // group, group, subjects)))
+
+
+# A piece of its own, or the stages would be merged again.
+_stage = jax.custom_jvp(in_one_piece(lambda groups: groups.sum(-2)))
+_stage.defjvps(lambda change, *_: change.sum(-2))
 
 
 def finite_exp(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
     """`exp`, capped far past any rate that data allow: at a distant node, infinity times no weight is NaN."""
-    xp = namespace(x)
-    return xp.exp(xp.minimum(x, np.log(jnp.finfo(x.dtype).max) / 3))
+    xp, cap = namespace(x), np.log(jnp.finfo(x.dtype).max) / 3
+    return np.exp(np.minimum(x, cap)) if xp is np else jnp.exp(_at_most(x, float(cap)))
+
+
+# The cap is hidden from derivatives, in which it would take as long as the exponential does.
+_at_most = jax.custom_jvp(lambda x, cap: jnp.where(x > cap, cap, x), nondiff_argnums=(1,))
+_at_most.defjvp(lambda cap, primals, tangents: (_at_most(*primals, cap), *tangents))
 
 
 def log_normal_tail(z: Float[Array, "*any"]) -> Float[Array, "*any"]:

@@ -12,6 +12,7 @@ import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
+from jmjax.runtime.fusing import mark_pieces
 from jmjax.runtime.precision import float64
 
 CACHE_VARIABLE = "JMJAX_CACHE_DIR"
@@ -23,9 +24,8 @@ CPU_OPTIONS: dict[str, Any] = {
     # Library fusions cost more to call than these sums take, and in JAX 0.10 they miscompile a matrix
     # product with a broadcast operand.
     "xla_cpu_experimental_ynn_fusion_type": "",
-    # Sums are staged by hand, behind barriers that must outlast fusion; and batches, not loops, are what
-    # is spread over the cores.
-    "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander,cpu-parallel-task-assigner",
+    # Sums are staged by hand; and batches, not loops, are what is spread over the cores.
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,cpu-parallel-task-assigner",
     # Where there is a choice (JAX 0.10), the older emitters vectorise better and compile faster.
     **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
 }
@@ -47,20 +47,34 @@ def on_device(tree: Any) -> list[Any]:
 
 @functools.lru_cache(maxsize=64)
 def _compile(function: Callable[..., Any], structure: Any, shapes: tuple[Any, ...]) -> Callable[..., Any]:
-    def on_leaves(*leaves: Any) -> Any:
-        return function(*structure.unflatten(leaves))
+    def lower() -> Any:
+        def on_leaves(*leaves: Any) -> Any:
+            return function(*structure.unflatten(leaves))
+
+        return jax.jit(on_leaves).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
 
     with float64(), _disk_cache():
-        lowered = jax.jit(on_leaves).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
-        options = dict(CPU_OPTIONS if jax.default_backend() == "cpu" else {})
-        while True:
-            try:
-                return lowered.compile(options)
-            except jax.errors.JaxRuntimeError as error:
-                retired = [name for name in options if name in str(error)]
-                if not retired:
-                    raise
-                del options[retired[0]]
+        lowered = lower()
+        if jax.default_backend() != "cpu":
+            return lowered.compile()
+        mark_pieces(lowered.compiler_ir())
+        try:
+            return _with_options(lowered)
+        except jax.errors.JaxRuntimeError:
+            # Another version of XLA may be unable to put some operation in a piece.
+            return _with_options(lower())
+
+
+def _with_options(lowered: Any) -> Callable[..., Any]:
+    options = dict(CPU_OPTIONS)
+    while True:
+        try:
+            return lowered.compile(options)
+        except jax.errors.JaxRuntimeError as error:
+            retired = [name for name in options if name in str(error)]
+            if not retired:
+                raise
+            del options[retired[0]]
 
 
 @contextlib.contextmanager
