@@ -31,7 +31,7 @@ def cohort_facts(settings: dict[str, Any]) -> tuple[list[tuple[str, str]], list[
     model, events = settings["model"], []
     for index in range(settings["replicates"]):
         dataset = freeze(model.spec, *simulate(settings, index))
-        events.append(int(sum(risk.status.sum() for risk in dataset.events)))
+        events.append(sum(risk.count for risk in dataset.events))
     layout = dataset.design.layout
     fixed = [
         name

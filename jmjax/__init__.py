@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from jmjax.results.fit import Fit
     from jmjax.results.posterior import Posterior
     from jmjax.results.storage import load
-    from jmjax.spec.parts import Event, Marker
+    from jmjax.spec.events import Event
+    from jmjax.spec.parts import Marker
     from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge
     from jmjax.study.cross_validation import cross_validate
     from jmjax.study.power import power

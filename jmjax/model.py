@@ -22,10 +22,11 @@ from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
 from jmjax.results.simulating import SimulatingModel
 from jmjax.runtime.progress import Progress
+from jmjax.spec.events import Event
 from jmjax.spec.fitting import Fitting
 from jmjax.spec.integration import Integration
 from jmjax.spec.model import RANDOM_PART, ModelSpec
-from jmjax.spec.parts import Event, Marker, is_number, refuse_unknown
+from jmjax.spec.parts import Marker, is_number, refuse_unknown
 from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge, read_priors
 from jmjax.spec.sampling import Sampling
 
@@ -129,6 +130,7 @@ class JointModel(SimulatingModel):
         visits: Any = None,
         subjects: Any = None,
         *,
+        tables: Mapping[str, Any] | None = None,
         method: str = "joint",
         std_errors: str | None = None,
         bootstrap: int | None = None,
@@ -143,6 +145,7 @@ class JointModel(SimulatingModel):
         Args:
             visits: a row for each subject and time, as a pandas, polars or Arrow table.
             subjects: a row for each subject. Left out, its columns are read from `visits`.
+            tables: the start-stop rows that events name in `table=`, by those names.
             method: `"joint"`, or a simpler one that gives estimates only: `"two_stage"`,
                 `"regression_calibration"`, `"last_value"`, `"conditional_score"` or `"marker_only"`.
             std_errors: `"model"` (the default, from the curvature), `"sandwich"`, `"bootstrap"` over
@@ -161,7 +164,7 @@ class JointModel(SimulatingModel):
         refuse_unknown("fit", extra, list(signature(JointModel.fit).parameters)[1:-1] if extra else [])
         wanted, options = Integration.read(integration), Fitting.read(method, std_errors, bootstrap, seed)
         with _meter(progress, max_time) as meter:
-            dataset = freeze(self.spec, visits, subjects)
+            dataset = freeze(self.spec, visits, subjects, tables)
             if options.method != "joint":
                 from jmjax.results.methods import fit_comparator
 
@@ -186,6 +189,7 @@ class JointModel(SimulatingModel):
         visits: Any = None,
         subjects: Any = None,
         *,
+        tables: Mapping[str, Any] | None = None,
         draws: int | None = None,
         chains: int = 4,
         seed: int | None = None,
@@ -199,7 +203,7 @@ class JointModel(SimulatingModel):
         """Draws from the exact posterior, until R-hat is at most 1.01 and every effective sample size is 400.
 
         Args:
-            visits, subjects, max_time, progress: as in `fit`.
+            visits, subjects, tables, max_time, progress: as in `fit`.
             draws: a fixed number for each chain instead, whatever the diagnostics say.
             chains: how many. They run on the cores, or side by side on an accelerator.
             seed: repeats a run. By default one is chosen, and kept as `posterior.seed`.
@@ -214,7 +218,7 @@ class JointModel(SimulatingModel):
         refuse_unknown("sample", extra, list(signature(self.sample).parameters)[:-1])
         options = Sampling(method, draws, chains, seed, prior_only)
         with _meter(progress, max_time) as meter:
-            dataset = freeze(self.spec, visits, subjects)
+            dataset = freeze(self.spec, visits, subjects, tables)
             start, names = Start.of(dataset), dataset.design.layout.names
             prior = build_prior(start)
             try:
@@ -229,11 +233,17 @@ class JointModel(SimulatingModel):
         return posterior
 
     def bind(
-        self, visits: Any = None, subjects: Any = None, *, integration: Any = None, **extra: Any
+        self,
+        visits: Any = None,
+        subjects: Any = None,
+        *,
+        tables: Mapping[str, Any] | None = None,
+        integration: Any = None,
+        **extra: Any,
     ) -> BoundModel:
         """The model on these tables, as pure JAX functions. `integration` is as in `fit`."""
-        refuse_unknown("bind", extra, ["visits", "subjects", "integration"])
-        return BoundModel(freeze(self.spec, visits, subjects), Integration.read(integration))
+        refuse_unknown("bind", extra, ["visits", "subjects", "tables", "integration"])
+        return BoundModel(freeze(self.spec, visits, subjects, tables), Integration.read(integration))
 
     def __repr__(self) -> str:
         return f"JointModel({', '.join(f'{name}={getattr(self.spec, name)!r}' for name in _ARGUMENTS)})"

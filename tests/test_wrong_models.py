@@ -170,18 +170,14 @@ def test_a_wrong_model_is_told_what_to_write(pbc, wrong, advice):
 
 
 MARKER_TERMS = ["ps(year)", "by_class(year)", "value(bili)"]
-HAZARD_TERMS = [
-    *("ps(age)", "strata(sex)", "count(death)", "value(bili.sigma)", "value(bili):ps(year)"),
-    *(f"{form}(bili)" for form in ("expected", "coef")),
-    *("value(bili):slope(bili)", "I(value(bili)**2)"),
-]
+HAZARD_TERMS = ["ps(age)", "count(death)", "value(bili.sigma)", "value(bili):ps(year)"]
 FAMILIES = ["student_t", "lognormal", "gamma", "beta", "binomial", "negative_binomial", "ordinal"]
 BASELINES = [
     "cox",
     "discrete",
 ]
 MARKER_ARGUMENTS = ["formulas", "links", "trials", "quantile", "serial", "lower_limit", "upper_limit"]
-EVENT_ARGUMENTS = ["table", "recurrent", "transition", "clock", "time_offset", "frailty", "cure"]
+EVENT_ARGUMENTS = ["table", "recurrent", "transition", "clock", "frailty", "cure"]
 
 
 @pytest.mark.parametrize(
@@ -196,7 +192,6 @@ EVENT_ARGUMENTS = ["table", "recurrent", "transition", "clock", "time_offset", "
         *((config(**{name: "x"}), name) for name in ("priors", "traits", "classes", "membership")),
         (config({"family": "bernoulli", "link": "probit"}), "probit"),
         (config(event={"scale": "aft"}), "aft"),
-        (config(event="Interval(age, years) ~ 1"), "Interval"),
     ],
 )
 def test_what_jmjax_does_not_fit_is_refused_before_any_data(wrong, name):

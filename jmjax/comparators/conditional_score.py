@@ -13,8 +13,8 @@ from jmjax.comparators.newton import MAX_STEPS, TOLERANCE
 from jmjax.comparators.partial import VANISHED, Partial, fit_cox
 from jmjax.comparators.risk_sets import RiskSets
 from jmjax.comparators.two_stage import running_sums
+from jmjax.data.atoms import Atom
 from jmjax.data.design import Dataset
-from jmjax.data.events import Atom
 from jmjax.data.markers import MarkerVisits, marker_rows
 from jmjax.data.risk import RiskRows
 from jmjax.infer.estimate import Failure

@@ -8,8 +8,9 @@ from jaxtyping import Float, Int
 from jmjax.comparators.method import Block, Method
 from jmjax.comparators.partial import fit_cox
 from jmjax.comparators.risk_sets import RiskSets
+from jmjax.data.atoms import Atom
 from jmjax.data.design import Dataset
-from jmjax.data.events import Atom, EventDesign
+from jmjax.data.events import EventDesign
 from jmjax.data.markers import marker_rows
 from jmjax.data.ragged import Groups
 from jmjax.data.risk import read_risk

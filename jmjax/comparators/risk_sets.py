@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jmjax.data.atoms import Atom
 from jmjax.data.design import Dataset
-from jmjax.data.events import Atom
 from jmjax.data.layout import Name
 from jmjax.data.ragged import Groups
 from jmjax.data.risk import RiskRows

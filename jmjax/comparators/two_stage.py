@@ -9,8 +9,8 @@ from jmjax.comparators.method import Block, Method
 from jmjax.comparators.mixed import MAX_EFFECTS, MixedModel, Visits
 from jmjax.comparators.partial import fit_cox
 from jmjax.comparators.risk_sets import RiskSets
+from jmjax.data.atoms import Atom
 from jmjax.data.design import Dataset
-from jmjax.data.events import Atom
 from jmjax.data.markers import marker_rows
 from jmjax.data.ragged import Groups
 from jmjax.infer.estimate import Failure

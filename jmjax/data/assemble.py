@@ -1,18 +1,21 @@
 """Wiring the kernel: which coefficient goes where, and which dimensions need numerical integration."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.data.atoms import CLOCK, CURE, RATE, Link, Slot
 from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.risk import RiskRows
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines.strata import unstratified
 from jmjax.kernels.curves import ONE
 from jmjax.kernels.families import Family, Gaussian, NumericalFamily
-from jmjax.kernels.hazards import Hazard
+from jmjax.kernels.hazards import CureModel, Hazard, Reader
 from jmjax.kernels.joint import JointKernel
 from jmjax.kernels.markers import GaussianMarkers, NumericalMarkers
 
@@ -52,6 +55,9 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
         k for markers in numerical.values() for m in markers for k in layout.effects_of(m.design.name)
     ]
 
+    # A reading, or the odds of cure, is not on the hazard's own directions.
+    apart = {a.effect for risk in dataset.events for a in risk.atoms if a.effect and a.slot != RATE}
+    selected += [k for k, effect in enumerate(layout.effects) if effect in apart and k not in selected]
     # Hazards see the other effects through a few directions each, unless listing them is shorter.
     seen = [_atoms_on(risk, layout, set(range(size)) - set(selected)) for risk in dataset.events]
     touched = sorted({effect for atoms in seen for effect in atoms.values()})
@@ -143,29 +149,59 @@ def _hazard(
 ) -> Hazard:
     design, width = risk.design, len(layout.coefficients) + 1
     curves = risk.curves or (ONE,)
-    placement = np.zeros((1 + dimension, len(curves), len(risk.atoms)))
+    placements: dict[Slot, Array] = defaultdict(
+        lambda: np.zeros((1 + dimension, len(curves), len(risk.atoms)))
+    )
     projected = np.zeros((len(to_basis), len(layout.effects), len(risk.atoms)))
     for k, (atom, curve) in enumerate(zip(risk.atoms, risk.curve_of_atom, strict=True)):
         if atom.effect is None:
-            placement[0, curve, k] = 1
+            placements[atom.slot][0, curve, k] = 1
         elif (effect := layout.effects.index(atom.effect)) in selected:
-            placement[1 + selected.index(effect), curve, k] = 1
+            placements[atom.slot][1 + selected.index(effect), curve, k] = 1
         else:
             projected[:, effect, k] = to_basis[:, curve]
-    own_loading = np.zeros(placement.shape[:2])
+    own_loading = np.zeros(placements[RATE].shape[:2])
     own_loading[1 + start : 1 + start + len(from_basis)] = from_basis
-    weights = np.stack([picks(positions, width) for positions in atom_positions(risk, layout)])
-    baseline = picks(layout.baseline_of(design), width)
-    return Hazard(design.baseline, curves, risk.graded, baseline, weights, placement, projected, own_loading)
+
+    def reader(slot: Slot, link: Link) -> Reader:
+        own = [k for k, atom in enumerate(risk.atoms) if atom.slot == slot]
+        steady = all(curves[risk.curve_of_atom[k]] is ONE for k in own)
+        effect = link.frailty and 1.0 * np.array(
+            [name == risk.atoms[own[0]].effect for name in layout.effects]
+        )
+        return Reader(placements[slot], steady, link.family, link.frailty, effect)
+
+    each, horizon = (
+        unstratified(design.baseline),
+        None if design.horizon is None else np.float64(design.horizon),
+    )
+    strata = [placements[slot].sum((0, 1)) for slot in sorted(placements) if slot.kind == "stratum"]
+    return Hazard(
+        each,
+        curves,
+        risk.graded,
+        picks(layout.baseline_of(design), width).reshape(len(strata) or 1, len(each.terms()), width),
+        np.stack([picks(positions, width) for positions in atom_positions(risk, layout)]),
+        placements[RATE],
+        projected,
+        own_loading,
+        tuple(reader(Slot("reading", k), link) for k, link in enumerate(design.links)),
+        tuple((placements[Slot("bend", k)][:1], bend) for k, bend in enumerate(design.bends)),
+        CureModel(reader(CURE, Link()), design.spec.cure_model == "promotion", horizon)
+        if design.spec.cure
+        else None,
+        placements[CLOCK].sum((0, 1)) if CLOCK in placements else None,
+        np.array(strata) if strata else None,
+    )
 
 
 def atom_positions(risk: RiskRows, layout: Layout) -> tuple[list[int], list[int]]:
     """The positions of each atom's hazard coefficient and of its marker's coefficient."""
     design = risk.design
+    own = [
+        a.borrowed if a.column is None else (design.name, design.columns[a.column].name) for a in risk.atoms
+    ]
     return (
-        [
-            UNIT if a.column is None else layout.position[design.name, design.columns[a.column].name]
-            for a in risk.atoms
-        ],
+        [UNIT if name is None else layout.position[name] for name in own],
         [UNIT if atom.fixed is None else layout.position[atom.fixed] for atom in risk.atoms],
     )

@@ -54,7 +54,7 @@ def make_chunks(
     subject = np.concatenate([everyone, everyone[late]])
     own = np.arange(len(subject)) < len(everyone)
     rows = rows_needed(dataset, subject, own)
-    size_class = size_classes(rows)
+    size_class = size_classes(rows, dataset)
     # An order that depends on the data alone keeps results the same under any ids or row order.
     keys = [m.groups.sum(m.response) for m in dataset.markers] + [
         o.stop for o in dataset.follow_up.outcomes.values()
@@ -80,16 +80,23 @@ def make_chunks(
 def rows_needed(
     dataset: Dataset, subject: Int[Array, " lane"], own: Bool[Array, " lane"]
 ) -> Int[Array, "part lane"]:
-    """Visits for each family that is not Gaussian, then pieces of time for each event."""
+    """Visits for each family that is not Gaussian, any alternatives, then pieces of time for each event."""
     families = [markers for family, markers in by_family(dataset).items() if family != Gaussian()]
     needs = [np.max([m.groups.count for m in markers], 0)[subject] * own for markers in families]
-    needs += [np.where(own, r.groups.count[subject], r.before_entry[subject]) for r in dataset.events]
+    pieces = [(risk.groups.count, risk.before_entry) for risk in dataset.events]
+    if unseen := dataset.unseen:
+        first = unseen.groups.first
+        needs.append(np.where(own, unseen.groups.count[subject], 1))
+        pieces = [(np.maximum.reduceat(r.groups.count, first), r.before_entry[first]) for r in unseen.events]
+    needs += [np.where(own, whole[subject], early[subject]) for whole, early in pieces]
     return np.array(needs, int).reshape(len(needs), len(subject))
 
 
-def size_classes(rows: Int[Array, "part lane"]) -> Int[Array, " lane"]:
+def size_classes(rows: Int[Array, "part lane"], dataset: Dataset) -> Int[Array, " lane"]:
     """A few subjects with very many rows get batches of their own, instead of padding everyone."""
     work = rows.sum(0)
+    if dataset.unseen:
+        work = rows[-len(dataset.events) - 1] * rows[-len(dataset.events) :].sum(0)
     return np.ceil(np.log(np.maximum(work / max(32, 2 * np.median(work)), 1)) / np.log(4)).astype(int)
 
 
@@ -99,14 +106,19 @@ def gather_batch(
     """`sizes` is the room for each part of `rows_needed`."""
     families = by_family(dataset)
     gaussian = families.pop(Gaussian(), [])
+    risks, log_weights, rows, room = dataset.events, None, who, sizes[len(families) :]
+    if unseen := dataset.unseen:
+        rows, real = pad(unseen.groups.first[who], np.where(own, unseen.groups.count[who], 1), room.pop(0))
+        risks, log_weights = unseen.events, np.where(real, unseen.log_weights[rows] * own, -np.inf)
+    events = tuple(_event_data(risk, rows, own, size) for risk, size in zip(risks, room, strict=True))
     return Batch(
         _gaussian_data(gaussian, who, own) if gaussian else None,
         tuple(_visit_data(m, who, own, size) for m, size in zip(families.values(), sizes, strict=False)),
-        tuple(
-            _event_data(r, who, own, size)
-            for r, size in zip(dataset.events, sizes[len(families) :], strict=True)
-        ),
+        jax.tree.map(lambda leaf: np.ascontiguousarray(np.moveaxis(leaf, -2, 0)), events)
+        if unseen
+        else events,
         np.zeros((len(dataset.design.layout.effects), len(who))),
+        log_weights,
     )
 
 
@@ -153,10 +165,23 @@ def _visit_data(
     return VisitData(fixed, random, response, observed, constant)
 
 
-def _event_data(risk: RiskRows, who: Int[Array, " lane"], own: Bool[Array, " lane"], size: int) -> EventData:
+def _event_data(
+    risk: RiskRows, who: Int[Array, "*alternative lane"], own: Bool[Array, " lane"], size: int
+) -> EventData:
     rows, real = pad(
         risk.groups.first[who], np.where(own, risk.groups.count[who], risk.before_entry[who]), size
     )
-    start, stop = risk.pieces.bounds[:, rows]
-    multipliers = risk.multiplier_columns(rows if risk.changes.any() else rows[-1:])
-    return EventData(np.stack([np.where(real, start, stop), stop]), multipliers, risk.status[who] * own * 1.0)
+    pieces, event = risk.pieces, risk.design.spec
+    start, stop = pieces.bounds[:, rows]
+    window = pieces.window[rows] * real * 1.0 if event.is_interval and pieces.window.any() else None
+    ends = slice(None) if event.table or event.transition else slice(-1, None)
+    return EventData(
+        np.stack([np.where(real, start, stop), stop]),
+        risk.multiplier_columns(rows if risk.changes.any() else rows[-1:]),
+        pieces.event[rows[ends]] * real[ends] * own * 1.0,
+        (pieces.at_risk[rows] & ~pieces.window[rows]) * 1.0
+        if event.accumulates or window is not None
+        else None,
+        None if risk.restarts is None else risk.restarts[rows] * 1.0,
+        window,
+    )

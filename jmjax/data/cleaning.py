@@ -65,7 +65,12 @@ def handle_empty_subjects(spec: ModelSpec, cohort: Cohort) -> Cohort:
         if name in cohort.by_subject or name in in_history
     }
     everyone = np.ones(len(cohort.ids), bool)
-    needed |= dict.fromkeys(spec.outcome_columns | _columns(spec, spec.hazard_factors()), everyone)
+    bounds = [
+        side for e in spec.events.values() if e.is_interval for side in e.parsed.response.arguments[-2:]
+    ]
+    strict = [e.parsed.response for e in spec.events.values() if not e.is_interval]
+    outcomes = spec.outcome_columns - (_columns(spec, bounds) - _columns(spec, strict))
+    needed |= dict.fromkeys(outcomes | _columns(spec, spec.hazard_factors()), everyone)
     incomplete = ~everyone
     for name in sorted(needed):
         empty = needed[name] & _has_no_value(cohort, name)
@@ -147,7 +152,7 @@ def check_overlap(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> None:
     if not spec.events or not timed.any():
         return
     time, subject, slack = cohort.time[timed], cohort.subject[timed], ROUNDING * follow_up.span
-    last = np.max([outcome.stop for outcome in follow_up.outcomes.values()], 0)
+    last = np.max([outcome.last for outcome in follow_up.outcomes.values()], 0)
     if not ((time >= follow_up.entry[subject] - slack) & (time <= last[subject] + slack)).any():
         refuse(
             f"visits: {spec.time!r} runs from {time.min():g} to {time.max():g} and time at risk from "

@@ -8,10 +8,23 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jmjax.data.ragged import Groups
+from jmjax.data.spells import Steps
 from jmjax.data.tables import Categories, Table, Values, comparable, is_empty, numbers, pick, refuse
 from jmjax.errors import DataError, MissingColumnError, unknown
 from jmjax.kernels.arrays import Array
 from jmjax.spec.model import ModelSpec
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A table of start-stop rows, sorted by subject."""
+
+    subject: Int[Array, " row"]
+    columns: dict[str, Values]
+
+    def take(self, chosen: Int[Array, " chosen"], subjects: int) -> "Listed":
+        place, rows = Groups.of(self.subject, subjects).rows_of(chosen)
+        return Listed(place, {name: values[rows] for name, values in self.columns.items()})
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,9 @@ class Cohort:
     source: dict[str, str]
     # Rows left out, by reason, for the report.
     dropped: Counter[str] = field(default_factory=Counter)
+    tables: dict[str, Listed] = field(default_factory=dict)
+    # What `count()` and a reset clock read, once the follow-up is known.
+    happened: dict[str, Steps] = field(default_factory=dict)
 
     @property
     def changing(self) -> set[str]:
@@ -58,14 +74,8 @@ class Cohort:
     def without_subjects(self, flagged: Bool[Array, " subject"], reason: str) -> "Cohort":
         if not flagged.any():
             return self
-        kept, rest = ~flagged, self.without_visits(flagged[self.subject])
-        return replace(
-            rest,
-            ids=self.ids[kept],
-            subject=(np.cumsum(kept) - 1)[rest.subject],
-            by_subject={name: values[kept] for name, values in self.by_subject.items()},
-            dropped=self.dropped + Counter({reason: int(flagged.sum())}),
-        )
+        dropped = self.dropped + Counter({reason: int(flagged.sum())})
+        return replace(self.take(np.flatnonzero(~flagged)), dropped=dropped)
 
     def take(self, chosen: Int[Array, " subject"]) -> "Cohort":
         """Those subjects, in that order. One who is chosen twice becomes two."""
@@ -77,6 +87,15 @@ class Cohort:
             time=self.time[visit],
             by_subject={name: values[chosen] for name, values in self.by_subject.items()},
             by_visit={name: values[visit] for name, values in self.by_visit.items()},
+            tables={name: table.take(chosen, len(self.ids)) for name, table in self.tables.items()},
+            happened={key: steps.take(chosen, len(self.ids)) for key, steps in self.happened.items()},
+        )
+
+    def of_table(self, name: str) -> "Cohort":
+        """That table's rows, each standing for a subject."""
+        table, none = self.tables[name], np.zeros(0, int)
+        return Cohort(
+            self.ids[table.subject], None, none, none, table.columns, {}, dict.fromkeys(table.columns, name)
         )
 
     def changes(self, values: Values) -> Bool[Array, " visit"]:
@@ -93,9 +112,9 @@ class Cohort:
         return pick(values, chosen)
 
 
-def join(spec: ModelSpec, visits: Any, subjects: Any) -> Cohort:
-    tables = _wrap(spec, visits, subjects)
-    _check_columns(spec, tables)
+def join(spec: ModelSpec, tables: dict[str, Table], elsewhere: set[str]) -> Cohort:
+    """Visits and subjects. Covariates may be among the columns `elsewhere`."""
+    _check_columns(spec, tables, elsewhere)
     # The clock's name may also be the follow-up column of subjects.
     wanted = sorted((spec.measured | spec.covariates) - {spec.time} | spec.outcome_columns)
     roster = tables.get("subjects") or tables["visits"]
@@ -109,7 +128,7 @@ def join(spec: ModelSpec, visits: Any, subjects: Any) -> Cohort:
     return _with_constants(spec, cohort)
 
 
-def _wrap(spec: ModelSpec, visits: Any, subjects: Any) -> dict[str, Table]:
+def wrap_tables(spec: ModelSpec, visits: Any, subjects: Any) -> dict[str, Table]:
     if visits is None and (subjects is None or spec.markers):
         raise DataError("The model needs a table of visits." if spec.markers else "No table was given.")
     if subjects is None and not spec.markers:
@@ -127,14 +146,14 @@ def _wrap(spec: ModelSpec, visits: Any, subjects: Any) -> dict[str, Table]:
     }
 
 
-def _check_columns(spec: ModelSpec, tables: dict[str, Table]) -> None:
+def _check_columns(spec: ModelSpec, tables: dict[str, Table], elsewhere: set[str]) -> None:
     if spec.markers:
         for name in sorted(spec.measured | {str(spec.time)}):
             if name not in tables["visits"]:
                 raise _not_in_visits(name, tables)
     available = {name for table in tables.values() for name in table.frame.columns}
-    for name in sorted(spec.columns - available - {spec.time} | spec.outcome_columns - available):
-        raise MissingColumnError(f"{' and '.join(tables)}: " + unknown("column", name, available))
+    for name in sorted(spec.columns - available - elsewhere - {spec.time} | spec.outcome_columns - available):
+        raise MissingColumnError(f"{' and '.join(tables)}: " + unknown("column", name, available | elsewhere))
 
 
 def _not_in_visits(name: str, tables: dict[str, Table]) -> MissingColumnError:
@@ -153,7 +172,9 @@ def _check_roster(spec: ModelSpec, roster: Table) -> None:
         # Codes count up in order of appearance, so only an id's first row sets a new record.
         repeated = np.diff(np.maximum.accumulate(roster.id_codes), prepend=-1) == 0
         refuse(
-            f"subjects: {spec.id!r} repeats an earlier id", roster.ids[repeated], "Give each subject one row."
+            f"subjects: {spec.id!r} repeats an earlier id",
+            roster.ids[repeated],
+            "Give each subject one row. Start-stop rows go in tables=, with Event(table=).",
         )
 
 
@@ -189,7 +210,7 @@ def _by_subject_then_time(
 def _with_subjects(cohort: Cohort, subjects: Table, wanted: list[str]) -> Cohort:
     columns = {name: subjects[name] for name in wanted if name in subjects}
     for name in sorted(columns.keys() & cohort.by_visit.keys() - {cohort.clock}):
-        _check_agreement(cohort, name, columns[name])
+        check_agreement(cohort, name, columns[name], ("visits", "subjects"))
     by_visit = {name: values for name, values in cohort.by_visit.items() if name not in columns}
     source = cohort.source | dict.fromkeys(columns, "subjects")
     return replace(cohort, by_subject=columns, by_visit=by_visit, source=source)
@@ -213,18 +234,18 @@ def _with_constants(spec: ModelSpec, cohort: Cohort) -> Cohort:
     return replace(cohort, by_subject=cohort.by_subject | constant, by_visit=by_visit)
 
 
-def _check_agreement(cohort: Cohort, name: str, by_subject: Values) -> None:
+def check_agreement(cohort: Cohort, name: str, by_subject: Values, tables: tuple[str, str]) -> None:
     in_visits, expected = cohort.by_visit[name], by_subject[cohort.subject]
     ids = cohort.ids[cohort.subject]
     if isinstance(in_visits, Categories) and isinstance(expected, Categories):
         same = in_visits.recode(expected.levels) == expected.codes
     else:
-        where = f"visits and subjects: {name!r}, a number in one of them,"
+        where = f"{tables[0]} and {tables[1]}: {name!r}, a number in one of them,"
         same = np.isclose(numbers(in_visits, where, ids), numbers(expected, where, ids), rtol=1e-6, atol=0)
     differs = ~same & ~is_empty(in_visits) & ~is_empty(expected)
     if differs.any():
         refuse(
-            f"visits: {name!r} differs from subjects",
+            f"{tables[0]}: {name!r} differs from {tables[1]}",
             ids[differs],
             "Rename or remove one of the two columns.",
         )

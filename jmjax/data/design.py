@@ -1,10 +1,11 @@
 """From tables to arrays: freezing a design on the data that are fitted, and applying it to any data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from jmjax.data.cleaning import (
     check_has_times,
@@ -16,19 +17,36 @@ from jmjax.data.cleaning import (
     read_between_visits,
     rounding_slack,
 )
-from jmjax.data.cohort import Cohort, join
+from jmjax.data.cohort import Cohort
 from jmjax.data.drift import check_not_time
-from jmjax.data.events import freeze_event
+from jmjax.data.events import Source, freeze_baseline, freeze_events
 from jmjax.data.expressions import MAX_LEVELS, Evaluator, check_compared_text
-from jmjax.data.follow_up import FollowUp, check_happens, read_follow_up
+from jmjax.data.follow_up import (
+    FollowUp,
+    alternatives,
+    check_entries,
+    check_happens,
+    read_follow_up,
+    with_happened,
+)
+from jmjax.data.further import join_all
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits, check_estimable, freeze_marker, marker_rows, read_visits
-from jmjax.data.risk import RiskRows, change_times, changing_columns, cut, read_risk
+from jmjax.data.pieces import change_times, changing_columns, cut
+from jmjax.data.ragged import Groups
+from jmjax.data.risk import RiskRows, read_risk
 from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, refuse
-from jmjax.data.transforms import BASES
+from jmjax.data.transforms import BASES, learns
+from jmjax.data.unseen import unseen_rule
+from jmjax.errors import ModelError
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.associations import ASSOCIATIONS
+from jmjax.kernels.families import FAMILIES
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.model import ModelSpec
+
+UNSEEN_NODES, SINGULAR_UNSEEN_NODES = 4, 8
 
 
 @dataclass(frozen=True)
@@ -52,18 +70,30 @@ class Design:
 
 
 @dataclass(frozen=True)
+class Unseen:
+    """Each subject's alternatives: see `data.unseen`. `events` take each alternative for a subject."""
+
+    groups: Groups
+    log_weights: Float[Array, " alternative"]
+    events: tuple[RiskRows, ...]
+    # In each smooth stretch of an interval.
+    nodes: int
+
+
+@dataclass(frozen=True)
 class Dataset:
     design: Design
     cohort: Cohort
     follow_up: FollowUp
     markers: tuple[MarkerVisits, ...]
     events: tuple[RiskRows, ...]
+    unseen: Unseen | None = None
 
 
-def freeze(spec: ModelSpec, visits: Any, subjects: Any) -> Dataset:
+def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> Dataset:
     """Learn knots, levels and baselines from these tables, and check that they can identify the model."""
     evaluator = Evaluator()
-    cohort, follow_up, slack = _clean(spec, visits, subjects, evaluator, None)
+    cohort, follow_up, slack = _clean(spec, join_all(spec, visits, subjects, tables), evaluator, None)
     for name, event in spec.events.items():
         check_happens(name, event, follow_up.outcomes[name], cohort)
     design = learn(spec, cohort, follow_up, evaluator, slack, follow_up)
@@ -79,36 +109,43 @@ def learn(
     """The baselines place their knots by the events in `seen`."""
     check_texts(spec, cohort, fitting=True)
     for name in sorted(read_between_visits(spec) & cohort.changing):
-        check_not_time(name, cohort)
+        if cohort.source[name] not in cohort.tables:
+            check_not_time(name, cohort)
+    cohort = with_happened(spec, cohort, follow_up)
     _freeze_shared_bases(spec, cohort, evaluator)
     markers = {
         name: freeze_marker(name, marker, marker_rows(marker, cohort, spec.time), evaluator)
         for name, marker in spec.markers.items()
     }
-    events = tuple(
-        freeze_event(name, event, seen, _event_rows(spec, name, cohort, follow_up), markers, evaluator)
-        for name, event in spec.events.items()
-    )
-    layout = Layout(spec, tuple(markers.values()), events)
+    _freeze_bases_of_readings(spec, cohort, evaluator)
+
+    def source(name: str) -> Source:
+        rows = _event_rows(spec, name, cohort, follow_up)
+        return Source(rows, evaluator, *freeze_baseline(name, spec.events[name], seen, cohort, evaluator))
+
+    layout = Layout(spec, tuple(markers.values()), freeze_events(spec, markers, source))
     changing, compared = frozenset(cohort.changing), _compared_categories(spec, cohort)
     return Design(layout, evaluator, follow_up.origin, follow_up.span, slack, changing, compared)
 
 
-def apply(design: Design, visits: Any, subjects: Any) -> Dataset:
+def apply(design: Design, visits: Any, subjects: Any, tables: Any = None) -> Dataset:
     """Other tables under a frozen design."""
-    cohort, follow_up, _ = _clean(design.spec, visits, subjects, design.evaluator, design)
+    cohort, follow_up, _ = _clean(
+        design.spec, join_all(design.spec, visits, subjects, tables), design.evaluator, design
+    )
     check_texts(design.spec, cohort, fitting=False)
     check_categories(design, cohort)
     return read_dataset(design, cohort, follow_up)
 
 
 def _clean(
-    spec: ModelSpec, visits: Any, subjects: Any, evaluator: Evaluator, frozen: Design | None
+    spec: ModelSpec, joined: Cohort, evaluator: Evaluator, frozen: Design | None
 ) -> tuple[Cohort, FollowUp, float]:
     origin = frozen.origin if frozen else spec.origin
-    whole = handle_empty_subjects(spec, join(spec, visits, subjects))
+    whole = handle_empty_subjects(spec, joined)
     check_has_times(whole)
     follow_up = read_follow_up(spec, whole, evaluator, origin)
+    check_entries(spec, follow_up, whole)
     if not frozen:
         check_overlap(spec, whole, follow_up)
     slack = frozen.slack if frozen else rounding_slack(whole, follow_up)
@@ -156,14 +193,60 @@ def check_categories(design: Design, cohort: Cohort) -> None:
 
 
 def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp) -> Dataset:
-    clock, evaluator = design.spec.time, design.evaluator
+    clock, evaluator, cohort = (
+        design.spec.time,
+        design.evaluator,
+        with_happened(design.spec, cohort, follow_up),
+    )
     markers = tuple(
         read_visits(m, marker_rows(m.spec, cohort, clock), evaluator) for m in design.layout.markers
     )
-    events = tuple(
-        read_risk(e, cohort, follow_up, evaluator, clock, design.span) for e in design.layout.events
+    dataset = Dataset(design, cohort, follow_up, markers, read_risks(design, cohort, follow_up))
+    return with_unseen(dataset) if follow_up.records else dataset
+
+
+def read_risks(design: Design, cohort: Cohort, follow_up: FollowUp) -> tuple[RiskRows, ...]:
+    events, clock = design.layout.events, design.spec.time
+    return tuple(
+        read_risk(event, cohort, follow_up, design.evaluator, clock, design.span) for event in events
     )
-    return Dataset(design, cohort, follow_up, markers, events)
+
+
+def with_unseen(dataset: Dataset, nodes: int | None = None) -> Dataset:
+    design, singular = dataset.design, any(r.graded or r.design.spec.scale == "aft" for r in dataset.events)
+    nodes = nodes or (SINGULAR_UNSEEN_NODES if singular else UNSEEN_NODES)
+    cuts = {risk.design.name: risk.cuts for risk in dataset.events}
+    who, log_weights, each = alternatives(design.spec, dataset.follow_up, cuts, unseen_rule(nodes, singular))
+    events = read_risks(design, with_happened(design.spec, dataset.cohort.take(who), each), each)
+    return replace(
+        dataset, unseen=Unseen(Groups.of(who, len(dataset.cohort.ids)), log_weights, events, nodes)
+    )
+
+
+def _freeze_bases_of_readings(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator) -> None:
+    """A basis of a trajectory's value takes its knots from the measurements."""
+
+    def measured(node: Expression) -> Expression:
+        if node.is_call(*ASSOCIATIONS):
+            return spec.markers[node.arguments[0].name].parsed.response
+        return replace(node, arguments=tuple(map(measured, node.arguments)))
+
+    for basis in (basis for basis in reversed(spec.calls(*BASES)) if basis.calls(*ASSOCIATIONS)):
+        (first, *others), values = basis.calls(*ASSOCIATIONS), np.linspace(0, 1, 99)
+        marker = spec.markers.get(first.arguments[0].name)
+        if (
+            marker
+            and not others
+            and first.form.on_marker_scale
+            and FAMILIES[marker.family].link == "identity"
+        ):
+            values = evaluator.number(measured(basis.arguments[0]), marker_rows(marker, cohort, spec.time))
+        elif learns(basis):
+            raise ModelError(
+                f"{first.text} is never measured, so {basis.text} has nothing to learn from. Give a "
+                "spline its knots= and boundary=, or write powers such as I(x**2)."
+            )
+        evaluator.bases[basis] = BASES[basis.name](basis, values, **dict(basis.options))
 
 
 def _freeze_shared_bases(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator) -> None:
@@ -186,7 +269,9 @@ def _event_rows(spec: ModelSpec, name: str, cohort: Cohort, follow_up: FollowUp)
         column for factor in event.parsed.factors() for column in changing_columns(factor, cohort, spec.time)
     }
     if not changing:
-        return Rows(cohort, np.arange(len(cohort.ids)), spec.time, follow_up.outcomes[name].stop)
+        outcome = follow_up.outcomes[name]
+        who = np.unique(outcome.spells.subject) if outcome.rows else np.arange(len(cohort.ids))
+        return Rows(cohort, who, spec.time, outcome.stop[who])
     # Cut as if not terminal, which leaves out the time before a delayed entry.
     pieces = cut(name, False, follow_up, change_times(changing, cohort, spec.time))
     pieces = pieces[pieces.at_risk]

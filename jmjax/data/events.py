@@ -1,45 +1,30 @@
-"""An event's frozen design: its columns, split into the atoms that `kernels.hazards` sums."""
+"""An event's frozen design: its baseline, its columns, and their atoms."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
 
+from jmjax.data.atoms import CLOCK, CURE, RATE, Atom, Atoms, Link, Slot
+from jmjax.data.cohort import Cohort
 from jmjax.data.columns import Choice, Column, expand_terms
 from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import FollowUp
-from jmjax.data.markers import MarkerDesign
+from jmjax.data.markers import MarkerDesign, freeze_random
 from jmjax.data.rows import Rows
-from jmjax.errors import DataError, ModelError
+from jmjax.errors import DataError, ModelError, unknown
 from jmjax.kernels import curves
-from jmjax.kernels.associations import VALUE, Association
+from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import BASELINES, Baseline
-from jmjax.spec.expressions import HISTORY, Expression
-from jmjax.spec.parts import Event
-
-
-@dataclass(frozen=True)
-class Factors:
-    """A column's factors: those of covariates, and those of time alone."""
-
-    covariates: tuple[Choice, ...] = ()
-    times: tuple[Choice, ...] = ()
-
-
-@dataclass(frozen=True)
-class Atom:
-    """One hazard column's reading of one column of a marker, or of none.
-
-    `column` is None for an offset. `fixed` and `effect` name what else multiplies the coefficient.
-    """
-
-    column: int | None
-    own: Factors
-    form: Association = VALUE
-    read: Factors = Factors()
-    fixed: tuple[str, str] | None = None
-    effect: tuple[str, str] | None = None
+from jmjax.kernels.baselines.strata import Stratified
+from jmjax.kernels.bends import Bend
+from jmjax.kernels.intensity import CERTAIN
+from jmjax.spec import processes
+from jmjax.spec.events import Event
+from jmjax.spec.expressions import Expression, call, column, constant, operate
+from jmjax.spec.formula import Formula
+from jmjax.spec.model import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -47,90 +32,152 @@ class EventDesign:
     name: str
     spec: Event
     baseline: Baseline
+    # Those with a coefficient in this part, and in its `cure_part`.
     columns: tuple[Column, ...]
+    cure_columns: tuple[Column, ...]
+    # Its frailties, as in `MarkerDesign`.
+    random: tuple[Column, ...]
+    brackets: tuple[int, ...]
     atoms: tuple[Atom, ...]
+    links: tuple[Link, ...]
+    bends: tuple[Bend, ...]
     # Factors that are categories, or only ever 0 or 1.
     indicators: frozenset[Expression]
+    # Under cure with a flexible baseline, the last time at which the event can happen.
+    horizon: float | None
+    bars_entry: bool
+
+    @property
+    def cure_part(self) -> str:
+        return f"{self.name}.cure"
+
+    @property
+    def factors(self) -> list[Expression]:
+        """Its own factors of covariates and time, as frozen."""
+        return list(
+            dict.fromkeys(e for atom in self.atoms for e, _ in (*atom.own.covariates, *atom.own.times))
+        )
 
 
-def freeze_baseline(name: str, event: Event, follow_up: FollowUp) -> Baseline:
-    outcome = follow_up.outcomes[name]
-    origin, end = follow_up.origin, float(outcome.stop.max())
+@dataclass(frozen=True)
+class Source:
+    """What one event is frozen from."""
+
+    rows: Rows
+    evaluator: Evaluator
+    baseline: Baseline
+    horizon: float | None = None
+
+
+def clock_shift(name: str, event: Event) -> Expression | None:
+    """What is added to the time to give the baseline's."""
+    if event.clock == "reset":
+        return operate("-", constant(0), call("since", column(name)))
+    return column(event.time_offset) if event.time_offset else None
+
+
+def freeze_baseline(
+    name: str, event: Event, follow_up: FollowUp, cohort: Cohort, evaluator: Evaluator
+) -> tuple[Baseline, float | None]:
+    """With the horizon of a cure model."""
+    outcome, origin = follow_up.outcomes[name], follow_up.origin
+    spells, shift = outcome.spells, np.zeros(1)
+    if expression := clock_shift(name, event):
+        shift = evaluator.number(expression, Rows(cohort, spells.subject, None, spells.start))
+        origin = float((shift + origin).min()) if event.time_offset else 0.0
+    times, last = spells.stop + shift, (spells.stop if outcome.rows else outcome.last) + shift
+    has_tail = event.cure and BASELINES[event.baseline].flexible and not event.recurrent
+    end = float(last[spells.status].max() if has_tail else last.max())
     if any(not origin < knot < end for knot in event.knots or ()):
         raise DataError(
             f"The knots of {name!r}, {list(event.knots or ())}, must lie inside follow-up, which runs from "
             f"{origin:g} to {end:g}. Give interior knots only, in the data's time unit."
         )
     try:
-        return BASELINES[event.baseline].freeze(outcome.stop[outcome.status], origin, end, event.knots)
+        baseline = BASELINES[event.baseline].freeze(times[spells.status], origin, end, event.knots)
     except DataError as error:
         raise DataError(f"In {name!r}, {error}") from None
+    if event.scale == "aft":
+        baseline = baseline.accelerated(
+            float(np.log(spells.status.sum() / (spells.stop - spells.start).sum() or 1))
+        )
+    return baseline, end if has_tail else None
 
 
-def freeze_event(
-    name: str,
-    event: Event,
-    follow_up: FollowUp,
-    rows: Rows,
-    markers: Mapping[str, MarkerDesign],
-    evaluator: Evaluator,
-) -> EventDesign:
-    labels = {}
-    for call in event.associations:
-        effects = [f"{call.text}[{column.name}]" for column in markers[call.arguments[0].name].random]
-        labels[call] = effects if call.form.per_effect else [call.text]
-    columns = tuple(c for c in expand_terms(event.parsed.terms, evaluator, rows, labels) if c.choices)
+def freeze_events(
+    spec: ModelSpec, markers: Mapping[str, MarkerDesign], source: Callable[[str], Source]
+) -> tuple[EventDesign, ...]:
+    sources = {name: source(name) for name in spec.events}
+    frailties = {n: freeze_random(n, spec.events[n].parsed, s.rows, s.evaluator) for n, s in sources.items()}
+    effects = {name: m.random for name, m in markers.items()} | {name: f[0] for name, f in frailties.items()}
+    events = {
+        name: _freeze_event(name, own, Atoms(spec, markers, effects, own.evaluator), frailties[name][1])
+        for name, own in sources.items()
+    }
+    for name, event in spec.events.items():
+        for term, owner in event.shared.items():
+            if term not in (owned := [own.name for own in events[owner].columns]):
+                raise ModelError(
+                    f"{name!r} shares a coefficient of {owner!r}. " + unknown("term", term, owned)
+                )
+    return tuple(events.values())
 
-    def split(choices: Sequence[Choice]) -> Factors:
-        timed = [choice for choice in choices if _is_of_time(choice[0], rows.clock, evaluator)]
-        return Factors(tuple(choice for choice in choices if choice not in timed), tuple(timed))
 
-    atoms = []
-    for offset in event.parsed.offsets:
-        evaluator.number(offset, rows)
-        atoms.append(Atom(None, split([(offset, 0)])))
-    for index, column in enumerate(columns):
-        own = split([choice for choice in column.choices if choice[0] not in labels])
-        found = [choice for choice in column.choices if choice[0] in labels]
-        if not found:
-            atoms.append(Atom(index, own))
-        for call, k in found:
-            marker = markers[call.arguments[0].name]
-            if call.form.per_effect:
-                atoms.append(Atom(index, own, effect=(marker.name, marker.random[k].name)))
-                continue
-            atoms += [
-                Atom(index, own, call.form, split(c.choices), fixed=(marker.name, c.name))
-                for c in marker.fixed
-            ]
-            atoms += [
-                Atom(index, own, call.form, split(c.choices), effect=(marker.name, c.name))
-                for c in marker.random
-            ]
-    factors = {factor for column in columns for factor, _ in column.choices if factor not in labels}
+def _freeze_event(name: str, source: Source, atoms: Atoms, brackets: tuple[int, ...]) -> EventDesign:
+    event, rows, evaluator, baseline = atoms.spec.events[name], source.rows, source.evaluator, source.baseline
+
+    def expand(formula: Formula, slot: Slot = RATE) -> tuple[Column, ...]:
+        for offset in formula.offsets:
+            evaluator.number(offset, rows)
+            atoms.add([(offset, 0)], slot=slot)
+        labels = {f: atoms.labels(f) for term in formula.terms for f in term if f.calls(*ASSOCIATIONS)}
+        return expand_terms(formula.terms, evaluator, rows, labels)
+
+    written = [each for each in expand(event.parsed) if each.choices]
+    for term in event.shared.keys() - {each.name for each in written}:
+        raise ModelError(f"In shared= of {name!r}: " + unknown("term", term, [each.name for each in written]))
+    columns = tuple(each for each in written if each.name not in event.shared)
+    for index, each in enumerate(columns):
+        atoms.add(each.choices, index)
+    for each in (each for each in written if each.name in event.shared):
+        atoms.add(each.choices, borrowed=(event.shared[each.name], each.name))
+    for k, each in enumerate(atoms.effects[name]):
+        atoms.add([*each.choices, (call("ranef", column(name)), k)])
+    cure_columns = expand(event.cure_formula, CURE) if event.cure_formula else ()
+    for each in cure_columns:
+        atoms.add(each.choices, borrowed=(f"{name}.cure", each.name), slot=CURE)
+    if event.cure and event.recurrent:
+        # Whoever has had it is not cured.
+        had = operate(">", call("count", column(name)), constant(0))
+        atoms.add([(operate("*", had, constant(-CERTAIN)), 0)], slot=CURE)
+    if shift := clock_shift(name, event):
+        atoms.add([(shift, 0)], slot=CLOCK)
+    for written_as in event.parsed.strata:
+        factor = evaluator.freeze(replace(call("C", written_as), text=f"strata({written_as.text})"), rows)
+        baseline = Stratified(baseline, tuple(map(str, evaluator.levels[factor])))
+        for k in range(len(baseline.levels)):
+            atoms.add([(factor, k)], slot=Slot("stratum", k))
+    plain = {f for each in (*columns, *cure_columns) for f, _ in each.choices if not f.calls(*ASSOCIATIONS)}
     indicators = frozenset(
         factor
-        for factor in factors
+        for factor in plain
         if factor in evaluator.levels or np.isin(np.asarray(evaluator.factor(factor, rows)), (0, 1)).all()
     )
-    baseline = freeze_baseline(name, event, follow_up)
-    return EventDesign(name, event, baseline, columns, tuple(atoms), indicators)
-
-
-def _is_of_time(factor: Expression, clock: str | None, evaluator: Evaluator) -> bool:
-    if clock is None or clock not in factor.columns(stop_at=HISTORY):
-        return False
-    if factor.columns() != {clock} or any(node.is_call(*HISTORY) for node in factor.walk()):
-        raise ModelError(
-            f"{factor.text} mixes the running time with a covariate, and a hazard needs it between visits. "
-            f"Write them as separate factors, as in {clock}:x or {clock} + x."
-        )
-    if factor in evaluator.levels or any(node.is_call("C") for node in factor.walk()):
-        raise ModelError(
-            f"{factor.text} exists only at visits, and a hazard needs it between them. "
-            f"Write a curve such as ns({clock}, 3), or steps such as I({clock} > 2)."
-        )
-    return True
+    return EventDesign(
+        name,
+        event,
+        baseline,
+        columns,
+        cure_columns,
+        tuple(atoms.effects[name]),
+        brackets,
+        tuple(atoms.found),
+        tuple(atoms.links),
+        tuple(atoms.bends),
+        indicators,
+        source.horizon,
+        processes.bars_entry(name, atoms.spec.events),
+    )
 
 
 def time_curve(times: Sequence[Choice], evaluator: Evaluator) -> curves.Curve:

@@ -14,7 +14,7 @@ from jmjax.data.transforms import BASES
 from jmjax.errors import DataError, ModelError, unknown
 from jmjax.kernels import curves
 from jmjax.kernels.arrays import Array
-from jmjax.spec.expressions import HISTORY, Expression
+from jmjax.spec.expressions import HAPPENED, HISTORY, Expression
 
 MAX_LEVELS = 500
 # Past this, sums of squares could overflow.
@@ -73,6 +73,8 @@ class Evaluator:
             return Categories(np.zeros(len(rows.subject), int), (name,))
         if expression.kind == "constant":
             return np.full(len(rows.subject), float(name))
+        if expression.is_call(*HAPPENED):
+            return rows.cohort.happened[expression.key].at(rows.subject, rows.time)
         inner = name if expression.is_call(*HISTORY) else history
         operands = [_single(below, self._evaluate(below, rows, inner)) for below in expression.arguments]
         if expression.is_call("I", *HISTORY):

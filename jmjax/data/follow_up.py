@@ -1,26 +1,59 @@
-"""Each subject's time at risk: the left sides of the events, checked against one another."""
+"""Each subject's time at risk: the left sides of the events, set against one another."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cohort import Cohort
 from jmjax.data.expressions import Evaluator
+from jmjax.data.records import Records, read_records
 from jmjax.data.rows import Rows
+from jmjax.data.spells import Spells, Steps
+from jmjax.data.states import Fault, trace_states
 from jmjax.data.tables import Categories, refuse
+from jmjax.data.unseen import Cuts, place_unseen, unseen_events
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.baselines import BASELINES
+from jmjax.spec import processes
+from jmjax.spec.events import Event
 from jmjax.spec.model import ModelSpec
-from jmjax.spec.parts import Event
+
+_ORDER_ADVICE = (
+    "Terminal events end all other risk. Correct the data, or give the earlier event terminal=False."
+)
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """When each subject was first and last at risk, and whether they had the event."""
+
     start: Float[Array, " subject"]
     stop: Float[Array, " subject"]
     status: Bool[Array, " subject"]
+    # Of a transition, or an event with a table.
+    rows: Spells | None = None
+    # Of an `Interval`: the bounds on the event's time, for which `stop` is then only a stand-in.
+    window: Float[Array, "2 subject"] | None = None
+
+    @classmethod
+    def of_rows(cls, rows: Spells, entry: Float[Array, " subject"]) -> "Outcome":
+        start, stop = rows.extreme(np.minimum, rows.start, entry), rows.extreme(np.maximum, rows.stop, entry)
+        return cls(start, stop, np.isfinite(rows.first_event(len(entry))), rows)
+
+    @property
+    def spells(self) -> Spells:
+        return self.rows or Spells(np.arange(len(self.stop)), self.start, self.stop, self.status)
+
+    @property
+    def last(self) -> Float[Array, " subject"]:
+        """The latest that the subject may have been at risk."""
+        return self.stop if self.window is None else np.maximum(self.stop, self.window[1])
+
+    def take(self, chosen: Int[Array, " chosen"]) -> "Outcome":
+        rows = self.rows and self.rows.take(chosen, len(self.stop))
+        window = None if self.window is None else self.window[:, chosen]
+        return Outcome(self.start[chosen], self.stop[chosen], self.status[chosen], rows, window)
 
 
 @dataclass(frozen=True)
@@ -30,102 +63,162 @@ class FollowUp:
     # The earliest start over all events, and the time past which no visit may fall.
     entry: Float[Array, " subject"]
     end: Float[Array, " subject"]
+    # Numbered as in the model's states.
+    states: Steps | None = None
+    # Kept if risks depend on unseen times. The outcomes are then only one way that it may have gone.
+    records: Records | None = None
 
     @property
     def span(self) -> float:
         """From the origin to the last time at risk, or 1 when there is none."""
-        last = max((float(outcome.stop.max()) for outcome in self.outcomes.values()), default=self.origin)
+        last = max((float(outcome.last.max()) for outcome in self.outcomes.values()), default=self.origin)
         return last - self.origin or 1.0
+
+    def take(self, chosen: Int[Array, " chosen"]) -> "FollowUp":
+        outcomes = {name: outcome.take(chosen) for name, outcome in self.outcomes.items()}
+        states, records = (
+            self.states and self.states.take(chosen, len(self.end)),
+            self.records and self.records.take(chosen),
+        )
+        return FollowUp(outcomes, self.origin, self.entry[chosen], self.end[chosen], states, records)
 
 
 def read_follow_up(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin: float | None) -> FollowUp:
-    never = np.full(len(cohort.ids), np.inf)
     if not spec.events:
-        return FollowUp({}, 0.0, np.zeros(len(cohort.ids)), never)
-    outcomes = {name: _read_outcome(event, cohort, evaluator) for name, event in spec.events.items()}
-    entry = np.min([outcome.start for outcome in outcomes.values()], 0)
-    origin = float(entry.min() if origin is None else origin)
-    if (entry < origin).any():
+        return FollowUp({}, 0.0, np.zeros(len(cohort.ids)), np.full(len(cohort.ids), np.inf))
+    records = read_records(spec, cohort, evaluator)
+    if origin is None:
+        origin = float(np.nan_to_num(np.fmin.reduce(records.entry)))
+    if (early := records.entry < origin).any():
+        problem = f"subjects: follow-up starts before the origin, {origin:g},"
+        refuse(problem, cohort.ids[early], "Lower origin=.", "subject")
+    return follow(spec, replace(records, entry=np.fmax(records.entry, origin)), origin, cohort.ids)
+
+
+def follow(spec: ModelSpec, records: Records, origin: float, ids: Array) -> FollowUp:
+    """Refuses records that contradict one another."""
+    if not unseen_events(spec):
+        follow_up, faults = _settle(spec, records, origin)
+        _refuse(faults, ids)
+        return follow_up
+    who, _, placed = place_unseen(spec, records, {}, (np.array([0.5]), np.ones(1)))
+    follow_up, faults = _settle(spec, placed, origin)
+    sound = _sound(faults, len(who))
+    hopeless = np.bincount(who, sound)[who] == 0
+    _refuse([replace(fault, subjects=who[fault.subjects[hopeless[fault.subjects]]]) for fault in faults], ids)
+    follow_up = follow_up.take(np.flatnonzero(sound)[np.diff(who[sound], prepend=-1) != 0])
+    outcomes, end = dict(follow_up.outcomes), follow_up.end
+    for name in unseen_events(spec):
+        own = records.spells[name]
+        outcomes[name] = replace(outcomes[name], window=np.stack([np.asarray(own.lower), own.stop]))
+        end = np.maximum(end, own.stop) if spec.events[name].terminal else end
+    return replace(follow_up, outcomes=outcomes, end=end, records=records)
+
+
+def alternatives(
+    spec: ModelSpec, follow_up: FollowUp, cuts: dict[str, Cuts], rule: tuple[Array, Array]
+) -> tuple[Int[Array, " alternative"], Float[Array, " alternative"], FollowUp]:
+    """The ways that follow-up may have gone: whose each is, its log weight, and the follow-up then."""
+    assert follow_up.records is not None
+    who, log_weights, placed = place_unseen(spec, follow_up.records, cuts, rule)
+    each, faults = _settle(spec, placed, follow_up.origin)
+    sound = np.flatnonzero(_sound(faults, len(who)))
+    return who[sound], log_weights[sound], each.take(sound)
+
+
+def _sound(faults: list[Fault], subjects: int) -> Bool[Array, " subject"]:
+    return np.bincount(np.concatenate([fault.subjects for fault in faults]), minlength=subjects) == 0
+
+
+def _refuse(faults: list[Fault], ids: Array) -> None:
+    for fault in (fault for fault in faults if len(fault.subjects)):
+        refuse(f"subjects: {fault.problem}", ids[np.unique(fault.subjects)], fault.advice, "subject")
+
+
+def _settle(spec: ModelSpec, records: Records, origin: float) -> tuple[FollowUp, list[Fault]]:
+    spells, entry, count = dict(records.spells), records.entry, len(records.entry)
+    states, faults = trace_states(spec, records) if spec.states else (None, [])
+    for name, event in spec.events.items():
+        if event.transition and states:
+            spells[name] = spells[name].within(states, spec.states.index(event.transition[0]))
+    endings = {name: spells[name].first_event(count) for name, event in spec.events.items() if event.terminal}
+    ended = np.min([np.full(count, np.inf), *endings.values()], 0)
+    several = np.sum([np.zeros(count), *map(np.isfinite, endings.values())], 0) > 1
+    names = " and ".join(repr(name) for name, time in endings.items() if np.isfinite(time[several]).any())
+    faults.append(Fault(np.flatnonzero(several), f"the terminal events {names} both happen", _ORDER_ADVICE))
+    outcomes = {}
+    for name, own in spells.items():
+        after = own.subject[own.status & (own.stop > ended[own.subject])]
+        faults.append(Fault(after, f"{name!r} happens after a terminal event", _ORDER_ADVICE))
+        if spec.events[name].table or spec.events[name].transition:
+            outcomes[name] = Outcome.of_rows(own.until(ended), entry)
+            continue
+        stop = np.minimum(own.stop, ended)
+        window = None if own.lower is None else np.stack([np.minimum(own.lower, stop), stop])
+        stop = stop if window is None else window.mean(0)
+        outcomes[name] = Outcome(np.minimum(own.start, ended), stop, own.status, None, window)
+    end = np.max([outcomes[name].last for name in endings], 0) if endings else np.full(count, np.inf)
+    if states and endings:
+        # Someone who stays in a state with no way to a terminal one is still being followed.
+        end = np.max([end, *(outcomes[name].last for name, e in spec.events.items() if e.transition)], 0)
+    return FollowUp(outcomes, origin, entry, end, states), faults
+
+
+def with_happened(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> Cohort:
+    """The cohort, knowing each event's count so far and when its clock was last reset."""
+    happened, counted, origin = {}, processes.counted(spec.events), follow_up.origin
+    for name, event in spec.events.items():
+        outcome = follow_up.outcomes[name]
+        if event.recurrent or name in counted:
+            events = outcome.spells[outcome.spells.status]
+            number = np.arange(len(events.stop)) - np.searchsorted(events.subject, events.subject) + 1.0
+            happened[f"count({name})"] = Steps.of(0 * outcome.start, events.subject, events.stop, number)
+        if event.clock == "reset" and event.recurrent:
+            happened[f"since({name})"] = Steps.of(outcome.start, events.subject, events.stop, events.stop)
+        elif event.clock == "reset":
+            assert follow_up.states is not None
+            happened[f"since({name})"] = replace(follow_up.states, value=follow_up.states.start.clip(origin))
+    return replace(cohort, happened=happened) if happened else cohort
+
+
+def check_entries(spec: ModelSpec, follow_up: FollowUp, cohort: Cohort) -> None:
+    """The chance of reaching a late entry is known only for someone who has made no transition."""
+    moving = [event for event in spec.events.values() if event.transition]
+    if follow_up.states is None or not any(
+        event.associations or event.parsed.random or event.clock == "reset" or event.accumulates
+        for event in moving
+    ):
+        return
+    state = follow_up.states.at(np.arange(len(cohort.ids)), follow_up.entry)
+    if (unknown := (follow_up.entry > follow_up.origin) & (state != 0)).any():
         refuse(
-            f"subjects: follow-up starts before the origin, {origin:g},",
-            cohort.ids[entry < origin],
-            "Lower origin=.",
+            f"subjects: follow-up starts after the origin, in a state other than {spec.states[0]!r},",
+            cohort.ids[unknown],
+            "The model needs to know when they got there. Add those earlier rows, leave them out, or count "
+            "time from each subject's entry and give their age in time_offset=.",
             "subject",
         )
-
-    terminal = {name: outcomes[name] for name, event in spec.events.items() if event.terminal}
-    ended = np.min(
-        [never, *(np.where(outcome.status, outcome.stop, np.inf) for outcome in terminal.values())], 0
-    )
-    _check_order(cohort, outcomes, terminal, ended)
-    outcomes = {
-        name: replace(outcome, start=np.minimum(outcome.start, ended), stop=np.minimum(outcome.stop, ended))
-        for name, outcome in outcomes.items()
-    }
-    end = np.max([outcomes[name].stop for name in terminal], 0) if terminal else never
-    return FollowUp(outcomes, origin, entry, end)
-
-
-def _read_outcome(event: Event, cohort: Cohort, evaluator: Evaluator) -> Outcome:
-    rows = Rows.of_subjects(cohort)
-    response = event.parsed.response
-    *times, flag = response.arguments
-    where = f"{rows.where(response.columns())}: in {response.text},"
-    advice = "Say which value is the event, as in status == 'dead', or as in status == 2."
-    status = evaluator.number(flag, rows, advice)
-    stop = evaluator.number(times[-1], rows)
-    start = evaluator.number(times[0], rows) if len(times) == 2 else np.zeros(len(stop))
-    singular = BASELINES[event.baseline].singular
-    for wrong, problem, remedy in (
-        ((status != 0) & (status != 1), f"{flag.text!r} is neither 0 nor 1", advice),
-        ((start < 0) | (stop < 0), "a time is negative", "Correct it, or count time from an earlier origin."),
-        (stop < start, f"{times[-1].text!r} is before the start", "Correct the times."),
-        (
-            (stop == 0) & (status == 1) & singular,
-            f"the event is at time 0, where a {event.baseline} hazard is not finite,",
-            'Give it a small positive time, or use baseline="pspline".',
-        ),
-    ):
-        if wrong.any():
-            refuse(f"{where} {problem}", cohort.ids[wrong], remedy, "subject")
-    return Outcome(start, stop, status == 1)
-
-
-def _check_order(
-    cohort: Cohort,
-    outcomes: dict[str, Outcome],
-    terminal: dict[str, Outcome],
-    ended: Float[Array, " subject"],
-) -> None:
-    several = np.sum([np.zeros(len(ended)), *(outcome.status for outcome in terminal.values())], 0) > 1
-    advice = "Terminal events end all other risk. Correct the data, or give the earlier event terminal=False."
-    if several.any():
-        names = " and ".join(
-            repr(name) for name, outcome in terminal.items() if outcome.status[several].any()
-        )
-        refuse(f"subjects: the terminal events {names} both happen", cohort.ids[several], advice, "subject")
-    for name, outcome in outcomes.items():
-        after = outcome.status & (outcome.stop > ended)
-        if after.any():
-            refuse(f"subjects: {name!r} happens after a terminal event", cohort.ids[after], advice, "subject")
 
 
 def check_happens(name: str, event: Event, outcome: Outcome, cohort: Cohort) -> None:
     response = event.parsed.response
-    table = Rows.of_subjects(cohort).where(response.columns())
+    rows = cohort.of_table(event.table) if event.table else cohort
+    table = Rows.of_subjects(rows).where(response.columns())
+    state = f" in the state {event.transition[0]!r}" if event.transition else ""
     if not (outcome.stop > outcome.start).any():
         raise DataError(
-            f"{table}: in {response.text}, none of the {len(cohort.ids):,} subjects is ever at risk. "
+            f"{table}: in {response.text}, none of the {len(cohort.ids):,} subjects is ever at risk{state}. "
             "Check the times."
         )
     if outcome.status.any():
         return
     flag, seen = response.arguments[-1], []
     for column in sorted(flag.columns()):
-        values = cohort.by_subject[column]
+        values = rows.by_subject[column]
         levels = values.levels if isinstance(values, Categories) else np.unique(values).tolist()
         seen.append(f"{column!r} holds {', '.join(map(repr, levels[:10]))}. ")
     raise DataError(
-        f"{table}: the event {name!r} never happens: {flag.text!r} is false for all {len(cohort.ids):,} "
-        f"subjects. {''.join(seen)}Correct the condition, or remove the event."
+        f"{table}: the event {name!r} never happens: {flag.text!r} is "
+        f"{'empty' if event.is_interval else 'false'} for all {len(cohort.ids):,} subjects{state}. "
+        f"{''.join(seen)}Correct the condition, or remove the event."
     )

@@ -9,16 +9,17 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cleaning import check_has_times, handle_empty_subjects, handle_empty_visits, timed_rows
-from jmjax.data.cohort import Cohort, join
+from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset, Design, check_categories, check_texts, read_dataset
 from jmjax.data.follow_up import FollowUp, Outcome
+from jmjax.data.further import join_all
 from jmjax.data.markers import read_visits
+from jmjax.data.records import where_filled
 from jmjax.data.risk import read_risk
 from jmjax.data.rows import Rows
-from jmjax.data.tables import as_frame, is_empty, numbers, refuse
+from jmjax.data.tables import as_frame, numbers, refuse
 from jmjax.errors import DataError, MissingColumnError, ModelError, unknown
 from jmjax.kernels.arrays import Array
-from jmjax.spec.expressions import Expression
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.parts import as_list, is_number
 
@@ -107,7 +108,9 @@ def join_new(design: Design, visits: Any, subjects: Any, also: Iterable[str] = (
         frames.pop("visits", None)
         if spec.markers:
             frames["visits"] = pd.DataFrame(columns=sorted({spec.id, str(spec.time), *spec.measured}))
-    cohort = join(Reading.of(spec, present | also), frames.get("visits"), frames.get("subjects"))
+    cohort = join_all(
+        Reading.of(spec, present | also), frames.get("visits"), frames.get("subjects"), None, False
+    )
     check_has_times(cohort)
     check_texts(spec, cohort, fitting=False)
     return cohort
@@ -210,19 +213,12 @@ def _until(design: Design, cohort: Cohort, time: Float[Array, " case"]) -> Cohor
     return replace(before, by_subject=by_subject)
 
 
-def _known(design: Design, expression: Expression, cohort: Cohort) -> Float[Array, " subject"]:
-    """A part of `Surv()`, or NaN where the tables do not say."""
-    values = np.full(len(cohort.ids), np.nan)
-    columns = [cohort.by_subject.get(name, values) for name in expression.columns()]
-    filled = np.flatnonzero(~np.any([np.zeros(len(values), bool), *map(is_empty, columns)], 0))
-    if len(filled):
-        values[filled] = design.evaluator.number(expression, Rows(cohort, filled))
-    return values
-
-
 def _event_time(design: Design, name: str, cohort: Cohort) -> Float[Array, " subject"]:
     """Infinite unless the event is known to have happened."""
-    stop, flag = (_known(design, e, cohort) for e in design.spec.events[name].parsed.response.arguments[-2:])
+    stop, flag = (
+        where_filled(e, cohort, design.evaluator)
+        for e in design.spec.events[name].parsed.response.arguments[-2:]
+    )
     return np.where((flag == 1) & ~np.isnan(stop), stop, np.inf)
 
 
@@ -230,7 +226,7 @@ def _starts(design: Design, cohort: Cohort) -> dict[str, Float[Array, " subject"
     origin, starts = np.full(len(cohort.ids), design.origin), {}
     for name, event in design.spec.events.items():
         *start, _, _ = event.parsed.response.arguments
-        starts[name] = np.fmax(_known(design, start[0], cohort), origin) if start else origin
+        starts[name] = np.fmax(where_filled(start[0], cohort, design.evaluator), origin) if start else origin
     return starts
 
 

@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jmjax.data.atoms import Name as Name
 from jmjax.data.events import EventDesign
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.reporting import Reporting, Standardised
 from jmjax.errors import ModelError, unknown
 from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.families import Gaussian
-from jmjax.kernels.joint import Parameters
+from jmjax.kernels.parameters import Parameters
 from jmjax.spec.model import RANDOM_PART, ModelSpec
-
-Name = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,7 @@ class Layout:
             names += [(marker.name, term) for term in terms]
         for event in self.events:
             names += [(event.name, term) for term in event.baseline.terms() + [c.name for c in event.columns]]
+            names += [(event.cure_part, column.name) for column in event.cure_columns]
         for (part, term), count in Counter(names).items():
             if count > 1:
                 raise ModelError(
@@ -54,9 +54,13 @@ class Layout:
     def position(self) -> dict[Name, int]:
         return {name: k for k, name in enumerate(self.coefficients)}
 
+    @property
+    def parts(self) -> list[MarkerDesign | EventDesign]:
+        return [*self.markers, *self.events]
+
     @cached_property
     def effects(self) -> list[Name]:
-        return [(marker.name, column.name) for marker in self.markers for column in marker.random]
+        return [(part.name, column.name) for part in self.parts for column in part.random]
 
     @cached_property
     def labels(self) -> list[str]:
@@ -99,14 +103,14 @@ class Layout:
     def correlated(self) -> Bool[Array, "b b"]:
         """Which pairs of random effects may be correlated."""
         structure, groups = self.spec.covariance, []
-        for marker in self.markers:
+        for part in self.parts:
             listed = [
                 k
                 for k, group in enumerate(structure)
-                if not isinstance(structure, str) and marker.name in group
+                if not isinstance(structure, str) and part.name in group
             ]
-            shared = "all" if structure in ("full", "factor") else listed[0] if listed else (marker.name, 0)
-            groups += [(marker.name, bracket) if bracket else shared for bracket in marker.brackets]
+            shared = "all" if structure in ("full", "factor") else listed[0] if listed else (part.name, 0)
+            groups += [(part.name, bracket) if bracket else shared for bracket in part.brackets]
         same = np.array([[a == b for b in groups] for a in groups], bool).reshape(len(groups), len(groups))
         return np.eye(len(groups), dtype=bool) if structure == "diagonal" else same
 
@@ -120,7 +124,7 @@ class Layout:
         if not self.rank:
             place = np.argsort(self.pivots or np.arange(len(self.effects)))
             return self.correlated & (place[:, None] >= place)
-        shared = np.array([bracket == 0 for marker in self.markers for bracket in marker.brackets], bool)
+        shared = np.array([bracket == 0 for part in self.parts for bracket in part.brackets], bool)
         count = int(shared.sum())
         if self.rank >= count or (count - self.rank) ** 2 < count + self.rank:
             raise ModelError(

@@ -16,6 +16,7 @@ from jmjax.data.tables import refuse
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families import FAMILIES, Family
+from jmjax.spec.formula import Formula
 from jmjax.spec.parts import Marker
 
 
@@ -76,9 +77,16 @@ def marker_rows(marker: Marker, cohort: Cohort, clock: str | None) -> Rows:
 def freeze_marker(name: str, marker: Marker, rows: Rows, evaluator: Evaluator) -> MarkerDesign:
     if len(rows.subject) == 0:
         raise DataError(f"visits: {marker.column!r} has no values, so the marker {name!r} cannot be fitted.")
+    random, brackets = freeze_random(name, marker.parsed, rows, evaluator)
+    return MarkerDesign(name, marker, expand_terms(marker.parsed.terms, evaluator, rows), random, brackets)
+
+
+def freeze_random(
+    name: str, formula: Formula, rows: Rows, evaluator: Evaluator
+) -> tuple[tuple[Column, ...], tuple[int, ...]]:
     random: list[Column] = []
     brackets: list[int] = []
-    for position, bar in enumerate(marker.parsed.random):
+    for position, bar in enumerate(formula.random):
         for column in expand_terms(bar.terms, evaluator, rows):
             if column in random:
                 raise ModelError(
@@ -86,8 +94,7 @@ def freeze_marker(name: str, marker: Marker, rows: Rows, evaluator: Evaluator) -
                 )
             random.append(column)
             brackets.append(-len(random) if bar.independent else position)
-    fixed = expand_terms(marker.parsed.terms, evaluator, rows)
-    return MarkerDesign(name, marker, fixed, tuple(random), tuple(brackets))
+    return tuple(random), tuple(brackets)
 
 
 def read_visits(design: MarkerDesign, rows: Rows, evaluator: Evaluator) -> MarkerVisits:

@@ -1,53 +1,50 @@
 """Second moments of a hazard's columns over follow-up, which scale the optimiser and the hazard ratios."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.assemble import atom_positions, picks
+from jmjax.data.atoms import CLOCK, CURE, RATE, Slot
 from jmjax.data.layout import Layout
 from jmjax.data.risk import RiskRows
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.joint import Parameters
+from jmjax.kernels.parameters import Parameters
 
 POINTS_AT_ONCE = 2**16
+SAMPLED_POINTS = 4096
+# Pieces, a time in each, and its weight.
+Points = tuple[Array, Array, Array]
 
 
 @dataclass(frozen=True)
 class HazardMoments:
-    """Mean products of 1, the baseline's basis and the atoms: over subjects' time at risk, and at events."""
+    """Mean products of 1, the baseline's basis and the atoms: over subjects' time at risk, and at events.
+
+    They are for the terms of one part: the event, or with the slot `CURE` its odds of cure.
+    """
 
     risk: RiskRows
+    slot: Slot
     over_subjects: Float[Array, "feature feature"]
     at_events: Float[Array, "feature feature"]
 
-    @classmethod
-    def of(cls, risk: RiskRows) -> "HazardMoments":
-        start, stop = risk.pieces.bounds
-        length = stop - start + 1e-300
-        share = length / risk.groups.spread(risk.groups.sum(length))
-        last = (risk.groups.first + risk.groups.count - 1)[risk.status]
-        # Scattered through each piece, so that functions of time differ even if all follow-up is equal.
-        order = np.argsort(np.lexsort((*risk.multiplier_columns(np.arange(len(stop))), stop)))
-        scatter = 0.02 + 0.96 * (order * 0.6180339887 % 1)
-        return cls(
-            risk,
-            _mean_products(risk, np.arange(len(stop)), start + scatter * (stop - start), share),
-            _mean_products(risk, last, stop[last], np.ones(len(last))),
-        )
+    @property
+    def part(self) -> str:
+        return self.risk.design.name if self.slot == RATE else self.risk.design.cure_part
 
     def of_columns(
         self, products: Array, layout: Layout, parameters: Parameters
     ) -> Float[Array, "term term"]:
-        """Mean products of 1 and the event's terms, with the random effects at their prior."""
+        """Mean products of 1 and the part's terms, with the random effects at their prior."""
         atoms, size = self.risk.atoms, len(layout.effects)
         leading = len(products) - len(atoms)
-        own = layout.coefficients_of(self.risk.design.name)
-        in_hazard, in_marker = atom_positions(self.risk, layout)
-        term = [*range(leading), *(1 + own.index(k) if k in own else -1 for k in in_hazard)]
-        gather = picks(term, len(own) + 2)[:, :-1]
-        gather[leading:] *= np.append(parameters.coefficients, 1.0)[in_marker, None]
+        gather = self._gather(layout, leading)
+        gather[leading:] *= np.append(parameters.coefficients, 1.0)[
+            atom_positions(self.risk, layout)[1], None
+        ]
         sources = np.pad(parameters.covariance, (0, 1))
         sources[size, size] = 1
         source = [size] * leading + [
@@ -55,20 +52,103 @@ class HazardMoments:
         ]
         return gather.T @ (products * sources[np.ix_(source, source)]) @ gather
 
+    def _gather(self, layout: Layout, leading: int) -> Float[Array, "feature term"]:
+        own, in_hazard = layout.coefficients_of(self.part), atom_positions(self.risk, layout)[0]
+        term = [*range(leading), *(1 + own.index(k) if k in own else -1 for k in in_hazard)]
+        return picks(term, len(own) + 2)[:, :-1]
 
-def _mean_products(
-    risk: RiskRows, piece: Array, time: Array, weight: Array
-) -> Float[Array, "feature feature"]:
-    total = 0.0
+
+@dataclass(frozen=True)
+class SampledMoments(HazardMoments):
+    """For nonlinear terms, from fixed draws of the random effects. Its products are the points' weights."""
+
+    features: Float[Array, "feature point"]
+
+    def of_columns(
+        self, products: Array, layout: Layout, parameters: Parameters
+    ) -> Float[Array, "term term"]:
+        design, atoms, features = self.risk.design, self.risk.atoms, self.features.copy()
+        sd = np.sqrt(np.diag(parameters.covariance)) + 1e-150
+        values, vectors = np.linalg.eigh(parameters.covariance / sd / sd[:, None])
+        root = sd[:, None] * (vectors * np.sqrt(values.clip(0))) @ vectors.T
+        b = root @ np.random.default_rng(0).standard_normal((len(sd), len(products)))
+        own, sums = features[-len(atoms) :], defaultdict[Slot, Array](lambda: np.zeros(len(products)))
+        own *= np.append(parameters.coefficients, 1.0)[atom_positions(self.risk, layout)[1], None]
+        spreads = {}
+        for row, atom in zip(own, atoms, strict=True):
+            if atom.effect:
+                row *= b[k := layout.effects.index(atom.effect)]
+                spreads[atom.slot] = sd[k]
+            sums[atom.slot] += row
+        readings = []
+        for k, link in enumerate(design.links):
+            reading = sums[Slot("reading", k)]
+            if link.frailty:
+                reading = link.frailty.log(
+                    link.frailty.given(spreads[Slot("reading", k)])[:, None], reading[:, None]
+                )
+            readings.append(link.family.mean(reading) if link.family else reading.ravel())
+        for row, atom in zip(own, atoms, strict=True):
+            if atom.slot.kind == "bend":
+                row *= design.bends[atom.slot.number](tuple(readings))
+        columns = self._gather(layout, len(features) - len(atoms)).T @ features
+        return columns * products @ columns.T
+
+
+def moments_of(risk: RiskRows) -> list[HazardMoments]:
+    """In the order of the layout's parts."""
+    start, stop = risk.pieces.bounds
+    length = (stop - start) * risk.pieces.at_risk + 1e-300
+    share = length / risk.groups.spread(risk.groups.sum(length))
+    if risk.design.spec.table or risk.design.spec.transition:
+        share *= risk.pieces.at_risk
+    # Scattered through each piece, so that functions of time differ even if all follow-up is equal.
+    order = np.lexsort((*risk.multiplier_columns(np.arange(len(stop))), stop))
+    scatter = 0.02 + 0.96 * (np.argsort(order) * 0.6180339887 % 1)
+    last = order[risk.ends_in_event[order]]
+    sets = [
+        (order, (start + scatter * (stop - start))[order], share[order]),
+        (last, stop[last], np.ones(len(last))),
+    ]
+
+    def exact(slot: Slot) -> HazardMoments:
+        return HazardMoments(risk, slot, *(_mean_products(risk, slot, points) for points in sets))
+
+    bent = any(atom.slot.kind == "bend" and atom.column is not None for atom in risk.atoms)
+    return [
+        _sampled(risk, sets) if bent else exact(RATE),
+        *(exact(CURE) for _ in risk.design.cure_columns[:1]),
+    ]
+
+
+def _sampled(risk: RiskRows, sets: list[Points]) -> SampledMoments:
+    features = []
+    for piece, time, weight in sets:
+        chosen = np.searchsorted(
+            weight.cumsum(), (np.arange(SAMPLED_POINTS) + 0.5) / SAMPLED_POINTS * weight.sum()
+        )
+        features.append(_features(risk, RATE, piece[chosen], time[chosen]))
+    over_subjects, at_events = np.repeat(np.eye(2), SAMPLED_POINTS, 1) / SAMPLED_POINTS
+    return SampledMoments(risk, RATE, over_subjects, at_events, np.hstack(features))
+
+
+def _mean_products(risk: RiskRows, slot: Slot, points: Points) -> Float[Array, "feature feature"]:
+    total, (piece, time, weight) = 0.0, points
     for first in range(0, len(time), POINTS_AT_ONCE):
         part = slice(first, first + POINTS_AT_ONCE)
-        t = time[part]
-        with np.errstate(all="ignore"):
-            curves = np.array([curve(t) for curve in risk.curves]).reshape(-1, len(t))
-        atoms = (
-            risk.multiplier_columns(piece[part])
-            * np.where(np.isfinite(curves), curves, 0)[risk.curve_of_atom]
-        )
-        features = np.vstack([np.ones_like(t), risk.design.baseline.sensitivity(t), atoms])
+        features = _features(risk, slot, piece[part], time[part])
         total += (features * weight[part]) @ features.T
     return total / weight.sum()
+
+
+def _features(risk: RiskRows, slot: Slot, piece: Array, t: Array) -> Float[Array, "feature point"]:
+    with np.errstate(all="ignore"):
+        curves = np.array([curve(t) for curve in risk.curves]).reshape(-1, len(t))
+    atoms = risk.multiplier_columns(piece) * np.where(np.isfinite(curves), curves, 0)[risk.curve_of_atom]
+    basis = np.zeros((0, len(t)))
+    if slot == RATE:
+        basis = risk.design.baseline.sensitivity(t + atoms[[a.slot == CLOCK for a in risk.atoms]].sum(0))
+        if len(strata := atoms[[atom.slot.kind == "stratum" for atom in risk.atoms]]):
+            basis = (strata[:, None] * basis).reshape(-1, len(t))
+    # An accelerated event's terms lower its hazard. Products are the same if the baseline's turn instead.
+    return np.vstack([np.ones_like(t), -basis if risk.design.spec.scale == "aft" else basis, atoms])

@@ -9,10 +9,11 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cleaning import handle_empty_subjects, handle_empty_visits
-from jmjax.data.cohort import Cohort, join
+from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design, learn
 from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import FollowUp, Outcome
+from jmjax.data.further import join_all
 from jmjax.data.history import Reading, read_times
 from jmjax.data.ragged import Groups
 from jmjax.data.rows import Rows
@@ -82,6 +83,7 @@ class Planned:
 
 
 def plan(spec: ModelSpec, subjects: Any, visit_times: Any, follow_up: Any) -> Planned:
+    spec.require_plain_events("Simulation")
     if is_count(subjects):
         _check_size(subjects, 0)
         subjects = pd.DataFrame(index=range(subjects))
@@ -102,7 +104,7 @@ def plan(spec: ModelSpec, subjects: Any, visit_times: Any, follow_up: Any) -> Pl
     for name in sorted(once.intersection(written.values())):
         raise ModelError(f"{name!r} is one event's time, so another's Surv() cannot read it in a simulation.")
     reading = Reading.of(spec, once | ({follow_up} if isinstance(follow_up, str) else set()))
-    cohort = join(reading, visits, roster.frame)
+    cohort = join_all(reading, visits, roster.frame, None, False)
     cohort.by_visit[ROW], cohort.by_subject[ROW] = np.arange(len(cohort.time)), np.arange(len(cohort.ids))
     cohort = handle_empty_visits(reading, handle_empty_subjects(reading, cohort))
 

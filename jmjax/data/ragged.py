@@ -59,5 +59,5 @@ def pad(
     first: Int[Array, " subject"], count: Int[Array, " subject"], size: int
 ) -> tuple[Int[Array, "slot subject"], Bool[Array, "slot subject"]]:
     """The row for each slot, and whether it is real. Padding comes first and repeats a real row."""
-    position = np.arange(-size, 0)[:, None] + count
+    position = np.add.outer(np.arange(-size, 0), count)
     return first + np.maximum(position, 0), position >= 0

@@ -7,34 +7,25 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
+from jmjax.data.atoms import CLOCK, CURE, Atom, Factors, Name
 from jmjax.data.cohort import Cohort
 from jmjax.data.columns import products
-from jmjax.data.events import Atom, EventDesign, Factors, is_rough, time_curve
+from jmjax.data.events import EventDesign, clock_shift, is_rough, time_curve
 from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import FollowUp
+from jmjax.data.pieces import Pieces, at_times, change_times, changing_columns, cut, on_own_clock
 from jmjax.data.ragged import Groups
 from jmjax.data.rows import Rows
-from jmjax.data.tables import comparable, is_empty, refuse
+from jmjax.data.spells import Steps
+from jmjax.data.tables import refuse
+from jmjax.data.unseen import Cuts
 from jmjax.errors import ModelError
 from jmjax.kernels import curves
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import Association
-from jmjax.spec.expressions import Expression
 
 # A carried correction holds `exp(decay * time)`, which must stay finite well past follow-up.
 MAX_CARRIED_DECAY = 200.0
-
-
-@dataclass(frozen=True)
-class Pieces:
-    """Intervals `(start, stop]`, sorted by subject and time. Every subject has one, if only of no length."""
-
-    subject: Int[Array, " piece"]
-    bounds: Float[Array, "2 piece"]
-    at_risk: Bool[Array, " piece"]
-
-    def __getitem__(self, kept: Array) -> "Pieces":
-        return Pieces(self.subject[kept], self.bounds[:, kept], self.at_risk[kept])
 
 
 @dataclass(frozen=True)
@@ -50,11 +41,34 @@ class RiskRows:
     groups: Groups
     # How many of a subject's pieces come before their delayed entry.
     before_entry: Int[Array, " subject"]
+    # Whether each subject had the event.
     status: Bool[Array, " subject"]
+    # The times at which the hazard is not smooth, kept where an unseen time is integrated over.
+    cuts: Cuts
+    # Where a hazard that accumulates starts again.
+    restarts: Bool[Array, " piece"] | None
+
+    @property
+    def ends_in_event(self) -> Bool[Array, " piece"]:
+        """Counting the last piece of a window."""
+        return self.pieces.event | (self.pieces.window & self.pieces.is_last)
+
+    @property
+    def count(self) -> int:
+        return int(self.ends_in_event.sum())
 
     @property
     def graded(self) -> bool:
         return self.design.baseline.singular or any(map(is_rough, self.curves))
+
+    def mean_square(self, frailty: Name) -> float:
+        """Of one of the event's own random columns."""
+        k = [atom.effect for atom in self.atoms].index(frailty)
+        piece = np.flatnonzero(self.pieces.at_risk)
+        values = self.multiplier_columns(piece)[k] * self.curves[self.curve_of_atom[k]](
+            self.pieces.bounds[1, piece]
+        )
+        return float(np.mean(values**2)) or 1.0
 
     def multiplier_columns(self, piece: Int[Array, "*pieces"]) -> Float[Array, "atom *pieces"]:
         return self.multipliers[:, piece if self.changes.any() else self.pieces.subject[piece]]
@@ -62,43 +76,6 @@ class RiskRows:
     @property
     def final_multipliers(self) -> Float[Array, "atom subject"]:
         return self.multiplier_columns(self.groups.first + self.groups.count - 1)
-
-
-def changing_columns(expression: Expression, cohort: Cohort, clock: str | None) -> set[str]:
-    """The columns through which an expression can change between visits."""
-    carried = {
-        name for node in expression.walk(("first",)) if node.is_call("last") for name in node.columns()
-    }
-    plain = expression.columns(stop_at=("first", "last")) - cohort.by_subject.keys() - {clock}
-    return plain | (carried & {*cohort.by_visit, clock})
-
-
-def cut(name: str, from_origin: bool, follow_up: FollowUp, cuts: list[tuple[Array, Array]]) -> Pieces:
-    """Follow-up from the origin, cut at entry and at the given `(subject, time)` pairs."""
-    outcome, everyone = follow_up.outcomes[name], np.arange(len(follow_up.entry))
-    cuts = [(everyone, follow_up.entry), (everyone, outcome.start), *cuts]
-    subject, time = (np.concatenate(column) for column in zip(*cuts, strict=True))
-    inside = (time > follow_up.origin) & (time < outcome.stop[subject])
-    # Complex numbers sort by subject, then time.
-    keys = np.concatenate([everyone + 1j * follow_up.origin, subject[inside] + 1j * time[inside]])
-    keys.sort(kind="stable")
-    keys = keys[np.diff(keys, prepend=-1) != 0]
-    subject, start = keys.real.astype(int), keys.imag
-    last = np.diff(subject, append=-1) != 0
-    stop = np.where(last, outcome.stop[subject], np.roll(start, -1))
-    # Given the random effects, a late entrant is known to have survived from the origin.
-    at_risk = (start >= outcome.start[subject]) | (from_origin & (stop <= follow_up.entry[subject]))
-    return Pieces(subject, np.stack([start, stop]), at_risk)
-
-
-def change_times(columns: set[str], cohort: Cohort, clock: str | None) -> list[tuple[Array, Array]]:
-    cuts = []
-    for name in sorted(columns):
-        values = cohort.time if name == clock else cohort.by_visit[name]
-        rows = np.flatnonzero(~is_empty(values))
-        rows = rows[np.diff(comparable(values)[rows], prepend=np.nan) != 0]
-        cuts.append((cohort.subject[rows], cohort.time[rows]))
-    return cuts
 
 
 def read_risk(
@@ -142,19 +119,19 @@ def read_risk(
     changes = np.array([bool(changing(a.own, a.read)) for a in (*atoms, *carried)], bool)
     distinct = list({id(curve): curve for curve in of_atom}.values())
 
-    breaks = np.unique(design.baseline.breaks() + [time for curve in distinct for time in curve.breaks()])
-    cuts = [(np.repeat(everyone, len(breaks)), np.tile(breaks, len(everyone)))]
+    for atom in (atom for atom in atoms if atom.slot in (CURE, CLOCK)):
+        _check_steady(design.name, atom, changing(atom.own) - cohort.happened.keys())
+    cuts = _rough_times(design, distinct, cohort, evaluator, outcome.last)
     cuts += change_times(
         changing(*(side for a in (*atoms, *carried) for side in (a.own, a.read))), cohort, clock
     )
     # With no random effect in the hazard, the time before entry cancels against the divisor.
-    selects = design.spec.terminal and any(atom.effect for atom in (*atoms, *carried))
-    whole = cut(design.name, selects, follow_up, cuts)
-    final = np.diff(whole.subject, append=-1) != 0
-    kept = whole.at_risk | final
+    selects, event = design.bars_entry and any(atom.effect for atom in (*atoms, *carried)), design.spec
+    since = 0.0 if event.scale == "aft" and event.clock == "forward" else origin
+    whole = cut(design.name, selects, follow_up, cuts, since)
+    kept = whole.at_risk | whole.is_last | event.accumulates
     pieces = whole[kept]
-    pieces.bounds[0] = np.where(pieces.at_risk, pieces.bounds[0], pieces.bounds[1])
-
+    pieces.bounds[0] = np.where(pieces.at_risk | event.accumulates, pieces.bounds[0], pieces.bounds[1])
     rows = piece_rows(cohort, clock, pieces) if changes.any() else Rows.of_subjects(cohort)
     multipliers = [products((a.own.covariates for a in atoms), evaluator, rows)]
     through = through or cohort
@@ -165,7 +142,9 @@ def read_risk(
         multipliers.append(products([atom.own.covariates], evaluator, rows) * correction[kept])
 
     groups = Groups.of(pieces.subject, len(everyone))
-    early = selects & pieces.at_risk & (pieces.bounds[1] <= follow_up.entry[pieces.subject])
+    early = (
+        selects & (pieces.at_risk | event.accumulates) & (pieces.bounds[1] <= follow_up.entry[pieces.subject])
+    )
     early &= follow_up.entry[pieces.subject] > origin
     risk = RiskRows(
         design,
@@ -178,9 +157,53 @@ def read_risk(
         groups,
         groups.sum(early.astype(float)).astype(int),
         outcome.status,
+        cuts if follow_up.records else [],
+        _restarts(design, cohort, pieces),
     )
-    _check_finite(risk, cohort, outcome.stop)
+    _check_finite(risk, cohort)
+    _check_clock(risk, cohort)
     return risk
+
+
+def _rough_times(
+    design: EventDesign, used: list[curves.Curve], cohort: Cohort, evaluator: Evaluator, last: Array
+) -> Cuts:
+    own = design.baseline.breaks() + ([] if design.horizon is None else [design.horizon])
+    shared, count = [time for curve in used for time in curve.breaks()], len(cohort.ids)
+    if (expression := clock_shift(design.name, design.spec)) is None:
+        return [at_times(np.unique(own + shared), count)]
+    steps = cohort.happened.get(f"since({design.name})") or Steps.of(np.zeros(count), *[np.zeros(0, int)] * 3)
+    shift = replace(steps, value=evaluator.number(expression, Rows(cohort, steps.subject, None, steps.start)))
+    return [at_times(np.unique(shared), count), on_own_clock(np.unique([0.0, *own]), shift, last)]
+
+
+def _restarts(design: EventDesign, cohort: Cohort, pieces: Pieces) -> Bool[Array, " piece"] | None:
+    if not (design.spec.accumulates and design.spec.clock == "reset"):
+        return None
+    return cohort.happened[f"since({design.name})"].at(pieces.subject, pieces.bounds[0]) >= pieces.bounds[0]
+
+
+def _check_steady(name: str, atom: Atom, changing: set[str]) -> None:
+    argument = "cure=" if atom.slot == CURE else "time_offset="
+    for culprit in [*sorted(changing), *(factor.text for factor, _ in atom.own.times)]:
+        raise ModelError(
+            f"{argument} of {name!r} needs one value a subject, and {culprit!r} changes over time. "
+            "Give it the value at the origin."
+        )
+
+
+def _check_clock(risk: RiskRows, cohort: Cohort) -> None:
+    if offset := risk.design.spec.time_offset:
+        shift = risk.multipliers[[atom.slot for atom in risk.atoms].index(CLOCK)]
+        clock = risk.pieces.bounds + (shift if risk.changes.any() else shift[risk.pieces.subject])
+        wrong = (clock[0] < 0) | (risk.pieces.event & (clock[1] == 0) & risk.design.baseline.singular)
+        if wrong.any():
+            refuse(
+                f"{cohort.source[offset]}: with {offset!r}, the time of {risk.design.name!r} is not positive",
+                cohort.ids[np.unique(risk.pieces.subject[wrong])],
+                "time_offset= is the baseline's time at 0, such as the age then.",
+                "subject",
+            )
 
 
 def piece_rows(cohort: Cohort, clock: str | None, pieces: Pieces) -> Rows:
@@ -201,23 +224,23 @@ def _check_can_carry(design: EventDesign, atom: Atom, columns: set[str], span: f
         limit = f"a decay= above {MAX_CARRIED_DECAY / span:.3g}" if fast else "lag= and window="
         name = min(columns)
         raise ModelError(
-            f"In {design.name!r}, {design.columns[atom.column or 0].name} reads a marker whose formula has "
+            f"In {design.name!r}, an association reads a marker whose formula has "
             f"{name!r}, which changes within subjects, and {limit} cannot follow that. Write first({name}) "
             "in the marker's formula, or use area() or average() with a slower decay= instead."
         )
 
 
-def _check_finite(risk: RiskRows, cohort: Cohort, stop: Float[Array, " subject"]) -> None:
-    start, end = risk.pieces.bounds
+def _check_finite(risk: RiskRows, cohort: Cohort) -> None:
+    (start, end), event = risk.pieces.bounds, risk.pieces.event
     long = end > start
-    subject = np.concatenate([risk.pieces.subject[long], np.flatnonzero(risk.status)])
-    times = np.concatenate([(start + (end - start) / 1000)[long], stop[risk.status]])
+    subject = np.concatenate([risk.pieces.subject[long], risk.pieces.subject[event]])
+    times = np.concatenate([(start + (end - start) / 1000)[long], end[event]])
     for index, curve in enumerate(risk.curves):
         with np.errstate(all="ignore"):
             wrong = ~np.isfinite(curve(times))
         if wrong.any():
             atom = risk.atoms[list(risk.curve_of_atom).index(index)]
-            term = "an offset" if atom.column is None else risk.design.columns[atom.column].name
+            term = "a term" if atom.column is None else risk.design.columns[atom.column].name
             refuse(
                 f"In {risk.design.name!r}, {term} is not finite at time {times[wrong][0]:g}",
                 cohort.ids[np.unique(subject[wrong])],

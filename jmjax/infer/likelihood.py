@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ class BatchGradient:
         (kernel, time_rules), (batch, sign) = model, subjects
 
         def each(parameters: Parameters, prior_mean: Array) -> Array:
-            shifted = Batch(batch.gaussian, batch.visits, batch.events, prior_mean)
+            shifted = replace(batch, prior_mean=prior_mean)
             return log_marginal(kernel, parameters, shifted, time_rules, rule, hold_nodes=self.hold_nodes)
 
         values, pull_back = jax.vjp(each, parameters, batch.prior_mean)

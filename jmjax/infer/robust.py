@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jmjax.data.design import Dataset, read_dataset
-from jmjax.data.follow_up import Outcome, check_happens
+from jmjax.data.follow_up import check_happens
 from jmjax.data.layout import Layout
 from jmjax.data.markers import check_estimable
 from jmjax.errors import DataError
@@ -74,11 +74,7 @@ def draw_subjects(random: np.random.Generator, subjects: int) -> Int[Array, " su
 
 def resample(dataset: Dataset, chosen: Int[Array, " subject"]) -> Dataset:
     """Those subjects, under the same knots, levels and origin."""
-    whole = dataset.follow_up
-    outcomes = {
-        n: Outcome(o.start[chosen], o.stop[chosen], o.status[chosen]) for n, o in whole.outcomes.items()
-    }
-    follow_up = replace(whole, outcomes=outcomes, entry=whole.entry[chosen], end=whole.end[chosen])
+    follow_up = dataset.follow_up.take(chosen)
     return estimable(read_dataset(dataset.design, dataset.cohort.take(chosen), follow_up))
 
 

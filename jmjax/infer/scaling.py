@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.data.atoms import CURE
 from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits
@@ -27,6 +28,9 @@ def step_scale(
         information, precision = _marker_information(marker, layout, parameters)
         blocks.append(information)
         noise[own] = inverse(precision / subjects) - parameters.covariance[own]
+    for risk in dataset.events:
+        for k in layout.effects_of(risk.design.name):
+            noise[k, k] = subjects / risk.count / risk.mean_square(layout.effects[k])
     blocks += [event_information(moments, layout, parameters) for moments in hazards]
     blocks.append(subjects * _factor_information(layout, point, inverse(parameters.covariance + noise)))
     scale, first = np.zeros((layout.size, layout.size)), 0
@@ -42,7 +46,9 @@ def event_information(
     # Information is the sum of products at the events; time at risk fills in where they are few.
     products = 0.7 * moments.at_events + 0.3 * moments.over_subjects
     information = moments.of_columns(products, layout, parameters)[1:, 1:]
-    information *= moments.risk.status.sum()
+    information *= moments.risk.count
+    if moments.slot == CURE:
+        return information / 4
     root = moments.risk.design.baseline.penalty_root()
     if root is not None:
         information[: root.shape[1], : root.shape[1]] += FIRST_SMOOTHING * root.T @ root

@@ -207,10 +207,10 @@ class Search:
     def _check_bounded(self) -> None:
         """Stop a hazard that is running off to infinity, before ever finer rules are spent on it."""
         layout, free = self.layout, self.free
-        for moments in self.start.moments:
-            event, own = moments.risk.design, layout.coefficients_of(moments.risk.design.name)
+        for moments in (each for each in self.start.moments if each.part in layout.spec.events):
+            event, own = moments.risk.design, layout.coefficients_of(moments.part)
             # The step's length is a cheap bound on the change.
-            if np.linalg.norm(self.ascent.x[own]) < RUNAWAY * moments.risk.status.sum() ** 0.5:
+            if np.linalg.norm(self.ascent.x[own]) < RUNAWAY * moments.risk.count**0.5:
                 continue
             change = (free - self.start.point)[own]
             products = moments.of_columns(moments.at_events, layout, layout.parameters(free))[1:, 1:]

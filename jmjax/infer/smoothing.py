@@ -146,7 +146,7 @@ def penalties(
     dataset: Dataset, blocks: list[Shrunk], centre: Array, scale: Float[Array, "free free"], weighed: bool
 ) -> list[Penalty]:
     layout, found = dataset.design.layout, []
-    counts = {risk.design.name: risk.status.sum() for risk in dataset.events}
+    counts = {risk.design.name: risk.count for risk in dataset.events}
     for source in blocks:
         block, fixed = layout.coefficients_of(source.part), getattr(source, "fixed", None)
         root = source.root[:, block] @ scale[np.ix_(block, block)]

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.data.atoms import CURE
 from jmjax.data.columns import check_independent
 from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout, Name
 from jmjax.data.markers import MarkerVisits
-from jmjax.data.moments import HazardMoments
+from jmjax.data.moments import HazardMoments, moments_of
 from jmjax.data.ragged import NEGLIGIBLE
 from jmjax.data.risk import RiskRows
 from jmjax.errors import DataError
@@ -17,6 +18,9 @@ from jmjax.infer.likelihood import Evaluation
 from jmjax.infer.scaling import event_information, inverse, step_scale
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
+
+# The variance that a frailty adds to the log hazard.
+FIRST_FRAILTY = 0.3
 
 
 @dataclass(frozen=True)
@@ -36,13 +40,9 @@ class Start:
                 _least_squares(marker)
             )
         for risk in dataset.events:
-            outcome = dataset.follow_up.outcomes[risk.design.name]
-            rate = outcome.status.sum() / (outcome.stop - outcome.start).sum()
-            log_rate = np.log(rate) - _mean_offset(risk)
-            coefficients[layout.baseline_of(risk.design)] = risk.design.baseline.start(log_rate)
-        start = cls(
-            dataset, tuple(map(HazardMoments.of, dataset.events)), _free(layout, coefficients, covariance)
-        )
+            _start_event(dataset, risk, coefficients, covariance)
+        moments = tuple(each for risk in dataset.events for each in moments_of(risk))
+        start = cls(dataset, moments, _free(layout, coefficients, covariance))
         start._check_hazards()
         return start
 
@@ -75,7 +75,7 @@ class Start:
             variances = (
                 np.maximum(np.diag(products) - products[0] ** 2, 0)[1:] * subjects / max(subjects - 1, 1)
             )
-            names = [layout.coefficients[k] for k in layout.coefficients_of(moments.risk.design.name)]
+            names = [layout.coefficients[k] for k in layout.coefficients_of(moments.part)]
             spreads |= dict(zip(names, np.sqrt(variances).tolist(), strict=True))
         return spreads
 
@@ -84,13 +84,39 @@ class Start:
         for moments in self.moments:
             event = moments.risk.design
             names = ["the baseline"] * len(event.baseline.terms()) + [column.name for column in event.columns]
+            if moments.slot == CURE:
+                names = [column.name for column in event.cure_columns]
             check_independent(
-                event.name, names, event_information(moments, layout, layout.parameters(self.point))
+                moments.part, names, event_information(moments, layout, layout.parameters(self.point))
             )
 
 
+def _start_event(
+    dataset: Dataset,
+    risk: RiskRows,
+    coefficients: Float[Array, " coefficient"],
+    covariance: Float[Array, "b b"],
+) -> None:
+    layout, event = dataset.design.layout, risk.design
+    outcome = dataset.follow_up.outcomes[event.name]
+    spells, cured = outcome.spells, 0.0
+    if event.spec.cure:
+        cured = np.clip((1 - outcome.status[outcome.stop > outcome.start].mean()) / 2, 0.05, 0.9)
+        odds = (
+            -np.log(-np.log(cured)) if event.spec.cure_model == "promotion" else np.log(cured / (1 - cured))
+        )
+        coefficients[[k for name, k in layout.position.items() if name == (event.cure_part, "Intercept")]] = (
+            odds
+        )
+    rate = risk.count / (spells.stop - spells.start).sum() / (1 - cured)
+    offset = _mean_offset(risk) * (-1 if event.spec.scale == "aft" else 1)
+    coefficients[layout.baseline_of(event)] = event.baseline.start(np.log(rate) - offset)
+    for k in layout.effects_of(event.name):
+        covariance[k, k] = FIRST_FRAILTY / risk.mean_square(layout.effects[k])
+
+
 def _mean_offset(risk: RiskRows) -> float:
-    offsets = [k for k, atom in enumerate(risk.atoms) if atom.column is None and not atom.own.times]
+    offsets = [k for k, atom in enumerate(risk.atoms) if atom.is_offset and not atom.own.times]
     return float(np.logaddexp.reduce(risk.multipliers[offsets].sum(0)) - np.log(risk.multipliers.shape[1]))
 
 

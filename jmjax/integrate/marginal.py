@@ -14,7 +14,7 @@ from jmjax.kernels.arrays import Array, cholesky, diagonal, matmul, transpose
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, Contributions, JointKernel, Parameters
 from jmjax.kernels.latent import Component, Conditional
-from jmjax.kernels.terms import NumericalTerm, RowDensity
+from jmjax.kernels.terms import NumericalTerm, RowDensity, Term
 
 
 class _StandardNormal(RowDensity):
@@ -46,7 +46,7 @@ def log_marginal(
 
 def in_standard_effects(
     u: Conditional, given: Contributions, ridge: Float[Array, ""] | None = None
-) -> tuple[NumericalTerm, ...]:
+) -> tuple[Term, ...]:
     """The terms as functions of `w`, which is standard normal given the Gaussian markers."""
     spread = u.spread(ridge)
     return tuple(term.substitute(u.mean, spread) for term in given.terms)

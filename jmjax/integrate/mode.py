@@ -6,24 +6,30 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, identity, matvec, sweep
-from jmjax.kernels.terms import NumericalTerm
+from jmjax.kernels.arrays import Array, cholesky, identity, matmul, matvec, sweep, transpose
+from jmjax.kernels.terms import Term
 
 MAX_STEPS = 200
+# Where a term curves upwards, steps and nodes are scaled as if this much of the prior's curvature were left.
+LEAST_CURVATURE = 0.1
 
 
 def expand(
-    terms: tuple[NumericalTerm, ...], z: Float[Array, "u subject"]
+    terms: tuple[Term, ...], z: Float[Array, "u subject"]
 ) -> tuple[Float[Array, " subject"], Float[Array, "u subject"], Float[Array, "u u subject"]]:
     """The log integrand, its gradient, and its curvature (minus the Hessian)."""
     values, gradients, hessians = zip(*(term.expand(z) for term in terms), strict=True)
-    return sum(values) - (z**2).sum(0) / 2, sum(gradients) - z, identity(len(z)) - sum(hessians)
+    curvature = identity(len(z)) - sum(hessians)
+    if not all(term.concave for term in terms):
+        root = cholesky(curvature, jnp.full_like(z, LEAST_CURVATURE))[0]
+        curvature = matmul(root, transpose(root))
+    return sum(values) - (z**2).sum(0) / 2, sum(gradients) - z, curvature
 
 
 @jax.custom_jvp
-def find_mode(terms: tuple[NumericalTerm, ...]) -> Float[Array, "u subject"]:
+def find_mode(terms: tuple[Term, ...]) -> Float[Array, "u subject"]:
     """Newton steps from zero, cut back for any subject whose last one went downhill."""
-    zero = jnp.zeros_like(terms[0].loading[:, 0])
+    zero = terms[0].zero
     # Convergence is quadratic, so the step that follows leaves an error near rounding.
     tolerance = jnp.sqrt(jnp.finfo(zero.dtype).eps) / 100
 

@@ -14,11 +14,11 @@ from jaxtyping import Float
 
 from jmjax.integrate.rules import Nodes
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.terms import NumericalTerm
+from jmjax.kernels.terms import Term
 from jmjax.runtime.fusing import in_one_piece
 
 
-def _block_sum(terms: tuple[NumericalTerm, ...], peak: Array, nodes: Nodes, block: Array) -> Array:
+def _block_sum(terms: tuple[Term, ...], peak: Array, nodes: Nodes, block: Array) -> Array:
     x = jnp.asarray(nodes.points)[block]
     log_share = jnp.asarray(nodes.log_weights)[block][:, None] - peak
     for term in terms:
@@ -38,7 +38,7 @@ def _accumulate(contribution: Callable[[Array], Any], like: Any, nodes: Nodes) -
 
 @jax.custom_jvp
 def node_sum(
-    terms: tuple[NumericalTerm, ...], peak: Float[Array, " subject"], nodes: Nodes
+    terms: tuple[Term, ...], peak: Float[Array, " subject"], nodes: Nodes
 ) -> Float[Array, " subject"]:
     """`sum(weight * exp(terms(x) - peak))`, where `peak` and `nodes` count as constants."""
     return _accumulate(lambda block: _block_sum(terms, peak, nodes, block), peak, nodes)

@@ -42,10 +42,21 @@ def freeze(
 
     coefficients = parameters.coefficients
     gradient, changed, precision = jax.linearize(expand, coefficients, has_aux=True)
+    if not all(term.concave for term in given.terms):
+        precision = _concave_part(precision, u.spread())
     drift = jax.lax.map(changed, jnp.eye(len(coefficients)))
     return Frozen(
         precision, gradient + matvec(precision, mode) - jnp.tensordot(coefficients, drift, 1), drift
     )
+
+
+def _concave_part(
+    precision: Float[Array, "u u subject"], spread: Float[Array, "u u subject"]
+) -> Float[Array, "u u subject"]:
+    """Upward curvature could outweigh the prior's at other parameters, so it is left out."""
+    sd = jnp.sqrt((spread**2).sum(1))
+    values, vectors = jnp.linalg.eigh(jnp.moveaxis(precision * sd * sd[:, None], -1, 0))
+    return jnp.moveaxis(vectors * jnp.maximum(values, 0)[:, None] @ vectors.mT, 0, -1) / sd / sd[:, None]
 
 
 def log_joint(

@@ -32,6 +32,9 @@ class Association(eqx.Module):
     per_effect: ClassVar[bool] = False
     # Moves one for one with the marker's level, so that "per doubling" has a meaning.
     on_marker_scale: ClassVar[bool] = False
+    # Goes through the marker's inverse link; adds to each random effect its fixed coefficient.
+    inverts_link: ClassVar[bool] = False
+    adds_fixed: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         given = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -164,6 +167,15 @@ class RandomEffects(Association):
         return ONE
 
 
+class Coefficients(RandomEffects):
+    adds_fixed: ClassVar[bool] = True
+
+
+class Expected(Value):
+    inverts_link: ClassVar[bool] = True
+    on_marker_scale: ClassVar[bool] = False
+
+
 VALUE = Value()
 ASSOCIATIONS: dict[str, type[Association]] = {
     "value": Value,
@@ -172,5 +184,7 @@ ASSOCIATIONS: dict[str, type[Association]] = {
     "change": Change,
     "area": Area,
     "average": Average,
+    "expected": Expected,
     "ranef": RandomEffects,
+    "coef": Coefficients,
 }

@@ -1,23 +1,34 @@
-"""One event's likelihood: `status * log hazard at the end - cumulative hazard`.
+"""One event's likelihood: the log hazard at each event, less the hazard accrued while at risk.
 
 The log hazard is the baseline plus a sum of *atoms*. An atom is a hazard coefficient, times a
 marker's fixed coefficient or random effect (or one), times a multiplier from the data, times a curve.
-Any number of markers and association forms is then one small matrix product.
+Any number of markers and association forms is then one small matrix product. Other atoms make up what a
+nonlinear term reads, the odds of cure, the shift of the baseline's clock and the stratum.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, finite_exp
 from jmjax.kernels.baselines import Baseline
+from jmjax.kernels.baselines.accelerated import Accelerated
+from jmjax.kernels.bends import Bend
 from jmjax.kernels.curves import Curve
-from jmjax.kernels.terms import NumericalTerm, RowDensity
+from jmjax.kernels.families import Family
+from jmjax.kernels.frailties import Frailty
+from jmjax.kernels.intensity import Cure, Intensity, Law, Linear, Reading, Warp
+from jmjax.kernels.parameters import Parameters
+from jmjax.kernels.terms import CoupledTerm, Density, NumericalTerm, RowDensity, Term
 
 
 class EventData(eqx.Module):
-    """Time at risk, in pieces within which the hazard is smooth and the covariates are constant.
+    """Time in pieces within which the hazard is smooth and the covariates are constant.
 
     Padding comes first and has no length, so the last piece always ends where follow-up does.
     `multipliers` has one row for all pieces when no covariate changes.
@@ -25,7 +36,17 @@ class EventData(eqx.Module):
 
     bounds: Float[Array, "2 piece subject"]
     multipliers: Float[Array, "atom #piece subject"]
-    status: Float[Array, " subject"]
+    # At the end of each piece. A single row is the last piece's.
+    events: Float[Array, "#piece subject"]
+    # Where a hazard accumulates: the pieces known to have been survived, and those where it starts again.
+    survived: Float[Array, "piece subject"] | None = None
+    restarts: Float[Array, "piece subject"] | None = None
+    # The pieces somewhere in which the event happened. They are not among those survived.
+    window: Float[Array, "piece subject"] | None = None
+
+    @property
+    def events_by_piece(self) -> Float[Array, "piece subject"]:
+        return jnp.pad(self.events, ((self.bounds.shape[1] - len(self.events), 0), (0, 0)))
 
 
 class TimeRule(eqx.Module):
@@ -65,11 +86,45 @@ class HazardDensity(RowDensity):
         return self.exposure * finite_exp(predictor)
 
 
+class Observed(Density):
+    intensity: Intensity
+    events: Float[Array, "piece subject"]
+    survived: Float[Array, "piece subject"] | None
+    window: Float[Array, "piece subject"] | None
+
+    def log_density(self, u: Float[Array, "u #subject"]) -> Float[Array, " subject"]:
+        accrued, log_hazard = self.intensity.by_piece(u)
+        lost = accrued if self.survived is None else self.survived * accrued
+        total = (self.events * log_hazard - lost).sum(0)
+        if self.window is None:
+            return total
+        within = jnp.maximum((self.window * accrued).sum(0), 1e-100)
+        return total + self.window.max(0) * jnp.log(-jnp.expm1(-within))
+
+
+class Reader(eqx.Module):
+    """Where the atoms of one reading land. If it is `steady`, they have no curve."""
+
+    placement: Float[Array, "1+u curve atom"]
+    steady: bool = eqx.field(static=True)
+    family: Family | None = None
+    frailty: Frailty | None = None
+    # Picks the frailty's effect.
+    effect: Float[Array, " b"] | None = None
+
+
+class CureModel(eqx.Module):
+    odds: Reader
+    promotion: bool = eqx.field(static=True)
+    # On the baseline's clock.
+    horizon: Float[Array, ""] | None
+
+
 class Hazard(eqx.Module):
     baseline: Baseline
     curves: tuple[Curve, ...]
     graded: bool = eqx.field(static=True)
-    baseline_weights: Float[Array, "free coefficient"]
+    baseline_weights: Float[Array, "stratum free coefficient"]
     # An atom's weight is the product of these two picks from the coefficients.
     atom_weights: Float[Array, "2 atom coefficient"]
     # Where each atom lands: on the offset (row 0) or on a coordinate of `u`, and on which curve.
@@ -77,6 +132,13 @@ class Hazard(eqx.Module):
     # Atoms that act through this event's own coordinates of `u = projection @ b` instead.
     projected: Float[Array, "own b atom"]
     own_loading: Float[Array, "1+u curve"]
+    readers: tuple[Reader, ...] = ()
+    # Each nonlinear term, after where the atom that weighs it lands.
+    bends: tuple[tuple[Float[Array, "1 curve atom"], Bend], ...] = ()
+    cure: CureModel | None = None
+    # These take from the multipliers what is added to the baseline's time, and each stratum's indicator.
+    clock: Float[Array, " atom"] | None = None
+    strata: Float[Array, "stratum atom"] | None = None
 
     @property
     def first_time_nodes(self) -> int:
@@ -85,34 +147,109 @@ class Hazard(eqx.Module):
             return 5 if self.graded else 4
         return 11
 
+    @property
+    def accelerated(self) -> bool:
+        """Whether the terms slow a clock, instead of raising the hazard."""
+        return isinstance(self.baseline, Accelerated)
+
+    @property
+    def accumulates(self) -> bool:
+        return self.accelerated or self.cure is not None
+
     def breaks(self) -> set[float]:
-        return {*self.baseline.breaks(), *(time for curve in self.curves for time in curve.breaks())}
+        """Those of the baseline move with `shift`."""
+        return {*self.baseline_breaks(), *(time for curve in self.curves for time in curve.breaks())}
 
-    def _weights(self, coefficients: Float[Array, " coefficient"]) -> Float[Array, " atom"]:
-        picks = self.atom_weights @ coefficients
-        return picks[0] * picks[1]
+    def baseline_breaks(self) -> list[float]:
+        horizon = None if self.cure is None else self.cure.horizon
+        return self.baseline.breaks() + ([] if horizon is None else [float(horizon)])
 
-    def projection(
-        self, coefficients: Float[Array, " coefficient"], data: EventData
-    ) -> Float[Array, "own b subject"]:
-        return jnp.tensordot(self.projected * self._weights(coefficients), data.multipliers[:, -1], 1)
+    def shift(self, multipliers: Float[Array, "atom *any"]) -> Float[Array, "*any"]:
+        assert self.clock is not None
+        return (self.clock.reshape(-1, *[1] * (multipliers.ndim - 1)) * multipliers).sum(0)
 
-    def term(
-        self, coefficients: Float[Array, " coefficient"], data: EventData, rule: TimeRule
-    ) -> NumericalTerm:
-        t, weights = rule.place(data.bounds, self.graded)
-        events = jnp.zeros(t.shape[:2]).at[-1, -1].set(1)[..., None] * data.status
+    def _weights(self, parameters: Parameters) -> Float[Array, " atom"]:
+        picks = self.atom_weights @ parameters.with_unit
+        return picks[0] * picks[1] * (-1 if self.accelerated else 1)
+
+    def projection(self, parameters: Parameters, data: EventData) -> Float[Array, "own b subject"]:
+        return jnp.tensordot(self.projected * self._weights(parameters), data.multipliers[:, -1], 1)
+
+    def term(self, parameters: Parameters, data: EventData, rule: TimeRule) -> Term:
+        intensity, events = self.intensity(parameters, data, rule), data.events_by_piece
+        if self.bends or self.accumulates or data.window is not None:
+            return CoupledTerm(Observed(intensity, events, data.survived, data.window))
+        exposure, linear = intensity.exposure, intensity.linear
+        rows = (exposure.shape[0] * exposure.shape[1], exposure.shape[2])
+        density = HazardDensity(exposure.reshape(rows), _at_ends(events, rule).reshape(rows))
+        return NumericalTerm(
+            linear.offset.reshape(rows), linear.loading.reshape(len(linear.loading), *rows), density
+        )
+
+    def intensity(self, parameters: Parameters, data: EventData, rule: TimeRule) -> Intensity:
+        """The rate at a piece's end is worked out only where `data` has an event."""
+        shift = None if self.clock is None else self.shift(data.multipliers)
+        bounds = data.bounds if shift is None else jnp.maximum(data.bounds + shift, 0.0)
+        clock, weights = rule.place(bounds, self.graded)
+        t = clock if shift is None else clock - shift[:, None]
         # Unused nodes may sit where a curve is not finite, such as log(0).
-        used = (weights > 0) | (events > 0)
+        used = (weights > 0) | (_at_ends(data.events_by_piece, rule) > 0)
         curves = jnp.where(used, jnp.stack([curve(t) for curve in self.curves]), 0.0)
+        atom_weights = self._weights(parameters)
 
-        on_curves = jnp.tensordot(self.placement * self._weights(coefficients), data.multipliers, 1)
-        on_curves += self.own_loading[..., None, None]
-        path = (on_curves[:, :, :, None] * curves).sum(1)
+        def path(placement: Array, steady: bool = False, own: Array = None) -> Array:
+            on_curves = jnp.tensordot(placement * atom_weights, data.multipliers, 1)
+            if own is not None:
+                on_curves += own[..., None, None]
+            return (on_curves[:, :, :, None] * (1.0 if steady else curves)).sum(1)
 
-        free = self.baseline_weights @ coefficients
-        offset = jnp.where(used, path[0] + self.baseline.log_hazard(free, t), 0.0)
-        exposure = self.baseline.weights(free, data.bounds, t, weights)
-        rows = (t.shape[0] * t.shape[1], t.shape[2])
-        density = HazardDensity(exposure.reshape(rows), events.reshape(rows))
-        return NumericalTerm(offset.reshape(rows), path[1:].reshape(len(path) - 1, *rows), density)
+        def read(reader: Reader) -> Linear:
+            found = path(reader.placement, reader.steady) * (-1 if self.accelerated else 1)
+            return Linear(found[0], found[1:])
+
+        free, by_stratum = self.baseline_weights @ parameters.with_unit, self._by_stratum(data)
+        main = path(self.placement, own=self.own_loading)
+        offset = main[0] + by_stratum(lambda own: self.baseline.log_hazard(own, clock), free)
+        subjects, warps = jnp.ones(t.shape[-1]), list[Warp]()
+        if isinstance(self.baseline, Accelerated):
+            warps.append(
+                Law(self.baseline, by_stratum(lambda own: own[:, None, None, None] * subjects, free))
+            )
+        if self.cure is not None:
+            # Times a shift are rounded, and a piece may end at the horizon itself.
+            horizon = None if self.cure.horizon is None else self.cure.horizon * (1 + 1e-12) * subjects
+            warps.append(Cure(read(self.cure.odds), self.cure.promotion, horizon))
+        return Intensity(
+            clock,
+            bounds[0, :, None],
+            by_stratum(lambda own: self.baseline.weights(own, bounds, clock, weights), free),
+            Linear(jnp.where(used, offset, 0.0), main[1:]),
+            tuple(
+                Reading(read(r), r.family, r.frailty, _table(r, parameters, subjects)) for r in self.readers
+            ),
+            tuple((path(placement)[0], bend) for placement, bend in self.bends),
+            tuple(warps),
+            data.restarts,
+        )
+
+    def _by_stratum(self, data: EventData) -> Callable[[Callable[[Array], Array], Array], Array]:
+        """Evaluates a function of one stratum's parameters, whose result ends in piece, node and subject."""
+
+        def evaluate(function: Callable[[Array], Array], free: Float[Array, "stratum free"]) -> Array:
+            if self.strata is None:
+                return function(free[0])
+            each: Any = jnp.moveaxis(jax.vmap(function)(free), 0, -4)
+            return (each * jnp.tensordot(self.strata, data.multipliers, 1)[:, :, None]).sum(-4)
+
+        return evaluate
+
+
+def _at_ends(events: Float[Array, "piece subject"], rule: TimeRule) -> Float[Array, "piece node subject"]:
+    return events[:, None] * (np.arange(len(rule.nodes)) == len(rule.nodes) - 1)[:, None]
+
+
+def _table(reader: Reader, parameters: Parameters, subjects: Array) -> Float[Array, "k subject"] | None:
+    if reader.frailty is None:
+        return None
+    variance = reader.effect @ parameters.covariance @ reader.effect
+    return reader.frailty.given(jnp.sqrt(variance + 1e-100))[:, None] * subjects

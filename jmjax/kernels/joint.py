@@ -3,6 +3,7 @@
 import functools
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
@@ -10,14 +11,8 @@ from jmjax.kernels.arrays import Array, matvec
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.latent import Component, DenseCovariance
 from jmjax.kernels.markers import GaussianData, GaussianMarkers, NumericalMarkers, VisitData
-from jmjax.kernels.terms import GaussianFactor, NumericalTerm
-
-
-class Parameters(eqx.Module):
-    """Every part's coefficients in one vector, and the covariance of the random effects."""
-
-    coefficients: Float[Array, " coefficient-1"]
-    covariance: Float[Array, "b b"]
+from jmjax.kernels.parameters import Parameters
+from jmjax.kernels.terms import Alternatives, CoupledTerm, GaussianFactor, Term
 
 
 class Batch(eqx.Module):
@@ -26,6 +21,8 @@ class Batch(eqx.Module):
     events: tuple[EventData, ...]
     # Zero. A likelihood's gradient in it, times the covariance, is the posterior mean of `b`.
     prior_mean: Float[Array, "b subject"]
+    # Log weights of the times at which unseen events may have happened. `events` then have that axis first.
+    unseen: Float[Array, "alternative subject"] | None = None
 
 
 class Contributions(eqx.Module):
@@ -33,7 +30,7 @@ class Contributions(eqx.Module):
 
     constant: Float[Array, " subject"]
     factor: GaussianFactor | None
-    terms: tuple[NumericalTerm, ...]
+    terms: tuple[Term, ...]
     projection: Float[Array, "u b subject"]
 
 
@@ -60,27 +57,34 @@ class JointKernel(eqx.Module):
     def contributions(
         self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]
     ) -> Contributions:
-        # The final 1 is the coefficient of offsets and responses.
-        coefficients = jnp.append(parameters.coefficients, 1.0)
-        subjects = batch.prior_mean.shape[-1]
+        coefficients, subjects = parameters.with_unit, batch.prior_mean.shape[-1]
         factor = None
         if self.gaussian is not None and batch.gaussian is not None:
             factor = self.gaussian.factor(coefficients, batch.gaussian)
-        terms = [
+        terms: list[Term] = [
             markers.term(coefficients, data)
             for markers, data in zip(self.numerical, batch.visits, strict=True)
         ]
-        for hazard, data, rule in zip(self.hazards, batch.events, rules, strict=True):
-            terms.append(hazard.term(coefficients, data, rule))
+
+        def of_events(events: tuple[EventData, ...]) -> tuple[Term, ...]:
+            each = zip(self.hazards, events, rules, strict=True)
+            return tuple(hazard.term(parameters, data, rule) for hazard, data, rule in each)
+
+        events = batch.events
+        if batch.unseen is None:
+            terms += of_events(events)
+        else:
+            terms.append(CoupledTerm(Alternatives(batch.unseen, jax.vmap(of_events)(events))))
+            events = jax.tree.map(lambda leaf: leaf[0], events)
         constant = sum((data.constant for data in batch.visits), jnp.zeros(subjects))
-        projection = self.projection(coefficients, batch.events, subjects)
+        projection = self.projection(parameters, events, subjects)
         return Contributions(constant, factor, tuple(terms), projection)
 
     def projection(
-        self, coefficients: Float[Array, " coefficient"], events: tuple[EventData, ...], subjects: int
+        self, parameters: Parameters, events: tuple[EventData, ...], subjects: int
     ) -> Float[Array, "u b subject"]:
         selected = jnp.broadcast_to(self.selection[..., None], (*self.selection.shape, subjects))
-        own = (h.projection(coefficients, data) for h, data in zip(self.hazards, events, strict=True))
+        own = (h.projection(parameters, data) for h, data in zip(self.hazards, events, strict=True))
         return jnp.concatenate([selected, *own])
 
     def log_joint(

@@ -1,13 +1,14 @@
 """The two things that a part of the model can contribute to a subject's likelihood."""
 
 import abc
+from typing import ClassVar, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, sum_rows
+from jmjax.kernels.arrays import Array, matmul, matvec, sum_rows
 
 
 class GaussianFactor(eqx.Module):
@@ -39,12 +40,40 @@ class RowDensity(eqx.Module):
     def __call__(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]: ...
 
 
-class NumericalTerm(eqx.Module):
-    """A likelihood left for numerical integration: a sum over rows of `density(offset + loading @ u)`."""
+Expansion: TypeAlias = tuple[Float[Array, " subject"], Float[Array, "u subject"], Float[Array, "u u subject"]]
+
+
+class Term(eqx.Module):
+    """A likelihood left for numerical integration. All that moves with the parameters has subjects last."""
+
+    concave: ClassVar[bool] = True
+
+    @property
+    @abc.abstractmethod
+    def zero(self) -> Float[Array, "u subject"]: ...
+
+    @abc.abstractmethod
+    def log_density(self, u: Float[Array, "*node u subject"]) -> Float[Array, "*node subject"]: ...
+
+    @abc.abstractmethod
+    def substitute(self, centre: Float[Array, "u subject"], root: Float[Array, "u z subject"]) -> "Term":
+        """The same term as a function of `z`, where `u = centre + root @ z`."""
+
+    @abc.abstractmethod
+    def expand(self, u: Float[Array, "u subject"]) -> Expansion:
+        """The log density with its gradient and Hessian."""
+
+
+class NumericalTerm(Term):
+    """A sum over rows of `density(offset + loading @ u)`."""
 
     offset: Float[Array, "row subject"]
     loading: Float[Array, "u row subject"]
     density: RowDensity
+
+    @property
+    def zero(self) -> Float[Array, "u subject"]:
+        return jnp.zeros_like(self.loading[:, 0])
 
     def predictor(self, u: Float[Array, "*node u subject"]) -> Float[Array, "*node row subject"]:
         return self.offset + (self.loading * u[..., None, :]).sum(-3)
@@ -55,14 +84,10 @@ class NumericalTerm(eqx.Module):
     def substitute(
         self, centre: Float[Array, "u subject"], root: Float[Array, "u z subject"]
     ) -> "NumericalTerm":
-        """The same term as a function of `z`, where `u = centre + root @ z`."""
         loading = (self.loading[:, None] * root[:, :, None]).sum(0)
         return NumericalTerm(self.predictor(centre), loading, self.density)
 
-    def expand(
-        self, u: Float[Array, "u subject"]
-    ) -> tuple[Float[Array, " subject"], Float[Array, "u subject"], Float[Array, "u u subject"]]:
-        """The log density with its gradient and Hessian."""
+    def expand(self, u: Float[Array, "u subject"]) -> Expansion:
         predictor = self.predictor(u)
         ones = jnp.ones_like(predictor)
         (value, first), (_, second) = jax.jvp(
@@ -70,3 +95,57 @@ class NumericalTerm(eqx.Module):
         )
         hessian = sum_rows(self.loading[:, None] * self.loading * second)
         return sum_rows(value), sum_rows(self.loading * first), hessian
+
+
+class Density(eqx.Module):
+    @abc.abstractmethod
+    def log_density(self, u: Float[Array, "u #subject"]) -> Float[Array, " subject"]: ...
+
+
+class CoupledTerm(Term):
+    """Any smooth density of `centre + root @ u`: not a sum over rows, or not of a linear predictor."""
+
+    concave: ClassVar[bool] = False
+
+    density: Density
+    centre: Float[Array, "u subject"] | None = None
+    root: Float[Array, "u z subject"] | None = None
+
+    @property
+    def zero(self) -> Float[Array, "u subject"]:
+        assert self.root is not None, "Modes are found in standardised effects."
+        return jnp.zeros_like(self.root[0])
+
+    def _moved(self, z: Float[Array, "z #subject"]) -> Float[Array, "u #subject"]:
+        return z if self.root is None else self.centre + matvec(self.root, z)
+
+    def log_density(self, u: Float[Array, "*node u subject"]) -> Float[Array, "*node subject"]:
+        return self.density.log_density(self._moved(u)) if u.ndim == 2 else jax.vmap(self.log_density)(u)
+
+    def substitute(self, centre: Float[Array, "u subject"], root: Float[Array, "u z subject"]) -> Term:
+        return CoupledTerm(
+            self.density, self._moved(centre), root if self.root is None else matmul(self.root, root)
+        )
+
+    def expand(self, u: Float[Array, "u subject"]) -> Expansion:
+        def with_gradient(u: Array) -> tuple[Array, Array]:
+            value, pull_back = jax.vjp(self.log_density, u)
+            return pull_back(jnp.ones_like(value))[0], value
+
+        def along(axis: Array) -> tuple[Array, Array, Array]:
+            return jax.jvp(with_gradient, (u,), (axis[:, None] * jnp.ones_like(u),), has_aux=True)
+
+        gradient, hessian, value = jax.vmap(along, out_axes=(None, 0, None))(jnp.eye(len(u), dtype=u.dtype))
+        return value, gradient, hessian
+
+
+class Alternatives(Density):
+    """A weighted sum of likelihoods, one for each time at which an unseen event may have happened."""
+
+    log_weights: Float[Array, "alternative subject"]
+    # Each leaf has the alternatives first.
+    terms: tuple[Term, ...]
+
+    def log_density(self, u: Float[Array, "u #subject"]) -> Float[Array, " subject"]:
+        each = jax.vmap(lambda terms: sum(term.log_density(u) for term in terms))(self.terms)
+        return jax.nn.logsumexp(self.log_weights + each, 0)

@@ -27,7 +27,7 @@ ROUND = BLOCKS * BLOCK
 
 class Reader(Protocol):
     def reader(
-        self, kernel: JointKernel, coefficients: Float[Array, " coefficient"]
+        self, kernel: JointKernel, parameters: Parameters
     ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw ... subject"]]: ...
 
 
@@ -78,7 +78,7 @@ def draw_given_history(
             mode = find_mode(terms)
             peak, _, curvature = expand(terms, mode)
             root = transpose(cholesky(curvature)[1])
-        read = (lambda u: u[:, size:]) if reader is None else reader.reader(kernel, draw.coefficients)
+        read = (lambda u: u[:, size:]) if reader is None else reader.reader(kernel, parameters)
 
         def at_block(block: Array) -> tuple[Array, Array]:
             x = plan.points[block][..., None]

@@ -140,7 +140,7 @@ class Forecaster(abc.ABC):
         widest = NARROW if self.few else batch_width(len(past.design.layout.effects), cases)
         while widest > NARROW and widest * draws * self.values_per_draw() > CELLS_AT_ONCE:
             widest //= 4
-        size_class = np.zeros(cases, int) if self.few else size_classes(rows)
+        size_class = np.zeros(cases, int) if self.few else size_classes(rows, past)
         for level in np.unique(size_class):
             members, width = np.flatnonzero(size_class == level), max(widest >> 2 * level, NARROW)
             sizes = [round_up(count) for count in np.maximum(rows[:, members].max(1), least)]

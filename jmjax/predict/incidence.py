@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
@@ -14,8 +15,8 @@ from jmjax.data.batches import round_up
 from jmjax.data.design import Dataset
 from jmjax.data.history import REACH
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.hazards import EventData, HazardDensity, TimeRule
-from jmjax.kernels.joint import JointKernel
+from jmjax.kernels.hazards import EventData, TimeRule
+from jmjax.kernels.joint import JointKernel, Parameters
 
 # No piece of the future is longer than the fitted follow-up over this.
 PIECES_IN_SPAN = 8
@@ -25,6 +26,7 @@ TIME_NODES, GRADED_TIME_NODES = 4, 7
 def build_forecasting_kernel(dataset: Dataset) -> JointKernel:
     """The same for any subjects: it holds at all times, and its events share their time nodes."""
     design = dataset.design
+    design.spec.require_plain_events("Prediction")
     breaks = [time for risk in dataset.events for curve in risk.curves for time in curve.breaks()]
     kernel = build_kernel(dataset, (design.origin, max([design.origin + design.span, *breaks]) + design.span))
     graded = any(hazard.graded for hazard in kernel.hazards)
@@ -41,19 +43,15 @@ class Future(eqx.Module):
     terminal: tuple[bool, ...] = eqx.field(static=True)
 
     def reader(
-        self, kernel: JointKernel, coefficients: Float[Array, " coefficient"]
+        self, kernel: JointKernel, parameters: Parameters
     ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw event piece subject"]]:
         """Each event's cumulative incidence at the end of each piece, as a function of `u`."""
-        coefficients = jnp.append(coefficients, 1.0)
-        terms = [h.term(coefficients, d, self.rule) for h, d in zip(kernel.hazards, self.events, strict=True)]
-        shape = (self.events[0].bounds.shape[1], len(self.rule.nodes), -1)
+        each = [
+            h.intensity(parameters, d, self.rule) for h, d in zip(kernel.hazards, self.events, strict=True)
+        ]
 
         def read(u: Float[Array, "draw u subject"]) -> Float[Array, "draw event piece subject"]:
-            accrued = []
-            for term in terms:
-                assert isinstance(term.density, HazardDensity)
-                rows = term.density.accrued(term.predictor(u))
-                accrued.append(rows.reshape(len(u), *shape)[:, :, :-1])
+            accrued = [jax.vmap(intensity.by_node)(u)[:, :, :-1] for intensity in each]
             return jnp.stack([self._incidence(accrued, k) for k in range(len(accrued))], 1)
 
         return read
@@ -110,7 +108,7 @@ class Grid:
         ends = np.minimum(np.sort(np.concatenate([times, breaks]), 0), last)
         ends = np.pad(ends, ((0, self.pieces), (0, 0)), mode="edge")[: self.pieces]
         bounds = np.stack([np.concatenate([landmark[None], ends[:-1]]), ends])
-        events = tuple(EventData(bounds, own[:, None], np.zeros(len(who))) for own in multipliers)
+        events = tuple(EventData(bounds, own[:, None], np.zeros((1, len(who)))) for own in multipliers)
         future = Future(events, self.rule, self.partial_sums, self.terminal)
         return future, (ends < times[:, None]).sum(1)
 

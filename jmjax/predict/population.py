@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -20,7 +19,7 @@ from jmjax.data.markers import MarkerDesign
 from jmjax.data.rows import Rows
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
-from jmjax.kernels.joint import JointKernel
+from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.incidence import Future, Grid, build_forecasting_kernel
 from jmjax.predict.markers import Trajectory
@@ -129,14 +128,14 @@ class _Lanes:
         points, trajectories = np.ascontiguousarray(self.points[batch]), [t[who] for t in self.trajectories]
         if self.grid:
             future, piece = self.grid.future(who, [own[:, who] for own in self.multipliers])
-            function = executable(_incidence, draws.coefficients[0], points, self.kernel, future)
+            function = executable(_incidence, draws[0], points, self.kernel, future)
             shared = on_device((self.kernel, future))
 
         def at_draw(index: int) -> Float[Array, "quantity time"]:
             draw = draws[index]
             b, risk = draw.factor @ points, np.zeros((POINTS, 0, self.times, LANES))
             if self.grid:
-                risk = np.asarray(function(draw.coefficients, b, *shared))[:, :, piece[:, 0]]
+                risk = np.asarray(function(draw.coefficients, draw.factor, b, *shared))[:, :, piece[:, 0]]
             terminal = np.array(self.grid.terminal if self.grid else (), bool)
             alive = np.maximum(1 - risk[:, terminal].sum(1), 0) * weights
             means = [t.mean(np.tile(draw.coefficients, (POINTS, 1)), b) for t in trajectories]
@@ -153,13 +152,14 @@ class _Lanes:
 
 
 def _incidence(
-    coefficients: Float[Array, " coefficient"],
+    draw: Draws,
     b: Float[Array, "point b lane"],
     kernel: JointKernel,
     future: Future,
 ) -> Float[Array, "point event piece lane"]:
-    projection = kernel.projection(jnp.append(coefficients, 1.0), future.events, b.shape[-1])
-    return future.reader(kernel, coefficients)((projection * b[:, None]).sum(2))
+    parameters = Parameters(draw.coefficients, draw.factor @ draw.factor.T)
+    projection = kernel.projection(parameters, future.events, b.shape[-1])
+    return future.reader(kernel, parameters)((projection * b[:, None]).sum(2))
 
 
 def _roots(factor: Float[Array, "draw b column"]) -> Float[Array, "draw b b"]:
@@ -178,6 +178,7 @@ def mean_log_hazard(
 ) -> Float[Array, "1+draw event time"]:
     """Less the baseline. Being linear in the random effects, its mean is its value where they are zero."""
     design = belief.design
+    design.spec.require_plain_events("A mean hazard")
     coefficients = np.pad(_with_estimate(belief), ((0, 0), (0, 1)), constant_values=1)
     found = np.zeros((len(coefficients), len(design.layout.events), len(times)))
     start = moment_after(design, cohort, np.full(len(cohort.ids), design.origin), through)
@@ -194,6 +195,7 @@ def mean_log_hazard(
 
 def log_baseline(belief: Belief, times: Float[Array, " time"]) -> Float[Array, "1+draw event time"]:
     layout, coefficients, found = belief.design.layout, _with_estimate(belief), []
+    layout.spec.require_plain_events("The baseline hazard")
     for event in layout.events:
         arguments = (event.baseline, coefficients[:, layout.baseline_of(event)], times)
         with float64():

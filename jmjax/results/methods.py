@@ -88,6 +88,8 @@ def fit_comparator(
 
 def _check(dataset: Dataset, wanted: Integration, kind: type[Method]) -> None:
     spec, asked = dataset.design.spec, f"method={kind.name!r}"
+    if kind is not MarkerOnly:
+        spec.require_plain_events(asked)
     if not spec.markers:
         raise ModelError(f"{asked} needs a marker, and this model has none.")
     if kind is not MarkerOnly and not any(event.associations for event in spec.events.values()):

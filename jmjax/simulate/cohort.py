@@ -70,7 +70,7 @@ def draw(
     end, outcomes = np.minimum(planned.end, leaves), {}
     if spec.events:
         follow_up = planned.following(design.origin, planned.end, from_origin=False)
-        times = event_times(design, cohort, follow_up, parameters.coefficients, b, random)
+        times = event_times(design, cohort, follow_up, parameters, b, random)
         if np.isnan(times).any():
             raise ModelError("A hazard is not finite under these parameters. Check their sizes.")
         # Follow-up cannot end before some event's own start.
@@ -123,7 +123,7 @@ def _effects_at_entry(
         trying = replace(planned, starts=starts, entry=planned.entry[who])
         tried = root @ random.standard_normal((len(root), len(who)))
         before = trying.following(design.origin, trying.entry, from_origin=True)
-        times = event_times(design, planned.cohort.take(who), before, parameters.coefficients, tried, random)
+        times = event_times(design, planned.cohort.take(who), before, parameters, tried, random)
         alive = np.isinf(times[_terminal(design)]).all(0).reshape(-1, copies)
         b[:, waiting] = tried[:, np.arange(len(waiting)) * copies + alive.argmax(1)]
         waiting, tries = waiting[~alive.any(1)], tries + copies

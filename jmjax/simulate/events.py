@@ -12,8 +12,8 @@ from jmjax.data.design import Dataset, Design
 from jmjax.data.follow_up import FollowUp
 from jmjax.data.risk import read_risk
 from jmjax.kernels.arrays import Array, matvec
-from jmjax.kernels.hazards import EventData, Hazard, HazardDensity, TimeRule
-from jmjax.kernels.joint import JointKernel
+from jmjax.kernels.hazards import EventData, Hazard, TimeRule
+from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.threads import map_on_cores
 
@@ -27,7 +27,7 @@ def event_times(
     design: Design,
     cohort: Cohort,
     follow_up: FollowUp,
-    coefficients: Float[Array, " coefficient"],
+    parameters: Parameters,
     b: Float[Array, "b subject"],
     random: np.random.Generator,
 ) -> Float[Array, "event subject"]:
@@ -38,8 +38,8 @@ def event_times(
     )
     dataset, count = Dataset(design, cohort, follow_up, (), risks), len(cohort.ids)
     kernel, needed = build_kernel(dataset), random.exponential(size=(len(risks), count))
-    shared, rows = (coefficients, kernel, _RULE), rows_needed(dataset, np.arange(count), np.ones(count, bool))
-    held, times, size_class = on_device(shared), np.empty_like(needed), size_classes(rows)
+    shared, rows = (parameters, kernel, _RULE), rows_needed(dataset, np.arange(count), np.ones(count, bool))
+    held, times, size_class = on_device(shared), np.empty_like(needed), size_classes(rows, dataset)
 
     def solve(task: tuple[Array, list[int]]) -> None:
         who = np.pad(task[0], (0, LANES - len(task[0])), mode="edge")
@@ -54,22 +54,21 @@ def event_times(
 
 
 def _invert_all(
-    coefficients: Float[Array, " coefficient"],
+    parameters: Parameters,
     kernel: JointKernel,
     rule: TimeRule,
     events: tuple[EventData, ...],
     b: Float[Array, "b subject"],
     needed: Float[Array, "event subject"],
 ) -> Float[Array, "event subject"]:
-    coefficients = jnp.append(coefficients, 1.0)
-    u = matvec(kernel.projection(coefficients, events, b.shape[-1]), b)
+    u = matvec(kernel.projection(parameters, events, b.shape[-1]), b)
     each = zip(kernel.hazards, events, needed, strict=True)
-    return jnp.stack([_invert(hazard, coefficients, rule, data, u, own) for hazard, data, own in each])
+    return jnp.stack([_invert(hazard, parameters, rule, data, u, own) for hazard, data, own in each])
 
 
 def _invert(
     hazard: Hazard,
-    coefficients: Float[Array, " coefficient"],
+    parameters: Parameters,
     rule: TimeRule,
     data: EventData,
     u: Float[Array, "u subject"],
@@ -79,11 +78,9 @@ def _invert(
 
     def accrued(bounds: Array, multipliers: Array) -> tuple[Float[Array, "piece subject"], Array]:
         """With the hazard at the end, which the kernel works out where there is an event."""
-        term = hazard.term(coefficients, EventData(bounds, multipliers, jnp.ones_like(needed)), rule)
-        assert isinstance(term.density, HazardDensity)
-        predictor = term.predictor(u)
-        rows = term.density.accrued(predictor).reshape(bounds.shape[1], -1, len(needed))
-        return rows.sum(1), jnp.exp(predictor[-1])
+        data = EventData(bounds, multipliers, jnp.ones_like(needed)[None])
+        gained, log_hazard = hazard.intensity(parameters, data, rule).by_piece(u)
+        return gained, jnp.exp(log_hazard[-1])
 
     total = jnp.cumsum(accrued(data.bounds, data.multipliers)[0], 0)
     before = jnp.concatenate([jnp.zeros_like(total[:1]), total[:-1]])

@@ -13,6 +13,9 @@ from jmjax.kernels.associations import ASSOCIATIONS, Association
 MAX_DEPTH = 40
 
 HISTORY = ("first", "last")
+RESPONSES = ("Surv", "Interval")
+# What has happened so far: how many events, and when a clock was last reset. Only the first can be written.
+HAPPENED = ("count", "since")
 
 # Each function's arguments after the first, in order, with their defaults. They must be constants.
 FUNCTIONS: dict[str, dict[str, Any]] = {
@@ -21,6 +24,7 @@ FUNCTIONS: dict[str, dict[str, Any]] = {
     "poly": {"degree": 1, "raw": False},
     "C": {"reference": None},
     **{name: {} for name in ("I", "log", "exp", "sqrt", "center", "scale", "offset", *HISTORY)},
+    **{name: {} for name in ("count", "strata")},
     **{name: {option.name: None for option in fields(form)} for name, form in ASSOCIATIONS.items()},
 }
 _OPERATORS: dict[type, str] = {
@@ -61,6 +65,11 @@ class Expression:
         """Of a call that is an association."""
         return ASSOCIATIONS[self.name](**dict(self.options))
 
+    @property
+    def key(self) -> str:
+        """Of a call in `HAPPENED`, however its event's name was quoted."""
+        return f"{self.name}({self.arguments[0].name})"
+
     def walk(self, stop_at: tuple[str, ...] = ()) -> Iterator["Expression"]:
         """This node and those below it, not looking inside calls of `stop_at`."""
         yield self
@@ -72,11 +81,27 @@ class Expression:
         return [node for node in self.walk() if node.is_call(*names)]
 
     def columns(self, stop_at: tuple[str, ...] = ()) -> set[str]:
-        return {node.name for node in self.walk((*stop_at, *ASSOCIATIONS)) if node.kind == "column"}
+        return {
+            node.name for node in self.walk((*stop_at, *ASSOCIATIONS, *HAPPENED)) if node.kind == "column"
+        }
 
 
 def column(name: str) -> Expression:
     return Expression("column", name, text=name)
+
+
+def call(name: str, argument: Expression) -> Expression:
+    return Expression(
+        "call", name, (argument,), tuple(FUNCTIONS.get(name, {}).items()), f"{name}({argument.text})"
+    )
+
+
+def constant(value: float) -> Expression:
+    return Expression("constant", value, text=f"{value:g}")
+
+
+def operate(symbol: str, left: Expression, right: Expression) -> Expression:
+    return Expression("operator", symbol, (left, right), text=f"({left.text} {symbol} {right.text})")
 
 
 def parse_expression(text: str, response: bool = False) -> Expression:
@@ -121,8 +146,8 @@ class _Parser:
                 return column(self.backticked.get(name, name))
             case ast.Constant(value=str() | int() | float()):
                 return Expression("constant", _constant(node, shown), text=shown)
-            case ast.Call(func=ast.Name(id="Surv"), keywords=[]) if response:
-                return Expression("call", "Surv", below(*node.args), text=shown)
+            case ast.Call(func=ast.Name(id=name), keywords=[]) if response and name in RESPONSES:
+                return Expression("call", name, below(*node.args), text=shown)
             case ast.Call() if name := _dotted_name(node.func):
                 options = _options(name, node, shown)
                 if name in ASSOCIATIONS:
@@ -191,25 +216,25 @@ def _dotted_name(node: ast.AST) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
-def _options(function: str, call: ast.Call, shown: str) -> tuple[tuple[str, Any], ...]:
+def _options(function: str, node: ast.Call, shown: str) -> tuple[tuple[str, Any], ...]:
     """Every argument after the first, defaults included, so that equal calls are equal however written."""
-    if function == "Surv":
+    if function in RESPONSES:
         raise ModelError(f"{shown} must be an event's whole left side, with no argument names.")
     if function in _HABITS:
         raise ModelError(f"Unknown function {function!r}. Write {_HABITS[function]} instead.")
     if function not in FUNCTIONS:
-        raise ModelError(unknown("function", function, [*FUNCTIONS, "Surv"]))
+        raise ModelError(unknown("function", function, [*FUNCTIONS, *RESPONSES]))
     names = FUNCTIONS[function]
-    if not 1 <= len(call.args) <= 1 + len(names):
+    if not 1 <= len(node.args) <= 1 + len(names):
         raise ModelError(f"Write {shown} as {function}({', '.join(['x', *names])}).")
-    given = dict(zip(names, call.args[1:], strict=False))
-    for keyword in call.keywords:
+    given = dict(zip(names, node.args[1:], strict=False))
+    for keyword in node.keywords:
         if keyword.arg in given:
             raise ModelError(f"{shown} gives {keyword.arg} twice.")
         if keyword.arg is None or keyword.arg not in names:
             raise ModelError(unknown(f"argument of {function}():", keyword.arg, names))
         given[keyword.arg] = keyword.value
-    return tuple((names | {name: _constant(node, shown) for name, node in given.items()}).items())
+    return tuple((names | {name: _constant(value, shown) for name, value in given.items()}).items())
 
 
 def _constant(node: ast.AST, shown: str) -> Any:

@@ -38,6 +38,9 @@ class Formula:
     terms: tuple[Term, ...]
     offsets: tuple[Expression, ...]
     random: tuple[RandomTerms, ...]
+    strata: tuple[Expression, ...]
+    # Factors that the part reads through its other arguments.
+    beside: tuple[Expression, ...] = ()
 
     def trajectory(self) -> Iterator[Expression]:
         """Every factor of the fixed and random terms."""
@@ -46,7 +49,7 @@ class Formula:
 
     def factors(self) -> Iterator[Expression]:
         """Every factor on the right side."""
-        return itertools.chain(self.trajectory(), self.offsets)
+        return itertools.chain(self.trajectory(), self.offsets, self.strata, self.beside)
 
     def calls(self, *names: str) -> list[Expression]:
         """Every call of these functions, on either side and at any depth."""
@@ -64,15 +67,16 @@ def parse_formula(text: str) -> Formula:
     response = parse_expression(text[:split], response=True)
     fixed, random = _cut_bars(text[split + 1 :])
     terms = _terms(fixed)
-    offsets = [term for term in terms if len(term) == 1 and term[0].is_call("offset")]
+    apart = [term[0] for term in terms if len(term) == 1 and term[0].is_call("offset", "strata")]
     formula = Formula(
         response,
-        tuple(term for term in terms if term not in offsets),
-        tuple(term[0].arguments[0] for term in offsets),
+        tuple(term for term in terms if len(term) != 1 or term[0] not in apart),
+        tuple(factor.arguments[0] for factor in apart if factor.name == "offset"),
         random,
+        tuple(factor.arguments[0] for factor in apart if factor.name == "strata"),
     )
-    if formula.calls("offset"):
-        raise ModelError(f"In {text!r}, offset() must be a term of its own.")
+    for call in formula.calls("offset", "strata"):
+        raise ModelError(f"In {text!r}, {call.name}() must be a term of its own.")
     for call in formula.calls(*HISTORY):
         if call.arguments[0].calls(*HISTORY):
             raise ModelError(f"In {call.text}, first() and last() cannot hold one another.")

@@ -3,13 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from jmjax.errors import ModelError, unknown
+from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS
+from jmjax.spec import processes
+from jmjax.spec.events import Event
 from jmjax.spec.expressions import HISTORY, Expression
-from jmjax.spec.parts import Event, Marker, check_choice, is_count, is_number
+from jmjax.spec.parts import Marker, check_choice, is_count, is_number
 from jmjax.spec.priors import Choices
 
 RANDOM_PART = "ranef"
+# The columns in which start-stop rows may give their states.
+FROM, TO = "from", "to"
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         self._check_names()
+        object.__setattr__(self, "events", processes.with_terminal_states(self.events))
         self._check_roles()
         self._check_covariance()
         check_choice("missing=", self.missing, ["error", "drop"])
@@ -44,7 +49,22 @@ class ModelSpec:
 
     @property
     def outcome_columns(self) -> set[str]:
-        return {name for event in self.events.values() for name in event.parsed.response.columns()}
+        """Those with one value a subject."""
+        return self.outcomes_in(None)
+
+    def outcomes_in(self, table: str | None) -> set[str]:
+        return {
+            name for e in self.events.values() if e.table == table for name in e.parsed.response.columns()
+        }
+
+    @property
+    def tables(self) -> list[str]:
+        """The names of the tables of start-stop rows."""
+        return list(dict.fromkeys(event.table for event in self.events.values() if event.table))
+
+    @property
+    def states(self) -> list[str]:
+        return processes.states(self.events)
 
     @property
     def covariates(self) -> set[str]:
@@ -62,6 +82,27 @@ class ModelSpec:
         clock = {self.time} if self.time else set()
         return frozenset({self.id} | clock | self.outcome_columns | self.measured | self.covariates)
 
+    def columns_of(self, table: str) -> frozenset[str]:
+        """Those that are read from a table of start-stop rows, if it has them."""
+        states = {FROM, TO} if self.states else set()
+        return frozenset({self.id, *self.outcomes_in(table), *states} | self.covariates - {self.time})
+
+    def require_plain_events(self, purpose: str) -> None:
+        """For what is defined only for one time a subject, and a log hazard that is linear in `b`."""
+        for name, event in self.events.items():
+            parsed = event.parsed
+            found = [f"{argument}=" for argument in list(event.arguments)[4:]]
+            found += ["Interval()"] * event.is_interval + ["strata()"] * len(parsed.strata)
+            found += ["a frailty"] * len(parsed.random) + [
+                call.text for call in parsed.calls("count", "expected")
+            ]
+            for term in parsed.terms:
+                reading = [factor for factor in term if factor.calls(*ASSOCIATIONS)]
+                if len(reading) > 1 or not all(factor.is_call(*ASSOCIATIONS) for factor in reading):
+                    found.append(":".join(factor.text for factor in term))
+            if found:
+                raise ModelError(f"{purpose} is not available for {name!r}, which has {found[0]}.")
+
     def factors(self) -> Iterator[tuple[str, Expression]]:
         """Every factor of every right side, with its part's name."""
         return ((name, factor) for name, part in self.parts.items() for factor in part.parsed.factors())
@@ -77,6 +118,10 @@ class ModelSpec:
     def calls(self, *names: str) -> list[Expression]:
         return [call for part in self.parts.values() for call in part.parsed.calls(*names)]
 
+    @property
+    def _frail(self) -> list[str]:
+        return [name for name, event in self.events.items() if event.parsed.random]
+
     def _check_names(self) -> None:
         if not self.parts:
             raise ModelError("A model needs at least one marker or event.")
@@ -88,6 +133,8 @@ class ModelSpec:
                     raise ModelError(f"{name!r} cannot name a marker or an event. Choose another name.")
         for name in self.markers.keys() & self.events.keys():
             raise ModelError(f"{name!r} names both a marker and an event. Rename one.")
+        for name in (name for name, event in self.events.items() if f"{name}.cure" in self.parts):
+            raise ModelError(f"'{name}.cure' is kept for the cure formula of {name!r}. Choose another name.")
         if not isinstance(self.id, str):
             raise ModelError(f"id= must name the column that identifies subjects; got {self.id!r}.")
         if not isinstance(self.time, str) and (self.markers or self.time is not None):
@@ -113,7 +160,7 @@ class ModelSpec:
                 )
             listed = [name for group in self.covariance for name in group]
             for name in listed:
-                check_choice("marker in covariance=", name, self.markers)
+                check_choice("marker in covariance=", name, [*self.markers, *self._frail])
                 if listed.count(name) > 1:
                     raise ModelError(f"{name!r} is in more than one group of covariance=.")
         if self.covariance != "factor":
@@ -124,33 +171,28 @@ class ModelSpec:
 
     def _check_right_side(self, name: str, part: Marker | Event) -> None:
         # A start time is known at entry, so it may be a covariate.
-        surv = [event.parsed.response.arguments for event in self.events.values()]
-        starts = {column for arguments in surv if len(arguments) == 3 for column in arguments[0].columns()}
-        outcomes = self.outcome_columns - starts - {self.time}
+        starts = {name for event in self.events.values() if event.start for name in event.start.columns()}
+        outcomes = {name for table in (None, *self.tables) for name in self.outcomes_in(table)}
+        outcomes -= {*starts, self.time}
         for factor in part.parsed.factors():
             for outcome in sorted(factor.columns() & outcomes):
                 hint = f" For the running time, write {self.time!r}." if self.time else ""
                 raise ModelError(f"{name!r} has the outcome {outcome!r} on its right side.{hint}")
-
-    def _check_marker(self, name: str, marker: Marker) -> None:
-        self._check_right_side(name, marker)
-        for bar in marker.parsed.random:
+        for bar in part.parsed.random:
             if bar.group != self.id:
                 raise ModelError(
                     f"{name!r} groups random effects by {bar.group!r}; they must be by {self.id!r}."
                 )
+
+    def _check_marker(self, name: str, marker: Marker) -> None:
+        self._check_right_side(name, marker)
         for factor in marker.parsed.factors():
             for own in factor.columns(stop_at=("first",)) & {marker.column}:
                 raise ModelError(f"{name!r} has its own response, {own!r}, on its right side.")
 
     def _check_event(self, name: str, event: Event) -> None:
         self._check_right_side(name, event)
-        for association in event.associations:
-            target = association.arguments[0]
-            if target.kind != "column" or target.name not in self.markers:
-                raise ModelError(f"In {association.text}: " + unknown("marker", target.text, self.markers))
-            if ASSOCIATIONS[association.name].per_effect and not self.markers[target.name].parsed.random:
-                raise ModelError(f"{association.text} needs random effects, and {target.name!r} has none.")
+        processes.check_event(name, self.markers, self.events)
         for marker_name, marker in self.markers.items():
             for factor in event.parsed.factors():
                 for raw in factor.columns(stop_at=HISTORY) & {marker.column}:

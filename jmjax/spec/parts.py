@@ -1,16 +1,15 @@
-"""`Marker` and `Event`: one part of a model each."""
+"""`Marker`, and the checks of arguments that the parts of a model share."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 from jmjax.errors import ModelError, unknown
 from jmjax.kernels.associations import ASSOCIATIONS
-from jmjax.kernels.baselines import BASELINES
 from jmjax.kernels.families import FAMILIES
-from jmjax.spec.expressions import HISTORY, Expression
+from jmjax.spec.expressions import HISTORY, RESPONSES
 from jmjax.spec.formula import Formula, parse_formula
 
 MAX_KNOTS = 100
@@ -57,7 +56,7 @@ def check_knots(knots: Any, owner: str) -> tuple[float, ...]:
     return tuple(sorted(map(float, values)))
 
 
-def _check_text(formula: object, example: str) -> None:
+def check_text(formula: object, example: str) -> None:
     if not isinstance(formula, str):
         raise ModelError(f"A formula is text, such as {example!r}; got {formula!r}.")
 
@@ -76,16 +75,18 @@ class Marker:
         self, /, formula: str, family: str = "gaussian", *, link: str | None = None, **extra: Any
     ) -> None:
         refuse_unknown("Marker", extra, ["formula", "family", "link"])
-        _check_text(formula, "y ~ year + (1 | id)")
+        check_text(formula, "y ~ year + (1 | id)")
         check_choice("family", family, FAMILIES)
         if link is not None:
             check_choice(f"{family} link", link, [FAMILIES[family].link])
         self.formula, self.family = formula, family
         parsed = self.parsed
-        if parsed.response.is_call("Surv") or not parsed.response.columns():
+        if parsed.response.is_call(*RESPONSES) or not parsed.response.columns():
             raise ModelError(f"The left side of the marker {formula!r} must be a measured column.")
-        for call in parsed.calls(*ASSOCIATIONS):
+        for call in parsed.calls("count", *ASSOCIATIONS):
             raise ModelError(f"{call.text} belongs in an event's formula, not in {formula!r}.")
+        if parsed.strata:
+            raise ModelError(f"strata() belongs in an event's formula, not in {formula!r}.")
         if not parsed.terms and not parsed.random:
             raise ModelError(f"{formula!r} has no terms. Write ~ 1 for an intercept alone.")
         if self.column not in parsed.response.columns(stop_at=HISTORY):
@@ -99,78 +100,3 @@ class Marker:
     def column(self) -> str:
         """The measurement: the left side's first column. Others, as in `dose / weight`, may be covariates."""
         return next(node.name for node in self.parsed.response.walk() if node.kind == "column")
-
-
-@dataclass(init=False)
-class Event:
-    """A time to an event: `Event("Surv(years, status == 'dead') ~ age + value(bili)")`.
-
-    `baseline` is `"pspline"`, `"weibull"`, `"exponential"` or `"piecewise"`; `knots` gives the interior
-    knots of the first and the last. With `terminal=False`, visits and other risks go on after it.
-    """
-
-    formula: str
-    baseline: str
-    knots: tuple[float, ...] | None
-    terminal: bool
-
-    def __init__(
-        self,
-        /,
-        formula: str,
-        baseline: str = "pspline",
-        *,
-        knots: Sequence[float] | None = None,
-        terminal: bool = True,
-        scale: str = "hazard",
-        **extra: Any,
-    ) -> None:
-        refuse_unknown("Event", extra, ["formula", "baseline", "knots", "terminal", "scale"])
-        _check_text(formula, "Surv(years, status) ~ age")
-        check_choice("baseline", baseline, BASELINES)
-        check_choice("scale", scale, ["hazard"])
-        if not isinstance(terminal, bool):
-            raise ModelError(f"terminal must be true or false; got {terminal!r}.")
-        if knots is not None and not BASELINES[baseline].takes_knots:
-            raise ModelError(f"A {baseline} baseline has no knots. Remove them, or use pspline or piecewise.")
-        self.formula, self.baseline, self.terminal = formula, baseline, terminal
-        self.knots = None if knots is None else check_knots(knots, "a baseline")
-        self._check_formula()
-        self._check_associations()
-
-    def _check_formula(self) -> None:
-        parsed = self.parsed
-        if not parsed.response.is_call("Surv") or len(parsed.response.arguments) not in (2, 3):
-            raise ModelError(
-                f"The left side of {self.formula!r} must be Surv(time, event) or Surv(start, stop, event)."
-            )
-        for call in parsed.response.calls(*HISTORY):
-            raise ModelError(f"{call.text} cannot be inside Surv(). Give each subject's value in a column.")
-        if parsed.random:
-            raise ModelError(
-                f"{self.formula!r} has a frailty, which one event time per subject cannot identify. "
-                "Remove it, or share a marker's random effects with ranef(marker)."
-            )
-        if () not in parsed.terms:
-            raise ModelError(f"The baseline holds the intercept, so {self.formula!r} cannot remove it.")
-
-    def _check_associations(self) -> None:
-        parsed = self.parsed
-        for term in parsed.terms:
-            if sum(factor.is_call(*ASSOCIATIONS) for factor in term) > 1:
-                raise ModelError(f"{':'.join(f.text for f in term)}: a term may hold only one association.")
-        others = [factor for term in parsed.terms for factor in term if not factor.is_call(*ASSOCIATIONS)]
-        for factor in (parsed.response, *parsed.offsets, *others):
-            for call in factor.calls(*ASSOCIATIONS):
-                raise ModelError(
-                    f"{factor.text}: an association cannot be transformed. Use {call.text} alone, or "
-                    f"with a covariate as in {call.text}:sex."
-                )
-
-    @property
-    def parsed(self) -> Formula:
-        return parse_formula(self.formula)
-
-    @property
-    def associations(self) -> list[Expression]:
-        return [factor for factor in self.parsed.factors() if factor.is_call(*ASSOCIATIONS)]

@@ -59,10 +59,12 @@ class Scales:
             sizes[count + np.array(layout.effects_of(name), int)] = unit * np.sqrt(reach)
             counts[name] = len(marker.groups.count)
         for moments in start.moments:
-            name = moments.risk.design.name
+            name = moments.part
             own = layout.coefficients_of(name)
             products[np.ix_(own, own)] = moments.of_columns(moments.over_subjects, layout, parameters)[1:, 1:]
-            counts[name] = int(moments.risk.status.sum())
+            counts[name] = moments.risk.count
+            for k in layout.effects_of(name):
+                sizes[count + k] = moments.risk.mean_square(layout.effects[k]) ** -0.5
         for term, spread in start.spreads(parameters).items():
             spreads[layout.position[term]] = spread
         return cls(products, centre, spreads, sizes, counts)

@@ -124,7 +124,9 @@ def _identity(dataset: Dataset, options: Sampling) -> str:
     for marker in dataset.markers:
         arrays += [marker.groups.count, marker.response, marker.offset, marker.fixed, marker.random]
     for risk in dataset.events:
-        arrays += [risk.pieces.bounds, risk.pieces.at_risk, risk.multipliers, risk.status]
+        arrays += [risk.pieces.bounds, risk.pieces.at_risk, risk.multipliers, risk.pieces.event]
+    if dataset.unseen:
+        arrays.append(dataset.unseen.log_weights)
     digest = hashlib.sha256(repr((spec, replace(options, seed=None))).encode())
     for array in arrays:
         # Another machine may round a logarithm's last digit differently.

@@ -1,26 +1,26 @@
 """The model as it was written, and what fitting froze: knots, categories and baselines."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
 
 from jmjax.data.design import Design
-from jmjax.data.events import EventDesign, freeze_event
+from jmjax.data.events import Source, freeze_events
 from jmjax.data.expressions import MAX_LEVELS, Evaluator
-from jmjax.data.follow_up import FollowUp, Outcome
 from jmjax.data.layout import Layout
-from jmjax.data.markers import MarkerDesign, freeze_marker
+from jmjax.data.markers import freeze_marker
 from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, Values
 from jmjax.data.transforms import BASES
 from jmjax.errors import ModelError
 from jmjax.results.storage import constants
 from jmjax.results.storage.forms import require
+from jmjax.spec.events import Event
 from jmjax.spec.expressions import Expression
 from jmjax.spec.model import ModelSpec
-from jmjax.spec.parts import Event, Marker
+from jmjax.spec.parts import Marker
 from jmjax.spec.priors import Scalar
 
 # Their covariance is built before its size can be checked against the file's.
@@ -56,6 +56,7 @@ FORM = {
 
 def describe(design: Design, subjects: int) -> dict[str, Any]:
     spec, layout, evaluator = design.spec, design.layout, design.evaluator
+    spec.require_plain_events("Saving")
     columns = {m.name: (*m.fixed, *m.random) for m in layout.markers}
     columns |= {event.name: event.columns for event in layout.events}
     levels = {
@@ -134,9 +135,12 @@ def rebuild(saved: dict[str, Any]) -> Design:
         name: freeze_marker(name, marker, rows, _Recalled.of(name, frozen, evaluator))
         for name, marker in spec.markers.items()
     }
-    events = tuple(
-        _rebuild_event(name, e, frozen, rows, markers, evaluator) for name, e in spec.events.items()
-    )
+
+    def source(name: str) -> Source:
+        baseline = constants.rebuild_baseline(spec.events[name].baseline, frozen["baselines"][name])
+        return Source(rows, _Recalled.of(name, frozen, evaluator), baseline)
+
+    events = freeze_events(spec, markers, source)
     layout = Layout(spec, tuple(markers.values()), events)
     require(len(layout.effects) <= MAX_EFFECTS, f"it has more than {MAX_EFFECTS:,} random effects")
     require(list(map(list, layout.names)) == saved["terms"], "its terms are not those that its model gives")
@@ -156,23 +160,6 @@ def _rebuild_model(model: dict[str, Any], priors: dict[str, Any] | None) -> Mode
         for part, own in priors.items()
     }
     return ModelSpec(**(model | parts), priors=stated)
-
-
-def _rebuild_event(
-    name: str,
-    event: Event,
-    frozen: dict[str, Any],
-    rows: Rows,
-    markers: Mapping[str, MarkerDesign],
-    evaluator: Evaluator,
-) -> EventDesign:
-    # A constant baseline learns nothing from the follow-up, and the saved one then takes its place.
-    one = np.ones(1)
-    follow_up = FollowUp({name: Outcome(0 * one, one, one > 0)}, 0.0, 0 * one, one)
-    recalled = _Recalled.of(name, frozen, evaluator)
-    constant = freeze_event(name, Event(event.formula, "exponential"), follow_up, rows, markers, recalled)
-    baseline = constants.rebuild_baseline(event.baseline, frozen["baselines"][name])
-    return replace(constant, spec=event, baseline=baseline)
 
 
 @dataclass

@@ -1,0 +1,119 @@
+"""Tables of start-stop rows: their outcomes are kept as rows, and their covariates join the others."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jmjax.data.cohort import Cohort, Listed, check_agreement, join, wrap_tables
+from jmjax.data.expressions import Evaluator
+from jmjax.data.rows import Rows
+from jmjax.data.spells import Timed
+from jmjax.data.tables import Categories, Table, Values, comparable, is_empty, pick, refuse
+from jmjax.errors import DataError, MissingColumnError, unknown
+from jmjax.spec.model import ModelSpec
+
+
+def join_all(spec: ModelSpec, visits: Any, subjects: Any, tables: Any, needed: bool = True) -> Cohort:
+    """Unless they are `needed`, further tables may be left out."""
+    further = _wrap(spec, tables, needed)
+    if further and visits is None and subjects is None and not spec.markers:
+        ids = pd.concat([table.given_ids.to_series() for table in further.values()]).drop_duplicates()
+        subjects = pd.DataFrame({spec.id: ids.array})
+    main = wrap_tables(spec, visits, subjects)
+    cohort = join(spec, main, {name for table in further.values() for name in table.frame.columns})
+    for name, table in further.items():
+        cohort = _attach(spec, cohort, name, table, main.get("subjects") or main["visits"])
+    return cohort
+
+
+def _wrap(spec: ModelSpec, tables: Any, needed: bool) -> dict[str, Table]:
+    if tables is not None and not isinstance(tables, Mapping):
+        raise DataError(
+            f"tables= must map names to tables, as in {{'lesions': frame}}; got {type(tables).__name__}."
+        )
+    tables = tables or {}
+    for name in tables.keys() - set(spec.tables):
+        reads = unknown("table", name, spec.tables) if spec.tables else f"No event has table={name!r}."
+        raise DataError(f"tables=: {reads}")
+    for name in (name for name in spec.tables if name not in tables and needed):
+        raise DataError(
+            f"The model reads start-stop rows from {name!r}. Give them as tables={{{name!r}: ...}}."
+        )
+    return {n: Table.wrap(n, tables[n], spec.id, spec.columns_of(n)) for n in spec.tables if n in tables}
+
+
+def _attach(spec: ModelSpec, cohort: Cohort, name: str, table: Table, roster: Table) -> Cohort:
+    subject = table.positions_in(roster)
+    if (subject < 0).any():
+        problem = f"{name}: {spec.id!r} has an id that is not in {roster.name}"
+        refuse(problem, table.ids[subject < 0], "Add those subjects, or remove their rows.")
+    for column in sorted(spec.outcomes_in(name) - set(table.frame.columns)):
+        raise MissingColumnError(f"{name}: " + unknown("column", column, table.frame.columns))
+    order = np.argsort(subject, kind="stable")
+    columns = {c: table[c][order] for c in sorted(spec.columns_of(name) - {spec.id}) if c in table}
+    listed = Listed(subject[order], columns)
+    for column in sorted(spec.outcomes_in(name)):
+        if (empty := is_empty(columns[column])).any():
+            refuse(
+                f"{name}: {column!r} is empty",
+                cohort.ids[listed.subject[empty]],
+                "Fill it in, or remove the rows.",
+            )
+    cohort = replace(cohort, tables=cohort.tables | {name: listed})
+    start = next(event.start for event in spec.events.values() if event.table == name)
+    assert start is not None
+    rows = Timed(listed.subject, Evaluator().number(start, Rows.of_subjects(cohort.of_table(name))))
+    order = np.lexsort((rows.start, rows.subject))
+    for column in sorted(spec.covariates & columns.keys() - spec.measured):
+        cohort = _with_covariate(cohort, name, column, rows[order], columns[column][order])
+    return cohort
+
+
+def _with_covariate(cohort: Cohort, table: str, name: str, rows: Timed, values: Values) -> Cohort:
+    as_visits = replace(cohort, subject=rows.subject, time=rows.start, by_visit={name: values})
+    if name in cohort.by_subject:
+        check_agreement(as_visits, name, cohort.by_subject[name], (table, cohort.source[name]))
+        return cohort
+    if name in cohort.by_visit:
+        _check_same_course(cohort, table, name, rows, values)
+        return cohort
+    source = cohort.source | {name: table}
+    if not as_visits.changes(values).any():
+        return replace(
+            cohort, by_subject=cohort.by_subject | {name: as_visits.first_filled(values)}, source=source
+        )
+    if (empty := is_empty(values)).any():
+        refuse(
+            f"{table}: {name!r} is empty", cohort.ids[rows.subject[empty]], "Give it a value in every row."
+        )
+    # Each change becomes a visit at which nothing is measured.
+    changes = rows[rows.is_first | (np.diff(comparable(values), prepend=np.nan) != 0)]
+    subject, time = np.append(cohort.subject, changes.subject), np.append(cohort.time, changes.start)
+    order = np.lexsort((time, subject))
+    subject, time, old = subject[order], time[order], np.where(order < len(cohort.time), order, -1)
+    by_visit = {column: pick(own, old) for column, own in cohort.by_visit.items()}
+    by_visit[name] = pick(values, _row_at(rows, subject, time))
+    return replace(cohort, subject=subject, time=time, by_visit=by_visit, source=source)
+
+
+def _row_at(rows: Timed, subject: np.ndarray, time: np.ndarray) -> np.ndarray:
+    """The row that holds from each time on: before a subject's first, that one; with none, -1."""
+    first = np.searchsorted(rows.subject, subject)
+    row = np.maximum(rows.latest(subject, np.nan_to_num(time)), first)
+    return np.where(np.append(rows.subject, -1)[row] == subject, row, -1)
+
+
+def _check_same_course(cohort: Cohort, table: str, name: str, rows: Timed, values: Values) -> None:
+    """A covariate that changes may be in several tables, if they tell one story."""
+    known = Rows(cohort, rows.subject, None, rows.start).column(name)
+    both_text = isinstance(known, Categories) and isinstance(values, Categories)
+    ours = known.recode(values.levels) if both_text else comparable(known)  # type: ignore[union-attr]
+    if (differs := (ours != comparable(values)) & ~is_empty(values)).any():
+        refuse(
+            f"{table}: {name!r} differs from its value then in {cohort.source[name]}",
+            cohort.ids[rows.subject[differs]],
+            "Rename or remove one of the two columns.",
+        )

@@ -1,0 +1,184 @@
+"""Each event's left side as it is written in the tables, before the events are set against one another."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jmjax.data.cohort import Cohort
+from jmjax.data.expressions import Evaluator
+from jmjax.data.rows import Rows
+from jmjax.data.spells import Spells, Steps
+from jmjax.data.tables import Categories, Values, is_empty, refuse
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines import BASELINES
+from jmjax.spec.events import Event
+from jmjax.spec.expressions import Expression
+from jmjax.spec.model import FROM, TO, ModelSpec
+
+FLAG_ADVICE = "Say which value is the event, as in status == 'dead', or as in status == 2."
+
+
+@dataclass(frozen=True)
+class Records:
+    """An event with no `table=` has one row a subject."""
+
+    spells: dict[str, Spells]
+    # The earliest start over all events, or NaN for a subject with no rows.
+    entry: Float[Array, " subject"]
+    # What the tables' `from` columns say, by place in the model's states. These do not start from `EVER`.
+    stated: Steps
+
+    def take(self, chosen: Int[Array, " chosen"]) -> "Records":
+        spells = {name: own.take(chosen, len(self.entry)) for name, own in self.spells.items()}
+        return Records(spells, self.entry[chosen], self.stated.take(chosen, len(self.entry)))
+
+
+def read_records(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator) -> Records:
+    spells, stated = {}, [(np.zeros(0, int), np.zeros(0), np.zeros(0))]
+    entry = np.full(len(cohort.ids), np.nan)
+    for name, event in spec.events.items():
+        if event.is_interval:
+            continue
+        rows = cohort.of_table(event.table) if event.table else cohort
+        own = _read_surv(event, rows, evaluator)
+        if event.table:
+            own = replace(own, subject=cohort.tables[event.table].subject)
+        entry = np.fmin(entry, own.extreme(np.minimum, own.start, entry))
+        if event.table and event.transition and FROM in cohort.tables[event.table].columns:
+            state = _states(spec, rows, FROM)
+            stated.append((own.subject, own.start, state))
+            own = _of_transition(spec, event, own, state, rows)
+        spells[name] = _checked_rows(name, event, own, cohort) if event.table else own
+    usual_start = np.nan_to_num(entry)
+    for name, event in spec.events.items():
+        if event.is_interval:
+            spells[name] = _read_interval(event, cohort, evaluator, usual_start)
+            entry = np.fmin(entry, spells[name].start)
+    known = Steps(*map(np.concatenate, zip(*stated, strict=True))).in_order()
+    return Records({name: spells[name] for name in spec.events}, entry, known)
+
+
+def where_filled(expression: Expression, cohort: Cohort, evaluator: Evaluator) -> Float[Array, " subject"]:
+    """A part of a left side, or NaN where the tables do not say."""
+    values = np.full(len(cohort.ids), np.nan)
+    columns = [cohort.by_subject.get(name, values) for name in expression.columns()]
+    filled = np.flatnonzero(~np.any([np.zeros(len(values), bool), *map(_is_unsaid, columns)], 0))
+    if len(filled):
+        values[filled] = evaluator.number(expression, Rows(cohort, filled))
+    return values
+
+
+def _is_unsaid(values: Values) -> Array:
+    return is_empty(values) if isinstance(values, Categories) else ~(values < np.inf)
+
+
+def _refuse_any(event: Event, cohort: Cohort, checks: list[tuple[Array, str, str]]) -> None:
+    response = event.parsed.response
+    where = f"{Rows.of_subjects(cohort).where(response.columns())}: in {response.text},"
+    for wrong, problem, remedy in checks:
+        if wrong.any():
+            refuse(f"{where} {problem}", cohort.ids[wrong], remedy, "row" if event.table else "subject")
+
+
+def _time_checks(
+    event: Event, start: Array, stop: Array, status: Array, last: str
+) -> list[tuple[Array, str, str]]:
+    singular = (BASELINES[event.baseline].singular or event.scale == "aft") and not event.transition
+    return [
+        ((start < 0) | (stop < 0), "a time is negative", "Correct it, or count time from an earlier origin."),
+        (stop < start, f"{last!r} is before the start", "Correct the times."),
+        (
+            (stop == 0) & status & (singular and not event.time_offset),
+            f"the event is at time 0, where a {event.baseline} hazard is not finite,",
+            'Give it a small positive time, or use baseline="pspline".',
+        ),
+    ]
+
+
+def _read_surv(event: Event, cohort: Cohort, evaluator: Evaluator) -> Spells:
+    rows = Rows.of_subjects(cohort)
+    *_, last, flag = event.parsed.response.arguments
+    status, stop = evaluator.number(flag, rows, FLAG_ADVICE), evaluator.number(last, rows)
+    start = evaluator.number(event.start, rows) if event.start else np.zeros(len(stop))
+    not_flag = ((status != 0) & (status != 1), f"{flag.text!r} is neither 0 nor 1", FLAG_ADVICE)
+    _refuse_any(event, cohort, [not_flag, *_time_checks(event, start, stop, status == 1, last.text)])
+    return Spells(rows.subject, start, stop, status == 1)
+
+
+def _read_interval(
+    event: Event, cohort: Cohort, evaluator: Evaluator, start: Float[Array, " subject"]
+) -> Spells:
+    """Without a start of its own, it is watched from when the other events are."""
+    rows = Rows.of_subjects(cohort)
+    *_, first, last = event.parsed.response.arguments
+    lower, upper = (where_filled(side, cohort, evaluator) for side in (first, last))
+    start, seen = evaluator.number(event.start, rows) if event.start else start, ~np.isnan(upper)
+    # A subject who was already in the state at entry starts there.
+    stop = np.where(seen, np.maximum(upper, start) if event.transition else upper, np.fmax(lower, start))
+    checks = [
+        (np.isnan(lower) & ~seen, "both times are empty", f"Give {first.text!r} the time of the last check."),
+        (upper < lower, f"{last.text!r} is before {first.text!r}", "Correct the times."),
+        (
+            (lower < 0) | (upper < 0),
+            "a time is negative",
+            "Correct it, or count time from an earlier origin.",
+        ),
+    ]
+    _refuse_any(event, cohort, checks + _time_checks(event, start, stop, seen, last.text))
+    return Spells(rows.subject, start, stop, seen, np.fmax(lower, start))
+
+
+def _states(spec: ModelSpec, rows: Cohort, column: str) -> Float[Array, " row"]:
+    """A state that the model does not name gets a number past its own."""
+    values = rows.by_subject[column]
+    if column == FROM and (empty := is_empty(values)).any():
+        refuse(f"{rows.source[column]}: {column!r} is empty", rows.ids[empty], "Give each row its state.")
+    if isinstance(values, Categories):
+        names, codes = [str(level) for level in values.levels], values.codes
+    else:
+        numbers, codes = np.unique(values, return_inverse=True)
+        names = [f"{number:g}" for number in numbers]
+    known = spec.states + [name for name in names if name not in spec.states]
+    return np.array([*map(known.index, names), -1.0])[codes]
+
+
+def _of_transition(spec: ModelSpec, event: Event, spells: Spells, state: Array, rows: Cohort) -> Spells:
+    """A table may have a row for each stay in a state, or one for each way out of it."""
+    origin, target = map(spec.states.index, event.transition or ())
+    kept = state == origin
+    ordered = spells[kept].in_order()
+    if TO in rows.by_subject and (ordered.next_start == ordered.start).any() and not _repeats_flag(event):
+        kept &= _states(spec, rows, TO) == target
+    return spells[kept]
+
+
+def _repeats_flag(event: Event) -> bool:
+    """Whether `to` is itself the flag, and so cannot also say which transition a row is for."""
+    return event.parsed.response.arguments[-1].columns() == {TO}
+
+
+def _checked_rows(name: str, event: Event, spells: Spells, cohort: Cohort) -> Spells:
+    spells = spells[np.lexsort((spells.stop, spells.start, spells.subject))]
+    once = not (event.recurrent or event.transition)
+    first = spells.first_event(len(cohort.ids))[spells.subject]
+    for wrong, problem, remedy in (
+        (
+            spells.next_start < spells.stop,
+            "a row overlaps the next",
+            "A subject's rows must follow one another.",
+        ),
+        (
+            spells.status & (spells.start == spells.stop),
+            f"{name!r} ends a row of no length",
+            "Give events that were recorded at one time slightly different times.",
+        ),
+        (
+            (spells.status | event.terminal) & (spells.stop > first) & once,
+            f"rows go on after {name!r}",
+            "Flag only the row that it ends or, if it can happen again, write recurrent=True.",
+        ),
+    ):
+        if wrong.any():
+            refuse(f"{event.table}: {problem}", cohort.ids[spells.subject[wrong]], remedy)
+    return spells[(spells.start < spells.stop) & ~(once & (spells.stop > first))]

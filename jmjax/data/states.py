@@ -1,0 +1,67 @@
+"""Which state each subject is in at each time, from their transitions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jmjax.data.records import Records
+from jmjax.data.spells import Steps
+from jmjax.kernels.arrays import Array
+from jmjax.spec.model import ModelSpec
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Subjects whose events cannot all be true."""
+
+    subjects: Int[Array, " faulty"]
+    problem: str
+    advice: str
+
+
+def trace_states(spec: ModelSpec, records: Records) -> tuple[Steps, list[Fault]]:
+    """States are numbered as in `spec.states`."""
+    number = spec.states.index
+    moves = {
+        name: (
+            records.spells[name][records.spells[name].status],
+            number(event.transition[0]),
+            number(event.transition[1]),
+        )
+        for name, event in spec.events.items()
+        if event.transition
+    }
+    known = [(records.stated.subject, records.stated.start, records.stated.value)]
+    known += [
+        (own.subject, own.stop, np.full(len(own.stop), target * 1.0)) for own, _, target in moves.values()
+    ]
+    steps = Steps.of(np.zeros(len(records.entry)), *map(np.concatenate, zip(*known, strict=True)))
+    changes: Bool[Array, " row"] = np.diff(steps.value, prepend=-1) != 0
+    tied = changes & ~steps.is_first & (np.diff(steps.start, prepend=0) == 0)
+    faults = [
+        Fault(
+            steps.subject[tied],
+            "two states are entered at one time",
+            "If one transition followed the other, give the earlier one a slightly earlier time.",
+        )
+    ]
+    steps = steps[steps.is_first | changes]
+    # One flag may stand for several transitions into a state. One of them must start where the subject is.
+    keys = {name: own.subject + 1j * own.stop for name, (own, _, _) in moves.items()}
+    possible = [
+        keys[name][
+            (steps.at(own.subject, own.stop, "left") == origin) | (own.stop == records.entry[own.subject])
+        ]
+        for name, (own, origin, _) in moves.items()
+    ]
+    for name, (own, origin, _) in moves.items():
+        faults.append(
+            Fault(
+                own.subject[~np.isin(keys[name], np.concatenate(possible))],
+                f"{name!r} happens to someone who is not then in the state {spec.states[origin]!r}",
+                f"Correct the times, or add the transition that they made. Subjects start in "
+                f"{spec.states[0]!r}, unless a table's `from` column says otherwise.",
+            )
+        )
+    return steps, faults

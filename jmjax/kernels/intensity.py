@@ -1,0 +1,143 @@
+"""One event's hazard at the nodes of its pieces of time, as a function of `u`.
+
+A *rate* accumulates over time. Under proportional hazards that is the cumulative hazard. An accelerated
+failure time and a cure fraction are *warps*: rising functions from what has accumulated to the cumulative
+hazard.
+"""
+
+import abc
+from typing import TypeAlias
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Float
+
+from jmjax.kernels.arrays import Array, finite_exp
+from jmjax.kernels.baselines.accelerated import Accelerated
+from jmjax.kernels.bends import AtNodes, Bend
+from jmjax.kernels.families import Family
+from jmjax.kernels.frailties import Frailty
+
+Effects: TypeAlias = Float[Array, "u #subject"]
+AtEdges: TypeAlias = Float[Array, "piece edge subject"]
+# A cumulative hazard that nobody survives.
+CERTAIN = 60.0
+
+
+class Linear(eqx.Module):
+    offset: AtNodes
+    loading: Float[Array, "u #piece #node subject"]
+
+    def __call__(self, u: Effects) -> AtNodes:
+        return self.offset + (self.loading * u[:, None, None]).sum(0)
+
+
+class Reading(eqx.Module):
+    """What one association reads, through a marker's inverse link or a frailty's law if it has one."""
+
+    linear: Linear
+    family: Family | None
+    frailty: Frailty | None
+    frailty_table: Float[Array, "k subject"] | None
+
+    def __call__(self, u: Effects) -> AtNodes:
+        values = self.linear(u)
+        if self.frailty is not None:
+            return self.frailty.log(self.frailty_table, values)
+        return values if self.family is None else self.family.mean(values)
+
+
+class Warp(eqx.Module):
+    @abc.abstractmethod
+    def __call__(self, u: Effects, accumulated: AtEdges, t: AtEdges) -> tuple[AtEdges, AtEdges]:
+        """The cumulative hazard, and the log of its derivative in `accumulated`."""
+
+
+class Law(Warp):
+    baseline: Accelerated
+    free: Float[Array, "free #piece 1 subject"]
+
+    def __call__(self, u: Effects, accumulated: AtEdges, t: AtEdges) -> tuple[AtEdges, AtEdges]:
+        return self.baseline.law(self.free, accumulated)
+
+
+class Cure(Warp):
+    predictor: Linear
+    promotion: bool = eqx.field(static=True)
+    # Nobody who is not cured outlasts this time. Without it, a flexible baseline could stand in for cure.
+    horizon: Float[Array, "#piece 1 subject"] | None
+
+    def __call__(self, u: Effects, accumulated: AtEdges, t: AtEdges) -> tuple[AtEdges, AtEdges]:
+        if self.horizon is not None:
+            accumulated = accumulated + CERTAIN * (t > self.horizon)
+        odds = self.predictor(u)
+        if self.promotion:
+            return -finite_exp(-odds) * jnp.expm1(-accumulated), -odds - accumulated
+        surviving = jnp.logaddexp(odds, -accumulated)
+        return jnp.logaddexp(odds, 0.0) - surviving, -accumulated - surviving
+
+
+class Intensity(eqx.Module):
+    """A piece's last node has no exposure, and gives the rate at its end."""
+
+    times: Float[Array, "piece node subject"]
+    starts: Float[Array, "piece 1 subject"]
+    exposure: Float[Array, "piece node subject"]
+    linear: Linear
+    # The log rate also has each bend of the readings, times its weight.
+    readings: tuple[Reading, ...]
+    bends: tuple[tuple[Float[Array, "piece node subject"], Bend], ...]
+    warps: tuple[Warp, ...]
+    # 1 where accumulation starts again.
+    restarts: Float[Array, "piece subject"] | None
+
+    def log_rate(self, u: Effects) -> Float[Array, "piece node subject"]:
+        readings = tuple(reading(u) for reading in self.readings)
+        return sum((weight * bend(readings) for weight, bend in self.bends), self.linear(u))
+
+    def by_piece(
+        self, u: Effects, before: Float[Array, " subject"] | float = 0.0
+    ) -> tuple[Float[Array, "piece subject"], Float[Array, "piece subject"]]:
+        """The hazard accrued in each piece, and the log hazard at its end. `before` has accumulated."""
+        log_rate = self.log_rate(u)
+        gained = (self.exposure * finite_exp(log_rate)).sum(1, keepdims=True)
+        if not self.warps:
+            return gained[:, 0], log_rate[:, -1]
+        hazard, log_slope = self._warp(u, gained, before, self.times[:, -1:])
+        return hazard[:, 1] - hazard[:, 0], log_rate[:, -1] + log_slope[:, 1]
+
+    def by_node(
+        self, u: Effects, before: Float[Array, " subject"] | float = 0.0
+    ) -> Float[Array, "piece node subject"]:
+        """Each node's share of the hazard accrued."""
+        gained = self.exposure * finite_exp(self.log_rate(u))
+        return jnp.diff(self._warp(u, gained, before, self.times)[0], axis=1) if self.warps else gained
+
+    def accumulated(self, u: Effects) -> Float[Array, "piece subject"]:
+        """By the end of each piece. Only warps depend on it."""
+        gained = (self.exposure * finite_exp(self.log_rate(u))).sum(1)
+        return self._before(gained) + gained
+
+    def _before(self, gained: Float[Array, "piece subject"]) -> Float[Array, "piece subject"]:
+        if len(gained) == 1:
+            return jnp.zeros_like(gained)
+        restarts = jnp.zeros_like(gained) if self.restarts is None else self.restarts
+
+        def step(total: Array, piece: tuple[Array, Array]) -> tuple[Array, Array]:
+            kept = total * (1 - piece[1])
+            return kept + piece[0], kept
+
+        return jax.lax.scan(step, jnp.zeros_like(gained[0]), (gained, restarts), unroll=12)[1]
+
+    def _warp(
+        self, u: Effects, gained: AtEdges, before: Array, times: Float[Array, "piece edge-1 subject"]
+    ) -> tuple[AtEdges, AtEdges]:
+        """At each piece's start, and after each of its parts."""
+        start = (self._before(gained.sum(1)) + before)[:, None]
+        hazard = jnp.concatenate([start, start + jnp.cumsum(gained, 1)], 1)
+        edges, log_slope = jnp.concatenate([self.starts, times], 1), jnp.zeros_like(hazard)
+        for warp in self.warps:
+            hazard, own = warp(u, hazard, edges)
+            log_slope += own
+        return hazard, log_slope

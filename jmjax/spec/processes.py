@@ -1,0 +1,154 @@
+"""How a model's events bear on one another: states, counts, frailties and shared coefficients."""
+
+import copy
+from collections.abc import Mapping
+
+from jmjax.errors import ModelError, unknown
+from jmjax.kernels.associations import ASSOCIATIONS
+from jmjax.kernels.curves import COMPARISONS
+from jmjax.kernels.families import FAMILIES
+from jmjax.spec.events import Event
+from jmjax.spec.expressions import HISTORY, Expression
+from jmjax.spec.parts import Marker, check_choice
+
+Events = Mapping[str, Event]
+
+
+def states(events: Events) -> list[str]:
+    """In order of appearance, so the one that subjects start in is first."""
+    return list(dict.fromkeys(state for event in events.values() for state in event.transition or ()))
+
+
+def with_terminal_states(events: Events) -> dict[str, Event]:
+    """A transition to a state that can be left is not terminal."""
+    left = {event.transition[0] for event in events.values() if event.transition}
+    settled = {name: copy.copy(event) for name, event in events.items()}
+    for event in settled.values():
+        event.terminal &= not (event.transition and event.transition[1] in left)
+    return settled
+
+
+def bars_entry(name: str, events: Events) -> bool:
+    """Whether a late entrant is known not to have had it."""
+    event = events[name]
+    return event.transition[0] == states(events)[0] if event.transition else event.terminal
+
+
+def can_repeat(name: str, events: Events) -> bool:
+    event = events[name]
+    if not event.transition:
+        return event.recurrent
+    reached = {event.transition[1]}
+    for _ in events:
+        reached |= {e.transition[1] for e in events.values() if e.transition and e.transition[0] in reached}
+    return event.transition[0] in reached
+
+
+def counted(events: Events) -> set[str]:
+    return {call.arguments[0].name for event in events.values() for call in event.parsed.calls("count")}
+
+
+def has_unseen_time(name: str, events: Events) -> bool:
+    """Whether it is censored in an interval, and another event's risk depends on just when it happened."""
+    event = events[name]
+    matters = event.terminal or event.transition or name in counted(events)
+    return bool(event.is_interval and matters and (len(events) > 1 or event.transition))
+
+
+def check_event(name: str, markers: Mapping[str, Marker], events: Events) -> None:
+    event = events[name]
+    for call in event.associations:
+        _check_target(name, call, markers, events)
+    for factor in event.parsed.factors():
+        _check_smooth(factor, markers)
+        for call in factor.calls(*HISTORY):
+            for inner in call.calls("count", *ASSOCIATIONS):
+                raise ModelError(f"{inner.text} is not measured at visits, so {call.text} has no meaning.")
+    for call in event.parsed.calls("count"):
+        target = call.arguments[0]
+        if target.kind != "column" or target.name not in events:
+            raise ModelError(f"In {call.text}: " + unknown("event", target.text, events))
+        if events[target.name].terminal or (target.name == name and not can_repeat(name, events)):
+            raise ModelError(f"{call.text} is always 0 while anyone is at risk of {name!r}. Remove it.")
+    read = {call.arguments[0].name for other in events.values() for call in other.associations}
+    if event.parsed.random and not can_repeat(name, events) and name not in read:
+        raise ModelError(
+            f"{event.formula!r} has a frailty, which one event time per subject cannot identify. "
+            "Remove it, or share a marker's random effects with ranef(marker)."
+        )
+    for owner in event.shared.values():
+        check_choice(f"event in shared= of {name!r}:", owner, events.keys() - {name})
+        if events[owner].scale != event.scale:
+            raise ModelError(f"{name!r} and {owner!r} differ in scale=, so they cannot share a coefficient.")
+    if event.transition:
+        _check_transition(name, events)
+
+
+def _check_target(name: str, call: Expression, markers: Mapping[str, Marker], events: Events) -> None:
+    target = call.arguments[0]
+    frail = {other: event for other, event in events.items() if call.name == "ranef" and other != name}
+    parts: dict[str, Marker | Event] = {**markers, **frail}
+    if target.kind != "column" or target.name not in parts:
+        hint = f" An event's frailty is read by others as ranef({target.name})." * (target.name in events)
+        raise ModelError(f"In {call.text}: " + unknown("marker", target.text, markers) + hint)
+    if call.form.per_effect and not parts[target.name].parsed.random:
+        raise ModelError(f"{call.text} needs random effects, and {target.name!r} has none.")
+
+
+def _check_transition(name: str, events: Events) -> None:
+    event, first = events[name], states(events)[0]
+    assert event.transition
+    for other in (other for other in events if other < name and events[other].transition == event.transition):
+        raise ModelError(f"{other!r} and {name!r} are the same transition. Give each a state of its own.")
+    if event.is_interval and can_repeat(name, events):
+        raise ModelError(f"{name!r} can happen more than once, which one Interval() cannot record.")
+    later = event.transition[0] != first or can_repeat(name, events)
+    if event.cure and later and event.clock != "reset":
+        raise ModelError(
+            f"Cure in {name!r} counts from entering {event.transition[0]!r}: write clock='reset'."
+        )
+
+
+def _check_smooth(factor: Expression, markers: Mapping[str, Marker]) -> None:
+    """A trajectory is normal, so a function of it must exist, and be smooth, on the whole line."""
+
+    def reads(node: Expression) -> bool:
+        return bool(node.calls(*ASSOCIATIONS))
+
+    def positive(node: Expression) -> bool:
+        if node.is_call("expected"):
+            return FAMILIES[markers[node.arguments[0].name].family].link != "identity"
+        if node.kind == "constant":
+            return not node.is_text and node.name > 0
+        if node.name == "+" and node.kind == "operator":
+            sides = [positive(side) + (positive(side) or _is_square(side)) for side in node.arguments]
+            return sum(sides) >= 3
+        if node.is_call("I", "sqrt") or (node.kind == "operator" and node.name in ("*", "/")):
+            return all(map(positive, node.arguments))
+        return node.is_call("exp")
+
+    for node in (node for node in factor.walk(tuple(ASSOCIATIONS)) if reads(node)):
+        if node.is_call("C") or (node.kind == "operator" and node.name in (*COMPARISONS, "&", "|")):
+            raise ModelError(
+                f"{node.text} jumps as the trajectory moves, so it cannot be integrated accurately. Write a "
+                "smooth curve, such as ns(value(m), 3)."
+            )
+        needed = node.arguments[0] if node.is_call("log", "sqrt") else None
+        if node.kind == "operator" and node.name == "/":
+            needed = node.arguments[1]
+        elif node.kind == "operator" and node.name == "**" and not _is_whole(node.arguments[1]):
+            needed = node.arguments[0]
+        if needed is not None and reads(needed) and not positive(needed):
+            raise ModelError(
+                f"In {node.text}, {needed.text} can be zero or negative. Model the marker on the log scale, "
+                "and write exp(value(m)) where its own scale is wanted."
+            )
+
+
+def _is_whole(node: Expression) -> bool:
+    return node.kind == "constant" and not node.is_text and node.name % 1 == 0
+
+
+def _is_square(node: Expression) -> bool:
+    power = node.kind == "operator" and node.name == "**" and _is_whole(node.arguments[1])
+    return power and node.arguments[1].name % 2 == 0
