@@ -59,7 +59,7 @@ def finite_exp(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
 
 # The cap is hidden from derivatives, in which it would take as long as the exponential does.
 _at_most = jax.custom_jvp(lambda x, cap: jnp.where(x > cap, cap, x), nondiff_argnums=(1,))
-_at_most.defjvp(lambda cap, primals, tangents: (_at_most(*primals, cap), *tangents))
+_at_most.defjvp(lambda cap, primals, tangents: (_at_most(*primals, cap), tangents[0]))
 
 
 def log_normal_tail(z: Float[Array, "*any"]) -> Float[Array, "*any"]:

@@ -99,7 +99,7 @@ def make_in_batches(calls: Sequence[Call]) -> list[Any]:
     by_kind: dict[Any, list[int]] = {}
     for index, call in enumerate(calls):
         by_kind.setdefault(call.kind, []).append(index)
-    results = {}
+    results: dict[int, Any] = {}
     for (function, common, forms), indices in by_kind.items():
         width = min(max(BATCH_NUMBERS // sum(form.ends[-1] for form in forms), 1), BATCH)
         for chosen in (indices[k : k + width] for k in range(0, len(indices), width)):
