@@ -1,11 +1,18 @@
-"""Threads and progress."""
+"""Threads, compiled calls and progress."""
 
 import threading
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from jmjax.runtime import threads
+from jmjax.runtime import calls, fusing, threads
+from jmjax.runtime.calls import Call, Common, Packed, make_calls
+from jmjax.runtime.compilation import executable
+from jmjax.runtime.fusing import in_one_piece
+from jmjax.runtime.lockstep import in_lockstep
+from jmjax.runtime.precision import float64
 from jmjax.runtime.progress import Progress
 
 
@@ -23,6 +30,74 @@ def test_work_is_shared_between_threads_in_float64_and_returned_in_order(monkeyp
 def test_a_workers_error_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
         threads.map_on_cores(lambda item: 1 / (item - 7), range(20))
+
+
+def optimised_away(x, y):
+    return jnp.cumsum(x) + jnp.stack([x, y])[0]
+
+
+def needs_lapack(x, y):
+    return jnp.linalg.eigvalsh(jnp.diag(x)) + y
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("function", "expected", "marked"), [(optimised_away, [2, 5], True), (needs_lapack, [4, 6], False)]
+)
+def test_a_function_is_one_piece_only_if_it_can_be(function, expected, marked):
+    x, y = np.array([1.0, 2.0]), np.array([3.0, 4.0])
+    with float64():
+        assert executable(in_one_piece(function), x, y)(x, y).tolist() == expected
+        module = jax.jit(lambda x, y: in_one_piece(function)(x, y)).lower(x, y).compiler_ir()
+    fusing.mark_pieces(module)
+    assert ("xla_cpu_small_call" in str(module)) == marked
+
+
+def test_a_piece_that_xla_refuses_is_compiled_as_usual(monkeypatch):
+    monkeypatch.setattr(fusing, "NEED_RUNTIME", ())
+    x = np.array([1.0, 2.0])
+    with float64():
+        assert executable(in_one_piece(needs_lapack), x, x)(x, x).tolist() == [2, 4]
+
+
+def power(base, own):
+    """A loop whose length differs between the calls of a batch."""
+    return jax.lax.fori_loop(0, own["times"], lambda _, value: value * base, own["start"])
+
+
+def ask(base, start, times):
+    own = Packed.of({"start": np.array([start], float), "times": np.array(times, np.int32)})
+    return make_calls([Call(power, base, (own,))], lambda started: None)[0].item()
+
+
+@pytest.mark.quick
+def test_tasks_in_lockstep_may_differ_in_length_and_end_without_a_call():
+    bases = [Common(np.array(2.0)), Common(np.array(3.0))]
+
+    def task(k):
+        return sum(ask(bases[k % 2], k, times) for times in range(k % 5))
+
+    indices = range(3 * calls.BATCH)
+    expected = [k * sum((2 + k % 2) ** times for times in range(k % 5)) for k in indices]
+    assert list(in_lockstep(task, indices)) == expected == list(map(task, indices))
+
+
+def test_an_error_in_lockstep_comes_in_its_turn_and_ends_the_other_tasks():
+    base, ended = Common(np.array(2.0)), threading.Semaphore(0)
+
+    def task(k):
+        try:
+            while k > 2:
+                ask(base, 1, 1)
+            return sum(ask(base, 1, 1) for _ in range(4 - 2 * k)) / (2 - k)
+        finally:
+            ended.release()
+
+    results = in_lockstep(task, range(6))
+    assert [next(results), next(results)] == [4, 4]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+    assert all(ended.acquire(timeout=30) for _ in range(6))
 
 
 @pytest.mark.parametrize(("show", "lines"), [(True, ["jmjax: standard errors"]), (None, []), (False, [])])

@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,7 +18,8 @@ import jmjax as jm
 from benchmarks.recovery import judge
 from jmjax.cli.commands import app
 from jmjax.cli.studying import read_study
-from jmjax.runtime import compilation
+from jmjax.runtime import compilation, lockstep
+from jmjax.runtime.calls import make_in_batches, this_thread
 from jmjax.study.plan import Plan
 from jmjax.study.workers import run_each
 
@@ -200,6 +202,8 @@ def test_a_folder_of_another_study_is_refused(tmp_path, calls):
         ({"scenarios": {"a": {}, "b": {"parameters": {"y": {"yaer": 1}}}}}, "scenario 'b'.*'year'"),
         ({"shard": "0/4"}, "from 1 to n"),
         ({"workers": 0}, "workers must be"),
+        ({"batched": "yes"}, "batched must be"),
+        ({"batched": True, "workers": 2}, "one process"),
     ],
 )
 def test_a_wrong_study_is_refused_and_leaves_nothing(options, message, tmp_path):
@@ -216,6 +220,31 @@ def test_replicates_compile_nothing_new(whole):
 
 def test_workers_give_the_same_results(whole):
     assert_frame_equal(run(workers=2).estimates(), whole.estimates(), check_exact=True)
+
+
+def test_batched_replicates_share_calls_and_give_the_same_results(whole, monkeypatch):
+    sizes = []
+
+    def counted(calls):
+        sizes.append(len(calls))
+        return make_in_batches(calls)
+
+    monkeypatch.setattr(lockstep, "make_in_batches", counted)
+    batched = run(batched=True).estimates()
+    assert_frame_equal(batched, whole.estimates(), rtol=1e-6)
+    # Each cohort is one chunk.
+    assert sizes[1:5] == [8] * 4
+
+    before = compilation._compile.cache_info().misses
+    shard = run(batched=True, shard="2/3").estimates()
+    assert_frame_equal(shard, batched[batched["replicate"] % 3 == 1].reset_index(drop=True), check_exact=True)
+    assert compilation._compile.cache_info().misses == before
+
+
+def test_an_accelerator_batches_by_default(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert list(run_each(lambda k: hasattr(this_thread, "ask"), range(2))) == [True, True]
+    assert list(run_each(lambda k: hasattr(this_thread, "ask"), range(2), batched=False)) == [False, False]
 
 
 def test_an_error_in_a_worker_reaches_the_caller():

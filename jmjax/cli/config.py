@@ -22,7 +22,7 @@ SECTIONS = {
     "score": ("landmark", "horizon", "within", "level"),
     "study": (
         *("parameters", "subjects", "n", "visit_times", "follow_up", "dropout", "jitter", "missed"),
-        *("knots", "replicates", "methods", "scenarios", "seed", "level", "workers"),
+        *("knots", "replicates", "methods", "scenarios", "seed", "level", "workers", "batched"),
     ),
 }
 

@@ -168,11 +168,13 @@ class Layout:
     def size(self) -> int:
         return len(self.coefficients) + int(self.mask.sum())
 
+    @cached_property
+    def _entry(self) -> Array:
+        """Where the free vector has each entry of `F` that the mask leaves free."""
+        return len(self.coefficients) - 1 + np.cumsum(self.mask).reshape(self.mask.shape)
+
     def factor(self, free: Float[Array, " free"]) -> Float[Array, "b column"]:
-        entries = namespace(free).append(free[len(self.coefficients) :], 0.0)
-        return entries[
-            np.where(self.mask, np.cumsum(self.mask).reshape(self.mask.shape) - 1, len(entries) - 1)
-        ]
+        return namespace(free).where(self.mask, free[self._entry], 0.0)
 
     def adopt(self, other: "Layout", free: Float[Array, " free"]) -> Float[Array, " free"]:
         """The same parameters as `free`, which is in a layout with other pivots."""

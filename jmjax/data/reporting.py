@@ -1,14 +1,16 @@
 """From the kernel's parameters to the reported terms. It holds arrays only, so it can be compiled."""
 
+from typing import NamedTuple
+
 import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jmjax.kernels.arrays import Array, namespace
+from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.baselines import Baseline
 
 
-class Standardised(eqx.Module):
+class Standardised(NamedTuple):
     """Parameters with the covariance as standard deviations and a factor of the correlations."""
 
     coefficients: Float[Array, " coefficient"]
@@ -21,7 +23,7 @@ class Standardised(eqx.Module):
         return self.unit * self.sd[:, None]
 
 
-class Reporting(eqx.Module):
+class Reporting(HostModule):
     is_sigma: Bool[Array, " coefficient"]
     baselines: tuple[Baseline, ...]
     # Where each baseline's coefficients start and stop.
@@ -30,9 +32,6 @@ class Reporting(eqx.Module):
     loadings: tuple[Int[Array, " loading"], ...]
     # Each factor's first effect.
     anchors: Int[Array, " rank"]
-
-    # Equinox wraps a method at every look-up, which took a tenth of a small fit's time.
-    __getattribute__ = object.__getattribute__
 
     def _map(self, values: Array, direction: str, on_sigma: str) -> Array:
         xp = namespace(values)

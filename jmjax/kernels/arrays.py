@@ -7,6 +7,7 @@ after another is an order of magnitude slower.
 
 from typing import Any, TypeAlias
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,9 +21,18 @@ Array: TypeAlias = Any
 SWEEP_BLOCK = 4
 
 
+class HostModule(eqx.Module):
+    """For modules that NumPy code calls often. Equinox wraps a method at every look-up, which is slow."""
+
+    __getattribute__ = object.__getattribute__
+
+
 def namespace(*arrays: Array) -> Any:
     """`jax.numpy` if any argument is a JAX array or tracer, else `numpy`."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+    for array in arrays:
+        if type(array) is not np.ndarray and isinstance(array, jax.Array):
+            return jnp
+    return np
 
 
 def matmul(

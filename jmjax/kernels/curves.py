@@ -14,10 +14,10 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, namespace
+from jmjax.kernels.arrays import Array, HostModule, namespace
 
 
-class Curve(eqx.Module):
+class Curve(HostModule):
     @abc.abstractmethod
     def __call__(self, t: Float[Array, "*times"]) -> Float[Array, "*times"]: ...
 

@@ -45,7 +45,10 @@ def mark_pieces(module: Any) -> None:
     ]
     calls = [call for call in calls if any(map(_size, call.operands)) and any(map(_size, call.results))]
     with module.context, ir.Location.unknown():
-        marks: dict[str, Any] = {"xla_cpu_small_call": ir.StringAttr.get("true"), "inlineable": ir.StringAttr.get("false")}
+        marks: dict[str, Any] = {
+            "xla_cpu_small_call": ir.StringAttr.get("true"),
+            "inlineable": ir.StringAttr.get("false"),
+        }
         for name in {call.callee.value for call in calls}:
             _take_tuple(functions[name])
         for call in calls:

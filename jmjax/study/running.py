@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from inspect import signature
 from os import PathLike
 from pathlib import Path
@@ -40,6 +41,7 @@ def run_study(
     folder: str | PathLike[str] | None = None,
     shard: str | tuple[int, int] | None = None,
     workers: int | None = None,
+    batched: bool | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Study:
@@ -56,6 +58,7 @@ def run_study(
         folder: keeps results as they finish. The same call goes on from what is there.
         shard: `(i, n)` or `"i/n"` runs every nth replicate, for `i` from 1 to `n`. `load_study` merges them.
         workers: how many processes. By default, one for each core if there is enough work.
+        batched: whether replicates share their calls of the device. By default, only on an accelerator.
         progress: whether to report on standard error. By default, only once the study is slow.
     """
     extra = {name: None for name in options if name not in SIMULATION_OPTIONS}
@@ -66,13 +69,14 @@ def run_study(
     grid = read_scenarios(Scenario.read(model, parameters, options), scenarios)
     plan = Plan(grid, read_methods(methods), check_whole("seed", seed, 0, 2**63 - 1), float(level))
     outline, own = Outline.of(plan, count), _share(count, shard)
+    each = partial(run_each, plan, workers=workers, batched=batched)
     if folder is None:
         tables: list[pa.Table] = []
-        _run(plan, own, tables.append, workers, progress)
+        _run(each, own, tables.append, progress)
         return Study.of(outline, tables)
     store = Folder(Path(folder), outline)
     finished = store.finished()
-    _run(plan, [k for k in own if k not in finished], store.add, workers, progress)
+    _run(each, [k for k in own if k not in finished], store.add, progress)
     store.claim()
     return Study.of(outline, store.read())
 
@@ -96,14 +100,17 @@ def _share(replicates: int, shard: Any) -> range:
 
 
 def _run(
-    plan: Plan, todo: Sequence[int], keep: Callable[[pa.Table], None], workers: int | None, show: bool | None
+    each: Callable[[Sequence[int]], Iterator[list[Row]]],
+    todo: Sequence[int],
+    keep: Callable[[pa.Table], None],
+    show: bool | None,
 ) -> None:
     rows: list[Row] = []
     start, first, due, failed = time.monotonic(), 0.0, 0.0, 0
     try:
         with Progress(show) as meter:
             meter.begin("Running the study")
-            for done, found in enumerate(run_each(plan, todo, workers), 1):
+            for done, found in enumerate(each(todo), 1):
                 rows += found
                 if (elapsed := time.monotonic() - start) >= due:
                     table, rows = as_table(rows), []

@@ -1,11 +1,10 @@
-"""Running one task for many indices, on every core.
+"""Running one task for many indices, on every core or in batches on an accelerator.
 
 A small fit spends much of its time in Python, so threads would queue for the GIL, and JAX cannot be forked.
 loky's workers are fresh processes that never import the user's script, so it needs no `__main__` guard.
 """
 
 import gc
-import itertools
 import os
 import signal
 import threading
@@ -16,8 +15,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from jmjax.errors import JmjaxError
+from jmjax.errors import JmjaxError, ModelError
 from jmjax.runtime import threads
+from jmjax.runtime.lockstep import in_lockstep
 from jmjax.spec.parts import check_whole
 
 Outcome = TypeVar("Outcome")
@@ -27,25 +27,43 @@ MAX_WORKERS = 1_024
 START_SECONDS = 4.0
 # A first call that takes longer than this is not just compiling.
 COMPILE_SECONDS = 30.0
+# With this many calls for each core, even the quickest fits are worth a worker.
+PLENTY = 200
 MESSAGE_SECONDS = 0.2
 ONE_CORE = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC"), "1")
 _task: Any = None
 
 
 def run_each(
-    task: Callable[[int], Outcome], indices: Sequence[int], workers: int | None = None
+    task: Callable[[int], Outcome],
+    indices: Sequence[int],
+    workers: int | None = None,
+    batched: bool | None = None,
 ) -> Iterator[Outcome]:
     """`task(index)` for each index, in order. Only a few results are held at once.
 
-    The task must be picklable, as closures are here. The first call is made in this process, which raises a
-    wrong option at once and fills the compile cache. By default, workers start only for enough work on a CPU.
+    The task must be picklable, as closures are here. By default, workers start only for enough work on a CPU.
+    On an accelerator, of which each process would claim the whole memory, the calls are batched instead.
     """
     if workers is not None:
         check_whole("workers", workers, 1, MAX_WORKERS)
-    return _run(task, indices, workers)
+    if not isinstance(batched, bool | None):
+        raise ModelError(f"batched must be true or false; got {batched!r}.")
+    alone, on_cpu = workers in (None, 1), jax.default_backend() == "cpu"
+    if batched and not alone:
+        raise ModelError("Batched replicates run in one process. Leave out workers, or batched.")
+    if batched or (batched is None and alone and not on_cpu):
+        return in_lockstep(task, indices)
+    most = workers or (threads.cores() if on_cpu else 1)
+    if most > 1 and len(indices) >= PLENTY * most:
+        return _on_workers(task, indices, most)
+    return _here_first(task, indices, most, chosen=workers is not None)
 
 
-def _run(task: Callable[[int], Outcome], indices: Sequence[int], workers: int | None) -> Iterator[Outcome]:
+def _here_first(
+    task: Callable[[int], Outcome], indices: Sequence[int], most: int, chosen: bool
+) -> Iterator[Outcome]:
+    """Time the first calls in this process, which also fills the compile cache."""
     quickest = float("inf")
     for done, index in enumerate(indices, 1):
         start = time.monotonic()
@@ -54,31 +72,27 @@ def _run(task: Callable[[int], Outcome], indices: Sequence[int], workers: int | 
         yield outcome
         left = len(indices) - done
         timed = done > 1 or quickest > COMPILE_SECONDS
-        count = min(workers or (_worthwhile(left * quickest) if timed else 1), left)
+        count = min(most, left, most if chosen else int(timed * left * quickest / START_SECONDS))
         if count > 1:
-            together = max(min(int(MESSAGE_SECONDS / max(quickest, 1e-6)), left // (4 * count)), 1)
-            yield from _on_workers(task, indices[done:], count, together)
+            yield from _on_workers(task, indices[done:], count)
             return
 
 
-def _worthwhile(seconds: float) -> int:
-    """Each process would claim an accelerator's whole memory."""
-    return min(threads.cores(), int(seconds / START_SECONDS)) if jax.default_backend() == "cpu" else 1
-
-
-def _on_workers(
-    task: Callable[[int], Outcome], indices: Sequence[int], count: int, together: int
-) -> Iterator[Outcome]:
+def _on_workers(task: Callable[[int], Outcome], indices: Sequence[int], count: int) -> Iterator[Outcome]:
     from loky import BrokenProcessPool, ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(count, initializer=_start, initargs=(os.getpid(), task), env=ONE_CORE)
-    submitted = (pool.submit(_call, indices[k : k + together]) for k in range(0, len(indices), together))
+    waiting, sent, together = deque[Any](), 0, 1
     try:
-        # Enough are under way that one slow call does not leave the other workers idle.
-        waiting = deque(itertools.islice(submitted, 16 * count))
-        while waiting:
-            yield from waiting.popleft().result()
-            waiting.extend(itertools.islice(submitted, 1))
+        while waiting or sent < len(indices):
+            # Enough are under way that one slow call does not leave the other workers idle.
+            while len(waiting) < 16 * count and sent < len(indices):
+                waiting.append(pool.submit(_call, indices[sent : sent + together]))
+                sent += together
+            outcomes, seconds = waiting.popleft().result()
+            yield from outcomes
+            wanted = int(MESSAGE_SECONDS * len(outcomes) / max(seconds, 1e-6))
+            together = max(min(wanted, 2 * len(outcomes), (len(indices) - sent) // (4 * count)), 1)
     except BrokenProcessPool as error:
         raise JmjaxError("A worker process died, perhaps for lack of memory. Use fewer workers.") from error
     finally:
@@ -104,5 +118,6 @@ def _follow(parent: int) -> None:
     os._exit(1)
 
 
-def _call(indices: Sequence[int]) -> list[Any]:
-    return [_task(index) for index in indices]
+def _call(indices: Sequence[int]) -> tuple[list[Any], float]:
+    start = time.monotonic()
+    return [_task(index) for index in indices], time.monotonic() - start

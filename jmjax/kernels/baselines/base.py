@@ -4,20 +4,19 @@ import abc
 from collections.abc import Sequence
 from typing import ClassVar, TypeAlias
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from jmjax.errors import ModelError
-from jmjax.kernels.arrays import Array, namespace
+from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.curves import PiecewisePolynomial, horner
 
 AtNodes: TypeAlias = Float[Array, "piece node subject"]
 
 
-class Baseline(eqx.Module):
+class Baseline(HostModule):
     """`free` is the vector that the optimiser moves; `to_reported` gives the terms that users see."""
 
     takes_knots: ClassVar[bool] = False
