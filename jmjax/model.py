@@ -147,7 +147,8 @@ class JointModel(SimulatingModel):
             subjects: a row for each subject. Left out, its columns are read from `visits`.
             tables: the start-stop rows that events name in `table=`, by those names.
             method: `"joint"`, or a simpler one that gives estimates only: `"two_stage"`,
-                `"regression_calibration"`, `"last_value"`, `"conditional_score"` or `"marker_only"`.
+                `"regression_calibration"`, `"last_value"`, `"conditional_score"`, `"trimmed_score"` or
+                `"marker_only"`.
             std_errors: `"model"` (the default, from the curvature), `"sandwich"`, `"bootstrap"` over
                 subjects, or `"parametric_bootstrap"`.
             bootstrap: the number of replicates, by default 200. Alone, it asks for `"bootstrap"`.

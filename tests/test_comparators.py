@@ -204,6 +204,23 @@ def test_wild_extrapolations_give_the_conditional_score_an_error_and_no_false_ro
         curved.fit(*pbc, method="conditional_score")
 
 
+def test_trimming_leaves_out_lines_through_two_close_visits_and_nothing_else():
+    random, count = np.random.default_rng(0), 300
+    level, wild = random.normal(size=count), np.arange(count) % 3 == 0
+    time = np.minimum(1 + random.exponential(size=count) * np.exp(1 - 0.6 * level), 4)
+    times = np.where(wild[:, None], [0, 1e-4, np.inf, np.inf], np.arange(4))
+    subject, visit = np.nonzero(times < time[:, None])
+    values = np.exp(random.normal(level[subject], 0.3))
+    visits = pd.DataFrame({"id": subject, "year": times[subject, visit], "bili": values})
+    subjects = pd.DataFrame(
+        {"id": range(count), "years": time, "status": np.where(time < 4, "dead", "alive")}
+    )
+    trimmed = model("value(bili)").fit(visits, subjects, method="trimmed_score")
+    others = model("value(bili)").fit(visits[~wild[subject]], subjects[~wild], method="conditional_score")
+    assert_frame_equal(trimmed.summary(), others.summary(), rtol=1e-4)
+    assert f"trajectory: {(wild & (time < 4)).sum()}." in " ".join(str(trimmed).split())
+
+
 def test_the_conditional_score_finds_the_truth_where_the_last_value_is_attenuated():
     random, count, times = np.random.default_rng(1), 1500, np.arange(0, 5, 0.5)
     # Two groups far apart: nothing like normal random effects.

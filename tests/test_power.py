@@ -4,8 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import optimize, stats
+from typer.testing import CliRunner
 
 import jmjax as jm
+from jmjax.cli.commands import app
 from jmjax.study.hypothesis import TotalEffect
 
 ARMS = pd.DataFrame({"drug": [0, 1]})
@@ -39,6 +41,19 @@ def test_a_survival_regression_needs_schoenfelds_events():
     assert found["events"] / found["n"] == pytest.approx(chances.mean(), rel=0.03)
     assert found["n_lower"] < (2 / chances).sum() * Z**2 / 0.2**2 < found["n_upper"] < 1.1 * found["n_lower"]
     assert found["power"] == pytest.approx(0.8, abs=0.001)
+
+
+def test_the_command_prints_the_same_report(tmp_path):
+    ARMS.assign(id=[1, 2], end=3).to_csv(tmp_path / "arms.csv", index=False)
+    model = '[events.death]\nformula = "Surv(stop, dead) ~ drug"\nbaseline = "exponential"\n'
+    (config := tmp_path / "trial.toml").write_text(model)
+    arguments = ["power", str(config), "--method", "information", "--workers", "1"]
+    assert "needs a section [power]" in CliRunner().invoke(app, arguments).output
+    config.write_text(
+        f'{model}[power]\ntest = ["death", "drug"]\nsubjects = "arms.csv"\nfollow_up = "end"\n'
+        "parameters.death = { Intercept = 0, drug = -0.3 }"
+    )
+    assert str(survival(-0.3, rate=1, method="information")) in CliRunner().invoke(app, arguments).output
 
 
 def test_rare_events_get_larger_cohorts():

@@ -184,6 +184,7 @@ def _apply(verb: str, saved: Path, **given: object) -> None:
         getattr(applying, verb)(saved, options)
 
 
+Workers = Annotated[int | None, typer.Option(metavar="N", help="How many processes. [default: one a core]")]
 StudyPlot = Annotated[bool, typer.Option(help="Whether --out gets the study's plot.")]
 
 
@@ -198,9 +199,7 @@ def study(
         str | None, typer.Option(metavar="I/N", help="Run share I of N, counting from 1.")
     ] = None,
     replicates: Annotated[int | None, typer.Option(metavar="N", help="Instead of the config's.")] = None,
-    workers: Annotated[
-        int | None, typer.Option(metavar="N", help="How many processes. [default: one a core]")
-    ] = None,
+    workers: Workers = None,
     plots: StudyPlot = True,
 ) -> None:
     """Run the simulation study in a config and print its summary."""
@@ -223,6 +222,21 @@ def merge(
 
     with errors_as_messages():
         studying.merge(folders, out, plots)
+
+
+@app.command()
+def power(
+    config: Annotated[Path, typer.Argument(help="A TOML file with a model and a [power] section.")],
+    method: Annotated[
+        str | None, typer.Option(metavar="NAME", help="'information' is quick. [default: simulation]")
+    ] = None,
+    workers: Workers = None,
+) -> None:
+    """Print the power of the trial in a config, and the sample size for a target."""
+    from jmjax.cli import studying
+
+    with errors_as_messages():
+        studying.power(config, method=method, workers=workers)
 
 
 @app.command()

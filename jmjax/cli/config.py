@@ -24,6 +24,10 @@ SECTIONS = {
         *("parameters", "subjects", "n", "visit_times", "follow_up", "dropout", "jitter", "missed"),
         *("knots", "replicates", "methods", "scenarios", "seed", "level", "workers", "batched"),
     ),
+    "power": (
+        *("parameters", "subjects", "n", "visit_times", "follow_up", "dropout", "jitter", "missed", "knots"),
+        *("test", "target", "alpha", "method", "replicates", "values", "horizon", "seed", "workers"),
+    ),
 }
 
 

@@ -1,4 +1,4 @@
-"""The `study` and `merge` commands."""
+"""The `study`, `merge` and `power` commands."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -23,6 +23,7 @@ from jmjax.errors import JmjaxError, ModelError
 from jmjax.model import JointModel
 from jmjax.study.outcome import Study
 from jmjax.study.plan import read_methods, read_model
+from jmjax.study.power import power as find_power
 from jmjax.study.running import load_study, run_study
 
 SUMMARY, FAILURES, REPORT, PLOT = "summary.csv", "failures.csv", "report.txt", "study.png"
@@ -31,7 +32,7 @@ _TABLES = ("subjects", "visit_times")
 
 def read_study(path: Path) -> tuple[dict[str, Any], list[Path]]:
     """The arguments of `run_study`, and the files that they came from."""
-    job, files = read_config(path, with_tables=False), dict[str, Path]()
+    job = read_config(path, with_tables=False)
     settings = {"model": job.model, **job.options["study"]}
     for key in ("parameters", "subjects", "replicates"):
         if key not in settings:
@@ -46,12 +47,31 @@ def read_study(path: Path) -> tuple[dict[str, Any], list[Path]]:
         method.model for method in read_methods(settings.get("methods", "joint")).values() if method.model
     ]
     wanted = {column for model in models for column in model.spec.columns}
-    wanted |= {layer["follow_up"] for layer in layers if isinstance(layer.get("follow_up"), str)}
-    for layer in layers:
-        for key in (key for key in _TABLES if isinstance(layer.get(key), str)):
-            file = files[layer[key]] = path.parent / layer[key]
-            layer[key] = read_table(file, wanted, job.model.spec.id)
-    return settings, [path, *input_files(files)]
+    files = _read_tables(layers, path, wanted, job.model.spec.id)
+    return settings, [path, *files]
+
+
+def _read_tables(layers: Sequence[Any], config: Path, wanted: set[str], id: str) -> list[Path]:
+    """Put each table in the place of its file's name."""
+    wanted = wanted | {layer["follow_up"] for layer in layers if isinstance(layer.get("follow_up"), str)}
+    places = [(layer, key) for layer in layers for key in _TABLES]
+    for named in (layer["visit_times"] for layer in layers if isinstance(layer.get("visit_times"), dict)):
+        places += [(named, name) for name in named]
+    files = {}
+    for holder, key in places:
+        if isinstance(name := holder.get(key), str):
+            files[name] = config.parent / name
+            holder[key] = read_table(files[name], wanted, id)
+    return list(input_files(files))
+
+
+def power(config: Path, **overrides: Any) -> None:
+    job = read_config(config, with_tables=False)
+    settings = {**job.options["power"], **{name: v for name, v in overrides.items() if v is not None}}
+    if "parameters" not in settings:
+        raise ModelError(f"{config}: A power calculation needs a section [power] with parameters.")
+    _read_tables([settings], config, set(job.model.spec.columns), job.model.spec.id)
+    show(str(find_power(job.model, **settings)))
 
 
 def study(config: Path, out: Path | None, plots: bool, shard: str | None, **overrides: Any) -> None:

@@ -24,6 +24,9 @@ from jmjax.runtime.progress import Progress
 # The share of pairs, by the size of their error, that give the starting value.
 PRECISE = 0.6
 
+Moves = list[tuple[str, Float[Array, "column pair"]]]
+Prepared = tuple[RiskSets, Float[Array, "column+1 pair"], Moves]
+
 
 class _OwnFits:
     """Each subject's least squares on their visits so far, and the residuals from all of their visits."""
@@ -81,17 +84,14 @@ class ConditionalScore(Method):
         self.fits = [_OwnFits(marker, dataset) for marker in markers]
         self.prepared = [self._prepare(risk) for risk in dataset.events if risk.design.columns]
 
-    def _prepare(self, risk: RiskRows) -> tuple[RiskSets, Array, list[tuple[str, Array]]]:
+    def _prepare(self, risk: RiskRows) -> Prepared:
         """The columns, and for each independent error of variance sigma**2, how it moves them."""
         fits = [f for f in self.fits if any(atom.effect in f.effects for atom in risk.atoms)]
         more = (2 + 2 * sum(len(f.effects) for f in fits)) * len(risk.design.columns)
         sets = RiskSets.of(self.dataset, risk, more)
         for fit in fits:
             sets = sets.among(fit.determined[fit.last(sets)])
-        if lost := risk.status.sum() - sets.event.sum():
-            self.notes[risk.design.name] = (
-                f"Events left out, with too few visits before them for a trajectory: {lost:,}."
-            )
+        self._note_lost(sets)
 
         def reading(fit: _OwnFits, values: Float[Array, "visit effect"], last: Array) -> Array:
             def weight(atom: Atom) -> Array | None:
@@ -107,6 +107,12 @@ class ConditionalScore(Method):
             errors += [(fit.name, reading(fit, root, last)[:-1]) for root in fit.roots.transpose(2, 0, 1)]
         return sets, columns, errors
 
+    def _note_lost(self, sets: RiskSets) -> None:
+        if lost := sets.risk.status.sum() - sets.event.sum():
+            self.notes[sets.risk.design.name] = (
+                f"Events left out, with too few visits before them for a trajectory: {lost:,}."
+            )
+
     def solve(self, weights: Array, errors: str | None) -> list[Block]:
         noises = {fit.name: fit.noise(weights) for fit in self.fits}
         blocks = [
@@ -114,9 +120,11 @@ class ConditionalScore(Method):
             for name, (variance, influence) in noises.items()
         ]
         for sets, columns, moves in self.prepared:
-            partial = Partial(sets, columns, weights)
-            scaled = [noises[name][0] ** 0.5 * partial.scale.T @ move for name, move in moves]
+            moves = [(name, noises[name][0] ** 0.5 * move) for name, move in moves]
             start = _uncorrected(sets, columns, moves, weights)
+            sets, columns, moves = self._at_risk(sets, columns, moves, start, report=errors is not None)
+            partial = Partial(sets, columns, weights)
+            scaled = [partial.scale.T @ move for _, move in moves]
             score = _find_root(partial, scaled, np.linalg.solve(partial.scale, start.values), self.progress)
             _check_root(sets, start, partial.scale @ score.x, score.share)
             if errors is None:
@@ -130,6 +138,28 @@ class ConditionalScore(Method):
                 Block(sets.names, partial.scale @ score.x, variances, {}, sets.spreads(columns[:-1]))
             )
         return blocks
+
+    def _at_risk(self, sets: RiskSets, columns: Array, moves: Moves, start: Block, report: bool) -> Prepared:
+        return sets, columns, moves
+
+
+class TrimmedScore(ConditionalScore):
+    """Who is left out hangs on visit times alone, and not on the values, so the equations stay unbiased."""
+
+    name = "trimmed_score"
+    title = "Trimmed conditional score"
+    description = (
+        "Tsiatis and Davidian's estimator, with a subject at risk only while their own least squares give "
+        "their log hazard to within a standard error of 1."
+    )
+
+    def _at_risk(self, sets: RiskSets, columns: Array, moves: Moves, start: Block, report: bool) -> Prepared:
+        variance = sum(((start.values @ move) ** 2 for _, move in moves), np.zeros(columns.shape[1]))
+        kept = sets.with_events(variance <= 1)
+        sets = sets.among(kept)
+        if report:
+            self._note_lost(sets)
+        return sets, columns[:, kept], [(name, move[:, kept]) for name, move in moves]
 
 
 class _Score:
@@ -191,7 +221,7 @@ class _Score:
         return move[:, own] @ (self.surprise * size[own]) - through_weights
 
 
-def _uncorrected(sets: RiskSets, columns: Array, moves: list[tuple[str, Array]], weights: Array) -> Block:
+def _uncorrected(sets: RiskSets, columns: Array, moves: Moves, weights: Array) -> Block:
     """Cox's estimate where errors are smaller: a few wild extrapolations would hold it at zero."""
     variances = sum((move**2 for _, move in moves), np.zeros_like(columns[:-1]))
     kept = sets.with_events((variances <= np.quantile(variances, PRECISE, axis=1, keepdims=True)).all(0))

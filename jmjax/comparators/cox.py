@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jmjax.comparators.newton import climb
 from jmjax.kernels.arrays import Array
 
 # On standardised columns. It moves no ordinary estimate, and gives one under separation or collinearity.
 RIDGE = 1e-5
-MAX_STEPS = 100
 # Past this many event times, neighbours are pooled so that the cost stays linear in the subjects.
 MAX_JUMPS = 256
 
@@ -37,34 +37,35 @@ class Cox:
         spread[spread <= 1e-12 * np.abs(centre)] = np.inf
         x, last = (columns[order] - centre) / spread, np.searchsorted(-time, -time[event], "right") - 1
 
-        def log_totals(beta: Array) -> Float[Array, " event"]:
-            return np.logaddexp.accumulate(x @ beta)[last]
-
-        def objective(beta: Array) -> float:
-            return (x[event] @ beta - log_totals(beta)).sum() - RIDGE * beta @ beta / 2
-
         beta = np.zeros(len(centre))
-        for _ in range(MAX_STEPS):
-            linear = x @ beta
-            hazard = np.exp(np.maximum(linear - linear.max(), -600))
-            totals = hazard.cumsum()[last]
-            means = (hazard[:, None] * x).cumsum(0)[last] / totals[:, None]
-            expected = hazard * np.bincount(last, 1 / totals, len(x))[::-1].cumsum()[::-1]
-            gradient = (event - expected) @ x - RIDGE * beta
-            step = np.linalg.solve(x.T * expected @ x - means.T @ means + RIDGE * np.eye(len(beta)), gradient)
-            before = objective(beta)
-            while objective(beta + step) < before - 1e-10 * (1 + abs(before)):
-                step /= 2
-            beta = beta + step
-            if step @ gradient < 1e-12:
-                break
-        return cls(centre, beta / spread, time[event][::-1], np.logaddexp.accumulate(-log_totals(beta)[::-1]))
+        if len(beta):
+            beta = climb(lambda beta: _Point(x, event, last, beta), beta, np.inf, "Cox's model")[0]
+        jumps = -_Point(x, event, last, beta).log_totals[::-1]
+        return cls(centre, beta / spread, time[event][::-1], np.logaddexp.accumulate(jumps))
 
     def log_ratio(self, columns: Float[Array, "subject column"]) -> Float[Array, " subject"]:
         return (columns - self.centre) @ self.coefficients
 
     def log_cumulative(self, times: Float[Array, " time"]) -> Float[Array, " time"]:
         return np.append(-np.inf, self.log_baseline)[np.searchsorted(self.times, times, "right")]
+
+
+class _Point:
+    """Subjects run from the last time back, and each event's risk set ends at its `last`."""
+
+    def __init__(self, x: Float[Array, "subject column"], event: Array, last: Array, beta: Array) -> None:
+        self.x, self.event, self.last, self.beta, self.linear = x, event, last, beta, x @ beta
+        self.log_totals = np.logaddexp.accumulate(self.linear)[last]
+        self.value = (self.linear[event] - self.log_totals).sum() - RIDGE * beta @ beta / 2
+
+    def slopes(self) -> tuple[Array, Array]:
+        x, last = self.x, self.last
+        hazard = np.exp(np.maximum(self.linear - self.linear.max(), -600))
+        totals = hazard.cumsum()[last]
+        means = (hazard[:, None] * x).cumsum(0)[last] / totals[:, None]
+        expected = hazard * np.bincount(last, 1 / totals, len(x))[::-1].cumsum()[::-1]
+        information = x.T * expected @ x - means.T @ means + RIDGE * np.eye(len(self.beta))
+        return (self.event - expected) @ x - RIDGE * self.beta, information
 
 
 def cumulative_incidence(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jmjax.comparators.conditional_score import ConditionalScore
+from jmjax.comparators.conditional_score import ConditionalScore, TrimmedScore
 from jmjax.comparators.last_value import LastValue
 from jmjax.comparators.method import Block, Method
 from jmjax.comparators.two_stage import MarkerOnly, RegressionCalibration, TwoStage
@@ -24,7 +24,8 @@ from jmjax.spec.fitting import Fitting
 from jmjax.spec.integration import Integration
 
 COMPARATORS: dict[str, type[Method]] = {
-    kind.name: kind for kind in (TwoStage, RegressionCalibration, LastValue, ConditionalScore, MarkerOnly)
+    kind.name: kind
+    for kind in (TwoStage, RegressionCalibration, LastValue, ConditionalScore, TrimmedScore, MarkerOnly)
 }
 Draw = Callable[[np.random.Generator], Dataset]
 
@@ -60,7 +61,9 @@ def fit_comparator(
     try:
         progress.begin(f"fitting by {kind.name}")
         method = kind(dataset, progress)
-        own = "sandwich" if options.std_errors == "sandwich" or kind is ConditionalScore else "model"
+        own = (
+            "sandwich" if options.std_errors == "sandwich" or issubclass(kind, ConditionalScore) else "model"
+        )
         blocks, errors = method.solve(method.everyone, own), Errors(own)
         variances = np.concatenate([np.asarray(block.variances) for block in blocks])
         if options.replicates:

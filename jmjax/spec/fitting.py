@@ -6,7 +6,15 @@ from typing import Any
 from jmjax.errors import ModelError
 from jmjax.spec.parts import as_list, check_choice, is_count
 
-METHODS = ("joint", "two_stage", "regression_calibration", "last_value", "conditional_score", "marker_only")
+METHODS = (
+    "joint",
+    "two_stage",
+    "regression_calibration",
+    "last_value",
+    "conditional_score",
+    "trimmed_score",
+    "marker_only",
+)
 BOOTSTRAPS = ("bootstrap", "parametric_bootstrap")
 STD_ERRORS = ("model", "sandwich", *BOOTSTRAPS)
 DEFAULT_REPLICATES = 200
