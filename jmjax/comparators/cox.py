@@ -59,11 +59,12 @@ class _Point:
         self.value = (self.linear[event] - self.log_totals).sum() - RIDGE * beta @ beta / 2
 
     def slopes(self) -> tuple[Array, Array]:
-        x, last = self.x, self.last
-        hazard = np.exp(np.maximum(self.linear - self.linear.max(), -600))
-        totals = hazard.cumsum()[last]
-        means = (hazard[:, None] * x).cumsum(0)[last] / totals[:, None]
-        expected = hazard * np.bincount(last, 1 / totals, len(x))[::-1].cumsum()[::-1]
+        """In logarithms, since under separation the hazards span more than a float can."""
+        x, last, floor = self.x, self.last, self.x.min(0) - 1
+        sums = np.logaddexp.accumulate(self.linear[:, None] + np.log(x - floor))[last]
+        means, jumps = np.exp(sums - self.log_totals[:, None]) + floor, np.full(len(x), -np.inf)
+        np.logaddexp.at(jumps, last, -self.log_totals)
+        expected = np.exp(self.linear + np.logaddexp.accumulate(jumps[::-1])[::-1])
         information = x.T * expected @ x - means.T @ means + RIDGE * np.eye(len(self.beta))
         return (self.event - expected) @ x - RIDGE * self.beta, information
 
