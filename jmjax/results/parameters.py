@@ -139,7 +139,8 @@ def _is_flat(design: Design, names: list[Name], values: Mapping[Name, float]) ->
 
 def check_nested(given: Any) -> None:
     if not (isinstance(given, Mapping) and all(isinstance(terms, Mapping) for terms in given.values())):
-        raise ModelError(f"parameters must be {{part: {{term: value}}}}, or a fit; got {repr(given)[:80]}.")
+        got = repr(given).partition("\n")[0][:80]
+        raise ModelError(f"parameters must be {{part: {{term: value}}}}, or a joint fit; got {got}.")
     for part, terms in given.items():
         for term in (term for term, value in terms.items() if not is_number(value)):
             raise ModelError(f"{term} in {part!r} must be a number; got {terms[term]!r}.")

@@ -51,7 +51,7 @@ class Scenario:
     model: JointModel
     parameters: Nested
     options: Mapping[str, Any]
-    # Terms taken over from another model or table of subjects, which this one need not have.
+    # Terms taken over from another model, which this one need not have.
     spare: frozenset[Name] = frozenset()
 
     @classmethod
@@ -73,7 +73,7 @@ class Scenario:
         kept = {
             (part, term) for part, own in merged.items() for term in own if term not in terms.get(part, ())
         }
-        return Scenario(model, merged, options, frozenset(kept if {"model", "subjects"} & {*changes} else ()))
+        return Scenario(model, merged, options, frozenset(kept if "model" in changes else ()))
 
     @cached_property
     def simulator(self) -> Simulator:
