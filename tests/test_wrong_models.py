@@ -169,8 +169,8 @@ def test_a_wrong_model_is_told_what_to_write(pbc, wrong, advice):
     assert advice in refusal(wrong, pbc)
 
 
-MARKER_TERMS = ["ps(year)", "by_class(year)", "value(bili)"]
-HAZARD_TERMS = ["ps(age)", "count(death)", "value(bili.sigma)", "value(bili):ps(year)"]
+MARKER_TERMS = ["by_class(year)", "value(bili)"]
+HAZARD_TERMS = ["count(death)", "value(bili.sigma)"]
 FAMILIES = ["student_t", "lognormal", "gamma", "beta", "binomial", "negative_binomial", "ordinal"]
 BASELINES = [
     "cox",

@@ -15,7 +15,7 @@ from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
-from jmjax.spec.expressions import Expression
+from jmjax.spec.expressions import SPLINES, Expression
 from jmjax.spec.formula import Term
 
 MAX_COLUMNS = 2_000
@@ -33,6 +33,10 @@ class Column:
     name: str
     choices: tuple[Choice, ...]
 
+    @property
+    def penalised(self) -> bool:
+        return any(factor.is_call("ps") and k > 0 for factor, k in self.choices)
+
 
 def expand_terms(
     terms: Sequence[Term],
@@ -40,7 +44,8 @@ def expand_terms(
     rows: Rows,
     labels: Mapping[Expression, list[str]] | None = None,
 ) -> tuple[Column, ...]:
-    """Freeze the factors on these rows. `labels` names the columns of factors that are not data."""
+    """Freeze the factors on these rows. A hazard gives `labels`: the columns of factors that are not data."""
+    held = [] if labels is None else _held_by_baseline(terms, rows.clock)
     labels = labels or {}
     written = list(dict.fromkeys(factor for term in terms for factor in term))
     frozen = [factor if factor in labels else evaluator.freeze(factor, rows) for factor in written]
@@ -52,7 +57,10 @@ def expand_terms(
         return [Column(name, ((factor, k),)) for k, name in enumerate(names)][reduced:]
 
     columns: list[Column] = []
-    for coded in _coding(tuple(tuple(map(written.index, term)) for term in terms), categorical):
+    every = sorted([*held, *terms], key=len) if held else terms
+    for coded in _coding(tuple(tuple(map(written.index, term)) for term in every), categorical):
+        if tuple(written[position] for position, _ in coded) in held:
+            continue
         # The first factor varies fastest, as in R.
         for backwards in itertools.product(*(own_columns(*factor) for factor in reversed(coded))):
             parts = backwards[::-1]
@@ -63,11 +71,17 @@ def expand_terms(
     return tuple(columns)
 
 
+def _held_by_baseline(terms: Sequence[Term], clock: str | None) -> list[Term]:
+    """A baseline stands for `ps(time)` by itself, so that `drug:ps(time)` is a contrast."""
+    smooth = dict.fromkeys(factor for term in terms for factor in term if factor.is_call("ps"))
+    return [(factor,) for factor in smooth if factor.columns() == {clock} and (factor,) not in terms]
+
+
 def _column_names(factor: Expression, evaluator: Evaluator, reduced: bool) -> list[str]:
     """`T.` marks a contrast with the reference level."""
     if factor in evaluator.levels:
         return [f"{factor.text}[{'T.' * reduced}{level}]" for level in evaluator.levels[factor]]
-    if factor.is_call("ns", "bs", "poly"):
+    if factor.is_call(*SPLINES):
         return [f"{factor.text}[{k + 1}]" for k in range(len(evaluator.bases[factor].coefficients))]
     return [factor.text]
 

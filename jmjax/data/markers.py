@@ -59,6 +59,12 @@ class MarkerVisits:
         return response - self.offset, noise
 
     @cached_property
+    def gram(self) -> Float[Array, "column column"]:
+        """The fixed columns' cross-products, with a slight ridge on those that their penalty identifies."""
+        gram = self.fixed @ self.fixed.T
+        return gram + 1e-4 * np.diag(np.diag(gram) * [column.penalised for column in self.design.fixed])
+
+    @cached_property
     def compressed(self) -> Compressed:
         """Exact for a Gaussian marker. For another family it is the stand-in that gives starting values."""
         effects = len(self.random)
@@ -129,6 +135,6 @@ def check_estimable(visits: MarkerVisits) -> None:
             f"visits: {design.spec.parsed.response.text!r} is {visits.response[0]:g} in all "
             f"{len(visits.response):,} rows, so the marker {design.name!r} cannot be fitted. Remove it."
         )
-    check_independent(design.name, [column.name for column in design.fixed], visits.fixed @ visits.fixed.T)
+    check_independent(design.name, [column.name for column in design.fixed], visits.gram)
     effects = [f"the random effect {column.name}" for column in design.random]
     check_independent(design.name, effects, visits.random @ visits.random.T)

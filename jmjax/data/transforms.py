@@ -14,6 +14,7 @@ from jmjax.spec.expressions import Expression
 from jmjax.spec.parts import MAX_KNOTS, check_knots
 
 MAX_DEGREE = 7
+PENALISED_DF = 10
 
 
 def _whole(call: Expression, name: str, value: Any, least: int, most: int) -> int:
@@ -33,8 +34,18 @@ def _quantile_knots(x: Float[Array, " row"], count: int, lower: float, upper: fl
     return knots
 
 
+def _even_knots(x: Float[Array, " row"], count: int, lower: float, upper: float) -> Float[Array, " knot"]:
+    return np.linspace(lower, upper, count + 2)[1:-1]
+
+
 def _edges(
-    call: Expression, x: Float[Array, " row"], least_df: int, df: Any, knots: Any, boundary: Any
+    call: Expression,
+    x: Float[Array, " row"],
+    least_df: int,
+    df: Any,
+    knots: Any,
+    boundary: Any,
+    place: Callable[..., Float[Array, " knot"]] = _quantile_knots,
 ) -> Float[Array, " edge"]:
     """The boundary and the interior knots, in order."""
     ends = (x.min(), x.max()) if boundary is None else check_knots(boundary, call.text)
@@ -42,7 +53,7 @@ def _edges(
         raise ModelError(f"In {call.text}, give df or knots but not both, and a boundary as [lower, upper].")
     if knots is None:
         count = _whole(call, "df", least_df if df is None else df, least_df, MAX_KNOTS) - least_df
-        interior = _quantile_knots(x, count, *ends)
+        interior = place(x, count, *ends)
     else:
         interior = np.array(check_knots(knots, call.text))
     edges = np.array([ends[0], *interior, ends[1]])
@@ -70,6 +81,23 @@ def _require_distinct(call: Expression, x: Float[Array, " row"], count: int) -> 
         raise DataError(f"{call.text} needs at least {count} different values. Simplify or remove the term.")
 
 
+def _ps(call: Expression, x: Float[Array, " row"], df: Any, knots: Any, boundary: Any) -> PiecewisePolynomial:
+    """The baseline's P-spline, as a straight line and a column for each second difference.
+
+    Over `x` every column has mean zero, and the line has variance 1 and is uncorrelated with the others.
+    """
+    _require_distinct(call, x, 3)
+    df = PENALISED_DF if df is None and knots is None else df
+    edges = _edges(call, x, 3, df, knots, boundary, _even_knots)
+    splines, averages = bases.extended_splines(edges, 3)
+    line = np.array([np.ones(len(averages)), (averages - x.mean()) / x.std()])
+    bends = np.linalg.pinv(bases.second_differences(averages)).T
+    values = splines(x)
+    bends -= (bends @ values) @ (line @ values).T / len(x) @ line
+    table = np.tensordot(np.vstack([line[1:], bends]), splines.coefficients, 1)
+    return PiecewisePolynomial(splines.edges, splines.anchors, table)
+
+
 def _poly(call: Expression, x: Float[Array, " row"], degree: Any, raw: Any) -> PiecewisePolynomial:
     if not isinstance(raw, bool):
         raise ModelError(f"In {call.text}, raw must be True or False.")
@@ -89,6 +117,7 @@ def _scale(call: Expression, x: Float[Array, " row"]) -> PiecewisePolynomial:
 BASES: dict[str, Callable[..., PiecewisePolynomial]] = {
     "ns": _ns,
     "bs": _bs,
+    "ps": _ps,
     "poly": _poly,
     "center": _center,
     "scale": _scale,
@@ -100,6 +129,6 @@ def learns(expression: Expression) -> bool:
     for call in expression.calls(*BASES):
         options = dict(call.options)
         placed = options.get("knots") is not None and options.get("boundary") is not None
-        if not (placed or options.get("raw")):
+        if call.name == "ps" or not (placed or options.get("raw")):
             return True
     return False

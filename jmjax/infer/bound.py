@@ -43,7 +43,7 @@ class BoundModel:
 
         start = Start.of(dataset)
         self._prior = None if layout.spec.priors is None else build_prior(start)
-        self._shrunk = self._prior.shrunk if self._prior else smoothing_blocks(layout, {})
+        self._shrunk = self._prior.shrunk if self._prior else smoothing_blocks(start, {})
         self.ids = dataset.cohort.ids
         self.effects = list(layout.labels)
         point, steps = start.point, start.scale(layout, start.point)

@@ -23,8 +23,8 @@ class Chart:
 
     flat = True
 
-    def __init__(self, layout: Layout) -> None:
-        self.blocks = smoothing_blocks(layout, {})
+    def __init__(self, start: Start) -> None:
+        self.blocks = smoothing_blocks(start, {})
 
     def free(self, point: Float[Array, " free"]) -> Float[Array, " free"]:
         return point

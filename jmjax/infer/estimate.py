@@ -30,6 +30,11 @@ class Smooth:
     degrees_of_freedom: float
 
 
+def smooth_key(part: str, penalty: str) -> str:
+    """A baseline's `Smooth` goes by its event's name, and a term's by `smoothing of ps(age) in death`."""
+    return f"{penalty} in {part}" if " of " in penalty else part
+
+
 @dataclass(frozen=True)
 class IntegrationReport:
     """The errors are the changes seen on trying neighbouring rules; None where the user fixed the rules."""

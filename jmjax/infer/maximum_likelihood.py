@@ -5,11 +5,12 @@ from jaxtyping import Float
 
 from jmjax.data.design import Dataset
 from jmjax.infer.chart import Chart, PriorChart
-from jmjax.infer.estimate import Approximation, Estimate, Failure, IntegrationReport, Smooth
+from jmjax.infer.estimate import Approximation, Estimate, Failure, IntegrationReport, Smooth, smooth_key
 from jmjax.infer.likelihood import Likelihood
-from jmjax.infer.priors.assign import SMOOTHING, build_prior
+from jmjax.infer.priors.assign import SMOOTHING, build_prior, is_smoothing
 from jmjax.infer.refinement import Difference, Refinement
 from jmjax.infer.search import CURVATURE_ROUNDS, MAX_STEPS, NEAR, ROUGH, STEPS_BETWEEN_CHECKS, Search
+from jmjax.infer.smoothing import Penalty
 from jmjax.infer.start import Start
 from jmjax.infer.uncertainty import invert
 from jmjax.integrate.accuracy import Accuracy
@@ -48,7 +49,7 @@ def maximise(
 def _chart(start: Start) -> Chart:
     layout = start.dataset.design.layout
     if layout.spec.priors is None:
-        return Chart(layout)
+        return Chart(start)
     prior = build_prior(start, for_mode=True)
     prior.check_has_mode()
     return PriorChart(start, prior, closed=True)
@@ -120,12 +121,21 @@ def _log_evidence(search: Search, inverse: Float[Array, "free free"]) -> float:
     return search.ascent.value + np.linalg.slogdet(root @ inverse @ root.T)[1] / 2
 
 
+def _smooth(penalty: Penalty, inverse: Float[Array, "free free"]) -> Smooth:
+    """Its straight line counts in full: a baseline's two terms, or a `ps()` term's one."""
+    columns = len(penalty.root) + 1 + (penalty.source.name == SMOOTHING)
+    lost = (inverse[np.ix_(penalty.block, penalty.block)] * penalty.precision).sum()
+    smoothing = np.inf if penalty.smoothing > penalty.infinite / 2 else float(penalty.smoothing)
+    return Smooth(smoothing, float(columns - lost))
+
+
 def _estimate(
     search: Search, wanted: Integration, differences: list[Difference], failure: Failure | None
 ) -> Estimate:
     layout, objective, reported = search.layout, search.objective, search.reported()
     covariance = np.full((len(layout.names),) * 2, np.nan)
     freedom, log_evidence, approximation = np.ones(layout.size), np.nan, None
+    inverse = np.zeros((layout.size,) * 2)
     if search.information is not None:
         inverse = invert(search.information + objective.precision())[0]
         jacobian = np.where(reported.interior[:, None], reported.jacobian, np.nan)
@@ -137,12 +147,9 @@ def _estimate(
         freedom -= (inverse * (objective.precision() + from_prior)).sum(1)
         log_evidence = _log_evidence(search, inverse)
     smooths = {
-        penalty.source.part: Smooth(
-            np.inf if penalty.smoothing > penalty.infinite / 2 else float(penalty.smoothing),
-            float(freedom[penalty.source.root.any(0).nonzero()].sum()),
-        )
+        smooth_key(penalty.source.part, penalty.source.name): _smooth(penalty, inverse)
         for penalty in objective.penalties
-        if penalty.source.name == SMOOTHING
+        if is_smoothing(penalty.source.name)
     }
     integration = IntegrationReport(
         objective.accuracy,

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.atoms import CURE
+from jmjax.data.curved import smooth_terms
 from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits
@@ -26,6 +27,9 @@ def step_scale(
     for marker in dataset.markers:
         own = np.ix_(*[layout.effects_of(marker.design.name)] * 2)
         information, precision = _marker_information(marker, layout, parameters)
+        if any(column.penalised for column in marker.design.fixed):
+            columns = marker.fixed / marker.design.family.prior_unit(marker.linearised[0])
+            _penalise(information, layout, marker.design.name, (columns**2).mean(1), columns.mean(1))
         blocks.append(information)
         noise[own] = inverse(precision / subjects) - parameters.covariance[own]
     for risk in dataset.events:
@@ -45,14 +49,25 @@ def event_information(
 ) -> Float[Array, "term term"]:
     # Information is the sum of products at the events; time at risk fills in where they are few.
     products = 0.7 * moments.at_events + 0.3 * moments.over_subjects
-    information = moments.of_columns(products, layout, parameters)[1:, 1:]
-    information *= moments.risk.count
+    products = moments.of_columns(products, layout, parameters)
+    information = products[1:, 1:] * moments.risk.count / (4 if moments.slot == CURE else 1)
+    _penalise(information, layout, moments.part, np.diag(products)[1:], products[0, 1:])
     if moments.slot == CURE:
-        return information / 4
+        return information
     root = moments.risk.design.baseline.penalty_root()
     if root is not None:
         information[: root.shape[1], : root.shape[1]] += FIRST_SMOOTHING * root.T @ root
     return information
+
+
+def _penalise(information: Float[Array, "term term"], layout: Layout, part: str, *moments: Array) -> None:
+    """Add each `ps()` term's first penalty, given the mean squares and means of the part's columns."""
+    own, (squares, means) = layout.coefficients_of(part), np.zeros((2, len(layout.coefficients)))
+    squares[own[: len(moments[0])]], means[own[: len(moments[0])]] = moments
+    for term in smooth_terms(layout, part):
+        size = term.size(squares, np.sqrt(np.maximum(squares - means**2, 0)))
+        rows = [own.index(k) for k in term.penalised]
+        information[rows, rows] += FIRST_SMOOTHING * size**2
 
 
 def _inverse_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jmjax.data.design import Dataset
-from jmjax.infer.priors.assign import SMOOTHING
+from jmjax.infer.priors.assign import is_smoothing
 from jmjax.infer.priors.shrinkage import LaplaceBlock, NormalBlock, Shrunk
 from jmjax.infer.scaling import FIRST_SMOOTHING
 from jmjax.kernels.arrays import Array
@@ -152,7 +152,7 @@ def penalties(
         root = source.root[:, block] @ scale[np.ix_(block, block)]
         offsets = getattr(source, "location", 0.0) - centre[block]
         origin = np.linalg.pinv(root) @ (source.root[:, block] @ offsets)
-        smoothing = FIRST_SMOOTHING if source.name == SMOOTHING else FIRST_SHRINKAGE
+        smoothing = FIRST_SMOOTHING if is_smoothing(source.name) else FIRST_SHRINKAGE
         if fixed is not None:
             smoothing = float(fixed if isinstance(source, NormalBlock) else fixed**2 / 2)
         kind = LassoPenalty if isinstance(source, LaplaceBlock) else Penalty

@@ -124,7 +124,7 @@ def _least_squares(
     marker: MarkerVisits,
 ) -> tuple[Float[Array, " coefficient"], Float[Array, "effect effect"]]:
     response, noise = marker.linearised
-    fixed = inverse(marker.fixed @ marker.fixed.T) @ (marker.fixed @ response)
+    fixed = inverse(marker.gram) @ (marker.fixed @ response)
     total = np.mean((response - fixed @ marker.fixed) ** 2)
     compressed, coefficients = marker.compressed, fixed
     if noise is None:

@@ -33,6 +33,22 @@ def clamped_splines(edges: Float[Array, " edge"], degree: int) -> PiecewisePolyn
     return PiecewisePolynomial(full.edges, full.anchors, full.coefficients[1:])
 
 
+def extended_splines(
+    edges: Float[Array, " edge"], degree: int
+) -> tuple[PiecewisePolynomial, Float[Array, " column"]]:
+    """A P-spline's basis, whose outermost spacings repeat past the boundary, and its knot averages."""
+    outside = np.arange(1, degree + 1)
+    before = edges[0] - outside[::-1] * (edges[1] - edges[0])
+    sequence = np.concatenate([before, edges, edges[-1] + outside * (edges[-1] - edges[-2])])
+    return b_splines(sequence, degree), np.convolve(sequence[1:-1], np.ones(degree) / degree, "valid")
+
+
+def second_differences(knot_averages: Float[Array, " column"]) -> Float[Array, "column-2 column"]:
+    """Divided by the spacing, so that with any knots they vanish for a straight line."""
+    spacing = np.diff(knot_averages)
+    return np.diff(np.diff(np.eye(len(knot_averages)), axis=0) * (spacing.mean() / spacing)[:, None], axis=0)
+
+
 def natural_splines(edges: Float[Array, " edge"]) -> PiecewisePolynomial:
     """R's `ns()`: cubic splines with no curvature at the boundary."""
     cubic = clamped_splines(edges, 3)

@@ -15,6 +15,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.results import tables
 from jmjax.results.checks import Checks
 from jmjax.results.counts import Counts
+from jmjax.results.effects import Effects
 from jmjax.results.parameters import with_design
 from jmjax.results.plotting import Plotting
 from jmjax.results.population import Population
@@ -26,7 +27,7 @@ from jmjax.results.simulating import Simulating
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Result(Scoring, Population, Checks, Plotting, Saving, Simulating, Predictive):
+class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating, Predictive):
     """Everything is in the user's units, and printing gives the whole report."""
 
     design: Design

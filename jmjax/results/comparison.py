@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jmjax.data.curved import smooth_terms
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
 from jmjax.errors import ModelError
@@ -173,6 +174,8 @@ def _test(small: Fit, large: Fit) -> dict[str, Any]:
     effects = set(outer.effects) - set(inner.effects)
     if inner.spec.priors is not None or outer.spec.priors is not None:
         return {"note": "no test: fitted with priors"}
+    if any(outer.names[term.penalised[0]] in added for term in smooth_terms(outer)):
+        return {"note": "no test: a ps() term is added, so compare by AIC"}
     ours, theirs = small.counts.columns, large.counts.columns
     if changed := sorted(name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]):
         return {"note": f"no test: the tables differ in {', '.join(changed)}"}

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jmjax.data.curved import CurvedTerm
 from jmjax.data.design import Design
-from jmjax.infer.estimate import Errors, Estimate, Smooth
+from jmjax.infer.estimate import Errors, Estimate, Smooth, smooth_key
+from jmjax.infer.priors.assign import smoothing_of
 from jmjax.results import report
 from jmjax.results.base import Result
 from jmjax.results.report import wrap
@@ -15,7 +17,9 @@ from jmjax.spec.model import RANDOM_PART
 def write(fit: Result, estimate: Estimate) -> str:
     design, size = fit.design, len(fit.design.layout.effects)
     method = f"fitted by {'penalised ' * bool(estimate.smooths)}maximum likelihood"
-    notes = {part: _smoothness(smooth) for part, smooth in estimate.smooths.items()}
+    notes = {
+        part: _smoothness(smooth) for part, smooth in estimate.smooths.items() if part in design.spec.parts
+    }
     if (rank := estimate.covariance_rank) < size:
         notes[RANDOM_PART] = (
             f"The covariance is singular (rank {rank} of {size}): on the boundary, and an answer."
@@ -28,7 +32,7 @@ def write(fit: Result, estimate: Estimate) -> str:
         report.heading(
             fit, method if design.spec.priors is None else "at its posterior mode", estimate.problem, scores
         ),
-        *report.body(fit, notes, estimate.boundary),
+        *report.body(fit, notes, estimate.boundary, lambda term: _curviness(term, estimate)),
         *([report.priors(design)] if design.spec.priors is not None else []),
         *([std_errors(estimate.errors)] if estimate.errors.kind != "model" else []),
         ["Integration", *_integration(design, estimate)],
@@ -56,6 +60,16 @@ def _smoothness(smooth: Smooth) -> str:
     return (
         f"The baseline has {smooth.degrees_of_freedom:.1f} effective degrees of freedom "
         f"(smoothing penalty {smooth.smoothing:.3g}); summary() lists its coefficients."
+    )
+
+
+def _curviness(term: CurvedTerm, estimate: Estimate) -> str:
+    smooth = estimate.smooths.get(smooth_key(term.part, smoothing_of(term)), Smooth(np.nan, np.nan))
+    if np.isinf(smooth.smoothing):
+        return "is a straight line, for its smoothing penalty is infinite"
+    return (
+        f"has {smooth.degrees_of_freedom:.1f} effective degrees of freedom "
+        f"(smoothing penalty {smooth.smoothing:.3g})"
     )
 
 

@@ -99,6 +99,10 @@ def _check(dataset: Dataset, wanted: Integration, kind: type[Method]) -> None:
         raise ModelError(f"{asked} needs an event with an association, such as value(marker).")
     if spec.priors is not None:
         raise ModelError(f"{asked} takes no priors. Remove priors=, or use method='joint'.")
+    for call in spec.calls("ps"):
+        raise ModelError(
+            f"{asked} has no penalty for {call.text}. Write ns() instead, or use method='joint'."
+        )
     if wanted != Integration():
         raise ModelError(f"{asked} takes no integration=. Remove it, or use method='joint'.")
 

@@ -16,7 +16,7 @@ from jmjax.results import checks
 from jmjax.results.measurements import groups_of, measurements, one_subject, outcomes_of, some_subjects
 from jmjax.results.patient import Patient
 from jmjax.results.predicting import check_flags, choose_markers
-from jmjax.results.tables import Per
+from jmjax.results.tables import Per, ratio_columns
 from jmjax.spec.parts import check_choice, refuse_unknown
 
 if TYPE_CHECKING:
@@ -264,7 +264,7 @@ class Plotting(ScorePlotting):
 
     @property
     def _has_ratios(self) -> bool:
-        return any(event.columns for event in self.design.layout.events)
+        return bool(ratio_columns(self.design))
 
     def _of_family(self, family: str) -> set[str]:
         return {name for name, marker in self.design.spec.markers.items() if marker.family == family}

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jmjax.data.curved import smooth_terms
 from jmjax.data.design import apply
 from jmjax.data.layout import Name
 from jmjax.errors import DataError, ModelError
@@ -235,6 +236,7 @@ class Posterior(Result):
         splines = [
             k for e in layout.events if e.baseline.penalty_root() is not None for k in layout.baseline_of(e)
         ]
+        splines += [k for term in smooth_terms(layout) for k in term.penalised]
         others = np.setdiff1d(np.arange(len(layout.names)), splines)
         return self._marginal.pointwise(self._flat, others if len(others) else np.array(splines))
 
@@ -245,6 +247,10 @@ class Posterior(Result):
     def _moments(self) -> tuple[Float[Array, " reported"], Float[Array, "reported reported"]]:
         values = self._flat.values
         return values.mean(0), np.atleast_2d(np.cov(values.T))
+
+    def _combine(self, weights: Float[Array, "point reported"], level: float) -> tuple[Array, Array, Array]:
+        draws = self._flat.values @ weights.T
+        return draws.mean(0), *np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], 0)
 
     def _effects_covariance(self) -> Float[Array, "b b"]:
         layout, free = self.design.layout, self._flat.free

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jmjax.data.layout import Name
-from jmjax.infer.priors.assign import SMOOTHING
+from jmjax.infer.priors.assign import SMOOTHING, is_smoothing, smoothing_of
 from jmjax.infer.sampling.samples import Samples
 from jmjax.infer.sampling.smoothed import MAX_PARETO_K
 from jmjax.kernels.arrays import Array
@@ -23,17 +23,21 @@ METHODS = {
 def write(
     posterior: Result, samples: Samples, hyperparameters: dict[Name, Array], problem: str | None
 ) -> str:
-    notes, strengths = {}, []
+    notes, strengths, curves = {}, [], {}
     for (part, name), draws in hyperparameters.items():
         lower, median, upper = np.quantile(draws, [0.025, 0.5, 0.975])
         figures = f"has a median of {median:.3g} (95% interval {lower:.3g} to {upper:.3g})"
         if name == SMOOTHING:
             notes[part] = f"The baseline's smoothing penalty {figures}; summary() lists its coefficients."
+        elif is_smoothing(name):
+            curves[part, name] = f"is a curve whose smoothing penalty {figures}"
         else:
             strengths += wrap(f"In {part}, the {name} {figures}.")
     sections = [
         report.heading(posterior, METHODS[samples.method], problem, "Estimates are means over the draws"),
-        *report.body(posterior, notes, {}),
+        *report.body(
+            posterior, notes, {}, lambda term: curves.get((term.part, smoothing_of(term)), "is a curve")
+        ),
         [*report.priors(posterior.design), *strengths],
         ["Sampling", *(line for text in _sampling(samples) for line in wrap(text))],
     ]

@@ -1,11 +1,12 @@
 """The parts of the printed report that a fit and a posterior share."""
 
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
+from jmjax.data.curved import CurvedTerm, smooth_terms
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
 from jmjax.results.base import Result
@@ -68,9 +69,24 @@ def ratio_table(ratios: pd.DataFrame) -> Iterator[list[str]]:
         ]
 
 
-def body(result: Result, notes: Mapping[str, str], boundary: Mapping[Name, str]) -> Iterator[list[str]]:
+def body(
+    result: Result,
+    notes: Mapping[str, str],
+    boundary: Mapping[Name, str],
+    describe: Callable[[CurvedTerm], str],
+) -> Iterator[list[str]]:
     """The hazard ratios and each part's table. An event with a note is a P-spline, which the note sums up."""
     design, summary = result.design, result.summary()
+    smooth = smooth_terms(design.layout)
+    hidden = {design.layout.names[k] for term in smooth for k in term.penalised}
+    summary = summary[[name not in hidden for name in zip(summary["part"], summary["term"], strict=True)]]
+
+    def curves(part: str) -> Iterator[str]:
+        for term in (term for term in smooth if term.part == part):
+            yield from wrap(
+                f"{term.name} {describe(term)}. Its [1] is the trend; effect_curve() gives the whole."
+            )
+
     yield from ratio_table(result.hazard_ratios())
     for marker in design.layout.markers:
         title = f"Marker {marker.name} ({marker.spec.family}, {marker.family.link} link)"
@@ -78,6 +94,7 @@ def body(result: Result, notes: Mapping[str, str], boundary: Mapping[Name, str])
             title,
             *wrap(marker.spec.formula),
             *coefficients(summary[summary["part"] == marker.name], boundary),
+            *curves(marker.name),
         ]
     for event in design.layout.events:
         kind = "" if event.spec.terminal else ", not terminal"
@@ -90,7 +107,13 @@ def body(result: Result, notes: Mapping[str, str], boundary: Mapping[Name, str])
         elif event.baseline.breaks():
             times = ", ".join(f"{t:.4g}" for t in event.baseline.breaks())
             note = f"The baseline {'has knots' if event.baseline.spline else 'steps'} at {times}."
-        yield [title, *wrap(event.spec.formula), *coefficients(own, boundary), *wrap(note)]
+        yield [
+            title,
+            *wrap(event.spec.formula),
+            *coefficients(own, boundary),
+            *curves(event.name),
+            *wrap(note),
+        ]
     if design.layout.effects:
         structure = design.spec.covariance if isinstance(design.spec.covariance, str) else "grouped"
         lines = _random_effects(design, summary[summary["part"] == RANDOM_PART], boundary)

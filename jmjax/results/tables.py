@@ -76,13 +76,21 @@ def display_order(design: Design) -> Float[Array, " reported"]:
     return np.argsort(rank, kind="stable")
 
 
+def ratio_columns(design: Design) -> dict[Name, Column]:
+    """The hazards' columns that have a ratio. A `ps()` has a curve instead."""
+    return {
+        (event.name, column.name): column
+        for event in design.layout.events
+        for column in event.columns
+        if not any(factor.is_call("ps") for factor, _ in column.choices)
+    }
+
+
 @np.errstate(over="ignore")
 def hazard_ratios(
     design: Design, table: pd.DataFrame, spreads: Mapping[Name, float], per: Per
 ) -> pd.DataFrame:
-    columns = {
-        (event.name, column.name): column for event in design.layout.events for column in event.columns
-    }
+    columns = ratio_columns(design)
     indicators = {event.name: event.indicators for event in design.layout.events}
     if isinstance(per, Mapping):
         for term in per.keys() - {term for _, term in columns}:

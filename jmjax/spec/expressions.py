@@ -11,6 +11,8 @@ from jmjax.errors import ModelError, unknown
 from jmjax.kernels.associations import ASSOCIATIONS, Association
 
 MAX_DEPTH = 40
+# The functions that give several columns.
+SPLINES = ("ns", "bs", "ps", "poly")
 
 HISTORY = ("first", "last")
 RESPONSES = ("Surv", "Interval")
@@ -21,6 +23,7 @@ HAPPENED = ("count", "since")
 FUNCTIONS: dict[str, dict[str, Any]] = {
     "ns": {"df": None, "knots": None, "boundary": None},
     "bs": {"df": None, "knots": None, "degree": 3, "boundary": None},
+    "ps": {"df": None, "knots": None, "boundary": None},
     "poly": {"degree": 1, "raw": False},
     "C": {"reference": None},
     **{name: {} for name in ("I", "log", "exp", "sqrt", "center", "scale", "offset", *HISTORY)},

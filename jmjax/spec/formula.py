@@ -126,6 +126,8 @@ def _cut_bars(text: str) -> tuple[str, tuple[RandomTerms, ...]]:
             terms = _terms(text[starts[opened[0]] + 1 : starts[index]])
             if not terms:
                 raise ModelError(f"In {text.strip()!r}, a bracket of random effects has no terms.")
+            for call in (call for term in terms for factor in term for call in factor.calls("ps")):
+                raise ModelError(f"{call.text} is a fixed term. For random effects, write ns(x, 3) instead.")
             random.append(RandomTerms(terms, tokens[index + 1].token, symbol == "||"))
             kept.append(text[resume : starts[max(opened[0] - 1, 0)]])
             resume = starts[index + 2] + 1
@@ -160,7 +162,21 @@ def _terms(text: str) -> tuple[Term, ...]:
             f"In {text.strip()!r}, {lost.text} is in no term, because - removes terms. "
             "Leave it out, or write a difference as I(a - b)."
         )
-    return terms
+    return _with_constants(terms)
+
+
+def _with_constants(terms: tuple[Term, ...]) -> tuple[Term, ...]:
+    """A `ps()` has no constant, so `x:ps(t)` brings `x` with it, and is the whole coefficient of `x`."""
+    complete = list(terms)
+    for term in terms:
+        others = tuple(factor for factor in term if not factor.is_call("ps"))
+        if len(term) - len(others) > 1:
+            raise ModelError(
+                f"{':'.join(f.text for f in term)}: a term may hold one ps(). Use ns() for the rest."
+            )
+        if others and others != term and set(others) not in map(set, complete):
+            complete.append(others)
+    return tuple(sorted(complete, key=len)) if len(complete) > len(terms) else terms
 
 
 def _factor(token: Token) -> Expression:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jmjax.data.curved import CurvedTerm, smooth_terms
 from jmjax.data.layout import Layout, Name
 from jmjax.errors import ModelError
 from jmjax.infer.priors import defaults
@@ -63,11 +64,13 @@ def _terms_for(layout: Layout, part: str, key: str | tuple[str, ...], choice: Ch
         raise ModelError("LKJ is for correlations. Write {'ranef': {'cor': 'LKJ(2)'}}.")
     baseline = next((event.baseline for event in layout.events if event.name == part), None)
     fixed = baseline.terms() if baseline else []
-    penalised = fixed if baseline and baseline.penalty_root() is not None else []
-    if penalised and key == SMOOTHING and key not in kinds:
+    penalised = dict.fromkeys(fixed if baseline and baseline.penalty_root() is not None else [], SMOOTHING)
+    for smooth in smooth_terms(layout, part):
+        penalised |= {layout.names[k][1]: smoothing_of(smooth) for k in smooth.penalised}
+    if isinstance(key, str) and key in penalised.values() and key not in kinds:
         if type(getattr(choice, "distribution", None)).__name__ != "Gamma":
             raise ModelError("A P-spline's penalty takes a Gamma distribution.")
-        return {SMOOTHING: True}
+        return {key: True}
     matched = match_terms(key, list(kinds))
     derived = baseline.derived_terms if baseline else ()
     unfit = {*penalised, *joint, *derived}
@@ -83,21 +86,40 @@ def _terms_for(layout: Layout, part: str, key: str | tuple[str, ...], choice: Ch
                 f"{term} is worked out from the baseline's other terms. Give those priors instead."
             )
         if term in penalised:
-            raise ModelError(f"{term} belongs to the P-spline. Give {SMOOTHING!r} a Gamma prior instead.")
+            raise ModelError(
+                f"{term} belongs to the P-spline. Give {penalised[term]!r} a Gamma prior instead."
+            )
         raise ModelError(f"Only covariates and associations can be shrunk, not {term}.")
     return kept
 
 
-def smoothing_blocks(layout: Layout, chosen: dict[Name, tuple[str, Choice]]) -> list[Shrunk]:
-    blocks: list[Shrunk] = []
+def smoothing_of(term: CurvedTerm) -> str:
+    return f"{SMOOTHING} of {term.name}"
+
+
+def is_smoothing(name: str) -> bool:
+    """Of a `Shrunk` block: whether it is a baseline's or a `ps()` term's."""
+    return name.partition(" of ")[0] == SMOOTHING
+
+
+def smoothing_blocks(start: Start, chosen: dict[Name, tuple[str, Choice]]) -> list[Shrunk]:
+    layout = start.dataset.design.layout
+    each, roots = np.eye(len(layout.coefficients)), {}
     for event in layout.events:
         if (root := event.baseline.penalty_root()) is not None:
-            gamma: Any = defaults.SMOOTHING
-            if (event.name, SMOOTHING) in chosen.keys() - layout.position.keys():
-                stated: Any = chosen[event.name, SMOOTHING][1]
-                gamma = stated.distribution.concentration, stated.distribution.rate
-            placed = root @ np.eye(len(layout.coefficients))[layout.baseline_of(event)]
-            blocks.append(NormalBlock(event.name, SMOOTHING, placed, None, np.array(gamma, float)))
+            roots[event.name, SMOOTHING] = root @ each[layout.baseline_of(event)]
+    if terms := smooth_terms(layout):
+        scales = Scales.of(start)
+        for term in terms:
+            size = term.size(np.diag(scales.products), scales.spreads)
+            roots[term.part, smoothing_of(term)] = size * each[term.penalised]
+    blocks: list[Shrunk] = []
+    for name, root in roots.items():
+        gamma: Any = defaults.SMOOTHING
+        if name in chosen.keys() - layout.position.keys():
+            stated: Any = chosen[name][1]
+            gamma = stated.distribution.concentration, stated.distribution.rate
+        blocks.append(NormalBlock(*name, root, None, np.array(gamma, float)))
     return blocks
 
 
@@ -114,7 +136,7 @@ def build_prior(start: Start, for_mode: bool = False) -> Prior:
             groups.setdefault((name[0], chosen[name][0]), []).append(k)
 
     bounds = np.array([np.where(np.isin(kinds, POSITIVE), 0.0, -np.inf), np.full(len(kinds), np.inf)])
-    independent, shrunk = [], smoothing_blocks(layout, chosen)
+    independent, shrunk = [], smoothing_blocks(start, chosen)
     for (part, label), terms in groups.items():
         choice = chosen[layout.names[terms[0]]][1]
         if for_mode and isinstance(choice, Scalar) and _has_pole(choice, kinds[terms]):

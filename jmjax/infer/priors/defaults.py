@@ -47,7 +47,7 @@ class Scales:
         sizes, counts = np.zeros(count + len(layout.effects)), {}
         for marker in dataset.markers:
             name, response = marker.design.name, marker.linearised[0]
-            own, gram = layout.coefficients_of(name), marker.fixed @ marker.fixed.T / len(response)
+            own, gram = layout.coefficients_of(name), marker.gram / len(response)
             fixed = own[: len(marker.fixed)]
             centre[fixed] = inverse(gram) @ marker.fixed.mean(1) * response.mean()
             # Without an intercept, the other terms must carry the mean too.

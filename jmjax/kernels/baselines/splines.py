@@ -68,11 +68,7 @@ class Piecewise(LogLinear):
 
 
 class PSpline(LogLinear):
-    """Cubic B-splines with a second-difference penalty (Eilers and Marx 1996).
-
-    Differences are divided by the spacing of the knot averages, so with any knots an infinite
-    penalty leaves a straight line.
-    """
+    """Cubic B-splines with a second-difference penalty (Eilers and Marx 1996)."""
 
     takes_knots: ClassVar[bool] = True
     spline: ClassVar[bool] = True
@@ -88,16 +84,10 @@ class PSpline(LogLinear):
         if knots is None and len(event_times) >= 2 * distinct:
             pieces, degree = int(np.clip(distinct // 4, 1, pieces)), 3 if distinct >= 8 else 1
         edges = np.linspace(origin, end, pieces + 1) if knots is None else np.array([origin, *knots, end])
-        outside = np.arange(1, degree + 1)
-        before, after = origin - outside[::-1] * (edges[1] - origin), end + outside * (end - edges[-2])
-        sequence = np.concatenate([before, edges, after])
-        averages = np.convolve(sequence[1:-1], np.ones(degree) / degree, "valid")
-        return cls(bases.b_splines(sequence, degree), averages)
+        return cls(*bases.extended_splines(edges, degree))
 
     def penalty_root(self) -> Float[Array, "rank free"] | None:
-        spacing = np.diff(self.knot_averages)
-        slopes = np.diff(np.eye(len(self.knot_averages)), axis=0) * (spacing.mean() / spacing)[:, None]
-        return np.diff(slopes, axis=0) if len(slopes) > 1 else None
+        return bases.second_differences(self.knot_averages) if len(self.knot_averages) > 2 else None
 
     def is_consistent(self) -> bool:
         return len(self.knot_averages) == len(self.terms()) and bool((np.diff(self.knot_averages) > 0).all())

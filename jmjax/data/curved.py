@@ -1,0 +1,60 @@
+"""Terms that are a curve in one variable: the columns of a spline or polynomial, times any other factors."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from jaxtyping import Float
+
+from jmjax.data.columns import Column
+from jmjax.data.layout import Layout
+from jmjax.kernels.arrays import Array
+from jmjax.spec.expressions import Expression
+
+
+@dataclass(frozen=True)
+class CurvedTerm:
+    """Its numbers are positions among the model's coefficients."""
+
+    part: str
+    # Such as `ps(age)` or `drug[T.placebo]:ps(year)`.
+    name: str
+    basis: Expression
+    columns: tuple[int, ...]
+    # Whether other factors multiply the basis, and their column by themselves if the formula has one.
+    varies: bool
+    constant: int | None
+
+    @property
+    def penalised(self) -> list[int]:
+        """Of a `ps()`. Its first column is a straight line, and the others are its second differences."""
+        return list(self.columns[1:])
+
+    def size(self, squares: Float[Array, " coefficient"], spreads: Float[Array, " coefficient"]) -> float:
+        """What a second difference of 1 does to the predictor, from columns' mean squares and deviations."""
+        return float(squares[self.columns[0]] ** 0.5 if self.constant is None else spreads[self.constant])
+
+
+def curved_terms(layout: Layout, *bases: str) -> list[CurvedTerm]:
+    parts = [(m.name, m.fixed) for m in layout.markers] + [(e.name, e.columns) for e in layout.events]
+    parts += [(event.cure_part, event.cure_columns) for event in layout.events]
+    return [term for part, columns in parts for term in _in_part(layout, part, columns, bases)]
+
+
+def smooth_terms(layout: Layout, part: str | None = None) -> list[CurvedTerm]:
+    """The `ps()` terms, of one part or of all."""
+    return [term for term in curved_terms(layout, "ps") if part in (None, term.part)]
+
+
+def _in_part(
+    layout: Layout, part: str, columns: Sequence[Column], bases: tuple[str, ...]
+) -> Iterator[CurvedTerm]:
+    position = {frozenset(column.choices): layout.position[part, column.name] for column in columns}
+    for column in columns:
+        for basis in (factor for factor, k in column.choices if k == 0 and factor.is_call(*bases)):
+            others, own = frozenset(column.choices) - {(basis, 0)}, list[int]()
+            while (choices := others | {(basis, len(own))}) in position:
+                own.append(position[choices])
+            name = column.name.replace(f"{basis.text}[1]", basis.text)
+            yield CurvedTerm(
+                part, name, basis, tuple(own), bool(others), position.get(others) if others else None
+            )

@@ -1,0 +1,35 @@
+"""Effects that are curves, a panel each."""
+
+import functools
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from jmjax.plots import canvas
+from jmjax.plots.canvas import Section
+
+ENDS = ["estimate", "lower", "upper"]
+# The largest log hazard ratio that an axis shows.
+REACH = 25.0
+
+
+def effects(table: pd.DataFrame, events: set[str]) -> Section:
+    """From `effect_curve()`."""
+    curves = canvas.each(table.sort_values("at", kind="stable"), ["part", "term"])
+    return Section(
+        [functools.partial(_effect, rows=rows, ratio=part in events) for (part, _), rows in curves]
+    )
+
+
+def _effect(axes: Axes, rows: pd.DataFrame, ratio: bool) -> None:
+    first = rows.iloc[0]
+    if ratio:
+        rows = rows.assign(**np.exp(rows[ENDS].clip(-REACH, REACH)))
+        shown = np.append(rows[ENDS].to_numpy(), 1)
+        canvas.log_scale(axes, "y", (np.nanmin(shown) / 1.1, np.nanmax(shown) * 1.1))
+    axes.axhline(float(ratio), color=canvas.GREY, linewidth=0.7)
+    canvas.curve(axes, rows, "estimate", {"color": canvas.COLOURS[0]}, x="at")
+    axes.margins(x=0)
+    measure = "Hazard ratio" if ratio else "Effect"
+    canvas.label(axes, first["variable"], measure, f"{first['part']}: {first['term']}")
