@@ -16,16 +16,16 @@ REACH = 25.0
 
 def effects(table: pd.DataFrame, events: set[str]) -> Section:
     """From `effect_curve()`."""
-    curves = canvas.each(table.sort_values("at", kind="stable"), ["part", "term"])
+    curves = canvas.each(table, ["part", "term"])
     return Section(
         [functools.partial(_effect, rows=rows, ratio=part in events) for (part, _), rows in curves]
     )
 
 
 def _effect(axes: Axes, rows: pd.DataFrame, ratio: bool) -> None:
-    first = rows.iloc[0]
+    first, rows = rows.iloc[0], rows.sort_values("at")
     if ratio:
-        rows = rows.assign(**np.exp(rows[ENDS].clip(-REACH, REACH)))
+        rows[ENDS] = np.exp(rows[ENDS].clip(-REACH, REACH))
         shown = np.append(rows[ENDS].to_numpy(), 1)
         canvas.log_scale(axes, "y", (np.nanmin(shown) / 1.1, np.nanmax(shown) * 1.1))
     axes.axhline(float(ratio), color=canvas.GREY, linewidth=0.7)
