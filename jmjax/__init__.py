@@ -7,6 +7,7 @@ from jmjax.errors import DataError, FitError, JmjaxError, ModelError
 
 if TYPE_CHECKING:
     from jmjax import datasets
+    from jmjax.data.reshaping import onset, transitions
     from jmjax.infer.bound import BoundModel
     from jmjax.model import JointModel
     from jmjax.results.averaging import average
@@ -44,8 +45,10 @@ __all__ = [
     "datasets",
     "load",
     "load_study",
+    "onset",
     "power",
     "run_study",
+    "transitions",
 ]
 _MODULES = {
     "ComparatorFit": "results.comparator",
@@ -55,6 +58,8 @@ _MODULES = {
     "power": "study.power",
     "load_study": "study.running",
     "run_study": "study.running",
+    "onset": "data.reshaping",
+    "transitions": "data.reshaping",
 }
 
 

@@ -98,7 +98,8 @@ class JointModel(SimulatingModel):
     ) -> None:
         refuse_unknown("JointModel", extra, _ARGUMENTS)
         markers, events = _by_name("markers", markers), _by_name("events", events)
-        choices = read_priors(priors, [*markers, *events, RANDOM_PART])
+        cures = [f"{name}.cure" for name, event in events.items() if isinstance(event, Event) and event.cure]
+        choices = read_priors(priors, [*markers, *events, *cures, RANDOM_PART])
         self.spec = ModelSpec(
             markers, events, id, time, covariance, rank, missing, late_visits, origin, choices
         )

@@ -5,8 +5,10 @@ import pickle
 import subprocess
 import sys
 import zipfile
+from dataclasses import fields
 from pathlib import Path
 
+import histories
 import numpy as np
 import pandas as pd
 import pytest
@@ -209,10 +211,55 @@ def test_a_design_comes_back_as_it_was_frozen(covariance):
     }
     rank = 1 if covariance == "factor" else None
     model = jm.JointModel(markers, events, time="t", covariance=covariance, rank=rank)
-    frozen = freeze(model.spec, visits, subjects).design
+    assert_comes_back(freeze(model.spec, visits, subjects).design)
+
+
+def every_other_event():
+    stay, death = "Surv(start, stop, to == '{}') ~ ".format, histories.DEATH
+    events = {
+        "ill": jm.Event(
+            stay("ill") + "I(value(bili) * scale(age))", "mspline", table="stays", transition=("well", "ill")
+        ),
+        "a": jm.Event(stay("dead") + "sex + strata(drug)", table="stays", transition=("well", "dead")),
+        "b": jm.Event(
+            stay("dead") + "sex + coef(bili) + average(bili, decay=0.5)",
+            "royston_parmar",
+            table="stays",
+            transition=("ill", "dead"),
+            clock="reset",
+            shared={"sex[T.m]": "a"},
+        ),
+        "flare": jm.Event(
+            histories.FLARE + "value(bili):slope(bili) + (swollen | id)",
+            "bspline",
+            table="flares",
+            recurrent=True,
+            cure="~ drug",
+        ),
+        "c": jm.Event(
+            death + "strata(age > 50)", terminal=False, cure="~ sex + ranef(bili)", cure_model="promotion"
+        ),
+    }
+    laws = ("exponential", "weibull", "gompertz", "lognormal")
+    events |= {law: jm.Event(death + "strata(sex)", law, scale="aft", terminal=False) for law in laws}
+    return jm.JointModel(histories.BILI, events, time="year", late_visits="drop")
+
+
+@pytest.mark.parametrize(
+    "make", [histories.recurrent, histories.multistate, histories.cured, every_other_event]
+)
+def test_every_kind_of_event_comes_back_as_it_was_frozen(make):
+    assert_comes_back(freeze(make().spec, **histories.arguments(make(), *histories.pbc())).design)
+
+
+def test_every_argument_of_an_event_has_a_place():
+    assert {key.rstrip("?") for key in design.EVENT} >= {field.name for field in fields(jm.Event)}
+
+
+def assert_comes_back(frozen):
     rebuilt = design.rebuild(conform(json.loads(json.dumps(design.describe(frozen, 200))), design.FORM))
     assert rebuilt.layout.markers == frozen.layout.markers
-    assert rebuilt.layout.events == frozen.layout.events
+    assert rebuilt.layout.events == frozen.layout.events and rebuilt.spec == frozen.spec
     assert (rebuilt.evaluator, rebuilt.changing) == (frozen.evaluator, frozen.changing)
     assert (rebuilt.origin, rebuilt.span, rebuilt.slack) == (frozen.origin, frozen.span, frozen.slack)
 
@@ -324,7 +371,7 @@ def test_a_wrong_array_is_refused(fit, path, name, change, cause):
 @pytest.mark.parametrize(
     ("where", "value", "cause"),
     [
-        (["format"], 2, "Upgrade jmjax"),
+        (["format"], archive.VERSION + 1, "Upgrade jmjax"),
         (["format"], "1", "format is not of the right kind"),
         (["frozen", "span"], float("nan"), "span is not of the right kind"),
         (["frozen", "extra"], 1, "extra is unknown"),

@@ -86,7 +86,7 @@ def freeze_baseline(
         shift = evaluator.number(expression, Rows(cohort, spells.subject, None, spells.start))
         origin = float((shift + origin).min()) if event.time_offset else 0.0
     times, last = spells.stop + shift, (spells.stop if outcome.rows else outcome.last) + shift
-    has_tail = event.cure and BASELINES[event.baseline].flexible and not event.recurrent
+    has_tail = event.has_zero_tail
     end = float(last[spells.status].max() if has_tail else last.max())
     if any(not origin < knot < end for knot in event.knots or ()):
         raise DataError(

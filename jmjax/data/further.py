@@ -13,7 +13,7 @@ from jmjax.data.rows import Rows
 from jmjax.data.spells import Timed
 from jmjax.data.tables import Categories, Table, Values, comparable, is_empty, pick, refuse
 from jmjax.errors import DataError, MissingColumnError, unknown
-from jmjax.spec.model import ModelSpec
+from jmjax.spec.model import TO, ModelSpec
 
 
 def join_all(spec: ModelSpec, visits: Any, subjects: Any, tables: Any, needed: bool = True) -> Cohort:
@@ -54,8 +54,12 @@ def _attach(spec: ModelSpec, cohort: Cohort, name: str, table: Table, roster: Ta
         raise MissingColumnError(f"{name}: " + unknown("column", column, table.frame.columns))
     order = np.argsort(subject, kind="stable")
     columns = {c: table[c][order] for c in sorted(spec.columns_of(name) - {spec.id}) if c in table}
+    # An empty `to` is a stay that was not left.
+    if TO in columns and is_empty(columns[TO]).all():
+        columns[TO] = Categories(np.full(len(order), -1), ())
+    optional = {TO} if isinstance(columns.get(TO), Categories) else set()
     listed = Listed(subject[order], columns)
-    for column in sorted(spec.outcomes_in(name)):
+    for column in sorted(spec.outcomes_in(name) - optional):
         if (empty := is_empty(columns[column])).any():
             refuse(
                 f"{name}: {column!r} is empty",

@@ -59,13 +59,15 @@ def read_records(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator) -> Recor
     return Records({name: spells[name] for name in spec.events}, entry, known)
 
 
-def where_filled(expression: Expression, cohort: Cohort, evaluator: Evaluator) -> Float[Array, " subject"]:
+def where_filled(
+    expression: Expression, cohort: Cohort, evaluator: Evaluator, advice: str | None = None
+) -> Float[Array, " subject"]:
     """A part of a left side, or NaN where the tables do not say."""
     values = np.full(len(cohort.ids), np.nan)
     columns = [cohort.by_subject.get(name, values) for name in expression.columns()]
     filled = np.flatnonzero(~np.any([np.zeros(len(values), bool), *map(_is_unsaid, columns)], 0))
     if len(filled):
-        values[filled] = evaluator.number(expression, Rows(cohort, filled))
+        values[filled] = evaluator.number(expression, Rows(cohort, filled), advice)
     return values
 
 

@@ -37,7 +37,9 @@ class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating,
     def summary(self, level: float = 0.95) -> pd.DataFrame: ...
 
     @abc.abstractmethod
-    def random_effects(self, visits: Any = None, subjects: Any = None) -> pd.DataFrame: ...
+    def random_effects(
+        self, visits: Any = None, subjects: Any = None, *, tables: Any = None
+    ) -> pd.DataFrame: ...
 
     @property
     @abc.abstractmethod

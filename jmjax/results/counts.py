@@ -3,15 +3,36 @@
 import functools
 import hashlib
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from jaxtyping import UInt64
 
+from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset
+from jmjax.data.events import EventDesign
+from jmjax.data.follow_up import Outcome
 from jmjax.data.ragged import Groups
-from jmjax.data.tables import Categories, Values, is_empty
+from jmjax.data.tables import Categories, Values, comparable, is_empty
 from jmjax.kernels.arrays import Array
+
+
+class EventCount(NamedTuple):
+    """An event in an interval counts as if in its middle, and one that was never seen as if it never was."""
+
+    events: int
+    time_at_risk: float
+    # Those who had it at all.
+    subjects: int
+    in_intervals: int
+
+    @classmethod
+    def of(cls, outcome: Outcome) -> "EventCount":
+        spells, window = outcome.spells, outcome.window
+        inexact = 0 if window is None else int((outcome.status & (window[0] < window[1])).sum())
+        exposure = float((spells.stop - spells.start).sum())
+        return cls(int(spells.status.sum()), exposure, int(outcome.status.sum()), inexact)
 
 
 @dataclass(frozen=True)
@@ -20,8 +41,7 @@ class Counts:
     late_entrants: int
     # For each marker, its measurements and the subjects who have any.
     markers: dict[str, tuple[int, int]]
-    # For each event, how many happened and the total time at risk.
-    events: dict[str, tuple[int, float]]
+    events: dict[str, EventCount]
     dropped: dict[str, int]
     # For each part, a digest of what its likelihood is a density of. Row order and ids do not change it.
     outcomes: dict[str, int]
@@ -32,19 +52,16 @@ class Counts:
     @classmethod
     def of(cls, dataset: Dataset) -> "Counts":
         cohort, follow_up = dataset.cohort, dataset.follow_up
-        late, events = int((follow_up.entry > follow_up.origin).sum()), dataset.design.spec.events
+        late = int((follow_up.entry > follow_up.origin).sum())
         outcomes = {
             m.design.name: _by_subject(m.groups, _hash(m.design.family.discrete, m.response))
             for m in dataset.markers
         }
-        for name, o in follow_up.outcomes.items():
-            outcomes[name] = _hash(bool(late) and events[name].terminal, o.start, o.stop, o.status)
+        for event in dataset.design.layout.events:
+            outcomes[event.name] = _of_event(event, follow_up.outcomes[event.name], bool(late))
         whole = np.sum(list(outcomes.values()), 0)
-        visits = Groups.of(cohort.subject, len(cohort.ids))
         columns = {name: _hash(values) for name, values in cohort.by_subject.items()}
-        for name in cohort.changing:
-            values = cohort.by_visit[name]
-            columns[name] = _by_subject(visits, _hash(cohort.time, values) * ~is_empty(values))
+        columns |= {name: _of_changing(cohort, name) for name in cohort.changing}
         return cls(
             len(cohort.ids),
             late,
@@ -52,15 +69,36 @@ class Counts:
                 m.design.name: (len(m.response), int(np.count_nonzero(m.groups.count)))
                 for m in dataset.markers
             },
-            {
-                name: (int(o.status.sum()), float((o.stop - o.start).sum()))
-                for name, o in follow_up.outcomes.items()
-            },
+            {name: EventCount.of(outcome) for name, outcome in follow_up.outcomes.items()},
             dict(cohort.dropped),
             {name: _digest(hashed) for name, hashed in outcomes.items()},
             _digest(whole),
             {name: _digest(hashed + whole) for name, hashed in columns.items()},
         )
+
+
+def _of_event(event: EventDesign, outcome: Outcome, late: bool) -> UInt64[Array, " subject"]:
+    """The same history gives the same, however it is cut into rows. Saved fits rely on these values."""
+    rows, window, status = outcome.rows, outcome.window, outcome.status
+    stop, rest = outcome.stop if window is None else window.mean(0), np.zeros(len(status), np.uint64)
+    if window is not None:
+        # Past its last check, only a transition may have happened unseen.
+        rest += _hash(*window) * ((window[0] < window[1]) | (bool(event.spec.transition) & ~status))
+    elif rows is not None:
+        last = np.isinf(rows.next_start)
+        status = np.bincount(rows.subject[last & rows.status], minlength=len(status)) > 0
+        breaks = ~last & (rows.status | (rows.stop < rows.next_start))
+        np.add.at(rest, rows.subject, _hash(rows.stop, rows.next_start, rows.status) * breaks)
+    return _hash(late and event.bars_entry, outcome.start, stop, status) + rest
+
+
+def _of_changing(cohort: Cohort, name: str) -> UInt64[Array, " subject"]:
+    values, time, counted = cohort.by_visit[name], cohort.time, ~is_empty(cohort.by_visit[name])
+    if cohort.source[name] in cohort.tables:
+        # It is repeated wherever another column changes, so only its own changes count.
+        first = np.diff(cohort.subject, prepend=-1) != 0
+        time, counted = time * ~first, counted & (first | (np.diff(comparable(values), prepend=0) != 0))
+    return _by_subject(Groups.of(cohort.subject, len(cohort.ids)), _hash(time, values) * counted)
 
 
 def _hash(*columns: Values) -> UInt64[Array, " row"]:

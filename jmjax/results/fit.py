@@ -51,11 +51,11 @@ class Fit(Result):
         """The number of free parameters, counting penalised ones by their effective number."""
         return self.estimate.degrees_of_freedom
 
-    def random_effects(self, visits: Any = None, subjects: Any = None) -> pd.DataFrame:
+    def random_effects(self, visits: Any = None, subjects: Any = None, *, tables: Any = None) -> pd.DataFrame:
         """Posterior means given visits and outcomes, a row a subject. With no tables, the fitted ones."""
         ids, effects = self._effects
-        if visits is not None or subjects is not None:
-            dataset, integration = apply(self.design, visits, subjects), self.estimate.integration
+        if any(given is not None for given in (visits, subjects, tables)):
+            dataset, integration = apply(self.design, visits, subjects, tables), self.estimate.integration
             with Progress(None) as progress:
                 likelihood = Likelihood(dataset, progress, exact_gradient=integration.exact_gradient)
                 accuracy = integration.accuracy.for_kernel(likelihood.kernel)

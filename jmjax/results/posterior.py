@@ -144,12 +144,12 @@ class Posterior(Result):
         columns = sensitivity.columns(self._flat.values, self._flat.log_prior, self._pointwise.by_draw, power)
         return tables.by_term(self.design, columns)
 
-    def random_effects(self, visits: Any = None, subjects: Any = None) -> pd.DataFrame:
+    def random_effects(self, visits: Any = None, subjects: Any = None, *, tables: Any = None) -> pd.DataFrame:
         """Posterior means given visits and outcomes, a row a subject. With no tables, the fitted ones."""
         self._require_data()
         fitted = self._fitted
-        if visits is not None or subjects is not None:
-            dataset = apply(self.design, visits, subjects)
+        if any(given is not None for given in (visits, subjects, tables)):
+            dataset = apply(self.design, visits, subjects, tables)
         elif isinstance(fitted, Marginal):
             dataset = fitted.start.dataset
         else:

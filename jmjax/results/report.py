@@ -48,7 +48,7 @@ def cohort(design: Design, counts: Counts) -> Iterator[str]:
         yield f"  Late entry is not conditional on being free of {name}, which is not terminal"
     for name, (values, subjects) in counts.markers.items():
         yield f"  {name}: {values:,} measurements in {subjects:,} subjects"
-    for name, (events, exposure) in counts.events.items():
+    for name, (events, exposure, *_) in counts.events.items():
         at_risk = f"{exposure:,.0f}" if exposure >= 100 else f"{exposure:.3g}"
         share = events / counts.subjects
         yield f"  {name}: {events:,} events ({share:.1%}) over a time at risk of {at_risk}"

@@ -131,6 +131,11 @@ class Event:
         """Whether its hazard now depends on all the hazard before."""
         return self.scale == "aft" or self.cure is not None
 
+    @property
+    def has_zero_tail(self) -> bool:
+        """Whether whoever outlasts the last event is taken to be cured."""
+        return bool(self.cure and BASELINES[self.baseline].flexible and not self.recurrent)
+
     def _check_formula(self) -> None:
         parsed = self.parsed
         if not parsed.response.is_call(*RESPONSES) or len(parsed.response.arguments) not in (2, 3):

@@ -113,7 +113,7 @@ class Plan:
             return Trial(failure=str(error))
         if not (math.isfinite(estimate) and 0 < std_error < math.inf):
             return Trial(failure="The tested quantity has no standard error.")
-        counts = {name: count for name, (count, _) in fit.counts.events.items()}
+        counts = {name: own.events for name, own in fit.counts.events.items()}
         return Trial(estimate, std_error, counts.get(self.test.part, sum(counts.values())))
 
     def information(self, meter: Progress) -> Information:

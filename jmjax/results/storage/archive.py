@@ -16,9 +16,10 @@ from numpy.lib import format as npy
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.results.storage.forms import Damaged, conform, require
+from jmjax.results.storage.upgrades import UPGRADES
 from jmjax.runtime.files import replacing
 
-VERSION = 1
+VERSION = 2
 DESCRIPTION = "jmjax.json"
 # Of the file and of what it expands to, and of the description within it.
 MAX_BYTES = 2**31
@@ -120,6 +121,8 @@ def _read_description(path: Path, archive: ZipFile) -> dict[str, Any]:
             "Upgrade jmjax to open it."
         )
     require(version, "there is no format 0")
+    for upgrade in UPGRADES[version - 1 :]:
+        upgrade(description)
     return description
 
 

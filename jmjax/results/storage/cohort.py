@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jmjax.results.counts import Counts
+from jmjax.results.counts import Counts, EventCount
 from jmjax.results.storage.forms import require
 from jmjax.spec.model import ModelSpec
 
@@ -13,7 +13,7 @@ FORM = {
     "subjects": int,
     "late_entrants": int,
     "markers": {str: {"measurements": int, "subjects": int}},
-    "events": {str: {"events": int, "time_at_risk": float}},
+    "events": {str: {"events": int, "time_at_risk": float, "subjects": int, "in_intervals": int}},
     "dropped": {str: int},
     "fingerprints": ({"outcomes": {str: str}, "pairing": str, "columns": {str: str}}, None),
 }
@@ -29,7 +29,7 @@ def describe(counts: Counts) -> dict[str, Any]:
         "subjects": counts.subjects,
         "late_entrants": counts.late_entrants,
         "markers": {name: {"measurements": n, "subjects": m} for name, (n, m) in counts.markers.items()},
-        "events": {name: {"events": n, "time_at_risk": t} for name, (n, t) in counts.events.items()},
+        "events": {name: own._asdict() for name, own in counts.events.items()},
         "dropped": counts.dropped,
         "fingerprints": fingerprints if counts.outcomes and counts.subjects >= LEAST_TO_FINGERPRINT else None,
     }
@@ -44,7 +44,7 @@ def rebuild(saved: dict[str, Any], spec: ModelSpec) -> Counts:
         subjects=saved["subjects"],
         late_entrants=saved["late_entrants"],
         markers={name: (own["measurements"], own["subjects"]) for name, own in saved["markers"].items()},
-        events={name: (own["events"], own["time_at_risk"]) for name, own in saved["events"].items()},
+        events={name: EventCount(**own) for name, own in saved["events"].items()},
         dropped=saved["dropped"],
         outcomes={name: int(text, 16) for name, text in fingerprints["outcomes"].items()},
         pairing=int(fingerprints["pairing"], 16),

@@ -15,8 +15,10 @@ from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, Values
 from jmjax.data.transforms import BASES
 from jmjax.errors import ModelError
+from jmjax.kernels.baselines import BASELINES, Baseline
+from jmjax.kernels.baselines.strata import unstratified
 from jmjax.results.storage import constants
-from jmjax.results.storage.forms import require
+from jmjax.results.storage.forms import conform, require
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import Expression
 from jmjax.spec.model import ModelSpec
@@ -26,10 +28,23 @@ from jmjax.spec.priors import Scalar
 # Their covariance is built before its size can be checked against the file's.
 MAX_EFFECTS = 2_000
 
+EVENT = {
+    "formula": str,
+    "baseline": str,
+    "knots": ([float], None),
+    "terminal": bool,
+    "recurrent?": bool,
+    "transition?": [str],
+    "shared?": {str: str},
+    **{
+        f"{name}?": str
+        for name in ("scale", "table", "clock", "time_offset", "frailty", "cure", "cure_model", "link")
+    },
+}
 FORM = {
     "model": {
         "markers": {str: {"formula": str, "family": str}},
-        "events": {str: {"formula": str, "baseline": str, "knots": ([float], None), "terminal": bool}},
+        "events": {str: EVENT},
         "id": str,
         "time": (str, None),
         "covariance": (str, [[str]]),
@@ -49,6 +64,7 @@ FORM = {
         "levels": {str: {str: [constants.LEVEL]}},
         "indicators": {str: [str]},
         "baselines": {str: dict},
+        "horizons": {str: float},
     },
     "terms": [[str]],
 }
@@ -56,17 +72,18 @@ FORM = {
 
 def describe(design: Design, subjects: int) -> dict[str, Any]:
     spec, layout, evaluator = design.spec, design.layout, design.evaluator
-    spec.require_plain_events("Saving")
-    columns = {m.name: (*m.fixed, *m.random) for m in layout.markers}
-    columns |= {event.name: event.columns for event in layout.events}
+    factors = {
+        m.name: [factor for column in (*m.fixed, *m.random) for factor, _ in column.choices]
+        for m in layout.markers
+    }
+    factors |= {event.name: event.factors for event in layout.events}
     levels = {
         part: {
             factor.text: list(map(constants.describe_level, evaluator.levels[factor]))
-            for column in own
-            for factor, _ in column.choices
+            for factor in own
             if factor in evaluator.levels
         }
-        for part, own in columns.items()
+        for part, own in factors.items()
     }
     _refuse_ids(design, subjects)
     if len(layout.effects) > MAX_EFFECTS:
@@ -80,7 +97,8 @@ def describe(design: Design, subjects: int) -> dict[str, Any]:
         "bases": {call.text: constants.describe_basis(evaluator.bases[call]) for call in spec.calls(*BASES)},
         "levels": levels,
         "indicators": {e.name: sorted(factor.text for factor in e.indicators) for e in layout.events},
-        "baselines": {e.name: constants.describe_baseline(e.baseline) for e in layout.events},
+        "baselines": {e.name: constants.describe_baseline(unstratified(e.baseline)) for e in layout.events},
+        "horizons": {e.name: e.horizon for e in layout.events if e.horizon is not None},
     }
     priors: Any = spec.priors and {
         part: {key if isinstance(key, str) else " + ".join(key): repr(prior) for key, prior in own.items()}
@@ -92,10 +110,7 @@ def describe(design: Design, subjects: int) -> dict[str, Any]:
 def _describe_model(spec: ModelSpec) -> dict[str, Any]:
     return {
         "markers": {name: {"formula": m.formula, "family": m.family} for name, m in spec.markers.items()},
-        "events": {
-            name: {"formula": e.formula, "baseline": e.baseline, "knots": e.knots, "terminal": e.terminal}
-            for name, e in spec.events.items()
-        },
+        "events": {name: event.arguments for name, event in spec.events.items()},
         "id": spec.id,
         "time": spec.time,
         "covariance": spec.covariance if isinstance(spec.covariance, str) else list(spec.covariance),
@@ -125,6 +140,8 @@ def rebuild(saved: dict[str, Any]) -> Design:
     require(frozen["bases"].keys() == {call.text for call in calls}, "its bases are not its formulas'")
     same_parts = frozen["baselines"].keys() == frozen["indicators"].keys() == spec.events.keys()
     require(same_parts and frozen["levels"].keys() == spec.parts.keys(), "its parts are not its model's")
+    with_tail = {name for name, event in spec.events.items() if event.has_zero_tail}
+    require(frozen["horizons"].keys() == with_tail, "its horizons are not its cure models'")
     require(frozen["span"] > 0 and frozen["rounding"] >= 0, "its span of time is not positive")
     require(set(frozen["changing"]) <= spec.columns, "its changing columns are not its model's")
     read = spec.covariates | spec.measured
@@ -137,8 +154,8 @@ def rebuild(saved: dict[str, Any]) -> Design:
     }
 
     def source(name: str) -> Source:
-        baseline = constants.rebuild_baseline(spec.events[name].baseline, frozen["baselines"][name])
-        return Source(rows, _Recalled.of(name, frozen, evaluator), baseline)
+        baseline = _rebuild_baseline(spec.events[name], frozen["baselines"][name])
+        return Source(rows, _Recalled.of(name, frozen, evaluator), baseline, frozen["horizons"].get(name))
 
     events = freeze_events(spec, markers, source)
     layout = Layout(spec, tuple(markers.values()), events)
@@ -147,6 +164,14 @@ def rebuild(saved: dict[str, Any]) -> Design:
     origin, span, changing = float(frozen["origin"]), float(frozen["span"]), frozenset(frozen["changing"])
     compared = {name: tuple(levels) for name, levels in frozen["compared"].items()}
     return Design(layout, evaluator, origin, span, frozen["rounding"], changing, compared)
+
+
+def _rebuild_baseline(event: Event, saved: dict[str, Any]) -> Baseline:
+    if event.scale != "aft":
+        return constants.rebuild_baseline(event.baseline, saved)
+    log_rate = conform(saved, {"log_rate": float}, "/frozen/baselines")["log_rate"]
+    # A law keeps nothing of the baseline that names it, so any event times will do.
+    return BASELINES[event.baseline].freeze(np.array([1.0, 2.0]), 0.0, 2.0, None).accelerated(log_rate)
 
 
 def _rebuild_model(model: dict[str, Any], priors: dict[str, Any] | None) -> ModelSpec:

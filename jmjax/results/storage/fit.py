@@ -16,7 +16,7 @@ from jmjax.results.storage.archive import Arrays
 from jmjax.results.storage.forms import ANY_NUMBER, Damaged, any_number, optional_float, require
 from jmjax.spec.fitting import STD_ERRORS
 
-_FORM = {
+FORM = {
     "problem": (str, None),
     "at_fault": [[str]],
     "log_likelihood": ANY_NUMBER,
@@ -35,10 +35,15 @@ _FORM = {
         "estimate_error": (ANY_NUMBER, None),
         "log_likelihood_error": (ANY_NUMBER, None),
     },
+    # Only a fit with other standard errors than the model's says which.
+    "std_errors?": {
+        "kind": set(STD_ERRORS),
+        "replicates": int,
+        "failed": int,
+        "reason": (str, None),
+        "seed": [int],
+    },
 }
-# Only a fit with other standard errors than the model's says which.
-_ERRORS = {"kind": set(STD_ERRORS), "replicates": int, "failed": int, "reason": (str, None), "seed": [int]}
-FORM = (_FORM, _FORM | {"std_errors": _ERRORS})
 
 
 def describe(fit: Fit) -> tuple[dict[str, Any], dict[str, Array]]:

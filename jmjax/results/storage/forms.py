@@ -1,7 +1,8 @@
 """Checking JSON against a form: an outline of it, with types in place of the values.
 
-`[form]` is a list, `{str: form}` a mapping from any names, and another dict a record with exactly those keys.
-A tuple gives alternatives, and a set the texts allowed. An `int` is a count and a `float` is finite.
+`[form]` is a list, `{str: form}` a mapping from any names, and another dict a record with exactly those keys,
+of which one that ends in `?` may be absent. A tuple gives alternatives, and a set the texts allowed. An `int`
+is a count and a `float` is finite.
 """
 
 import math
@@ -43,6 +44,8 @@ def conform(value: Any, form: Any, where: str = "") -> Any:
         for item in value:
             conform(item, form[0], where)
     elif isinstance(form, dict):
+        if str not in form:
+            form = {key.rstrip("?"): own for key, own in form.items() if key[-1] != "?" or key[:-1] in value}
         for key in sorted(value.keys() ^ form.keys()) if str not in form else ():
             raise Damaged(f"{where}/{key[:80]} is {'missing' if key in form else 'unknown'}")
         for key, item in value.items():

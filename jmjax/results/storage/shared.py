@@ -35,6 +35,7 @@ def flatten(nested: Mapping[str, Mapping[str, Any]], convert: Callable[[Any], An
 def rebuild_spreads(saved: Mapping[str, Mapping[str, Any]], layout: Layout) -> dict[Name, float]:
     spreads = flatten(saved, float)
     columns = {(event.name, column.name) for event in layout.events for column in event.columns}
+    columns |= {(event.cure_part, column.name) for event in layout.events for column in event.cure_columns}
     require(columns <= spreads.keys(), "a hazard term has no standard deviation")
     return spreads
 

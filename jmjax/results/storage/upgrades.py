@@ -1,0 +1,22 @@
+"""Turning a description in each format into one in the next. It has not been checked yet."""
+
+from typing import Any
+
+from jmjax.results.storage.forms import conform
+
+
+def _within(description: dict[str, Any], *keys: str) -> dict[str, Any]:
+    for depth, key in enumerate(keys, 1):
+        description = conform(description.get(key), dict, "/" + "/".join(keys[:depth]))
+    return description
+
+
+def _from_first(description: dict[str, Any]) -> None:
+    """Every event happened at most once, at a known time, and had no cure."""
+    _within(description, "frozen")["horizons"] = {}
+    for name in _within(description, "cohort", "events"):
+        own = _within(description, "cohort", "events", name)
+        own |= {"subjects": own.get("events"), "in_intervals": 0}
+
+
+UPGRADES = (_from_first,)
