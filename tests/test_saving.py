@@ -17,6 +17,7 @@ from pandas.testing import assert_frame_equal
 
 import jmjax as jm
 from jmjax.data.design import freeze
+from jmjax.results.counts import Counts
 from jmjax.results.storage import archive, design
 from jmjax.results.storage.forms import conform
 
@@ -374,6 +375,9 @@ def test_a_wrong_array_is_refused(fit, path, name, change, cause):
         (["format"], archive.VERSION + 1, "Upgrade jmjax"),
         (["format"], "1", "format is not of the right kind"),
         (["frozen", "span"], float("nan"), "span is not of the right kind"),
+        (["frozen", "horizons"], {"death": 1.0}, "horizons are not"),
+        (["model", "events", "death", "scale"], "aft", "baselines/log_rate is missing"),
+        (["model", "events", "death", "scale?"], "aft", "is unknown"),
         (["frozen", "extra"], 1, "extra is unknown"),
         (["model", "markers", "y", "formula"], "y ~ t + (1 | id)", "terms are not those"),
         (["model", "markers", "y", "formula"], "y ~ print(t)", "Unknown function"),
@@ -404,17 +408,27 @@ def test_a_file_that_is_or_expands_past_the_limit_is_refused(fit, path, monkeypa
     "saved", sorted(SAVED.glob("format-*/*.jmjax")), ids=lambda p: f"{p.parent.name}-{p.stem}"
 )
 def test_files_of_every_format_still_open_whole(saved):
-    def expected(name):
-        return pd.read_csv(saved.with_name(f"{saved.stem}_{name}.csv"))
+    def read(name):
+        return pd.read_csv(saved.with_name(f"{name}.csv"))
 
-    result = jm.load(saved)
-    visits, subjects = (pd.read_csv(saved.with_name(f"{name}.csv")) for name in ("visits", "subjects"))
+    result, subjects = jm.load(saved), read("subjects")
     subjects["band"] = pd.cut(subjects["age"], [0, 50, np.inf])
-    assert_frame_equal(result.summary(), expected("summary"), rtol=1e-9)
-    assert_frame_equal(result.hazard_ratios("sd"), expected("hazard_ratios"), rtol=1e-9)
-    assert "312 subjects" in str(result)
-    for name, predict in (("risks", result.predict_risk), ("markers", result.predict_markers)):
-        found, wanted = predict(visits, subjects, landmark=3, times=[5, 8], draws=8192), expected(name)
+    given = {"visits": read("visits"), "subjects": subjects}
+    if names := result.design.spec.tables:
+        given["tables"] = {name: read(name) for name in names}
+    expected = {
+        file.stem.removeprefix(f"{saved.stem}_"): read(file.stem)
+        for file in saved.parent.glob(f"{saved.stem}_*.csv")
+    }
+    assert_frame_equal(result.summary(), expected.pop("summary"), rtol=1e-9)
+    assert "312 subjects" in str(result) and expected
+    if "hazard_ratios" in expected:
+        assert_frame_equal(result.hazard_ratios("sd"), expected.pop("hazard_ratios"), rtol=1e-9)
+    if "effects" in expected:
+        assert_frame_equal(result.random_effects(**given), expected.pop("effects"), atol=0.002, rtol=0)
+    for name, wanted in expected.items():
+        predict = {"risks": result.predict_risk, "markers": result.predict_markers}[name]
+        found = predict(**given, landmark=3, times=[5, 8], draws=8192)
         estimates = found.columns[:-2]
         assert_frame_equal(found[estimates], wanted[estimates], atol=0.002, rtol=0)
         # An interval's ends are quantiles of draws, which another release may draw otherwise.
@@ -422,6 +436,17 @@ def test_files_of_every_format_still_open_whole(saved):
         assert (abs(found[["lower", "upper"]] - wanted[["lower", "upper"]]) <= 0.002 + 0.1 * width).all(
             axis=None
         )
+
+
+def test_a_file_in_the_first_format_is_upgraded_and_still_knows_its_data(pbc, path):
+    old = jm.load(SAVED / "format-1" / "posterior.jmjax")
+    assert old.counts == Counts.of(freeze(old.design.spec, *pbc))
+    assert str(reloaded(old, path)) == str(old)
+    assert json.loads(members(path)["jmjax.json"])["format"] == archive.VERSION
+    edit(path, ["format"], 1)
+    edit(path, ["cohort", "events", "death"], [])
+    with pytest.raises(jm.DataError, match="/cohort/events/death is not of the right kind"):
+        jm.load(path)
 
 
 def test_every_format_has_its_files():

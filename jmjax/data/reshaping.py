@@ -81,7 +81,7 @@ def transitions(
     labels, lasting = np.array([*names, CENSORED], object), start < stop
     target = np.where(np.isinf(stays.next_start), -1, np.roll(stays.value, -1))
     columns = {"start": start, "stop": stop, FROM: labels[stays.value], TO: labels[target]}
-    carried = table.frame[list(dict.fromkeys([id, *kept]))].iloc[stays.subject].reset_index(drop=True)
+    carried = table.frame[list(dict.fromkeys([id, *kept]))].take(stays.subject).reset_index(drop=True)
     rows = pd.concat([carried[[id]], pd.DataFrame(columns), carried.drop(columns=id)], axis=1)
     return rows[lasting].reset_index(drop=True)
 
