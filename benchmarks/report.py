@@ -48,13 +48,13 @@ def last_call(runs: Iterable[Result | None]) -> float | None:
     return median(times) if times else None
 
 
-def against_jm(work: str, ours: float, theirs: float | None, target: float) -> Target:
+def against_jm(work: str, ours: float, theirs: float | None, target: float, peer: str = "JM") -> Target:
     wanted = f"at least {target:g}x"
     if theirs is None:
-        return Target(work, seconds(ours), f"JM {ABSENT}", "", wanted, "not measured")
+        return Target(work, seconds(ours), f"{peer} {ABSENT}", "", wanted, "not measured")
     ratio = theirs / ours
     return Target(
-        work, seconds(ours), f"JM {seconds(theirs)}", f"{figure(ratio)}x", wanted, verdict(ratio >= target)
+        work, seconds(ours), f"{peer} {seconds(theirs)}", f"{figure(ratio)}x", wanted, verdict(ratio >= target)
     )
 
 

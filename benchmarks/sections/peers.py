@@ -5,7 +5,7 @@ from benchmarks.models import PBC
 from benchmarks.packages import jm_calls, jmjax_calls, jmstate_on_pbc, r_version, rstanarm_on_pbc
 from benchmarks.report import ABSENT, Section, largest_gap, seconds
 
-WITHOUT_DRIVER = ("FastJM", "joineRML")
+WITHOUT_DRIVER = ("joineRML",)
 
 
 def measure(bench: Bench) -> Section:
@@ -42,7 +42,7 @@ def measure(bench: Bench) -> Section:
         "One run each, with standard errors or posterior draws. A gap is the distance from jmjax's maximum, "
         "in its standard errors; rstanarm's estimates are posterior means, which need not be at the maximum. "
         "Each log-likelihood is the package's own, and jmstate's is a Monte Carlo estimate. "
-        "`python -m benchmarks.sampling` times JMbayes2."
+        "`python -m benchmarks.sampling` times JMbayes2, and `python -m benchmarks.cox` FastJM."
     ]
     return section
 
