@@ -54,7 +54,12 @@ def against_jm(work: str, ours: float, theirs: float | None, target: float, peer
         return Target(work, seconds(ours), f"{peer} {ABSENT}", "", wanted, "not measured")
     ratio = theirs / ours
     return Target(
-        work, seconds(ours), f"{peer} {seconds(theirs)}", f"{figure(ratio)}x", wanted, verdict(ratio >= target)
+        work,
+        seconds(ours),
+        f"{peer} {seconds(theirs)}",
+        f"{figure(ratio)}x",
+        wanted,
+        verdict(ratio >= target),
     )
 
 

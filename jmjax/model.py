@@ -172,7 +172,8 @@ class JointModel(SimulatingModel):
 
                 return fit_comparator(dataset, wanted, options, meter)
             estimate, effects = maximise(dataset, wanted, meter)
-            fit = Fit(dataset.design, Counts.of(dataset), estimate, (dataset.cohort.ids, effects))
+            design = dataset.design.with_baselines(estimate.baselines)
+            fit = Fit(design, Counts.of(dataset), estimate, (dataset.cohort.ids, effects))
             if options.std_errors != "model" and not estimate.problem:
                 from jmjax.results.methods import other_errors
 
@@ -218,6 +219,7 @@ class JointModel(SimulatingModel):
             FitError: the draws cannot be trusted.
         """
         refuse_unknown("sample", extra, list(signature(self.sample).parameters)[:-1])
+        self._refuse_cox("sample")
         options = Sampling(method, draws, chains, seed, prior_only)
         with _meter(progress, max_time) as meter:
             dataset = freeze(self.spec, visits, subjects, tables)
@@ -245,7 +247,15 @@ class JointModel(SimulatingModel):
     ) -> BoundModel:
         """The model on these tables, as pure JAX functions. `integration` is as in `fit`."""
         refuse_unknown("bind", extra, ["visits", "subjects", "tables", "integration"])
+        self._refuse_cox("bind")
         return BoundModel(freeze(self.spec, visits, subjects, tables), Integration.read(integration))
+
+    def _refuse_cox(self, call: str) -> None:
+        for name in (name for name, event in self.spec.events.items() if event.baseline == "cox"):
+            raise ModelError(
+                f"{call}() needs a baseline with terms, and the cox baseline of {name!r} is profiled out. "
+                "Use baseline='pspline', which is as flexible, or fit()."
+            )
 
     def __repr__(self) -> str:
         return f"JointModel({', '.join(f'{name}={getattr(self.spec, name)!r}' for name in _ARGUMENTS)})"

@@ -172,10 +172,6 @@ def test_a_wrong_model_is_told_what_to_write(pbc, wrong, advice):
 MARKER_TERMS = ["by_class(year)", "value(bili)"]
 HAZARD_TERMS = ["count(death)", "value(bili.sigma)"]
 FAMILIES = ["student_t", "lognormal", "gamma", "beta", "binomial", "negative_binomial", "ordinal"]
-BASELINES = [
-    "cox",
-    "discrete",
-]
 MARKER_ARGUMENTS = ["formulas", "links", "trials", "quantile", "serial", "lower_limit", "upper_limit"]
 EVENT_ARGUMENTS = ["table", "recurrent", "transition", "clock", "frailty", "cure"]
 
@@ -186,7 +182,6 @@ EVENT_ARGUMENTS = ["table", "recurrent", "transition", "clock", "frailty", "cure
         *((in_marker(term), term.partition("(")[0]) for term in MARKER_TERMS),
         *((in_hazard(term), "") for term in HAZARD_TERMS),
         *((config({"family": family}), family) for family in FAMILIES),
-        *((config(event={"baseline": baseline}), baseline) for baseline in BASELINES),
         *((config({name: "x"}), name) for name in MARKER_ARGUMENTS),
         *((config(event={name: "x"}), name) for name in EVENT_ARGUMENTS),
         *((config(**{name: "x"}), name) for name in ("priors", "traits", "classes", "membership")),

@@ -11,6 +11,7 @@ from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.risk import RiskRows
+from jmjax.data.stepped import kernel_baseline
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.strata import unstratified
 from jmjax.kernels.curves import ONE
@@ -171,16 +172,14 @@ def _hazard(
         )
         return Reader(placements[slot], steady, link.family, link.frailty, effect)
 
-    each, horizon = (
-        unstratified(design.baseline),
-        None if design.horizon is None else np.float64(design.horizon),
-    )
+    horizon = None if design.horizon is None else np.float64(design.horizon)
+    terms = len(unstratified(design.baseline).terms())
     strata = [placements[slot].sum((0, 1)) for slot in sorted(placements) if slot.kind == "stratum"]
     return Hazard(
-        each,
+        kernel_baseline(design, curves),
         curves,
         risk.graded,
-        picks(layout.baseline_of(design), width).reshape(len(strata) or 1, len(each.terms()), width),
+        picks(layout.baseline_of(design), width).reshape(len(strata) or 1, terms, width),
         np.stack([picks(positions, width) for positions in atom_positions(risk, layout)]),
         placements[RATE],
         projected,

@@ -42,6 +42,7 @@ from jmjax.data.unseen import unseen_rule
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS
+from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.families import FAMILIES
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.model import ModelSpec
@@ -67,6 +68,10 @@ class Design:
     @property
     def spec(self) -> ModelSpec:
         return self.layout.spec
+
+    def with_baselines(self, baselines: Mapping[str, Baseline]) -> "Design":
+        events = tuple(replace(e, baseline=baselines.get(e.name, e.baseline)) for e in self.layout.events)
+        return replace(self, layout=replace(self.layout, events=events)) if baselines else self
 
 
 @dataclass(frozen=True)

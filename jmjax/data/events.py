@@ -46,6 +46,10 @@ class EventDesign:
     # Under cure with a flexible baseline, the last time at which the event can happen.
     horizon: float | None
     bars_entry: bool
+    # In discrete time: the order in which events take their chance in a period, if there are any others, and
+    # those that would end this one's risk.
+    turns: tuple[str, ...] | None
+    rivals: tuple[str, ...]
 
     @property
     def cure_part(self) -> str:
@@ -139,6 +143,9 @@ def _freeze_event(name: str, source: Source, atoms: Atoms, brackets: tuple[int, 
     columns = tuple(each for each in written if each.name not in event.shared)
     for index, each in enumerate(columns):
         atoms.add(each.choices, index)
+    if event.baseline == "cox" and not clock_shift(name, event):
+        for each in (each for each in columns if all(f.columns() == {rows.clock} for f, _ in each.choices)):
+            raise ModelError(f"The cox baseline of {name!r} holds any effect of time, so remove {each.name}.")
     for each in (each for each in written if each.name in event.shared):
         atoms.add(each.choices, borrowed=(event.shared[each.name], each.name))
     for k, each in enumerate(atoms.effects[name]):
@@ -177,6 +184,8 @@ def _freeze_event(name: str, source: Source, atoms: Atoms, brackets: tuple[int, 
         indicators,
         source.horizon,
         processes.bars_entry(name, atoms.spec.events),
+        processes.turns(atoms.spec.events),
+        processes.rivals(name, atoms.spec.events),
     )
 
 

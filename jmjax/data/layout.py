@@ -194,8 +194,8 @@ class Layout:
         loaded = self.mask[:, : self.rank]
         return Reporting(
             self.is_sigma,
-            tuple(event.baseline for event in self.events),
-            tuple((own[0], own[-1] + 1) for own in map(self.baseline_of, self.events)),
+            tuple(event.baseline for event in self.events if event.baseline.terms()),
+            tuple((own[0], own[-1] + 1) for own in map(self.baseline_of, self.events) if own),
             self.pairs,
             np.nonzero(loaded),
             loaded.argmax(0) if self.rank else np.zeros(0, int),

@@ -38,7 +38,18 @@ class HazardMoments:
     def of_columns(
         self, products: Array, layout: Layout, parameters: Parameters
     ) -> Float[Array, "term term"]:
-        """Mean products of 1 and the part's terms, with the random effects at their prior."""
+        """Mean products of 1 and the part's terms, less what a baseline with no terms takes up of them."""
+        whole = self.of_all(products, layout, parameters)
+        taken = np.arange(1, len(whole) - len(layout.coefficients_of(self.part)))
+        if not len(taken):
+            return whole
+        scaled = whole[taken] / np.sqrt(whole[taken, taken] + 1e-300)[:, None]
+        unit = scaled[:, taken] / np.sqrt(whole[taken, taken] + 1e-300)
+        left = whole - scaled.T @ np.linalg.pinv(unit, 1e-12, hermitian=True) @ scaled
+        return np.delete(np.delete(left, taken, 0), taken, 1)
+
+    def of_all(self, products: Array, layout: Layout, parameters: Parameters) -> Float[Array, "term term"]:
+        """Mean products of 1, the baseline's basis and the columns, with random effects at their prior."""
         atoms, size = self.risk.atoms, len(layout.effects)
         leading = len(products) - len(atoms)
         gather = self._gather(layout, leading)
@@ -54,8 +65,9 @@ class HazardMoments:
 
     def _gather(self, layout: Layout, leading: int) -> Float[Array, "feature term"]:
         own, in_hazard = layout.coefficients_of(self.part), atom_positions(self.risk, layout)[0]
-        term = [*range(leading), *(1 + own.index(k) if k in own else -1 for k in in_hazard)]
-        return picks(term, len(own) + 2)[:, :-1]
+        first = 1 if self.risk.design.baseline.terms() else leading
+        term = [*range(leading), *(first + own.index(k) if k in own else -1 for k in in_hazard)]
+        return picks(term, first + len(own) + 1)[:, :-1]
 
 
 @dataclass(frozen=True)
@@ -64,9 +76,7 @@ class SampledMoments(HazardMoments):
 
     features: Float[Array, "feature point"]
 
-    def of_columns(
-        self, products: Array, layout: Layout, parameters: Parameters
-    ) -> Float[Array, "term term"]:
+    def of_all(self, products: Array, layout: Layout, parameters: Parameters) -> Float[Array, "term term"]:
         design, atoms, features = self.risk.design, self.risk.atoms, self.features.copy()
         sd = np.sqrt(np.diag(parameters.covariance)) + 1e-150
         values, vectors = np.linalg.eigh(parameters.covariance / sd / sd[:, None])

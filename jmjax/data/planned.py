@@ -185,6 +185,10 @@ def design_of(
                 f"{call.text} needs measurements to learn from. Simulate from a fit, or write numbers."
             )
     for name, event in spec.events.items():
+        if event.baseline == "cox" and name not in placed:
+            raise ModelError(
+                f"A cox baseline has no terms, so simulate {name!r} from a fit, or use 'piecewise'."
+            )
         by_events = BASELINES[event.baseline].takes_knots and event.baseline != "pspline"
         if by_events and event.knots is None and name not in placed:
             raise ModelError(

@@ -17,6 +17,7 @@ from jmjax.data.pieces import Pieces, at_times, change_times, changing_columns, 
 from jmjax.data.ragged import Groups
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Steps
+from jmjax.data.stepped import baseline_cuts, in_periods
 from jmjax.data.tables import refuse
 from jmjax.data.unseen import Cuts
 from jmjax.errors import ModelError
@@ -59,7 +60,8 @@ class RiskRows:
 
     @property
     def graded(self) -> bool:
-        return self.design.baseline.singular or any(map(is_rough, self.curves))
+        baseline = self.design.baseline
+        return baseline.singular or (any(map(is_rough, self.curves)) and not baseline.stepped)
 
     def mean_square(self, frailty: Name) -> float:
         """Of one of the event's own random columns."""
@@ -162,13 +164,16 @@ def read_risk(
     )
     _check_finite(risk, cohort)
     _check_clock(risk, cohort)
+    if design.spec.baseline == "discrete":
+        shift = risk.multiplier_columns(np.arange(len(pieces.subject)))[[a.slot == CLOCK for a in risk.atoms]]
+        return replace(risk, pieces=in_periods(design, pieces, shift.sum(0), follow_up, cohort.ids))
     return risk
 
 
 def _rough_times(
     design: EventDesign, used: list[curves.Curve], cohort: Cohort, evaluator: Evaluator, last: Array
 ) -> Cuts:
-    own = design.baseline.breaks() + ([] if design.horizon is None else [design.horizon])
+    own = baseline_cuts(design, used) + ([] if design.horizon is None else [design.horizon])
     shared, count = [time for curve in used for time in curve.breaks()], len(cohort.ids)
     if (expression := clock_shift(design.name, design.spec)) is None:
         return [at_times(np.unique(own + shared), count)]

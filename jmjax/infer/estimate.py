@@ -1,12 +1,13 @@
 """What maximum likelihood hands to the results: numbers only."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jaxtyping import Float
 
 from jmjax.data.layout import Name
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines import Baseline
 
 
 class Failure(Exception):
@@ -91,3 +92,5 @@ class Estimate:
     problem: str | None
     at_fault: list[Name]
     errors: Errors = Errors()
+    # Those that were profiled out, which take the place of the design's.
+    baselines: dict[str, Baseline] = field(default_factory=dict)

@@ -10,13 +10,14 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jmjax.data.assemble import build_kernel
-from jmjax.data.batches import make_chunks
+from jmjax.data.batches import Chunk, make_chunks
 from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
 from jmjax.integrate.rules import Nodes, Rule, nodes
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.runtime.calls import Call, Common, Packed, make_calls
@@ -31,7 +32,7 @@ Subjects = tuple[Batch, Float[Array, " subject"]]
 
 
 @functools.lru_cache(maxsize=16)
-def _nodes_on_device(rule: Rule) -> Common:
+def nodes_on_device(rule: Rule) -> Common:
     return Common(nodes(rule))
 
 
@@ -52,8 +53,14 @@ class BatchGradient:
 
         values, pull_back = jax.vjp(each, parameters, batch.prior_mean)
         gradient, in_mean = pull_back(sign)
-        by_lane = jnp.concatenate([(values * sign)[None], in_mean]).T
-        return jnp.concatenate([gradient.coefficients, gradient.covariance.ravel(), by_lane.ravel()])
+        return flat_result(gradient, values * sign, in_mean)
+
+
+def flat_result(
+    gradient: Parameters, values: Float[Array, " subject"], in_mean: Float[Array, "b subject"]
+) -> Float[Array, " result"]:
+    by_lane = jnp.concatenate([values[None], in_mean]).T
+    return jnp.concatenate([gradient.coefficients, gradient.covariance.ravel(), by_lane.ravel()])
 
 
 def _batch_values(
@@ -101,6 +108,10 @@ class Likelihood:
         self._chunks = Packed.on_device([(chunk.batch, chunk.sign) for chunk in chunks])
         self._models: dict[tuple[tuple[int, ...], ...], Packed] = {}
         self._recent: dict[tuple[bytes, Accuracy], Evaluation] = {}
+        self._lay_out(dataset, chunks)
+
+    def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
+        """For a subclass that needs the chunks' data."""
 
     def use(self, layout: Layout) -> None:
         """Read free vectors in this layout from now on."""
@@ -114,8 +125,9 @@ class Likelihood:
         return found
 
     def gradients(
-        self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy
+        self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy, near: Array = None
     ) -> Float[Array, "point free"]:
+        """`near` is the point whose gradient they will be differenced with."""
         return np.array([evaluation.gradient for evaluation in self._evaluate(points, accuracy)])
 
     def by_subject(
@@ -124,6 +136,15 @@ class Likelihood:
         """At each point, each subject's log-likelihood."""
         for results in self._call(_batch_values, points, accuracy):
             yield np.bincount(self._subject, np.concatenate(results))
+
+    def by_subject_at(
+        self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy
+    ) -> Iterator[Float[Array, " subject"]]:
+        return self.by_subject([self.layout.parameters(free) for free in points], accuracy)
+
+    def baselines(self, free: Float[Array, " free"], accuracy: Accuracy) -> dict[str, Baseline]:
+        """Those that it has profiled out."""
+        return {}
 
     def random_effects(
         self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy
@@ -147,7 +168,7 @@ class Likelihood:
         self, function: Callable[..., Array], points: Sequence[Parameters], accuracy: Accuracy
     ) -> Iterator[list[Array]]:
         """At each point, every chunk's result."""
-        chunks, rule, model = len(self._chunks), _nodes_on_device(accuracy.rule), self._model(accuracy)
+        chunks, rule, model = len(self._chunks), nodes_on_device(accuracy.rule), self._model(accuracy)
 
         def report(started: int) -> None:
             self.progress.update(first + started // chunks, len(points) * (len(points) > 1))

@@ -1,13 +1,15 @@
 """Maximum likelihood, or a posterior's mode: climb on a coarse rule, take the curvature, then refine."""
 
+from dataclasses import replace
+
 import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.design import Dataset
 from jmjax.infer.chart import Chart, PriorChart
 from jmjax.infer.estimate import Approximation, Estimate, Failure, IntegrationReport, Smooth, smooth_key
-from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.priors.assign import SMOOTHING, build_prior, is_smoothing
+from jmjax.infer.profile import likelihood_to_maximise
 from jmjax.infer.refinement import Difference, Refinement
 from jmjax.infer.search import CURVATURE_ROUNDS, MAX_STEPS, NEAR, ROUGH, STEPS_BETWEEN_CHECKS, Search
 from jmjax.infer.smoothing import Penalty
@@ -32,12 +34,13 @@ def maximise(
 ) -> tuple[Estimate, Float[Array, "subject b"] | None]:
     """The estimate, and each subject's random effects unless it failed."""
     start = Start.of(dataset)
-    likelihood = Likelihood(dataset, progress, exact_gradient=wanted.method is not None)
+    likelihood = likelihood_to_maximise(dataset, progress, exact_gradient=wanted.method is not None)
     search = Search(start, likelihood, Accuracy.first(likelihood.kernel, wanted), _chart(start))
     try:
         differences = _run(search, wanted)
         effects = likelihood.random_effects([search.free], search.objective.accuracy)
-        return _estimate(search, wanted, differences, None), effects
+        baselines = likelihood.baselines(search.free, search.objective.accuracy)
+        return replace(_estimate(search, wanted, differences, None), baselines=baselines), effects
     except OutOfTime:
         advice = "Raise max_time=, or simplify the model."
         failure = Failure(f"The fit passed its budget of {progress.max_time:g} s. {advice}")

@@ -61,9 +61,17 @@ class Objective:
         (value, gradient), (penalty, slope) = self.unpenalised(x, self.accuracy), self.penalty(x)
         return value - penalty, gradient - slope
 
-    def information(self, x: Array, gradient: Array, columns: Sequence[int]) -> Float[Array, "free column"]:
+    def information(self, x: Array, columns: Sequence[int]) -> Float[Array, "free column"]:
         """Columns of the observed information, with no penalty, by differencing the compiled gradient."""
-        moved = self.point(x) + DIFFERENCE_STEP * self.scale.T[list(columns)]
-        in_free = self.likelihood.gradients([self.chart.free(point) for point in moved], self.accuracy)
+        return self.curvature(x, np.eye(len(x))[list(columns)], self.accuracy).T
+
+    def curvature(
+        self, x: Array, directions: Float[Array, "direction free"], accuracy: Accuracy
+    ) -> Float[Array, "direction free"]:
+        moved = self.point(x) + DIFFERENCE_STEP * directions @ self.scale.T
+        here = self.unpenalised(x, accuracy)[1]
+        in_free = self.likelihood.gradients(
+            [self.chart.free(point) for point in moved], accuracy, self.free(x)
+        )
         gradients = np.array([self.chart.pull(*pair)[1] for pair in zip(moved, in_free, strict=True)])
-        return (gradient + self.penalty(x)[1] - gradients @ self.scale).T / DIFFERENCE_STEP
+        return (here - gradients @ self.scale) / DIFFERENCE_STEP

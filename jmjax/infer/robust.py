@@ -14,7 +14,7 @@ from jmjax.data.layout import Layout
 from jmjax.data.markers import check_estimable
 from jmjax.errors import DataError
 from jmjax.infer.estimate import Approximation, Errors, Estimate, Failure
-from jmjax.infer.likelihood import Likelihood
+from jmjax.infer.profile import likelihood_to_maximise
 from jmjax.kernels.arrays import Array
 from jmjax.runtime.progress import Progress
 from jmjax.spec.fitting import Fitting
@@ -27,12 +27,12 @@ def sandwich(dataset: Dataset, estimate: Estimate, progress: Progress) -> Estima
     """The subjects' scores around the observed information. A penalty or prior keeps its own share."""
     progress.begin("taking the subjects' scores")
     normal, layout = _normal(dataset.design.layout, estimate)
-    likelihood = Likelihood(dataset, progress, exact_gradient=estimate.integration.exact_gradient)
+    likelihood = likelihood_to_maximise(dataset, progress, exact_gradient=estimate.integration.exact_gradient)
     likelihood.use(layout)
     accuracy = estimate.integration.accuracy
     # Along the columns of the root, the information with its penalty is the identity.
     points = [normal.mean + sign * STEP * column for column in normal.root.T for sign in (1, -1)]
-    values = likelihood.by_subject([layout.parameters(point) for point in points], accuracy)
+    values = likelihood.by_subject_at(points, accuracy)
     scores = np.array([up - down for up, down in zip(values, values, strict=True)]).T / (2 * STEP)
     rows = [scores - scores.mean(0)]
     if estimate.smooths or layout.spec.priors is not None:

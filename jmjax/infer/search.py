@@ -9,7 +9,7 @@ from jmjax.data.layout import Layout
 from jmjax.infer.chart import Chart
 from jmjax.infer.estimate import Failure
 from jmjax.infer.likelihood import Likelihood
-from jmjax.infer.objective import DIFFERENCE_STEP, Objective
+from jmjax.infer.objective import Objective
 from jmjax.infer.pivoting import better_pivots
 from jmjax.infer.quasi_newton import Ascent
 from jmjax.infer.smoothing import penalties
@@ -127,7 +127,7 @@ class Search:
         for count in range(SMOOTHING_ROUNDS if columns else 0):
             # The curvature changes little within a standard error, so it is measured again only to finish.
             if travelled > 1:
-                measured, travelled = objective.information(ascent.x, ascent.gradient, columns), 0.0
+                measured, travelled = objective.information(ascent.x, columns), 0.0
             information = np.linalg.inv(ascent.inverse) - objective.precision()
             information[:, columns] = measured
             information[columns] = information[:, columns].T
@@ -161,7 +161,7 @@ class Search:
             self.repivot()
             self.climb(NEAR)
             self.progress.begin("standard errors")
-            columns = objective.information(ascent.x, ascent.gradient, range(self.layout.size))
+            columns = objective.information(ascent.x, range(self.layout.size))
             if not np.isfinite(columns).all():
                 break
             information = (columns + columns.T) / 2
@@ -182,11 +182,8 @@ class Search:
     def curvature_holds(self, accuracy: Accuracy) -> bool:
         """Whether a finer rule agrees with the information along its least certain direction."""
         direction = np.linalg.eigh(self.ascent.inverse)[1][:, -1]
-        here, there = (
-            self.objective.unpenalised(self.ascent.x + h * direction, accuracy)[1]
-            for h in (0, DIFFERENCE_STEP)
-        )
-        error = (here - there) @ direction / DIFFERENCE_STEP - direction @ self.information @ direction
+        there = self.objective.curvature(self.ascent.x, direction[None], accuracy)[0]
+        error = (there - direction @ self.information) @ direction
         return abs(error) < CURVATURE_TOLERANCE / (direction @ self.ascent.inverse @ direction)
 
     def not_converged(self) -> Failure:

@@ -71,12 +71,14 @@ class Start:
         layout, subjects = self.dataset.design.layout, len(self.dataset.cohort.ids)
         spreads: dict[Name, float] = {}
         for moments in self.moments:
-            products = moments.of_columns(moments.over_subjects, layout, parameters)
+            products = moments.of_all(moments.over_subjects, layout, parameters)
             variances = (
                 np.maximum(np.diag(products) - products[0] ** 2, 0)[1:] * subjects / max(subjects - 1, 1)
             )
             names = [layout.coefficients[k] for k in layout.coefficients_of(moments.part)]
-            spreads |= dict(zip(names, np.sqrt(variances).tolist(), strict=True))
+            spreads |= dict(
+                zip(names, np.sqrt(variances[len(variances) - len(names) :]).tolist(), strict=True)
+            )
         return spreads
 
     def _check_hazards(self) -> None:
@@ -86,9 +88,11 @@ class Start:
             names = ["the baseline"] * len(event.baseline.terms()) + [column.name for column in event.columns]
             if moments.slot == CURE:
                 names = [column.name for column in event.cure_columns]
-            check_independent(
-                moments.part, names, event_information(moments, layout, layout.parameters(self.point))
-            )
+            parameters = layout.parameters(self.point)
+            if not event.baseline.terms() and moments.slot != CURE:
+                whole = moments.of_all(moments.at_events + moments.over_subjects, layout, parameters)[1:, 1:]
+                check_independent(moments.part, ["the baseline"] * (len(whole) - len(names)) + names, whole)
+            check_independent(moments.part, names, event_information(moments, layout, parameters))
 
 
 def _start_event(

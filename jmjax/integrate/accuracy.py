@@ -52,7 +52,7 @@ class Accuracy:
 
     def coarser_time(self) -> "Accuracy":
         """A check on the time rule that runs on the same compiled kernel."""
-        return replace(self, time_nodes=tuple(3 * count // 4 for count in self.time_nodes))
+        return replace(self, time_nodes=tuple(max(3 * count // 4, 1) for count in self.time_nodes))
 
     def finer_time(self) -> "Accuracy | None":
         counts = tuple(min(2 * count, MAX_TIME_NODES) for count in self.time_nodes)

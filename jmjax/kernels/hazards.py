@@ -16,8 +16,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, finite_exp
-from jmjax.kernels.baselines import Baseline
+from jmjax.kernels.baselines import KernelBaseline
 from jmjax.kernels.baselines.accelerated import Accelerated
+from jmjax.kernels.baselines.discrete import PeriodDensity, Periods, log_chance
 from jmjax.kernels.bends import Bend
 from jmjax.kernels.curves import Curve
 from jmjax.kernels.families import Family
@@ -94,6 +95,8 @@ class Observed(Density):
 
     def log_density(self, u: Float[Array, "u #subject"]) -> Float[Array, " subject"]:
         accrued, log_hazard = self.intensity.by_piece(u)
+        if self.intensity.link:
+            log_hazard = log_chance(accrued) + accrued
         lost = accrued if self.survived is None else self.survived * accrued
         total = (self.events * log_hazard - lost).sum(0)
         if self.window is None:
@@ -121,7 +124,7 @@ class CureModel(eqx.Module):
 
 
 class Hazard(eqx.Module):
-    baseline: Baseline
+    baseline: KernelBaseline
     curves: tuple[Curve, ...]
     graded: bool = eqx.field(static=True)
     baseline_weights: Float[Array, "stratum free coefficient"]
@@ -143,6 +146,8 @@ class Hazard(eqx.Module):
     @property
     def first_time_nodes(self) -> int:
         """Nodes in each piece before refinement. Knots make the pieces short."""
+        if own := self.baseline.first_time_nodes:
+            return own
         if len(self.baseline.breaks()) >= 4:
             return 5 if self.graded else 4
         return 11
@@ -181,7 +186,11 @@ class Hazard(eqx.Module):
             return CoupledTerm(Observed(intensity, events, data.survived, data.window))
         exposure, linear = intensity.exposure, intensity.linear
         rows = (exposure.shape[0] * exposure.shape[1], exposure.shape[2])
-        density = HazardDensity(exposure.reshape(rows), _at_ends(events, rule).reshape(rows))
+        density: RowDensity = HazardDensity(exposure.reshape(rows), _at_ends(events, rule).reshape(rows))
+        if intensity.link:
+            # A period's nodes are all at its end, so one stands for them.
+            periods = PeriodDensity(exposure.sum(1) - events, events, intensity.link)
+            return NumericalTerm(linear.offset[:, 0], linear.loading[:, :, 0], periods)
         return NumericalTerm(
             linear.offset.reshape(rows), linear.loading.reshape(len(linear.loading), *rows), density
         )
@@ -191,6 +200,10 @@ class Hazard(eqx.Module):
         shift = None if self.clock is None else self.shift(data.multipliers)
         bounds = data.bounds if shift is None else jnp.maximum(data.bounds + shift, 0.0)
         clock, weights = rule.place(bounds, self.graded)
+        baseline, clock = self.baseline, self.baseline.read_at(bounds, clock)
+        if self.strata is not None and baseline.stepped:
+            numbered = np.arange(len(self.strata)) @ self.strata
+            baseline = baseline.of_stratum(jnp.tensordot(numbered, data.multipliers, 1).astype(int))
         t = clock if shift is None else clock - shift[:, None]
         # Unused nodes may sit where a curve is not finite, such as log(0).
         used = (weights > 0) | (_at_ends(data.events_by_piece, rule) > 0)
@@ -209,7 +222,7 @@ class Hazard(eqx.Module):
 
         free, by_stratum = self.baseline_weights @ parameters.with_unit, self._by_stratum(data)
         main = path(self.placement, own=self.own_loading)
-        offset = main[0] + by_stratum(lambda own: self.baseline.log_hazard(own, clock), free)
+        offset = main[0] + by_stratum(lambda own: baseline.log_hazard(own, clock), free)
         subjects, warps = jnp.ones(t.shape[-1]), list[Warp]()
         if isinstance(self.baseline, Accelerated):
             warps.append(
@@ -222,7 +235,7 @@ class Hazard(eqx.Module):
         return Intensity(
             clock,
             bounds[0, :, None],
-            by_stratum(lambda own: self.baseline.weights(own, bounds, clock, weights), free),
+            by_stratum(lambda own: baseline.weights(own, bounds, clock, weights), free),
             Linear(jnp.where(used, offset, 0.0), main[1:]),
             tuple(
                 Reading(read(r), r.family, r.frailty, _table(r, parameters, subjects)) for r in self.readers
@@ -230,6 +243,7 @@ class Hazard(eqx.Module):
             tuple((path(placement)[0], bend) for placement, bend in self.bends),
             tuple(warps),
             data.restarts,
+            baseline.link if isinstance(baseline, Periods) else None,
         )
 
     def _by_stratum(self, data: EventData) -> Callable[[Callable[[Array], Array], Array], Array]:

@@ -15,6 +15,7 @@ from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, finite_exp
 from jmjax.kernels.baselines.accelerated import Accelerated
+from jmjax.kernels.baselines.discrete import period_hazard
 from jmjax.kernels.bends import AtNodes, Bend
 from jmjax.kernels.families import Family
 from jmjax.kernels.frailties import Frailty
@@ -91,10 +92,13 @@ class Intensity(eqx.Module):
     warps: tuple[Warp, ...]
     # 1 where accumulation starts again.
     restarts: Float[Array, "piece subject"] | None
+    # In discrete time, from the predictor to a period's probability. The rate is then the period's hazard.
+    link: str | None = eqx.field(static=True, default=None)
 
     def log_rate(self, u: Effects) -> Float[Array, "piece node subject"]:
         readings = tuple(reading(u) for reading in self.readings)
-        return sum((weight * bend(readings) for weight, bend in self.bends), self.linear(u))
+        predictor = sum((weight * bend(readings) for weight, bend in self.bends), self.linear(u))
+        return jnp.log(period_hazard(self.link, predictor) + 1e-100) if self.link == "logit" else predictor
 
     def by_piece(
         self, u: Effects, before: Float[Array, " subject"] | float = 0.0

@@ -34,6 +34,7 @@ class Draws(eqx.Module):
 class Belief(abc.ABC):
     """The draws are a function of the result and their number, so the same call gives the same numbers."""
 
+    # With a Cox baseline it has more terms than the result's own, so kernels for these draws come from it.
     design: Design
     # False for draws from the prior alone.
     informed: bool = field(default=True, kw_only=True)

@@ -90,7 +90,7 @@ class Checks(abc.ABC):
             raise ModelError(f"This model has no {kind} to check.")
         if not self._belief.informed:
             raise ModelError("These draws are from the prior alone. Sample without prior_only=True.")
-        return apply(self.design, visits, subjects)
+        return apply(self._belief.design, visits, subjects)
 
 
 def marker_residuals(belief: Belief, dataset: Dataset) -> pd.DataFrame:

@@ -152,7 +152,7 @@ def _is_nested(small: Fit, large: Fit) -> bool:
 def _terms(design: Design) -> set[Name]:
     """A baseline's first term sets its level, whatever it is called."""
     layout = design.layout
-    levels = {layout.baseline_of(event)[0] for event in layout.events}
+    levels = {k for event in layout.events for k in layout.baseline_of(event)[:1]}
     return {(part, "Intercept" if k in levels else term) for k, (part, term) in enumerate(layout.names)}
 
 

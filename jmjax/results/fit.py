@@ -14,6 +14,7 @@ from jmjax.infer.estimate import Errors, Estimate
 from jmjax.infer.likelihood import Likelihood
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, NormalBelief
+from jmjax.predict.jumps import with_jump_errors
 from jmjax.results import fit_report, tables
 from jmjax.results.base import Result
 from jmjax.runtime.progress import Progress
@@ -66,7 +67,7 @@ class Fit(Result):
 
     @cached_property
     def _belief(self) -> Belief:
-        return NormalBelief(self.design, self.estimate.free, self.estimate.approximation)
+        return NormalBelief(*with_jump_errors(self.design, self.estimate.free, self.estimate.approximation))
 
     def _moments(self) -> tuple[Float[Array, " reported"], Float[Array, "reported reported"]]:
         return self.estimate.values, self.estimate.covariance

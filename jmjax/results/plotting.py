@@ -223,7 +223,7 @@ class Plotting(ScorePlotting):
             )
         if result._belief.informed:
             count, visits, subjects = some_subjects(self.design, visits, subjects, PAGE_SUBJECTS)
-            dataset = apply(self.design, visits, subjects)
+            dataset = apply(result._belief.design, visits, subjects)
             among = f", in {PAGE_SUBJECTS:,} of {count:,} subjects" * (count > PAGE_SUBJECTS)
             if spec.events:
                 hazards = compensator(result._belief, dataset)

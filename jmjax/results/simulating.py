@@ -184,7 +184,7 @@ class Simulating(abc.ABC):
             )
             return Parameters(one.coefficients, one.factor @ one.factor.T)
 
-        return Simulator(self.design, planned, chosen, parameters)
+        return Simulator(belief.design, planned, chosen, parameters)
 
 
 def _outcome_columns(design: Design, planned: Planned, drawn: Drawn) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.threads import map_on_cores
 
-LANES, TIME_NODES, MAX_STEPS = 128, 15, 100
+LANES, TIME_NODES, MAX_STEPS, HALVINGS = 128, 15, 100, 36
 # In the logarithm of the hazard accrued.
 TOLERANCE = 1e-9
 _RULE = TimeRule.gauss(TIME_NODES, TIME_NODES)
@@ -107,6 +107,16 @@ def _invert(
         found = (abs(miss) < TOLERANCE) | (total[-1] < needed)
         return low, high, jnp.where(found, time, step), found.all(), steps + 1
 
-    first = (start, stop, stop, jnp.array(False), 0)
-    time = jax.lax.while_loop(lambda state: ~state[3] & (state[4] < MAX_STEPS), improve, first)[2]
+    def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (bracket[0] + bracket[1]) / 2
+        short = accrued(jnp.stack([start, middle]), multipliers)[0] < rest
+        return jnp.where(short, middle, bracket[0]), jnp.where(short, bracket[1], middle)
+
+    if hazard.baseline.stepped:
+        shift = 0.0 if hazard.clock is None else hazard.shift(multipliers)
+        past_jump = jax.lax.fori_loop(0, HALVINGS, halve, (start, stop))[1]
+        time = jnp.minimum(hazard.baseline.last_jump(past_jump + shift) - shift, stop)
+    else:
+        first = (start, stop, stop, jnp.array(False), 0)
+        time = jax.lax.while_loop(lambda state: ~state[3] & (state[4] < MAX_STEPS), improve, first)[2]
     return jnp.where(total[-1] >= needed, time[0], jnp.where(jnp.isnan(total[-1]), jnp.nan, jnp.inf))

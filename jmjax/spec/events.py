@@ -8,6 +8,7 @@ from typing import Any
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import BASELINES
+from jmjax.kernels.baselines.discrete import PERIOD_LINKS
 from jmjax.kernels.frailties import FRAILTIES
 from jmjax.spec.expressions import HISTORY, RESPONSES, Expression, column
 from jmjax.spec.formula import Formula, parse_formula
@@ -32,6 +33,7 @@ class Event:
         frailty: the law of `(1 | id)`: `"normal"`, `"gamma"` or `"positive_stable"`.
         cure, cure_model: a formula for the chance of never having the event, in a `"mixture"` or a
             `"promotion"` time model.
+        link: of a discrete baseline's probabilities, `"logit"` or `"cloglog"`.
         shared: `{term: event}` gives a term the coefficient that it has in another event.
     """
 
@@ -48,6 +50,7 @@ class Event:
     frailty: str
     cure: str | None
     cure_model: str
+    link: str
     shared: dict[str, str]
 
     def __init__(
@@ -67,6 +70,7 @@ class Event:
         frailty: str = "normal",
         cure: str | None = None,
         cure_model: str = "mixture",
+        link: str = "logit",
         shared: Mapping[str, str] | None = None,
         **extra: Any,
     ) -> None:
@@ -77,6 +81,7 @@ class Event:
         check_choice("clock", clock, ["forward", "reset"])
         check_choice("frailty", frailty, FRAILTIES)
         check_choice("cure_model", cure_model, ["mixture", "promotion"])
+        check_choice("link", link, PERIOD_LINKS)
         terminal = not recurrent if terminal is None else terminal
         for name, flag in (("recurrent", recurrent), ("terminal", terminal)):
             if not isinstance(flag, bool):
@@ -91,6 +96,7 @@ class Event:
         self.table, self.recurrent, self.transition = table, recurrent, _read_transition(transition)
         self.clock, self.time_offset, self.frailty = clock, time_offset, frailty
         self.cure, self.cure_model, self.shared = cure, cure_model, _read_shared(shared)
+        self.link = link
         self._check_formula()
         self._check_together()
 
@@ -187,6 +193,7 @@ class Event:
                 f"frailty={self.frailty!r} is the law of (1 | id), which must be the formula's only "
                 "random effect.",
             ),
+            (self.link != "logit" and self.baseline != "discrete", "link= is for baseline='discrete'."),
             (self.cure_model != "mixture" and not self.cure, "cure_model= needs a formula in cure=."),
             (
                 self.cure_model == "promotion" and self.recurrent,

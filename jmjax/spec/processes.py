@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from jmjax.errors import ModelError, unknown
 from jmjax.kernels.associations import ASSOCIATIONS
+from jmjax.kernels.baselines import BASELINES
 from jmjax.kernels.curves import COMPARISONS
 from jmjax.kernels.families import FAMILIES
 from jmjax.spec.events import Event
@@ -55,8 +56,44 @@ def has_unseen_time(name: str, events: Events) -> bool:
     return bool(event.is_interval and matters and (len(events) > 1 or event.transition))
 
 
+def turns(events: Events) -> tuple[str, ...] | None:
+    """The events in discrete time as listed, but with those that end no risk first."""
+    discrete = [name for name, event in events.items() if event.baseline == "discrete"]
+    order = sorted(discrete, key=lambda name: bool(events[name].terminal or events[name].transition))
+    return tuple(order) if len(events) > 1 else None
+
+
+def rivals(name: str, events: Events) -> tuple[str, ...]:
+    """The other events in discrete time that end this one's risk."""
+    own = events[name].transition
+    return tuple(
+        other
+        for other, event in events.items()
+        if other != name
+        and event.baseline == "discrete"
+        and (event.terminal or (own and event.transition and own[0] == event.transition[0]))
+    )
+
+
+def _check_stepped(name: str, events: Events) -> None:
+    event = events[name]
+    for other in (other for other in events if other == name or has_unseen_time(other, events)):
+        if events[other].is_interval:
+            raise ModelError(
+                f"The {event.baseline} baseline of {name!r} needs exact times at risk, and {other!r} is only "
+                "known to lie in an Interval(). Use baseline='piecewise' or 'pspline'."
+            )
+    for other in rivals(name, events) if event.baseline == "discrete" else ():
+        if events[other].knots != event.knots:
+            raise ModelError(
+                f"{name!r} and {other!r} compete in discrete time, so give them the same knots=."
+            )
+
+
 def check_event(name: str, markers: Mapping[str, Marker], events: Events) -> None:
     event = events[name]
+    if BASELINES[event.baseline].stepped:
+        _check_stepped(name, events)
     for call in event.associations:
         _check_target(name, call, markers, events)
     for factor in event.parsed.factors():

@@ -59,7 +59,7 @@ class Transport(eqx.Module):
         assert isinstance(chart, PriorChart)
         search.progress.begin("taking the curvature")
         size = len(ascent.x)
-        measured = np.nan_to_num(objective.information(ascent.x, ascent.gradient, range(size)))
+        measured = np.nan_to_num(objective.information(ascent.x, range(size)))
         values, vectors = np.linalg.eigh((measured + measured.T) / 2 + objective.precision())
         # The symmetric root does not depend on the eigenvectors' signs, which differ between machines.
         root = vectors / np.sqrt(np.maximum(abs(values), LEAST_CURVATURE)) @ vectors.T

@@ -1,11 +1,13 @@
 """Baseline hazards, by name."""
 
 from jmjax.kernels.baselines.accelerated import Accelerated
-from jmjax.kernels.baselines.base import Baseline
+from jmjax.kernels.baselines.base import Baseline, KernelBaseline
+from jmjax.kernels.baselines.cox import Cox
+from jmjax.kernels.baselines.discrete import Discrete
 from jmjax.kernels.baselines.laws import Exponential, Gompertz, LogLogistic, LogNormal, Weibull
 from jmjax.kernels.baselines.splines import BSpline, MSpline, Piecewise, PSpline, RoystonParmar
 
-__all__ = ["BASELINES", "Accelerated", "Baseline"]
+__all__ = ["BASELINES", "Accelerated", "Baseline", "KernelBaseline"]
 
 BASELINES: dict[str, type[Baseline]] = {
     "pspline": PSpline,
@@ -18,4 +20,6 @@ BASELINES: dict[str, type[Baseline]] = {
     "bspline": BSpline,
     "mspline": MSpline,
     "royston_parmar": RoystonParmar,
+    "cox": Cox,
+    "discrete": Discrete,
 }

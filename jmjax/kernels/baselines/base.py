@@ -2,26 +2,70 @@
 
 import abc
 from collections.abc import Sequence
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.curves import PiecewisePolynomial, horner
 
 AtNodes: TypeAlias = Float[Array, "piece node subject"]
+# Times this close, as a share of the latest, differ by rounding alone.
+TIE = 1e-9
 
 
-class Baseline(HostModule):
+class KernelBaseline(HostModule):
+    """What the kernel asks of one stratum's baseline."""
+
+    # Not finite at time 0: no event may happen then, and time nodes crowd towards it.
+    singular: ClassVar[bool] = False
+    # The cumulative hazard rises in jumps.
+    stepped: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def log_hazard(
+        self, free: Float[Array, " free"], t: Float[Array, "*times"]
+    ) -> Float[Array, "*times"]: ...
+
+    def weights(
+        self,
+        free: Float[Array, " free"],
+        bounds: Float[Array, "2 piece subject"],
+        t: AtNodes,
+        weights: AtNodes,
+    ) -> AtNodes:
+        """Quadrature weights for the hazard at the nodes `t`."""
+        return weights
+
+    def breaks(self) -> list[float]:
+        return []
+
+    @property
+    def first_time_nodes(self) -> int | None:
+        """In each piece of time, where the usual number does not suit."""
+        return None
+
+    def read_at(self, bounds: Float[Array, "2 piece subject"], t: AtNodes) -> AtNodes:
+        """The times at which the predictor counts for the nodes `t`."""
+        return t
+
+    def last_jump(self, t: Float[Array, "*times"]) -> Float[Array, "*times"]:
+        """If it is `stepped`, the exact time of the latest jump that `t` has passed."""
+        return t
+
+    def of_stratum(self, index: Int[Array, "*#any"]) -> Self:
+        """Where strata differ in more than their terms."""
+        return self
+
+
+class Baseline(KernelBaseline):
     """`free` is the vector that the optimiser moves; `to_reported` gives the terms that users see."""
 
     takes_knots: ClassVar[bool] = False
-    # Not finite at time 0: no event may happen then, and time nodes crowd towards it.
-    singular: ClassVar[bool] = False
     # Shaped by the data rather than by a law, and so silent on the time past the last event.
     flexible: ClassVar[bool] = False
     # A spline's boundary knots come from the data, so its terms mean something else in another cohort.
@@ -60,24 +104,6 @@ class Baseline(HostModule):
     @abc.abstractmethod
     def sensitivity(self, t: Float[Array, " time"]) -> Float[Array, "free time"]:
         """The derivative of the log hazard at `start`, which scales the optimiser's steps."""
-
-    @abc.abstractmethod
-    def log_hazard(
-        self, free: Float[Array, " free"], t: Float[Array, "*times"]
-    ) -> Float[Array, "*times"]: ...
-
-    def weights(
-        self,
-        free: Float[Array, " free"],
-        bounds: Float[Array, "2 piece subject"],
-        t: AtNodes,
-        weights: AtNodes,
-    ) -> AtNodes:
-        """Quadrature weights for the hazard at the nodes `t`."""
-        return weights
-
-    def breaks(self) -> list[float]:
-        return []
 
     def penalty_root(self) -> Float[Array, "rank free"] | None:
         """`D`, where the penalty is `smoothing * |D free|**2 / 2`."""
@@ -158,6 +184,11 @@ def on_pieces(basis: PiecewisePolynomial, weights: Float[Array, " column"], x: A
     table = xp.concatenate([basis.anchors[None], xp.tensordot(weights, basis.coefficients, 1)])
     anchor, *coefficients = xp.tensordot(table, within, 1)[:, :, None]
     return horner(coefficients, x - (anchor if xp is np else jax.lax.stop_gradient(anchor)))
+
+
+def distinct(times: Float[Array, " event"]) -> Float[Array, " time"]:
+    times = np.unique(times)
+    return times[np.diff(times, prepend=-np.inf) > TIE * times[-1]]
 
 
 def linear_steps(steps: Float[Array, "*any"]) -> Float[Array, "*any"]:

@@ -19,6 +19,7 @@ class Stratified(Baseline):
     singular = property(lambda self: self.each.singular)  # type: ignore[assignment]
     flexible = property(lambda self: self.each.flexible)  # type: ignore[assignment]
     spline = property(lambda self: self.each.spline)  # type: ignore[assignment]
+    stepped = property(lambda self: self.each.stepped)  # type: ignore[assignment]
     has_limit = property(lambda self: self.each.has_limit)  # type: ignore[assignment]
 
     @classmethod
@@ -30,7 +31,8 @@ class Stratified(Baseline):
     def log_hazard(
         self, free: Float[Array, " free"], t: Float[Array, "*times"]
     ) -> Float[Array, "stratum *times"]:
-        return namespace(free).stack([self.each.log_hazard(own, t) for own in self._split(free)])
+        parts = enumerate(self._split(free))
+        return namespace(free).stack([self.each.of_stratum(k).log_hazard(own, t) for k, own in parts])
 
     def _split(self, free: Float[Array, "*draw free"]) -> list[Float[Array, "*draw own"]]:
         return namespace(free).split(free, len(self.levels), axis=-1)
@@ -83,3 +85,7 @@ class Stratified(Baseline):
 
 def unstratified(baseline: Baseline) -> Baseline:
     return baseline.each if isinstance(baseline, Stratified) else baseline
+
+
+def with_each(baseline: Baseline, each: Baseline) -> Baseline:
+    return Stratified(each, baseline.levels) if isinstance(baseline, Stratified) else each

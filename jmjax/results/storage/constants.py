@@ -1,5 +1,6 @@
 """Frozen constants as JSON: a spline's or polynomial's basis, a category, a baseline hazard."""
 
+import functools
 from dataclasses import fields
 from typing import Any
 
@@ -52,7 +53,7 @@ def rebuild_level(saved: Any) -> Any:
 
 
 def describe_baseline(baseline: Baseline) -> dict[str, Any]:
-    """Its fields, each of which is a basis, a number or a vector."""
+    """Its fields, each of which is a basis, a number or an array."""
     values = {field.name: getattr(baseline, field.name) for field in fields(baseline)}
     return {
         name: describe_basis(value) if isinstance(value, PiecewisePolynomial) else np.asarray(value).tolist()
@@ -73,4 +74,6 @@ def rebuild_baseline(kind: str, saved: dict[str, Any]) -> Baseline:
 
 
 def _form_of(annotation: Any) -> Any:
-    return BASIS if annotation is PiecewisePolynomial else [float] if annotation.dims else float
+    if annotation is PiecewisePolynomial:
+        return BASIS
+    return functools.reduce(lambda form, _: [form], annotation.dims, float)  # type: ignore[arg-type,return-value]

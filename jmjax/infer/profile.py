@@ -1,0 +1,257 @@
+"""The likelihood with Cox baselines profiled out.
+
+At its maximum, each jump is the events at its time over the exposure expected then (Breslow's estimate, given
+the data). The kernel's gradient gives those exposures. Secants speed that fixed point up, and correct the
+gradient for what is left of it. Differences of that gradient are then the profile information.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.data.batches import Chunk
+from jmjax.data.design import Dataset
+from jmjax.infer.estimate import Failure
+from jmjax.infer.likelihood import Evaluation, Likelihood, Model, Subjects, flat_result, nodes_on_device
+from jmjax.infer.risk_sets import RiskSets
+from jmjax.integrate.accuracy import Accuracy
+from jmjax.integrate.marginal import log_marginal
+from jmjax.integrate.rules import Nodes
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines import Baseline
+from jmjax.kernels.baselines.cox import Measured
+from jmjax.kernels.parameters import Parameters
+from jmjax.runtime.calls import Call, Packed, make_calls
+from jmjax.runtime.progress import Progress
+
+# The share of its first error that is left of the jumps while climbing, and in a difference.
+LOOSE, IN_DIFFERENCE = 0.15, 2e-3
+# In standard errors.
+EXACT, PROBE = 1e-8, 1e-5
+MAX_ROUNDS, MAX_SECANTS = 200, 60
+
+
+def likelihood_to_maximise(dataset: Dataset, progress: Progress, exact_gradient: bool) -> Likelihood:
+    has_cox = any(event.baseline == "cox" for event in dataset.design.spec.events.values())
+    return (Profile if has_cox else Likelihood)(dataset, progress, exact_gradient=exact_gradient)
+
+
+@dataclass(frozen=True)
+class _WithExposures:
+    """As `BatchGradient`, followed by the gradient in the moments of these events' jumps."""
+
+    hold_nodes: bool
+    events: tuple[int, ...]
+
+    def __call__(
+        self, rule: Nodes, parameters: Parameters, model: Model, subjects: Subjects, jumps: tuple[Array, Any]
+    ) -> Float[Array, " result"]:
+        (kernel, time_rules), (batch, sign), (levels, moments) = model, subjects, jumps
+
+        def each(parameters: Parameters, prior_mean: Array, moments: list[Array]) -> Array:
+            hazards: list[Any] = list(kernel.hazards)
+            for k, level, own in zip(self.events, levels, moments, strict=True):
+                hazards[k] = replace(hazards[k], baseline=Measured(hazards[k].baseline.segments, level, own))
+            measured, shifted = replace(kernel, hazards=tuple(hazards)), replace(batch, prior_mean=prior_mean)
+            return log_marginal(measured, parameters, shifted, time_rules, rule, hold_nodes=self.hold_nodes)
+
+        values, pull_back = jax.vjp(each, parameters, batch.prior_mean, moments)
+        gradient, in_mean, in_moments = pull_back(sign)
+        return jnp.concatenate([flat_result(gradient, values * sign, in_mean), *in_moments], axis=None)
+
+
+@dataclass(frozen=True)
+class _Visit(Evaluation):
+    """Log jumps and their steps are times the root of their events, so one unit is about a standard error."""
+
+    jumps: Float[Array, " jump"]
+    # The step to Breslow's estimate.
+    residual: Float[Array, " jump"]
+
+    @property
+    def state(self) -> Float[Array, " jump+gradients"]:
+        return np.concatenate([self.jumps, self.gradient, self.covariance_gradient.ravel()])
+
+
+class _Secants:
+    """What removing a residual does to a visit's `state`: Breslow's step, with Broyden's corrections."""
+
+    def __init__(self, jumps: int, state: int) -> None:
+        self.reads, self.adds = np.zeros((0, jumps)), np.zeros((0, state))
+
+    def __call__(self, residual: Float[Array, " jump"]) -> Float[Array, " state"]:
+        change = self.reads @ residual @ self.adds
+        change[: len(residual)] += residual
+        return change
+
+    def unexplored(self, residual: Float[Array, " jump"]) -> Float[Array, " jump"]:
+        return residual - self.reads @ residual @ self.reads
+
+    def learn(self, before: _Visit, after: _Visit, linear: bool = False) -> None:
+        """Where all is `linear`, a new secant leaves the earlier ones true."""
+        removed = before.residual - after.residual
+        read = self.unexplored(removed) if linear else removed
+        if (size := np.linalg.norm(read)) > 0:
+            add = (after.state - before.state - self(removed)) / size
+            self.reads, self.adds = np.vstack([self.reads, read / size]), np.vstack([self.adds, add])
+
+
+class Profile(Likelihood):
+    def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
+        hazards: list[Any] = list(self.kernel.hazards)
+        self._events = tuple(k for k, r in enumerate(dataset.events) if r.design.spec.baseline == "cox")
+        self._sets = [RiskSets(dataset, k, hazards[k], chunks) for k in self._events]
+        for k in self._events:
+            # The table of jumps would give each cohort a shape of its own.
+            bare = Measured(hazards[k].baseline.segments, np.float64(0), np.zeros(0))
+            hazards[k] = replace(
+                hazards[k], baseline=bare, strata=None, baseline_weights=hazards[k].baseline_weights[:1]
+            )
+        self.kernel = replace(self.kernel, hazards=tuple(hazards))
+        self._roots = np.sqrt(np.concatenate([own.events for own in self._sets]))
+        self._splits = np.cumsum([len(own.events) for own in self._sets])[:-1]
+        self._warm = self._roots * np.concatenate([own.start for own in self._sets])
+        self._secants = self._no_secants()
+        # From the last information: steps in the free vector, what they do to the jumps, and its secants.
+        self._slopes: tuple[Array, Array, Array, _Secants] | None = None
+
+    def _no_secants(self) -> _Secants:
+        size = len(self._roots)
+        return _Secants(size, size + self.layout.size + len(self.layout.effects) ** 2)
+
+    def use(self, layout: Any) -> None:
+        super().use(layout)
+        self._secants, self._slopes = self._no_secants(), None
+
+    def _evaluate(self, points: Sequence[Array], accuracy: Accuracy) -> Iterator[Evaluation]:
+        return (self._solve(free, accuracy, LOOSE) for free in points)
+
+    def gradients(
+        self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy, near: Array = None
+    ) -> Float[Array, "point free"]:
+        if near is None:
+            return np.array([self._solve(free, accuracy, 0).gradient for free in points])
+        centre = self.at(near, accuracy)
+        assert isinstance(centre, _Visit)
+        base, secants, changes = self._visit(near, centre.jumps, accuracy), self._no_secants(), []
+        for free in points:
+            moved = self._visit(free, base.jumps, accuracy)
+            residual = moved.residual - base.residual
+            while np.linalg.norm(left := secants.unexplored(residual)) > IN_DIFFERENCE * PROBE:
+                if len(secants.reads) > MAX_ROUNDS + 2 * len(points):
+                    raise _unsettled()
+                probe = base.jumps + PROBE * left / np.linalg.norm(left)
+                secants.learn(base, self._visit(near, probe, accuracy), linear=True)
+            changes.append((moved.state - base.state, residual))
+        found = np.array([change + secants(residual) for change, residual in changes])
+        size = len(self._roots)
+        if len(points) == len(near):
+            self._slopes, self._secants = (
+                (near, np.array(points), found[:, :size], secants),
+                self._no_secants(),
+            )
+            self._secants.reads, self._secants.adds = secants.reads, secants.adds
+        return centre.gradient + found[:, size : size + len(near)]
+
+    def by_subject_at(
+        self, points: Sequence[Array], accuracy: Accuracy
+    ) -> Iterator[Float[Array, " subject"]]:
+        for free in points:
+            yield np.bincount(self._subject, self._solve(free, accuracy, 0).by_lane[:, 0])
+
+    @np.errstate(all="ignore")
+    def _solve(self, free: Float[Array, " free"], accuracy: Accuracy, share: float) -> _Visit:
+        """From the last jumps, until this share of their error is left."""
+        size, now = len(self._roots), self._visit(free, self._warm, accuracy)
+        error = float(np.linalg.norm(now.residual))
+        tolerance = max(share * min(error, 10), EXACT)
+        for _ in range(MAX_ROUNDS):
+            if not error > tolerance:
+                break
+            if len(self._secants.reads) > MAX_SECANTS + self.layout.size:
+                self._secants = self._no_secants()
+            step = self._secants(now.residual)[:size]
+            after = self._visit(free, now.jumps + step, accuracy)
+            if len(self._secants.reads) and not np.linalg.norm(after.residual) < 2 * error:
+                self._secants = self._no_secants()
+                continue
+            # Far from the fixed point, a secant would mislead more than it tells.
+            if abs(step / self._roots).max() < 1:
+                self._secants.learn(now, after)
+            now, error = after, float(np.linalg.norm(after.residual))
+        if not error <= max(tolerance, 1e-4):
+            return replace(now, by_lane=now.by_lane * np.nan)
+        step, gradient, in_covariance = np.split(self._secants(now.residual), [size, size + len(free)])
+        now.by_lane[0, 0] += now.residual @ step / 2
+        self._warm = now.jumps + step
+        in_covariance = now.covariance_gradient + in_covariance.reshape(now.covariance_gradient.shape)
+        return _Visit(now.gradient + gradient, in_covariance, now.by_lane, self._warm, 0 * step)
+
+    def _levels(self, free: Float[Array, " free"]) -> Float[Array, " event"]:
+        return np.array([own.level(free[: len(self.layout.coefficients)]) for own in self._sets])
+
+    @np.errstate(all="ignore")
+    def _visit(self, free: Float[Array, " free"], jumps: Float[Array, " jump"], accuracy: Accuracy) -> _Visit:
+        log_jumps, levels = np.split(jumps / self._roots, self._splits), self._levels(free)
+        slots = [accuracy.time_slots[k] for k in self._events]
+        moments = list(map(RiskSets.moments, self._sets, log_jumps, slots))
+        by_chunk = list(zip(*moments, strict=True))
+        function, rule = _WithExposures(self.hold_nodes, self._events), nodes_on_device(accuracy.rule)
+        shared = Packed.of(self.layout.parameters(free)), self._model(accuracy)
+        calls = [
+            Call(function, rule, (*shared, chunk, Packed.of((levels, list(own)))))
+            for chunk, own in zip(self._chunks, by_chunk, strict=True)
+        ]
+        results = make_calls(calls, lambda _: self.progress.update(0, 0))
+        parts = [
+            np.split(result, len(result) - np.cumsum([own.size for own in given[::-1]])[::-1])
+            for result, given in zip(results, by_chunk, strict=True)
+        ]
+        plain, *in_moments = zip(*parts, strict=True)
+        at, residuals = self._gather(free, list(plain)), []
+        for own, logs, gradients in zip(self._sets, log_jumps, in_moments, strict=True):
+            at.by_lane[:, 0] += own.at_events(logs, len(at.by_lane))
+            # Where few have entered, the divisors can take all of the exposure for a while.
+            residuals.append(-np.log(np.maximum(own.expected(logs, gradients) / own.events, 1e-3)))
+        residual = self._roots * np.concatenate(residuals)
+        return _Visit(at.gradient, at.covariance_gradient, at.by_lane, jumps, residual)
+
+    def baselines(self, free: Float[Array, " free"], accuracy: Accuracy) -> dict[str, Baseline]:
+        """With the jumps at these parameters, and their errors if the information has been taken."""
+        log_jumps = np.split(self._solve(free, accuracy, 1e-3).jumps / self._roots, self._splits)
+        shares = [own.block_shares(logs) for own, logs in zip(self._sets, log_jumps, strict=True)]
+        sizes = np.cumsum([0, *(len(own.block_strata) for own in self._sets)])
+        errors = np.zeros((sizes[-1], 1))
+        if self._slopes is not None:
+            block = np.concatenate([own.block + first for own, first in zip(self._sets, sizes, strict=False)])
+            errors = self._errors(block, np.concatenate(shares) / self._roots, np.diff(sizes))
+        fitted = map(
+            RiskSets.baseline, self._sets, log_jumps, self._levels(free), np.split(errors, sizes[1:-1])
+        )
+        return {own.name: baseline for own, baseline in zip(self._sets, fitted, strict=True)}
+
+    def _errors(self, block: Array, weights: Float[Array, " jump"], counts: Array) -> Array:
+        """The slopes of each block's log in the free vector, beside a root of their covariance given it."""
+        assert self._slopes is not None
+        centre, points, changes, secants = self._slopes
+
+        def by_block(rows: Float[Array, "row jump"]) -> Float[Array, "row block"]:
+            return np.array([np.bincount(block, weights * row, counts.sum()) for row in rows]).reshape(
+                -1, counts.sum()
+            )
+
+        in_level = np.repeat([self._levels(point) - self._levels(centre) for point in points], counts, 1)
+        slopes = np.linalg.solve(points - centre, by_block(changes) + in_level) if len(centre) else in_level
+        covariance = by_block(secants.adds[:, : len(block)]).T @ by_block(secants.reads)
+        covariance = (covariance + covariance.T) / 2 + np.diag(by_block(weights[None])[0])
+        values, vectors = np.linalg.eigh(covariance)
+        return np.hstack([slopes.T, vectors * np.sqrt(values.clip(0))])
+
+
+def _unsettled() -> Failure:
+    return Failure("The jumps of a Cox baseline did not settle. Use baseline='pspline'.")

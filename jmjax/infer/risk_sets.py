@@ -1,0 +1,119 @@
+"""Who is at risk at each jump of a Cox baseline, as running sums whose cost is linear in subjects."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.data.assemble import atom_positions
+from jmjax.data.atoms import RATE
+from jmjax.data.batches import Chunk
+from jmjax.data.design import Dataset
+from jmjax.data.tables import refuse
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines import Baseline
+from jmjax.kernels.baselines.base import distinct
+from jmjax.kernels.baselines.cox import MOMENTS, Jumps, just_before
+from jmjax.kernels.baselines.strata import unstratified, with_each
+from jmjax.kernels.hazards import Hazard
+
+
+class RiskSets:
+    """Jumps are in order of stratum and time. A *cell* is one piece of one lane, through all chunks."""
+
+    def __init__(self, dataset: Dataset, index: int, hazard: Hazard, chunks: list[Chunk]) -> None:
+        self._risk, self.name = dataset.events[index], dataset.events[index].design.name
+        self._shapes = [chunk.batch.events[index].bounds.shape[1:] for chunk in chunks]
+        self._ends = np.cumsum([np.prod(shape) for shape in self._shapes])[:-1]
+        firsts = np.cumsum([0, *(len(chunk.sign) for chunk in chunks)])
+        cells = [_cells(hazard, chunk, index, first) for chunk, first in zip(chunks, firsts, strict=False)]
+        start, stop, stratum, lane, sign, happened = map(np.concatenate, zip(*cells, strict=True))
+        event = np.flatnonzero(happened * sign)
+
+        self._times = distinct(stop[event])
+        thresholds, width = just_before(self._times), len(self._times) + 1
+        first, last = (stratum * width + np.searchsorted(thresholds, t, "right") for t in (start, stop))
+        keys, self._jump, counts = np.unique(last[event], return_inverse=True, return_counts=True)
+        self.events, self._lane = counts * 1.0, lane[event]
+        self._first, self._last = (np.searchsorted(keys, key, "right") for key in (first, last))
+        self._stratum, self._time = keys // width, keys % width - 1
+        segments = cast(Jumps, hazard.baseline).segments
+        self._powers = segments.powers(thresholds[self._time], MOMENTS)
+
+        at_risk = self._covering(sign)
+        if (alone := at_risk[self._jump] < 0.5).any():
+            subjects = np.concatenate([chunk.subject for chunk in chunks])[self._lane[alone]]
+            refuse(
+                f"{self.name!r} happens when nobody is yet at risk, where a cox hazard is not finite,",
+                dataset.cohort.ids[np.unique(subjects)],
+                "Give the event a time just after the start.",
+                "subject",
+            )
+        self.start = np.log(self.events / at_risk)
+
+        strata = 1 if hazard.strata is None else len(hazard.strata)
+        frozen: Any = unstratified(self._risk.design.baseline)
+        self._frozen = replace(frozen, times=self._times, jumps=np.zeros((strata, len(self._times))))
+        blocks = self._frozen.blocks(strata)
+        self.block = self._stratum * (blocks[-1] + 1) + blocks[self._time]
+        self.block_strata = np.repeat(np.arange(strata), blocks[-1] + 1)
+        self._positions = np.array(atom_positions(self._risk, dataset.design.layout), int)
+        self._means = self._mean_atoms()
+
+    def _mean_atoms(self) -> Float[Array, " atom"]:
+        risk = self._risk
+        piece = np.flatnonzero(risk.pieces.event)
+        curves = np.reshape([curve(risk.pieces.bounds[1, piece]) for curve in risk.curves], (-1, len(piece)))
+        fixed = [atom.slot == RATE and not atom.effect for atom in risk.atoms]
+        return (risk.multiplier_columns(piece) * curves[risk.curve_of_atom]).mean(1) * fixed
+
+    def level(self, coefficients: Float[Array, " coefficient"]) -> float:
+        """Less the mean predictor at the events. Jumps are relative to it, and so move little."""
+        return -np.append(coefficients, 1.0)[self._positions].prod(0) @ self._means
+
+    def moments(
+        self, log_jumps: Float[Array, " jump"], count: int
+    ) -> list[Float[Array, "moment piece lane"]]:
+        """For each chunk."""
+        sums = np.zeros((min(count, MOMENTS), 1 + len(log_jumps)))
+        np.cumsum(np.exp(log_jumps) * self._powers[:count], 1, out=sums[:, 1:])
+        parts = np.split(sums.take(self._last, 1) - sums.take(self._first, 1), self._ends, 1)
+        return [part.reshape(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    def expected(self, log_jumps: Float[Array, " jump"], gradients: Sequence[Array]) -> Float[Array, " jump"]:
+        """The events expected at each jump, from each chunk's gradient in its moments."""
+        rows = np.hstack([g.reshape(-1, p * n) for g, (p, n) in zip(gradients, self._shapes, strict=True)])
+        return -np.exp(log_jumps) * sum(map(np.multiply, self._powers, map(self._covering, rows)))
+
+    def _covering(self, values: Float[Array, " cell"]) -> Float[Array, " jump"]:
+        """Summed from the end, where few are at risk, so that their sums keep their digits."""
+        values, size = np.where(self._last > self._first, values, 0), len(self.events) + 1
+        changes = np.bincount(self._last, values, size) - np.bincount(self._first, values, size)
+        return np.cumsum(changes[::-1])[-2::-1]
+
+    def at_events(self, log_jumps: Float[Array, " jump"], lanes: int) -> Float[Array, " lane"]:
+        return np.bincount(self._lane, log_jumps[self._jump], lanes)
+
+    def block_shares(self, log_jumps: Float[Array, " jump"]) -> Float[Array, " jump"]:
+        return np.exp(log_jumps) / np.bincount(self.block, np.exp(log_jumps))[self.block]
+
+    def baseline(self, log_jumps: Float[Array, " jump"], level: float, errors: Array) -> Baseline:
+        jumps = np.zeros(self._frozen.jumps.shape)
+        jumps[self._stratum, self._time] = np.exp(log_jumps)
+        errors = errors.reshape(len(jumps), -1, errors.shape[1])
+        each = replace(self._frozen, jumps=jumps, level=level, errors=errors)
+        return with_each(self._risk.design.baseline, each)
+
+
+def _cells(hazard: Hazard, chunk: Chunk, index: int, first_lane: int) -> list[Array]:
+    """Start and stop on the baseline's clock, stratum, lane, sign and event."""
+    data = chunk.batch.events[index]
+    bounds = (
+        data.bounds if hazard.clock is None else np.maximum(data.bounds + hazard.shift(data.multipliers), 0)
+    )
+    stratum = 0 if hazard.strata is None else np.tensordot(hazard.strata, data.multipliers, 1).argmax(0)
+    events = np.pad(data.events, ((bounds.shape[1] - len(data.events), 0), (0, 0)))
+    lane = first_lane + np.arange(len(chunk.sign))
+    return [values.ravel() for values in np.broadcast_arrays(*bounds, stratum, lane, chunk.sign, events)]

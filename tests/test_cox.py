@@ -1,0 +1,85 @@
+"""The Cox baseline, against R's survival 3.8 with Breslow's ties, FastJM, and sums over every jump."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jmjax as jm
+from tests.test_reference import read_case
+
+
+@pytest.fixture
+def subjects(pbc):
+    """Times in quarters of a year, and every third subject enters half way."""
+    stop = np.ceil(pbc[1]["years"] * 4) / 4
+    start = np.where(pbc[1]["id"] % 3 == 0, np.floor(stop * 2) / 4, 0)
+    return pbc[1].assign(dead=pbc[1]["status"] == "dead", start=start, stop=stop)
+
+
+def cox(formula, **options):
+    return jm.JointModel(events={"death": jm.Event(formula, "cox", **options)}, time="year")
+
+
+def check(fit, expected, rtol=1e-4):
+    np.testing.assert_allclose(fit.summary()[["estimate", "std_error"]], expected, rtol=rtol, atol=2e-6)
+
+
+def test_ties_strata_and_late_entry_agree_with_coxph(subjects, tmp_path):
+    model = cox("Surv(start, stop, dead) ~ age + drug + strata(sex)")
+    fit = model.fit(subjects)
+    check(fit, [[0.04106463, 0.00869592], [0.13377456, 0.17238213]])
+    check(
+        model.fit(subjects, std_errors="sandwich"), [[0.04106463, 0.00828819], [0.13377456, 0.16502433]], 3e-3
+    )
+    ties = subjects.query("dead").groupby(["sex", "stop"]).size()
+    assert fit.log_likelihood == pytest.approx(-619.552419 + (ties * np.log(ties) - ties).sum(), abs=1e-4)
+    assert fit.degrees_of_freedom == 2
+
+
+def test_an_effect_that_changes_with_time_agrees_with_coxph(subjects):
+    fit = cox("Surv(years, dead) ~ age + age:log(year)").fit(subjects)
+    check(fit, [[0.05280863, 0.01198084], [-0.00833467, 0.00830218]], 1e-3)
+
+
+def test_the_age_scale_agrees_with_coxph(subjects):
+    check(cox("Surv(years, dead) ~ sex", time_offset="age").fit(subjects), [[0.56144003, 0.22362358]])
+
+
+@pytest.mark.parametrize("name", ["pbc_competing_ranef", "nafld_ranef"])
+def test_agrees_with_fastjm(shared, name):
+    case, visits, subjects = read_case(shared, name)
+    fit = jm.JointModel.from_dict(case["model"]).fit(visits, subjects)
+    ours, theirs, errors = (
+        pd.DataFrame(table).set_index(["part", "term"])
+        for table in (fit.summary(), case["parameters"], case["independent_check"]["observed_information"])
+    )
+    assert set(ours.index) == set(theirs.index)
+    assert ((ours["estimate"] - theirs["estimate"]) / errors["std_error"]).abs().max() < 0.01
+    assert (ours["std_error"] / errors["std_error"] - 1).abs().max() < 0.01
+    assert fit.log_likelihood == pytest.approx(case["loglik"], abs=0.02)
+
+
+def test_simulated_events_fall_on_the_jumps(subjects):
+    fit = cox("Surv(stop, dead) ~ age").fit(subjects)
+    alike = pd.DataFrame({"id": range(4000), "age": 60.0})
+    drawn = fit.simulate(alike, follow_up=10, seed=1)[1]
+    assert set(drawn.query("dead == 1")["stop"]) <= set(subjects["stop"])
+    risks = fit.predict_risk(None, alike[:1], landmark=0, times=[1, 4, 9], level=None)
+    seen = [(drawn["dead"] * (drawn["stop"] <= time)).mean() for time in risks["time"]]
+    np.testing.assert_allclose(seen, risks["risk"], atol=0.025)
+
+
+def test_what_has_no_meaning_is_refused(subjects):
+    model = cox("Surv(stop, dead) ~ age")
+    for call in (model.sample, model.bind):
+        with pytest.raises(jm.ModelError, match="pspline"):
+            call(subjects)
+    with pytest.raises(jm.ModelError, match="from a fit"):
+        model.simulate({"death": {"age": 0.1}}, subjects[["id", "age"]], follow_up=5)
+    with pytest.raises(jm.ModelError, match="Interval"):
+        cox("Interval(start, stop) ~ age")
+    with pytest.raises(jm.DataError, match="not finite"):
+        model.fit(subjects.assign(stop=subjects["stop"] - 0.25))
+    for term in ("year", "log(year)", "sex + strata(sex)"):
+        with pytest.raises(ValueError, match="baseline"):
+            cox(f"Surv(stop, dead) ~ age + {term}").fit(subjects)

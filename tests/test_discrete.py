@@ -1,0 +1,61 @@
+"""Discrete time, against binary regressions on a row for each subject and period."""
+
+import numpy as np
+import pytest
+from scipy import optimize, special
+
+import jmjax as jm
+
+CHANCES = {"logit": special.expit, "cloglog": lambda eta: -np.expm1(-np.exp(eta))}
+ENDS = np.array([2.0, 4, 6, 9, 15])
+
+
+def regression(period, x, happened, link):
+    """The estimates, periods first, and the log-likelihood."""
+    design = np.column_stack([period[:, None] == np.arange(period.max() + 1), x])
+
+    def loss(coefficients):
+        chance = CHANCES[link](design @ coefficients)
+        return -np.log(np.where(happened, chance, 1 - chance) + 1e-300).sum()
+
+    found = optimize.minimize(loss, np.append(np.full(period.max() + 1, -2.0), np.zeros(x.shape[1])))
+    return found.x, -found.fun
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_competing_events_take_their_chances_in_turn(pbc, grouped, tmp_path):
+    """Either the table holds the periods' ends, or `knots=` groups exact times."""
+    subjects = pbc[1].assign(x=(pbc[1]["age"] - 50) / 10, years=pbc[1]["years"].clip(upper=9))
+    subjects.loc[subjects["years"] == 9, "status"] = "alive"
+    ends, last = ENDS[:-1], np.searchsorted(ENDS, subjects["years"])
+    ended = (subjects["status"] != "alive").to_numpy()
+    if not grouped:
+        subjects["years"] = np.where(ended, ENDS[last], subjects["years"])
+    links, knots = {"transplant": "cloglog", "dead": "logit"}, list(ends[:-1]) if grouped else None
+    events = {
+        name: jm.Event(f"Surv(years, status == '{name}') ~ x + x:year", "discrete", link=link, knots=knots)
+        for name, link in links.items()
+    }
+    fit = jm.JointModel(events=events, time="year").fit(subjects)
+
+    periods = np.where(ended, last + 1, np.searchsorted(ends, subjects["years"], "right"))
+    who, period = np.nonzero(np.arange(len(ends)) < periods[:, None])
+    outcome = np.where(period == last[who], subjects["status"].to_numpy()[who], "alive")
+    x = subjects["x"].to_numpy()[who, None] * np.column_stack([period * 0 + 1, ends[period]])
+    total, chances, at_risk = 0.0, [], np.ones(len(who), bool)
+    for name, link in links.items():
+        found, value = regression(period[at_risk], x[at_risk], outcome[at_risk] == name, link)
+        np.testing.assert_allclose(list(fit.parameters[name].values()), found, atol=2e-3)
+        total, at_risk = total + value, at_risk & (outcome != name)
+        chances.append(CHANCES[link](found[:-2] - 1.5 * (found[-2] + found[-1] * ends)))
+    assert fit.log_likelihood == pytest.approx(total, abs=1e-4)
+
+
+def test_times_that_make_no_periods_are_refused(pbc):
+    model = jm.JointModel(events={"death": jm.Event("Surv(years, age > 0) ~ sex", "discrete")})
+    with pytest.raises(jm.DataError, match="knots="):
+        model.fit(pbc[1])
+    with pytest.raises(jm.DataError, match="add 1"):
+        model.fit(pbc[1].assign(years=pbc[1]["years"] // 1))
+    with pytest.raises(jm.ModelError, match="link="):
+        jm.Event("Surv(years, dead) ~ age", "weibull", link="cloglog")
