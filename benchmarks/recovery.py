@@ -20,10 +20,12 @@ MEAN_COVERAGE, LEAST_COVERAGE, MOST_BIAS = (0.935, 0.965), 0.90, 0.3
 LEAST_REPLICATES, LEAST_EVENTS = 300, 200
 
 
-def simulate(settings: dict[str, Any], index: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+def simulate(
+    settings: dict[str, Any], index: int
+) -> tuple[pd.DataFrame, pd.DataFrame, dict[str, pd.DataFrame]]:
     """One replicate's tables."""
     options = {name: settings[name] for name in SIMULATION_OPTIONS if name in settings}
-    return settings["model"].simulate(settings["parameters"], **options, seed=(settings["seed"], index))[:2]
+    return settings["model"].simulate(settings["parameters"], **options, seed=(settings["seed"], index))
 
 
 def cohort_facts(settings: dict[str, Any]) -> tuple[list[tuple[str, str]], list[int]]:
@@ -38,7 +40,9 @@ def cohort_facts(settings: dict[str, Any]) -> tuple[list[tuple[str, str]], list[
         for name, kind in zip(layout.names, layout.kinds, strict=True)
         if name[0] in model.spec.markers and kind not in ("scale", "shape")
     ]
-    return fixed + [(event.name, column.name) for event in layout.events for column in event.columns], events
+    fixed += [(event.name, column.name) for event in layout.events for column in event.columns]
+    fixed += [(event.cure_part, column.name) for event in layout.events for column in event.cure_columns]
+    return fixed, events
 
 
 def judge(name: str, summary: pd.DataFrame, judged: list[tuple[str, str]], events: list[int]) -> Section:

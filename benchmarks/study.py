@@ -34,7 +34,7 @@ def jm_rate(bench: Bench, settings: Result) -> float | None:
     """Fits a second, from an R process on each core. Neither starting R nor simulating is counted."""
     if not r_version("JM"):
         return None
-    cohorts = [bench.write(Cohort(*simulate(settings, k))) for k in range(JM_FITS_A_CORE * cores())]
+    cohorts = [bench.write(Cohort(*simulate(settings, k)[:2])) for k in range(JM_FITS_A_CORE * cores())]
     with ThreadPoolExecutor(cores()) as pool:
         runs = list(pool.map(lambda k: jm_calls(bench, IN_R, *cohorts[k :: cores()]), range(cores())))
     return sum(len(run["call_seconds"]) / sum(run["call_seconds"]) for run in runs if run)

@@ -21,6 +21,7 @@ from jmjax.cli.terminal import note, plain, show
 from jmjax.data.read import read_table
 from jmjax.errors import JmjaxError, ModelError
 from jmjax.model import JointModel
+from jmjax.spec.model import FROM, ModelSpec
 from jmjax.study.outcome import Study
 from jmjax.study.plan import read_methods, read_model
 from jmjax.study.power import power as find_power
@@ -28,6 +29,7 @@ from jmjax.study.running import load_study, run_study
 
 SUMMARY, FAILURES, REPORT, PLOT = "summary.csv", "failures.csv", "report.txt", "study.png"
 _TABLES = ("subjects", "visit_times")
+
 
 
 def read_study(path: Path) -> tuple[dict[str, Any], list[Path]]:
@@ -47,11 +49,11 @@ def read_study(path: Path) -> tuple[dict[str, Any], list[Path]]:
         method.model for method in read_methods(settings.get("methods", "joint")).values() if method.model
     ]
     wanted = {column for model in models for column in model.spec.columns}
-    files = _read_tables(layers, path, wanted, job.model.spec.id)
+    files = _read_tables(layers, path, wanted, job.model.spec)
     return settings, [path, *files]
 
 
-def _read_tables(layers: Sequence[Any], config: Path, wanted: set[str], id: str) -> list[Path]:
+def _read_tables(layers: Sequence[Any], config: Path, wanted: set[str], spec: ModelSpec) -> list[Path]:
     """Put each table in the place of its file's name."""
     wanted = wanted | {layer["follow_up"] for layer in layers if isinstance(layer.get("follow_up"), str)}
     places = [(layer, key) for layer in layers for key in _TABLES]
@@ -59,9 +61,11 @@ def _read_tables(layers: Sequence[Any], config: Path, wanted: set[str], id: str)
         places += [(named, name) for name in named]
     files = {}
     for holder, key in places:
-        if isinstance(name := holder.get(key), str):
+        if isinstance(name := holder.get(key), str) and name not in spec.events:
             files[name] = config.parent / name
-            holder[key] = read_table(files[name], wanted, id)
+            holder[key] = read_table(
+                files[name], wanted.union({FROM}, *map(spec.columns_of, spec.tables)), spec.id
+            )
     return list(input_files(files))
 
 
@@ -70,7 +74,7 @@ def power(config: Path, **overrides: Any) -> None:
     settings = {**job.options["power"], **{name: v for name, v in overrides.items() if v is not None}}
     if "parameters" not in settings:
         raise ModelError(f"{config}: A power calculation needs a section [power] with parameters.")
-    _read_tables([settings], config, set(job.model.spec.columns), job.model.spec.id)
+    _read_tables([settings], config, set(job.model.spec.columns), job.model.spec)
     show(str(find_power(job.model, **settings)))
 
 

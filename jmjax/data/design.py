@@ -101,17 +101,14 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> D
     cohort, follow_up, slack = _clean(spec, join_all(spec, visits, subjects, tables), evaluator, None)
     for name, event in spec.events.items():
         check_happens(name, event, follow_up.outcomes[name], cohort)
-    design = learn(spec, cohort, follow_up, evaluator, slack, follow_up)
+    design = learn(spec, cohort, follow_up, evaluator, slack)
     dataset = read_dataset(design, cohort, follow_up)
     for marker in dataset.markers:
         check_estimable(marker)
     return dataset
 
 
-def learn(
-    spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evaluator, slack: float, seen: FollowUp
-) -> Design:
-    """The baselines place their knots by the events in `seen`."""
+def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evaluator, slack: float) -> Design:
     check_texts(spec, cohort, fitting=True)
     for name in sorted(read_between_visits(spec) & cohort.changing):
         if cohort.source[name] not in cohort.tables:
@@ -126,7 +123,9 @@ def learn(
 
     def source(name: str) -> Source:
         rows = _event_rows(spec, name, cohort, follow_up)
-        return Source(rows, evaluator, *freeze_baseline(name, spec.events[name], seen, cohort, evaluator))
+        return Source(
+            rows, evaluator, *freeze_baseline(name, spec.events[name], follow_up, cohort, evaluator)
+        )
 
     layout = Layout(spec, tuple(markers.values()), freeze_events(spec, markers, source))
     changing, compared = frozenset(cohort.changing), _compared_categories(spec, cohort)

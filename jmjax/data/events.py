@@ -91,20 +91,24 @@ def freeze_baseline(
         origin = float((shift + origin).min()) if event.time_offset else 0.0
     times, last = spells.stop + shift, (spells.stop if outcome.rows else outcome.last) + shift
     has_tail = event.has_zero_tail
-    end = float(last[spells.status].max() if has_tail else last.max())
+    end = float(last[spells.status].max() if has_tail and spells.status.any() else last.max())
+    # A planned cohort has had no events yet.
+    seen = (
+        times[spells.status]
+        if spells.status.any()
+        else np.union1d(np.linspace(origin, end, 9)[1:], event.knots or ())
+    )
     if any(not origin < knot < end for knot in event.knots or ()):
         raise DataError(
             f"The knots of {name!r}, {list(event.knots or ())}, must lie inside follow-up, which runs from "
             f"{origin:g} to {end:g}. Give interior knots only, in the data's time unit."
         )
     try:
-        baseline = BASELINES[event.baseline].freeze(times[spells.status], origin, end, event.knots)
+        baseline = BASELINES[event.baseline].freeze(seen, origin, end, event.knots)
     except DataError as error:
         raise DataError(f"In {name!r}, {error}") from None
     if event.scale == "aft":
-        baseline = baseline.accelerated(
-            float(np.log(spells.status.sum() / (spells.stop - spells.start).sum() or 1))
-        )
+        baseline = baseline.accelerated(float(np.log(len(seen) / (spells.stop - spells.start).sum())))
     return baseline, end if has_tail else None
 
 

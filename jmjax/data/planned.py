@@ -16,7 +16,9 @@ from jmjax.data.follow_up import FollowUp, Outcome
 from jmjax.data.further import join_all
 from jmjax.data.history import Reading, read_times
 from jmjax.data.ragged import Groups
+from jmjax.data.records import state_numbers
 from jmjax.data.rows import Rows
+from jmjax.data.spells import Steps, Timed
 from jmjax.data.tables import Table, as_frame, numbers, refuse
 from jmjax.data.transforms import BASES
 from jmjax.errors import DataError, ModelError
@@ -24,8 +26,8 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import BASELINES
 from jmjax.kernels.curves import PiecewisePolynomial
 from jmjax.spec.expressions import Expression
-from jmjax.spec.model import ModelSpec
-from jmjax.spec.parts import is_count, is_number
+from jmjax.spec.model import FROM, ModelSpec
+from jmjax.spec.parts import check_choice, is_count, is_number
 
 MAX_SUBJECTS, MAX_VISITS = 10_000_000, 100_000_000
 # No formula can name this column.
@@ -45,6 +47,10 @@ class Planned:
     end: Float[Array, " subject"]
     # The column that each event's time goes in, if there is one.
     written: dict[str, str | None]
+    # Numbered as in the model's states.
+    first_state: Float[Array, " subject"]
+    # The recurrent event at which visits are made, if they are not scheduled.
+    visit_event: str | None
 
     def take(self, spec: ModelSpec, chosen: Int[Array, " subject"]) -> "Planned":
         """Those subjects, under new ids from 1."""
@@ -58,6 +64,18 @@ class Planned:
             starts={name: start[chosen] for name, start in self.starts.items()},
             entry=self.entry[chosen],
             end=self.end[chosen],
+            first_state=self.first_state[chosen],
+        )
+
+    def with_visits(self, later: Timed) -> "Planned":
+        """Each subject's one visit, at entry, and copies of it at these times."""
+        cohort = self.cohort
+        visits = Timed(
+            np.append(cohort.subject, later.subject), np.append(cohort.time, later.start)
+        ).in_order()
+        copied = {name: values[visits.subject] for name, values in cohort.by_visit.items()}
+        return replace(
+            self, cohort=replace(cohort, subject=visits.subject, time=visits.start, by_visit=copied)
         )
 
     def visits(
@@ -79,11 +97,11 @@ class Planned:
         """With no events. `from_origin` includes the time before a delayed entry."""
         none = np.zeros(len(stop), bool)
         outcomes = {name: Outcome(np.minimum(start, stop), stop, none) for name, start in self.starts.items()}
-        return FollowUp(outcomes, origin, self.entry if from_origin else np.full(len(stop), origin), stop)
+        entry = self.entry if from_origin else np.full(len(stop), origin)
+        return FollowUp(outcomes, origin, entry, stop, Steps.steady(self.first_state))
 
 
 def plan(spec: ModelSpec, subjects: Any, visit_times: Any, follow_up: Any) -> Planned:
-    spec.require_plain_events("Simulation")
     if is_count(subjects):
         _check_size(subjects, 0)
         subjects = pd.DataFrame(index=range(subjects))
@@ -95,10 +113,19 @@ def plan(spec: ModelSpec, subjects: Any, visit_times: Any, follow_up: Any) -> Pl
         raise ModelError(
             f"follow_up= must be the time at which follow-up ends, or a column; got {follow_up!r}."
         )
-    visits, listed = _schedule(spec, roster, visit_times)
-    starts = {n: e.parsed.response.arguments[:-2] for n, e in spec.events.items()}
-    once = {name for start in starts.values() for expression in start for name in expression.columns()}
-    stops = {name: event.parsed.response.arguments[-2] for name, event in spec.events.items()}
+    visit_event = _visit_event(spec, visit_times)
+    visits, listed = _schedule(spec, roster, [0.0] if visit_event else visit_times)
+    # A table's rows start where the subjects say, if they have that column.
+    starts = {
+        name: event.start
+        for name, event in spec.events.items()
+        if (not event.table or (event.start and event.start.columns() <= set(roster.frame.columns)))
+        and (event.start or not event.is_interval)
+    }
+    once = {name for start in starts.values() if start for name in start.columns()}
+    stops = {
+        n: e.parsed.response.arguments[-2] for n, e in spec.events.items() if not (e.table or e.is_interval)
+    }
     written = {name: _written(spec, stop, once, roster) for name, stop in stops.items()}
     once |= {name for event, stop in stops.items() for name in stop.columns() - {written[event]}}
     for name in sorted(once.intersection(written.values())):
@@ -109,8 +136,14 @@ def plan(spec: ModelSpec, subjects: Any, visit_times: Any, follow_up: Any) -> Pl
     cohort = handle_empty_visits(reading, handle_empty_subjects(reading, cohort))
 
     rows, zero = Rows.of_subjects(cohort), np.zeros(len(cohort.ids))
-    times = {name: Evaluator().number(start[0], rows) if start else zero for name, start in starts.items()}
-    entry, end = np.min(list(times.values()) or [zero], 0), zero + np.inf
+    times = {name: Evaluator().number(start, rows) if start else zero for name, start in starts.items()}
+    entry, end = (
+        np.min(list(times.values()) or [zero + (spec.origin or 0.0) * bool(spec.events)], 0),
+        zero + np.inf,
+    )
+    times = {name: times.get(name, entry) for name in spec.events}
+    if visit_event:
+        cohort = replace(cohort, time=entry[cohort.subject])
     if isinstance(follow_up, str):
         end = numbers(cohort.by_subject[follow_up], f"subjects: {follow_up!r}", cohort.ids)
         # An event's own column is in the unit that Surv() converts from, as in Surv(days / 365.25, dead).
@@ -126,7 +159,39 @@ def plan(spec: ModelSpec, subjects: Any, visit_times: Any, follow_up: Any) -> Pl
     if listed and spec.events:
         unheld |= cohort.time < entry[cohort.subject]
     kept = roster.frame.take(np.asarray(cohort.by_subject[ROW]))
-    return Planned(visits, kept, cohort.without_visits(unheld), times, entry, end, written)
+    first_state = _first_states(spec, roster)[np.asarray(cohort.by_subject[ROW])]
+    return Planned(
+        visits, kept, cohort.without_visits(unheld), times, entry, end, written, first_state, visit_event
+    )
+
+
+def _visit_event(spec: ModelSpec, visit_times: Any) -> str | None:
+    if not isinstance(visit_times, str):
+        return None
+    check_choice(
+        "recurrent event in visit_times=:", visit_times, [n for n, e in spec.events.items() if e.recurrent]
+    )
+    if any(factor.columns() & spec.measured for factor in spec.hazard_factors()):
+        raise ModelError("With visits at events, a hazard that reads first() or last() cannot be simulated.")
+    return visit_times
+
+
+def _first_states(spec: ModelSpec, roster: Table) -> Float[Array, " subject"]:
+    if not (spec.states and FROM in roster):
+        return np.zeros(len(roster.frame))
+    state = state_numbers(spec, roster[FROM])
+    direct = {
+        e.transition[1] for e in spec.events.values() if e.transition and e.transition[0] == spec.states[0]
+    }
+    tabled = any(event.table and event.transition for event in spec.events.values())
+    left = [e.transition[0] for e in spec.events.values() if e.transition]
+    usable = [
+        k for k, name in enumerate(spec.states) if k == 0 or (name in left and (tabled or name in direct))
+    ]
+    if (wrong := ~np.isin(state, usable)).any():
+        advice = f"Use one of {', '.join(repr(spec.states[k]) for k in usable)}."
+        refuse(f"subjects: {FROM!r} is not a state to start in", roster.ids[wrong], advice, "subject")
+    return state
 
 
 def _written(spec: ModelSpec, stop: Expression, starts: set[str], roster: Table) -> str | None:
@@ -140,7 +205,7 @@ def _schedule(spec: ModelSpec, roster: Table, visit_times: Any) -> tuple[pd.Data
     """Sorted as a cohort's visits are, and whether it is one list for everybody."""
     clock, placeholders = str(spec.time), dict.fromkeys(sorted(spec.measured), 1.0)
     if visit_times is None:
-        if spec.markers:
+        if spec.markers or any(event.is_interval for event in spec.events.values()):
             raise ModelError("visit_times= must be a list of times, or a table with a row for each visit.")
         return None, False
     if spec.time is None:
@@ -197,19 +262,14 @@ def design_of(
     if spec.markers and not len(planned.cohort.time):
         raise DataError("No visit falls within follow-up. visit_times and follow_up are on one clock.")
     origin = float(next(time for time in (spec.origin, origin, planned.entry.min()) if time is not None))
-    follow_up, seen = planned.following(origin, planned.end, from_origin=True), {}
-    for name, event in spec.events.items():
-        times = np.union1d(np.linspace(origin, planned.end.max(), 9)[1:], event.knots or ())
-        seen[name] = Outcome(0 * times, times, np.ones(len(times), bool))
-    return learn(
-        spec, planned.cohort, follow_up, Evaluator(dict(bases)), 0.0, replace(follow_up, outcomes=seen)
-    )
+    follow_up = planned.following(origin, planned.end, from_origin=True)
+    return learn(spec, planned.cohort, follow_up, Evaluator(dict(bases)), 0.0)
 
 
 def jittered(planned: Planned, shifts: Float[Array, " visit"]) -> Planned:
     """Each visit but a subject's first is moved, to between that first and the end of follow-up."""
     cohort = planned.cohort
-    if not shifts.any():
+    if not shifts.any() or planned.visit_event:
         return planned
     first = Groups.of(cohort.subject, len(cohort.ids)).first[cohort.subject]
     time = np.where(first == np.arange(len(first)), cohort.time, cohort.time + shifts)

@@ -132,10 +132,14 @@ def _read_interval(
 
 
 def _states(spec: ModelSpec, rows: Cohort, column: str) -> Float[Array, " row"]:
-    """A state that the model does not name gets a number past its own."""
     values = rows.by_subject[column]
     if column == FROM and (empty := is_empty(values)).any():
         refuse(f"{rows.source[column]}: {column!r} is empty", rows.ids[empty], "Give each row its state.")
+    return state_numbers(spec, values)
+
+
+def state_numbers(spec: ModelSpec, values: Values) -> Float[Array, " row"]:
+    """A state that the model does not name gets a number past its own."""
     if isinstance(values, Categories):
         names, codes = [str(level) for level in values.levels], values.codes
     else:

@@ -177,7 +177,7 @@ def _rough_times(
     shared, count = [time for curve in used for time in curve.breaks()], len(cohort.ids)
     if (expression := clock_shift(design.name, design.spec)) is None:
         return [at_times(np.unique(own + shared), count)]
-    steps = cohort.happened.get(f"since({design.name})") or Steps.of(np.zeros(count), *[np.zeros(0, int)] * 3)
+    steps = cohort.happened.get(f"since({design.name})") or Steps.steady(np.zeros(count))
     shift = replace(steps, value=evaluator.number(expression, Rows(cohort, steps.subject, None, steps.start)))
     return [at_times(np.unique(shared), count), on_own_clock(np.unique([0.0, *own]), shift, last)]
 

@@ -54,6 +54,10 @@ class Steps(Timed):
         since_ever = (np.arange(len(first)), np.full(len(first), EVER), first)
         return cls(*map(np.concatenate, zip(since_ever, (subject, start, value), strict=True))).in_order()
 
+    @classmethod
+    def steady(cls, value: Float[Array, " subject"]) -> "Steps":
+        return cls(np.arange(len(value)), np.full(len(value), EVER), value)
+
     def at(self, subject: Int[Array, " query"], time: Array, side: str = "right") -> Float[Array, " query"]:
         return self.value[self.latest(subject, time, side)]
 

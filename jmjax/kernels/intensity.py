@@ -123,6 +123,9 @@ class Intensity(eqx.Module):
         gained = (self.exposure * finite_exp(self.log_rate(u))).sum(1)
         return self._before(gained) + gained
 
+    def accumulated_before(self, u: Effects) -> Float[Array, "piece subject"]:
+        return self._before((self.exposure * finite_exp(self.log_rate(u))).sum(1))
+
     def _before(self, gained: Float[Array, "piece subject"]) -> Float[Array, "piece subject"]:
         if len(gained) == 1:
             return jnp.zeros_like(gained)

@@ -11,6 +11,7 @@ from matplotlib.patches import Patch
 from jmjax.plots import canvas
 from jmjax.plots.canvas import COLOURS, INK, Section
 
+OF_EVENTS = {"incidence": "Cumulative incidence", "cumulative_rate": "Cumulative rate"}
 OBSERVED: dict[str, Any] = {"color": INK, "linewidth": 0.9}
 EXPECTED = {"color": COLOURS[0], "linestyle": canvas.DASHES[1]}
 OUTSIDE: dict[str, Any] = {"color": COLOURS[1], "linestyle": "", "marker": "D"}
@@ -33,11 +34,11 @@ def _panel(
 ) -> None:
     (part, statistic), outside = names, rows[_outside(rows)]
     canvas.curve(axes, rows, "expected", EXPECTED)
-    if statistic == "incidence":
+    if statistic in OF_EVENTS:
         axes.plot(rows["time"], rows["observed"], **OBSERVED)
         axes.plot(outside["time"], outside["observed"], markersize=2, **OUTSIDE)
         canvas.from_zero(axes)
-        canvas.label(axes, clock, "Cumulative incidence", part)
+        canvas.label(axes, clock, OF_EVENTS[statistic], part)
     else:
         axes.plot(rows["time"], rows["observed"], marker="o", markersize=2.5, **OBSERVED)
         axes.plot(outside["time"], outside["observed"], markersize=3.5, **OUTSIDE)

@@ -13,6 +13,7 @@ from jmjax.data.planned import Planned, design_of
 from jmjax.data.transforms import BASES, learns
 from jmjax.errors import ModelError
 from jmjax.kernels.baselines.splines import LogLinear
+from jmjax.kernels.baselines.strata import unstratified
 from jmjax.kernels.joint import Parameters
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.parts import is_number
@@ -46,7 +47,11 @@ def _learnt(design: Design) -> dict[str, list[Name]]:
             found.setdefault(call.text, []).extend(terms or [name for name in names if name[0] == part])
     for event in design.layout.events:
         # A spline's outer knots are learnt, whatever its knots=.
-        if event.baseline.spline or (event.baseline.takes_knots and event.spec.knots is None):
+        if (
+            event.baseline.spline
+            or event.horizon is not None
+            or (event.baseline.takes_knots and event.spec.knots is None)
+        ):
             found[f"the baseline of {event.name!r}"] = [(event.name, term) for term in event.baseline.terms()]
     return found
 
@@ -111,18 +116,18 @@ def _borrowing(
         for call in spec.calls(*BASES)
         if (lender := lenders.get(call.text)) and call in lender.evaluator.bases
     }
-    baselines, settled = {}, {call.text for call in bases}
+    baselines, settled = dict[str, Any](), {call.text for call in bases}
     for name, event in spec.events.items():
         lender = lenders.get(what := f"the baseline of {name!r}")
         for fitted in lender.layout.events if lender else ():
             if (fitted.name, fitted.spec.baseline, fitted.spec.knots) == (name, event.baseline, event.knots):
                 check_reach(lenders[what], "The end of follow-up", planned.end)
-                baselines[name] = fitted.baseline
+                baselines[name] = {"baseline": fitted.baseline, "horizon": event.cure and fitted.horizon}
                 settled.add(what)
     origins = {source.origin for source in sources}
     origin = min(*origins, planned.entry.min()) if origins else None
     design = design_of(spec, planned, bases, baselines.keys(), origin)
-    events = tuple(replace(e, baseline=baselines.get(e.name, e.baseline)) for e in design.layout.events)
+    events = tuple(replace(e, **baselines.get(e.name, {})) for e in design.layout.events)
     return replace(design, layout=replace(design.layout, events=events)), settled
 
 
@@ -132,7 +137,7 @@ def _is_flat(design: Design, names: list[Name], values: Mapping[Name, float]) ->
     levels = [
         [(event.name, term) for term in event.baseline.terms()]
         for event in design.layout.events
-        if isinstance(event.baseline, LogLinear)
+        if isinstance(unstratified(event.baseline), LogLinear) and event.horizon is None
     ]
     return len(found) == 1 if names in levels else found == {0}
 

@@ -28,7 +28,7 @@ MAX_REPLICATES = 100_000
 # A marker's times are grouped into so many bins, and one with fewer measurements is left out.
 BINS, FEWEST = 12, 5
 EVENT_TIMES = 50
-_ARGUMENTS = ("visits", "subjects", "replicates", "seed", "level", "progress")
+_ARGUMENTS = ("visits", "subjects", "tables", "replicates", "seed", "level", "progress")
 
 
 class Predictive:
@@ -39,6 +39,7 @@ class Predictive:
         visits: Any = None,
         subjects: Any = None,
         *,
+        tables: Any = None,
         replicates: int = 200,
         seed: int = 0,
         level: float = 0.95,
@@ -48,7 +49,8 @@ class Predictive:
         """`part, statistic, time, n, observed, expected, lower, upper, p_value`.
 
         `statistic` is a marker's `mean` or `sd` among those still measured, or an event's cumulative
-        `incidence`. `n` counts the measurements, or the subjects at risk. `expected` and its band are the
+        `incidence` or, if it has rows at risk, `cumulative_rate`. An `Interval` counts at its middle. `n`
+        counts the measurements, or the subjects at risk. `expected` and its band are the
         median and quantiles over the simulated cohorts, and `p_value` is two-sided, for that row alone.
 
         Args:
@@ -60,7 +62,7 @@ class Predictive:
         check_whole("replicates", replicates, 2, MAX_REPLICATES)
         check_whole("seed", seed, 0, 2**63 - 1)
         design, found = self.design, []
-        dataset = apply(design, visits, subjects)
+        dataset = apply(design, visits, subjects, tables)
         summaries = _Summaries(dataset)
         with Progress(progress) as meter:
             meter.begin("Simulating cohorts")
@@ -107,6 +109,14 @@ class _Summaries:
             if marker.design.spec.family != "bernoulli":
                 yield name, "sd", where, count, sd
         for name, times in self.times.items():
+            if rows := dataset.follow_up.outcomes[name].rows:
+                at_risk, ends = (
+                    AtRisk(rows.start, rows.stop, rows.status, ~rows.status),
+                    np.sort(rows.stop[rows.status]),
+                )
+                rate = np.append(0, np.cumsum(1 / at_risk.count(ends)))[np.searchsorted(ends, times, "right")]
+                yield name, "cumulative_rate", times, at_risk.count(times), rate
+                continue
             at_risk = _at_risk(dataset, name)
             yield name, "incidence", times, at_risk.count(times), at_risk.observed(times, 0.95)[0]
 
@@ -120,7 +130,7 @@ class _Summaries:
         beyond = np.minimum((found <= observed).sum(0), (found >= observed).sum(0))
         p_value = np.where(usable, np.minimum(2 * (beyond + 1) / (usable + 1), 1), np.nan)
         table = table.assign(expected=bands[0], lower=bands[1], upper=bands[2], p_value=p_value)
-        return table[(table["n"] >= FEWEST) | (table["statistic"] == "incidence")].reset_index(drop=True)
+        return table[(table["n"] >= FEWEST) | table["part"].isin(list(self.times))].reset_index(drop=True)
 
 
 def _times(dataset: Dataset, marker: MarkerVisits) -> Float[Array, " measurement"]:

@@ -15,17 +15,22 @@ from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cleaning import observed
 from jmjax.data.design import Dataset, Design, apply
+from jmjax.data.inverse import solve
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.ragged import Groups
+from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, Values, comparable, is_empty
+from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.results.simulating import Options, Simulating
-from jmjax.spec.model import ModelSpec
+from jmjax.spec.model import FROM, ModelSpec
+from jmjax.spec.processes import can_repeat
 
 # No formula can name this column.
 FOLLOW_UP = "`follow_up`"
 # Where entry times or changing covariates tell lenders apart, the nearest of so many is taken.
 CANDIDATES = 32
+LEAST_WATCHED = 0.95
 
 Seed = int | Sequence[int] | None
 
@@ -39,9 +44,9 @@ def replicate(result: Simulating, dataset: Dataset, seed: Seed) -> Dataset:
     # Off its range a left side may have no finite column, and an empty one would lose the measurement.
     columns = {name: _filled(values) for name, values in drawn.columns.items()}
     left_sides = {f"`{name}`": values for name, values in drawn.left_sides.items()}
-    visits, subjects, _ = simulator.tables(planned, drawn, columns | left_sides)
+    visits, subjects, tables = simulator.tables(planned, drawn, columns | left_sides)
     visits = as_scheduled(design.spec, visits, options)
-    new = apply(design, visits, subjects)
+    new = apply(design, visits, subjects, tables)
 
     def as_drawn(marker: MarkerVisits) -> MarkerVisits:
         left = visits[f"`{marker.design.name}`"].to_numpy(float)
@@ -68,6 +73,7 @@ def like_dataset(dataset: Dataset, seed: Seed) -> tuple[pd.DataFrame, dict[str, 
     spec, cohort = dataset.design.spec, dataset.cohort
     constant = {name: _column(values) for name, values in cohort.by_subject.items()}
     subjects = pd.DataFrame({spec.id: cohort.ids, **constant})
+    subjects = subjects.assign(**_starting_points(dataset))
     subject, visit = cohort.subject, np.arange(len(cohort.time))
     if spec.events:
         # A stream apart from any that the same seed gives elsewhere.
@@ -75,17 +81,58 @@ def like_dataset(dataset: Dataset, seed: Seed) -> tuple[pd.DataFrame, dict[str, 
         subjects[FOLLOW_UP], subject, visit = _complete(dataset, random)
     else:
         subjects[FOLLOW_UP] = cohort.time.max(initial=0)
-    if not spec.markers and not cohort.changing:
+    if name := _visit_event(dataset):
+        return subjects, {"visit_times": name, "follow_up": FOLLOW_UP}
+    if not (spec.markers or cohort.changing or any(event.is_interval for event in spec.events.values())):
         return subjects, {"visit_times": None, "follow_up": FOLLOW_UP}
+    if spec.time is None or not len(cohort.time):
+        raise ModelError(
+            "Cohorts like this one need visits, for the covariates that change or the checks that bound an "
+            "Interval(). Give the model time=, and give it a table of visits."
+        )
     changing = {name: _column(cohort.by_visit[name][visit]) for name in sorted(cohort.changing)}
     schedule = pd.DataFrame({spec.id: cohort.ids[subject], str(spec.time): cohort.time[visit], **changing})
     return subjects, {"visit_times": schedule, "follow_up": FOLLOW_UP}
 
 
+def _starting_points(dataset: Dataset) -> dict[str, Array]:
+    """The columns from which `simulate` takes each subject's first state, and the start of their rows."""
+    spec, follow_up, columns = dataset.design.spec, dataset.follow_up, {}
+    if follow_up.states:
+        state = follow_up.states.at(np.arange(len(follow_up.end)), follow_up.entry).astype(int)
+        columns[FROM] = np.array([*spec.states, ""])[np.minimum(state, len(spec.states))]
+    for name, event in spec.events.items():
+        outcome, rows = follow_up.outcomes[name], Rows.of_subjects(dataset.cohort)
+        if not (event.table and event.start):
+            continue
+        start, column = follow_up.entry if event.transition else outcome.start, min(event.start.columns())
+        columns[column] = solve(event.start, column, start, rows, dataset.design.evaluator, "")
+        last = _ends(dataset)[0] if event.recurrent else outcome.stop
+        watched = (outcome.spells.stop - outcome.spells.start).sum() / (last - start).sum()
+        if not event.transition and watched < LEAST_WATCHED:
+            raise ModelError(
+                f"{name!r} is not watched for {1 - watched:.0%} of follow-up, and simulated cohorts have no "
+                "such gaps, so they would not be like it. Use residuals, or the bootstrap over subjects."
+            )
+    return columns
+
+
+def _visit_event(dataset: Dataset) -> str | None:
+    """The recurrent event that is the visits themselves, if there is one."""
+    cohort = dataset.cohort
+    later = (cohort.subject + 1j * cohort.time)[cohort.time > dataset.follow_up.entry[cohort.subject]]
+    for name in (name for name, event in dataset.design.spec.events.items() if event.recurrent):
+        rows = dataset.follow_up.outcomes[name].spells
+        events = (rows.subject + 1j * rows.stop)[rows.status]
+        if len(np.intersect1d(later, events)) >= LEAST_WATCHED * max(len(later), len(events)):
+            return name
+    return None
+
+
 def as_scheduled(spec: ModelSpec, visits: Any, options: dict[str, Any]) -> Any:
     """Simulated visits, less the measurements that the schedule of `like_observed` leaves empty."""
     schedule, columns = options["visit_times"], sorted(spec.measured)
-    if not columns or schedule[columns].notna().all(axis=None):
+    if not columns or isinstance(schedule, str) or schedule[columns].notna().all(axis=None):
         return visits
 
     def keys(table: pd.DataFrame) -> pd.MultiIndex:
@@ -139,8 +186,8 @@ def _ends(dataset: Dataset) -> tuple[Float[Array, " subject"], Bool[Array, " sub
     events, outcomes = dataset.design.spec.events, dataset.follow_up.outcomes
     if terminal := [outcomes[name].status for name, event in events.items() if event.terminal]:
         return dataset.follow_up.end, np.any(terminal, 0)
-    own = outcomes.values()
-    return np.max([outcome.stop for outcome in own], 0), np.all([outcome.status for outcome in own], 0)
+    over = [outcomes[name].status & (not can_repeat(name, events)) for name in events]
+    return np.max([outcome.last for outcome in outcomes.values()], 0), np.all(over, 0)
 
 
 class _Traits:

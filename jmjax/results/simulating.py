@@ -9,10 +9,9 @@ import numpy as np
 import pandas as pd
 
 from jmjax.data.design import Design
-from jmjax.data.inverse import encode, solve
+from jmjax.data.follow_up import check_entries
 from jmjax.data.layout import Name
 from jmjax.data.planned import MAX_SUBJECTS, Planned, jittered, plan
-from jmjax.data.rows import Rows
 from jmjax.data.tables import refuse
 from jmjax.errors import ModelError
 from jmjax.kernels.joint import Parameters
@@ -28,12 +27,12 @@ from jmjax.results.parameters import (
     without_unused,
 )
 from jmjax.simulate.cohort import Drawn, check_possible, draw
+from jmjax.simulate.recording import Recorder
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.parts import as_list, check_choice, is_count, is_number, refuse_unknown
 
 Tables = tuple[pd.DataFrame | None, pd.DataFrame, dict[str, pd.DataFrame]]
 POSTERIOR_DRAWS = 4096
-CENSORED_WORDS, EVENT_WORDS = ("alive", "censored", "none", "no"), ("dead", "death", "died")
 
 
 @dataclass(frozen=True)
@@ -84,6 +83,10 @@ class Simulator:
         if (early := self.planned.entry < self.design.origin).any():
             problem = f"subjects: follow-up starts before the origin, {self.design.origin:g},"
             refuse(problem, self.planned.cohort.ids[early], "Start it later.", "subject")
+        planned = self.planned
+        check_entries(
+            self.design.spec, planned.following(self.design.origin, planned.end, True), planned.cohort
+        )
 
     @classmethod
     def at(
@@ -107,21 +110,26 @@ class Simulator:
         if size := n or options.n:
             planned = planned.take(spec, random.integers(len(planned.end), size=size))
         planned = jittered(planned, options.jitter * random.uniform(-1, 1, len(planned.cohort.time)))
-        return planned, draw(self.design, planned, truth, options.dropout, options.missed, random)
+        drawn = draw(self.design, planned, truth, options.dropout, options.missed, random)
+        return drawn.planned, drawn
 
     def tables(self, planned: Planned, drawn: Drawn, measured: Mapping[str, Any]) -> Tables:
         spec = self.design.spec
-        subjects = planned.subjects.assign(**_outcome_columns(self.design, planned, drawn))
+        recorder, further = Recorder(self.design, planned, drawn.paths, drawn.end, drawn.checks), {}
+        subjects = planned.subjects.assign(**recorder.subject_columns())
         subjects.index = pd.RangeIndex(len(subjects))
+        for name in spec.tables:
+            subject, columns = recorder.table(name)
+            further[name] = pd.DataFrame({spec.id: subjects[spec.id].array.take(subject), **columns})
         if planned.schedule is None:
-            return None, subjects, {}
+            return None, subjects, further
         # A missed visit's row stays only for the covariates on it.
         if set(planned.schedule.columns) - {spec.id, spec.time, *spec.measured}:
             kept = drawn.held
             measured = {name: pd.Series(v).where(drawn.attended).to_numpy() for name, v in measured.items()}
         else:
             kept = drawn.held & drawn.attended
-        return planned.visits(spec, kept, measured), subjects, {}
+        return planned.visits(spec, kept, measured), subjects, further
 
 
 def read_values(spec: ModelSpec, given: Any) -> Nested:
@@ -146,7 +154,8 @@ class SimulatingModel:
         Args:
             parameters: `{part: {term: value}}`, with every term; or a fit of this model.
             subjects: a table of covariates, or how many if the model has none.
-            visit_times: a list of times, or a table with the id, the time and any covariates that change.
+            visit_times: a list of times, or a table with the id, the time and any covariates that change,
+                or the name of a recurrent event at which, and at entry, the markers are measured.
             follow_up: the time at which follow-up ends, or a column of them.
             n: draw this many subjects from the table, with replacement.
             dropout: the rate at which subjects are censored earlier.
@@ -185,25 +194,3 @@ class Simulating(abc.ABC):
             return Parameters(one.coefficients, one.factor @ one.factor.T)
 
         return Simulator(belief.design, planned, chosen, parameters)
-
-
-def _outcome_columns(design: Design, planned: Planned, drawn: Drawn) -> dict[str, Any]:
-    columns: dict[str, Any] = {}
-    flags: dict[str, list[str]] = {}
-    advice = "Give each event that is not terminal a time column of its own, and write it plainly in Surv()."
-    for name, outcome in drawn.outcomes.items():
-        *_, stop, flag = design.spec.events[name].parsed.response.arguments
-        if not (column := planned.written[name]) or not flag.columns():
-            raise ModelError(f"The outcome of {name!r} cannot be written back. {advice}")
-        time = solve(stop, column, outcome.stop, Rows.of_subjects(planned.cohort), design.evaluator, advice)
-        if not np.allclose(columns.setdefault(column, time), time, rtol=1e-12, atol=0):
-            raise ModelError(f"{column!r} cannot hold the times of two events that can both happen. {advice}")
-        flags.setdefault(min(flag.columns()), []).append(name)
-    for column, names in flags.items():
-        usual = planned.subjects[column].dropna().unique().tolist() if column in planned.subjects else []
-        # With a third value about, the one left over may name an event that the model does not have.
-        if len(usual) > 2 or any(str(value).casefold() in EVENT_WORDS for value in usual):
-            usual = [value for value in usual if str(value).casefold() in CENSORED_WORDS]
-        expressions = [design.spec.events[name].parsed.response.arguments[-1] for name in names]
-        columns[column] = encode(expressions, np.array([drawn.outcomes[n].status for n in names]), usual)
-    return columns

@@ -6,18 +6,22 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design
-from jmjax.data.follow_up import Outcome
+from jmjax.data.follow_up import with_happened
 from jmjax.data.inverse import encode, solve
 from jmjax.data.markers import MarkerDesign, read_columns
 from jmjax.data.planned import Planned
 from jmjax.data.rows import Rows
+from jmjax.data.spells import Timed
 from jmjax.data.tables import Categories, Values, pick
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.curves import COMPARISONS
 from jmjax.kernels.joint import Parameters
 from jmjax.simulate.events import event_times
+from jmjax.simulate.paths import NOTHING, Paths, draw_paths
+from jmjax.simulate.recording import noticed
 
 # Tries at reaching entry: the most in one round, and the most for one subject.
 TRIES_AT_ONCE, MOST_TRIES = 2**16, 2**18
@@ -35,7 +39,15 @@ class Drawn:
     attended: Bool[Array, " visit"]
     # Within the subject's follow-up.
     held: Bool[Array, " visit"]
-    outcomes: dict[str, Outcome]
+    # The visits are those of `planned`, to which events may have added.
+    planned: Planned
+    paths: Paths
+    # When follow-up stopped, which is after a terminal event if that is only found at a visit.
+    end: Float[Array, " subject"]
+
+    @property
+    def checks(self) -> Timed:
+        return Timed(self.planned.cohort.subject, self.planned.cohort.time)[self.attended]
 
 
 def draw(
@@ -46,8 +58,21 @@ def draw(
     missed: float,
     random: np.random.Generator,
 ) -> Drawn:
-    spec, cohort = design.spec, planned.cohort
-    b = _effects_at_entry(design, planned, parameters, random)
+    spec, b = design.spec, _effects_at_entry(design, planned, parameters, random)
+
+    def follow(cohort: Cohort) -> tuple[Paths, Float[Array, " subject"]]:
+        leaves = planned.entry + random.exponential(size=len(planned.end)) / max(dropout, 1e-300)
+        # Follow-up cannot end before some event's own start.
+        end = np.max([np.minimum(planned.end, leaves), *planned.starts.values()], 0)
+        if not spec.events:
+            return Paths(NOTHING, end), end
+        return draw_paths(design, planned, cohort, end, parameters, b, random), end
+
+    followed = None
+    if planned.visit_event:
+        followed = follow(planned.cohort)
+        planned = planned.with_visits(followed[0].happenings.of(list(spec.events).index(planned.visit_event)))
+    cohort = planned.cohort
     attended = (random.uniform(size=len(cohort.time)) >= missed) | (np.diff(cohort.subject, prepend=-1) != 0)
     columns: dict[str, Any] = {}
     left_sides: dict[str, Array] = {}
@@ -66,18 +91,11 @@ def draw(
         seen = pick(_as_values(values), np.where(attended, np.arange(len(attended)), -1))
         cohort = replace(cohort, by_visit=cohort.by_visit | {marker.spec.column: seen})
 
-    leaves = planned.entry + random.exponential(size=len(planned.end)) / max(dropout, 1e-300)
-    end, outcomes = np.minimum(planned.end, leaves), {}
-    if spec.events:
-        follow_up = planned.following(design.origin, planned.end, from_origin=False)
-        times = event_times(design, cohort, follow_up, parameters, b, random)
-        if np.isnan(times).any():
-            raise ModelError("A hazard is not finite under these parameters. Check their sizes.")
-        # Follow-up cannot end before some event's own start.
-        end = np.min([np.max([end, *planned.starts.values()], 0), *times[_terminal(design)]], 0)
-        for (name, start), time in zip(planned.starts.items(), times, strict=True):
-            outcomes[name] = Outcome(start, np.minimum(time, end), time <= end)
-    return Drawn(columns, left_sides, impossible, attended, cohort.time <= end[cohort.subject], outcomes)
+    paths, censored = followed or follow(cohort)
+    end = noticed(spec, paths, Timed(cohort.subject, cohort.time)[attended], censored)
+    return Drawn(
+        columns, left_sides, impossible, attended, cohort.time <= end[cohort.subject], planned, paths, end
+    )
 
 
 def check_possible(design: Design, drawn: Drawn) -> None:
@@ -89,10 +107,6 @@ def check_possible(design: Design, drawn: Drawn) -> None:
                 f"Under these parameters, {flagged[held].mean():.1%} of the draws of {left} are values that "
                 f"no measurement gives. Put {left} in a column of its own, and model that column."
             )
-
-
-def _terminal(design: Design) -> Bool[Array, " event"]:
-    return np.array([event.terminal for event in design.spec.events.values()], bool)
 
 
 def _columns_read(marker: MarkerDesign) -> set[str]:
@@ -111,7 +125,8 @@ def _effects_at_entry(
     values, vectors = np.linalg.eigh(parameters.covariance / unit / unit[:, None])
     root = unit[:, None] * (vectors * np.sqrt(values.clip(0))) @ vectors.T
     b = root @ random.standard_normal((len(root), len(planned.end)))
-    selects = any(atom.effect for e in design.layout.events if e.spec.terminal for atom in e.atoms)
+    bars = np.array([event.bars_entry for event in design.layout.events], bool)
+    selects = any(atom.effect for e in design.layout.events if e.bars_entry for atom in e.atoms)
     waiting, copies, tries = np.flatnonzero((planned.entry > design.origin) & selects), 1, 0
     if len(waiting) and any(f.columns() & design.spec.measured for f in design.spec.hazard_factors()):
         raise ModelError(
@@ -120,11 +135,20 @@ def _effects_at_entry(
     while len(waiting):
         who = np.repeat(waiting, copies)
         starts = {name: start[who] for name, start in planned.starts.items()}
-        trying = replace(planned, starts=starts, entry=planned.entry[who])
+        trying = replace(
+            planned, starts=starts, entry=planned.entry[who], first_state=planned.first_state[who]
+        )
         tried = root @ random.standard_normal((len(root), len(who)))
         before = trying.following(design.origin, trying.entry, from_origin=True)
-        times = event_times(design, planned.cohort.take(who), before, parameters, tried, random)
-        alive = np.isinf(times[_terminal(design)]).all(0).reshape(-1, copies)
+        times = event_times(
+            design,
+            with_happened(design.spec, planned.cohort.take(who), before),
+            before,
+            parameters,
+            tried,
+            random,
+        )
+        alive = np.isinf(times[bars]).all(0).reshape(-1, copies)
         b[:, waiting] = tried[:, np.arange(len(waiting)) * copies + alive.argmax(1)]
         waiting, tries = waiting[~alive.any(1)], tries + copies
         if len(waiting) and (tries > MOST_TRIES or (tries * len(waiting) > 64 * MOST_TRIES)):

@@ -8,9 +8,8 @@ from jaxtyping import Float
 from jmjax.data.assemble import build_kernel
 from jmjax.data.batches import gather_batch, round_up, rows_needed, size_classes
 from jmjax.data.cohort import Cohort
-from jmjax.data.design import Dataset, Design
+from jmjax.data.design import Dataset, Design, read_risks
 from jmjax.data.follow_up import FollowUp
-from jmjax.data.risk import read_risk
 from jmjax.kernels.arrays import Array, matvec
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
@@ -30,14 +29,20 @@ def event_times(
     parameters: Parameters,
     b: Float[Array, "b subject"],
     random: np.random.Generator,
+    roomy: bool = False,
 ) -> Float[Array, "event subject"]:
-    """When each event would happen if no other did, or infinity if not within follow-up."""
-    risks = tuple(
-        read_risk(event, cohort, follow_up, design.evaluator, design.spec.time, design.span)
-        for event in design.layout.events
+    """When each event would happen if no other did, or infinity if not within follow-up.
+
+    `roomy` suits calls for ever fewer subjects and shorter times, which should share what is compiled.
+    """
+    dataset, count = (
+        Dataset(design, cohort, follow_up, (), read_risks(design, cohort, follow_up)),
+        len(cohort.ids),
     )
-    dataset, count = Dataset(design, cohort, follow_up, (), risks), len(cohort.ids)
-    kernel, needed = build_kernel(dataset), random.exponential(size=(len(risks), count))
+    kernel = build_kernel(
+        dataset, (0.0, max(design.origin + design.span, follow_up.end.max())) if roomy else None
+    )
+    needed = random.exponential(size=(len(dataset.events), count))
     shared, rows = (parameters, kernel, _RULE), rows_needed(dataset, np.arange(count), np.ones(count, bool))
     held, times, size_class = on_device(shared), np.empty_like(needed), size_classes(rows, dataset)
 
@@ -49,6 +54,12 @@ def event_times(
     for level in np.unique(size_class):
         members = np.flatnonzero(size_class == level)
         sizes = [round_up(most) for most in rows[:, members].max(1)]
+        if roomy:
+            least = [len(hazard.breaks()) + 1 for hazard in kernel.hazards]
+            sizes = [
+                k * 4 ** int(np.ceil(np.log(max(n / k, 1)) / np.log(4)))
+                for n, k in zip(rows[:, members].max(1), least, strict=True)
+            ]
         map_on_cores(solve, [(members[k : k + LANES], sizes) for k in range(0, len(members), LANES)])
     return times
 
@@ -76,13 +87,8 @@ def _invert(
 ) -> Float[Array, " subject"]:
     """Find the piece in which the hazard accrued reaches `needed`, then the time in it."""
 
-    def accrued(bounds: Array, multipliers: Array) -> tuple[Float[Array, "piece subject"], Array]:
-        """With the hazard at the end, which the kernel works out where there is an event."""
-        data = EventData(bounds, multipliers, jnp.ones_like(needed)[None])
-        gained, log_hazard = hazard.intensity(parameters, data, rule).by_piece(u)
-        return gained, jnp.exp(log_hazard[-1])
-
-    total = jnp.cumsum(accrued(data.bounds, data.multipliers)[0], 0)
+    whole = hazard.intensity(parameters, data, rule)
+    total = jnp.cumsum(whole.by_piece(u)[0] * (1.0 if data.survived is None else data.survived), 0)
     before = jnp.concatenate([jnp.zeros_like(total[:1]), total[:-1]])
     piece = jnp.minimum((total < needed).sum(0), len(total) - 1)
 
@@ -95,6 +101,13 @@ def _invert(
         in_piece(data.multipliers),
         needed - in_piece(before),
     )
+    accumulated = in_piece(whole.accumulated_before(u))[0] if hazard.accumulates else 0.0
+
+    def accrued(bounds: Array, multipliers: Array) -> tuple[Float[Array, "1 subject"], Array]:
+        """With the hazard at the end, which the kernel works out where there is an event."""
+        part = EventData(bounds, multipliers, jnp.ones_like(needed)[None])
+        gained, log_hazard = hazard.intensity(parameters, part, rule).by_piece(u, accumulated)
+        return gained, jnp.exp(log_hazard[-1])
 
     def improve(state: tuple[Array, ...]) -> tuple[Array, ...]:
         """Newton's step on logarithmic axes, which is exact for a Weibull. If it strays, halve instead."""
@@ -104,7 +117,7 @@ def _invert(
         low, high = jnp.where(miss > 0, time, low), jnp.where(miss > 0, high, time)
         step = start + (time - start) * jnp.exp(miss * gained / (rate * (time - start)))
         step = jnp.where((low < step) & (step < high), step, (low + high) / 2)
-        found = (abs(miss) < TOLERANCE) | (total[-1] < needed)
+        found = (abs(miss) < TOLERANCE) | (total[-1] < needed) | (high - low < 1e-14 * high)
         return low, high, jnp.where(found, time, step), found.all(), steps + 1
 
     def halve(_: Array, bracket: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -16,22 +16,27 @@ def is_steady(spec: ModelSpec, part: str, term: str) -> bool:
             for name, m in spec.markers.items()
         )
     if part not in spec.parts:
-        return True
+        cure = (
+            spec.events[part.removesuffix(".cure")].cure_formula
+            if part.removesuffix(".cure") in spec.events
+            else None
+        )
+        return not (cure and _learnt(cure.terms))
     parsed, event = spec.parts[part].parsed, spec.events.get(part)
     learnt = _learnt(parsed.terms)
     if learns(parsed.response) or any(len(product) > 1 for product in learnt):
         return False
     if event and any(
-        call.text in term and learns(spec.markers[call.arguments[0].name].parsed.response)
+        call.text in term and learns(spec.parts[call.arguments[0].name].parsed.response)
         for call in event.associations
     ):
         return False
-    if event and event.baseline == "royston_parmar" and term == "Intercept":
+    if event and event.baseline == "royston_parmar" and term.startswith("Intercept"):
         return False
     if event and term.startswith(("log_hazard[", "log_weight[", "slope[")):
         # A spline's boundary knots come from the cohort.
         return not learnt and event.baseline == "piecewise" and event.knots is not None
-    return not any(term == "Intercept" or factor.text in term for (factor,) in learnt)
+    return not any(term.startswith("Intercept") or factor.text in term for (factor,) in learnt)
 
 
 def _learnt(terms: Iterable[Term]) -> list[Term]:

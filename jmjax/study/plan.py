@@ -27,7 +27,7 @@ ONLY_SCENARIO = "base"
 SIMULATION_OPTIONS = ("subjects", "n", "visit_times", "follow_up", "dropout", "jitter", "missed", "knots")
 MEASURED = ("estimate", "std_error", "lower", "upper", "p_value")
 # The study sets these itself.
-_NOT_OPTIONS = ("self", "visits", "subjects", "seed", "progress")
+_NOT_OPTIONS = ("self", "visits", "subjects", "tables", "seed", "progress")
 
 
 class Row(NamedTuple):
@@ -115,7 +115,13 @@ class Method:
         return cls(None if model is None else read_model(model), options)
 
     def summarise(self, model: JointModel, tables: Any, seed: list[int], level: float) -> pd.DataFrame:
-        return (self.model or model).fit(*tables, progress=False, seed=seed, **self.options).summary(level)
+        (visits, subjects, further), fitted = tables, self.model or model
+        for name in (name for name in fitted.spec.tables if name not in further):
+            raise ModelError(f"It reads the table {name!r}, which the true model does not write.")
+        read = {name: further[name] for name in fitted.spec.tables}
+        return fitted.fit(visits, subjects, tables=read, progress=False, seed=seed, **self.options).summary(
+            level
+        )
 
 
 @dataclass(frozen=True)
@@ -137,7 +143,7 @@ class Plan:
     def _rows(self, name: str, replicate: int) -> list[Row]:
         scenario, rows = self.scenarios[name], list[Row]()
         with _simulating(name):
-            *tables, _ = scenario.simulator((self.seed, replicate))
+            tables = scenario.simulator((self.seed, replicate))
         for label, method in self.methods.items():
             try:
                 table = method.summarise(scenario.model, tables, [self.seed, replicate, 1], self.level)

@@ -105,9 +105,9 @@ class Plan:
     workers: int | None
 
     def trial(self, n: int, stream: int, index: int) -> Trial:
-        visits, subjects, _ = self.simulate((self.seed, stream, index), n)
+        visits, subjects, tables = self.simulate((self.seed, stream, index), n)
         try:
-            fit = self.model.fit(visits, subjects, progress=False)
+            fit = self.model.fit(visits, subjects, tables=tables, progress=False)
             estimate, std_error = self.test.measure(fit, visits, subjects)
         except (DataError, FitError) as error:
             return Trial(failure=str(error))

@@ -1,0 +1,104 @@
+"""Each subject's events in order. After one that changes what may follow, the next is drawn afresh."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jmjax.data.cohort import Cohort
+from jmjax.data.design import Design
+from jmjax.data.follow_up import FollowUp, Outcome, with_happened
+from jmjax.data.planned import Planned
+from jmjax.data.spells import Spells, Steps, Timed
+from jmjax.errors import ModelError
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.parameters import Parameters
+from jmjax.simulate.events import event_times
+from jmjax.spec import processes
+from jmjax.spec.model import ModelSpec
+
+MOST_EVENTS = 5_000
+
+
+@dataclass(frozen=True)
+class Happenings(Timed):
+    """`start` is when each event happened."""
+
+    event: Int[Array, " row"]
+
+    def of(self, event: int) -> Timed:
+        own = self[self.event == event]
+        return Timed(own.subject, own.start)
+
+
+NOTHING = Happenings(np.zeros(0, int), np.zeros(0), np.zeros(0, int))
+
+
+@dataclass(frozen=True)
+class Paths:
+    happenings: Happenings
+    # When each subject's follow-up ended, by censoring or by a terminal event.
+    end: Float[Array, " subject"]
+
+
+def draw_paths(
+    design: Design,
+    planned: Planned,
+    cohort: Cohort,
+    censored: Float[Array, " subject"],
+    parameters: Parameters,
+    b: Float[Array, "b subject"],
+    random: np.random.Generator,
+) -> Paths:
+    spec, count = design.spec, len(censored)
+    terminal = np.array([event.terminal for event in spec.events.values()])
+    in_turn = processes.counted(spec.events) or any(e.recurrent or e.transition for e in spec.events.values())
+    past, active, now, end = NOTHING, np.arange(count), planned.entry, censored.copy()
+    for _ in range(MOST_EVENTS):
+        own, follow_up = _ahead(design, planned, cohort, active, past.take(active, count), now)
+        times = event_times(design, own, follow_up, parameters, b[:, active], random, roomy=bool(in_turn))
+        if np.isnan(times).any():
+            raise ModelError("A hazard is not finite under these parameters. Check their sizes.")
+        limit = np.minimum(end[active], (times if in_turn else times[terminal]).min(0, initial=np.inf))
+        # Two events at one time, as on a discrete clock, are taken in the model's order.
+        event, place = np.nonzero(times <= limit)
+        if in_turn:
+            place, first = np.unique(place, return_index=True)
+            event = event[first]
+        new = (active[place], times[event, place], event)
+        past = Happenings(*map(np.append, (past.subject, past.start, past.event), new)).in_order()
+        end[active[place[terminal[event]]]] = new[1][terminal[event]]
+        going = ~terminal[event] & (new[1] < end[new[0]])
+        if not (in_turn and going.any()):
+            return Paths(past, end)
+        active, now = new[0][going], new[1][going]
+    raise ModelError(
+        f"Under these parameters, id {cohort.ids[active[0]]} has over {MOST_EVENTS:,} events. Lower the "
+        "hazard, or the effect of count()."
+    )
+
+
+def states_of(spec: ModelSpec, first: Float[Array, " subject"], past: Happenings) -> Steps:
+    entered = [spec.states.index(e.transition[1]) if e.transition else -1.0 for e in spec.events.values()]
+    state = np.array(entered, float)[past.event]
+    return Steps.of(first, past.subject[state >= 0], past.start[state >= 0], state[state >= 0])
+
+
+def _ahead(
+    design: Design, planned: Planned, cohort: Cohort, active: Array, past: Happenings, now: Array
+) -> tuple[Cohort, FollowUp]:
+    """These subjects from now to the planned end, at risk of whatever can happen next."""
+    spec, end, everyone = design.spec, planned.end[active], np.arange(len(active))
+    states = states_of(spec, planned.first_state[active], past) if spec.states else None
+    so_far, ahead = {}, {}
+    for k, (name, event) in enumerate(spec.events.items()):
+        start, had = np.minimum(planned.starts[name][active], end), past.of(k)
+        rows = Spells(had.subject, had.start, had.start, np.ones(len(had.start), bool))
+        so_far[name] = Outcome(start, now, np.bincount(had.subject, minlength=len(active)) > 0, rows)
+        possible = event.recurrent | ~so_far[name].status
+        if event.transition and states:
+            possible = states.at(everyone, now) == spec.states.index(event.transition[0])
+        ahead[name] = Outcome(np.where(possible, np.maximum(start, now), end), end, np.zeros(len(end), bool))
+    follow_up = FollowUp(ahead, design.origin, np.full(len(end), design.origin), end, states)
+    own = cohort if len(active) == len(cohort.ids) else cohort.take(active)
+    return with_happened(spec, own, replace(follow_up, outcomes=so_far)), follow_up
