@@ -31,7 +31,6 @@ SUMMARY, FAILURES, REPORT, PLOT = "summary.csv", "failures.csv", "report.txt", "
 _TABLES = ("subjects", "visit_times")
 
 
-
 def read_study(path: Path) -> tuple[dict[str, Any], list[Path]]:
     """The arguments of `run_study`, and the files that they came from."""
     job = read_config(path, with_tables=False)

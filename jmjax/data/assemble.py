@@ -166,7 +166,7 @@ def _hazard(
 
     def reader(slot: Slot, link: Link) -> Reader:
         own = [k for k, atom in enumerate(risk.atoms) if atom.slot == slot]
-        steady = all(curves[risk.curve_of_atom[k]] is ONE for k in own)
+        steady = all(curves[risk.curve_of_atom[k]] is ONE and not risk.changes[k] for k in own)
         effect = link.frailty and 1.0 * np.array(
             [name == risk.atoms[own[0]].effect for name in layout.effects]
         )

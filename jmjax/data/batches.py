@@ -65,6 +65,8 @@ def make_chunks(
     for level in np.unique(size_class):
         members = order[size_class[order] == level]
         sizes = [round_up(count) for count in rows[:, members].max(1)]
+        if not snug:
+            sizes = _roomier(sizes, dataset, 4 if level else 2)
         width = max(batch_width(effects, len(subject)) >> 2 * level, 4)
         if snug:
             width = min(width, 8 * -(-len(members) // (8 * -(-len(members) // width))))
@@ -75,6 +77,13 @@ def make_chunks(
             batch = gather_batch(dataset, who, mine, sizes)
             chunks.append(Chunk(batch, who, np.where(mine, 1.0, -1.0) * (np.arange(width) < len(real))))
     return chunks
+
+
+def _roomier(sizes: list[int], dataset: Dataset, base: int) -> list[int]:
+    """The longest run of rows differs much between like cohorts, so events with tables get one round size."""
+    events = [k - len(dataset.events) for k, risk in enumerate(dataset.events) if risk.design.spec.table]
+    room = 2 * base ** int(np.ceil(np.log(max([2, *(sizes[k] for k in events)]) / 2) / np.log(base) - 1e-9))
+    return [room if k - len(sizes) in events else size for k, size in enumerate(sizes)]
 
 
 def rows_needed(
@@ -97,7 +106,9 @@ def size_classes(rows: Int[Array, "part lane"], dataset: Dataset) -> Int[Array, 
     work = rows.sum(0)
     if dataset.unseen:
         work = rows[-len(dataset.events) - 1] * rows[-len(dataset.events) :].sum(0)
-    return np.ceil(np.log(np.maximum(work / max(32, 2 * np.median(work)), 1)) / np.log(4)).astype(int)
+    # Rows at risk have a long tail, and each is a piece with all its time nodes.
+    usual = 8 if any(risk.design.spec.table for risk in dataset.events) else 32
+    return np.ceil(np.log(np.maximum(work / max(usual, 2 * np.median(work)), 1)) / np.log(4)).astype(int)
 
 
 def gather_batch(

@@ -106,7 +106,7 @@ class Observed(Density):
 
 
 class Reader(eqx.Module):
-    """Where the atoms of one reading land. If it is `steady`, they have no curve."""
+    """Where the atoms of one reading land. If it is `steady`, it is the same at all times."""
 
     placement: Float[Array, "1+u curve atom"]
     steady: bool = eqx.field(static=True)
@@ -211,7 +211,9 @@ class Hazard(eqx.Module):
         atom_weights = self._weights(parameters)
 
         def path(placement: Array, steady: bool = False, own: Array = None) -> Array:
-            on_curves = jnp.tensordot(placement * atom_weights, data.multipliers, 1)
+            on_curves = jnp.tensordot(
+                placement * atom_weights, data.multipliers[:, -1:] if steady else data.multipliers, 1
+            )
             if own is not None:
                 on_curves += own[..., None, None]
             return (on_curves[:, :, :, None] * (1.0 if steady else curves)).sum(1)
