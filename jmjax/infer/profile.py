@@ -5,6 +5,7 @@ the data). The kernel's gradient gives those exposures. Secants speed that fixed
 gradient for what is left of it. Differences of that gradient are then the profile information.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from jaxtyping import Float
 
 from jmjax.data.batches import Chunk
 from jmjax.data.design import Dataset
+from jmjax.errors import ModelError
 from jmjax.infer.estimate import Failure
 from jmjax.infer.likelihood import Evaluation, Likelihood, Model, Subjects, flat_result, nodes_on_device
 from jmjax.infer.risk_sets import RiskSets
@@ -37,6 +39,11 @@ MAX_ROUNDS, MAX_SECANTS = 200, 60
 
 
 def likelihood_to_maximise(dataset: Dataset, progress: Progress, exact_gradient: bool) -> Likelihood:
+    if not dataset.design.layout.size:
+        raise ModelError(
+            "A cox baseline has no terms, so this model has nothing to estimate. Add a covariate, or use "
+            "baseline='pspline' or 'discrete'."
+        )
     has_cox = any(event.baseline == "cox" for event in dataset.design.spec.events.values())
     return (Profile if has_cox else Likelihood)(dataset, progress, exact_gradient=exact_gradient)
 
@@ -114,7 +121,7 @@ class Profile(Likelihood):
             )
         self.kernel = replace(self.kernel, hazards=tuple(hazards))
         self._roots = np.sqrt(np.concatenate([own.events for own in self._sets]))
-        self._splits = np.cumsum([len(own.events) for own in self._sets])[:-1]
+        self._firsts = np.cumsum([0, *(len(own.events) for own in self._sets)])
         self._warm = self._roots * np.concatenate([own.start for own in self._sets])
         self._secants = self._no_secants()
         # From the last information: steps in the free vector, what they do to the jumps, and its secants.
@@ -192,12 +199,15 @@ class Profile(Likelihood):
         in_covariance = now.covariance_gradient + in_covariance.reshape(now.covariance_gradient.shape)
         return _Visit(now.gradient + gradient, in_covariance, now.by_lane, self._warm, 0 * step)
 
+    def _log_jumps(self, jumps: Float[Array, " jump"]) -> list[Float[Array, " own"]]:
+        return [jumps[a:b] / self._roots[a:b] for a, b in itertools.pairwise(self._firsts)]
+
     def _levels(self, free: Float[Array, " free"]) -> Float[Array, " event"]:
         return np.array([own.level(free[: len(self.layout.coefficients)]) for own in self._sets])
 
     @np.errstate(all="ignore")
     def _visit(self, free: Float[Array, " free"], jumps: Float[Array, " jump"], accuracy: Accuracy) -> _Visit:
-        log_jumps, levels = np.split(jumps / self._roots, self._splits), self._levels(free)
+        log_jumps, levels = self._log_jumps(jumps), self._levels(free)
         slots = [accuracy.time_slots[k] for k in self._events]
         moments = list(map(RiskSets.moments, self._sets, log_jumps, slots))
         by_chunk = list(zip(*moments, strict=True))
@@ -208,22 +218,23 @@ class Profile(Likelihood):
             for chunk, own in zip(self._chunks, by_chunk, strict=True)
         ]
         results = make_calls(calls, lambda _: self.progress.update(0, 0))
-        parts = [
-            np.split(result, len(result) - np.cumsum([own.size for own in given[::-1]])[::-1])
-            for result, given in zip(results, by_chunk, strict=True)
-        ]
-        plain, *in_moments = zip(*parts, strict=True)
-        at, residuals = self._gather(free, list(plain)), []
-        for own, logs, gradients in zip(self._sets, log_jumps, in_moments, strict=True):
+        in_moments = []
+        for own in reversed(moments):
+            in_moments.append([result[-given.size :] for result, given in zip(results, own, strict=True)])
+            results = [result[: -given.size] for result, given in zip(results, own, strict=True)]
+        at, residuals = self._gather(free, results), []
+        for own, logs, gradients in zip(self._sets, log_jumps, reversed(in_moments), strict=True):
             at.by_lane[:, 0] += own.at_events(logs, len(at.by_lane))
+            expected, count = own.expected(logs, gradients), len(self.layout.coefficients)
+            at.gradient[:count] += (own.events - expected).sum() * own.level_gradient(free[:count])
             # Where few have entered, the divisors can take all of the exposure for a while.
-            residuals.append(-np.log(np.maximum(own.expected(logs, gradients) / own.events, 1e-3)))
+            residuals.append(-np.log(np.maximum(expected / own.events, 1e-3)))
         residual = self._roots * np.concatenate(residuals)
         return _Visit(at.gradient, at.covariance_gradient, at.by_lane, jumps, residual)
 
     def baselines(self, free: Float[Array, " free"], accuracy: Accuracy) -> dict[str, Baseline]:
         """With the jumps at these parameters, and their errors if the information has been taken."""
-        log_jumps = np.split(self._solve(free, accuracy, 1e-3).jumps / self._roots, self._splits)
+        log_jumps = self._log_jumps(self._solve(free, accuracy, 1e-2).jumps)
         shares = [own.block_shares(logs) for own, logs in zip(self._sets, log_jumps, strict=True)]
         sizes = np.cumsum([0, *(len(own.block_strata) for own in self._sets)])
         errors = np.zeros((sizes[-1], 1))
@@ -249,8 +260,16 @@ class Profile(Likelihood):
         slopes = np.linalg.solve(points - centre, by_block(changes) + in_level) if len(centre) else in_level
         covariance = by_block(secants.adds[:, : len(block)]).T @ by_block(secants.reads)
         covariance = (covariance + covariance.T) / 2 + np.diag(by_block(weights[None])[0])
+        return np.hstack([slopes.T, _root(covariance)])
+
+
+def _root(covariance: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """Secants give the covariance only nearly, so a direction may fall below zero."""
+    try:
+        return np.linalg.cholesky(covariance + 1e-16 * np.eye(len(covariance)))
+    except np.linalg.LinAlgError:
         values, vectors = np.linalg.eigh(covariance)
-        return np.hstack([slopes.T, vectors * np.sqrt(values.clip(0))])
+        return vectors * np.sqrt(values.clip(0))
 
 
 def _unsettled() -> Failure:

@@ -26,7 +26,7 @@ class RiskSets:
     def __init__(self, dataset: Dataset, index: int, hazard: Hazard, chunks: list[Chunk]) -> None:
         self._risk, self.name = dataset.events[index], dataset.events[index].design.name
         self._shapes = [chunk.batch.events[index].bounds.shape[1:] for chunk in chunks]
-        self._ends = np.cumsum([np.prod(shape) for shape in self._shapes])[:-1]
+        self._firsts = np.cumsum([0, *(p * n for p, n in self._shapes)]).tolist()
         firsts = np.cumsum([0, *(len(chunk.sign) for chunk in chunks)])
         cells = [_cells(hazard, chunk, index, first) for chunk, first in zip(chunks, firsts, strict=False)]
         start, stop, stratum, lane, sign, happened = map(np.concatenate, zip(*cells, strict=True))
@@ -73,14 +73,22 @@ class RiskSets:
         """Less the mean predictor at the events. Jumps are relative to it, and so move little."""
         return -np.append(coefficients, 1.0)[self._positions].prod(0) @ self._means
 
+    def level_gradient(self, coefficients: Float[Array, " coefficient"]) -> Float[Array, " coefficient"]:
+        slopes = np.append(coefficients, 1.0)[self._positions[::-1]] * self._means
+        size = len(coefficients) + 1
+        return -np.bincount(self._positions.ravel() % size, slopes.ravel(), size)[:-1]
+
     def moments(
         self, log_jumps: Float[Array, " jump"], count: int
     ) -> list[Float[Array, "moment piece lane"]]:
         """For each chunk."""
         sums = np.zeros((min(count, MOMENTS), 1 + len(log_jumps)))
         np.cumsum(np.exp(log_jumps) * self._powers[:count], 1, out=sums[:, 1:])
-        parts = np.split(sums.take(self._last, 1) - sums.take(self._first, 1), self._ends, 1)
-        return [part.reshape(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
+        cells = sums.take(self._last, 1) - sums.take(self._first, 1)
+        return [
+            cells[:, a : a + p * n].reshape(-1, p, n)
+            for a, (p, n) in zip(self._firsts, self._shapes, strict=False)
+        ]
 
     def expected(self, log_jumps: Float[Array, " jump"], gradients: Sequence[Array]) -> Float[Array, " jump"]:
         """The events expected at each jump, from each chunk's gradient in its moments."""

@@ -156,7 +156,7 @@ class OnSegments(KernelBaseline):
 
     @property
     def first_time_nodes(self) -> int | None:
-        return 1 if self.segments.steady else 5
+        return 1 if self.segments.steady else 7
 
     def breaks(self) -> list[float]:
         return [] if self.segments.steady else list(self.segments.edges[1:])
