@@ -11,6 +11,7 @@ from jmjax.data.design import Dataset
 from jmjax.data.markers import marker_rows
 from jmjax.data.rows import Rows
 from jmjax.kernels.arrays import Array
+from jmjax.spec.expressions import HAPPENED
 
 NAME = "landmark_cox"
 
@@ -23,6 +24,9 @@ def known_at(
     atoms = next(own.atoms for own in design.layout.events if own.name == event)
     # Everyone is at the same time, so factors of time are left out.
     choices = [a.own.covariates for a in atoms if a.own.covariates and not (a.fixed or a.effect)]
+    if dataset.unseen:
+        # What has happened so far is then only a stand-in, which was placed with hindsight.
+        choices = [own for own in choices if not any(factor.calls(*HAPPENED) for factor, _ in own)]
     rows = Rows(cohort, subjects, design.spec.time, np.full(len(subjects), landmark))
     columns: dict[object, Array] = dict(zip(choices, products(choices, design.evaluator, rows), strict=True))
     for marker in dataset.markers:

@@ -1,5 +1,6 @@
 """Each subject's time at risk: the left sides of the events, set against one another."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -116,11 +117,15 @@ def follow(spec: ModelSpec, records: Records, origin: float, ids: Array) -> Foll
 
 
 def alternatives(
-    spec: ModelSpec, follow_up: FollowUp, cuts: dict[str, Cuts], rule: tuple[Array, Array]
+    spec: ModelSpec,
+    follow_up: FollowUp,
+    cuts: dict[str, Cuts],
+    rule: tuple[Array, Array],
+    events: Sequence[str] = (),
 ) -> tuple[Int[Array, " alternative"], Float[Array, " alternative"], FollowUp]:
     """The ways that follow-up may have gone: whose each is, its log weight, and the follow-up then."""
     assert follow_up.records is not None
-    who, log_weights, placed = place_unseen(spec, follow_up.records, cuts, rule)
+    who, log_weights, placed = place_unseen(spec, follow_up.records, cuts, rule, events)
     each, faults = _settle(spec, placed, follow_up.origin)
     sound = np.flatnonzero(_sound(faults, len(who)))
     return who[sound], log_weights[sound], each.take(sound)

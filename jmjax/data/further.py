@@ -18,10 +18,9 @@ from jmjax.spec.model import TO, ModelSpec
 
 def join_all(spec: ModelSpec, visits: Any, subjects: Any, tables: Any, needed: bool = True) -> Cohort:
     """Unless they are `needed`, further tables may be left out."""
-    further = _wrap(spec, tables, needed)
+    further = wrap_further(spec, tables, needed)
     if further and visits is None and subjects is None and not spec.markers:
-        ids = pd.concat([table.given_ids.to_series() for table in further.values()]).drop_duplicates()
-        subjects = pd.DataFrame({spec.id: ids.array})
+        subjects = listed_subjects(spec, further)
     main = wrap_tables(spec, visits, subjects)
     cohort = join(spec, main, {name for table in further.values() for name in table.frame.columns})
     for name, table in further.items():
@@ -29,7 +28,14 @@ def join_all(spec: ModelSpec, visits: Any, subjects: Any, tables: Any, needed: b
     return cohort
 
 
-def _wrap(spec: ModelSpec, tables: Any, needed: bool) -> dict[str, Table]:
+def listed_subjects(spec: ModelSpec, further: dict[str, Table]) -> pd.DataFrame:
+    ids = pd.concat([table.given_ids.to_series() for table in further.values()]).drop_duplicates()
+    return pd.DataFrame({spec.id: ids.array})
+
+
+def wrap_further(
+    spec: ModelSpec, tables: Any, needed: bool, also: frozenset[str] = frozenset()
+) -> dict[str, Table]:
     if tables is not None and not isinstance(tables, Mapping):
         raise DataError(
             f"tables= must map names to tables, as in {{'lesions': frame}}; got {type(tables).__name__}."
@@ -42,7 +48,9 @@ def _wrap(spec: ModelSpec, tables: Any, needed: bool) -> dict[str, Table]:
         raise DataError(
             f"The model reads start-stop rows from {name!r}. Give them as tables={{{name!r}: ...}}."
         )
-    return {n: Table.wrap(n, tables[n], spec.id, spec.columns_of(n)) for n in spec.tables if n in tables}
+    return {
+        n: Table.wrap(n, tables[n], spec.id, spec.columns_of(n) | also) for n in spec.tables if n in tables
+    }
 
 
 def _attach(spec: ModelSpec, cohort: Cohort, name: str, table: Table, roster: Table) -> Cohort:

@@ -4,6 +4,7 @@ The likelihood is then an integral over that time. Each node of a rule over it i
 the subject, to whom the event happened exactly then.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -35,16 +36,20 @@ def unseen_rule(nodes: int, singular: bool) -> tuple[Float[Array, " node"], Floa
 
 
 def place_unseen(
-    spec: ModelSpec, records: Records, cuts: dict[str, Cuts], rule: tuple[Array, Array]
+    spec: ModelSpec,
+    records: Records,
+    cuts: dict[str, Cuts],
+    rule: tuple[Array, Array],
+    events: Sequence[str] = (),
 ) -> tuple[Int[Array, " alternative"], Float[Array, " alternative"], Records]:
     """Whose each alternative is, its log weight, and its records. Some may contradict themselves.
 
-    `cuts` are the times at which each event's hazard is not smooth.
+    `cuts` are the times at which each event's hazard is not smooth. `events` are by default the unseen ones.
     """
     subjects = len(records.entry)
     who, log_weights = np.arange(subjects), np.zeros(subjects)
     together: dict[object, list[str]] = {}
-    for name in unseen_events(spec):
+    for name in events or unseen_events(spec):
         together.setdefault(spec.events[name].parsed.response, []).append(name)
     for names in together.values():
         own = records.spells[names[0]]

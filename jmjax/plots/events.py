@@ -1,32 +1,43 @@
 """Events: baseline hazards, Cox-Snell residuals, and the model against Kaplan-Meier."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
 from jmjax.plots import canvas
-from jmjax.plots.canvas import COLOURS, INK, Panel, Section
+from jmjax.plots.canvas import COLOURS, INK, Section
 from jmjax.predict.product_limit import AtRisk
 
 MAX_STEPS = 600
 STEPS = {"drawstyle": "steps-post", "linewidth": 0.9}
 DASHED = canvas.DASHES[1]
+# What each event's two axes show.
+Labels = Mapping[str, tuple[str, str]]
 
 
-def baseline(table: pd.DataFrame, clock: str) -> Section:
+def baseline(table: pd.DataFrame, labels: Labels) -> Section:
     """From `baseline_hazard()`."""
-    return Section(canvas.panels(_baseline, table, "event", clock=clock))
+    table = table.assign(stratum=table["stratum"].fillna("") if "stratum" in table else "")
+    return Section(canvas.panels(_baseline, table, "event", labels=labels))
 
 
-def _baseline(axes: Axes, rows: pd.DataFrame, event: str, clock: str) -> None:
-    canvas.curve(axes, rows, "estimate", {"color": COLOURS[0]})
+def _baseline(axes: Axes, rows: pd.DataFrame, event: str, labels: Labels) -> None:
+    looks = canvas.looks(rows["stratum"])
+    for stratum, own in canvas.each(rows, "stratum"):
+        canvas.curve(axes, own, "estimate", looks[stratum])
+    if keys := canvas.keys(looks):
+        legend = axes.legend(keys.values(), keys, frameon=False, fontsize=7)
+        for text in legend.get_texts():
+            text.set_parse_math(False)
     estimate, values = rows["estimate"].clip(1e-290, 1e290), rows[["estimate", "lower", "upper"]].to_numpy()
     low, high = max(np.nanmin(values), estimate.min() / 1e3), min(np.nanmax(values), estimate.max() * 1e3)
     canvas.log_scale(axes, "y", (low / 1.2, max(low, high) * 1.2))
-    canvas.label(axes, clock, "Baseline hazard", event)
+    canvas.label(axes, *labels[event], event)
 
 
-def survival(table: pd.DataFrame, clock: str, level: float, groups: pd.Series | None = None) -> Section:
+def survival(table: pd.DataFrame, labels: Labels, level: float, groups: pd.Series | None = None) -> Section:
     """From `survival_check()`. `groups` names each row's."""
     table = table.assign(group="" if groups is None else groups)
     looks = {name: {"color": look["color"]} for name, look in canvas.looks(table["group"]).items()}
@@ -36,18 +47,18 @@ def survival(table: pd.DataFrame, clock: str, level: float, groups: pd.Series | 
         "Model": canvas.key(linestyle=DASHED),
     }
     return Section(
-        canvas.panels(_survival, table, "event", clock=clock, looks=looks), legend | canvas.keys(looks)
+        canvas.panels(_survival, table, "event", labels=labels, looks=looks), legend | canvas.keys(looks)
     )
 
 
-def _survival(axes: Axes, rows: pd.DataFrame, event: str, clock: str, looks: dict[str, dict]) -> None:
+def _survival(axes: Axes, rows: pd.DataFrame, event: str, labels: Labels, looks: dict[str, dict]) -> None:
     for group, own in canvas.each(rows.sort_values("time"), "group"):
         own = own.take(canvas.evenly(len(own), MAX_STEPS))
         canvas.curve(axes, own, "observed", looks[group] | STEPS)
         colour = INK if len(looks) == 1 else looks[group]["color"]
         axes.plot(own["time"], own["expected"], color=colour, linewidth=1.3, linestyle=DASHED)
     canvas.from_zero(axes)
-    canvas.label(axes, clock, "Cumulative incidence", event)
+    canvas.label(axes, *labels[event], event)
 
 
 def cox_snell(table: pd.DataFrame) -> Section:
@@ -74,8 +85,13 @@ def _cox_snell(axes: Axes, rows: pd.DataFrame, event: str) -> None:
     canvas.label(axes, "Cox-Snell residual", "Share that is larger", event)
 
 
-def side_by_side(*sections: Section) -> Section:
-    """A column for each section and a row for each event, over the first one's legend."""
-    rows = zip(*(section.panels for section in sections), strict=True)
-    panels: list[Panel | None] = [panel for row in rows for panel in row]
-    return Section(panels, sections[0].legend, len(sections), 1.9)
+def checks(
+    curves: pd.DataFrame, residuals: pd.DataFrame, baselines: pd.DataFrame, labels: Labels, own_labels: Labels
+) -> Section:
+    """A row for each event. One that a table lacks leaves that cell empty."""
+    sections = (survival(curves, labels, 0.95), cox_snell(residuals), baseline(baselines, own_labels))
+    columns = [
+        dict(zip(table["event"].unique(), section.panels, strict=True))
+        for table, section in zip((curves, residuals, baselines), sections, strict=True)
+    ]
+    return Section([column.get(event) for event in labels for column in columns], sections[0].legend, 3, 1.9)

@@ -56,7 +56,7 @@ def index(window: Window, risk: Float[Array, " subject"]) -> Metric:
     log_odds, error = _smooth(window, risk, risk)
     curve = _chance(log_odds)
     distance = np.abs(curve - risk)
-    errors = np.array([np.mean(curve * (1 - curve) * error), distance.std() / np.sqrt(len(risk))])
+    errors = np.array([np.mean(curve * (1 - curve) * error), distance.std() / np.sqrt(window.count())])
     return _Distance(distance.mean(), errors)
 
 
@@ -65,7 +65,7 @@ def curve(window: Window, risk: Float[Array, " subject"], level: float) -> Float
     at = np.unique(np.quantile(risk, np.arange(1, CURVE_POINTS + 1) / (CURVE_POINTS + 1)))
     log_odds, error = _smooth(window, risk, at)
     half = reach(level, window.rarer_outcome) * error
-    return np.vstack([at, _chance(log_odds + np.outer([0, -1, 1], half)), np.full(len(at), len(risk))])
+    return np.vstack([at, _chance(log_odds + np.outer([0, -1, 1], half)), np.full(len(at), window.count())])
 
 
 def by_group(
@@ -77,7 +77,9 @@ def by_group(
     # Tied risks stay together, in the group of their middle.
     group = ((2 * sizes.cumsum() - sizes) * groups // (2 * len(risk)))[ranks]
     members = np.split(np.argsort(group), np.unique(group, return_counts=True)[1].cumsum()[:-1])
-    return np.array([[risk[own].mean(), *_wilson(window[own], level), len(own)] for own in members]).T
+    return np.array(
+        [[risk[own].mean(), *_wilson(window[own], level), window[own].count()] for own in members]
+    ).T
 
 
 def _wilson(window: Window, level: float) -> tuple[float, float, float]:
@@ -88,7 +90,8 @@ def _wilson(window: Window, level: float) -> tuple[float, float, float]:
         return np.nan, np.nan, np.nan
     seen = observed(window)
     share, variance = seen.estimate, seen.estimate * (1 - seen.estimate)
-    size = variance / seen.std_error**2 if window.rarer_outcome else np.count_nonzero(window.weights)
+    error = np.linalg.norm(window.pooled(seen.influence))
+    size = variance / error**2 if window.rarer_outcome else window.count(window.weights > 0)
     pull = ndtri((1 + level) / 2) ** 2 / size
     bounds = (share + pull / 2 + np.array([-1, 1]) * np.sqrt(pull * variance + pull**2 / 4)) / (1 + pull)
     return share, np.clip(bounds[0], 0, share), np.clip(bounds[1], share, 1)
@@ -111,7 +114,7 @@ def _smooth(
         return np.stack(columns[:size])
 
     coefficients, influence = _regress(window, basis(risk))
-    points = basis(at)
+    points, influence = basis(at), np.array(list(map(window.pooled, influence)))
     variance = (points * (influence @ influence.T @ points)).sum(0)
     return coefficients @ points, np.sqrt(np.maximum(variance, 0))
 

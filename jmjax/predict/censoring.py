@@ -23,12 +23,25 @@ class Window:
     time: Float[Array, " subject"]
     cause: Int[Array, " subject"]
     horizon: float
+    # Where unseen times were filled in, a subject is so many copies. This says whose each is.
+    owner: Int[Array, " subject"] | None = None
+    copies: int = 1
 
     def __len__(self) -> int:
         return len(self.time)
 
     def __getitem__(self, kept: Array) -> "Window":
-        return Window(self.time[kept], self.cause[kept], self.horizon)
+        owner = None if self.owner is None else self.owner[kept]
+        return Window(self.time[kept], self.cause[kept], self.horizon, owner, self.copies)
+
+    def count(self, chosen: Bool[Array, " subject"] | None = None) -> int:
+        """Of all, or of the chosen, in whole subjects."""
+        return -int(-(len(self) if chosen is None else chosen.sum()) // self.copies)
+
+    def pooled(self, influence: Float[Array, " subject"]) -> Float[Array, " owner"]:
+        """Copies of one subject are not independent, so their influences add up."""
+        apart = self.owner is None or len(influence) != len(self)
+        return influence if apart else np.bincount(np.unique(self.owner, return_inverse=True)[1], influence)
 
     @cached_property
     def case(self) -> Bool[Array, " subject"]:
@@ -46,7 +59,7 @@ class Window:
     @property
     def rarer_outcome(self) -> int:
         """The number of cases or of controls, whichever is less."""
-        return int(min(self.case.sum(), (~self.case & ~self.lost).sum()))
+        return min(self.count(self.case), self.count(~self.case & ~self.lost))
 
     @cached_property
     def weights(self) -> Float[Array, " subject"]:

@@ -1,18 +1,17 @@
 """What the checks share: forecasts at one point of the parameters, from part of each subject's data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cleaning import observed
-from jmjax.data.design import Dataset
+from jmjax.data.design import Dataset, read_risks, with_unseen
 from jmjax.data.follow_up import FollowUp, Outcome
 from jmjax.data.history import History
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.ragged import Groups
-from jmjax.data.risk import read_risk
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.forecast import Sample, Summary
@@ -55,29 +54,37 @@ def in_blocks(dataset: Dataset, who: Int[Array, " case"]) -> list[Int[Array, " c
     return np.array_split(np.arange(len(who)), min(cells // CELLS_AT_ONCE + 1, len(who))) if len(who) else []
 
 
-def as_known(
-    dataset: Dataset,
-    who: Int[Array, " case"],
-    landmark: Float[Array, " case"],
-    without: Int[Array, "marker case"] | None = None,
-) -> History:
-    """Measurements and events up to each landmark, but for the rows `without`. Covariates stay whole."""
-    design, cohort, outcomes = dataset.design, dataset.cohort.take(who), {}
-    for name, outcome in dataset.follow_up.outcomes.items():
-        stop = np.minimum(outcome.stop[who], landmark)
-        happened = outcome.status[who] & (outcome.stop[who] <= landmark)
-        outcomes[name] = Outcome(np.minimum(outcome.start[who], stop), stop, happened)
-    follow_up = FollowUp(outcomes, design.origin, dataset.follow_up.entry[who], landmark)
-    markers = []
+def as_known(dataset: Dataset, who: Int[Array, " case"], landmark: Float[Array, " case"]) -> History:
+    """Measurements and events up to each landmark. Covariates stay whole."""
+    follow_up, outcomes = dataset.follow_up.take(who), {}
+    for name, outcome in follow_up.outcomes.items():
+        stop, happened = np.minimum(outcome.stop, landmark), outcome.status & (outcome.stop <= landmark)
+        outcomes[name] = (
+            Outcome.of_rows(outcome.rows.until(landmark), follow_up.entry)
+            if outcome.rows
+            else Outcome(np.minimum(outcome.start, stop), stop, happened)
+        )
+
+    def known(marker: int, case: Array, row: Array) -> Array:
+        return dataset.cohort.time[measured_at(dataset, dataset.markers[marker])][row] <= landmark[case]
+
+    return History(_part(dataset, who, replace(follow_up, outcomes=outcomes, end=landmark), known), landmark)
+
+
+def all_but(dataset: Dataset, who: Int[Array, " case"], without: Int[Array, "marker case"]) -> History:
+    """Each subject's whole data, but for these rows."""
+    follow_up = dataset.follow_up.take(who)
+    part = _part(dataset, who, follow_up, lambda marker, case, row: row != without[marker, case])
+    return History(with_unseen(part) if dataset.unseen else part, follow_up.end)
+
+
+def _part(
+    dataset: Dataset, who: Int[Array, " case"], follow_up: FollowUp, keeps: Callable[..., Array]
+) -> Dataset:
+    design, cohort, markers = dataset.design, dataset.cohort.take(who), []
     for k, marker in enumerate(dataset.markers):
         case, row = marker.groups.rows_of(who)
-        known = dataset.cohort.time[measured_at(dataset, marker)][row] <= landmark[case]
-        if without is not None:
-            known &= row != without[k, case]
+        known = keeps(k, case, row)
         columns = (a[..., row[known]] for a in (marker.fixed, marker.random, marker.offset, marker.response))
         markers.append(MarkerVisits(marker.design, Groups.of(case[known], len(who)), *columns))
-    events = tuple(
-        read_risk(event, cohort, follow_up, design.evaluator, design.spec.time, design.span)
-        for event in design.layout.events
-    )
-    return History(Dataset(design, cohort, follow_up, tuple(markers), events), landmark)
+    return Dataset(design, cohort, follow_up, tuple(markers), read_risks(design, cohort, follow_up))

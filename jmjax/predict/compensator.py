@@ -5,24 +5,36 @@ indicator less that is a martingale, and at the event it is a unit exponential. 
 at effects that were estimated from the outcome too.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jmjax.data.design import Dataset
-from jmjax.data.history import History
+from jmjax.data.batches import round_up
+from jmjax.data.design import Dataset, read_risks
+from jmjax.data.follow_up import Outcome
+from jmjax.data.pieces import at_times
+from jmjax.data.ragged import Groups, pad
+from jmjax.data.risk import RiskRows
+from jmjax.data.spells import Spells, Timed
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.hazards import EventData, TimeRule
+from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.belief import Belief
 from jmjax.predict.checking import AtCentre, Means, as_known, in_blocks, measured_at
-from jmjax.predict.forecast import Sample, Summary
-from jmjax.predict.incidence import Future
-from jmjax.predict.risk import RiskForecaster
+from jmjax.predict.forecast import Forecaster, Sample, Summary
+from jmjax.predict.watch import covers
 
 # Of visits closer than the fitted follow-up over this, only the first prompts an update.
 UPDATES_IN_SPAN = 64
 # Where each stretch between updates is cut: evenly, or for a hazard that is steep at time 0.
 EVEN, GRADED = np.arange(1, 5) / 4, 2.0 ** np.arange(-7, 1)
+PIECES_IN_SPAN = 8
+TIME_NODES, GRADED_TIME_NODES = 4, 7
 
 
 @dataclass(frozen=True)
@@ -34,73 +46,146 @@ class Compensator:
     accrued: Float[Array, "event piece"]
 
 
-def compensator(belief: Belief, dataset: Dataset) -> Compensator:
-    subject, start, stop = _stretches(dataset)
-    parts = [(subject[:0], np.zeros((2, 0)), np.zeros((len(dataset.events), 0)))]
-    for block in in_blocks(dataset, subject):
-        who, landmark = subject[block], start[block]
-        at_risk = [
-            (o.start[who] <= landmark) & (landmark < o.stop[who]) for o in dataset.follow_up.outcomes.values()
-        ]
-        history = as_known(dataset, who, landmark)
-        bounds, accrued = _FirstEvent(belief, history, stop[block], np.array(at_risk)).hazards()
+def compensator(belief: Belief, dataset: Dataset, interval: str | None = None) -> Compensator:
+    """What `Interval` events show is ignored, since it is not learned when they happen.
+
+    The one named in `interval` is taken not to have happened, up to the last time that it may have.
+    """
+    everyone, outcomes, cuts = np.arange(len(dataset.cohort.ids)), dict(dataset.follow_up.outcomes), []
+    for name, own in outcomes.items():
+        if own.window is not None:
+            outcomes[name] = Outcome(own.start, own.last if name == interval else own.start, everyone < 0)
+            cuts.append(everyone + 1j * own.window[0])
+    if cuts:
+        follow_up = replace(dataset.follow_up, outcomes=outcomes)
+        events = read_risks(dataset.design, dataset.cohort, follow_up)
+        dataset = replace(dataset, follow_up=follow_up, events=events)
+    stretches, at_risk = _stretches(dataset, cuts)
+    parts = [(everyone[:0], np.zeros((2, 0)), np.zeros((len(dataset.events), 0)))]
+    for block in in_blocks(dataset, stretches.subject):
+        bounds, accrued = _FirstEvent(belief, dataset, stretches[block], at_risk[:, block]).hazards()
         case, piece = np.nonzero(bounds[1] > bounds[0])
-        parts.append((who[case], bounds[:, case, piece], accrued[:, case, piece]))
+        parts.append((stretches.subject[block][case], bounds[:, case, piece], accrued[:, case, piece]))
     return Compensator(*(np.concatenate(column, -1) for column in zip(*parts, strict=True)))
 
 
-def _stretches(dataset: Dataset) -> tuple[Int[Array, " case"], Float[Array, " case"], Float[Array, " case"]]:
+def _stretches(dataset: Dataset, cuts: list[Array]) -> tuple[Spells, Bool[Array, "event case"]]:
     """Time at risk, cut wherever something is learned: at visits, changes of covariates, and other events."""
-    cohort, outcomes = dataset.cohort, dataset.follow_up.outcomes.values()
-    everyone = np.arange(len(cohort.ids))
+    cohort, each = dataset.cohort, [outcome.spells for outcome in dataset.follow_up.outcomes.values()]
     # Complex numbers sort by subject, then time.
-    keys = [everyone + 1j * time for outcome in outcomes for time in (outcome.start, outcome.stop)]
+    keys = cuts + [spells.subject + 1j * time for spells in each for time in (spells.start, spells.stop)]
     keys += [
         risk.pieces.subject + 1j * risk.pieces.bounds[0] for risk in dataset.events if risk.changes.any()
     ]
-    if any(atom.effect for risk in dataset.events for atom in risk.atoms):
+    if dataset.markers and any(atom.effect for risk in dataset.events for atom in risk.atoms):
         seen = np.flatnonzero(np.any([measured_at(dataset, marker) for marker in dataset.markers], 0))
         step = np.ceil(cohort.time[seen] * UPDATES_IN_SPAN / dataset.design.span)
         seen = seen[np.diff(cohort.subject[seen] + 1j * step, prepend=-1) != 0]
         keys.append(cohort.subject[seen] + 1j * cohort.time[seen])
-    cuts = np.unique(np.concatenate(keys))
-    subject, start, stop = cuts.real[:-1].astype(int), cuts.imag[:-1], cuts.imag[1:]
-    kept = np.any([(o.start[subject] <= start) & (start < o.stop[subject]) for o in outcomes], 0)
-    return subject[kept], start[kept], stop[kept]
+    edges = np.unique(np.concatenate(keys))
+    subject, start, stop = edges.real[:-1].astype(int), edges.imag[:-1], edges.imag[1:]
+    at_risk = np.array([covers(spells, subject, start) for spells in each])
+    kept = at_risk.any(0)
+    return Spells(subject, start, stop, ~kept)[kept], at_risk[:, kept]
 
 
-class _FirstEvent(RiskForecaster):
-    """The chance that each event is the next to happen, terminal or not, by the end of each piece."""
+class _Stretch(eqx.Module):
+    """Pieces that all events share. An event whose hazard accumulates has its past too."""
+
+    events: tuple[EventData, ...]
+    pasts: tuple[EventData | None, ...]
+    rule: TimeRule
+
+    def reader(
+        self, kernel: JointKernel, parameters: Parameters
+    ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw event piece subject"]]:
+        """The chance that each event is the next to happen, terminal or not, and does so in each piece."""
+        each = [
+            [data and hazard.intensity(parameters, data, self.rule) for data in both]
+            for hazard, *both in zip(kernel.hazards, self.events, self.pasts, strict=True)
+        ]
+
+        def read(u: Float[Array, "u subject"]) -> Float[Array, "event piece subject"]:
+            accrued = jnp.stack(
+                [now.by_piece(u, past.accumulated(u)[-1] if past else 0.0)[0] for now, past in each]  # type: ignore[union-attr]
+            )
+            total = accrued.sum(0)
+            before = jnp.pad(jnp.cumsum(total, 0)[:-1], ((1, 0), (0, 0)))
+            return -jnp.exp(-before) * jnp.expm1(-total) * (accrued / jnp.maximum(total, 1e-300))
+
+        return jax.vmap(read)
+
+
+class _FirstEvent(Forecaster):
+    reads_effects = False
 
     def __init__(
-        self,
-        belief: Belief,
-        history: History,
-        stop: Float[Array, " case"],
-        at_risk: Bool[Array, "event case"],
+        self, belief: Belief, dataset: Dataset, stretches: Spells, at_risk: Bool[Array, "event case"]
     ) -> None:
-        shares = GRADED if any(risk.graded for risk in history.past.events) else EVEN
-        times = stop[:, None] - np.outer(stop - history.landmark, 1 - shares)
-        super().__init__(AtCentre(belief.design, belief), history, times)
-        self.at_risk = at_risk
+        history = as_known(dataset, stretches.subject, stretches.start)
+        super().__init__(AtCentre(belief.design, belief), history)
+        self.risks, self.stretches, self.at_risk = dataset.events, stretches, at_risk
+        graded = any(risk.graded or risk.design.spec.scale == "aft" for risk in dataset.events)
+        self.rule = TimeRule.gauss(*[GRADED_TIME_NODES if graded else TIME_NODES] * 2)
+        self.bounds = _pieces(dataset, stretches, GRADED if graded else EVEN)
+        self.multipliers = [risk.multiplier_columns(_piece_at(risk, stretches)) for risk in self.risks]
 
     def _points_at_estimate(self) -> int:
         return min(super()._points_at_estimate(), 256)
 
-    def prepare(self, who: Int[Array, " lane"]) -> tuple[Future, Summary]:
-        future, _ = super().prepare(who)
+    def values_per_draw(self) -> int:
+        return len(self.risks) * self.bounds.shape[1]
+
+    def prepare(self, who: Int[Array, " lane"]) -> tuple[_Stretch, Summary]:
+        bounds, none = self.bounds[:, :, who], np.zeros((1, len(who)))
         events = tuple(
-            replace(data, bounds=np.where(at_risk[who], data.bounds, data.bounds[1]))
-            for data, at_risk in zip(future.events, self.at_risk, strict=True)
+            EventData(np.where(at_risk[who], bounds, bounds[1]), own[:, None, who], none)
+            for own, at_risk in zip(self.multipliers, self.at_risk, strict=True)
         )
-        return replace(future, events=events, terminal=(True,) * len(events)), _EveryPiece()
+        pasts = tuple(
+            _past(r, self.stretches[who]) if r.design.spec.accumulates else None for r in self.risks
+        )
+        return _Stretch(events, pasts, self.rule), _EveryPiece()
 
     def hazards(self) -> tuple[Float[Array, "2 case piece"], Float[Array, "event case piece"]]:
-        risks = self.run((), None).estimate.swapaxes(0, 1)
-        total = np.diff(-np.log(np.maximum(1 - risks.sum(0), 1e-15)), prepend=0).clip(0)
-        gained = np.diff(risks, prepend=0).clip(0)
-        whole, _ = self.grid.future(np.arange(len(total)), self.multipliers)
-        return whole.events[0].bounds.swapaxes(1, 2), total * gained / np.maximum(gained.sum(0), 1e-300)
+        gained = self.run((), None).estimate.swapaxes(0, 1).clip(0)
+        total = np.diff(-np.log(np.maximum(1 - gained.sum(0).cumsum(1), 1e-15)), prepend=0)
+        return self.bounds.swapaxes(1, 2), total * gained / np.maximum(gained.sum(0), 1e-300)
+
+
+def _pieces(dataset: Dataset, stretches: Spells, shares: Array) -> Float[Array, "2 piece case"]:
+    """Each stretch, cut at these shares of it, where any hazard is not smooth, and to keep pieces short."""
+    design, start, stop = dataset.design, stretches.start, stretches.stop
+    even = design.origin + design.span * np.arange(1, PIECES_IN_SPAN + 1) / PIECES_IN_SPAN
+    cuts = [at_times(even, len(dataset.cohort.ids))]
+    cuts += [(risk.pieces.subject, risk.pieces.bounds[0]) for risk in dataset.events]
+    subject, time = map(np.concatenate, zip(*cuts, strict=True))
+    case = stretches.latest(subject, time)
+    inside = (case >= 0) & (stretches.subject[case] == subject) & (time > start[case]) & (time < stop[case])
+    within = np.arange(len(start)) + 1j * (stop - np.outer(1 - shares, stop - start))
+    keys = np.unique(np.append(within, (case + 1j * time)[inside]))
+    groups = Groups.of(keys.real.astype(int), len(start))
+    ends = keys.imag[
+        groups.first + np.minimum.outer(np.arange(round_up(groups.count.max())), groups.count - 1)
+    ]
+    return np.stack([np.vstack([start, ends[:-1]]), ends])
+
+
+def _piece_at(risk: RiskRows, stretches: Spells) -> Int[Array, " case"]:
+    found = Timed(risk.pieces.subject, risk.pieces.bounds[0]).latest(stretches.subject, stretches.start)
+    return np.maximum(found, risk.groups.first[stretches.subject])
+
+
+def _past(risk: RiskRows, stretches: Spells) -> EventData:
+    first = risk.groups.first[stretches.subject]
+    rows, real = pad(first, _piece_at(risk, stretches) - first + 1, round_up(risk.groups.count.max()))
+    start, stop = np.minimum(risk.pieces.bounds[:, rows], stretches.start)
+    return EventData(
+        np.stack([np.where(real, start, stop), stop]),
+        risk.multiplier_columns(rows),
+        np.zeros((1, len(first))),
+        restarts=None if risk.restarts is None else risk.restarts[rows] * 1.0,
+    )
 
 
 class _EveryPiece(Means):

@@ -1,7 +1,7 @@
 """The subjects on whom models are scored: who is at risk in each window, and the comparator's risks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -9,7 +9,9 @@ from jaxtyping import Bool, Float, Int
 from jmjax.comparators import landmark as comparator
 from jmjax.data.design import Dataset
 from jmjax.kernels.arrays import Array
-from jmjax.predict.censoring import CENSORED, Window
+from jmjax.predict.censoring import Window
+from jmjax.predict.completion import Completions
+from jmjax.predict.watch import causes, next_outcome
 
 
 @dataclass(frozen=True)
@@ -21,39 +23,50 @@ class Trial:
     times: Float[Array, " time"]
     # Positions in the panel.
     subjects: Int[Array, " subject"]
+    # At the landmark, if the event is a transition.
+    state: Float[Array, " subject"]
     window: Window
     risks: dict[str, Float[Array, "time subject"]] = field(default_factory=dict)
 
     def __getitem__(self, kept: Bool[Array, " subject"]) -> "Trial":
         risks = {model: own[:, kept] for model, own in self.risks.items()}
-        return Trial(self.event, self.landmark, self.times, self.subjects[kept], self.window[kept], risks)
+        return replace(
+            self, subjects=self.subjects[kept], state=self.state[kept], window=self.window[kept], risks=risks
+        )
 
 
 @dataclass(frozen=True)
 class Panel:
-    """One pair of tables as several models of the same events read them, for the subjects that all keep."""
+    """The tables as several models of the same events read them, for the subjects that all keep."""
 
     datasets: Sequence[Dataset]
     positions: Sequence[Int[Array, " subject"]]
+    completions: Completions
 
-    def trial(self, event: str, landmark: float, times: Float[Array, " time"]) -> Trial:
-        outcomes, rows = self.datasets[0].follow_up.outcomes, self.positions[0]
-        own = outcomes[event]
-        subjects = np.flatnonzero((own.start[rows] <= landmark) & (own.stop[rows] > landmark))
-        rows = rows[subjects]
-        # A terminal event competes only if it is what ended this event's follow-up.
-        ended = [
-            outcomes[name].status[rows] & (outcomes[name].stop[rows] == own.stop[rows])
-            for name in self._causes(event)
-        ]
-        cause = np.select(ended, range(1, len(ended) + 1), CENSORED)
-        return Trial(event, landmark, times, subjects, Window(own.stop[rows], cause, float(times[-1])))
+    def trial(
+        self,
+        event: str,
+        landmark: float,
+        times: Float[Array, " time"],
+        copies: Int[Array, " alternative"] | None = None,
+    ) -> Trial:
+        """Without `copies`, each alternative is taken once."""
+        spec, ways = self.datasets[0].design.spec, self.completions
+        rows, time, cause = next_outcome(spec, ways.follow_up, event, landmark)
+        taken = ~ways.hidden_at(landmark) * (1 if copies is None else copies)
+        kept = np.repeat(np.arange(len(rows)), taken[rows])
+        subjects, window = ways.subject[rows[kept]], Window(time[kept], cause[kept], float(times[-1]))
+        if copies is not None:
+            window = replace(window, owner=subjects, copies=int(copies[ways.subject == 0].sum()))
+        states = ways.follow_up.states if spec.events[event].transition else None
+        state = np.zeros(len(kept)) if states is None else states.at(rows[kept], landmark)
+        return Trial(event, landmark, times, subjects, state, window)
 
     def comparator_risks(
         self, trial: Trial, folds: Int[Array, " subject"] | None = None
     ) -> Float[Array, "time subject"]:
         """Fitted on the trial's subjects or, for each fold from 1 up, on the others."""
-        columns = [self._known(name, trial) for name in self._causes(trial.event)]
+        columns = [self._known(name, trial) for name in causes(self.datasets[0].design.spec, trial.event)]
         everyone, window = np.ones(len(trial.subjects), bool), trial.window
         splits = [(everyone, everyone)]
         if folds is not None:
@@ -68,13 +81,9 @@ class Panel:
                 )
         return risks
 
-    def _causes(self, event: str) -> list[str]:
-        events = self.datasets[0].design.spec.events
-        return [event, *(name for name, other in events.items() if other.terminal and name != event)]
-
     def _known(self, event: str, trial: Trial) -> Float[Array, "subject column"]:
         """What any of the models may use."""
-        columns: dict[object, Array] = {}
+        columns: dict[object, Array] = {state: trial.state == state for state in np.unique(trial.state)[1:]}
         for dataset, rows in zip(self.datasets, self.positions, strict=True):
             columns |= comparator.known_at(dataset, event, trial.landmark, rows[trial.subjects])
-        return np.reshape(list(columns.values()), (len(columns), len(trial.subjects))).T
+        return np.reshape(list(columns.values()), (len(columns), len(trial.subjects))).T * 1.0

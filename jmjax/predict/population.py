@@ -9,16 +9,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.assemble import atom_positions
 from jmjax.data.cohort import Cohort
+from jmjax.data.events import EventDesign
 from jmjax.data.history import moment_after
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.rows import Rows
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
+from jmjax.kernels.baselines.accelerated import Accelerated
+from jmjax.kernels.baselines.strata import unstratified
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.incidence import Future, Grid, build_forecasting_kernel
@@ -66,22 +70,22 @@ def standardise(
         # One batch is enough to tell how the parameters move a curve.
         moved = averages(1, draws)
         # Normal draws of a covariance's factor are too large on average, so a fit's go around their median.
-        middle = _quietly(np.nanmedian, moved) if belief.best else averages(1, centre)
+        middle = quietly(np.nanmedian, moved) if belief.best else averages(1, centre)
         logged = [False] * len(belief.design.layout.events) + [m.family.link == "log" for m in markers] * 2
         with np.errstate(all="ignore"):
             moved = np.where(
                 np.array(logged, bool)[:, None], moved / middle * curves, moved - middle + curves
             )
-        curves = np.concatenate([curves if belief.best else _quietly(np.nanmean, moved)[None], moved])
+        curves = np.concatenate([curves if belief.best else quietly(np.nanmean, moved)[None], moved])
     events = len(belief.design.layout.events)
     risk, mean, survivors = np.split(curves, [events, events + len(markers)], 1)
     return Curves(risk.clip(0, 1), mean, survivors)
 
 
-def _quietly(summary: Callable[..., Array], draws: Float[Array, "draw quantity time"]) -> Array:
+def quietly(summary: Callable[..., Array], draws: Float[Array, "draw ..."], **options: object) -> Array:
     """A draw under which nobody survives has no mean among survivors, and there may be no other."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        return summary(draws, 0)
+        return summary(draws, axis=0, **options)
 
 
 class _Lanes:
@@ -193,18 +197,28 @@ def mean_log_hazard(
     return found
 
 
-def log_baseline(belief: Belief, times: Float[Array, " time"]) -> Float[Array, "1+draw event time"]:
-    layout, coefficients, found = belief.design.layout, _with_estimate(belief), []
-    layout.spec.require_plain_events("The baseline hazard")
-    for event in layout.events:
-        arguments = (event.baseline, coefficients[:, layout.baseline_of(event)], times)
-        with float64():
-            values = np.asarray(executable(_log_baseline, *arguments)(*on_device(arguments)))
-        found.append(np.where(event.baseline.singular & (times <= 0), np.nan, values))
-    return np.stack(found, 1)
+def log_baseline(
+    belief: Belief, event: EventDesign, times: Float[Array, " time"]
+) -> Float[Array, "stratum 1+draw time"]:
+    """On its own clock and, under cure, of those who are not cured."""
+    each, free = (
+        unstratified(event.baseline),
+        _with_estimate(belief)[:, belief.design.layout.baseline_of(event)],
+    )
+    arguments = (each, free.reshape(len(free), -1, len(each.terms())).swapaxes(0, 1), times)
+    with float64():
+        values = np.asarray(executable(_log_baseline, *arguments)(*on_device(arguments)))
+    beyond = times > (np.inf if event.horizon is None else event.horizon)
+    return np.where(beyond | (times <= 0) & (each.singular or isinstance(each, Accelerated)), np.nan, values)
 
 
 def _log_baseline(
-    baseline: Baseline, free: Float[Array, "draw free"], times: Float[Array, " time"]
-) -> Float[Array, "draw time"]:
-    return jax.vmap(lambda own: baseline.log_hazard(own, times[:, None, None])[:, 0, 0])(free)
+    baseline: Baseline, free: Float[Array, "stratum draw free"], times: Float[Array, " time"]
+) -> Float[Array, "stratum draw time"]:
+    def at(own: Float[Array, " free"]) -> Float[Array, " time"]:
+        log_rate = baseline.log_hazard(own, times[:, None, None])[:, 0, 0]
+        if isinstance(baseline, Accelerated):
+            return log_rate + baseline.law(own, times * jnp.exp(log_rate))[1]
+        return log_rate
+
+    return jax.vmap(jax.vmap(at))(free)

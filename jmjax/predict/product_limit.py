@@ -1,6 +1,7 @@
 """Aalen and Johansen's cumulative incidence, from the events seen and from a model's hazards.
 
-With no competing cause it is one minus Kaplan and Meier's survival.
+With no competing cause it is one minus Kaplan and Meier's survival. For events that can repeat, and for
+transitions, Nelson and Aalen's cumulative hazard takes its place.
 """
 
 from dataclasses import dataclass
@@ -9,23 +10,27 @@ from statistics import NormalDist
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jmjax.data.ragged import Groups
 from jmjax.kernels.arrays import Array
 
 
 @dataclass(frozen=True)
 class AtRisk:
-    """Each subject's time at risk, `(start, stop]`, and whether the event or a competing one ended it."""
+    """Spells at risk, `(start, stop]`, and whether the event or a competing one ended it."""
 
     start: Float[Array, " subject"]
     stop: Float[Array, " subject"]
     event: Bool[Array, " subject"]
     competing: Bool[Array, " subject"]
 
-    def count(self, times: Float[Array, " time"]) -> Int[Array, " time"]:
+    @property
+    def _from(self) -> Float[Array, " subject"]:
         """The first to enter count from that very time, and so does whoever enters and leaves at once."""
         at_once = (self.start == self.start.min()) | (self.start == self.stop)
-        start = np.where(at_once, np.nextafter(self.start, -np.inf), self.start)
-        return np.searchsorted(np.sort(start), times) - np.searchsorted(np.sort(self.stop), times)
+        return np.where(at_once, np.nextafter(self.start, -np.inf), self.start)
+
+    def count(self, times: Float[Array, " time"]) -> Int[Array, " time"]:
+        return np.searchsorted(np.sort(self._from), times) - np.searchsorted(np.sort(self.stop), times)
 
     @np.errstate(all="ignore")
     def observed(self, times: Float[Array, " time"], level: float) -> Float[Array, "3 time"]:
@@ -54,6 +59,57 @@ class AtRisk:
         self, bounds: Float[Array, "2 piece"], accrued: Float[Array, "2 piece"], times: Float[Array, " time"]
     ) -> Float[Array, " time"]:
         """The same estimate with hazards in place of events. `accrued` is the event's, then all causes'."""
+        grid, (own, lost) = self._mean_hazards(bounds, accrued, times)
+        chance = np.divide(-np.expm1(-lost), lost, out=np.ones(len(lost)), where=lost != 0) * own
+        risk = np.cumsum(np.append(0.0, np.exp(lost - np.cumsum(lost)) * chance))
+        return risk[np.searchsorted(grid, times)].clip(0, 1)
+
+    @np.errstate(all="ignore")
+    def observed_hazard(
+        self, owner: Int[Array, " subject"], times: Float[Array, " time"], level: float
+    ) -> Float[Array, "3 time"]:
+        """The cumulative hazard, and on its log an interval that lets one `owner`'s spells be dependent.
+
+        An owner's influence on it is `c - m * drift`, where `c`, and the number `m` of their spells at risk,
+        change only at the ends of those. So the sum of squares needs only running sums
+        (Lawless and Nadeau 1995).
+        """
+        steps, events = np.unique(self.stop[self.event], return_counts=True)
+        count = self.count(steps).astype(float)
+
+        def so_far(jumps: Array, at: Array) -> Array:
+            return np.append(0.0, jumps.cumsum())[np.searchsorted(steps, at, "right")]
+
+        edges, sign = np.append(self._from, self.stop), np.repeat([1.0, -1.0], len(owner))
+        changes = np.stack([sign * so_far(events / count**2, edges), sign])
+        changes[0, len(owner) :] += self.event / np.maximum(self.count(self.stop), 1)
+        order = np.lexsort((edges, np.tile(owner, 2)))
+        edges, changes, groups = (
+            edges[order],
+            changes[:, order],
+            Groups.of(np.tile(owner, 2), owner.max() + 1),
+        )
+        totals = groups.sum(changes)
+        after = changes.cumsum(1) - groups.spread(totals.cumsum(1) - totals)
+        gains = (after[:, None] * after - (after - changes)[:, None] * (after - changes))[
+            ..., edges.argsort()
+        ]
+        sums = np.insert(gains.cumsum(2), 0, 0, axis=2)[..., np.searchsorted(np.sort(edges), times, "right")]
+        hazard, drift = so_far(events / count, times), so_far(events / count**2, times)
+        variance = sums[0, 0] - 2 * drift * sums[0, 1] + drift**2 * sums[1, 1]
+        spread = NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(variance.clip(0)) / hazard
+        return np.vstack([hazard, np.where(hazard > 0, hazard * np.exp(np.outer([-1, 1], spread)), np.nan)])
+
+    def expected_hazard(
+        self, bounds: Float[Array, "2 piece"], accrued: Float[Array, " piece"], times: Float[Array, " time"]
+    ) -> Float[Array, " time"]:
+        grid, (own,) = self._mean_hazards(bounds, accrued[None], times)
+        return np.append(0.0, own.cumsum())[np.searchsorted(grid, times)].clip(0)
+
+    def _mean_hazards(
+        self, bounds: Float[Array, "2 piece"], accrued: Float[Array, "k piece"], times: Float[Array, " time"]
+    ) -> tuple[Float[Array, " edge"], Float[Array, "k edge-1"]]:
+        """What those at risk accrue on average, in each step of a grid."""
         even = np.linspace(self.start.min(), self.stop.max(), 200)
         grid = np.unique(np.concatenate([self.start, self.stop, times, even]))
         rates, place = accrued / (bounds[1] - bounds[0]), np.searchsorted(grid, bounds).ravel()
@@ -65,7 +121,4 @@ class AtRisk:
             )
             totals.append(slope * grid - shift)
         count = np.searchsorted(np.sort(self.start), grid[1:]) - np.searchsorted(np.sort(self.stop), grid[1:])
-        own, lost = np.diff(totals) * (count > 0) / np.maximum(count, 1)
-        chance = np.divide(-np.expm1(-lost), lost, out=np.ones(len(lost)), where=lost != 0) * own
-        risk = np.cumsum(np.append(0.0, np.exp(lost - np.cumsum(lost)) * chance))
-        return risk[np.searchsorted(grid, times)].clip(0, 1)
+        return grid, np.diff(totals) * (count > 0) / np.maximum(count, 1)

@@ -17,7 +17,7 @@ from jmjax.data.markers import MarkerVisits
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families import NumericalFamily
 from jmjax.predict.belief import Belief, Draws
-from jmjax.predict.checking import AtCentre, Means, as_known, in_blocks
+from jmjax.predict.checking import AtCentre, Means, all_but, in_blocks
 from jmjax.predict.conditional import ROUND, Round
 from jmjax.predict.forecast import Forecaster, Sample, Summary
 
@@ -58,7 +58,7 @@ def _draw_again(belief: Belief, dataset: Dataset, markers: list["_Marker"]) -> N
 
     for block in in_blocks(dataset, who):
         without = np.where(which[block] == np.arange(len(markers))[:, None], row[block], -1)
-        history = as_known(dataset, who[block], np.full(len(block), np.inf), without)
+        history = all_but(dataset, who[block], without)
         _Effects(belief, history, functools.partial(given_rest, block)).run((), None)
 
 

@@ -39,7 +39,8 @@ def measure(
         calibration.index(window, risk),
         calibration.observed_expected(window, risk),
     )
-    return dict(zip(METRICS, values, strict=True))
+    pooled = (replace(metric, influence=window.pooled(metric.influence)) for metric in values)
+    return dict(zip(METRICS, pooled, strict=True))
 
 
 def brier(window: Window, risk: Float[Array, " subject"]) -> Metric:

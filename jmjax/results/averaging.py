@@ -10,15 +10,17 @@ from jaxtyping import Float
 
 from jmjax.data.design import Design
 from jmjax.data.history import read_history
+from jmjax.data.split import Given, Tables
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.predict import mixture
+from jmjax.predict.belief import Belief
 from jmjax.results.base import Result
 from jmjax.results.comparison import by_name, compare
 from jmjax.results.plotting import ScorePlotting
 from jmjax.results.predicting import Quantiles, Request
 from jmjax.results.scoring import Scoring
-from jmjax.results.validation import Tables, check_same_events
+from jmjax.results.validation import check_same_events
 from jmjax.spec.parts import as_list, check_choice, is_number
 
 # Each criterion's column in `compare`, and what makes it the log of a weight.
@@ -102,6 +104,10 @@ class Average(Scoring, ScorePlotting):
     def _designs(self) -> Sequence[Design]:
         return [member.design for member, _ in self._used]
 
+    @property
+    def _beliefs(self) -> Sequence[tuple[Belief, float]]:
+        return [(member._belief, weight) for member, weight in self._used]
+
     def _risks(self, request: Request) -> Quantiles:
         asked = self._for_members(request)
         answers = [(member._risks(asked), weight) for member, weight in self._used]
@@ -146,8 +152,8 @@ class Average(Scoring, ScorePlotting):
         each = [pd.Series(history.landmark, history.past.cohort.ids) for history in histories]
         latest = pd.concat(each, axis=1, join="inner").max(axis=1)
         specs = [design.spec for design in designs]
-        visits, subjects = Tables(specs, visits, subjects).of(latest.index)
-        roster = Tables(specs, visits, subjects).roster
+        visits, subjects, tables = given = Tables(specs, Given(visits, subjects)).of(latest.index)
+        roster = Tables(specs, given).roster
         timed = roster.frame.assign(**{_LAST_VISIT: latest.reindex(roster.ids).to_numpy()})
         visits, subjects = (timed, None) if subjects is None else (visits, timed)
         return replace(request, visits=visits, subjects=subjects, landmark=_LAST_VISIT)

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
 from jmjax.kernels.arrays import Array
+from jmjax.predict.belief import Belief
 from jmjax.results import tables
 from jmjax.results.checks import Checks
 from jmjax.results.counts import Counts
@@ -59,8 +60,8 @@ class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating,
     def _spreads(self) -> dict[Name, float]: ...
 
     @property
-    def _designs(self) -> Sequence[Design]:
-        return [self.design]
+    def _beliefs(self) -> Sequence[tuple[Belief, float]]:
+        return [(self._belief, 1.0)]
 
     def _risks(self, request: Request) -> Quantiles:
         return risk_table(self._belief, request)

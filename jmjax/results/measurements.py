@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 
 from jmjax.data.design import Dataset, Design
-from jmjax.data.history import join_new
+from jmjax.data.further import join_all
+from jmjax.data.history import Reading
+from jmjax.data.split import Given, Tables
 from jmjax.data.tables import Categories, Table, is_empty, refuse
 from jmjax.errors import DataError, ModelError
 from jmjax.predict.checking import measured_at
@@ -24,12 +26,16 @@ def measurements(dataset: Dataset) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def groups_of(dataset: Dataset, visits: Any, subjects: Any, by: str) -> pd.Categorical:
+def groups_of(dataset: Dataset, given: Given, by: str) -> pd.Categorical:
     """Each subject's value of the column `by`."""
     spec = dataset.design.spec
     if not isinstance(by, str) or by in {spec.id, spec.time, *spec.measured}:
         raise ModelError(f"by= must name a column with one value for each subject; got {by!r}.")
-    cohort = join_new(dataset.design, visits, subjects, [by])
+    if by in dataset.cohort.by_subject:
+        cohort = dataset.cohort
+    else:
+        visits, subjects, tables = given
+        cohort = join_all(Reading.of(spec, spec.outcome_columns | {by}), visits, subjects, tables)
     values = cohort.by_subject[by][pd.Index(cohort.ids).get_indexer(pd.Index(dataset.cohort.ids))]
     if is_empty(values).any():
         where = f"{cohort.source[by]}: {by!r} is empty"
@@ -58,12 +64,12 @@ def outcomes_of(dataset: Dataset) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, names).remove_unused_categories()
 
 
-def one_subject(design: Design, visits: Any, subjects: Any, id: Any) -> tuple[Any, Any, Any]:
+def one_subject(design: Design, given: Given, id: Any) -> tuple[Any, Given]:
     """The subject's id, and their rows of each table. None stands for the only subject."""
-    tables, roster = _wrap(design, visits, subjects)
+    tables = Tables([design.spec], given)
+    roster, place = tables.roster, 0
     if id is None and len(roster.keys) != 1:
         raise ModelError(f"The tables hold {len(roster.keys):,} subjects. Choose one with id=.")
-    place = 0
     if id is not None:
         if not pd.api.types.is_scalar(id):
             raise ModelError(f"id= must be one subject's id; got {repr(id)[:80]}.")
@@ -71,30 +77,14 @@ def one_subject(design: Design, visits: Any, subjects: Any, id: Any) -> tuple[An
         place = next(iter(asked.positions_in(roster)), -1)
         if place < 0:
             raise DataError(f"{roster.name}: no subject has the id {id!r}.")
-    visits, subjects = (table and table.frame[table.positions_in(roster) == place] for table in tables)
-    return roster.given_ids[place], visits, subjects
+    return roster.given_ids[place], tables.of(roster.given_ids[[place]], strays=False)
 
 
-def some_subjects(design: Design, visits: Any, subjects: Any, most: int) -> tuple[int, Any, Any]:
+def some_subjects(design: Design, given: Given, most: int) -> tuple[int, Given]:
     """How many subjects there are, and the rows of up to `most`, drawn the same way in any row order."""
-    tables, roster = _wrap(design, visits, subjects)
-    count = len(roster.keys)
-    if count > most:
-        # The last place is for an id that is not among the subjects, which is left to be refused.
-        chosen = np.arange(count + 1) == count
-        chosen[roster.keys.argsort()[np.random.default_rng(0).choice(count, most, replace=False)]] = True
-        visits, subjects = (table and table.frame[chosen[table.positions_in(roster)]] for table in tables)
-    return count, visits, subjects
-
-
-def _wrap(design: Design, visits: Any, subjects: Any) -> tuple[list[Table | None], Table]:
-    """Both tables, and the one that lists the subjects."""
-    spec = design.spec
-    tables = [
-        None if table is None else Table.wrap(name, table, spec.id, spec.columns)
-        for name, table in (("visits", visits), ("subjects", subjects))
-    ]
-    roster = tables[1] or tables[0]
-    if roster is None:
-        raise DataError("A result keeps no data. Pass the tables: visits and subjects.")
-    return tables, roster
+    tables = Tables([design.spec], given)
+    count = len(tables.roster.keys)
+    if count <= most:
+        return count, given
+    chosen = tables.roster.keys.argsort()[np.random.default_rng(0).choice(count, most, replace=False)]
+    return count, tables.of(tables.roster.given_ids[chosen])

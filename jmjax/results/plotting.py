@@ -7,16 +7,19 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import pandas as pd
 
-from jmjax.data.design import Design, apply
+from jmjax.data.design import Dataset, Design, apply
 from jmjax.data.history import join_new
+from jmjax.data.split import Given
 from jmjax.errors import ModelError
 from jmjax.kernels.curves import COMPARISONS
-from jmjax.predict.compensator import compensator
 from jmjax.results import checks
+from jmjax.results.baselines import baseline_table, followed_times
+from jmjax.results.event_checks import EventChecks, counts_hazard, timed_events
 from jmjax.results.measurements import groups_of, measurements, one_subject, outcomes_of, some_subjects
 from jmjax.results.patient import Patient
-from jmjax.results.predicting import check_flags, choose_markers
+from jmjax.results.predicting import check_flags, choose_markers, tails
 from jmjax.results.tables import Per, ratio_columns
+from jmjax.spec.events import Event
 from jmjax.spec.parts import check_choice, refuse_unknown
 
 if TYPE_CHECKING:
@@ -91,7 +94,7 @@ class Plotting(ScorePlotting):
         refuse_unknown("plot_patient", extra, names)
         check_flags(back_transform=back_transform)
         design, spec = self.design, self.design.spec
-        id, visits, subjects = one_subject(design, visits, subjects, id)
+        id, (visits, subjects, tables) = one_subject(design, Given(visits, subjects), id)
         own = Patient.read(design, visits, subjects, landmark)
         ends, scales = own.ends(horizon, within), {}
         measured = fitted = risks = pd.DataFrame(columns=["event", "time"])
@@ -111,6 +114,7 @@ class Plotting(ScorePlotting):
         visits: Any = None,
         subjects: Any = None,
         *,
+        tables: Any = None,
         by: str | None = None,
         markers: Names = None,
         **extra: Any,
@@ -119,11 +123,12 @@ class Plotting(ScorePlotting):
         from jmjax.plots.markers import trajectories
         from jmjax.plots.population import group_names
 
-        refuse_unknown("plot_trajectories", extra, ["visits", "subjects", "by", "markers"])
-        scales, dataset = self._scales(markers), apply(self.design, visits, subjects)
+        refuse_unknown("plot_trajectories", extra, ["visits", "subjects", "tables", "by", "markers"])
+        given = Given(visits, subjects, tables)
+        scales, dataset = self._scales(markers), apply(self.design, *given)
         groups = outcomes_of(dataset)
         if by is not None:
-            groups = groups_of(dataset, visits, subjects, by)
+            groups = groups_of(dataset, given, by)
             names = group_names(pd.DataFrame({by: groups.categories}))
             groups = groups.rename_categories(dict(zip(groups.categories, names, strict=True)))
         table = _only(measurements(dataset), scales)
@@ -161,28 +166,37 @@ class Plotting(ScorePlotting):
         from jmjax.plots.events import baseline
 
         refuse_unknown("plot_baseline", extra, ["times", "level"])
-        return _draw(baseline(self._result.baseline_hazard(times, level), self._clock))
+        return _draw(baseline(self._result.baseline_hazard(times, level), self._baseline_axes))
 
     def plot_residuals(
-        self, visits: Any = None, subjects: Any = None, *, markers: Names = None, **extra: Any
+        self,
+        visits: Any = None,
+        subjects: Any = None,
+        *,
+        tables: Any = None,
+        markers: Names = None,
+        **extra: Any,
     ) -> "Figure":
         """Standardised residuals against time, predictions and normal quantiles; then Cox-Snell residuals."""
         from jmjax.plots.events import cox_snell
         from jmjax.plots.markers import residuals
 
-        refuse_unknown("plot_residuals", extra, ["visits", "subjects", "markers"])
+        refuse_unknown("plot_residuals", extra, ["visits", "subjects", "tables", "markers"])
         spec, sections = self.design.spec, []
         if spec.markers or markers is not None:
             scales = self._scales(markers)
-            table = _only(self._result.marker_residuals(visits, subjects), scales)
+            table = _only(self._result.marker_residuals(visits, subjects, tables=tables), scales)
             sections.append(
                 residuals(table, self._clock, scales, self._of_family("gaussian") & scales.keys())
             )
-        if spec.events:
-            section = cox_snell(self._result.event_residuals(visits, subjects))
+        if timed := timed_events(spec, required=not sections):
+            table = self._result.event_residuals(visits, subjects, tables=tables)
+            section = replace(cox_snell(table[table["event"].isin(timed)]), title=self._left_out)
             sections.append(
                 replace(section, columns=sections[0].columns, height=1.85) if sections else section
             )
+        elif spec.events:
+            sections[0] = replace(sections[0], title=self._left_out)
         return _draw(*sections)
 
     def plot_survival(self, visits: Any = None, subjects: Any = None, **options: Any) -> "Figure":
@@ -192,7 +206,8 @@ class Plotting(ScorePlotting):
 
         table = self._result.survival_check(visits, subjects, **options)
         groups = None if options.get("by") is None else group_names(table.iloc[:, [1]])
-        return _draw(survival(table, self._clock, options.get("level", 0.95), groups))
+        section = survival(table, self._check_axes, options.get("level", 0.95), groups)
+        return _draw(replace(section, title=self._left_out))
 
     def plot_traces(self, parts: Names = None, terms: Names = None, **extra: Any) -> "Figure":
         """A posterior's chains, for these parts and terms; by default, the 18 terms that mix worst."""
@@ -208,31 +223,28 @@ class Plotting(ScorePlotting):
                 table = table[table[column].isin(names)]
         return _draw(self._traces(table, DEFAULT_TRACES if parts is None and terms is None else MAX_TRACES))
 
-    def plot_diagnostics(self, visits: Any = None, subjects: Any = None, **extra: Any) -> "Figure":
+    def plot_diagnostics(
+        self, visits: Any = None, subjects: Any = None, *, tables: Any = None, **extra: Any
+    ) -> "Figure":
         """One page: hazard ratios, each event's checks, each marker's residuals, and a posterior's traces.
 
         A cohort of over 3,000 subjects is checked on so many, drawn at random.
         """
-        from jmjax.plots import canvas, estimates, events, markers
+        from jmjax.plots import canvas, estimates, markers
 
-        refuse_unknown("plot_diagnostics", extra, ["visits", "subjects"])
+        refuse_unknown("plot_diagnostics", extra, ["visits", "subjects", "tables"])
         result, spec, sections = self._result, self.design.spec, []
         if self._has_ratios:
             sections.append(
                 replace(estimates.forest(result.hazard_ratios("sd"), 0.95), title="Hazard ratios")
             )
         if result._belief.informed:
-            count, visits, subjects = some_subjects(self.design, visits, subjects, PAGE_SUBJECTS)
-            dataset = apply(result._belief.design, visits, subjects)
+            count, given = some_subjects(self.design, Given(visits, subjects, tables), PAGE_SUBJECTS)
+            dataset = apply(result._belief.design, *given)
             among = f", in {PAGE_SUBJECTS:,} of {count:,} subjects" * (count > PAGE_SUBJECTS)
             if spec.events:
-                hazards = compensator(result._belief, dataset)
-                section = events.side_by_side(
-                    events.survival(checks.survival_check(dataset, hazards, 0.95), self._clock, 0.95),
-                    events.cox_snell(checks.event_residuals(dataset, hazards)),
-                    events.baseline(result.baseline_hazard(), self._clock),
-                )
-                sections.append(replace(section, title="Events" + among))
+                title = ". ".join(filter(None, ["Events" + among, self._left_out]))
+                sections.append(replace(self._event_section(dataset), title=title))
             if any(len(marker.response) for marker in dataset.markers):
                 table, normal = checks.marker_residuals(result._belief, dataset), self._of_family("gaussian")
                 if len(spec.markers) <= 2:
@@ -244,6 +256,18 @@ class Plotting(ScorePlotting):
             section = self._traces(result.summary(), PAGE_TRACES)
             sections.append(replace(section, title=section.title or "Chains"))
         return _draw(*sections, width=canvas.FULL_WIDTH)
+
+    def _event_section(self, dataset: Dataset) -> "Section":
+        from jmjax.plots import events
+
+        belief = self._result._belief
+        baselines = baseline_table(belief, followed_times(dataset), tails(0.95))
+        if not (timed := timed_events(self.design.spec)):
+            return events.baseline(baselines, self._baseline_axes)
+        found = EventChecks(belief, dataset)
+        return events.checks(
+            found.curves(0.95), found.residuals(timed), baselines, self._check_axes, self._baseline_axes
+        )
 
     def _traces(self, table: pd.DataFrame, most: int) -> "Section":
         from jmjax.plots.estimates import traces
@@ -260,7 +284,37 @@ class Plotting(ScorePlotting):
     def _clock(self) -> str:
         """Without `time=`, the name of an event's follow-up time."""
         spec = self.design.spec
-        return spec.time or next(iter(spec.events.values())).parsed.response.arguments[-2].text
+        event = next(iter(spec.events.values()), None)
+        if spec.time or event is None or event.table or event.is_interval:
+            return spec.time or "time"
+        return event.parsed.response.arguments[-2].text
+
+    def _clock_of(self, event: Event) -> str:
+        if event.clock == "reset":
+            return f"{self._clock} " + ("since the last event" if event.recurrent else "in the state")
+        return f"{self._clock} + {event.time_offset}" if event.time_offset else self._clock
+
+    @property
+    def _check_axes(self) -> dict[str, tuple[str, str]]:
+        def height(event: Event) -> str:
+            if event.recurrent and event.clock == "forward":
+                return "Mean number of events"
+            return "Cumulative hazard" if counts_hazard(event) else "Cumulative incidence"
+
+        return {name: (self._clock_of(e), height(e)) for name, e in self.design.spec.events.items()}
+
+    @property
+    def _baseline_axes(self) -> dict[str, tuple[str, str]]:
+        return {
+            name: (self._clock_of(event), "Baseline hazard" + ", if not cured" * bool(event.cure))
+            for name, event in self.design.spec.events.items()
+        }
+
+    @property
+    def _left_out(self) -> str:
+        timed = timed_events(self.design.spec)
+        names = ", ".join(name for name in self.design.spec.events if name not in timed)
+        return names and f"Not checked, for want of exact times: {names}"
 
     @property
     def _has_ratios(self) -> bool:

@@ -1,7 +1,7 @@
 """Population curves and a treatment's effects, as tables."""
 
 import abc
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,17 +19,16 @@ from jmjax.errors import DataError, FitError, ModelError
 from jmjax.infer.maximum_likelihood import maximise
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, NormalBelief
-from jmjax.predict.population import log_baseline, mean_log_hazard, standardise
-from jmjax.results.predicting import check_flags, choose_markers, tails, with_interval
+from jmjax.predict.population import mean_log_hazard, standardise
+from jmjax.results.baselines import baseline_table, read_baseline_times
+from jmjax.results.curves import curve_table
+from jmjax.results.predicting import check_flags, choose_markers, tails
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
 from jmjax.spec.parts import check_choice, refuse_unknown
 
-DEFAULT_TIMES, DEFAULT_BASELINE_TIMES = 25, 200
+DEFAULT_TIMES = 25
 _ARGUMENTS = ("visits", "subjects", "times", "level")
-
-# A curve's labels, and its estimate followed by its draws.
-Curve = tuple[dict[str, Any], Float[Array, "1+draw time"]]
 
 
 class Population(abc.ABC):
@@ -92,7 +91,7 @@ class Population(abc.ABC):
                             marker.spec, values, Rows(cohort, np.zeros(1, int)), design.evaluator
                         )
                     curves.append((_labels({"marker": marker.name, "curve": curve}, labels), values))
-        return _table(curves, times, probabilities)
+        return curve_table(curves, times, probabilities)
 
     def mean_risk(
         self,
@@ -122,7 +121,7 @@ class Population(abc.ABC):
         for labels, cohort in read_populations(self.design, visits, subjects, at, by):
             risk = standardise(self._belief, cohort, times, intervals=bool(probabilities)).risk
             curves += [(_labels({"event": name}, labels), risk[:, k]) for k, name in enumerate(events)]
-        return _table(curves, times, probabilities)
+        return curve_table(curves, times, probabilities)
 
     def treatment_effects(
         self,
@@ -177,19 +176,17 @@ class Population(abc.ABC):
             for k, marker in enumerate(markers):
                 row = {"part": marker.name, **contrast, "measure": "mean_difference", "effect": "total"}
                 curves.append((row, whole.mean[:, k] - untreated.mean[:, k]))
-        return _table(curves, times, probabilities)
+        return curve_table(curves, times, probabilities)
 
     def baseline_hazard(self, times: Any = None, level: float | None = 0.95, **extra: Any) -> pd.DataFrame:
-        """`event, time, estimate, lower, upper`: the hazard where every term of its formula is zero."""
+        """`event, time, estimate, lower, upper`: the hazard where every term of its formula is zero.
+
+        `times` are on each baseline's own clock. With `strata()` there is a `stratum` column too. Under cure
+        it is the hazard of those who are not cured.
+        """
         refuse_unknown("baseline_hazard", extra, ["times", "level"])
-        events, probabilities = _events(self.design), tails(level)
-        if times is None:
-            times = _spaced(self.design, DEFAULT_BASELINE_TIMES + 1)[1:]
-        times = _read_times(self.design, times)
-        hazards = np.exp(log_baseline(self._belief, times))
-        return _table(
-            (({"event": name}, hazards[:, k]) for k, name in enumerate(events)), times, probabilities
-        )
+        _events(self.design)
+        return baseline_table(self._belief, read_baseline_times(self.design, times), tails(level))
 
 
 def _events(design: Design) -> list[str]:
@@ -231,16 +228,3 @@ def _labels(own: dict[str, Any], covariates: dict[str, Any]) -> dict[str, Any]:
     """A covariate that shares its name with one of the table's columns gets an underscore."""
     taken = {*own, "time", "estimate", "lower", "upper"}
     return own | {name + "_" * (name in taken): value for name, value in covariates.items()}
-
-
-def _table(
-    curves: Iterable[Curve], times: Float[Array, " time"], probabilities: Sequence[float]
-) -> pd.DataFrame:
-    tables = []
-    for labels, values in curves:
-        bounds = (
-            np.nanquantile(values[1:], probabilities, 0).T if probabilities else np.zeros((len(times), 0))
-        )
-        table = pd.DataFrame({**labels, "time": times, "estimate": values[0]})
-        tables.append(with_interval(table, bounds, "estimate"))
-    return pd.concat(tables, ignore_index=True)

@@ -1,31 +1,30 @@
 """How good a result's risks are, on tables that hold the outcomes."""
 
-import abc
-from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
-from jmjax.data.design import Design, apply
+from jmjax.data.design import apply
+from jmjax.data.split import Given
 from jmjax.errors import ModelError
 from jmjax.predict.panel import Trial
 from jmjax.predict.scores import STEPS
 from jmjax.results import validation
-from jmjax.results.predicting import Predictor
 from jmjax.results.tables import check_level
-from jmjax.results.validation import Validation, Windows, read_windows
+from jmjax.results.validation import Forecasting, Validation, Windows, read_windows
 from jmjax.spec.parts import refuse_unknown
 
 NAME = "joint"
-_ARGUMENTS = ("visits", "subjects", "landmark", "horizon", "within")
+_ARGUMENTS = ("visits", "subjects", "tables", "landmark", "horizon", "within")
 
 
-class Scoring(Predictor):
+class Scoring(Forecasting):
     def score(
         self,
         visits: Any = None,
         subjects: Any = None,
         *,
+        tables: Any = None,
         landmark: Any = None,
         horizon: Any = None,
         within: Any = None,
@@ -40,14 +39,14 @@ class Scoring(Predictor):
         tables. What the tables cannot tell is NaN.
 
         Args:
-            visits, subjects: the tables, with the outcomes.
+            visits, subjects, tables: the tables, with the outcomes.
             landmark: one number or several.
             horizon, within: one number or several, on the clock or counted from the landmark.
             level: of the intervals, which take the risks as given.
         """
         refuse_unknown("score", extra, [*_ARGUMENTS, "level"])
         check_level(level)
-        trials = self._trials(visits, subjects, read_windows(landmark, horizon, within), STEPS)
+        trials = self._trials(Given(visits, subjects, tables), read_windows(landmark, horizon, within), STEPS)
         return validation.score_table(trials, map(validation.measure, trials), level)
 
     def roc(
@@ -55,6 +54,7 @@ class Scoring(Predictor):
         visits: Any = None,
         subjects: Any = None,
         *,
+        tables: Any = None,
         landmark: Any = None,
         horizon: Any = None,
         within: Any = None,
@@ -65,13 +65,16 @@ class Scoring(Predictor):
         The arguments are as in `score`, whose `auc` is the area under this curve.
         """
         refuse_unknown("roc", extra, _ARGUMENTS)
-        return validation.roc_table(self._trials(visits, subjects, read_windows(landmark, horizon, within)))
+        return validation.roc_table(
+            self._trials(Given(visits, subjects, tables), read_windows(landmark, horizon, within))
+        )
 
     def calibration(
         self,
         visits: Any = None,
         subjects: Any = None,
         *,
+        tables: Any = None,
         landmark: Any = None,
         horizon: Any = None,
         within: Any = None,
@@ -83,24 +86,19 @@ class Scoring(Predictor):
         """`model, event, landmark, horizon, predicted, observed, lower, upper, n`: a row a group of risk.
 
         Args:
-            visits, subjects, landmark, horizon, within, level: as in `score`.
+            visits, subjects, tables, landmark, horizon, within, level: as in `score`.
             groups: how many; by default 10, or 5 for fewer than 500 subjects.
             smooth: give the curve behind `calibration_index` instead, at the risks' percentiles.
         """
         refuse_unknown("calibration", extra, [*_ARGUMENTS, "groups", "smooth", "level"])
         validation.check_calibration(groups, smooth, level)
-        trials = self._trials(visits, subjects, read_windows(landmark, horizon, within))
+        trials = self._trials(Given(visits, subjects, tables), read_windows(landmark, horizon, within))
         return validation.calibration_table(trials, groups, smooth, level)
 
-    @property
-    @abc.abstractmethod
-    def _designs(self) -> Sequence[Design]:
-        """Of the models behind the predictions, which all have the same events."""
-
-    def _trials(self, visits: Any, subjects: Any, windows: Windows, steps: int = 1) -> list[Trial]:
-        if not self._designs[0].spec.events:
+    def _trials(self, given: Given, windows: Windows, steps: int = 1) -> list[Trial]:
+        designs = [belief.design for belief, _ in self._beliefs]
+        if not designs[0].spec.events:
             raise ModelError("This model has no events, so it has no risks to score.")
-        datasets = [apply(design, visits, subjects) for design in self._designs]
-        study = Validation(datasets, visits, subjects, windows, steps)
+        study = Validation([apply(design, *given) for design in designs], given, windows, steps)
         study.predict(NAME, self)
         return study.finish([NAME])

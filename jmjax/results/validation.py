@@ -1,5 +1,6 @@
 """Setting predictions beside outcomes, and the tables that say how well they agree."""
 
+import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,13 +10,15 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jmjax.comparators.landmark import NAME as COMPARATOR
-from jmjax.data.design import Dataset
+from jmjax.data.design import Dataset, apply
 from jmjax.data.history import read_times
-from jmjax.data.tables import Table
+from jmjax.data.split import Given, Tables
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.predict import calibration, discrimination, scores
+from jmjax.predict.belief import Belief
 from jmjax.predict.censoring import Window
+from jmjax.predict.completion import Completions
 from jmjax.predict.metric import Metric, reach
 from jmjax.predict.panel import Panel, Trial
 from jmjax.results.predicting import Predictor, check_flags
@@ -30,6 +33,13 @@ ENOUGH_FOR_TENTHS = 500
 
 # Each landmark's horizons.
 Windows = dict[float, Float[Array, " horizon"]]
+
+
+class Forecasting(Predictor):
+    @property
+    @abc.abstractmethod
+    def _beliefs(self) -> Sequence[tuple[Belief, float]]:
+        """The models behind the predictions, which all have the same events, and their weights."""
 
 
 def read_windows(landmark: Any, horizon: Any, within: Any) -> Windows:
@@ -52,75 +62,57 @@ def read_windows(landmark: Any, horizon: Any, within: Any) -> Windows:
 def check_same_events(specs: Mapping[str, ModelSpec]) -> None:
     """An event's risk means something else once other events compete with it."""
 
-    def outcomes(spec: ModelSpec) -> dict[str, Any]:
-        return {name: (event.parsed.response, event.terminal) for name, event in spec.events.items()}
+    def outcomes(spec: ModelSpec) -> object:
+        events = spec.events.items()
+        return spec.states[:1], {
+            n: (e.parsed.response, e.terminal, e.table, e.recurrent, e.transition) for n, e in events
+        }
 
     (first, reference), *others = specs.items()
     for name, spec in others:
         if outcomes(spec) != outcomes(reference) or spec.id != reference.id:
             raise ModelError(
                 f"{first!r} and {name!r} do not predict the same thing. Give both the same id= and the same "
-                "events, with the same names, left sides and terminal=."
+                "events, with the same names, left sides, table=, transition=, recurrent= and terminal=."
             )
-
-
-class Tables:
-    """`visits` and `subjects`, to be split by subject."""
-
-    def __init__(self, specs: Sequence[ModelSpec], visits: Any, subjects: Any) -> None:
-        columns = frozenset().union(*(spec.columns for spec in specs))
-        self._given = {
-            name: Table.wrap(name, table, specs[0].id, columns)
-            for name, table in (("visits", visits), ("subjects", subjects))
-            if table is not None
-        }
-        self.roster = self._given.get("subjects") or self._given["visits"]
-
-    def of(self, ids: pd.Index) -> tuple[Any, Any]:
-        chosen = self.roster.given_ids.isin(ids)
-        parts = {
-            name: table.frame[chosen[table.positions_in(self.roster)]] for name, table in self._given.items()
-        }
-        return parts.get("visits"), parts.get("subjects")
 
 
 class Validation:
     """A trial for each event and window, whose risks are filled in one model and one fold at a time."""
 
     def __init__(
-        self,
-        datasets: Sequence[Dataset],
-        visits: Any,
-        subjects: Any,
-        windows: Windows,
-        steps: int = scores.STEPS,
+        self, datasets: Sequence[Dataset], given: Given, windows: Windows, steps: int = scores.STEPS
     ) -> None:
-        spec = datasets[0].design.spec
-        self.tables = Tables([dataset.design.spec for dataset in datasets], visits, subjects)
+        self.tables = Tables([dataset.design.spec for dataset in datasets], given)
         kept = [pd.Index(dataset.cohort.ids) for dataset in datasets]
         self.ids = kept[0][np.all([kept[0].isin(own) for own in kept], 0)]
-        self.panel = Panel(datasets, [own.get_indexer(self.ids) for own in kept])
+        # As text, so that 7, 7.0 and "7" are alike.
+        self.keys = self.ids.astype(str).str.strip().str.removesuffix(".0")
+        positions = [own.get_indexer(self.ids) for own in kept]
+        edges = np.concatenate([list(windows), *windows.values()])
+        self.panel = Panel(datasets, positions, Completions.of(datasets[0], positions[0], edges))
         self.trials = [
             self.panel.trial(event, landmark, scores.grid(landmark, horizon, steps))
-            for event in spec.events
+            for event in datasets[0].design.spec.events
             for landmark, horizons in windows.items()
             for horizon in horizons
         ]
         self._check_scorable()
+        self._risks: dict[tuple[str, int], Float[Array, "time subject"]] = {}
+        self._chances = np.zeros(len(self.panel.completions.subject))
 
-    def predict(self, name: str, result: Predictor, among: Int[Array, " subject"] | None = None) -> None:
+    def predict(self, name: str, result: Forecasting, among: Int[Array, " subject"] | None = None) -> None:
         """Only those at risk are predicted: the others may lack what a prediction needs."""
+        among = np.arange(len(self.ids)) if among is None else among
         for landmark in dict.fromkeys(trial.landmark for trial in self.trials):
-            trials = [trial for trial in self.trials if trial.landmark == landmark]
-            subjects = np.unique(np.concatenate([trial.subjects for trial in trials]))
-            subjects = subjects if among is None else np.intersect1d(subjects, among)
+            trials = {k: trial for k, trial in enumerate(self.trials) if trial.landmark == landmark}
+            subjects = np.intersect1d(np.concatenate([trial.subjects for trial in trials.values()]), among)
             if not len(subjects):
                 continue
-            times = np.unique([trial.times for trial in trials])
-            table = result.predict_risk(
-                *self.tables.of(self.ids[subjects]), landmark=landmark, times=times, level=None
-            )
-            events = pd.Index(dict.fromkeys(trial.event for trial in trials))
+            times = np.unique([trial.times for trial in trials.values()])
+            given = self.tables.of(self.ids[subjects])
+            table = result.predict_risk(**given._asdict(), landmark=landmark, times=times, level=None)
+            events = pd.Index(dict.fromkeys(trial.event for trial in trials.values()))
             risks = np.full((len(events), len(times), len(self.ids)), np.nan)
             cells = (
                 events.get_indexer(pd.Index(table["event"])),
@@ -128,16 +120,23 @@ class Validation:
                 self.ids.get_indexer(pd.Index(table["id"])),
             )
             risks[cells] = table["risk"]
-            for trial in trials:
-                own = risks[events.get_loc(trial.event), times.searchsorted(trial.times)][:, trial.subjects]
-                trial.risks[name] = np.fmax(trial.risks.get(name, np.nan), own)
+            for k, trial in trials.items():
+                own = risks[events.get_loc(trial.event), times.searchsorted(trial.times)]
+                self._risks[name, k] = np.fmax(self._risks.get((name, k), np.nan), own)
+        for belief, share in result._beliefs if self.panel.completions.seen_by else ():
+            dataset = apply(belief.design, *self.tables.of(self.ids[among]))
+            rows = pd.Index(dataset.cohort.ids).get_indexer(self.ids)
+            self._chances += share * self.panel.completions.chances(belief, dataset, rows)
 
     def finish(self, models: Iterable[str], folds: Int[Array, " subject"] | None = None) -> list[Trial]:
         """With the comparator's risks, for the subjects whom every model has predicted."""
-        finished = []
-        for trial in self.trials:
-            absent = np.full((len(trial.times), len(trial.subjects)), np.nan)
-            risks = {name: trial.risks.get(name, absent) for name in models}
+        completions, finished = self.panel.completions, []
+        copies = completions.copies(self._chances, self.keys) if completions.seen_by else None
+        for k, trial in enumerate(self.trials):
+            if copies is not None:
+                trial = self.panel.trial(trial.event, trial.landmark, trial.times, copies)
+            absent = np.full((len(trial.times), len(self.ids)), np.nan)
+            risks = {name: self._risks.get((name, k), absent)[:, trial.subjects] for name in models}
             predicted = ~np.isnan(list(risks.values())).any((0, 1))
             risks[COMPARATOR] = self.panel.comparator_risks(trial, folds)
             finished.append(replace(trial, risks=risks)[predicted])
@@ -167,7 +166,7 @@ def metric_rows(trial: Trial, metrics: Mapping[str, Metric], level: float) -> li
     return [
         {"event": trial.event, "landmark": trial.landmark, "horizon": window.horizon, "metric": name}
         | dict(zip(("estimate", "lower", "upper"), (metric.estimate, *metric.interval(width)), strict=True))
-        | {"n_at_risk": len(window), "n_events": int(window.case.sum())}
+        | {"n_at_risk": window.count(), "n_events": window.count(window.case)}
         for name, metric in metrics.items()
     ]
 
@@ -194,7 +193,7 @@ def calibration_table(
         if smooth:
             return calibration.curve(window, risk, level)
         return calibration.by_group(
-            window, risk, level, int(groups or (5 if len(risk) < ENOUGH_FOR_TENTHS else 10))
+            window, risk, level, int(groups or (5 if window.count() < ENOUGH_FOR_TENTHS else 10))
         )
 
     table = _curves(trials, ["predicted", "observed", "lower", "upper", "n"], points)

@@ -12,6 +12,7 @@ from jaxtyping import Int
 
 from jmjax.comparators.landmark import NAME as COMPARATOR
 from jmjax.data.design import freeze
+from jmjax.data.split import Given
 from jmjax.errors import DataError, FitError, JmjaxError, ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.model import JointModel
@@ -27,7 +28,18 @@ from jmjax.spec.parts import check_choice, check_whole, refuse_unknown
 from jmjax.study.folds import ALWAYS_FITTED, deal
 
 MAX_FOLDS = 1_000
-_ARGUMENTS = ("visits", "subjects", "landmark", "horizon", "within", "folds", "seed", "method", "progress")
+_ARGUMENTS = (
+    "visits",
+    "subjects",
+    "tables",
+    "landmark",
+    "horizon",
+    "within",
+    "folds",
+    "seed",
+    "method",
+    "progress",
+)
 # What each method passes on.
 _OPTIONS = {"fit": ("integration", "max_time"), "sample": ("draws", "chains", "max_time")}
 _PRINTED = ("auc", "brier")
@@ -38,6 +50,7 @@ def cross_validate(
     visits: Any = None,
     subjects: Any = None,
     *,
+    tables: Any = None,
     landmark: Any = None,
     horizon: Any = None,
     within: Any = None,
@@ -51,7 +64,7 @@ def cross_validate(
 
     Args:
         models: a `JointModel`, or a mapping from names to models of the same events.
-        visits, subjects, landmark, horizon, within: as in `score`.
+        visits, subjects, tables, landmark, horizon, within: as in `score`.
         folds, seed: the folds are balanced on the events. They depend on the ids, not on the rows' order.
         method: `"fit"` or `"sample"`.
         progress, options: passed on to it: `integration`, `max_time` (for each fit), `draws`, `chains`.
@@ -64,11 +77,10 @@ def cross_validate(
     refuse_unknown("cross_validate", {name: None for name in options if name not in valid}, valid)
     named, windows = _read_models(models), validation.read_windows(landmark, horizon, within)
     check_whole("seed", seed, 0, 2**31 - 1)
-    study = Validation(
-        [freeze(model.spec, visits, subjects) for model in named.values()], visits, subjects, windows
-    )
+    given = Given(visits, subjects, tables)
+    study = Validation([freeze(model.spec, *given) for model in named.values()], given, windows)
     check_whole("folds", folds, 2, min(len(study.ids), MAX_FOLDS))
-    fold_of, rare = deal(study.panel, study.ids, folds, seed)
+    fold_of, rare = deal(study.panel, study.keys, folds, seed)
     notes, failures = _notes(study, fold_of, rare), []
     with Progress(progress) as meter:
         for fold, (name, model) in itertools.product(range(1, folds + 1), named.items()):
@@ -82,7 +94,7 @@ def cross_validate(
             result = None
             try:
                 result = getattr(model, method)(
-                    *study.tables.of(others), progress=progress, **seeded, **options
+                    **study.tables.of(others)._asdict(), progress=progress, **seeded, **options
                 )
                 study.predict(name, result, np.flatnonzero(fold_of == fold))
             except JmjaxError as error:
@@ -168,7 +180,7 @@ class CrossValidation:
                 landmark=trial.landmark,
                 horizon=trial.window.horizon,
                 risk=own[-1],
-            )
+            )[np.diff(trial.subjects, prepend=-1) != 0]
             for trial in self._trials
             for model, own in trial.risks.items()
         ]

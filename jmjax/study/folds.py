@@ -25,8 +25,7 @@ def deal(panel: Panel, ids: pd.Index, count: int, seed: int) -> tuple[Int[Array,
     A category that lies wholly in one fold, or whose events do, could not be estimated without that fold.
     One of its subjects is then always fitted.
     """
-    # As text, so that 7, 7.0 and "7" are dealt alike.
-    order = np.argsort(ids.astype(str).str.strip().str.removesuffix(".0").to_numpy(str), kind="stable")
+    order = np.argsort(ids.to_numpy(str), kind="stable")
     luck = np.empty(len(ids), int)
     luck[order] = np.random.default_rng(seed).permutation(len(ids))
     outcomes, rows = panel.datasets[0].follow_up.outcomes, panel.positions[0]
@@ -51,9 +50,8 @@ def _categories(dataset: Dataset) -> Iterator[tuple[str, Int[Array, " row"]]]:
     cohort, clock = dataset.cohort, dataset.design.spec.time
     for risk in dataset.events:
         rows = piece_rows(cohort, clock, risk.pieces)
-        at_event = risk.status[rows.subject] & (np.diff(rows.subject, append=-1) != 0)
         factors = [factor for atom in risk.design.atoms for factor, _ in atom.own.covariates]
-        yield from _holders(dataset, factors, rows, at_event)
+        yield from _holders(dataset, factors, rows, risk.ends_in_event)
     for marker in dataset.design.layout.markers:
         rows = marker_rows(marker.spec, cohort, clock)
         factors = [factor for column in (*marker.fixed, *marker.random) for factor, _ in column.choices]

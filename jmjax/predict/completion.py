@@ -1,0 +1,94 @@
+"""Follow-up with each interval-censored time filled in, many times over, for scoring."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from jmjax.data.design import Dataset, read_dataset
+from jmjax.data.follow_up import FollowUp, alternatives
+from jmjax.data.pieces import at_times
+from jmjax.data.ragged import Groups
+from jmjax.data.records import read_records
+from jmjax.data.unseen import unseen_rule
+from jmjax.infer.likelihood import Likelihood
+from jmjax.integrate.accuracy import Accuracy
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.joint import Parameters
+from jmjax.predict.belief import Belief
+from jmjax.runtime.progress import Progress
+from jmjax.spec.integration import Integration
+
+NODES, STRETCHES_IN_SPAN = 3, 8
+# Copies of each subject, and of all together. A large cohort averages well over few.
+MOST_COPIES, COPIES_IN_ALL = 32, 200_000
+ALTERNATIVES_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True)
+class Completions:
+    """Each way that a subject's follow-up may have gone is an *alternative*, as in `data.unseen`."""
+
+    subject: Int[Array, " alternative"]
+    log_widths: Float[Array, " alternative"]
+    follow_up: FollowUp
+    # For each `Interval`: by when it was seen to have happened.
+    seen_by: dict[str, Float[Array, " subject"]]
+
+    @classmethod
+    def of(
+        cls, dataset: Dataset, rows: Int[Array, " subject"], edges: Float[Array, " time"]
+    ) -> "Completions":
+        """No alternative stands for times on both sides of an edge."""
+        design, follow_up = dataset.design, dataset.follow_up.take(rows)
+        names = [name for name, event in design.spec.events.items() if event.is_interval]
+        if not names:
+            return cls(np.arange(len(rows)), np.zeros(len(rows)), follow_up, {})
+        records = read_records(design.spec, dataset.cohort.take(rows), design.evaluator)
+        records = replace(records, entry=follow_up.entry)
+        even = design.origin + design.span * np.arange(STRETCHES_IN_SPAN) / STRETCHES_IN_SPAN
+        cuts = dict.fromkeys(names, [at_times(np.union1d(edges, even), len(rows))])
+        rule = unseen_rule(NODES, False)
+        found = alternatives(design.spec, replace(follow_up, records=records), cuts, rule, names)
+        seen_by = {name: np.where((own := records.spells[name]).status, own.stop, np.inf) for name in names}
+        return cls(*found, seen_by)
+
+    def hidden_at(self, landmark: float) -> Array:
+        """The alternatives in which an event had happened by then, and nobody yet knew."""
+        hidden = np.zeros(len(self.subject), bool)
+        for name, seen_by in self.seen_by.items():
+            own = self.follow_up.outcomes[name].spells.first_event(len(hidden))
+            hidden |= (own <= landmark) & (seen_by[self.subject] > landmark)
+        return hidden
+
+    def chances(
+        self, belief: Belief, dataset: Dataset, rows: Int[Array, " subject"]
+    ) -> Float[Array, " alternative"]:
+        """Given all of a subject's data, which are at `rows` of `dataset`; zero where that is -1."""
+        design, centre, log_chances = belief.design, belief.centre[0], self.log_widths.copy()
+        parameters = Parameters(centre.coefficients, centre.factor @ centre.factor.T)
+        known = rows[self.subject] >= 0
+        in_doubt = np.flatnonzero(known & (np.bincount(self.subject)[self.subject] > 1))
+        for first in range(0, len(in_doubt), ALTERNATIVES_AT_ONCE):
+            block = in_doubt[first : first + ALTERNATIVES_AT_ONCE]
+            follow_up = replace(self.follow_up.take(block), origin=design.origin)
+            each = read_dataset(design, dataset.cohort.take(rows[self.subject[block]]), follow_up)
+            likelihood = Likelihood(each, Progress(False))
+            accuracy = Accuracy.first(likelihood.kernel, Integration())
+            log_chances[block] += next(likelihood.by_subject([parameters], accuracy))
+        groups = Groups.of(self.subject, len(rows))
+        chances = np.exp(log_chances - groups.spread(np.maximum.reduceat(log_chances, groups.first)))
+        return known * chances / groups.spread(groups.sum(chances))
+
+    def copies(self, chances: Float[Array, " alternative"], keys: pd.Index) -> Int[Array, " alternative"]:
+        """How often to take each: evenly spaced quantiles, from an offset that the subject's key decides."""
+        count, groups = (
+            np.clip(COPIES_IN_ALL // len(keys), 1, MOST_COPIES),
+            Groups.of(self.subject, len(keys)),
+        )
+        # A subject whom no fit could weigh is not scored, but the comparator is fitted to all.
+        chances = np.where(groups.spread(groups.sum(chances)) > 0, chances, np.exp(self.log_widths))
+        shares = chances / groups.spread(groups.sum(chances))
+        offset = groups.spread((pd.util.hash_array(keys.to_numpy(object)) % 1024 + 0.5) / 1024)
+        return np.diff(np.floor(count * np.cumsum(shares) + offset), prepend=0).astype(int)

@@ -1,0 +1,140 @@
+"""Events set against their compensators: residuals, and observed beside expected curves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+
+from jmjax.data.design import Dataset
+from jmjax.data.unseen import unseen_events
+from jmjax.errors import ModelError
+from jmjax.kernels.arrays import Array
+from jmjax.predict.belief import Belief
+from jmjax.predict.censoring import EVENT
+from jmjax.predict.compensator import Compensator, compensator
+from jmjax.predict.product_limit import AtRisk
+from jmjax.predict.watch import cause_at_end, causes, covers, on_own_clock
+from jmjax.spec.events import Event
+from jmjax.spec.model import ModelSpec
+
+
+def counts_hazard(event: Event) -> bool:
+    """Whether its curves are cumulative hazards, since it has no one cumulative incidence."""
+    return bool(event.recurrent or event.transition)
+
+
+def timed_events(spec: ModelSpec, required: bool = False) -> list[str]:
+    """Those whose times, and times at risk, are known exactly."""
+    names = [] if unseen_events(spec) else [name for name, e in spec.events.items() if not e.is_interval]
+    if required and not names:
+        raise _untimed(unseen_events(spec) or list(spec.events))
+    return names
+
+
+def _untimed(names: list[str]) -> ModelError:
+    return ModelError(
+        f"This check needs to know who was at risk when, and {names[0]!r} is an Interval(), whose time is not "
+        "seen. Use calibration or marker_residuals, or compare models by their AIC."
+    )
+
+
+@dataclass(frozen=True)
+class EventChecks:
+    belief: Belief
+    dataset: Dataset
+
+    @cached_property
+    def _hazards(self) -> Compensator:
+        return compensator(self.belief, self.dataset)
+
+    @property
+    def _spec(self) -> ModelSpec:
+        return self.dataset.design.spec
+
+    def residuals(self, names: Sequence[str] = ()) -> pd.DataFrame:
+        """Of these events, or of all."""
+        if unseen := unseen_events(self._spec):
+            raise _untimed(unseen)
+        tables = []
+        for name in names or self._spec.events:
+            find = self._over_interval if self._spec.events[name].is_interval else self._by_wait
+            subject, time, status, total = find(name)
+            columns = {"time": time, "status": status * 1, "martingale": status - total, "cox_snell": total}
+            tables.append(pd.DataFrame({"id": self.dataset.cohort.ids[subject], "event": name, **columns}))
+        return pd.concat(tables, ignore_index=True)
+
+    def _by_wait(self, name: str) -> tuple[Array, ...]:
+        """A wait ends with the event, or with the subject's last time at risk."""
+        spells, hazards = self.dataset.follow_up.outcomes[name].spells, self._hazards
+        last = spells[spells.status | np.isinf(spells.next_start)]
+        own = covers(spells, hazards.subject, hazards.bounds[0])
+        wait = np.searchsorted(last.subject + 1j * last.stop, (hazards.subject + 1j * hazards.bounds[1])[own])
+        accrued = hazards.accrued[list(self._spec.events).index(name), own]
+        return last.subject, last.stop, last.status, np.bincount(wait, accrued, len(last.stop)) * 1.0
+
+    def _over_interval(self, name: str) -> tuple[Array, ...]:
+        """The mean of a unit exponential between the hazards accrued by its two ends (Farrington 2000)."""
+        outcome, hazards = self.dataset.follow_up.outcomes[name], compensator(self.belief, self.dataset, name)
+        assert outcome.window is not None
+        accrued, count = hazards.accrued[list(self._spec.events).index(name)], len(outcome.stop)
+        inside = hazards.bounds[0] >= outcome.window[0, hazards.subject]
+        before, within = (np.bincount(hazards.subject, accrued * part, count) for part in (~inside, inside))
+        share = np.divide(within, np.expm1(within), out=np.ones(count), where=within > 0)
+        return np.arange(count), outcome.last, outcome.status, before + 1 - share
+
+    def curves(
+        self,
+        level: float,
+        times: Float[Array, " time"] | None = None,
+        groups: pd.Categorical | None = None,
+        landmark: float | None = None,
+    ) -> pd.DataFrame:
+        first, tables = -np.inf if landmark is None else landmark, []
+        for name in timed_events(self._spec, required=True):
+            for group in [None] if groups is None else groups.categories:
+                chosen = np.ones(len(self.dataset.cohort.ids), bool) if groups is None else groups == group
+                if curves := self._curves(name, chosen, first, times, level):
+                    tables.append(pd.DataFrame({"event": name, "group": group, **curves}))
+        if not tables:
+            since = "in these tables" if landmark is None else f"after the landmark, {landmark:g}"
+            raise ModelError(f"Nobody is at risk {since}. Check its unit.")
+        return pd.concat(tables, ignore_index=True).drop(columns=["group"] * (groups is None))
+
+    def _curves(
+        self,
+        name: str,
+        chosen: Bool[Array, " subject"],
+        first: float,
+        times: Float[Array, " time"] | None,
+        level: float,
+    ) -> dict[str, Array]:
+        dataset, rivals, hazards = self.dataset, causes(self._spec, name), self._hazards
+        spells = dataset.follow_up.outcomes[name].spells
+        start, stop = on_own_clock(dataset, name, spells.subject, np.stack([spells.start, spells.stop]))
+        kept = chosen[spells.subject] & (stop > first)
+        if not kept.any():
+            return {}
+        cause = cause_at_end(dataset.follow_up, rivals, spells[kept])
+        at_risk = AtRisk(np.maximum(start, first)[kept], stop[kept], cause == EVENT, cause > EVENT)
+
+        own = np.flatnonzero(chosen[hazards.subject] & covers(spells, hazards.subject, hazards.bounds[0]))
+        whole = on_own_clock(dataset, name, hazards.subject[own], hazards.bounds[:, own])
+        bounds = whole.clip(first)
+        long = bounds[1] > bounds[0]
+        whole, bounds = whole[:, long], bounds[:, long]
+        accrued = hazards.accrued[[*map(list(self._spec.events).index, rivals)]][:, own[long]]
+        accrued *= np.diff(bounds, axis=0) / np.diff(whole, axis=0)
+
+        times = np.unique(np.append(at_risk.start.min(), at_risk.stop)) if times is None else times
+        if counts_hazard(self._spec.events[name]):
+            expected = at_risk.expected_hazard(bounds, accrued[0], times)
+            observed = at_risk.observed_hazard(spells.subject[kept], times, level)
+        else:
+            expected = at_risk.expected(bounds, np.stack([accrued[0], accrued.sum(0)]), times)
+            observed = at_risk.observed(times, level)
+        curves = np.where(times > at_risk.stop.max(), np.nan, np.vstack([expected, observed]))
+        columns = dict(zip(["expected", "observed", "lower", "upper"], curves, strict=True))
+        return {"time": times, "n_at_risk": at_risk.count(times), **columns}
