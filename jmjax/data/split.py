@@ -19,6 +19,10 @@ class Given(NamedTuple):
     subjects: Any
     tables: Any = None
 
+    @property
+    def named(self) -> dict[str, Any]:
+        return {name: table for name, table in self._asdict().items() if table is not None}
+
 
 class Tables:
     def __init__(self, specs: Sequence[ModelSpec], given: Given) -> None:

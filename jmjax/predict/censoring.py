@@ -40,8 +40,9 @@ class Window:
 
     def pooled(self, influence: Float[Array, " subject"]) -> Float[Array, " owner"]:
         """Copies of one subject are not independent, so their influences add up."""
-        apart = self.owner is None or len(influence) != len(self)
-        return influence if apart else np.bincount(np.unique(self.owner, return_inverse=True)[1], influence)
+        if self.owner is None or len(influence) != len(self):
+            return influence
+        return np.bincount(np.unique(self.owner, return_inverse=True)[1], influence)
 
     @cached_property
     def case(self) -> Bool[Array, " subject"]:

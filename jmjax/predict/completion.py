@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Float, Int
 
 from jmjax.data.design import Dataset, read_dataset
@@ -48,7 +47,7 @@ class Completions:
         records = read_records(design.spec, dataset.cohort.take(rows), design.evaluator)
         records = replace(records, entry=follow_up.entry)
         even = design.origin + design.span * np.arange(STRETCHES_IN_SPAN) / STRETCHES_IN_SPAN
-        cuts = dict.fromkeys(names, [at_times(np.union1d(edges, even), len(rows))])
+        cuts = {name: [at_times(np.union1d(edges, even), len(rows))] for name in names}
         rule = unseen_rule(NODES, False)
         found = alternatives(design.spec, replace(follow_up, records=records), cuts, rule, names)
         seen_by = {name: np.where((own := records.spells[name]).status, own.stop, np.inf) for name in names}
@@ -81,14 +80,15 @@ class Completions:
         chances = np.exp(log_chances - groups.spread(np.maximum.reduceat(log_chances, groups.first)))
         return known * chances / groups.spread(groups.sum(chances))
 
-    def copies(self, chances: Float[Array, " alternative"], keys: pd.Index) -> Int[Array, " alternative"]:
-        """How often to take each: evenly spaced quantiles, from an offset that the subject's key decides."""
+    def copies(
+        self, chances: Float[Array, " alternative"], luck: Float[Array, " subject"]
+    ) -> Int[Array, " alternative"]:
+        """How often to take each: evenly spaced quantiles, from each subject's `luck`, in (0, 1)."""
         count, groups = (
-            np.clip(COPIES_IN_ALL // len(keys), 1, MOST_COPIES),
-            Groups.of(self.subject, len(keys)),
+            np.clip(COPIES_IN_ALL // len(luck), 1, MOST_COPIES),
+            Groups.of(self.subject, len(luck)),
         )
         # A subject whom no fit could weigh is not scored, but the comparator is fitted to all.
         chances = np.where(groups.spread(groups.sum(chances)) > 0, chances, np.exp(self.log_widths))
         shares = chances / groups.spread(groups.sum(chances))
-        offset = groups.spread((pd.util.hash_array(keys.to_numpy(object)) % 1024 + 0.5) / 1024)
-        return np.diff(np.floor(count * np.cumsum(shares) + offset), prepend=0).astype(int)
+        return np.diff(np.floor(count * np.cumsum(shares) + groups.spread(luck)), prepend=0).astype(int)

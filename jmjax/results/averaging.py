@@ -152,7 +152,7 @@ class Average(Scoring, ScorePlotting):
         each = [pd.Series(history.landmark, history.past.cohort.ids) for history in histories]
         latest = pd.concat(each, axis=1, join="inner").max(axis=1)
         specs = [design.spec for design in designs]
-        visits, subjects, tables = given = Tables(specs, Given(visits, subjects)).of(latest.index)
+        visits, subjects, _ = given = Tables(specs, Given(visits, subjects)).of(latest.index)
         roster = Tables(specs, given).roster
         timed = roster.frame.assign(**{_LAST_VISIT: latest.reindex(roster.ids).to_numpy()})
         visits, subjects = (timed, None) if subjects is None else (visits, timed)

@@ -36,8 +36,8 @@ def timed_events(spec: ModelSpec, required: bool = False) -> list[str]:
 
 def _untimed(names: list[str]) -> ModelError:
     return ModelError(
-        f"This check needs to know who was at risk when, and {names[0]!r} is an Interval(), whose time is not "
-        "seen. Use calibration or marker_residuals, or compare models by their AIC."
+        f"This check needs to know who was at risk when, and {names[0]!r} is an Interval(), whose time is "
+        "not seen. Use calibration or marker_residuals, or compare models by their AIC."
     )
 
 

@@ -94,7 +94,7 @@ class Plotting(ScorePlotting):
         refuse_unknown("plot_patient", extra, names)
         check_flags(back_transform=back_transform)
         design, spec = self.design, self.design.spec
-        id, (visits, subjects, tables) = one_subject(design, Given(visits, subjects), id)
+        id, (visits, subjects, _) = one_subject(design, Given(visits, subjects), id)
         own = Patient.read(design, visits, subjects, landmark)
         ends, scales = own.ends(horizon, within), {}
         measured = fitted = risks = pd.DataFrame(columns=["event", "time"])

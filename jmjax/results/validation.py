@@ -111,7 +111,7 @@ class Validation:
                 continue
             times = np.unique([trial.times for trial in trials.values()])
             given = self.tables.of(self.ids[subjects])
-            table = result.predict_risk(**given._asdict(), landmark=landmark, times=times, level=None)
+            table = result.predict_risk(**given.named, landmark=landmark, times=times, level=None)
             events = pd.Index(dict.fromkeys(trial.event for trial in trials.values()))
             risks = np.full((len(events), len(times), len(self.ids)), np.nan)
             cells = (
@@ -131,7 +131,10 @@ class Validation:
     def finish(self, models: Iterable[str], folds: Int[Array, " subject"] | None = None) -> list[Trial]:
         """With the comparator's risks, for the subjects whom every model has predicted."""
         completions, finished = self.panel.completions, []
-        copies = completions.copies(self._chances, self.keys) if completions.seen_by else None
+        copies = None
+        if completions.seen_by:
+            luck = (pd.util.hash_array(self.keys.to_numpy(object)) % 1024 + 0.5) / 1024
+            copies = completions.copies(self._chances, luck)
         for k, trial in enumerate(self.trials):
             if copies is not None:
                 trial = self.panel.trial(trial.event, trial.landmark, trial.times, copies)

@@ -94,7 +94,7 @@ def cross_validate(
             result = None
             try:
                 result = getattr(model, method)(
-                    **study.tables.of(others)._asdict(), progress=progress, **seeded, **options
+                    **study.tables.of(others).named, progress=progress, **seeded, **options
                 )
                 study.predict(name, result, np.flatnonzero(fold_of == fold))
             except JmjaxError as error:
