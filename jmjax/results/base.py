@@ -76,9 +76,17 @@ class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating,
 
         `per` is `"unit"`, `"sd"`, `"doubling"`, a number, or a mapping from terms to those. Categories
         are always compared whole, and `"doubling"` applies to terms on a log scale. The `per` column
-        gives the increase that each ratio is for.
+        gives the increase that each ratio is for. Splines and nonlinear associations have no one ratio.
         """
-        return tables.hazard_ratios(self.design, self.summary(level), self._spreads(), per)
+        return tables.ratios(self.design, self.summary(level), self._spreads(), per)
+
+    def time_ratios(self, per: tables.Per = "unit", level: float = 0.95) -> pd.DataFrame:
+        """As `hazard_ratios`, for events with `scale="aft"`. A `time_ratio` above 1 delays the event."""
+        return tables.ratios(self.design, self.summary(level), self._spreads(), per, "time")
+
+    def odds_ratios(self, per: tables.Per = "unit", level: float = 0.95) -> pd.DataFrame:
+        """As `hazard_ratios`, for being cured in a mixture, and for an event in a period under the logit."""
+        return tables.ratios(self.design, self.summary(level), self._spreads(), per, "odds")
 
     @property
     def parameters(self) -> dict[str, dict[str, float]]:

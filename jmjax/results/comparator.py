@@ -58,7 +58,7 @@ class ComparatorFit:
 
     def hazard_ratios(self, per: tables.Per = "unit", level: float = 0.95) -> pd.DataFrame:
         """As `Fit.hazard_ratios`."""
-        return tables.hazard_ratios(self.design, self.summary(level), self._spreads, per)
+        return tables.ratios(self.design, self.summary(level), self._spreads, per)
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and hasattr(Fit, name):

@@ -11,6 +11,8 @@ from jmjax.data.curved import smooth_terms
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
 from jmjax.errors import ModelError
+from jmjax.kernels.associations import ASSOCIATIONS
+from jmjax.kernels.baselines.strata import unstratified
 from jmjax.results.criteria import standard_error
 from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
@@ -73,6 +75,13 @@ def _check_comparable(models: dict[str, Any], problems: dict[str, str | None]) -
             reason = f"their outcomes differ in {', '.join(map(repr, sorted(differing))) or 'number'}"
         elif ours.pairing != theirs.pairing:
             reason = "their markers and events belong to different subjects"
+        elif unequal := _footings(result).items() ^ _footings(reference).items():
+            baseline = max(footing[0] for _, footing in unequal)
+            raise ModelError(
+                f"{first!r} and {name!r} cannot be compared: a likelihood with a {baseline} baseline is on a "
+                "scale of its own. Give that event the same baseline, clock and periods in both, and under "
+                "cox the same strata; or compare their predictions with jm.cross_validate."
+            )
         else:
             continue
         raise ModelError(
@@ -80,6 +89,17 @@ def _check_comparable(models: dict[str, Any], problems: dict[str, str | None]) -
             "the same rows and scale, and as both continuous or both discrete. To test a marker, keep it in "
             "both models and leave out only its association."
         )
+
+
+def _footings(result: Fit | Posterior) -> dict[int, tuple[Any, ...]]:
+    """For each event whose baseline jumps, by its digest: what fixes where the likelihood puts mass."""
+    found = {}
+    for event in (event for event in result.design.layout.events if unstratified(event.baseline).stepped):
+        spec = event.spec
+        places = spec.parsed.strata if spec.baseline == "cox" else event.baseline.breaks()
+        text = str([getattr(place, "text", place) for place in places] + [spec.clock, spec.time_offset])
+        found[result.counts.outcomes[event.name]] = spec.baseline, text
+    return found
 
 
 def _of_posteriors(models: dict[str, Posterior]) -> pd.DataFrame:
@@ -141,19 +161,59 @@ def _is_nested(small: Fit, large: Fit) -> bool:
             return False
     if any(marker.family != outer.spec.markers[name].family for name, marker in inner.spec.markers.items()):
         return False
-    for name, event in inner.spec.events.items():
-        other = outer.spec.events[name]
-        same = (event.baseline, event.knots) == (other.baseline, other.knots)
-        if not same and not (event.baseline == "exponential" and other.baseline in AROUND_EXPONENTIAL):
-            return False
-    return _terms(inner) < _terms(outer) and _same_bases(inner, outer)
+    if not all(_is_special_case(name, inner, outer) for name in inner.spec.events):
+        return False
+    fewer = len(inner.layout.names) < len(outer.layout.names)
+    within = _terms(inner) - _taken_by_strata(inner, outer) <= _terms(outer)
+    return fewer and within and _same_bases(inner, outer)
+
+
+def _is_special_case(name: str, inner: Design, outer: Design) -> bool:
+    """Whether an event's terms mean the same in both, where they have the same names."""
+    ours, theirs = inner.spec.events[name], outer.spec.events[name]
+    alike = ["scale", "clock", "time_offset", "link"]
+    alike += ["frailty"] * bool(ours.parsed.random) + ["cure_model"] * bool(ours.cure)
+    # Under cure, a flexible baseline ends at the last event, and a constant one goes on.
+    constant = ours.baseline == "exponential" and not (ours.cure and theirs.has_zero_tail)
+    same = (ours.baseline, ours.knots) == (theirs.baseline, theirs.knots)
+    offsets = [set(own.cure_formula.offsets) if own.cure_formula else set() for own in (ours, theirs)]
+    free = _terms(inner)
+    return (
+        all(getattr(ours, argument) == getattr(theirs, argument) for argument in alike)
+        and (same or (constant and theirs.baseline in AROUND_EXPONENTIAL))
+        and ours.parsed.strata in ((), theirs.parsed.strata)
+        and offsets[0] == offsets[1]
+        # The larger model must be able to tie what the smaller ties, and may tie only that, or two zeros.
+        and all(
+            theirs.shared.get(term) == owner or (name, term) in _terms(outer)
+            for term, owner in ours.shared.items()
+        )
+        and all(
+            ours.shared.get(term) == owner or (owner, term) not in free
+            for term, owner in theirs.shared.items()
+        )
+    )
 
 
 def _terms(design: Design) -> set[Name]:
-    """A baseline's first term sets its level, whatever it is called."""
-    layout = design.layout
-    levels = {k for event in layout.events for k in layout.baseline_of(event)[:1]}
-    return {(part, "Intercept" if k in levels else term) for k, (part, term) in enumerate(layout.names)}
+    """A baseline's first term sets its level, whatever it is called. A first stratum stands for no strata."""
+    names = list(design.layout.names)
+    for event in design.layout.events:
+        plain = ["Intercept", *unstratified(event.baseline).terms()[1:]]
+        for k, term in zip(design.layout.baseline_of(event), plain, strict=False):
+            names[k] = event.name, term
+    return set(names)
+
+
+def _taken_by_strata(inner: Design, outer: Design) -> set[Name]:
+    """`sex` is a special case of `strata(sex)`."""
+    return {
+        (event.name, column.name)
+        for event in inner.layout.events
+        for column in event.columns
+        for factor in outer.spec.events[event.name].parsed.strata
+        if [own.text for own, _ in column.choices] in ([factor.text], [f"C({factor.text})"])
+    }
 
 
 def _same_bases(inner: Design, outer: Design) -> bool:
@@ -181,16 +241,22 @@ def _test(small: Fit, large: Fit) -> dict[str, Any]:
         return {"note": f"no test: the tables differ in {', '.join(changed)}"}
     if (inner.rank or outer.rank) and any(part == RANDOM_PART for part, _ in added):
         return {"note": "no test: the factors differ"}
-    # A coefficient that reads only the new effects means nothing when their variance is zero.
     for event in outer.events:
-        for k, column in enumerate(event.columns):
-            read = {atom.effect for atom in event.atoms if atom.column == k and atom.effect}
-            if effects and (event.name, column.name) in added and read & effects:
+        before = inner.spec.events[event.name]
+        if event.spec.cure and not before.cure:
+            return {"note": "no test: a cure fraction is added, so compare by AIC"}
+        if event.spec.parsed.strata != before.parsed.strata and event.baseline.penalty_root() is not None:
+            return {"note": "no test: a P-spline is stratified, so compare by AIC"}
+        # A coefficient that reads only the new effects means nothing when their variance is zero.
+        for part, columns in ((event.name, event.columns), (event.cure_part, event.cure_columns)):
+            new = (factor for own in columns if (part, own.name) in added for factor, _ in own.choices)
+            read = {call.arguments[0].name for factor in new for call in factor.calls(*ASSOCIATIONS)}
+            if read & {owner for owner, _ in effects}:
                 return {"note": "no test: add the random effect and its association one at a time"}
     statistic = 2 * (large.estimate.log_evidence - small.estimate.log_evidence)
     if statistic < -2 * SLACK:
         return {"note": "no test: the larger model fits worse, so it may be at a local optimum"}
-    statistic, freedom = max(statistic, 0.0), len(added)
+    statistic, freedom = max(statistic, 0.0), len(outer.names) - len(inner.names)
     p_value, notes = chdtrc(freedom, statistic), []
     if len(effects) == 1:
         # Stram and Lee (1994).

@@ -9,6 +9,8 @@ import pandas as pd
 from jmjax.data.curved import CurvedTerm, smooth_terms
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
+from jmjax.data.unseen import unseen_events
+from jmjax.results import event_report, tables
 from jmjax.results.base import Result
 from jmjax.results.counts import Counts
 from jmjax.spec.model import RANDOM_PART
@@ -32,10 +34,21 @@ def heading(result: Result, method: str, problem: str | None, closing: str) -> I
         yield from wrap(f"NOT CONVERGED. {problem}")
     yield from cohort(design, counts)
     yield f"  {closing}"
-    if spec.markers and spec.events and not any(event.associations for event in spec.events.values()):
+    if spec.markers and spec.events and not _is_linked(design):
         yield from wrap(
             "Nothing links the markers to the events, so these are separate fits. Add value(marker)."
         )
+
+
+def _is_linked(design: Design) -> bool:
+    """By an association, or by a frailty's correlation with a marker's random effect."""
+    spec, of_marker = (
+        design.spec,
+        np.array([part in design.spec.markers for part, _ in design.layout.effects]),
+    )
+    read = {call.arguments[0].name for event in spec.events.values() for call in event.associations}
+    first, second = design.layout.pairs
+    return bool(read & spec.markers.keys() or (of_marker[first] != of_marker[second]).any())
 
 
 def cohort(design: Design, counts: Counts) -> Iterator[str]:
@@ -44,27 +57,28 @@ def cohort(design: Design, counts: Counts) -> Iterator[str]:
         counts.late_entrants
     )
     yield f"  {counts.subjects:,} subjects{late}"
-    for name in (name for name, event in spec.events.items() if counts.late_entrants and not event.terminal):
-        yield f"  Late entry is not conditional on being free of {name}, which is not terminal"
+    for name, event in spec.events.items():
+        if counts.late_entrants and not (event.terminal or event.transition or event.recurrent):
+            yield f"  Late entry is not conditional on being free of {name}, which is not terminal"
     for name, (values, subjects) in counts.markers.items():
         yield f"  {name}: {values:,} measurements in {subjects:,} subjects"
-    for name, (events, exposure, *_) in counts.events.items():
-        at_risk = f"{exposure:,.0f}" if exposure >= 100 else f"{exposure:.3g}"
-        share = events / counts.subjects
-        yield f"  {name}: {events:,} events ({share:.1%}) over a time at risk of {at_risk}"
+    for name in spec.events:
+        yield from wrap(event_report.tally(name, spec, counts))
+    if unseen := " or ".join(unseen_events(spec)):
+        yield from wrap(f"The time of {unseen} is integrated over; these counts are of what was seen.")
     for reason, count in counts.dropped.items():
         yield f"  Dropped {reason}: {count:,}"
 
 
-def ratio_table(ratios: pd.DataFrame) -> Iterator[list[str]]:
+def ratio_table(ratios: pd.DataFrame, kind: str = "hazard") -> Iterator[list[str]]:
     if len(ratios):
         header, cells = _extra_columns(ratios)
         rows = [
-            [row.part, row.term, _number(row.hazard_ratio), _interval(row.lower, row.upper), *extra]
+            [row.part, row.term, _number(row[f"{kind}_ratio"]), _interval(row.lower, row.upper), *extra]
             for (_, row), extra in zip(ratios.iterrows(), cells, strict=True)
         ]
         yield [
-            "Hazard ratios, per unit",
+            f"{kind.capitalize()} ratios, per unit{' (above 1 delays the event)' * (kind == 'time')}",
             *grid(["event", "term", "ratio", "95% interval", *header], rows, 2),
         ]
 
@@ -75,7 +89,7 @@ def body(
     boundary: Mapping[Name, str],
     describe: Callable[[CurvedTerm], str],
 ) -> Iterator[list[str]]:
-    """The hazard ratios and each part's table. An event with a note is a P-spline, which the note sums up."""
+    """The ratios and each part's table. An event with a note is a P-spline, which the note sums up."""
     design, summary = result.design, result.summary()
     smooth = smooth_terms(design.layout)
     hidden = {design.layout.names[k] for term in smooth for k in term.penalised}
@@ -87,7 +101,8 @@ def body(
                 f"{term.name} {describe(term)}. Its [1] is the trend; effect_curve() gives the whole."
             )
 
-    yield from ratio_table(result.hazard_ratios())
+    for kind in (kind for kind in tables.RATIOS if tables.ratio_columns(design, kind)):
+        yield from ratio_table(getattr(result, f"{kind}_ratios")(), kind)
     for marker in design.layout.markers:
         title = f"Marker {marker.name} ({marker.spec.family}, {marker.family.link} link)"
         yield [
@@ -97,23 +112,24 @@ def body(
             *curves(marker.name),
         ]
     for event in design.layout.events:
-        kind = "" if event.spec.terminal else ", not terminal"
-        title = f"Event {event.name} ({event.spec.baseline} baseline{kind})"
         own, note = summary[summary["part"] == event.name], notes.get(event.name, "")
         if note:
             own = own[~own["term"].isin(event.baseline.terms())]
-        elif event.spec.baseline == "pspline":
-            note = "With so few different event times, the log baseline is a straight line in time."
-        elif event.baseline.breaks():
-            times = ", ".join(f"{t:.4g}" for t in event.baseline.breaks())
-            note = f"The baseline {'has knots' if event.baseline.spline else 'steps'} at {times}."
         yield [
-            title,
+            event_report.title(event),
             *wrap(event.spec.formula),
+            *wrap(" ".join(event_report.meaning(event))),
             *coefficients(own, boundary),
             *curves(event.name),
-            *wrap(note),
+            *wrap(note or event_report.knots(event)),
         ]
+        if event.spec.cure:
+            yield [
+                f"Cure {event.cure_part} ({event.spec.cure_model} model)",
+                *wrap(event.spec.cure),
+                *wrap(event_report.cure(event)),
+                *coefficients(summary[summary["part"] == event.cure_part], boundary),
+            ]
     if design.layout.effects:
         structure = design.spec.covariance if isinstance(design.spec.covariance, str) else "grouped"
         lines = _random_effects(design, summary[summary["part"] == RANDOM_PART], boundary)

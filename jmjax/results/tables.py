@@ -1,7 +1,8 @@
-"""Estimates as tables: the summary and the hazard ratios."""
+"""Estimates as tables: the summary, and hazard, time and odds ratios."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import NormalDist
 
 import numpy as np
@@ -17,10 +18,16 @@ from jmjax.infer.sampling.diagnostics import Diagnostics
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.families import FAMILIES
-from jmjax.spec.expressions import HISTORY, Expression
+from jmjax.spec.expressions import HISTORY, SPLINES, Expression
 from jmjax.spec.parts import is_number
 
 Per = str | float | Mapping[str, str | float]
+# What the exponential of a coefficient is a ratio of, and which models have such.
+RATIOS = {
+    "hazard": "an event on the hazard scale",
+    "time": "an event with scale='aft'",
+    "odds": "a mixture cure model, or a discrete baseline with the logit link",
+}
 
 
 def wald_summary(design: Design, estimate: Estimate, level: float) -> pd.DataFrame:
@@ -67,34 +74,71 @@ def by_term(design: Design, columns: Mapping[str, Array]) -> pd.DataFrame:
 
 
 def display_order(design: Design) -> Float[Array, " reported"]:
-    """An event's intercept, then its covariates, then the rest of its baseline."""
+    """An event's intercepts, then its covariates, the rest of its baseline, and its cure part."""
     layout = design.layout
     rank = np.arange(len(layout.names), dtype=float)
     for event in layout.events:
-        later = [k for k in layout.baseline_of(event) if layout.names[k][1] != "Intercept"]
-        rank[later] = layout.coefficients_of(event.name)[-1] + 0.5
+        if later := [k for k in layout.baseline_of(event) if not layout.names[k][1].startswith("Intercept")]:
+            rank[later] = layout.coefficients_of(event.name)[-1] + 0.5
     return np.argsort(rank, kind="stable")
 
 
-def ratio_columns(design: Design) -> dict[Name, Column]:
-    """The hazards' columns that have a ratio. A `ps()` has a curve instead."""
+def ratio_kinds(design: Design) -> dict[str, str]:
+    """For each part whose coefficients are logarithms of ratios, of which."""
+    kinds = {}
+    for event in design.layout.events:
+        odds = event.spec.baseline == "discrete" and event.spec.link == "logit"
+        kinds[event.name] = "time" if event.spec.scale == "aft" else "odds" if odds else "hazard"
+        if event.spec.cure and event.spec.cure_model == "mixture":
+            kinds[event.cure_part] = "odds"
+    return kinds
+
+
+def ratio_columns(design: Design, kind: str = "hazard") -> dict[Name, Column]:
+    """The columns that have a ratio of this kind."""
+    kinds = ratio_kinds(design)
     return {
-        (event.name, column.name): column
+        (part, column.name): column
         for event in design.layout.events
-        for column in event.columns
-        if not any(factor.is_call("ps") for factor, _ in column.choices)
+        for part, columns in ((event.name, event.columns), (event.cure_part, event.cure_columns))
+        if kinds.get(part) == kind
+        for column in _straight(columns)
     }
 
 
+def _straight(columns: Sequence[Column]) -> Iterator[Column]:
+    """Not those of a curve, or of a product of associations: no one number is their effect."""
+
+    def is_curve(factor: Expression) -> bool:
+        powers = any(node.name == "**" and node.calls(*ASSOCIATIONS) for node in factor.walk())
+        return powers or any(
+            node.name != "poly" or dict(node.options)["degree"] > 1 for node in factor.calls(*SPLINES)
+        )
+
+    def readings(column: Column) -> list[Expression]:
+        return [call for factor, _ in column.choices for call in factor.calls(*ASSOCIATIONS)]
+
+    factors = {factor for column in columns for factor, _ in column.choices}
+    # One that is read in two ways, as beside its own square, cannot change in only one of them.
+    ways = Counter(call for factor in factors for call in set(factor.calls(*ASSOCIATIONS)))
+    for column in columns:
+        single = sum(ways[call] for call in readings(column)) <= 1
+        if column.choices and single and not any(is_curve(factor) for factor, _ in column.choices):
+            yield column
+
+
 @np.errstate(over="ignore")
-def hazard_ratios(
-    design: Design, table: pd.DataFrame, spreads: Mapping[Name, float], per: Per
+def ratios(
+    design: Design, table: pd.DataFrame, spreads: Mapping[Name, float], per: Per, kind: str = "hazard"
 ) -> pd.DataFrame:
-    columns = ratio_columns(design)
-    indicators = {event.name: event.indicators for event in design.layout.events}
+    columns, kinds = ratio_columns(design, kind), sorted(set(ratio_kinds(design).values()))
+    if kinds and kind not in kinds:
+        others = " or ".join(f"{other}_ratios()" for other in kinds)
+        raise ModelError(f"{kind}_ratios() is for {RATIOS[kind]}, and this model has none. Use {others}.")
+    indicators = {part: e.indicators for e in design.layout.events for part in (e.name, e.cure_part)}
     if isinstance(per, Mapping):
         for term in per.keys() - {term for _, term in columns}:
-            raise ModelError(unknown("hazard term", term, {term for _, term in columns}))
+            raise ModelError(unknown(f"{kind} term", term, {term for _, term in columns}))
     for wanted in per.values() if isinstance(per, Mapping) else [per]:
         if wanted not in ("unit", "sd", "doubling") and not (is_number(wanted) and wanted != 0):
             raise ModelError(
@@ -116,13 +160,13 @@ def hazard_ratios(
     table = table[[name in columns for name in names]].reset_index(drop=True)
     step = np.array([increment(name) for name in names if name in columns])
     ends = np.sort(np.exp(table[["lower", "upper"]].to_numpy() * step[:, None]), axis=1)
-    ratios = {
+    found = {
         "per": step,
-        "hazard_ratio": np.exp(table["estimate"] * step),
+        f"{kind}_ratio": np.exp(table["estimate"] * step),
         "lower": ends[:, 0],
         "upper": ends[:, 1],
     }
-    return table[["part", "term"]].assign(**ratios).join(table.filter(["p_value"]))
+    return table[["part", "term"]].assign(**found).join(table.filter(["p_value"]))
 
 
 def _main_effect(
@@ -137,7 +181,10 @@ def _is_logarithm(factor: Expression, design: Design) -> bool:
     if factor.is_call("I", "center", *HISTORY):
         return _is_logarithm(factor.arguments[0], design)
     if factor.is_call(*ASSOCIATIONS):
-        marker = design.spec.markers[factor.arguments[0].name]
-        logged = FAMILIES[marker.family].link == "log" or _is_logarithm(marker.parsed.response, design)
-        return ASSOCIATIONS[factor.name].on_marker_scale and logged
+        if (marker := design.spec.markers.get(factor.arguments[0].name)) is None:
+            return True  # of a frailty
+        written = _is_logarithm(marker.parsed.response, design)
+        if factor.form.inverts_link:
+            return written
+        return factor.form.on_marker_scale and (written or FAMILIES[marker.family].link == "log")
     return factor.is_call("log")
