@@ -38,10 +38,10 @@ def _any_filled(cohort: Cohort, columns: Iterable[str]) -> Bool[Array, " visit"]
     return filled
 
 
-def timed_rows(spec: ModelSpec, cohort: Cohort) -> Bool[Array, " visit"]:
+def timed_rows(spec: ModelSpec, cohort: Cohort, without: Iterable[str] = ()) -> Bool[Array, " visit"]:
     """Rows whose time matters: those with a measurement, or a value that is read at other times."""
     carried = _columns(spec, (*spec.hazard_factors(), *spec.calls(*HISTORY))) & cohort.changing
-    return _any_filled(cohort, spec.measured | carried)
+    return _any_filled(cohort, spec.measured | carried.difference(without))
 
 
 def _read_at_visits(
@@ -97,7 +97,9 @@ def handle_empty_visits(spec: ModelSpec, cohort: Cohort) -> Cohort:
     """Visits with no time, or without a covariate that is read there or carried on from there."""
     needed = _read_at_visits(spec, cohort, stop_at=HISTORY)
     timed = timed_rows(spec, cohort)
-    carried_from = _any_filled(cohort, spec.measured) if spec.markers else timed
+    # A change in a table of rows is a visit at which nothing else is recorded.
+    from_rows = [name for name, table in cohort.source.items() if table in cohort.tables]
+    carried_from = _any_filled(cohort, spec.measured) if spec.markers else timed_rows(spec, cohort, from_rows)
     needed |= dict.fromkeys(read_between_visits(spec), carried_from)
     empty = {str(spec.time): timed & np.isnan(cohort.time)}
     for name in sorted(needed.keys() & cohort.by_visit.keys()):

@@ -93,12 +93,14 @@ def _of_event(event: EventDesign, outcome: Outcome, late: bool) -> UInt64[Array,
 
 
 def _of_changing(cohort: Cohort, name: str) -> UInt64[Array, " subject"]:
-    values, time, counted = cohort.by_visit[name], cohort.time, ~is_empty(cohort.by_visit[name])
+    filled = ~is_empty(cohort.by_visit[name])
+    subject, time, values = cohort.subject[filled], cohort.time[filled], cohort.by_visit[name][filled]
+    hashed = _hash(time, values)
     if cohort.source[name] in cohort.tables:
-        # It is repeated wherever another column changes, so only its own changes count.
-        first = np.diff(cohort.subject, prepend=-1) != 0
-        time, counted = time * ~first, counted & (first | (np.diff(comparable(values), prepend=0) != 0))
-    return _by_subject(Groups.of(cohort.subject, len(cohort.ids)), _hash(time, values) * counted)
+        # It may be repeated at visits, so only its own changes count.
+        first = np.diff(subject, prepend=-1) != 0
+        hashed = _hash(time * ~first, values) * (first | (np.diff(comparable(values), prepend=0) != 0))
+    return _by_subject(Groups.of(subject, len(cohort.ids)), hashed)
 
 
 def _hash(*columns: Values) -> UInt64[Array, " row"]:
