@@ -38,7 +38,7 @@ from jmjax.data.risk import RiskRows, read_risk
 from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, refuse
 from jmjax.data.transforms import BASES, learns
-from jmjax.data.unseen import unseen_rule
+from jmjax.data.unseen import UnseenRule
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS
@@ -219,8 +219,10 @@ def read_risks(design: Design, cohort: Cohort, follow_up: FollowUp) -> tuple[Ris
 def with_unseen(dataset: Dataset, nodes: int | None = None) -> Dataset:
     design, singular = dataset.design, any(r.graded or r.design.spec.scale == "aft" for r in dataset.events)
     nodes = nodes or (SINGULAR_UNSEEN_NODES if singular else UNSEEN_NODES)
-    cuts = {risk.design.name: risk.cuts for risk in dataset.events}
-    who, log_weights, each = alternatives(design.spec, dataset.follow_up, cuts, unseen_rule(nodes, singular))
+    cuts = [cut for risk in dataset.events for cut in risk.cuts]
+    reset = [event for event in design.layout.events if event.spec.transition and event.spec.clock == "reset"]
+    rule = UnseenRule(nodes, singular, cuts, {event.name: event.baseline.breaks() for event in reset})
+    who, log_weights, each = alternatives(design.spec, dataset.follow_up, rule)
     events = read_risks(design, with_happened(design.spec, dataset.cohort.take(who), each), each)
     return replace(
         dataset, unseen=Unseen(Groups.of(who, len(dataset.cohort.ids)), log_weights, events, nodes)

@@ -13,7 +13,7 @@ from jmjax.data.rows import Rows
 from jmjax.data.spells import Spells, Steps
 from jmjax.data.states import Fault, trace_states
 from jmjax.data.tables import Categories, refuse
-from jmjax.data.unseen import Cuts, place_unseen, unseen_events
+from jmjax.data.unseen import UnseenRule, place_unseen, unseen_events
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
 from jmjax.spec import processes
@@ -102,7 +102,7 @@ def follow(spec: ModelSpec, records: Records, origin: float, ids: Array) -> Foll
         follow_up, faults = _settle(spec, records, origin)
         _refuse(faults, ids)
         return follow_up
-    who, _, placed = place_unseen(spec, records, {}, (np.array([0.5]), np.ones(1)))
+    who, _, placed = place_unseen(spec, records, origin, UnseenRule(1))
     follow_up, faults = _settle(spec, placed, origin)
     sound = _sound(faults, len(who))
     hopeless = np.bincount(who, sound)[who] == 0
@@ -117,15 +117,11 @@ def follow(spec: ModelSpec, records: Records, origin: float, ids: Array) -> Foll
 
 
 def alternatives(
-    spec: ModelSpec,
-    follow_up: FollowUp,
-    cuts: dict[str, Cuts],
-    rule: tuple[Array, Array],
-    events: Sequence[str] = (),
+    spec: ModelSpec, follow_up: FollowUp, rule: UnseenRule, events: Sequence[str] = ()
 ) -> tuple[Int[Array, " alternative"], Float[Array, " alternative"], FollowUp]:
     """The ways that follow-up may have gone: whose each is, its log weight, and the follow-up then."""
     assert follow_up.records is not None
-    who, log_weights, placed = place_unseen(spec, follow_up.records, cuts, rule, events)
+    who, log_weights, placed = place_unseen(spec, follow_up.records, follow_up.origin, rule, events)
     each, faults = _settle(spec, placed, follow_up.origin)
     sound = np.flatnonzero(_sound(faults, len(who)))
     return who[sound], log_weights[sound], each.take(sound)

@@ -123,10 +123,13 @@ def read_risk(
 
     for atom in (atom for atom in atoms if atom.slot in (CURE, CLOCK)):
         _check_steady(design.name, atom, changing(atom.own) - cohort.happened.keys())
-    cuts = _rough_times(design, distinct, cohort, evaluator, outcome.last)
-    cuts += change_times(
-        changing(*(side for a in (*atoms, *carried) for side in (a.own, a.read))), cohort, clock
-    )
+    columns = changing(*(side for a in (*atoms, *carried) for side in (a.own, a.read)))
+    last = np.max([o.last for o in follow_up.outcomes.values()], 0) if follow_up.records else outcome.last
+    rough = _rough_times(design, distinct, cohort, evaluator, last)
+    cuts = lasting = rough + change_times(columns, cohort, clock)
+    if follow_up.records and design.spec.transition and design.spec.clock == "reset":
+        # These knots move with the unseen time.
+        lasting = rough[:1] + change_times(columns - {f"since({design.name})"}, cohort, clock)
     # With no random effect in the hazard, the time before entry cancels against the divisor.
     selects, event = design.bars_entry and any(atom.effect for atom in (*atoms, *carried)), design.spec
     since = 0.0 if event.scale == "aft" and event.clock == "forward" else origin
@@ -159,7 +162,7 @@ def read_risk(
         groups,
         groups.sum(early.astype(float)).astype(int),
         outcome.status,
-        cuts if follow_up.records else [],
+        lasting if follow_up.records else [],
         _restarts(design, cohort, pieces),
     )
     _check_finite(risk, cohort)

@@ -4,8 +4,8 @@ The likelihood is then an integral over that time. Each node of a rule over it i
 the subject, to whom the event happened exactly then.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -21,30 +21,32 @@ from jmjax.spec.processes import has_unseen_time
 # Subjects, and a time for each.
 Cuts: TypeAlias = list[tuple[Array, Array]]
 MAX_ALTERNATIVES = 50_000_000
+# Nodes are even in this root of the distance to a pole of a hazard.
+GRADING = 3
+
+
+@dataclass(frozen=True)
+class UnseenRule:
+    """Gauss-Legendre `nodes` in each stretch over which the likelihood is smooth in the unseen time."""
+
+    nodes: int
+    # Whether a hazard may have a pole where its clock starts.
+    singular: bool = False
+    # When some hazard is not smooth, and the same on the clock of each transition that resets it.
+    cuts: Sequence[tuple[Array, Array]] = ()
+    knots: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
 
 def unseen_events(spec: ModelSpec) -> list[str]:
     return [name for name in spec.events if has_unseen_time(name, spec.events)]
 
 
-def unseen_rule(nodes: int, singular: bool) -> tuple[Float[Array, " node"], Float[Array, " node"]]:
-    """On [0, 1]. For hazards that are not finite where a clock starts, nodes crowd towards both ends."""
-    x, weights = np.polynomial.legendre.leggauss(nodes)
-    if singular:
-        x, weights = np.sin(np.pi * x / 2), weights * np.pi / 2 * np.cos(np.pi * x / 2)
-    return (x + 1) / 2, weights / weights.sum()
-
-
 def place_unseen(
-    spec: ModelSpec,
-    records: Records,
-    cuts: dict[str, Cuts],
-    rule: tuple[Array, Array],
-    events: Sequence[str] = (),
+    spec: ModelSpec, records: Records, origin: float, rule: UnseenRule, events: Sequence[str] = ()
 ) -> tuple[Int[Array, " alternative"], Float[Array, " alternative"], Records]:
     """Whose each alternative is, its log weight, and its records. Some may contradict themselves.
 
-    `cuts` are the times at which each event's hazard is not smooth. `events` are by default the unseen ones.
+    `events` are by default the unseen ones.
     """
     subjects = len(records.entry)
     who, log_weights = np.arange(subjects), np.zeros(subjects)
@@ -53,19 +55,23 @@ def place_unseen(
         together.setdefault(spec.events[name].parsed.response, []).append(name)
     for names in together.values():
         own = records.spells[names[0]]
-        # An event that is not terminal may have happened, unseen, after its last check.
+        # It may have happened, unseen, after its last check, unless it would have barred a later event.
         last = np.max([s.extreme(np.maximum, s.stop, own.stop) for s in records.spells.values()], 0)
-        upper = np.where(own.status | spec.events[names[0]].terminal, own.stop, last)
-        rough = [Timed(*pair).in_order().take(who, subjects) for name in names for pair in cuts.get(name, ())]
+        upper = np.where(own.status, own.stop, last)
+        zeros, reads, knots = _reset_clocks(spec, records, origin, names, rule)
+        rough = [Timed(*pair).in_order().take(who, subjects) for pair in rule.cuts] + knots
         parent, start, stop = _stretches(records, np.asarray(own.lower), upper, rough)
-        if len(parent) * len(rule[0]) > MAX_ALTERNATIVES:
+        if len(parent) * rule.nodes > MAX_ALTERNATIVES:
             raise DataError(
                 f"The unseen times need over {MAX_ALTERNATIVES:,} nodes in all. Fit fewer subjects."
             )
+        if rule.singular:
+            parent, times, weights = _graded(parent, start, stop, zeros, reads, rule.nodes)
+        else:
+            times, weights = _gauss(start, stop, rule.nodes)
         as_is = np.flatnonzero(~own.status | (own.lower == upper))
-        parent = np.append(as_is, np.repeat(parent, len(rule[0])))
-        time = np.append(upper[as_is], start[:, None] + np.outer(stop - start, rule[0]))
-        weight = np.append(np.ones(len(as_is)), np.outer(stop - start, rule[1]))
+        parent = np.append(as_is, np.repeat(parent, rule.nodes))
+        time, weight = np.append(upper[as_is], times), np.append(np.ones(len(as_is)), weights)
         status = np.append(own.status[as_is], np.ones(len(parent) - len(as_is), bool))
         order = np.argsort(parent, kind="stable")
         parent, records = parent[order], records.take(parent[order])
@@ -73,6 +79,62 @@ def place_unseen(
         placed = replace(records.spells[names[0]], stop=time[order], status=status[order], lower=None)
         records = replace(records, spells=records.spells | dict.fromkeys(names, placed))
     return who, log_weights, records
+
+
+def _reset_clocks(
+    spec: ModelSpec, records: Records, origin: float, names: list[str], rule: UnseenRule
+) -> tuple[Timed, Timed, list[Timed]]:
+    """When clocks that run up to the unseen time began, and when those that begin at it are read.
+
+    With these come the unseen times that would put either kind of clock at a knot.
+    """
+    moves = {name: event.transition for name, event in spec.events.items() if event.transition}
+    before, after = ({moves[name][end] for name in names if name in moves} for end in (0, 1))
+    everyone = np.arange(len(records.entry))
+    zeros, reads, knots = [Timed(everyone, np.zeros(len(everyone)))], [], []
+    for name, times in rule.knots.items():
+        state, own = moves[name][0], records.spells[name]
+        if state in before:
+            entering = [records.spells[other] for other, move in moves.items() if move[1] == state]
+            began = [Timed(each.subject, each.stop)[each.status] for each in entering]
+            began += [Timed(everyone, np.full(len(everyone), origin))] * (state == spec.states[0])
+            knots += [replace(each, start=each.start + knot) for each in began for knot in times]
+            zeros += began
+        if state in after:
+            ends = [Timed(own.subject, end) for end in (own.stop, own.lower) if end is not None]
+            knots += [replace(each, start=each.start - knot) for each in ends for knot in times]
+            reads += ends
+    return _joined(zeros), _joined(reads), knots
+
+
+def _joined(parts: list[Timed]) -> Timed:
+    subject = np.concatenate([np.zeros(0, int), *(part.subject for part in parts)])
+    return Timed(subject, np.concatenate([[], *(part.start for part in parts)])).in_order()
+
+
+def _gauss(start: Array, stop: Array, nodes: int) -> tuple[Array, Array]:
+    x, weights = np.polynomial.legendre.leggauss(nodes)
+    return start[:, None] + np.outer(stop - start, x + 1) / 2, np.outer(abs(stop - start), weights) / 2
+
+
+def _graded(
+    parent: Int[Array, " stretch"], start: Array, stop: Array, zeros: Timed, reads: Timed, nodes: int
+) -> tuple[Int[Array, " part"], Float[Array, "part node"], Float[Array, "part node"]]:
+    """Nodes crowd towards the nearer pole. A stretch with one close to each end is halved."""
+    following = reads.latest(parent, stop, "left") + 1
+    left = zeros.start[zeros.latest(parent, start)]
+    right = np.where(
+        np.append(reads.subject, -1)[following] == parent, np.append(reads.start, 0)[following], np.inf
+    )
+    both = np.maximum(start - left, right - stop) < (stop - start) / 4
+    middle = np.where(both, (start + stop) / 2, stop)
+    parent, left, right = (np.append(each, each[both]) for each in (parent, left, right))
+    start, stop = np.append(start, middle[both]), np.append(middle, stop[both])
+    pole = np.where(start - left <= right - stop, left, right)
+    first, last = abs(np.stack([start, stop]) - pole) ** (1 / GRADING)
+    roots, weights = _gauss(first, last, nodes)
+    times = pole[:, None] + np.where(pole == left, 1, -1)[:, None] * roots**GRADING
+    return parent, times, weights * GRADING * roots ** (GRADING - 1)
 
 
 def _stretches(

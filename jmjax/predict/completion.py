@@ -10,7 +10,7 @@ from jmjax.data.follow_up import FollowUp, alternatives
 from jmjax.data.pieces import at_times
 from jmjax.data.ragged import Groups
 from jmjax.data.records import read_records
-from jmjax.data.unseen import unseen_rule
+from jmjax.data.unseen import UnseenRule
 from jmjax.infer.likelihood import Likelihood
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
@@ -47,9 +47,8 @@ class Completions:
         records = read_records(design.spec, dataset.cohort.take(rows), design.evaluator)
         records = replace(records, entry=follow_up.entry)
         even = design.origin + design.span * np.arange(STRETCHES_IN_SPAN) / STRETCHES_IN_SPAN
-        cuts = {name: [at_times(np.union1d(edges, even), len(rows))] for name in names}
-        rule = unseen_rule(NODES, False)
-        found = alternatives(design.spec, replace(follow_up, records=records), cuts, rule, names)
+        rule = UnseenRule(NODES, cuts=[at_times(np.union1d(edges, even), len(rows))])
+        found = alternatives(design.spec, replace(follow_up, records=records), rule, names)
         seen_by = {name: np.where((own := records.spells[name]).status, own.stop, np.inf) for name in names}
         return cls(*found, seen_by)
 
