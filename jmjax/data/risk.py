@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -54,7 +55,7 @@ class RiskRows:
         """Counting the last piece of a window."""
         return self.pieces.event | (self.pieces.window & self.pieces.is_last)
 
-    @property
+    @cached_property
     def count(self) -> int:
         return int(self.ends_in_event.sum())
 

@@ -20,11 +20,12 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
-from jmjax.runtime.calls import Call, Common, Packed, make_calls
+from jmjax.runtime.calls import STACKED, Call, Common, Packed, make_calls, stacks
 from jmjax.runtime.progress import Progress
+from jmjax.runtime.threads import cores
 
-# How many calls' results are held at once, which bounds memory when differencing a large cohort.
-CALLS_AT_ONCE = 2048
+# How many chunks' results are held at once, which bounds memory when differencing a large cohort.
+CHUNKS_AT_ONCE = 2048
 REMEMBERED = 12
 
 Model = tuple[JointKernel, tuple[TimeRule, ...]]
@@ -105,13 +106,12 @@ class Likelihood:
         nearly_normal = self.kernel.dimension <= 2 and not self.kernel.numerical and not self.has_divisors
         self.hold_nodes = nearly_normal and not exact_gradient
 
-        self._chunks = Packed.on_device([(chunk.batch, chunk.sign) for chunk in chunks])
         self._models: dict[tuple[tuple[int, ...], ...], Packed] = {}
         self._recent: dict[tuple[bytes, Accuracy], Evaluation] = {}
         self._lay_out(dataset, chunks)
 
     def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
-        """For a subclass that needs the chunks' data."""
+        self._stacks = list(stacks((chunk.batch, chunk.sign) for chunk in chunks))
 
     def use(self, layout: Layout) -> None:
         """Read free vectors in this layout from now on."""
@@ -135,7 +135,7 @@ class Likelihood:
     ) -> Iterator[Float[Array, " subject"]]:
         """At each point, each subject's log-likelihood."""
         for results in self._call(_batch_values, points, accuracy):
-            yield np.bincount(self._subject, np.concatenate(results))
+            yield np.bincount(self._subject, np.concatenate(results, axis=None))
 
     def by_subject_at(
         self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy
@@ -161,24 +161,32 @@ class Likelihood:
     def _model(self, accuracy: Accuracy) -> Packed:
         key = accuracy.time_nodes, accuracy.time_slots
         if key not in self._models:
-            self._models[key] = Packed.on_device([(self.kernel, accuracy.time_rules())])[0]
+            self._models[key] = Packed.of((self.kernel, accuracy.time_rules())).held()
         return self._models[key]
 
     def _call(
         self, function: Callable[..., Array], points: Sequence[Parameters], accuracy: Accuracy
     ) -> Iterator[list[Array]]:
-        """At each point, every chunk's result."""
-        chunks, rule, model = len(self._chunks), nodes_on_device(accuracy.rule), self._model(accuracy)
+        """At each point, arrays with a row for each chunk."""
+        rule, model = nodes_on_device(accuracy.rule), self._model(accuracy)
+        # Several chunks in a call spare its overhead, if that leaves enough calls to share out evenly.
+        most = STACKED if cores() == 1 else max(len(points) * len(self._stacks) // (2 * cores()), 1)
+        parts = [
+            (stack, range(count)[k : k + most])
+            for stack, count in self._stacks
+            for k in range(0, count, most)
+        ]
 
         def report(started: int) -> None:
-            self.progress.update(first + started // chunks, len(points) * (len(points) > 1))
+            self.progress.update(first + started // len(parts), len(points) * (len(points) > 1))
 
-        step = max(CALLS_AT_ONCE // chunks, 1)
+        step = max(CHUNKS_AT_ONCE // (STACKED * len(parts)), 1)
         for first in range(0, len(points), step):
             group = map(Packed.of, points[first : first + step])
-            calls = [Call(function, rule, (at, model, chunk)) for at in group for chunk in self._chunks]
-            results = make_calls(calls, report)
-            yield from (results[k : k + chunks] for k in range(0, len(results), chunks))
+            results = make_calls(
+                [Call(function, rule, (at, model), *part) for at in group for part in parts], report
+            )
+            yield from (results[k : k + len(parts)] for k in range(0, len(results), len(parts)))
 
     def _evaluate(self, points: Sequence[Array], accuracy: Accuracy) -> Iterator[Evaluation]:
         parameters = [self.layout.parameters(free) for free in points]
@@ -188,8 +196,8 @@ class Likelihood:
     def _gather(self, free: Float[Array, " free"], results: list[Array]) -> Evaluation:
         layout = self.layout
         count, size = len(layout.coefficients), len(layout.effects)
-        total = np.sum([result[: count + size**2] for result in results], 0)
-        by_lane = np.concatenate([result[count + size**2 :] for result in results]).reshape(-1, 1 + size)
+        total = np.concatenate([rows[:, : count + size**2] for rows in results]).sum(0)
+        by_lane = np.concatenate([rows[:, count + size**2 :].reshape(-1, 1 + size) for rows in results])
         in_covariance = total[count:].reshape(size, size)
         in_covariance = (in_covariance + in_covariance.T) / 2
         in_factor = 2 * in_covariance @ layout.factor(free)

@@ -110,6 +110,7 @@ class _Secants:
 
 class Profile(Likelihood):
     def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
+        self._chunks = [Packed.of((chunk.batch, chunk.sign)).held() for chunk in chunks]
         hazards: list[Any] = list(self.kernel.hazards)
         self._events = tuple(k for k, r in enumerate(dataset.events) if r.design.spec.baseline == "cox")
         self._sets = [RiskSets(dataset, k, hazards[k], chunks) for k in self._events]
@@ -214,14 +215,14 @@ class Profile(Likelihood):
         function, rule = _WithExposures(self.hold_nodes, self._events), nodes_on_device(accuracy.rule)
         shared = Packed.of(self.layout.parameters(free)), self._model(accuracy)
         calls = [
-            Call(function, rule, (*shared, chunk, Packed.of((levels, list(own)))))
+            Call.once(function, rule, *shared, chunk, Packed.of((levels, list(own))))
             for chunk, own in zip(self._chunks, by_chunk, strict=True)
         ]
         results = make_calls(calls, lambda _: self.progress.update(0, 0))
         in_moments = []
         for own in reversed(moments):
-            in_moments.append([result[-given.size :] for result, given in zip(results, own, strict=True)])
-            results = [result[: -given.size] for result, given in zip(results, own, strict=True)]
+            in_moments.append([result[0, -given.size :] for result, given in zip(results, own, strict=True)])
+            results = [result[:, : -given.size] for result, given in zip(results, own, strict=True)]
         at, residuals = self._gather(free, results), []
         for own, logs, gradients in zip(self._sets, log_jumps, reversed(in_moments), strict=True):
             at.by_lane[:, 0] += own.at_events(logs, len(at.by_lane))

@@ -1,13 +1,14 @@
 """What the kernels are given in place of a model's reported terms."""
 
-import equinox as eqx
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array
 
 
-class Parameters(eqx.Module):
+class Parameters(NamedTuple):
     """Every part's coefficients in one vector, and the covariance of the random effects."""
 
     coefficients: Float[Array, " coefficient-1"]

@@ -108,7 +108,9 @@ def _hash(*columns: Values) -> UInt64[Array, " row"]:
 
     def of(values: Values) -> UInt64[Array, " row"]:
         if isinstance(values, Categories):
-            return pd.util.hash_array(np.array([*map(str, values.levels), ""], object))[values.codes]
+            return pd.util.hash_array(np.array([*map(str, values.levels), ""], object), categorize=False)[
+                values.codes
+            ]
         return pd.util.hash_array(np.atleast_1d(values) + 0.0)
 
     return functools.reduce(lambda a, b: pd.util.hash_array(~a + b), map(of, columns), np.zeros(1, np.uint64))

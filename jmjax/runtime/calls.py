@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from jmjax.runtime.fusing import in_one_piece
 from jmjax.runtime.precision import float64
 from jmjax.runtime.threads import map_on_cores
 
-BATCH = 32
+STACKED, BATCH = 4, 32
 # A batch is narrower if its arguments would hold more numbers than this.
 BATCH_NUMBERS = 2**22
 # A replicate in lockstep sets `ask`, which takes its calls and returns their results.
@@ -55,10 +55,25 @@ class Packed(NamedTuple):
         form = _form(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
         return cls(form, np.concatenate([np.zeros(0), *leaves], axis=None))
 
-    @classmethod
-    def on_device(cls, trees: Sequence[Any]) -> list["Packed"]:
-        forms, numbers = zip(*map(cls.of, trees), strict=True)
-        return list(map(cls, forms, on_device(numbers)))
+    def held(self) -> "Packed":
+        """On the device, unless that is the host."""
+        return self if jax.default_backend() == "cpu" else Packed(self.form, *on_device(self.numbers))
+
+
+def stacks(trees: Iterable[Any]) -> Iterator[tuple[Packed, int]]:
+    """Runs of trees as the rows of one array, for a call to go through, and how many are filled."""
+    height = STACKED if jax.default_backend() == "cpu" else 1
+    for form, same in itertools.groupby(map(Packed.of, trees), lambda packed: packed.form):
+        while rows := [packed.numbers for packed in itertools.islice(same, height)]:
+            numbers = _aligned(height, len(rows[0]))
+            numbers[: len(rows)] = rows
+            yield Packed(form, numbers).held(), len(rows)
+
+
+def _aligned(*shape: int) -> Any:
+    """Zeros that start on a multiple of 64 bytes, which XLA reads in place."""
+    room = np.zeros(math.prod(shape) + 8)
+    return room[-room.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
 
 
 class Common:
@@ -69,29 +84,47 @@ class Common:
 
 
 class Call(NamedTuple):
-    """Of `function(common, *own)`, which returns one array."""
+    """Of `function(common, *own, tree)` for some trees of a stack. Each gives one row of the result."""
 
     function: Callable[..., Any]
     common: Common
     own: tuple[Packed, ...]
+    stack: Packed
+    rows: range
+
+    @classmethod
+    def once(cls, function: Callable[..., Any], common: Common, *own: Packed) -> "Call":
+        return cls(function, common, own[:-1], Packed(own[-1].form, own[-1].numbers[None]), range(1))
 
     @property
-    def kind(self) -> tuple[Callable[..., Any], Common, tuple[Form, ...]]:
-        return self.function, self.common, tuple(packed.form for packed in self.own)
+    def kind(self) -> tuple[Any, ...]:
+        forms = (*(packed.form for packed in self.own), self.stack.form)
+        return self.function, self.common, forms, len(self.stack.numbers)
+
+    @property
+    def arguments(self) -> list[Any]:
+        return [_limits(self.rows), self.stack.numbers, *(packed.numbers for packed in self.own)]
+
+
+@functools.cache
+def _limits(rows: range) -> Any:
+    return on_device(np.array([rows.start, rows.stop], np.int32))[0]
 
 
 def make_calls(calls: Sequence[Call], before: Callable[[int], None]) -> list[Any]:
     """Their results, in order. `before` is told how many have been started."""
-    if hasattr(this_thread, "ask"):
-        before(0)
-        return this_thread.ask(calls)
 
     def make(index: int) -> Any:
         before(index)
         call = calls[index]
-        return np.asarray(_compiled(*call.kind, 0)(*call.common.leaves, *(p.numbers for p in call.own)))
+        return np.asarray(_compiled(*call.kind, 0)(*call.common.leaves, *call.arguments))
 
-    return map_on_cores(make, range(len(calls)))
+    if hasattr(this_thread, "ask"):
+        before(0)
+        results = this_thread.ask(calls)
+    else:
+        results = map_on_cores(make, range(len(calls)))
+    return [result[call.rows.start : call.rows.stop] for call, result in zip(calls, results, strict=True)]
 
 
 def make_in_batches(calls: Sequence[Call]) -> list[Any]:
@@ -100,14 +133,15 @@ def make_in_batches(calls: Sequence[Call]) -> list[Any]:
     for index, call in enumerate(calls):
         by_kind.setdefault(call.kind, []).append(index)
     results: dict[int, Any] = {}
-    for (function, common, forms), indices in by_kind.items():
-        width = min(max(BATCH_NUMBERS // sum(form.ends[-1] for form in forms), 1), BATCH)
+    for kind, indices in by_kind.items():
+        first = calls[indices[0]]
+        width = min(max(BATCH_NUMBERS // sum(array.size for array in first.arguments), 1), BATCH)
         for chosen in (indices[k : k + width] for k in range(0, len(indices), width)):
             padded = chosen + chosen[-1:] * (width - len(chosen))
-            own = [packed.numbers for index in padded for packed in calls[index].own]
+            arguments = [array for index in padded for array in calls[index].arguments]
             with float64():
-                rows = np.asarray(_compiled(function, common, forms, width)(*common.leaves, *own))
-            results.update(zip(chosen, rows, strict=False))
+                batch = np.asarray(_compiled(*kind, width)(*first.common.leaves, *arguments))
+            results.update(zip(chosen, batch, strict=False))
     return [results[index] for index in range(len(calls))]
 
 
@@ -118,8 +152,18 @@ class _OnPacked:
     batched: bool
 
     def __call__(self, common: Any, calls: list[list[Any]]) -> Any:
-        def one(*own: Any) -> Any:
-            return self.function(common, *map(Form.unpack, self.forms, own))
+        @jax.jit
+        def of_row(common: Any, *numbers: Any) -> Any:
+            return self.function(common, *map(Form.unpack, self.forms, numbers))
+
+        def one(limits: Any, stack: Any, *own: Any) -> Any:
+            def fill(row: Any, results: Any) -> Any:
+                return jax.lax.dynamic_update_index_in_dim(results, of_row(common, *own, stack[row]), row, 0)
+
+            if len(stack) == 1:
+                return of_row(common, *own, stack[0])[None]
+            like = of_row.eval_shape(common, *own, stack[0])
+            return jax.lax.fori_loop(*limits, fill, jnp.zeros((len(stack), *like.shape), like.dtype))
 
         if self.batched:
             return jax.vmap(one)(*map(jnp.stack, zip(*calls, strict=True)))
@@ -127,7 +171,13 @@ class _OnPacked:
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(function: Callable[..., Any], common: Common, forms: tuple[Form, ...], width: int) -> Any:
+def _compiled(
+    function: Callable[..., Any], common: Common, forms: tuple[Form, ...], height: int, width: int
+) -> Any:
     """For a batch of `width` calls, or with 0 for a lone one."""
-    own = [jax.ShapeDtypeStruct((form.ends[-1],), np.float64) for form in forms]
-    return executable(_OnPacked(function, forms, width > 0), common.tree, [own] * max(width, 1))
+    *own, row = (form.ends[-1:] for form in forms)
+    arguments = [
+        np.zeros(2, np.int32),
+        *(jax.ShapeDtypeStruct(s, np.float64) for s in [[height, *row], *own]),
+    ]
+    return executable(_OnPacked(function, forms, width > 0), common.tree, [arguments] * max(width, 1))
