@@ -11,7 +11,15 @@ from jmjax.infer.estimate import Approximation, Estimate, Failure, IntegrationRe
 from jmjax.infer.priors.assign import SMOOTHING, build_prior, is_smoothing
 from jmjax.infer.profile import likelihood_to_maximise
 from jmjax.infer.refinement import Difference, Refinement
-from jmjax.infer.search import CURVATURE_ROUNDS, MAX_STEPS, NEAR, ROUGH, STEPS_BETWEEN_CHECKS, Search
+from jmjax.infer.search import (
+    CURVATURE_ROUNDS,
+    LAST_STEP,
+    MAX_STEPS,
+    NEAR,
+    ROUGH,
+    STEPS_BETWEEN_CHECKS,
+    Search,
+)
 from jmjax.infer.smoothing import Penalty
 from jmjax.infer.start import Start
 from jmjax.infer.uncertainty import invert
@@ -73,7 +81,7 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
         progress.begin("checking the integration")
         # Half of the promised tolerance, since a step to the next rule only estimates the error.
         value_tolerance = max(0.02, subjects / 100_000) / 2
-        coarser, finer = Refinement(search, SHIFT_TOLERANCE, value_tolerance, 5 * NEAR).run(wanted)
+        coarser, finer = Refinement(search, SHIFT_TOLERANCE, value_tolerance, LAST_STEP).run(wanted)
         if not finer:
             break
         stricter = max(finer, key=lambda difference: difference.shifts.max()).accuracy
@@ -106,6 +114,9 @@ def _approach(search: Search, wanted: Integration) -> None:
     for _ in range(MAX_STEPS // STEPS_BETWEEN_CHECKS):
         search.repivot()
         search.climb(ROUGH, STEPS_BETWEEN_CHECKS)
+        if search.ascent.remaining < ROUGH and not search.objective.penalties:
+            # If the rule will do, this is where the curvature is taken, and the final check reuses this one.
+            search.climb(NEAR, STEPS_BETWEEN_CHECKS // 4)
         # Far from the optimum, a rule need only be good enough to point the way.
         distance = search.ascent.remaining
         Refinement(search, max(shift, distance / 4), value + distance**2 / 4, ROUGH).run(wanted)

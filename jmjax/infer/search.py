@@ -19,6 +19,8 @@ from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 
 EM_STEPS = 4
+# BFGS does better than an EM step that promises the log-likelihood less than this.
+EM_GAIN = 4.0
 MAX_STEPS = 500
 # Left alone for long, the optimiser finds where a coarse rule overstates the likelihood.
 STEPS_BETWEEN_CHECKS = 20
@@ -29,7 +31,9 @@ CURVATURE_TOLERANCE = 0.02
 # A typical change in the log hazard at the events, since the start, that no real effect gives.
 RUNAWAY = 25.0
 # Distances from the optimum, in standard errors.
-ROUGH, NEAR, CONVERGED = 0.1, 1e-3, 1e-4
+ROUGH, NEAR = 0.1, 1e-3
+# From here, one Newton step with the exact curvature ends the search.
+LAST_STEP = 5 * NEAR
 
 
 class Search:
@@ -38,6 +42,7 @@ class Search:
         # The observed information with no penalty, once it is known at the optimum.
         self.information: Array = None
         self._flat = np.zeros((self.layout.size, 0))
+        self._reported: tuple[object, Reported] | None = None
         self._centre_on(start.point, accuracy)
 
     def _centre_on(self, free: Float[Array, " free"], accuracy: Accuracy) -> None:
@@ -68,7 +73,11 @@ class Search:
         tangent = self.chart.tangent(point, scale)
         # A chart's own steps vanish where it folds, so they cannot say what is near an edge.
         sizes = np.linalg.norm(scale if self.chart.flat else self._first_steps, axis=1)
-        return Reported.at(layout, free, tangent, sizes, self._flat, held)
+        # The checks before and after the curvature are often made at one point.
+        key = (layout.pivots, list(held), *(array.tobytes() for array in (free, tangent, sizes, self._flat)))
+        if self._reported is None or self._reported[0] != key:
+            self._reported = key, Reported.at(layout, free, tangent, sizes, self._flat, held)
+        return self._reported[1]
 
     def run_em(self) -> None:
         point, accuracy = self.start.point, self.objective.accuracy
@@ -76,10 +85,13 @@ class Search:
             at = self.likelihood.at(point, accuracy)
             try:
                 with np.errstate(all="raise", under="ignore"):
-                    point = self.start.em_step(point, at) if np.isfinite(at.gradient).all() else point
+                    moved = self.start.em_step(point, at) if np.isfinite(at.gradient).all() else point
             except (np.linalg.LinAlgError, FloatingPointError):
                 # A coarse rule can overshoot to a matrix that is no covariance. Keep the last good one.
                 break
+            if moved is point or 0 <= at.gradient @ (moved - point) < EM_GAIN:
+                break
+            point = moved
         self._centre_on(point, accuracy)
 
     def evaluate(self) -> None:
@@ -173,7 +185,7 @@ class Search:
                 self.evaluate()
                 continue
             exact, distance = ascent.inverse, ascent.remaining
-            self.climb(CONVERGED)
+            self.climb(LAST_STEP)
             if distance < 0.02 and ascent.remaining < 0.01:
                 self.information, ascent.inverse = information, exact
                 return
