@@ -152,7 +152,7 @@ class _OnPacked:
     batched: bool
 
     def __call__(self, common: Any, calls: list[list[Any]]) -> Any:
-        @jax.jit
+        @in_one_piece
         def of_row(common: Any, *numbers: Any) -> Any:
             return self.function(common, *map(Form.unpack, self.forms, numbers))
 
@@ -167,7 +167,7 @@ class _OnPacked:
 
         if self.batched:
             return jax.vmap(one)(*map(jnp.stack, zip(*calls, strict=True)))
-        return in_one_piece(one)(*calls[0])
+        return one(*calls[0])
 
 
 @functools.lru_cache(maxsize=16)

@@ -19,7 +19,7 @@ NEED_RUNTIME = ("custom_call", "sort", "fft", "cholesky", "triangular_solve", "o
 LARGEST_PRODUCT = 2**16
 
 
-def in_one_piece(function: Callable[..., Any]) -> Callable[..., Any]:
+def in_one_piece(function: Callable[..., Any]) -> Any:
     """The same function, which `executable` keeps together, and apart from its surroundings, if it can."""
 
     def one_piece(*arguments: Any) -> Any:
