@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, cholesky, identity, matmul, matvec, sweep, transpose
 from jmjax.kernels.terms import Term
+from jmjax.runtime.fusing import in_one_piece
 
 MAX_STEPS = 200
 # Where a term curves upwards, steps and nodes are scaled as if this much of the prior's curvature were left.
@@ -51,7 +52,8 @@ def find_mode(terms: tuple[Term, ...]) -> Float[Array, "u subject"]:
         )
 
     lowest = jnp.full(zero.shape[-1], -jnp.inf, zero.dtype)
-    z, _, step, *_ = jax.lax.while_loop(unfinished, improve, (zero, lowest, zero, jnp.ones_like(lowest), 0))
+    first = (zero, lowest, zero, jnp.ones_like(lowest), 0)
+    z, _, step, *_ = in_one_piece(lambda: jax.lax.while_loop(unfinished, improve, first))()
     return z + step
 
 

@@ -1,10 +1,11 @@
-"""Compiling a function to one piece of machine code on a CPU.
+"""Compiling a function to a few pieces of machine code on a CPU.
 
 XLA otherwise schedules each of a kernel's hundreds of short loops by itself, on threads of its own, which
 takes as long as running them. It joins them only in tiny loops, by an attribute that is set here instead.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from jax.extend.mlir.dialects import func, stablehlo
 NEED_RUNTIME = ("custom_call", "sort", "fft", "cholesky", "triangular_solve", "optimization_barrier")
 # A matrix product with more multiplications than this is quicker in the runtime's library.
 LARGEST_PRODUCT = 2**16
+NAME, CONSTANT = "one_piece", "stablehlo.constant"
 
 
 def in_one_piece(function: Callable[..., Any]) -> Any:
@@ -29,7 +31,10 @@ def in_one_piece(function: Callable[..., Any]) -> Any:
 
 
 def mark_pieces(module: Any) -> None:
-    """Set the attribute on those calls in a StableHLO module."""
+    """Move those functions' operations, in a StableHLO module, into calls that have the attribute.
+
+    A loop that is itself in one piece cuts its caller's in two, because pieces compile side by side.
+    """
     functions = {function.name.value: function for function in module.body}
     bodies = {name: list(_within(function)) for name, function in functions.items()}
 
@@ -39,40 +44,54 @@ def mark_pieces(module: Any) -> None:
             is_plain(op.callee.value) if op.name == "func.call" else _is_plain(op) for op in bodies[name]
         )
 
-    calls = [op for body in bodies.values() for op in body if op.name == "func.call"]
-    calls = [
-        call for call in calls if call.callee.value.startswith("one_piece") and is_plain(call.callee.value)
-    ]
-    calls = [call for call in calls if any(map(_size, call.operands)) and any(map(_size, call.results))]
+    def cuts(operation: Any) -> bool:
+        name = operation.callee.value if operation.name == "func.call" else ""
+        return name.startswith(NAME) and any(op.name == "stablehlo.while" for op in bodies[name])
+
+    runs = []
+    for name in (name for name in functions if name.startswith(NAME) and is_plain(name)):
+        operations = [op for op in functions[name].entry_block if op.name not in ("func.return", CONSTANT)]
+        runs += [list(run) for cut, run in itertools.groupby(operations, cuts) if not cut]
     with module.context, ir.Location.unknown():
-        marks: dict[str, Any] = {
-            "xla_cpu_small_call": ir.StringAttr.get("true"),
-            "inlineable": ir.StringAttr.get("false"),
-        }
-        for name in {call.callee.value for call in calls}:
-            _take_tuple(functions[name])
-        for call in calls:
-            with ir.InsertionPoint(call):
-                marked = func.CallOp(
-                    [r.type for r in call.results], call.callee, [stablehlo.tuple(call.operands)]
-                )
-            marked.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(marks)
-            for old, new in zip(call.results, marked.results, strict=True):
-                old.replace_all_uses_with(new)
-            call.erase()
+        for count, run in enumerate(runs):
+            _move_to_call(run, f"piece_{count}", module)
 
 
-def _take_tuple(function: Any) -> None:
-    """XLA aborts on a piece with an argument that it has optimised away. One tuple is always in use."""
-    block, count = function.entry_block, len(function.arguments)
-    whole = block.add_argument(ir.TupleType.get_tuple(function.type.inputs), function.location)
-    with ir.InsertionPoint.at_block_begin(block):
-        for position in range(count):
-            block.arguments[0].replace_all_uses_with(stablehlo.get_tuple_element(whole, position))
-            block.erase_argument(0)
-    function.function_type = ir.TypeAttr.get(ir.FunctionType.get([whole.type], function.type.results))
-    if "arg_attrs" in function.attributes:
-        del function.attributes["arg_attrs"]
+def _move_to_call(run: list[Any], name: str, module: Any) -> None:
+    """XLA aborts on a piece with an argument that it has optimised away, so all go in one tuple."""
+    block, everything = run[0].operation.block, [op for top in run for op in (top, *_within(top))]
+    made, readers = {value for op in run for value in op.results}, {op.operation for op in everything}
+    outside = {*block.arguments, *(value for op in block for value in op.results)} - made
+    read = list(dict.fromkeys(value for op in everything for value in op.operands if value in outside))
+    inputs = [value for value in read if getattr(value.owner, "name", "") != CONSTANT]
+    outputs = [
+        v for op in run for v in op.results if any(use.owner.operation not in readers for use in v.uses)
+    ]
+    if not (any(map(_size, inputs)) and any(map(_size, outputs))):
+        return
+    with ir.InsertionPoint(run[0]):
+        packed = stablehlo.tuple(inputs)
+        call = func.CallOp([value.type for value in outputs], name, [packed])
+    marks: Any = {"xla_cpu_small_call": ir.StringAttr.get("true"), "inlineable": ir.StringAttr.get("false")}
+    call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(marks)
+    for old, new in zip(outputs, call.results, strict=True):
+        for use in [use for use in old.uses if use.owner.operation not in readers]:
+            use.owner.operands[use.operand_number] = new
+
+    signature = [packed.type], [value.type for value in outputs]
+    body = func.FuncOp(
+        name, signature, visibility="private", ip=ir.InsertionPoint(module.body)
+    ).add_entry_block()
+    with ir.InsertionPoint(body):
+        own = {value: stablehlo.get_tuple_element(body.arguments[0], k) for k, value in enumerate(inputs)}
+        own |= {value: value.owner.clone().result for value in read if value not in own}
+        end = func.ReturnOp(outputs)
+    for operation in run:
+        operation.move_before(end)
+    for operation in everything:
+        for position, value in enumerate(operation.operands):
+            if value in own:
+                operation.operands[position] = own[value]
 
 
 def _size(value: Any) -> int:
