@@ -220,9 +220,9 @@ class Profile(Likelihood):
         ]
         results = make_calls(calls, lambda _: self.progress.update(0, 0))
         in_moments = []
-        for own in reversed(moments):
-            in_moments.append([result[0, -given.size :] for result, given in zip(results, own, strict=True)])
-            results = [result[:, : -given.size] for result, given in zip(results, own, strict=True)]
+        for sent in reversed(moments):
+            in_moments.append([result[0, -given.size :] for result, given in zip(results, sent, strict=True)])
+            results = [result[:, : -given.size] for result, given in zip(results, sent, strict=True)]
         at, residuals = self._gather(free, results), []
         for own, logs, gradients in zip(self._sets, log_jumps, reversed(in_moments), strict=True):
             at.by_lane[:, 0] += own.at_events(logs, len(at.by_lane))

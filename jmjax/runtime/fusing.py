@@ -79,9 +79,8 @@ def _move_to_call(run: list[Any], name: str, module: Any) -> None:
             use.owner.operands[use.operand_number] = new
 
     signature = [packed.type], [value.type for value in outputs]
-    body = func.FuncOp(
-        name, signature, visibility="private", ip=ir.InsertionPoint(module.body)
-    ).add_entry_block()
+    define: Any = func.FuncOp
+    body = define(name, signature, visibility="private", ip=ir.InsertionPoint(module.body)).add_entry_block()
     with ir.InsertionPoint(body):
         own = {value: stablehlo.get_tuple_element(body.arguments[0], k) for k, value in enumerate(inputs)}
         own |= {value: value.owner.clone().result for value in read if value not in own}
