@@ -83,7 +83,9 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
         value_tolerance = max(0.02, subjects / 100_000) / 2
         coarser, finer = Refinement(search, SHIFT_TOLERANCE, value_tolerance, LAST_STEP).run(wanted)
         if not finer:
-            break
+            if search.objective.accuracy == taken_on:
+                break
+            continue
         stricter = max(finer, key=lambda difference: difference.shifts.max()).accuracy
         # Sobol's rules are already far finer for the log-likelihood's sake than the curvature needs.
         if search.curvature_holds(search.objective.accuracy if stricter.rule.method == "sobol" else stricter):

@@ -163,7 +163,9 @@ class _OnPacked:
             if len(stack) == 1:
                 return of_row(common, *own, stack[0])[None]
             like = of_row.eval_shape(common, *own, stack[0])
-            return jax.lax.fori_loop(limits[0], limits[1], fill, jnp.zeros((len(stack), *like.shape), like.dtype))
+            return jax.lax.fori_loop(
+                limits[0], limits[1], fill, jnp.zeros((len(stack), *like.shape), like.dtype)
+            )
 
         if self.batched:
             return jax.vmap(one)(*map(jnp.stack, zip(*calls, strict=True)))
