@@ -65,6 +65,8 @@ class Scales:
             counts[name] = moments.risk.count
             for k in layout.effects_of(name):
                 sizes[count + k] = moments.risk.mean_square(layout.effects[k]) ** -0.5
+        for event in layout.events:
+            products[np.ix_(*[layout.baseline_of(event)] * 2)] += WIDTH**2 * event.baseline.prior_precision()
         for term, spread in start.spreads(parameters).items():
             spreads[layout.position[term]] = spread
         return cls(products, centre, spreads, sizes, counts)

@@ -109,6 +109,10 @@ class Baseline(KernelBaseline):
         """`D`, where the penalty is `smoothing * |D free|**2 / 2`."""
         return None
 
+    def prior_precision(self) -> Float[Array, "free free"]:
+        """What the default prior adds, about `start`, where the hazard stops moving with a term."""
+        return np.zeros((len(self.terms()),) * 2)
+
     def to_reported(self, free: Float[Array, " free"]) -> Float[Array, " free"]:
         return free
 

@@ -150,6 +150,9 @@ class MSpline(Baseline):
     def breaks(self) -> list[float]:
         return self.basis.breaks()
 
+    def prior_precision(self) -> Float[Array, "free free"]:
+        return np.eye(len(self.areas)) - 1 / len(self.areas)
+
     def moved(
         self, free: Float[Array, " free"], steps: Float[Array, "draw free"]
     ) -> Float[Array, "draw free"]:

@@ -69,6 +69,9 @@ class Stratified(Baseline):
         root = self.each.penalty_root()
         return None if root is None else np.kron(np.eye(len(self.levels)), root)
 
+    def prior_precision(self) -> Float[Array, "free free"]:
+        return np.kron(np.eye(len(self.levels)), self.each.prior_precision())
+
     def to_reported(self, free: Float[Array, " free"]) -> Float[Array, " free"]:
         return namespace(free).concatenate([self.each.to_reported(own) for own in self._split(free)])
 
