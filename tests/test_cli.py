@@ -82,7 +82,7 @@ def test_fit_prints_and_writes_what_python_gives(tmp_path, pbc_fit):
 
 
 def test_a_failure_in_plotting_does_not_cost_the_fit(tmp_path, monkeypatch):
-    monkeypatch.setattr(Fit, "plot_diagnostics", lambda *_: 1 / 0)
+    monkeypatch.setattr(Fit, "plot_diagnostics", lambda *_, **__: 1 / 0)
     (tmp_path / "diagnostics.png").write_text("earlier")
     result = jmjax("fit", PBC, "--out", tmp_path)
     assert result.exit_code == 0 and "but for diagnostics.png. division by zero" in result.stderr
@@ -259,7 +259,9 @@ def test_awkward_cells_are_read_back_from_csv_as_they_were(monkeypatch):
 def test_the_shipped_configs_find_their_data(path):
     job = read_config(path)
     tables = read_tables(job.tables, job.model.spec)
-    assert {column for table in tables.values() for column in table} == job.model.spec.columns
+    assert {column for table in tables.values() for column in table} >= job.model.spec.columns - {
+        job.model.spec.time
+    }
 
 
 def test_the_documented_config_is_the_first_example():

@@ -14,20 +14,22 @@ from jmjax.cli.arguments import PLOTS
 from jmjax.cli.config import TABLES, read_config
 from jmjax.cli.outputs import SAVED
 from jmjax.cli.spreadsheet import csv_blocks
-from jmjax.cli.tables import input_files, read_tables, restore_categories
+from jmjax.cli.tables import as_arguments, input_files, read_tables, require_rows, restore_categories
 from jmjax.cli.terminal import note, plain, show
 from jmjax.errors import DataError, JmjaxError
 from jmjax.results.base import Result
+from jmjax.results.predicting import check_flags
 from jmjax.results.storage import load
 from jmjax.spec.parts import check_choice
 
 TABLE_WRITERS = {"csv": files.write_csv, "parquet": files.write_parquet, "pq": files.write_parquet}
 FIGURE_KINDS = ("png", "pdf", "svg")
-PLOTS_WITHOUT_TABLES = ("forest", "baseline", "traces")
+PLOTS_WITHOUT_TABLES = ("forest", "effect", "baseline", "traces")
 PLOTS_WITHOUT_OUTCOMES = ("patient", "mean-risk", "mean-trajectory")
 ROWS_ON_A_TERMINAL = 200
 # A call takes only one of these, so one on the command line replaces any in the config.
 _ENDS = {"times", "horizon", "within"}
+_TARGETS = {"markers", "states", "counts"}
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,13 @@ class Job:
         """The command line goes before the config. Tables come from one or the other, and are never mixed."""
         options = dict(given)
         config, out = options.pop("config", None), options.pop("out", None)
-        paths = {name: options.pop(name) for name in TABLES if name in options}
+        paths = {name: options.pop(name) for name in TABLES if name in options} | options.pop("table", {})
         saved = saved / SAVED if saved.is_dir() else saved
         inputs = [saved, *input_files(paths)]
         if config is not None:
             settings = read_config(config, with_model=False)
             paths, inputs = paths or dict(settings.tables), [*inputs, config, *input_files(settings.tables)]
-            replaced = _ENDS if _ENDS & options.keys() else ()
+            replaced = {name for group in (_ENDS, _TARGETS) if group & options.keys() for name in group}
             stated = settings.options[section] if section else {}
             options = {name: value for name, value in stated.items() if name not in replaced} | options
         if out is not None:
@@ -65,6 +67,8 @@ class Job:
         if not self.paths:
             raise JmjaxError("Give the tables: --visits FILE and --subjects FILE, or --config FILE.")
         design, spec = self.result.design, self.result.design.spec
+        if outcomes:
+            require_rows(self.paths, spec)
         named = [name for name in map(self.options.get, ("landmark", "by")) if isinstance(name, str)]
         optional = set() if outcomes else spec.outcome_columns - spec.covariates - {spec.time}
         if not outcomes and "visits" not in self.paths:
@@ -76,8 +80,10 @@ class Job:
             no_visits = str(error).startswith(f"{self.paths.get('visits')}: The table has no rows")
             if outcomes or not no_visits or "subjects" not in self.paths:
                 raise
-            return replace(self, paths={"subjects": self.paths["subjects"]}).tables(outcomes)
-        return {name: restore_categories(table, design) for name, table in tables.items()}
+            return replace(self, paths={k: path for k, path in self.paths.items() if k != "visits"}).tables(
+                outcomes
+            )
+        return as_arguments({name: restore_categories(table, design) for name, table in tables.items()})
 
     def emit(self, table: pd.DataFrame) -> None:
         """To the file; or aligned, to a terminal; or as CSV, to a pipe."""
@@ -98,14 +104,19 @@ def predict(saved: Path, given: dict[str, Any]) -> None:
     result, options = job.result, job.options
     if not {"times", "within"} & options.keys():
         raise JmjaxError("Say when to predict for: --times, on the clock, or --within, from the landmark.")
-    of_markers = "markers" in options or not result.design.spec.events
-    for name in ("measurement", "back_transform") * (not of_markers):
+    check_flags(states=options.get("states", False), counts=options.get("counts", False))
+    targets = [name for name in ("states", "counts") if options.pop(name, False)] + ["markers"] * (
+        "markers" in options
+    )
+    if len(targets) > 1:
+        raise JmjaxError(f"Predict one thing at a time: {' or '.join(map(_flag, targets))}.")
+    target = targets[0] if targets else "risk" if result.design.spec.events else "markers"
+    for name in ("measurement", "back_transform") * (target != "markers"):
         if options.pop(name, False):
             raise JmjaxError(
                 f"{_flag(name)} is for markers. Name them with --markers, or write --markers all."
             )
-    method = result.predict_markers if of_markers else result.predict_risk
-    job.emit(method(**job.tables(outcomes=False), **options))
+    job.emit(getattr(result, f"predict_{target}")(**job.tables(outcomes=False), **options))
 
 
 def score(saved: Path, given: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """The options of the commands that use a saved fit, and reading their text as Python's arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +8,7 @@ import typer
 
 from jmjax.errors import ModelError
 
+FURTHER = "tables."
 # Each kind of plot, and the options of its `plot_` method that the command line has.
 PLOTS = {
     "diagnostics": (),
@@ -16,6 +17,7 @@ PLOTS = {
     "mean-trajectory": ("times", "at", "by", "markers", "back_transform", "level"),
     "mean-risk": ("times", "at", "by", "level"),
     "forest": ("per", "level"),
+    "effect": ("part", "term", "reference", "level"),
     "baseline": ("times", "level"),
     "calibration": ("landmark", "horizon", "within", "groups", "smooth", "level"),
     "roc": ("landmark", "horizon", "within"),
@@ -36,6 +38,10 @@ Config = Annotated[
 ]
 Visits = Annotated[Path | None, typer.Option(metavar="FILE", help="A row for each subject and visit.")]
 Subjects = Annotated[Path | None, typer.Option(metavar="FILE", help="A row for each subject.")]
+Table = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=FILE", help="Start-stop rows that an event names; repeatable."),
+]
 Landmarks = Annotated[list[str] | None, _list("T", "The time up to which visits are known.")]
 LandmarkOrColumn = Annotated[
     list[str] | None, _list("T", "The time up to which visits are known, or a column. [default: last visit]")
@@ -60,6 +66,20 @@ def read_options(**given: Any) -> dict[str, Any]:
         for name, value in given.items()
         if value is not None
     }
+
+
+def further(named: Mapping[str, Any]) -> dict[str, Any]:
+    """Under names that cannot be taken for `visits` or `subjects`."""
+    return {FURTHER + name: value for name, value in named.items()}
+
+
+def _files(name: str, texts: list[str]) -> dict[str, Path]:
+    files = {
+        table: Path(file) for table, _, file in (text.partition("=") for text in texts) if table and file
+    }
+    if len(files) < len(texts):
+        raise ModelError(f"--{name} takes each name once, as in lesions=rows.csv; got {' '.join(texts)!r}.")
+    return further(files)
 
 
 def _split(texts: list[str]) -> list[str]:
@@ -107,4 +127,5 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "level": lambda _, text: _number_or_word(text),
     "per": lambda _, text: _number_or_word(text),
     "at": _settings,
+    "table": _files,
 }

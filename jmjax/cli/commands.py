@@ -56,15 +56,16 @@ Plots = Annotated[bool, typer.Option(help="Whether --out gets a page of diagnost
 
 
 @app.command()
-def fit(config: ConfigPath, out: Out = None, plots: Plots = True) -> None:
+def fit(config: ConfigPath, out: Out = None, table: a.Table = None, plots: Plots = True) -> None:
     """Fit the model in a config and print the report."""
-    _run("fit", config, out, plots)
+    _run("fit", config, out, table, plots)
 
 
 @app.command()
 def sample(
     config: ConfigPath,
     out: Out = None,
+    table: a.Table = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Repeat a run.")] = None,
     checkpoint: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep the run's state here, and go on from it.")
@@ -72,23 +73,27 @@ def sample(
     plots: Plots = True,
 ) -> None:
     """Sample the posterior of the model in a config and print the report."""
-    _run("sample", config, out, plots, seed=seed, checkpoint=checkpoint)
+    _run("sample", config, out, table, plots, seed=seed, checkpoint=checkpoint)
 
 
-def _run(verb: str, config: Path, out: Path | None, plots: bool, **overrides: object) -> None:
+def _run(
+    verb: str, config: Path, out: Path | None, table: list[str] | None, plots: bool, **overrides: object
+) -> None:
     from jmjax.cli.config import read_config
     from jmjax.cli.outputs import check_folder, keep_unconverged, write_results
-    from jmjax.cli.tables import input_files, read_tables
+    from jmjax.cli.tables import as_arguments, input_files, read_tables, require_rows
 
     with errors_as_messages():
         job = read_config(config)
+        paths = {**job.tables, **a.read_options(table=table).get("table", {})}
+        require_rows(paths, job.model.spec)
         arguments = {**job.options[verb], **{name: v for name, v in overrides.items() if v is not None}}
         if out is not None:
             kept = [arguments["checkpoint"]] if "checkpoint" in arguments else []
-            check_folder(out, inputs=[config, *input_files(job.tables), *kept], draws=verb == "sample")
-        tables = read_tables(job.tables, job.model.spec)
+            check_folder(out, inputs=[config, *input_files(paths), *kept], draws=verb == "sample")
+        tables = as_arguments(read_tables(paths, job.model.spec))
         try:
-            result = getattr(job.model, verb)(tables.get("visits"), tables.get("subjects"), **arguments)
+            result = getattr(job.model, verb)(**tables, **arguments)
         except FitError as error:
             if out is None or verb != "sample" or error.partial is None:
                 raise
@@ -106,11 +111,18 @@ def predict(
     saved: a.Saved,
     visits: a.Visits = None,
     subjects: a.Subjects = None,
+    table: a.Table = None,
     config: a.Config = None,
     landmark: a.LandmarkOrColumn = None,
     times: a.Times = None,
     within: a.Within = None,
     markers: a.Markers = None,
+    states: Annotated[
+        bool | None, typer.Option("--states", help="The chance of being in each state.")
+    ] = None,
+    counts: Annotated[
+        bool | None, typer.Option("--counts", help="How many recurrent events to expect.")
+    ] = None,
     measurement: Annotated[
         bool | None, typer.Option("--measurement", help="A marker's interval is for a new measurement.")
     ] = None,
@@ -119,7 +131,7 @@ def predict(
     draws: Annotated[int | None, typer.Option(metavar="N", help="How many are behind the intervals.")] = None,
     out: a.TableFile = None,
 ) -> None:
-    """Predict each subject's risks from a saved fit, or with --markers their markers.
+    """Predict each subject's risks from a saved fit, or their --markers, --states or --counts.
 
     The tables need hold no outcomes, and --visits may be left out. '--level none' skips the intervals.
     """
@@ -131,6 +143,7 @@ def score(
     saved: a.Saved,
     visits: a.Visits = None,
     subjects: a.Subjects = None,
+    table: a.Table = None,
     config: a.Config = None,
     landmark: a.Landmarks = None,
     horizon: a.Horizon = None,
@@ -151,6 +164,7 @@ def plot(
     ] = None,
     visits: a.Visits = None,
     subjects: a.Subjects = None,
+    table: a.Table = None,
     config: a.Config = None,
     id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Plot this patient.")] = None,
     landmark: a.LandmarkOrColumn = None,
@@ -164,6 +178,9 @@ def plot(
         list[str] | None, typer.Option(metavar="COLUMN=V,...", help="Set a covariate for everybody.")
     ] = None,
     per: Annotated[str | None, typer.Option(metavar="STEP", help="unit, sd, doubling or a number.")] = None,
+    part: Annotated[str | None, typer.Option(metavar="NAME", help="The part whose effects to draw.")] = None,
+    term: Annotated[str | None, typer.Option(metavar="NAME", help="The curve to draw.")] = None,
+    reference: Annotated[float | None, typer.Option(metavar="X", help="Compare a curve with here.")] = None,
     groups: Annotated[int | None, typer.Option(metavar="N", help="How many groups of risk.")] = None,
     smooth: Annotated[bool | None, typer.Option("--smooth", help="A curve instead of groups.")] = None,
     parts: Annotated[list[str] | None, typer.Option(metavar="NAME,...", help="Trace these parts.")] = None,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jmjax import datasets
+from jmjax.cli.arguments import further
 from jmjax.errors import ModelError, unknown
 from jmjax.model import JointModel
 
@@ -15,10 +16,13 @@ MAX_CONFIG_BYTES = 2**20
 EXAMPLES = ("pbc",)
 TABLES = ("visits", "subjects")
 SECTIONS = {
-    "data": (*TABLES, "example"),
+    "data": (*TABLES, "tables", "example"),
     "fit": ("method", "std_errors", "bootstrap", "seed", "integration", "max_time"),
     "sample": ("draws", "chains", "seed", "method", "prior_only", "checkpoint", "max_time"),
-    "predict": ("landmark", "times", "within", "markers", "measurement", "back_transform", "level", "draws"),
+    "predict": (
+        *("landmark", "times", "within", "markers", "states", "counts"),
+        *("measurement", "back_transform", "level", "draws"),
+    ),
     "score": ("landmark", "horizon", "within", "level"),
     "study": (
         *("parameters", "subjects", "n", "visit_times", "follow_up", "dropout", "jitter", "missed"),
@@ -35,6 +39,7 @@ SECTIONS = {
 class Config:
     # None if it was not asked for.
     model: Any
+    # Those of start-stop rows are named as in `further`.
     tables: Mapping[str, Path]
     # Each command's arguments, under its name.
     options: Mapping[str, Mapping[str, Any]]
@@ -96,8 +101,11 @@ def _is_name(value: Any) -> bool:
     return isinstance(value, str) and bool(value) and "\0" not in value
 
 
-def _table_paths(data: Mapping[str, Any], folder: Path) -> dict[str, Path]:
-    for key, value in data.items():
+def _table_paths(data: dict[str, Any], folder: Path) -> dict[str, Path]:
+    if not isinstance(named := data.pop("tables", {}), dict):
+        raise ModelError('tables must be a section: a line [data.tables] with NAME = "FILE" below it.')
+    rows = further(named)
+    for key, value in (data | rows).items():
         if not _is_name(value):
             raise ModelError(f"[data] {key} must be a name in quotes; got {value!r}.")
     if "example" in data:
@@ -107,9 +115,9 @@ def _table_paths(data: Mapping[str, Any], folder: Path) -> dict[str, Path]:
             )
         if data["example"] not in EXAMPLES:
             raise ModelError(unknown("example", data["example"], EXAMPLES))
-        return {
+        data = {
             table: Path(datasets.__file__).with_name(f"{data['example']}_{table}.csv") for table in TABLES
         }
-    if not data:
+    if not (data or rows):
         raise ModelError('A section [data] is needed, with visits = "FILE" and subjects = "FILE".')
-    return {table: folder / name for table, name in data.items()}
+    return {table: folder / name for table, name in (data | rows).items()}

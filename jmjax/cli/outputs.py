@@ -17,9 +17,12 @@ from jmjax.errors import JmjaxError, ModelError
 from jmjax.results.base import Result
 from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
+from jmjax.results.tables import ratio_kinds
 
 SAVED, DIAGNOSTICS, EFFECTS, DRAWS = "fit.jmjax", "diagnostics.png", "random_effects.csv", "draws.csv"
 FILE_NAMES = (SAVED, "summary.csv", "hazard_ratios.csv", EFFECTS, DRAWS, "report.txt", DIAGNOSTICS)
+# Only some models have these.
+OTHER_RATIOS = ("time_ratios.csv", "odds_ratios.csv")
 
 
 def check_folder(folder: Path, inputs: Iterable[Path], draws: bool) -> None:
@@ -29,7 +32,7 @@ def check_folder(folder: Path, inputs: Iterable[Path], draws: bool) -> None:
     # A checkpoint may not exist yet.
     for source in (source for source in inputs if resolved.is_relative_to(source.resolve())):
         raise JmjaxError(f"{source} cannot be both a file and the results' folder. Choose another --out.")
-    for name in (name for name in FILE_NAMES if draws or name != DRAWS):
+    for name in (name for name in (*FILE_NAMES, *OTHER_RATIOS) if draws or name != DRAWS):
         if (resolved / name).is_dir():
             raise JmjaxError(f"{folder / name} is a folder. Remove it, or choose another --out.")
         if is_among(resolved / name, inputs):
@@ -80,7 +83,9 @@ def _is_prior(result: Result) -> bool:
 
 
 def _tables_and_report(result: Result) -> dict[str, Writer]:
-    frames = {"summary.csv": result.summary(), "hazard_ratios.csv": result.hazard_ratios()}
+    kinds = set(ratio_kinds(result.design).values()) or {"hazard"}
+    frames = {f"{kind}_ratios.csv": getattr(result, f"{kind}_ratios")() for kind in sorted(kinds)}
+    frames["summary.csv"] = result.summary()
     if isinstance(result, Posterior):
         frames[DRAWS] = _draws(result)
     writers: dict[str, Writer] = {name: partial(write_csv, frame) for name, frame in frames.items()}
@@ -101,7 +106,7 @@ def _write_result(
 
 def _write_diagnostics(folder: Path, result: Result, tables: Mapping[str, Any]) -> None:
     try:
-        figure = result.plot_diagnostics(tables.get("visits"), tables.get("subjects"))
+        figure = result.plot_diagnostics(**tables)
         _write(folder, {DIAGNOSTICS: partial(write_figure, figure, "png")})
     # Whatever went wrong, the fit is good and its files are in place.
     except Exception as error:
@@ -112,6 +117,8 @@ def _write(
     folder: Path, writers: Mapping[str, Writer], aside: Iterable[str] = (), remove: Iterable[str] = ()
 ) -> None:
     folder, notes = folder.resolve(), []
+    if "summary.csv" in writers:
+        aside = [*aside, *(name for name in ("hazard_ratios.csv", *OTHER_RATIOS) if name not in writers)]
     with write_together({folder / name: writer for name, writer in writers.items()}):
         for stale in filter(Path.exists, map(folder.joinpath, aside)):
             moved = stale.rename(_unused(stale.with_stem(f"{stale.stem}-earlier")))

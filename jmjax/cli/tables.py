@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
+from jmjax.cli.arguments import FURTHER
 from jmjax.data.design import Design
 from jmjax.data.read import read_table, table_files
 from jmjax.data.tables import parse_numbers
@@ -23,8 +24,17 @@ def read_tables(
     paths: Mapping[str, Path], spec: ModelSpec, also: Collection[str] = (), optional: Collection[str] = ()
 ) -> dict[str, pd.DataFrame]:
     """The model's columns and those in `also`. Only the `optional` ones may be absent."""
-    wanted = spec.columns.union(also)
-    tables = {name: read_table(path, wanted, spec.id) for name, path in paths.items()}
+    wanted, tables = spec.columns.union(also), {}
+    for key, path in paths.items():
+        name = key.removeprefix(FURTHER)
+        if key != name and name not in spec.tables:
+            choices = (
+                unknown("table", name, spec.tables) if spec.tables else f"No event has table = {name!r}."
+            )
+            raise DataError(f"{path}: {choices}")
+        table = tables[key] = read_table(path, wanted if key == name else spec.columns_of(name), spec.id)
+        for column in sorted(spec.outcomes_in(name) - set(table.columns)) if key != name else ():
+            raise DataError(f"{path}: {unknown('column', column, table.attrs['file_columns'])}")
     # The model sees only the columns it asked for, so the nearest to a misspelt one must be offered here.
     available = {column for table in tables.values() for column in table.attrs.pop("file_columns")}
     absent = wanted.difference(optional, *(table.columns for table in tables.values()))
@@ -35,6 +45,23 @@ def read_tables(
             f"{' and '.join(map(str, paths.values()))}: {unknown('column', min(absent), available)}"
         )
     return tables
+
+
+def require_rows(paths: Mapping[str, Path], spec: ModelSpec) -> None:
+    # A misspelt name has a better message of its own.
+    given = [key.removeprefix(FURTHER) for key in paths if key.startswith(FURTHER)]
+    for name in (name for name in spec.tables if name not in given and set(given) <= set(spec.tables)):
+        raise DataError(
+            f"The model reads start-stop rows from {name!r}. Give their file under [data.tables], or as "
+            f"--table {name}=FILE."
+        )
+
+
+def as_arguments(tables: Mapping[str, pd.DataFrame]) -> dict[str, Any]:
+    """`visits`, `subjects` and `tables`, where there are any."""
+    main = {key: table for key, table in tables.items() if not key.startswith(FURTHER)}
+    rows = {key.removeprefix(FURTHER): table for key, table in tables.items() if key not in main}
+    return {**main, "tables": rows} if rows else main
 
 
 def restore_categories(table: pd.DataFrame, design: Design) -> pd.DataFrame:

@@ -63,9 +63,10 @@ def _attach(spec: ModelSpec, cohort: Cohort, name: str, table: Table, roster: Ta
     order = np.argsort(subject, kind="stable")
     columns = {c: table[c][order] for c in sorted(spec.columns_of(name) - {spec.id}) if c in table}
     # An empty `to` is a stay that was not left.
-    if TO in columns and is_empty(columns[TO]).all():
-        columns[TO] = Categories(np.full(len(order), -1), ())
-    optional = {TO} if isinstance(columns.get(TO), Categories) else set()
+    if spec.states and TO in columns and not isinstance(columns[TO], Categories):
+        none = Categories(np.full(len(order), -1), ())
+        columns[TO] = none if is_empty(columns[TO]).all() else np.nan_to_num(columns[TO], nan=-1)
+    optional = {TO} if spec.states else set()
     listed = Listed(subject[order], columns)
     for column in sorted(spec.outcomes_in(name) - optional):
         if (empty := is_empty(columns[column])).any():
