@@ -74,6 +74,14 @@ def multistate(**options):
     return jm.JointModel(BILI, events, time="year", **options)
 
 
+def stepped(**options):
+    events = {
+        "death": jm.Event(DEATH + "ps(age) + strata(sex) + value(bili)", "cox"),
+        "transplant": jm.Event(TRANSPLANT + "age", "discrete", knots=[3, 6], link="cloglog"),
+    }
+    return jm.JointModel(BILI, events, time="year", **options)
+
+
 def cured(**options):
     events = {
         "death": jm.Event(DEATH + "drug + value(bili)", "loglogistic", scale="aft"),

@@ -247,7 +247,7 @@ def every_other_event():
 
 
 @pytest.mark.parametrize(
-    "make", [histories.recurrent, histories.multistate, histories.cured, every_other_event]
+    "make", [histories.recurrent, histories.multistate, histories.cured, histories.stepped, every_other_event]
 )
 def test_every_kind_of_event_comes_back_as_it_was_frozen(make):
     assert_comes_back(freeze(make().spec, **histories.arguments(make(), *histories.pbc())).design)

@@ -14,6 +14,7 @@ PRIORS = {"transplant.cure": {"scale(age)": "Normal(0, 2)"}, "ranef": {"sd(bili:
 MODELS = {
     "fit": histories.recurrent(),
     "multistate": histories.multistate(),
+    "stepped": histories.stepped(),
     "posterior": histories.cured(priors=PRIORS),
 }
 
