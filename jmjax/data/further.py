@@ -63,9 +63,9 @@ def _attach(spec: ModelSpec, cohort: Cohort, name: str, table: Table, roster: Ta
     order = np.argsort(subject, kind="stable")
     columns = {c: table[c][order] for c in sorted(spec.columns_of(name) - {spec.id}) if c in table}
     # An empty `to` is a stay that was not left.
-    if spec.states and TO in columns and not isinstance(columns[TO], Categories):
+    if spec.states and TO in columns and not isinstance(to := columns[TO], Categories):
         none = Categories(np.full(len(order), -1), ())
-        columns[TO] = none if is_empty(columns[TO]).all() else np.nan_to_num(columns[TO], nan=-1)
+        columns[TO] = none if np.isnan(to).all() else np.nan_to_num(to, nan=-1)
     optional = {TO} if spec.states else set()
     listed = Listed(subject[order], columns)
     for column in sorted(spec.outcomes_in(name) - optional):
