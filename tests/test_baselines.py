@@ -80,15 +80,16 @@ FORMULAS = {
 }
 
 
-def log_likelihood(baseline, p, subjects):
+def with_cumulative(baseline, p, subjects):
     hazard, cumulative = FORMULAS[baseline](p, subjects)
-    start, stop, dead, eta = (
-        *subjects[["start", "stop", "dead"]].to_numpy(float).T,
-        p["x"] * subjects["x"].values,
-    )
-    if cumulative is None:
-        grid = np.linspace(0, stop.max(), 2001)
-        cumulative = interpolate.CubicSpline(grid, hazard(grid)).antiderivative()
+    grid = np.linspace(0, subjects["stop"].max(), 2001)
+    return hazard, cumulative or interpolate.CubicSpline(grid, hazard(grid)).antiderivative()
+
+
+def log_likelihood(baseline, p, subjects):
+    hazard, cumulative = with_cumulative(baseline, p, subjects)
+    start, stop, dead, x = subjects[["start", "stop", "dead", "x"]].to_numpy(float).T
+    eta = p["x"] * x
     return (dead * (np.log(hazard(stop)) + eta) - np.exp(eta) * (cumulative(stop) - cumulative(start))).sum()
 
 
@@ -120,6 +121,10 @@ def test_the_fit_is_the_maximum_of_the_documented_likelihood(baseline, subjects,
     times = np.array([0.001, 0.5, 2, 6])
     curve = jm.load(tmp_path / "fit.jmjax").baseline_hazard(times)
     np.testing.assert_allclose(curve["estimate"], FORMULAS[baseline](found, subjects)[0](times), rtol=1e-6)
+    total = fit.baseline_hazard(times, cumulative=True)["estimate"]
+    np.testing.assert_allclose(
+        total, with_cumulative(baseline, found, subjects)[1](times), rtol=1e-4, atol=1e-7
+    )
     assert ((curve["lower"] < curve["estimate"]) & (curve["upper"] < 10 * curve["estimate"]))[1:].all()
 
 

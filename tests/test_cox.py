@@ -59,6 +59,47 @@ def test_agrees_with_fastjm(shared, name):
     assert fit.log_likelihood == pytest.approx(case["loglik"], abs=0.02)
 
 
+def test_a_current_value_with_late_entry_maximises_the_sum_over_every_jump(pbc, subjects):
+    subjects = subjects.assign(start=subjects["start"].clip(upper=1))
+    marker = jm.Marker("log(bili) ~ year + (year | id)")
+    event = jm.Event("Surv(start, stop, dead) ~ age + value(bili)", "cox")
+    fit = jm.JointModel({"bili": marker}, {"death": event}, time="year").fit(pbc[0], subjects)
+    p, covariance = fit.parameters, fit.random_effects_covariance().to_numpy()
+    line, noise = np.array([p["bili"]["Intercept"], p["bili"]["year"]]), p["bili"]["sigma"] ** 2
+    times, deaths = np.unique(subjects.query("dead")["stop"], return_counts=True)
+    total = fit.baseline_hazard(times, level=None, cumulative=True)["estimate"].to_numpy()
+    jumps = np.diff(total, prepend=0)
+    x, w = np.polynomial.hermite_e.hermegauss(40)
+    grid, weights = np.stack(np.meshgrid(x, x)).reshape(2, -1), np.outer(w, w).ravel() / (2 * np.pi)
+
+    def integrate(mean, spread, age, until, dead):
+        """With the events expected at each jump, and the score of the association."""
+        b = mean[:, None] + np.linalg.cholesky(spread) @ grid
+        value = b[0] + times[:, None] * b[1]
+        hazard = jumps[:, None] * np.exp(p["death"]["age"] * age + p["death"]["value(bili)"] * value)
+        hazard, died = hazard * (times <= until)[:, None], dead * (times == until)
+        density = weights * np.exp(-hazard.sum(0)) * (died @ hazard if dead else 1)
+        score = (died @ value - (hazard * value).sum(0)) @ density / density.sum()
+        return np.r_[np.log(density.sum()), score, hazard @ density / density.sum()]
+
+    sums = np.zeros(2 + len(times))
+    for row, (_, own) in zip(subjects.itertuples(), pbc[0].groupby("id"), strict=True):
+        z = np.column_stack([np.ones(len(own)), own["year"]])
+        residual, marginal = np.log(own["bili"].to_numpy()) - z @ line, z @ covariance @ z.T
+        marginal += noise * np.eye(len(z))
+        gain = np.linalg.solve(marginal, z @ covariance).T
+        sums[0] -= (
+            np.linalg.slogdet(2 * np.pi * marginal)[1] + residual @ np.linalg.solve(marginal, residual)
+        ) / 2
+        sums += integrate(
+            line + gain @ residual, covariance - gain @ z @ covariance, row.age, row.stop, row.dead
+        )
+        sums -= integrate(line, covariance, row.age, row.start, False)
+    assert fit.log_likelihood == pytest.approx(sums[0], abs=0.02)
+    assert abs(sums[1]) < 0.5
+    np.testing.assert_allclose(sums[2:], deaths, rtol=5e-3)
+
+
 def test_simulated_events_fall_on_the_jumps(subjects):
     fit = cox("Surv(stop, dead) ~ age").fit(subjects)
     alike = pd.DataFrame({"id": range(4000), "age": 60.0})

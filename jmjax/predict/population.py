@@ -8,28 +8,21 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.assemble import atom_positions
 from jmjax.data.cohort import Cohort
-from jmjax.data.events import EventDesign
 from jmjax.data.history import moment_after
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.rows import Rows
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.baselines import Baseline
-from jmjax.kernels.baselines.accelerated import Accelerated
-from jmjax.kernels.baselines.strata import unstratified
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.incidence import Future, Grid, build_forecasting_kernel
 from jmjax.predict.markers import Trajectory
 from jmjax.predict.points import normal_points
 from jmjax.runtime.compilation import executable, on_device
-from jmjax.runtime.precision import float64
 from jmjax.runtime.threads import map_on_cores
 
 DRAWS, CHEAP_DRAWS = 512, 4096
@@ -173,7 +166,7 @@ def _roots(factor: Float[Array, "draw b column"]) -> Float[Array, "draw b b"]:
     return scale * (left * singular[:, None]) @ left.swapaxes(1, 2)
 
 
-def _with_estimate(belief: Belief) -> Float[Array, "1+draw coefficient"]:
+def with_estimate(belief: Belief) -> Float[Array, "1+draw coefficient"]:
     return np.concatenate([belief.centre.coefficients, belief.draws(CHEAP_DRAWS).coefficients])
 
 
@@ -183,7 +176,7 @@ def mean_log_hazard(
     """Less the baseline. Being linear in the random effects, its mean is its value where they are zero."""
     design = belief.design
     design.spec.require_plain_events("A mean hazard")
-    coefficients = np.pad(_with_estimate(belief), ((0, 0), (0, 1)), constant_values=1)
+    coefficients = np.pad(with_estimate(belief), ((0, 0), (0, 1)), constant_values=1)
     found = np.zeros((len(coefficients), len(design.layout.events), len(times)))
     start = moment_after(design, cohort, np.full(len(cohort.ids), design.origin), through)
     for k, risk in enumerate(start.events):
@@ -195,30 +188,3 @@ def mean_log_hazard(
     if belief.best is None:
         found[0] = found[1:].mean(0)
     return found
-
-
-def log_baseline(
-    belief: Belief, event: EventDesign, times: Float[Array, " time"]
-) -> Float[Array, "stratum 1+draw time"]:
-    """On its own clock and, under cure, of those who are not cured."""
-    each, free = (
-        unstratified(event.baseline),
-        _with_estimate(belief)[:, belief.design.layout.baseline_of(event)],
-    )
-    arguments = (each, free.reshape(len(free), -1, len(each.terms())).swapaxes(0, 1), times)
-    with float64():
-        values = np.asarray(executable(_log_baseline, *arguments)(*on_device(arguments)))
-    beyond = times > (np.inf if event.horizon is None else event.horizon)
-    return np.where(beyond | (times <= 0) & (each.singular or isinstance(each, Accelerated)), np.nan, values)
-
-
-def _log_baseline(
-    baseline: Baseline, free: Float[Array, "stratum draw free"], times: Float[Array, " time"]
-) -> Float[Array, "stratum draw time"]:
-    def at(own: Float[Array, " free"]) -> Float[Array, " time"]:
-        log_rate = baseline.log_hazard(own, times[:, None, None])[:, 0, 0]
-        if isinstance(baseline, Accelerated):
-            return log_rate + baseline.law(own, times * jnp.exp(log_rate))[1]
-        return log_rate
-
-    return jax.vmap(jax.vmap(at))(free)

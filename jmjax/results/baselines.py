@@ -13,8 +13,8 @@ from jmjax.data.history import check_reach, read_times
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.strata import Stratified
+from jmjax.predict.baselines import baseline_hazards
 from jmjax.predict.belief import Belief
-from jmjax.predict.population import log_baseline
 from jmjax.predict.watch import on_own_clock
 from jmjax.results.curves import curve_table
 
@@ -48,11 +48,13 @@ def followed_times(dataset: Dataset) -> Times:
     return times
 
 
-def baseline_table(belief: Belief, times: Times, probabilities: Sequence[float]) -> pd.DataFrame:
+def baseline_table(
+    belief: Belief, times: Times, probabilities: Sequence[float], cumulative: bool = False
+) -> pd.DataFrame:
     events, tables = belief.design.layout.events, []
     for event in events:
         strata = event.baseline.levels if isinstance(event.baseline, Stratified) else [None]
-        hazards = np.exp(log_baseline(belief, event, times[event.name]))
+        hazards = baseline_hazards(belief, event, times[event.name], cumulative)
         labels = ({"event": event.name, "stratum": stratum} for stratum in strata)
         tables.append(curve_table(zip(labels, hazards, strict=True), times[event.name], probabilities))
     table = pd.concat(tables, ignore_index=True)

@@ -178,15 +178,18 @@ class Population(abc.ABC):
                 curves.append((row, whole.mean[:, k] - untreated.mean[:, k]))
         return curve_table(curves, times, probabilities)
 
-    def baseline_hazard(self, times: Any = None, level: float | None = 0.95, **extra: Any) -> pd.DataFrame:
+    def baseline_hazard(
+        self, times: Any = None, level: float | None = 0.95, *, cumulative: bool = False, **extra: Any
+    ) -> pd.DataFrame:
         """`event, time, estimate, lower, upper`: the hazard where every term of its formula is zero.
 
         `times` are on each baseline's own clock. With `strata()` there is a `stratum` column too. Under cure
-        it is the hazard of those who are not cured.
+        it is the hazard of those who are not cured. `cumulative` gives its integral.
         """
-        refuse_unknown("baseline_hazard", extra, ["times", "level"])
+        refuse_unknown("baseline_hazard", extra, ["times", "level", "cumulative"])
+        check_flags(cumulative=cumulative)
         _events(self.design)
-        return baseline_table(self._belief, read_baseline_times(self.design, times), tails(level))
+        return baseline_table(self._belief, read_baseline_times(self.design, times), tails(level), cumulative)
 
 
 def _events(design: Design) -> list[str]:
