@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from jmjax.data.cleaning import check_has_times, handle_empty_subjects, handle_empty_visits, timed_rows
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset, Design, check_categories, check_texts, read_dataset
-from jmjax.data.follow_up import FollowUp, Outcome
+from jmjax.data.follow_up import FollowUp, Outcome, check_entries, with_happened
 from jmjax.data.further import join_all
+from jmjax.data.known import ended_at, followed_to, read_known
 from jmjax.data.markers import read_visits
-from jmjax.data.records import where_filled
+from jmjax.data.records import Records
 from jmjax.data.risk import read_risk
 from jmjax.data.rows import Rows
+from jmjax.data.spells import Steps
 from jmjax.data.tables import as_frame, numbers, refuse
 from jmjax.errors import DataError, MissingColumnError, ModelError, unknown
 from jmjax.kernels.arrays import Array
@@ -28,7 +30,7 @@ MAX_CASES = 20_000_000
 # How far predictions reach, in lengths of the fitted follow-up. Areas under curves are tabulated so far.
 REACH = 16
 # No formula can name this column.
-_LANDMARK = "`landmark`"
+_CASE = "`case`"
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def as_frames(spec: ModelSpec, visits: Any, subjects: Any, also: Iterable[str]) 
     return {name: as_frame(name, table, wanted) for name, table in given.items() if table is not None}
 
 
-def join_new(design: Design, visits: Any, subjects: Any, also: Iterable[str] = ()) -> Cohort:
+def join_new(design: Design, visits: Any, subjects: Any, also: Iterable[str] = (), tables: Any = None) -> Cohort:
     """Tables that need hold no outcomes and no visits. `also` are further columns, one value a subject."""
     spec, also = design.spec, set(also)
     frames = as_frames(spec, visits, subjects, also)
@@ -109,33 +111,35 @@ def join_new(design: Design, visits: Any, subjects: Any, also: Iterable[str] = (
         if spec.markers:
             frames["visits"] = pd.DataFrame(columns=sorted({spec.id, str(spec.time), *spec.measured}))
     cohort = join_all(
-        Reading.of(spec, present | also), frames.get("visits"), frames.get("subjects"), None, False
+        Reading.of(spec, present | also), frames.get("visits"), frames.get("subjects"), tables, False
     )
     check_has_times(cohort)
     check_texts(spec, cohort, fitting=False)
     return cohort
 
 
-def read_history(design: Design, visits: Any, subjects: Any, landmark: Any) -> History:
+def read_history(design: Design, visits: Any, subjects: Any, landmark: Any, tables: Any = None) -> History:
     """`landmark` is a number, several, a column, or None for each subject's last visit."""
     spec = design.spec
     column = isinstance(landmark, str) and landmark != spec.time
-    cohort = join_new(design, visits, subjects, [landmark] * column)
-    subject, time = _cases(design, cohort, landmark)
-    ended = np.full(len(cohort.ids), np.inf)
-    for name in (name for name, event in spec.events.items() if event.terminal):
-        ended = np.minimum(ended, _event_time(design, name, cohort))
+    cohort = join_new(design, visits, subjects, [landmark] * column, tables)
+    records = read_known(spec, cohort, design.evaluator, design.origin)
+    if not spec.events:
+        records = replace(records, entry=np.full(len(cohort.ids), -np.inf))
+    subject, time = _cases(design, cohort, records, landmark)
     check_reach(design, "The landmark", time)
-    at_risk = (time >= _entry(design, cohort)[subject]) & (time < ended[subject])
+    at_risk = (time >= records.entry[subject]) & (time < ended_at(spec, records)[subject])
     if not at_risk.any():
         raise DataError(
             "Every subject has had a terminal event by the landmark, or enters after it, so none is at risk."
         )
-    cohort = cohort.take(subject[at_risk])
-    cohort = replace(cohort, by_subject=cohort.by_subject | {_LANDMARK: time[at_risk]})
+    cohort = replace(cohort, tables={}).take(subject[at_risk])
+    cohort = replace(cohort, by_subject=cohort.by_subject | {_CASE: np.flatnonzero(at_risk) * 1.0})
     cohort = clean_new(design, _until(design, cohort, time[at_risk]))
-    time = cohort.by_subject[_LANDMARK]
-    return History(read_dataset(design, cohort, _follow_up(design, cohort, time)), time)
+    case = np.asarray(cohort.by_subject[_CASE], int)
+    follow_up = followed_to(spec, records.take(subject[case]), time[case], design.origin, cohort.ids)
+    check_entries(spec, follow_up, cohort)
+    return History(read_dataset(design, cohort, follow_up), time[case])
 
 
 def clean_new(design: Design, cohort: Cohort) -> Cohort:
@@ -147,10 +151,17 @@ def clean_new(design: Design, cohort: Cohort) -> Cohort:
 def moment_after(
     design: Design, cohort: Cohort, time: Float[Array, " case"], through: Cohort | None = None
 ) -> Dataset:
-    """A moment at risk, with no visits, which gives the covariates from `time` on. See `read_risk`."""
+    """A moment at risk, with no visits, which gives the covariates from `time` on. See `read_risk`.
+
+    Unless the cohort knows what has `happened`, nothing has.
+    """
     moment = Outcome(time, time + 1e-6 * design.span, np.zeros(len(time), bool))
     origin, evaluator = np.full(len(time), design.origin), design.evaluator
     follow_up = FollowUp(dict.fromkeys(design.spec.events, moment), design.origin, origin, moment.stop)
+    if not cohort.happened:
+        first = Steps.of(np.zeros(len(time)), *[np.zeros(0, int)] * 3)
+        unchanged = with_happened(design.spec, cohort, replace(follow_up, states=first))
+        cohort, through = unchanged, through and replace(through, happened=unchanged.happened)
     no_visits = Rows.of_visits(cohort, cohort.clock, np.zeros(0, int))
     markers = tuple(read_visits(marker, no_visits, evaluator) for marker in design.layout.markers)
     risks = tuple(
@@ -161,15 +172,20 @@ def moment_after(
 
 
 def _cases(
-    design: Design, cohort: Cohort, landmark: Any
+    design: Design, cohort: Cohort, records: Records, landmark: Any
 ) -> tuple[Int[Array, " case"], Float[Array, " case"]]:
     everyone = np.arange(len(cohort.ids))
     if landmark is None or (isinstance(landmark, str) and landmark == design.spec.time):
         seen = timed_rows(design.spec, cohort) & ~np.isnan(cohort.time)
-        unseen = everyone[~cohort.has_any(seen)]
-        subject = np.concatenate([cohort.subject[seen], unseen])
-        time = np.concatenate([cohort.time[seen], np.full(len(unseen), -np.inf)])
-        time = np.maximum(time, _entry(design, cohort)[subject])
+        marks = [(cohort.subject[seen], cohort.time[seen])]
+        # With no markers, the ends of start-stop rows stand for visits.
+        for name, event in design.spec.events.items():
+            if event.table and not design.spec.markers:
+                marks.append((records.spells[name].subject, records.spells[name].stop))
+        subject, time = map(np.concatenate, zip(*marks, strict=True))
+        unseen = everyone[np.bincount(subject, minlength=len(everyone)) == 0]
+        subject, time = np.append(subject, unseen), np.append(time, np.full(len(unseen), -np.inf))
+        time = np.maximum(time, records.entry[subject])
         # Complex numbers sort by subject, then time.
         keys = np.unique(subject + 1j * np.where(np.isfinite(time), time, design.origin))
         if landmark is None:
@@ -211,35 +227,3 @@ def _until(design: Design, cohort: Cohort, time: Float[Array, " case"]) -> Cohor
             )
         by_subject[name] = cohort.first_filled(cohort.by_visit[name])
     return replace(before, by_subject=by_subject)
-
-
-def _event_time(design: Design, name: str, cohort: Cohort) -> Float[Array, " subject"]:
-    """Infinite unless the event is known to have happened."""
-    stop, flag = (
-        where_filled(e, cohort, design.evaluator)
-        for e in design.spec.events[name].parsed.response.arguments[-2:]
-    )
-    return np.where((flag == 1) & ~np.isnan(stop), stop, np.inf)
-
-
-def _starts(design: Design, cohort: Cohort) -> dict[str, Float[Array, " subject"]]:
-    origin, starts = np.full(len(cohort.ids), design.origin), {}
-    for name, event in design.spec.events.items():
-        *start, _, _ = event.parsed.response.arguments
-        starts[name] = np.fmax(where_filled(start[0], cohort, design.evaluator), origin) if start else origin
-    return starts
-
-
-def _entry(design: Design, cohort: Cohort) -> Float[Array, " subject"]:
-    return np.min(list(_starts(design, cohort).values()) or [np.full(len(cohort.ids), -np.inf)], 0)
-
-
-def _follow_up(design: Design, cohort: Cohort, landmark: Float[Array, " case"]) -> FollowUp:
-    outcomes = {}
-    for name, start in _starts(design, cohort).items():
-        time = _event_time(design, name, cohort)
-        stop = np.clip(time, design.origin, landmark)
-        happened: Bool[Array, " case"] = time <= landmark
-        outcomes[name] = Outcome(np.minimum(start, stop), stop, happened)
-    entry = np.min([landmark, *(outcome.start for outcome in outcomes.values())], 0)
-    return FollowUp(outcomes, design.origin, entry, landmark)

@@ -1,5 +1,6 @@
 """Each event's left side as it is written in the tables, before the events are set against one another."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -34,10 +35,13 @@ class Records:
         return Records(spells, self.entry[chosen], self.stated.take(chosen, len(self.entry)))
 
 
-def read_records(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator) -> Records:
+def read_records(
+    spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, only: Collection[str] | None = None
+) -> Records:
+    events = {name: event for name, event in spec.events.items() if only is None or name in only}
     spells, stated = {}, [(np.zeros(0, int), np.zeros(0), np.zeros(0))]
     entry = np.full(len(cohort.ids), np.nan)
-    for name, event in spec.events.items():
+    for name, event in events.items():
         if event.is_interval:
             continue
         rows = cohort.of_table(event.table) if event.table else cohort
@@ -51,12 +55,12 @@ def read_records(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator) -> Recor
             own = _of_transition(spec, event, own, state, rows)
         spells[name] = _checked_rows(name, event, own, cohort) if event.table else own
     usual_start = np.nan_to_num(entry)
-    for name, event in spec.events.items():
+    for name, event in events.items():
         if event.is_interval:
             spells[name] = _read_interval(event, cohort, evaluator, usual_start)
             entry = np.fmin(entry, spells[name].start)
     known = Steps(*map(np.concatenate, zip(*stated, strict=True))).in_order()
-    return Records({name: spells[name] for name in spec.events}, entry, known)
+    return Records({name: spells[name] for name in events}, entry, known)
 
 
 def where_filled(

@@ -25,7 +25,7 @@ from jmjax.spec.parts import as_list, check_choice, is_number, refuse_unknown
 
 MIN_DRAWS, MAX_DRAWS = 64, 32_768
 MAX_ROWS = 100_000_000
-_ARGUMENTS = ("visits", "subjects", "landmark", "times", "within", "level", "draws")
+_ARGUMENTS = ("visits", "subjects", "tables", "landmark", "times", "within", "level", "draws")
 
 # A table without its interval, and each row's quantiles.
 Quantiles = tuple[pd.DataFrame, Float[Array, "row probability"]]
@@ -41,6 +41,7 @@ class Request:
     # Of the quantiles. There may be none.
     probabilities: Sequence[float]
     draws: int | None
+    tables: Any = None
 
 
 class Predictor(abc.ABC):
@@ -49,6 +50,7 @@ class Predictor(abc.ABC):
         visits: Any = None,
         subjects: Any = None,
         *,
+        tables: Any = None,
         landmark: Any = None,
         times: Any = None,
         within: Any = None,
@@ -63,6 +65,7 @@ class Predictor(abc.ABC):
         Args:
             visits, subjects: the tables. They need hold no outcomes, and no visits. A subject gets no rows
                 if they show the event or a terminal one by the landmark, or entry after it.
+            tables: the start-stop rows of events with `table=`, as far as they are known.
             landmark: a number, several, or a column; by default each subject's last visit. The column of
                 visit times makes a landmark of every visit.
             times, within: one number or several, on the clock or counted from the landmark.
@@ -71,7 +74,7 @@ class Predictor(abc.ABC):
             draws: how many are behind the intervals; 1,024 by default.
         """
         refuse_unknown("predict_risk", extra, _ARGUMENTS)
-        request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws))
+        request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws), tables)
         return with_interval(*self._risks(request), "risk")
 
     def predict_markers(
@@ -79,6 +82,7 @@ class Predictor(abc.ABC):
         visits: Any = None,
         subjects: Any = None,
         *,
+        tables: Any = None,
         landmark: Any = None,
         times: Any = None,
         within: Any = None,
@@ -92,8 +96,8 @@ class Predictor(abc.ABC):
         """`id, marker, landmark, time, estimate, lower, upper`: the mean of each marker's left side.
 
         Args:
-            visits, subjects, landmark, times, within, level, draws: as in `predict_risk`. Times before the
-                landmark give the fitted trajectory.
+            visits, subjects, tables, landmark, times, within, level, draws: as in `predict_risk`. Times
+                before the landmark give the fitted trajectory.
             markers: only these.
             measurement: the interval is for a new measurement, not for the true trajectory.
             back_transform: undo the left side, so that `log(bili)` comes back as `bili`. The estimate is
@@ -101,7 +105,7 @@ class Predictor(abc.ABC):
         """
         refuse_unknown("predict_markers", extra, [*_ARGUMENTS, "markers", "measurement", "back_transform"])
         check_flags(measurement=measurement, back_transform=back_transform)
-        request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws))
+        request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws), tables)
         table, quantiles = self._markers(request, markers, measurement, back_transform)
         # A whole number's bounds need not hold its mean.
         return with_interval(table, quantiles, "estimate", enclose=not measurement)
@@ -129,7 +133,8 @@ def risk_table(belief: Belief, request: Request) -> Quantiles:
             "clock; within= counts on from the landmark."
         )
     forecast = RiskForecaster(belief, history, times).run(request.probabilities, request.draws)
-    happened = np.stack([risk.status for risk in history.past.events], 1)
+    once = [not (event.recurrent or event.transition) for event in design.spec.events.values()]
+    happened = np.stack([risk.status for risk in history.past.events], 1) & once
     kept = ahead[:, None] & ~happened[..., None]
     if not kept.any():
         raise DataError("Every subject has had the event by the landmark, so none is at risk.")
@@ -203,7 +208,7 @@ def _read(design: Design, request: Request, parts: int) -> tuple[History, Float[
         raise ModelError("Give either times=, on the clock, or within=, counted from the landmark.")
     name = "times" if request.within is None else "within"
     asked = read_times(name, getattr(request, name))
-    history = read_history(design, request.visits, request.subjects, request.landmark)
+    history = read_history(design, request.visits, request.subjects, request.landmark, request.tables)
     if len(history.landmark) * parts * len(asked) > MAX_ROWS:
         raise ModelError(f"That is over {MAX_ROWS:,} predictions. Ask for fewer times or subjects at once.")
     times = asked + history.landmark[:, None] * (name == "within")

@@ -1,0 +1,116 @@
+"""Each event's record as it stood at a landmark."""
+
+from dataclasses import replace
+
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.data.cohort import Cohort
+from jmjax.data.expressions import Evaluator
+from jmjax.data.follow_up import FollowUp, follow
+from jmjax.data.records import Records, read_records, where_filled
+from jmjax.data.spells import Spells, Steps
+from jmjax.data.tables import refuse
+from jmjax.data.unseen import unseen_events
+from jmjax.kernels.arrays import Array
+from jmjax.spec.events import Event
+from jmjax.spec.model import ModelSpec
+
+
+def read_known(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin: float) -> Records:
+    """From tables that may lack any outcome. What they do not show has not happened."""
+    listed = read_records(spec, cohort, evaluator, [n for n, e in spec.events.items() if e.table in cohort.tables])
+    if (early := listed.entry < origin).any():
+        problem = f"tables=: rows start before the origin of the fitted clock, {origin:g},"
+        refuse(problem, cohort.ids[early], "Put them on that clock.", "subject")
+    usual, starts = np.full(len(cohort.ids), origin), {}
+    once = {name: event for name, event in spec.events.items() if not event.table}
+    for name, event in once.items():
+        if event.start or not event.is_interval:
+            starts[name] = np.fmax(where_filled(event.start, cohort, evaluator), origin) if event.start else usual
+    entry = np.fmin.reduce([listed.entry, *starts.values()])
+    entry = np.where(np.isnan(entry), origin, entry)
+    spells = dict(listed.spells)
+    for name, event in once.items():
+        spells[name] = _read_once(event, cohort, evaluator, starts.get(name, entry))
+    none = Spells(np.zeros(0, int), np.zeros(0), np.zeros(0), np.zeros(0, bool))
+    return Records({name: spells.get(name, none) for name in spec.events}, entry, listed.stated)
+
+
+def _read_once(event: Event, cohort: Cohort, evaluator: Evaluator, start: Float[Array, " subject"]) -> Spells:
+    response, everyone = event.parsed.response, np.arange(len(start))
+    first, last = (where_filled(side, cohort, evaluator) for side in response.arguments[-2:])
+    if not event.is_interval:
+        status = (last == 1) & ~np.isnan(first)
+        return Spells(everyone, start, np.where(status, np.maximum(first, start), start), status)
+    if (wrong := last < first).any():
+        problem = f"subjects: in {response.text}, the interval ends before it starts"
+        refuse(problem, cohort.ids[wrong], "Correct the times.", "subject")
+    return Spells(everyone, start, np.fmax(last, start), ~np.isnan(last), np.fmax(first, start))
+
+
+def ended_at(spec: ModelSpec, records: Records) -> Float[Array, " subject"]:
+    """When a terminal event is known to have happened by; infinite if none is."""
+    count = len(records.entry)
+    times = (records.spells[name].first_event(count) for name, event in spec.events.items() if event.terminal)
+    return np.min([np.full(count, np.inf), *times], 0)
+
+
+def followed_to(
+    spec: ModelSpec, records: Records, landmark: Float[Array, " case"], origin: float, ids: Array
+) -> FollowUp:
+    """Nothing after the landmark is read, and records that stop short of it go on, with no event."""
+    cut = _cut(records, landmark)
+    spells = dict(cut.spells)
+    for name, event in spec.events.items():
+        if not event.table:
+            spells[name] = _event_free(spells[name], landmark)
+            continue
+        last = cut.entry.copy()
+        for own in (records.spells[other] for other, e in spec.events.items() if e.table == event.table):
+            begun = own[own.start < landmark[own.subject]]
+            np.maximum.at(last, begun.subject, begun.stop)
+        own, over = spells[name], np.isfinite(spells[name].first_event(len(last)))
+        who = np.flatnonzero((last < landmark) & ~(over & (not event.recurrent) & (not event.transition)))
+        rows = (own.subject, own.start, own.stop, own.status), (who, last[who], landmark[who], who < 0)
+        spells[name] = Spells(*map(np.concatenate, zip(*rows, strict=True))).in_order()
+    return _follow(spec, replace(cut, spells=spells), landmark, origin, ids)
+
+
+def cut_at(spec: ModelSpec, follow_up: FollowUp, landmark: Float[Array, " case"], ids: Array) -> FollowUp:
+    """What was known at each landmark. Time at risk that ended earlier is not extended."""
+    records = _cut(follow_up.records or _as_records(follow_up), landmark)
+    unseen = {name: _event_free(records.spells[name], landmark) for name in unseen_events(spec)}
+    return _follow(spec, replace(records, spells=records.spells | unseen), landmark, follow_up.origin, ids)
+
+
+def _as_records(follow_up: FollowUp) -> Records:
+    spells = {
+        name: own.spells if own.window is None else replace(own.spells, lower=own.window[0], stop=own.window[1])
+        for name, own in follow_up.outcomes.items()
+    }
+    states = follow_up.states or Steps(np.zeros(0, int), np.zeros(0), np.zeros(0))
+    return Records(spells, follow_up.entry, states[~states.is_first])
+
+
+def _cut(records: Records, landmark: Float[Array, " case"]) -> Records:
+    """Later rows are left with no length. An `Interval` that was not yet seen had not happened."""
+    spells = {}
+    for name, own in records.spells.items():
+        limit = landmark[own.subject]
+        stop, status = np.minimum(own.stop, limit), own.status & (own.stop <= limit)
+        lower = None if own.lower is None else np.where(status, own.lower, stop)
+        spells[name] = Spells(own.subject, np.minimum(own.start, limit), stop, status, lower)
+    stated = records.stated[records.stated.start <= landmark[records.stated.subject]]
+    return Records(spells, np.minimum(records.entry, landmark), stated)
+
+
+def _event_free(own: Spells, landmark: Float[Array, " case"]) -> Spells:
+    stop = np.where(own.status, own.stop, landmark)
+    return replace(own, stop=stop, lower=None if own.lower is None else np.where(own.status, own.lower, stop))
+
+
+def _follow(
+    spec: ModelSpec, records: Records, landmark: Float[Array, " case"], origin: float, ids: Array
+) -> FollowUp:
+    return replace(follow(spec, records, origin, ids), end=landmark)
