@@ -17,11 +17,11 @@ from jmjax.results.simulating import Simulating
 class Fixed(Predictor, Population, Simulating):
     design: object
     free: object
-    _risks, _markers = Result._risks, Result._markers
+    _events, _markers = Result._events, Result._markers
 
     @classmethod
-    def at(cls, model, parameters, visits, subjects):
-        design = freeze(model.spec, visits, subjects).design
+    def at(cls, model, parameters, visits, subjects, tables=None):
+        design = freeze(model.spec, visits, subjects, tables).design
         reported = np.array([parameters[part][term] for part, term in design.layout.names])
         return cls(design, design.layout.from_reported(reported))
 

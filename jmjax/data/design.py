@@ -83,6 +83,7 @@ class Unseen:
     events: tuple[RiskRows, ...]
     # In each smooth stretch of an interval.
     nodes: int
+    follow_up: FollowUp
 
 
 @dataclass(frozen=True)
@@ -225,7 +226,7 @@ def with_unseen(dataset: Dataset, nodes: int | None = None) -> Dataset:
     who, log_weights, each = alternatives(design.spec, dataset.follow_up, rule)
     events = read_risks(design, with_happened(design.spec, dataset.cohort.take(who), each), each)
     return replace(
-        dataset, unseen=Unseen(Groups.of(who, len(dataset.cohort.ids)), log_weights, events, nodes)
+        dataset, unseen=Unseen(Groups.of(who, len(dataset.cohort.ids)), log_weights, events, nodes, each)
     )
 
 

@@ -90,7 +90,9 @@ def as_frames(spec: ModelSpec, visits: Any, subjects: Any, also: Iterable[str]) 
     return {name: as_frame(name, table, wanted) for name, table in given.items() if table is not None}
 
 
-def join_new(design: Design, visits: Any, subjects: Any, also: Iterable[str] = (), tables: Any = None) -> Cohort:
+def join_new(
+    design: Design, visits: Any, subjects: Any, also: Iterable[str] = (), tables: Any = None
+) -> Cohort:
     """Tables that need hold no outcomes and no visits. `also` are further columns, one value a subject."""
     spec, also = design.spec, set(also)
     frames = as_frames(spec, visits, subjects, also)

@@ -19,7 +19,9 @@ from jmjax.spec.model import ModelSpec
 
 def read_known(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin: float) -> Records:
     """From tables that may lack any outcome. What they do not show has not happened."""
-    listed = read_records(spec, cohort, evaluator, [n for n, e in spec.events.items() if e.table in cohort.tables])
+    listed = read_records(
+        spec, cohort, evaluator, [n for n, e in spec.events.items() if e.table in cohort.tables]
+    )
     if (early := listed.entry < origin).any():
         problem = f"tables=: rows start before the origin of the fitted clock, {origin:g},"
         refuse(problem, cohort.ids[early], "Put them on that clock.", "subject")
@@ -27,7 +29,9 @@ def read_known(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin: fl
     once = {name: event for name, event in spec.events.items() if not event.table}
     for name, event in once.items():
         if event.start or not event.is_interval:
-            starts[name] = np.fmax(where_filled(event.start, cohort, evaluator), origin) if event.start else usual
+            starts[name] = (
+                np.fmax(where_filled(event.start, cohort, evaluator), origin) if event.start else usual
+            )
     entry = np.fmin.reduce([listed.entry, *starts.values()])
     entry = np.where(np.isnan(entry), origin, entry)
     spells = dict(listed.spells)
@@ -86,7 +90,9 @@ def cut_at(spec: ModelSpec, follow_up: FollowUp, landmark: Float[Array, " case"]
 
 def _as_records(follow_up: FollowUp) -> Records:
     spells = {
-        name: own.spells if own.window is None else replace(own.spells, lower=own.window[0], stop=own.window[1])
+        name: own.spells
+        if own.window is None
+        else replace(own.spells, lower=own.window[0], stop=own.window[1])
         for name, own in follow_up.outcomes.items()
     }
     states = follow_up.states or Steps(np.zeros(0, int), np.zeros(0), np.zeros(0))

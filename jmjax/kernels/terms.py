@@ -146,6 +146,10 @@ class Alternatives(Density):
     # Each leaf has the alternatives first.
     terms: tuple[Term, ...]
 
+    def each(self, u: Float[Array, "u #subject"]) -> Float[Array, "alternative subject"]:
+        return self.log_weights + jax.vmap(lambda terms: sum(term.log_density(u) for term in terms))(
+            self.terms
+        )
+
     def log_density(self, u: Float[Array, "u #subject"]) -> Float[Array, " subject"]:
-        each = jax.vmap(lambda terms: sum(term.log_density(u) for term in terms))(self.terms)
-        return jax.nn.logsumexp(self.log_weights + each, 0)
+        return jax.nn.logsumexp(self.each(u), 0)

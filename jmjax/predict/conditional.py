@@ -6,7 +6,7 @@ else is there.
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import equinox as eqx
 import jax
@@ -24,10 +24,13 @@ from jmjax.predict.belief import Draws
 BLOCKS, BLOCK = 128, 4
 ROUND = BLOCKS * BLOCK
 
+# Given `u`, the log weight of each time at which an unseen event in the history may have happened.
+Alternatives: TypeAlias = Callable[[Float[Array, "u subject"]], Float[Array, "alternative subject"]]
+
 
 class Reader(Protocol):
     def reader(
-        self, kernel: JointKernel, parameters: Parameters
+        self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives
     ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw ... subject"]]: ...
 
 
@@ -78,7 +81,11 @@ def draw_given_history(
             mode = find_mode(terms)
             peak, _, curvature = expand(terms, mode)
             root = transpose(cholesky(curvature)[1])
-        read = (lambda u: u[:, size:]) if reader is None else reader.reader(kernel, parameters)
+
+        def alternatives(u: Array) -> Array:
+            return given.terms[-1].density.each(u)  # type: ignore[attr-defined]
+
+        read = (lambda u: u[:, size:]) if reader is None else reader.reader(kernel, parameters, alternatives)
 
         def at_block(block: Array) -> tuple[Array, Array]:
             x = plan.points[block][..., None]

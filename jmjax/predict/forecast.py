@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -29,6 +30,9 @@ FEW_CASES, NARROW, ROOMY_VISITS = 32, 8, 32
 # Draws x values x cases that one batch may hold.
 CELLS_AT_ONCE = 2**23
 
+# Each point's coefficients, a round like the others, and every round's leaves.
+Plan: TypeAlias = tuple[Array, Round, list[list[Array]]]
+
 
 @dataclass(frozen=True)
 class Forecast:
@@ -36,6 +40,15 @@ class Forecast:
 
     estimate: Float[Array, "case part time"]
     quantiles: Float[Array, "case part time probability"]
+
+    @classmethod
+    def joined(cls, parts: Sequence["Forecast"], cases: Sequence[Int[Array, " case"]]) -> "Forecast":
+        """In the order of the cases."""
+        order = np.argsort(np.concatenate(cases))
+        return cls(
+            np.concatenate([part.estimate for part in parts])[order],
+            np.concatenate([part.quantiles for part in parts])[order],
+        )
 
 
 @dataclass(frozen=True)
@@ -76,15 +89,24 @@ class Forecaster(abc.ABC):
     def prepare(self, who: Int[Array, " lane"]) -> tuple[Reader | None, "Summary"]: ...
 
     def run(self, probabilities: Sequence[float], count: int | None) -> Forecast:
-        count = count or DEFAULT_DRAWS
-        best = self.belief.best
-        # The first plan gives the estimate, and the last the quantiles.
+        everyone = np.arange(len(self.history.landmark))
+        return self._forecast(self._plans(probabilities, count), probabilities, everyone)
+
+    def _plans(self, probabilities: Sequence[float], count: int | None) -> list[Plan]:
+        """The first gives the estimate, and the last the quantiles."""
+        count, best = count or DEFAULT_DRAWS, self.belief.best
         plans = [] if best is None else [self._plan(best, self._points_at_estimate())]
         if len(probabilities) or best is None:
             plans.append(self._plan(self.belief.draws(count // BLOCK), count))
+        return plans
+
+    def _forecast(
+        self, plans: list[Plan], probabilities: Sequence[float], cases: Int[Array, " case"]
+    ) -> Forecast:
+        """Of these cases, in rising order."""
         rules = tuple(TimeRule.gauss(h.first_time_nodes, h.first_time_nodes) for h in self.kernel.hazards)
         shared = on_device((self.kernel, rules))
-        tasks = list(self._tasks(max(len(plan[0]) for plan in plans)))
+        tasks = list(self._tasks(cases, max(len(plan[0]) for plan in plans)))
 
         def forecast(numbered: tuple[int, tuple[Array, int, list[int]]]) -> Forecast:
             index, (who, real, sizes) = numbered
@@ -92,7 +114,7 @@ class Forecaster(abc.ABC):
             (reader, summary), batch = self.prepare(who), self._batch(who, sizes)
             data = on_device((batch, reader))
 
-            def sample(plan: tuple[Array, Round, list[list[Array]]]) -> Sample:
+            def sample(plan: Plan) -> Sample:
                 coefficients, example, rounds = plan
                 function = executable(draw_given_history, example, self.kernel, rules, batch, reader)
                 results = zip(*(function(*leaves, *shared, *data) for leaves in rounds), strict=True)
@@ -110,42 +132,47 @@ class Forecaster(abc.ABC):
         with Progress(None) as progress:
             progress.begin("predicting")
             parts = map_on_cores(forecast, list(enumerate(tasks)))
-        order = np.argsort(np.concatenate([who[:real] for who, real, _ in tasks]))
-        return Forecast(
-            np.concatenate([part.estimate for part in parts])[order],
-            np.concatenate([part.quantiles for part in parts])[order],
-        )
+        return Forecast.joined(parts, [who[:real] for who, real, _ in tasks])
 
     def _points_at_estimate(self) -> int:
         count = POINTS_AT_ESTIMATE[min(self.kernel.dimension, len(POINTS_AT_ESTIMATE) - 1)]
         return max(count, 512 * self.reads_effects)
 
-    def _plan(self, draws: Draws, count: int) -> tuple[Array, Round, list[list[Array]]]:
-        """Each point's coefficients, and the rounds."""
+    def _plan(self, draws: Draws, count: int) -> Plan:
         plain = len(self.belief.design.layout.effects) * self.reads_effects
         whole = len(draws.coefficients) == 1
         rounds = Round.split(draws, *normal_points(count, self.kernel.dimension, plain, whole))
         coefficients = np.repeat(draws.coefficients, count // len(draws.coefficients), 0)
         return coefficients, rounds[0], [on_device(each) for each in rounds]
 
-    def _tasks(self, draws: int) -> Iterator[tuple[Int[Array, " lane"], int, list[int]]]:
-        """Each batch's cases, how many of them are not padding, and its room for rows."""
-        past, cases = self.history.past, len(self.history.landmark)
-        rows = rows_needed(past, np.arange(cases), np.ones(cases, bool))
-        least = np.zeros(len(rows), int)
-        if self.few:
-            least[:] = ROOMY_VISITS
-            for k, (risk, hazard) in enumerate(zip(past.events, self.kernel.hazards, strict=True)):
-                least[k - len(past.events)] = len(hazard.breaks()) + 3 + ROOMY_VISITS * risk.changes.any()
-        widest = NARROW if self.few else batch_width(len(past.design.layout.effects), cases)
+    def _widths(self, draws: int) -> tuple[int, int]:
+        """The most lanes in a batch, and the fewest."""
+        effects, cases = len(self.belief.design.layout.effects), len(self.history.landmark)
+        widest = NARROW if self.few else batch_width(effects, cases)
         while widest > NARROW and widest * draws * self.values_per_draw() > CELLS_AT_ONCE:
             widest //= 4
-        size_class = np.zeros(cases, int) if self.few else size_classes(rows, past)
+        return max(widest, NARROW), NARROW
+
+    def _tasks(
+        self, cases: Int[Array, " case"], draws: int
+    ) -> Iterator[tuple[Int[Array, " lane"], int, list[int]]]:
+        """Each batch's cases, how many of them are not padding, and its room for rows."""
+        past = self.history.past
+        rows = rows_needed(past, cases, np.ones(len(cases), bool))
+        least = np.zeros(len(rows), int)
+        # Room to spare would be multiplied by the alternatives for an unseen time.
+        if self.few and not past.unseen:
+            least[:] = ROOMY_VISITS
+            for k, (risk, hazard) in enumerate(zip(past.events, self.kernel.hazards, strict=True)):
+                rows_vary = risk.changes.any() or risk.design.spec.recurrent
+                least[k - len(past.events)] = len(hazard.breaks()) + 3 + ROOMY_VISITS * rows_vary
+        widest, narrowest = self._widths(draws)
+        size_class = np.zeros(len(cases), int) if self.few else size_classes(rows, past)
         for level in np.unique(size_class):
-            members, width = np.flatnonzero(size_class == level), max(widest >> 2 * level, NARROW)
+            members, width = np.flatnonzero(size_class == level), max(widest >> 2 * level, narrowest)
             sizes = [round_up(count) for count in np.maximum(rows[:, members].max(1), least)]
             for first in range(0, len(members), width):
-                real = members[first : first + width]
+                real = cases[members[first : first + width]]
                 yield np.pad(real, (0, width - len(real)), mode="edge"), len(real), sizes
 
     def _batch(self, who: Int[Array, " lane"], sizes: list[int]) -> Batch:
@@ -164,6 +191,25 @@ class Summary(abc.ABC):
     def quantiles(
         self, sample: Sample, probabilities: Sequence[float]
     ) -> Float[Array, "lane part time probability"]: ...
+
+
+@dataclass(frozen=True)
+class Values(Summary):
+    """Of a reader that gives what is asked for, which lies from 0 to `most`."""
+
+    most: float
+
+    def _values(self, sample: Sample) -> Float[Array, "part time lane draw"]:
+        return np.moveaxis(sample.output, 0, -1)
+
+    def mean(self, sample: Sample) -> Float[Array, "lane part time"]:
+        return np.stack([sample.mean(values) for values in self._values(sample)], 1).clip(0, self.most)
+
+    def quantiles(
+        self, sample: Sample, probabilities: Sequence[float]
+    ) -> Float[Array, "lane part time probability"]:
+        found = [sample.quantiles(values, probabilities) for values in self._values(sample)]
+        return np.stack(found, 1).clip(0, self.most)
 
 
 def _join(rounds: Sequence[jax.Array], count: int) -> Float[Array, "draw ..."]:

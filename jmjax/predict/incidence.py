@@ -1,7 +1,7 @@
 """Cumulative incidence given the random effects, from a landmark on."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import equinox as eqx
@@ -15,18 +15,21 @@ from jmjax.data.batches import round_up
 from jmjax.data.design import Dataset
 from jmjax.data.history import REACH
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.hazards import EventData, TimeRule
+from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
+from jmjax.predict.accumulated import Accumulation, Accumulations, accumulated
+from jmjax.predict.conditional import Alternatives
 
 # No piece of the future is longer than the fitted follow-up over this.
 PIECES_IN_SPAN = 8
 TIME_NODES, GRADED_TIME_NODES = 4, 7
+# Where events cannot share nodes that crowd towards a clock's zero, pieces do: at these shares of follow-up.
+NEAR_ZERO = 4.0 ** np.arange(-8, -1)
 
 
 def build_forecasting_kernel(dataset: Dataset) -> JointKernel:
     """The same for any subjects: it holds at all times, and its events share their time nodes."""
     design = dataset.design
-    design.spec.require_plain_events("Prediction")
     breaks = [time for risk in dataset.events for curve in risk.curves for time in curve.breaks()]
     kernel = build_kernel(dataset, (design.origin, max([design.origin + design.span, *breaks]) + design.span))
     graded = any(hazard.graded for hazard in kernel.hazards)
@@ -37,21 +40,30 @@ class Future(eqx.Module):
     """Time from the landmark in pieces that all events share. Padding comes last and has no length."""
 
     events: tuple[EventData, ...]
+    pasts: tuple[Accumulation | None, ...]
     rule: TimeRule
     # From a piece's nodes to the cumulative hazard at each of them.
     partial_sums: Float[Array, "node node"]
     terminal: tuple[bool, ...] = eqx.field(static=True)
 
     def reader(
-        self, kernel: JointKernel, parameters: Parameters
+        self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives | None = None
     ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw event piece subject"]]:
         """Each event's cumulative incidence at the end of each piece, as a function of `u`."""
+        even = _clocks_differ(kernel)
         each = [
-            h.intensity(parameters, d, self.rule) for h, d in zip(kernel.hazards, self.events, strict=True)
+            (
+                replace(h, graded=h.graded and not even).intensity(parameters, data, self.rule),
+                past.intensity(h, parameters) if past else None,
+            )
+            for h, data, past in zip(kernel.hazards, self.events, self.pasts, strict=True)
         ]
 
+        def by_node(u: Float[Array, "u subject"]) -> list[Float[Array, "piece node subject"]]:
+            return [intensity.by_node(u, accumulated(past, u)) for intensity, past in each]
+
         def read(u: Float[Array, "draw u subject"]) -> Float[Array, "draw event piece subject"]:
-            accrued = [jax.vmap(intensity.by_node)(u)[:, :, :-1] for intensity in each]
+            accrued = [own[:, :, :-1] for own in jax.vmap(by_node)(u)]
             return jnp.stack([self._incidence(accrued, k) for k in range(len(accrued))], 1)
 
         return read
@@ -84,33 +96,64 @@ class Grid:
         landmark: Float[Array, " case"],
         times: Float[Array, "case time"],
         roomy: bool = False,
+        shares: Float[Array, " share"] | None = None,
     ) -> None:
-        """`roomy` pads so that the next landmark needs no compiling."""
-        design = dataset.design
+        """`dataset` is the `moment_after` the landmarks. `roomy` pads so that the next needs no compiling.
+
+        With `shares`, the way to the last time is cut at those too, and not near the clocks' zeros.
+        """
+        design, hazards = dataset.design, kernel.hazards
         self.landmark, self.times = landmark, np.maximum(times, landmark[:, None])
         self.terminal = tuple(event.terminal for event in design.spec.events.values())
-        knots = [time for hazard in kernel.hazards for time in hazard.breaks()]
-        self.breaks = _subdivide(knots, design.origin, design.span)
-        last = self.times.max(1)
+        self.pasts = [
+            Accumulations(risk, h, landmark) for risk, h in zip(dataset.events, hazards, strict=True)
+        ]
+        knots = [time for hazard in hazards for curve in hazard.curves for time in curve.breaks()]
+        last, own = self.times.max(1), [np.zeros((len(landmark), 0))]
+        steep = shares is None and _clocks_differ(kernel)
+        for risk, hazard in zip(dataset.events, hazards, strict=True):
+            on_clock = _baseline_cuts(hazard, design.span * NEAR_ZERO if steep else ())
+            if hazard.clock is None:
+                knots += on_clock
+            else:
+                own.append(np.array(on_clock) - hazard.shift(risk.final_multipliers)[:, None])
+        own += [] if shares is None else [landmark[:, None] + np.outer(last - landmark, shares)]
+        self.own_breaks, self.breaks = np.hstack(own), _subdivide(knots, design.origin, design.span)
         inside = np.searchsorted(self.breaks, last) - np.searchsorted(self.breaks, landmark, "right")
-        least = np.searchsorted(self.breaks, design.origin + design.span) if roomy else 0
-        self.pieces = round_up(max(inside.max(), least) + times.shape[1])
-        count = GRADED_TIME_NODES if kernel.hazards[0].graded else TIME_NODES
-        self.rule, self.partial_sums = _time_rule(count)
+        inside += ((self.own_breaks > landmark[:, None]) & (self.own_breaks < last[:, None])).sum(1)
+        least = np.searchsorted(self.breaks, design.origin + design.span) + self.own_breaks.shape[1]
+        self.pieces = round_up(max(inside.max(), least * roomy) + times.shape[1])
+        self.rule, self.partial_sums = _time_rule(GRADED_TIME_NODES if hazards[0].graded else TIME_NODES)
+
+    def pieces_of(
+        self, who: Int[Array, " lane"]
+    ) -> tuple[Float[Array, "2 piece lane"], Int[Array, "time lane"]]:
+        """With the piece that ends at each time."""
+        landmark, times = self.landmark[who], self.times[who].T
+        last = times.max(0)
+        breaks = [np.where(b > landmark, b, last) for b in (self.breaks[:, None], self.own_breaks[who].T)]
+        ends = np.minimum(np.sort(np.concatenate([times, *breaks]), 0), last)
+        ends = np.pad(ends, ((0, self.pieces), (0, 0)), mode="edge")[: self.pieces]
+        return np.stack([np.concatenate([landmark[None], ends[:-1]]), ends]), (ends < times[:, None]).sum(1)
 
     def future(
         self, who: Int[Array, " lane"], multipliers: Sequence[Float[Array, "atom lane"]]
     ) -> tuple[Future, Int[Array, "time lane"]]:
-        """With the piece that ends at each time."""
-        landmark, times = self.landmark[who], self.times[who].T
-        last = times.max(0)
-        breaks = np.where(self.breaks[:, None] > landmark, self.breaks[:, None], last)
-        ends = np.minimum(np.sort(np.concatenate([times, breaks]), 0), last)
-        ends = np.pad(ends, ((0, self.pieces), (0, 0)), mode="edge")[: self.pieces]
-        bounds = np.stack([np.concatenate([landmark[None], ends[:-1]]), ends])
+        bounds, piece = self.pieces_of(who)
         events = tuple(EventData(bounds, own[:, None], np.zeros((1, len(who)))) for own in multipliers)
-        future = Future(events, self.rule, self.partial_sums, self.terminal)
-        return future, (ends < times[:, None]).sum(1)
+        pasts = tuple(past.of(who) for past in self.pasts)
+        return Future(events, pasts, self.rule, self.partial_sums, self.terminal), piece
+
+
+def _clocks_differ(kernel: JointKernel) -> bool:
+    return any(hazard.clock is not None or hazard.accelerated for hazard in kernel.hazards)
+
+
+def _baseline_cuts(hazard: Hazard, near_zero: Iterable[float]) -> list[float]:
+    """On its own clock. Whoever is not cured by the horizon has the event in one short piece."""
+    horizon = None if hazard.cure is None else hazard.cure.horizon
+    cuts = hazard.baseline_breaks() + ([] if horizon is None else [float(horizon) * (1 + 1e-9)])
+    return [*cuts, *near_zero] if hazard.graded or hazard.accelerated else cuts
 
 
 def _subdivide(knots: list[float], origin: float, span: float) -> Float[Array, " break"]:

@@ -1,48 +1,58 @@
 """Each case's cumulative incidence of each event."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jmjax.data.history import History, moment_after
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief
-from jmjax.predict.forecast import Forecaster, Sample, Summary
+from jmjax.predict.forecast import Forecaster, Sample, Summary, Values
 from jmjax.predict.incidence import Future, Grid
 
 
 class RiskForecaster(Forecaster):
+    """Every hazard stays as it would be if nothing happened."""
+
     reads_effects = False
 
     def __init__(self, belief: Belief, history: History, times: Float[Array, "case time"]) -> None:
         super().__init__(belief, history)
-        past = history.past
-        self.grid = Grid(past, self.kernel, history.landmark, times, roomy=self.few)
-        if any(risk.changes.any() for risk in past.events):
-            past = moment_after(past.design, past.cohort, history.landmark)
-        self.multipliers = [risk.final_multipliers for risk in past.events]
+        now = history.past
+        if any(risk.changes.any() or risk.design.spec.accumulates for risk in now.events):
+            now = moment_after(now.design, now.cohort, history.landmark)
+        self.grid = Grid(now, self.kernel, history.landmark, times, roomy=self.few)
+        self.multipliers = [risk.final_multipliers for risk in now.events]
 
     def values_per_draw(self) -> int:
         return len(self.multipliers) * self.grid.pieces
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[Future, Summary]:
         future, piece = self.grid.future(who, [own[:, who] for own in self.multipliers])
-        return future, _Risks(piece)
+        return future, _Risks(1, piece)
+
+
+class EndingForecaster(RiskForecaster):
+    """The chance of no terminal event, and then that of each."""
+
+    def prepare(self, who: Int[Array, " lane"]) -> tuple[Future, Summary]:
+        future, piece = self.grid.future(who, [own[:, who] for own in self.multipliers])
+        return future, _Endings(1, piece, np.array(future.terminal))
 
 
 @dataclass(frozen=True)
-class _Risks(Summary):
+class _Risks(Values):
     piece: Int[Array, "time lane"]
 
     def _values(self, sample: Sample) -> Float[Array, "event time lane draw"]:
-        return np.moveaxis(sample.output, 0, -1)[:, self.piece, np.arange(self.piece.shape[1])]
+        return super()._values(sample)[:, self.piece, np.arange(self.piece.shape[1])]
 
-    def mean(self, sample: Sample) -> Float[Array, "lane event time"]:
-        return np.stack([sample.mean(values) for values in self._values(sample)], 1).clip(0, 1)
 
-    def quantiles(
-        self, sample: Sample, probabilities: Sequence[float]
-    ) -> Float[Array, "lane event time probability"]:
-        return np.stack([sample.quantiles(v, probabilities) for v in self._values(sample)], 1).clip(0, 1)
+@dataclass(frozen=True)
+class _Endings(_Risks):
+    terminal: Bool[Array, " event"]
+
+    def _values(self, sample: Sample) -> Float[Array, "state time lane draw"]:
+        risks = super()._values(sample)[self.terminal]
+        return np.concatenate([1 - risks.sum(0, keepdims=True), risks])

@@ -17,8 +17,8 @@ from jmjax.predict import mixture
 from jmjax.predict.belief import Belief
 from jmjax.results.base import Result
 from jmjax.results.comparison import by_name, compare
+from jmjax.results.forecasts import Quantiles, Request, Tabulate
 from jmjax.results.plotting import ScorePlotting
-from jmjax.results.predicting import Quantiles, Request
 from jmjax.results.scoring import Scoring
 from jmjax.results.validation import check_same_events
 from jmjax.spec.parts import as_list, check_choice, is_number
@@ -108,10 +108,10 @@ class Average(Scoring, ScorePlotting):
     def _beliefs(self) -> Sequence[tuple[Belief, float]]:
         return [(member._belief, weight) for member, weight in self._used]
 
-    def _risks(self, request: Request) -> Quantiles:
+    def _events(self, tabulate: Tabulate, request: Request) -> Quantiles:
         asked = self._for_members(request)
-        answers = [(member._risks(asked), weight) for member, weight in self._used]
-        return _mix(answers, "event", "risk", request.probabilities)
+        answers = [(member._events(tabulate, asked), weight) for member, weight in self._used]
+        return _mix(answers, request.probabilities)
 
     def _markers(
         self, request: Request, markers: str | Sequence[str] | None, measurement: bool, back_transform: bool
@@ -121,7 +121,7 @@ class Average(Scoring, ScorePlotting):
         for member, weight in self._used:
             if own := [name for name in names if name in member.design.spec.markers]:
                 answers.append((member._markers(asked, own, measurement, back_transform), weight))
-        return _mix(answers, "marker", "estimate", request.probabilities)
+        return _mix(answers, request.probabilities)
 
     def _choose(self, markers: Any, back_transform: bool) -> list[str]:
         scales: dict[str, set[object]] = {}
@@ -164,11 +164,10 @@ class Average(Scoring, ScorePlotting):
         return "\n".join([f"Average of {len(rows)} models, with weights", *rows])
 
 
-def _mix(
-    answers: list[tuple[Quantiles, float]], part: str, column: str, wanted: Sequence[float]
-) -> Quantiles:
+def _mix(answers: list[tuple[Quantiles, float]], wanted: Sequence[float]) -> Quantiles:
     """The rows that are given by every model that has their event or marker."""
     tables = [table for (table, _), _ in answers]
+    _, part, *_, column = tables[0].columns
     stacked = pd.concat(tables, ignore_index=True)
     member = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
     row = stacked.groupby(["id", part, "landmark", "time"], sort=False).ngroup().to_numpy()

@@ -17,10 +17,10 @@ from jmjax.results import tables
 from jmjax.results.checks import Checks
 from jmjax.results.counts import Counts
 from jmjax.results.effects import Effects
+from jmjax.results.forecasts import Quantiles, Request, Tabulate, marker_table
 from jmjax.results.parameters import with_design
 from jmjax.results.plotting import Plotting
 from jmjax.results.population import Population
-from jmjax.results.predicting import Quantiles, Request, marker_table, risk_table
 from jmjax.results.predictive import Predictive
 from jmjax.results.saving import Saving
 from jmjax.results.scoring import Scoring
@@ -63,8 +63,8 @@ class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating,
     def _beliefs(self) -> Sequence[tuple[Belief, float]]:
         return [(self._belief, 1.0)]
 
-    def _risks(self, request: Request) -> Quantiles:
-        return risk_table(self._belief, request)
+    def _events(self, tabulate: Tabulate, request: Request) -> Quantiles:
+        return tabulate(self._belief, request)
 
     def _markers(
         self, request: Request, markers: str | Sequence[str] | None, measurement: bool, back_transform: bool

@@ -15,9 +15,10 @@ from jmjax.kernels.curves import COMPARISONS
 from jmjax.results import checks
 from jmjax.results.baselines import baseline_table, followed_times
 from jmjax.results.event_checks import EventChecks, counts_hazard, timed_events
+from jmjax.results.forecasts import choose_markers
 from jmjax.results.measurements import groups_of, measurements, one_subject, outcomes_of, some_subjects
 from jmjax.results.patient import Patient
-from jmjax.results.predicting import check_flags, choose_markers, tails
+from jmjax.results.predicting import check_flags, tails
 from jmjax.results.tables import Per, ratio_columns
 from jmjax.spec.events import Event
 from jmjax.spec.parts import check_choice, refuse_unknown

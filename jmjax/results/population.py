@@ -22,7 +22,8 @@ from jmjax.predict.belief import Belief, NormalBelief
 from jmjax.predict.population import mean_log_hazard, standardise
 from jmjax.results.baselines import baseline_table, read_baseline_times
 from jmjax.results.curves import curve_table
-from jmjax.results.predicting import check_flags, choose_markers, tails
+from jmjax.results.forecasts import choose_markers
+from jmjax.results.predicting import check_flags, tails
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
 from jmjax.spec.parts import check_choice, refuse_unknown

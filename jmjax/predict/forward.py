@@ -1,0 +1,127 @@
+"""The forward equations of a `System`, given the random effects.
+
+Probability is held by *cohort*, state and counts. A cohort is those whose clock was last reset at one time:
+before the landmark, or in the middle of a cell of time. Within a cell, hazards keep their proportions and
+arrivals are evenly spread, which leaves an error that falls with the square of its length.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jmjax.kernels.arrays import Array
+from jmjax.predict.systems import Move, System
+
+Mass: TypeAlias = Float[Array, "#cohort #state *#count subject"]
+# From what has accumulated, and a cell: that again, and the hazard that each event accrues in it.
+Accrue: TypeAlias = Callable[[tuple, Int[Array, ""]], tuple[tuple, Sequence[Mass]]]
+
+# How many further moves within one cell are followed.
+HOPS = 6
+
+
+@dataclass(frozen=True)
+class Forward:
+    system: System
+    levels: tuple[int, ...]
+    cells: int
+
+    def solve(
+        self,
+        cohorts: Float[Array, "start subject"],
+        state: Float[Array, "state subject"],
+        accrue: Accrue,
+        accumulated: tuple,
+    ) -> Float[Array, "cell event+state subject"]:
+        """By the end of each cell, the expected number of each event, and the chance of each state."""
+        starts, later = len(cohorts), self.cells * bool(self.system.aged)
+        mass = jnp.expand_dims(cohorts[:, None] * state, tuple(range(2, 2 + len(self.levels))))
+        mass = jnp.pad(mass, [(0, later), (0, 0), *((0, size - 1) for size in self.levels), (0, 0)])
+
+        def step(carried: tuple, cell: Array) -> tuple[tuple, Array]:
+            mass, totals, accumulated = carried
+            accumulated, hazards = accrue(accumulated, cell)
+            each = zip(self.system.events, hazards, strict=True)
+            mass, gained = self._cross(mass, [self._at_risk(*pair) for pair in each], starts + cell)
+            occupied = mass.sum((0, *range(2, mass.ndim - 1)))
+            return (mass, totals + gained, accumulated), jnp.concatenate([totals + gained, occupied])
+
+        totals = jnp.zeros((len(self.system.events), mass.shape[-1]))
+        return jax.lax.scan(step, (mass, totals, accumulated), jnp.arange(self.cells))[1]
+
+    def _cross(
+        self, mass: Mass, hazards: list[Mass], newest: Array
+    ) -> tuple[Mass, Float[Array, "event subject"]]:
+        events, movers = self.system.events, self.system.movers
+        leaving = sum(
+            (h for move, h in zip(events, hazards, strict=True) if move.ends or move.moves), 0 * mass[:1]
+        )
+        flows = [mass * _mean_survival(leaving) * hazard for hazard in hazards]
+        mass, gained = mass * jnp.exp(-leaving), _totals(flows)
+        if not movers:
+            return mass, gained
+        born: Array = (jnp.arange(len(mass)) == newest).reshape(-1, *[1] * (mass.ndim - 1))
+        placed: Array = 1.0
+        if all(move.resets for move in movers):
+            # Everyone who moves is in the newest cohort, so the others can be left out until the end.
+            leaving, *hazards = (h if len(h) == 1 else h[newest][None] for h in (leaving, *hazards))
+            born, placed = 1.0, born
+        staying = _mean_survival(leaving)
+        exposure = jnp.where(leaving > 1e-5, (1 - staying) / jnp.maximum(leaving, 1e-5), 0.5 - leaving / 6)
+        chances = [exposure * hazard for hazard in hazards]
+        arrived = self._arrivals(flows, born)
+
+        def hop(_: Array, carried: tuple[Mass, Mass, Array]) -> tuple[Mass, Mass, Array]:
+            arrived, stayed, gained = carried
+            flows = [arrived * chance for chance in chances]
+            return self._arrivals(flows, born), stayed + arrived * staying, gained + _totals(flows)
+
+        if len(movers) == 1 and movers[0].source is None and movers[0].adds is None:
+            # A renewal leads back to where it left, so its repeats are a geometric series.
+            arrived /= jnp.maximum(1 - chances[events.index(movers[0])], 1e-12)
+            return mass + placed * arrived * staying, gained + _totals([arrived * each for each in chances])
+        hops = HOPS if any(move.repeats for move in movers) else len(movers)
+        arrived, stayed, gained = jax.lax.fori_loop(0, hops, hop, (arrived, jnp.zeros_like(arrived), gained))
+        return mass + placed * (stayed + arrived), gained
+
+    def _arrivals(self, flows: list[Mass], born: Bool[Array, "cohort *ones"]) -> Mass:
+        found = []
+        for move, flow in zip(self.system.events, flows, strict=True):
+            if not move.moves:
+                continue
+            if move.resets:
+                flow = born * flow.sum(0, keepdims=True)
+            if move.source is not None:
+                flow = flow[:, move.source, None] * self._only(move.target, 1)
+            found.append(flow if move.adds is None else _one_more(flow, 2 + move.adds))
+        return functools.reduce(jnp.add, found)
+
+    def _at_risk(self, move: Move, hazard: Mass) -> Mass:
+        if move.source is not None:
+            return hazard * self._only(move.source, 1)
+        return hazard if move.repeats or move.adds is None else hazard * self._only(0, 2 + move.adds)
+
+    def _only(self, place: int | None, axis: int) -> Mass:
+        sizes = (1, len(self.system.states), *self.levels, 1)
+        return (np.arange(sizes[axis]) == place).reshape(-1, *[1] * (len(sizes) - axis - 1))
+
+
+def _mean_survival(hazard: Mass) -> Mass:
+    """Over a cell in which this much accrues evenly."""
+    return jnp.where(hazard > 1e-5, (1 - jnp.exp(-hazard)) / jnp.maximum(hazard, 1e-5), 1 - hazard / 2)
+
+
+def _totals(flows: list[Mass]) -> Float[Array, "event subject"]:
+    return jnp.stack([flow.sum(tuple(range(flow.ndim - 1))) for flow in flows])
+
+
+def _one_more(flow: Mass, axis: int) -> Mass:
+    """The highest count stands for any higher."""
+    lower, next_to_top, top = jnp.split(flow, [flow.shape[axis] - 2, flow.shape[axis] - 1], axis)
+    return jnp.concatenate([jnp.zeros_like(top), lower, next_to_top + top], axis)

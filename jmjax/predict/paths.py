@@ -1,0 +1,298 @@
+"""Risks, counts and states that depend on what may happen first.
+
+Each case's cells are halved, and its counts followed higher, until that no longer matters.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from jmjax.data.batches import round_up
+from jmjax.data.follow_up import with_happened
+from jmjax.data.history import History, moment_after
+from jmjax.data.ragged import Groups, pad
+from jmjax.data.tables import refuse
+from jmjax.errors import ModelError
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.joint import JointKernel, Parameters
+from jmjax.predict.accumulated import Accumulations
+from jmjax.predict.belief import Belief
+from jmjax.predict.cells import Ages, Cells
+from jmjax.predict.conditional import Alternatives
+from jmjax.predict.forecast import NARROW, Forecast, Forecaster, Summary, Values
+from jmjax.predict.forward import Forward
+from jmjax.predict.incidence import Grid
+from jmjax.predict.systems import Move, System
+
+# How far cells of twice the length may move a probability, and a count. The error is about a third of that.
+TOLERANCE, COUNT_TOLERANCE = 0.0015, 0.01
+CHECK_POINTS = 128
+# The future is first cut at these shares of its length, which are closer where a hazard may be steep.
+SHARES = (np.arange(1, 6) / 6) ** 2
+# Cohorts x states x counts x cells, for one case at one draw.
+MAX_WORK, MAX_HALVINGS, MAX_LEVELS = 2**22, 6, 512
+# Cohorts x states x counts x lanes that stay in cache.
+MASS_AT_ONCE = 2**12
+# Entries in a cumulative baseline's table, over the fitted follow-up. They are even in the root of time.
+ENTRIES = 192
+
+# Each part is the sum of these: a system, and one of its events or, after them, one of its states.
+Parts = Sequence[Sequence[tuple[System, int]]]
+
+
+@dataclass(frozen=True)
+class Resolution:
+    halvings: int = 1
+    levels: int = 8
+    # To check it in the same shapes: with every other edge left out, or with the highest counts.
+    coarse: bool = False
+    low: bool = False
+
+
+class Start(eqx.Module):
+    """One system at the landmark, and the cells that lie ahead."""
+
+    forward: Forward = eqx.field(static=True)
+    state: Float[Array, "state subject"]
+    events: tuple[Cells, ...]
+    ages: Ages | None
+
+    def reader(self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives) -> Callable:
+        forward, moves, lanes = self.forward, self.forward.system.events, self.state.shape[-1]
+        readers = [
+            cells.reader(kernel.hazards[move.index], parameters, self.ages if move.aged else None)
+            for move, cells in zip(moves, self.events, strict=True)
+        ]
+        starts = 1 if self.ages is None else self.ages.ages.shape[1] - forward.cells
+
+        def read(u: Float[Array, "u subject"]) -> Float[Array, "cell event+state subject"]:
+            accumulated, in_cell = zip(*(reader(u) for reader in readers), strict=True)
+
+            def accrue(before: tuple, cell: Array) -> tuple[tuple, list[Array]]:
+                after, hazards = zip(
+                    *(f(own, cell) for f, own in zip(in_cell, before, strict=True)), strict=True
+                )
+                return after, [
+                    own.reshape(len(own), 1, *_variants(move, forward.levels), lanes)
+                    for move, own in zip(moves, hazards, strict=True)
+                ]
+
+            cohorts = jnp.ones((1, lanes))
+            if starts > 1:
+                # Padding comes first, here and among the batch's alternatives.
+                cohorts = jnp.pad(jax.nn.softmax(alternatives(u), 0), ((starts, 0), (0, 0)))[-starts:]
+            return forward.solve(cohorts, self.state, accrue, accumulated)
+
+        return read
+
+
+class Paths(eqx.Module):
+    starts: tuple[Start, ...]
+    # Each part's terms: a place among `starts`, and a row of what that gives.
+    parts: tuple[tuple[tuple[int, int], ...], ...] = eqx.field(static=True)
+    # The cell that ends at each time.
+    cell: Int[Array, "time subject"]
+
+    def reader(
+        self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives
+    ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw part time subject"]]:
+        readers = [start.reader(kernel, parameters, alternatives) for start in self.starts]
+
+        def read(u: Float[Array, "u subject"]) -> Float[Array, "part time subject"]:
+            found = [reader(u) for reader in readers]
+            parts = jnp.stack([sum(found[start][:, row] for start, row in terms) for terms in self.parts])
+            return jnp.take_along_axis(parts, self.cell[None], 1)
+
+        return jax.vmap(read)
+
+
+class PathForecaster(Forecaster):
+    reads_effects = False
+
+    def __init__(
+        self,
+        belief: Belief,
+        history: History,
+        times: Float[Array, "case time"],
+        parts: Parts,
+        counts: bool = False,
+    ) -> None:
+        """The parts are probabilities, unless they are `counts`."""
+        super().__init__(belief, history)
+        past, landmark, self.counts = history.past, history.landmark, counts
+        self.systems = list(dict.fromkeys(system for terms in parts for system, _ in terms))
+        self.parts = tuple(
+            tuple((self.systems.index(system), row) for system, row in terms) for terms in parts
+        )
+        self.now = moment_after(past.design, past.cohort, landmark)
+        self.grid = Grid(self.now, self.kernel, landmark, times, shares=SHARES)
+        self.resolution = Resolution()
+        # A clock that was reset at an unseen time has a cohort for each alternative.
+        self.cohorts, self.each, owner = (
+            Groups.of(np.arange(len(landmark)), len(landmark)),
+            self.now,
+            slice(None),
+        )
+        if past.unseen and any(system.aged for system in self.systems):
+            self.cohorts = past.unseen.groups
+            owner = self.cohorts.spread(np.arange(len(landmark)))
+            cohort = with_happened(past.design.spec, past.cohort.take(owner), past.unseen.follow_up)
+            self.each = moment_after(past.design, cohort, landmark[owner])
+        pairs = zip(self.each.events, self.kernel.hazards, strict=True)
+        self.accumulations = [Accumulations(risk, hazard, landmark[owner]) for risk, hazard in pairs]
+        self.starts = round_up(self.cohorts.count.max())
+        self.tables = [self._table(system) for system in self.systems]
+        self.states = [self._states(system) for system in self.systems]
+
+    def run(self, probabilities: Sequence[float], count: int | None) -> Forecast:
+        groups: dict[Resolution, list[Array]] = {}
+        for resolution, cases in self._settle(Resolution(), np.arange(len(self.history.landmark))):
+            groups.setdefault(resolution, []).append(cases)
+        plans, found = self._plans(probabilities, count), []
+        for self.resolution, cases in groups.items():
+            found.append(self._forecast(plans, probabilities, np.concatenate(cases)))
+        return Forecast.joined(found, [np.sort(np.concatenate(own)) for own in groups.values()])
+
+    def _settle(
+        self, resolution: Resolution, cases: Array
+    ) -> Iterator[tuple[Resolution, Int[Array, " case"]]]:
+        cases = np.sort(cases)
+        plans = [self._plan(self.belief.centre, min(self._points_at_estimate(), CHECK_POINTS))]
+
+        def estimate(**changes: bool) -> Float[Array, "case part time"]:
+            self.resolution = replace(resolution, **changes)
+            return self._forecast(plans, (), cases).estimate
+
+        def excess(other: Float[Array, "case part time"]) -> Float[Array, " case"]:
+            allowed = np.maximum(COUNT_TOLERANCE * best, TOLERANCE / 3) if self.counts else TOLERANCE
+            return (abs(other - best) / allowed).max((1, 2))
+
+        best, endless = estimate(), max(sum(m.repeats for m in system.counted) for system in self.systems)
+        in_time, in_counts = (
+            excess(estimate(coarse=True)),
+            4 * excess(estimate(low=True) if endless else best),
+        )
+        for finer, higher in ((True, True), (False, True), (True, False), (False, False)):
+            chosen = np.flatnonzero(((in_time > 1) == finer) & ((in_counts > 1) == higher))
+            chosen = cases[chosen[np.argsort(-np.maximum(in_time, in_counts)[chosen])]]
+            if len(chosen) and not (finer or higher):
+                yield resolution, chosen
+            elif len(chosen):
+                levels = resolution.levels * (4 if endless == 1 else 2) ** higher
+                better = Resolution(resolution.halvings + finer, levels)
+                self._check_work(better, chosen[0])
+                # The worst goes first, so that what cannot be settled is refused soon.
+                for some in filter(len, (chosen[:1], chosen[1:])):
+                    yield from self._settle(better, some)
+
+    def _check_work(self, resolution: Resolution, case: int) -> None:
+        work = self._size(resolution) * (self.grid.pieces << resolution.halvings)
+        if work <= MAX_WORK and resolution.halvings <= MAX_HALVINGS and resolution.levels <= MAX_LEVELS:
+            return
+        where = f"for id {self.now.cohort.ids[case]} by time {self.grid.times[case].max():g}"
+        counted = [move.name for system in self.systems for move in system.counted if move.repeats]
+        if counted and resolution.levels > Resolution.levels:
+            raise ModelError(
+                f"The count of {counted[0]!r} runs too high to follow {where}. If each event raises the "
+                "hazard of the next by a fixed ratio, the expected number is infinite: write "
+                f"log(count({counted[0]}) + 1) in the formula, or predict less far ahead."
+            )
+        raise ModelError(
+            f"Following the events {where} takes too many steps. Ask for fewer times, or less far ahead."
+        )
+
+    def _size(self, resolution: Resolution) -> int:
+        cohorts = self.starts + (self.grid.pieces << resolution.halvings)
+        return max(
+            math.prod(
+                (len(system.states) or 1, *system.levels(resolution.levels), cohorts ** bool(system.aged))
+            )
+            for system in self.systems
+        )
+
+    def values_per_draw(self) -> int:
+        return len(self.parts) * self.grid.times.shape[1]
+
+    def _widths(self, draws: int) -> tuple[int, int]:
+        self._check_work(self.resolution, 0)
+        fitting = 1 << max(MASS_AT_ONCE // self._size(self.resolution), 1).bit_length() - 1
+        widest = min(super()._widths(draws)[0], fitting, 1 << (len(self.history.landmark) - 1).bit_length())
+        return widest, min(widest, NARROW)
+
+    def prepare(self, who: Int[Array, " lane"]) -> tuple[Paths, Summary]:
+        (bounds, piece), split = self.grid.pieces_of(who), 2**self.resolution.halvings
+        steps = np.arange(split)[:, None] // 2**self.resolution.coarse * 2**self.resolution.coarse
+        edges = bounds[0, :, None] + (bounds[1] - bounds[0])[:, None] * steps / split
+        edges = np.concatenate([edges.reshape(-1, len(who)), bounds[1, -1:]])
+        starts = tuple(self._start(k, who, edges) for k in range(len(self.systems)))
+        return Paths(starts, self.parts, (piece + 1) * split - 1), Values(np.inf if self.counts else 1)
+
+    def _start(self, index: int, who: Int[Array, " lane"], edges: Float[Array, "edge lane"]) -> Start:
+        system, ages, events = self.systems[index], None, []
+        levels = system.levels(self.resolution.levels)
+        cohorts = pad(self.cohorts.first[who], self.cohorts.count[who], self.starts)[0]
+        for move in system.events:
+            bounds = np.stack([edges[:-1], edges[1:]])
+            if not move.repeats and move.source is None:
+                bounds = np.where(self.history.past.events[move.index].status[who], bounds[1], bounds)
+            past = self.accumulations[move.index].of(cohorts.ravel() if move.aged else cohorts[-1])
+            events.append(Cells(bounds, self._multipliers(system, move, who), past))
+        if system.aged:
+            ages = Ages.of(self.tables[index], self._since(system)[cohorts], edges)
+        return Start(Forward(system, levels, len(edges) - 1), self.states[index][:, who], tuple(events), ages)
+
+    def _multipliers(
+        self, system: System, move: Move, who: Int[Array, " lane"]
+    ) -> Float[Array, "atom variant lane"]:
+        if not move.reads:
+            risk = self.now.events[move.index]
+            return risk.multiplier_columns(risk.groups.first[who] + risk.groups.count[who] - 1)[:, None]
+        levels = _variants(move, system.levels(self.resolution.levels))
+        more = np.array(list(itertools.product(*map(range, levels))))
+        more = np.minimum(more, self.resolution.levels * 3 // 4 - 1) if self.resolution.low else more
+        cases = np.tile(who, len(more))
+        cohort = self.now.cohort.take(cases)
+        for k in move.reads:
+            steps = cohort.happened[key := f"count({system.counted[k].name})"]
+            cohort.happened[key] = replace(steps, value=steps.value + more[steps.subject // len(who), k])
+        risk = moment_after(self.now.design, cohort, self.history.landmark[cases]).events[move.index]
+        return risk.final_multipliers.reshape(-1, len(more), len(who))
+
+    def _since(self, system: System) -> Float[Array, " cohort"]:
+        steps = self.each.cohort.happened[f"since({system.aged[0].name})"]
+        return steps.value[np.roll(steps.is_first, -1)]
+
+    def _table(self, system: System) -> Float[Array, " entry"] | None:
+        """Its entries do not depend on the cases; only how many there are does."""
+        if not system.aged:
+            return None
+        span, oldest = self.now.design.span, self.grid.times.max() - self._since(system).min()
+        roots = np.arange(round_up(int(ENTRIES * max(oldest / span, 1) ** 0.5) + 1) + 1) / ENTRIES
+        knots = [knot for move in system.aged for knot in self.kernel.hazards[move.index].baseline_breaks()]
+        return np.union1d(span * roots**2, np.clip(knots, 0, None))
+
+    def _states(self, system: System) -> Float[Array, "state case"]:
+        past, landmark = self.history.past, self.history.landmark
+        if not (system.states and past.follow_up.states):
+            return np.ones((1, len(landmark)))
+        now = past.follow_up.states.at(np.arange(len(landmark)), landmark)
+        found = np.array([now == past.design.spec.states.index(state) for state in system.states])
+        if not found.any(0).all():
+            refuse(
+                "tables=: the state at the landmark is not one that the model follows",
+                past.cohort.ids[~found.any(0)],
+                f"Those are {', '.join(map(repr, system.states))}.",
+                "subject",
+            )
+        return found * 1.0
+
+
+def _variants(move: Move, levels: tuple[int, ...]) -> list[int]:
+    return [size if k in move.reads else 1 for k, size in enumerate(levels)]

@@ -1,0 +1,214 @@
+"""From a request to one model's table of predictions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+
+from jmjax.data.design import Design
+from jmjax.data.history import History, check_reach, read_history, read_times
+from jmjax.data.inverse import undo_left_side
+from jmjax.data.markers import MarkerDesign
+from jmjax.data.rows import Rows
+from jmjax.data.tables import refuse
+from jmjax.errors import DataError, ModelError
+from jmjax.kernels.arrays import Array
+from jmjax.predict import systems
+from jmjax.predict.belief import Belief
+from jmjax.predict.cure import CureForecaster
+from jmjax.predict.forecast import Forecast, Forecaster
+from jmjax.predict.markers import MarkerForecaster
+from jmjax.predict.paths import PathForecaster
+from jmjax.predict.risk import EndingForecaster, RiskForecaster
+from jmjax.spec import processes
+from jmjax.spec.parts import as_list, check_choice
+
+MAX_ROWS = 100_000_000
+
+# A table without its interval, and each row's quantiles.
+Quantiles = tuple[pd.DataFrame, Float[Array, "row probability"]]
+
+
+@dataclass(frozen=True)
+class Request:
+    visits: Any
+    subjects: Any
+    landmark: Any
+    times: Any
+    within: Any
+    # Of the quantiles. There may be none.
+    probabilities: Sequence[float]
+    draws: int | None
+    tables: Any = None
+
+
+Tabulate = Callable[[Belief, Request], Quantiles]
+
+
+def risk_table(belief: Belief, request: Request) -> Quantiles:
+    spec = belief.design.spec
+    if not spec.events:
+        raise ModelError("This model has no events, so it has no risks. Use predict_markers.")
+    each = {name: systems.of_first(spec, name) for name in spec.events}
+    history, times, ahead = _read_ahead(belief.design, request, len(each))
+    once = [not (event.recurrent or event.transition) for event in spec.events.values()]
+    kept = ahead[:, None] & ~(np.stack([risk.status for risk in history.past.events], 1) & once)[..., None]
+    if not kept.any():
+        raise DataError("Every subject has had the event by the landmark, so none is at risk.")
+    forecaster: Forecaster = (
+        RiskForecaster(belief, history, times)
+        if all(system.is_plain for system in each.values())
+        else PathForecaster(belief, history, times, [[own.event(name)] for name, own in each.items()])
+    )
+    forecast = forecaster.run(request.probabilities, request.draws)
+    return _table(history, "event", list(each), times, "risk", forecast, kept)
+
+
+def count_table(belief: Belief, request: Request) -> Quantiles:
+    spec = belief.design.spec
+    names = [name for name in spec.events if processes.can_repeat(name, spec.events)]
+    if not names:
+        raise ModelError("No event of this model can happen twice, so it has no counts. Use predict_risk.")
+    parts = [[systems.system_of(spec, [name]).event(name)] for name in names]
+    history, times, ahead = _read_ahead(belief.design, request, len(names))
+    for name in (name for name in names if spec.events[name].frailty == "positive_stable"):
+        outcome = history.past.follow_up.outcomes[name]
+        if (unwatched := outcome.stop <= outcome.start).any():
+            refuse(
+                f"A positive stable frailty has no mean, so {name!r} has no expected count at entry",
+                history.past.cohort.ids[unwatched],
+                "Give a later landmark, or use predict_risk.",
+                "subject",
+            )
+    forecast = PathForecaster(belief, history, times, parts, counts=True).run(
+        request.probabilities, request.draws
+    )
+    return _table(history, "event", names, times, "estimate", forecast, ahead[:, None])
+
+
+def state_table(belief: Belief, request: Request) -> Quantiles:
+    spec = belief.design.spec
+    ends = systems.end_states(spec)
+    if not (ends or spec.states):
+        raise ModelError("This model has neither transitions nor terminal events, so it has no states.")
+    system = systems.system_of(spec, [name for name, event in spec.events.items() if event.transition])
+    parts = {state: [] for state in spec.states or [systems.EVENT_FREE]}  # type: ignore[var-annotated]
+    for state in system.states or [systems.EVENT_FREE]:
+        parts[state].append(system.state(state))
+    for name, state in ends.items():
+        parts.setdefault(state, []).append(system.event(name))
+    history, times, ahead = _read_ahead(belief.design, request, len(parts))
+    forecaster: Forecaster = (
+        EndingForecaster(belief, history, times)
+        if system.is_plain and systems.EVENT_FREE not in ends
+        else PathForecaster(belief, history, times, list(parts.values()))
+    )
+    forecast = forecaster.run(request.probabilities, request.draws)
+    return _table(history, "state", list(parts), times, "estimate", forecast, ahead[:, None])
+
+
+def cure_table(belief: Belief, request: Request) -> Quantiles:
+    spec = belief.design.spec
+    events = {name: event for name, event in spec.events.items() if event.cure}
+    if not events:
+        raise ModelError("No event of this model has cure=, so it has no chance of cure.")
+    history, times = _read(belief.design, request, len(events))
+    follow_up, kept = history.past.follow_up, []
+    for name, event in events.items():
+        if event.transition and follow_up.states:
+            state = follow_up.states.at(np.arange(len(times)), history.landmark)
+            kept.append(state == spec.states.index(event.transition[0]))
+        else:
+            kept.append(~follow_up.outcomes[name].status)
+    forecast = CureForecaster(belief, history).run(request.probabilities, request.draws)
+    return _table(history, "event", list(events), times, "estimate", forecast, np.stack(kept, 1)[..., None])
+
+
+def marker_table(
+    belief: Belief, request: Request, names: str | Sequence[str] | None, measurement: bool, back: bool
+) -> Quantiles:
+    design = belief.design
+    markers = choose_markers(design, names)
+    history, times = _read(design, request, len(markers))
+    forecaster = MarkerForecaster(belief, history, times, markers, measurement)
+    forecast = forecaster.run(request.probabilities, request.draws)
+    if back:
+        rows = Rows.at_times(history.past.cohort, times)
+        for k, marker in enumerate(markers):
+            both = np.concatenate([forecast.estimate[:, k, :, None], forecast.quantiles[:, k]], -1).T
+            raw = undo_left_side(marker.spec, both.reshape(len(both), -1), rows, design.evaluator)
+            raw = raw.reshape(both.shape).T
+            # A falling transformation turns the quantiles round.
+            forecast.estimate[:, k], forecast.quantiles[:, k] = raw[..., 0], np.sort(raw[..., 1:], -1)
+    kept = np.ones(forecast.estimate.shape, bool)
+    return _table(history, "marker", [m.name for m in markers], times, "estimate", forecast, kept)
+
+
+def choose_markers(design: Design, names: str | Sequence[str] | None) -> list[MarkerDesign]:
+    markers = {marker.name: marker for marker in design.layout.markers}
+    if not markers:
+        raise ModelError("This model has no markers, so it has no trajectories.")
+    chosen = as_list(names) or [names]
+    for name in chosen if names is not None else ():
+        check_choice("marker", name, markers)
+    return [marker for name, marker in markers.items() if names is None or name in chosen]
+
+
+def _read_ahead(
+    design: Design, request: Request, parts: int
+) -> tuple[History, Float[Array, "case time"], Bool[Array, "case time"]]:
+    """With the times that are not before the landmark."""
+    history, times = _read(design, request, parts)
+    ahead = times >= history.landmark[:, None]
+    # Each subject's own landmark may have passed a time. A time that no stated landmark can use is a mistake.
+    own = request.within is None and (request.landmark is None or isinstance(request.landmark, str))
+    if not (ahead.any() if own else ahead.any(0).all()):
+        raise ModelError(
+            f"The time {times.min():g} is before the landmark, {history.landmark.min():g}. times= are on the "
+            "clock; within= counts on from the landmark."
+        )
+    return history, times, ahead
+
+
+def _read(design: Design, request: Request, parts: int) -> tuple[History, Float[Array, "case time"]]:
+    if (request.times is None) == (request.within is None):
+        raise ModelError("Give either times=, on the clock, or within=, counted from the landmark.")
+    name = "times" if request.within is None else "within"
+    asked = read_times(name, getattr(request, name))
+    history = read_history(design, request.visits, request.subjects, request.landmark, request.tables)
+    if len(history.landmark) * parts * len(asked) > MAX_ROWS:
+        raise ModelError(f"That is over {MAX_ROWS:,} predictions. Ask for fewer times or subjects at once.")
+    times = asked + history.landmark[:, None] * (name == "within")
+    check_reach(design, "A time", times, earliest=-np.inf)
+    return history, times
+
+
+def _table(
+    history: History,
+    kind: str,
+    parts: list[str],
+    times: Float[Array, "case time"],
+    column: str,
+    forecast: Forecast,
+    kept: Bool[Array, "case #part #time"],
+) -> Quantiles:
+    kept = np.broadcast_to(kept, forecast.estimate.shape)
+    case, part, time = np.nonzero(kept)
+    estimate, ids = forecast.estimate[kept], history.past.cohort.ids
+    if np.isnan(estimate).any():
+        first = np.isnan(estimate).argmax()
+        raise ModelError(
+            f"The model is not finite for id {ids[case[first]]} by time {times[case, time][first]:g}. Check "
+            "its functions of time, and look for extreme values."
+        )
+    columns = {
+        "id": ids[case],
+        kind: pd.Index(parts).take(part),
+        "landmark": history.landmark[case],
+        "time": times[case, time],
+        column: estimate,
+    }
+    return pd.DataFrame(columns), forecast.quantiles[kept]

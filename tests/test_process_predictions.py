@@ -1,0 +1,355 @@
+"""Predictions for recurrent events, states, cure and accelerated time, against simulation and quadrature."""
+
+import functools
+
+import journeys
+import numpy as np
+import pandas as pd
+import pytest
+from fixed import Fixed
+from journeys import Jump, steps, weibull
+from scipy import linalg, special, stats
+
+import jmjax as jm
+from jmjax.data.design import apply, freeze
+from jmjax.data.history import read_history
+from jmjax.data.known import cut_at
+
+TOLERANCE = 0.002
+LESION, DEATH = "Surv(start, stop, lesion) ~ ", "Surv(years, dead) ~ "
+RECURRENT = {"table": "rows", "recurrent": True}
+MARKER = {"y": jm.Marker("y ~ t + (1 | id)")}
+MARKER_TERMS = {"y": {"Intercept": 0.2, "t": 0.3, "sigma": 0.8}}
+
+
+@functools.cache
+def cohort():
+    """Any data that let a design be frozen. The parameters are then set by hand."""
+    rng, size = np.random.default_rng(0), 40
+    years = rng.uniform(2, 5, size)
+    subjects = pd.DataFrame({"id": range(size), "years": years, "dead": np.arange(size) % 3 == 0})
+    subjects["age"], subjects["sex"] = rng.uniform(1, 3, size), ["f", "m"] * (size // 2)
+    subjects["onset"], subjects["sick"] = years * rng.uniform(0.2, 0.9, size), np.arange(size) % 2 == 0
+    subjects["lower"] = subjects["onset"].where(subjects["sick"], years) * 0.8
+    subjects["upper"] = subjects["onset"].where(subjects["sick"])
+    edges = np.sort(np.c_[np.zeros(size), rng.uniform(size=(size, 3)), np.ones(size)]) * years[:, None]
+    rows = pd.DataFrame({"id": np.repeat(range(size), 4), "start": edges[:, :-1].ravel()})
+    rows["stop"], place = edges[:, 1:].ravel(), np.tile(range(4), size)
+    rows["lesion"], rows["fever"] = (place < 3) & (rng.uniform(size=len(rows)) < 0.7), place == 1
+    rows["dose"], rows["from"] = rng.uniform(size=len(rows)), np.where(place % 2, "ill", "well")
+    rows["to"] = np.where(place % 2, "well", "ill")
+    rows.loc[(place == 3) & (rows["id"] % 3 > 0), "to"] = "ill"
+    rows.loc[(place == 3) & (rows["id"] % 3 == 0), "to"] = "dead"
+    visits = pd.DataFrame({"id": rows["id"], "t": rows["start"], "y": rng.normal(size=len(rows))})
+    return visits, subjects, rows
+
+
+def fixed(events, parameters, markers=None, **options):
+    visits, subjects, rows = cohort()
+    model = jm.JointModel(markers or {}, events, time="t", **options)
+    tables = {"rows": rows} if model.spec.tables else None
+    return Fixed.at(model, parameters, visits if markers else None, subjects, tables)
+
+
+def law(shape, intercept, **terms):
+    return {"Intercept": intercept, "shape": shape, **terms}
+
+
+def levels(*values, stratum=""):
+    return {f"log_hazard[{k + 1}]{stratum}": value for k, value in enumerate(values)}
+
+
+def check(table, expected, **tolerance):
+    found = dict(zip(table.iloc[:, 1], table.iloc[:, 4], strict=True))
+    assert found == pytest.approx(expected, **tolerance or {"abs": TOLERANCE})
+
+
+def chances(more):
+    return {name: np.mean(counts > 0) for name, counts in more.items()}
+
+
+def one(**columns):
+    return pd.DataFrame({"id": "A", **columns}, index=range(max(map(np.size, columns.values()))))
+
+
+def test_first_events_on_every_clock_match_quadrature():
+    events = {
+        "lesion": jm.Event(
+            LESION + "dose + count(lesion) + (1 | id)", "weibull", clock="reset", frailty="gamma", **RECURRENT
+        ),
+        "death": jm.Event(DEATH + "strata(sex) + I(value(y)**2)", "piecewise", knots=[5], time_offset="age"),
+        "onset": jm.Event(
+            "Interval(lower, upper) ~ value(y)", "loglogistic", terminal=False, scale="aft", cure="~ ranef(y)"
+        ),
+    }
+    parameters = MARKER_TERMS | {
+        "lesion": law(0.6, -0.3, dose=0.5, **{"count(lesion)": 0.1}),
+        "death": levels(-9, -9, stratum="[f]") | levels(-2, -1, stratum="[m]") | {"I(value(y) ** 2)": 0.2},
+        "onset": law(1.5, 0.4, **{"value(y)": -0.5}),
+        "onset.cure": {"Intercept": -0.7, "ranef(y)[Intercept]": 0.6},
+        "ranef": {"sd(y:Intercept)": 0.7, "sd(lesion:Intercept)": 0.8},
+    }
+    result = fixed(events, parameters, MARKER, covariance="blocks")
+    rows = one(start=[0, 0.7, 1.1, 2], stop=[0.7, 0.9, 2, 3], lesion=[1, 0, 1, 1], dose=[0.2, 0.9, 0.4, 1])
+    rows.loc[3, "start"] = 2.1
+    given = {
+        "visits": one(t=[0, 1, 2.5], y=[0.9, 0.1, 9]),
+        "subjects": one(age=2.4, sex="m", lower=1.5, upper=2.6),
+    }
+    given |= {"tables": {"rows": rows}, "landmark": 2}
+
+    b, edges = (
+        np.linspace(-4, 4, 81)[:, None],
+        np.append(np.linspace(0, 2, 501), 2 + 1.5 * np.linspace(0, 1, 1501)[1:] ** 3),
+    )
+    t, width = (edges[1:] + edges[:-1]) / 2, np.diff(edges)
+    value = 0.2 + 0.3 * t + b
+    death = np.cumsum(np.exp(np.where(t + 2.4 > 5, -1, -2) + 0.2 * value**2) * width, 1)
+    cured = special.expit(-0.7 + 0.6 * b)
+    free = cured + (1 - cured) / (1 + np.cumsum(np.exp(-0.4 + 0.5 * value) * width, 1) ** 1.5)
+    weights = (
+        stats.norm.pdf(b, 0, 0.7) * stats.norm.pdf(0.9, 0.2 + b, 0.8) * stats.norm.pdf(0.1, 0.5 + b, 0.8)
+    )
+    weights = (weights * np.exp(-death[:, [499]]) * free[:, [499]])[:, 0]
+    weights /= weights.sum()
+    alive, still_free = np.exp(death[:, [499]] - death[:, 499:]), free[:, 499:] / free[:, [499]]
+    # A gamma frailty stays gamma, given two lesions and the time at risk.
+    exposure = np.exp(-0.3) * (
+        np.exp(0.1) * 0.7**0.6 + np.exp(0.55) * 0.2**0.6 + np.exp(0.3) * (1.3**0.6 - 0.4**0.6)
+    )
+    no_lesion = (1 + np.exp(-0.3 + 0.2 + 0.2) * (edges[500:] - 2) ** 0.6 / (0.8**-2 + exposure)) ** -(
+        0.8**-2 + 2
+    )
+
+    def before_death(survival):
+        return weights @ (-np.diff(survival) * (alive[:, 1:] + alive[:, :-1]) / 2).sum(1)
+
+    expected = {
+        "lesion": before_death(no_lesion),
+        "death": weights @ (1 - alive[:, -1]),
+        "onset": before_death(still_free),
+    }
+    check(result.predict_risk(**given, times=3.5, level=None), expected)
+    check(
+        result.predict_states(**given, times=3.5, level=None),
+        {"event-free": 1 - expected["death"], "death": expected["death"]},
+    )
+    (row,) = result.predict_cure(**given).itertuples()
+    chance = (cured / free[:, [499]])[:, 0]
+    assert row.estimate == pytest.approx(weights @ chance, abs=TOLERANCE)
+    assert np.interp([row.lower, row.upper], chance, np.cumsum(weights) - weights / 2) == pytest.approx(
+        [0.025, 0.975], abs=0.01
+    )
+
+
+def test_gap_times_counts_and_a_death_that_follows_them_match_simulation():
+    term = "log(count(lesion) + 1)"
+    events = {
+        "lesion": jm.Event(LESION + term + " + (1 | id)", "weibull", clock="reset", **RECURRENT),
+        "fever": jm.Event("Surv(start, stop, fever) ~ ranef(lesion)", "weibull", **RECURRENT),
+        "death": jm.Event(DEATH + "count(lesion) + ranef(lesion)", "weibull"),
+    }
+    frail = "ranef(lesion)[Intercept]"
+    parameters = {
+        "lesion": law(0.7, 0.2, **{term: -0.3}),
+        "fever": law(1.3, -0.5, **{frail: -0.5}),
+        "death": law(0.8, -2, **{"count(lesion)": 0.3, frail: 0.4}),
+        "ranef": {"sd(lesion:Intercept)": 0.6},
+    }
+    result = fixed(events, parameters)
+    # The rows stop short of the landmark.
+    given = {
+        "tables": {"rows": one(start=[0, 0.8], stop=[0.8, 0.9], lesion=[1, 0], fever=0)},
+        "landmark": 1,
+        "within": 3,
+    }
+    b = np.linspace(-4, 4, 4001)
+    lost = np.exp(0.2 + b) * (0.8**0.7 + 2**-0.3 * 0.2**0.7) + np.exp(-0.5 - 0.5 * b)
+    lost += np.exp(-2 + 0.4 * b) * (0.8**0.8 + np.exp(0.3) * (1 - 0.8**0.8))
+    weights = special.softmax(b - lost - b**2 / 0.72)
+    jumps = {
+        "lesion": Jump(weibull(0.7, 0.2), lambda n, b: (n["lesion"] + 1) ** -0.3 * np.exp(b), since=0.8),
+        "fever": Jump(weibull(1.3, -0.5), lambda n, b: np.exp(-0.5 * b)),
+        "death": Jump(weibull(0.8, -2), lambda n, b: np.exp(0.3 * n["lesion"] + 0.4 * b), terminal=True),
+    }
+    frailty = functools.partial(np.interp, xp=np.cumsum(weights) - weights / 2, fp=b)
+    more, _ = journeys.follow(jumps, 1, 4, counts={"lesion": 1}, frailty=frailty)
+    check(result.predict_risk(**given, level=None), chances(more))
+    check(
+        result.predict_counts(**given, level=None),
+        {name: more[name].mean() for name in ("lesion", "fever")},
+        rel=0.01,
+    )
+
+
+def reversible(baselines, clock):
+    moves = {"fall": ("well", "ill"), "mend": ("ill", "well"), "die": ("ill", "dead")}
+    return {
+        name: jm.Event(
+            f"Surv(start, stop, to == '{move[1]}') ~ 1",
+            **baseline,
+            table="rows",
+            transition=move,
+            clock=clock,
+        )
+        for (name, move), baseline in zip(moves.items(), baselines, strict=True)
+    }
+
+
+def test_a_reversible_semi_markov_model_matches_simulation():
+    events = reversible(
+        [{"baseline": "weibull"}, {"baseline": "piecewise", "knots": [0.5]}, {"baseline": "weibull"}], "reset"
+    )
+    result = fixed(events, {"fall": law(1.6, 0.3), "mend": levels(-1, 1), "die": law(0.6, -1.5)})
+    rows = one(
+        start=[0, 0.7, 1.5],
+        stop=[0.7, 1.5, 2],
+        **{"from": ["well", "ill", "well"], "to": ["ill", "well", "well"]},
+    )
+    given = {"tables": {"rows": rows}, "landmark": 1, "times": 4}
+    jumps = {
+        "fall": Jump(weibull(1.6, 0.3), since=0.7, move=("well", "ill")),
+        "mend": Jump(steps([0.5], [-1, 1]), since=0.7, move=("ill", "well")),
+        "die": Jump(weibull(0.6, -1.5), since=0.7, move=("ill", "dead"), terminal=True),
+    }
+    more, states = journeys.follow(jumps, 1, 4, "ill")
+    table = result.predict_states(**given, level=None)
+    check(table, states)
+    assert table["estimate"].sum() == pytest.approx(1, abs=1e-9)
+    check(result.predict_risk(**given, level=None), chances(more))
+    check(
+        result.predict_counts(**given, level=None),
+        {name: more[name].mean() for name in ("fall", "mend")},
+        rel=0.01,
+    )
+
+
+def test_a_markov_model_matches_the_matrix_exponential():
+    events, rates = reversible([{"baseline": "exponential"}] * 3, "forward"), [2.0, 3.0, 0.4]
+    result = fixed(
+        events, {name: {"Intercept": np.log(rate)} for name, rate in zip(events, rates, strict=True)}
+    )
+    rows = pd.DataFrame({"id": [1, 2], "start": 0, "stop": 1, "from": ["well", "ill"], "to": ["well", "ill"]})
+    times = [1, 1.1, 2, 5]
+    table = result.predict_states(tables={"rows": rows}, times=times, level=None)
+    generator = np.array([[-2, 2, 0], [3, -3.4, 0.4], [0, 0, 0]])
+    expected = np.stack([linalg.expm(generator * (time - 1))[:2] for time in times], -1)
+    assert list(table.columns) == ["id", "state", "landmark", "time", "estimate", "lower", "upper"]
+    np.testing.assert_allclose(table["estimate"], expected.ravel(), atol=TOLERANCE / 2)
+
+
+def illness_death(**last):
+    return {
+        "fall": jm.Event("Interval(lower, upper) ~ value(y)", "weibull", transition=("well", "ill")),
+        "die": jm.Event(DEATH + "1", "exponential", transition=("well", "dead")),
+        "succumb": jm.Event(DEATH + "value(y)", "weibull", transition=("ill", "dead"), **last),
+    }
+
+
+def test_an_unseen_onset_is_averaged_over_in_the_history_and_the_future():
+    parameters = MARKER_TERMS | {
+        "fall": law(1.4, -1.2, **{"value(y)": 0.6}),
+        "die": {"Intercept": -2},
+        "succumb": law(2, 0.9, **{"value(y)": -0.5}),
+        "ranef": {"sd(y:Intercept)": 0.7},
+    }
+    result = fixed(illness_death(clock="reset", scale="aft"), parameters, MARKER)
+    subjects = pd.DataFrame({"id": ["ill", "well"], "lower": [0.4, 1.0], "upper": [1.8, 2.5]})
+    visits = pd.DataFrame({"id": ["ill", "well"], "t": 0, "y": 0.5})
+    table = result.predict_states(visits, subjects, landmark=2, times=3, level=None)
+
+    b, onset = np.linspace(-4, 4, 81)[:, None], (np.arange(1500) + 0.5) / 500
+    hazard = 1.4 * onset**0.4 * np.exp(-1.2 + 0.6 * (0.2 + 0.3 * onset + b)) / 500
+    lost = np.cumsum(hazard + np.exp(-2) / 500, 1)
+    prior = stats.norm.pdf(b, 0, 0.7) * stats.norm.pdf(0.5, 0.2 + b, 0.8)
+    falls = prior * hazard * np.exp(-lost + (hazard + np.exp(-2) / 500) / 2)
+
+    def ill_at(time, first, last):
+        clock = np.exp(-0.9 + 0.5 * (0.2 + b)) * (np.exp(0.15 * time) - np.exp(0.15 * onset)) / 0.15
+        return (falls * np.exp(-(clock**2)))[:, (onset > first) & (onset < last)].sum()
+
+    ill = ill_at(3, 0.4, 1.8) / ill_at(2, 0.4, 1.8)
+    check(table[:3], {"well": 0, "ill": ill, "dead": 1 - ill})
+    now, later = (prior * np.exp(-lost))[:, [999, -1]].sum(0)
+    ill = ill_at(3, 2, 3) / now
+    check(table[3:], {"well": later / now, "ill": ill, "dead": 1 - ill - later / now})
+
+
+def test_whoever_is_not_cured_has_the_event_by_the_last_one_fitted():
+    events = {
+        "onset": jm.Event("Surv(onset, sick) ~ 1", "piecewise", knots=[1.5], cure="~ 1", terminal=False),
+        "death": jm.Event(DEATH + "1", "exponential"),
+    }
+    result = fixed(
+        events, {"onset": levels(-1, -1), "onset.cure": {"Intercept": 0}, "death": {"Intercept": -1}}
+    )
+    last, rate = cohort()[1].query("sick")["onset"].max(), np.exp(-1)
+    susceptible, both = special.expit(-rate), np.exp(-2 * rate * (last - 1))
+    table = result.predict_risk(subjects=one(age=1), landmark=[1, last + 0.1], times=6, level=None)
+    assert list(table.query("event == 'onset'")["risk"]) == pytest.approx(
+        [susceptible * (1 + both) / 2, 0], abs=TOLERANCE
+    )
+
+
+def test_nothing_after_the_landmark_is_read_and_a_follow_up_is_cut_alike():
+    events = illness_death(clock="reset") | {
+        "lesion": jm.Event(LESION + "dose", "weibull", clock="reset", **RECURRENT)
+    }
+    visits, subjects, rows = cohort()
+    design = freeze(jm.JointModel(MARKER, events, time="t").spec, visits, subjects, {"rows": rows}).design
+    early = rows[rows["start"] < 1.9]
+    early = early.assign(lesion=early["lesion"] & (early["stop"] <= 1.9), stop=early["stop"].clip(upper=1.9))
+    seen = subjects.assign(upper=subjects["upper"].where(subjects["upper"] <= 1.9)).drop(
+        columns=["years", "dead"]
+    )
+    whole = apply(design, visits, subjects, {"rows": rows})
+    expected = read_history(design, visits[visits["t"] <= 1.9], seen, 1.9, {"rows": early}).past.follow_up
+    for found in (
+        read_history(design, visits, subjects, 1.9, {"rows": rows}).past.follow_up,
+        cut_at(design.spec, whole.follow_up, np.full(len(subjects), 1.9), whole.cohort.ids),
+    ):
+        for name in events:
+            np.testing.assert_equal(vars(found.outcomes[name].spells), vars(expected.outcomes[name].spells))
+    assert expected.outcomes["lesion"].spells.status.sum() == early["lesion"].sum()
+    assert expected.outcomes["fall"].status.sum() == seen["upper"].count() > 0
+
+
+class Anything(dict):
+    def __missing__(self, key):
+        return 1.0 if key == "shape" or key.startswith("sd(") else 0.5
+
+
+@pytest.mark.parametrize(
+    ("events", "call", "message"),
+    [
+        ({"death": jm.Event(DEATH + "1", "weibull")}, "predict_counts", "can happen twice"),
+        ({"lesion": jm.Event(LESION + "1", "weibull", **RECURRENT)}, "predict_states", "no states"),
+        (
+            {"lesion": jm.Event(LESION + "count(lesion)", "weibull", scale="aft", **RECURRENT)},
+            "predict_counts",
+            r"scale='aft' and count\(lesion\)",
+        ),
+        (
+            {"lesion": jm.Event(LESION + "(1 | id)", "weibull", frailty="positive_stable", **RECURRENT)},
+            "predict_counts",
+            "positive stable frailty has no mean",
+        ),
+        (
+            {
+                "lesion": jm.Event(LESION + "count(fever)", "weibull", clock="reset", **RECURRENT),
+                "fever": jm.Event("Surv(start, stop, fever) ~ 1", "weibull", clock="reset", **RECURRENT),
+            },
+            "predict_counts",
+            "only one such clock",
+        ),
+        (
+            {"lesion": jm.Event(LESION + "count(lesion)", "exponential", **RECURRENT)},
+            "predict_counts",
+            "is infinite",
+        ),
+    ],
+)
+def test_what_cannot_be_predicted_is_refused_by_name(events, call, message):
+    result = fixed(events, {part: Anything() for part in [*events, "ranef"]})
+    with pytest.raises(ValueError, match=message):
+        getattr(result, call)(subjects=one(age=1), times=3, level=None)
