@@ -11,9 +11,8 @@ from journeys import Jump, steps, weibull
 from scipy import linalg, special, stats
 
 import jmjax as jm
-from jmjax.data.design import apply, freeze
+from jmjax.data.design import freeze
 from jmjax.data.history import read_history
-from jmjax.data.known import cut_at
 
 TOLERANCE = 0.002
 LESION, DEATH = "Surv(start, stop, lesion) ~ ", "Surv(years, dead) ~ "
@@ -238,6 +237,28 @@ def test_a_markov_model_matches_the_matrix_exponential():
     np.testing.assert_allclose(table["estimate"], expected.ravel(), atol=TOLERANCE / 2)
 
 
+def test_states_in_discrete_time_take_turns_within_a_period():
+    moves = {"fall": ("onset, sick", "well", "ill"), "die": ("years, dead", "well", "dead")}
+    moves["succumb"] = ("years, dead", "ill", "dead")
+    events = {
+        name: jm.Event(f"Surv({left}) ~ 1", "discrete", knots=[1, 2], transition=move)
+        for name, (left, *move) in moves.items()
+    }
+    odds = {"fall": [0, -0.5, 0], "die": [-1, -2, 0], "succumb": [0, 0.5, 0]}
+    result = fixed(
+        events, {name: {f"period[{k + 1}]": x for k, x in enumerate(own)} for name, own in odds.items()}
+    )
+    expected = np.array([1, 0, 0])
+    for fall, die, succumb in special.expit(list(odds.values())).T[:2]:
+        expected = expected @ [
+            [(1 - fall) * (1 - die), fall, (1 - fall) * die],
+            [0, 1 - succumb, succumb],
+            [0, 0, 1],
+        ]
+    table = result.predict_states(subjects=one(age=1), times=2, level=None)
+    np.testing.assert_allclose(table["estimate"], expected, atol=1e-6)
+
+
 def illness_death(**last):
     return {
         "fall": jm.Event("Interval(lower, upper) ~ value(y)", "weibull", transition=("well", "ill")),
@@ -291,7 +312,7 @@ def test_whoever_is_not_cured_has_the_event_by_the_last_one_fitted():
     )
 
 
-def test_nothing_after_the_landmark_is_read_and_a_follow_up_is_cut_alike():
+def test_nothing_after_the_landmark_is_read():
     events = illness_death(clock="reset") | {
         "lesion": jm.Event(LESION + "dose", "weibull", clock="reset", **RECURRENT)
     }
@@ -302,14 +323,10 @@ def test_nothing_after_the_landmark_is_read_and_a_follow_up_is_cut_alike():
     seen = subjects.assign(upper=subjects["upper"].where(subjects["upper"] <= 1.9)).drop(
         columns=["years", "dead"]
     )
-    whole = apply(design, visits, subjects, {"rows": rows})
     expected = read_history(design, visits[visits["t"] <= 1.9], seen, 1.9, {"rows": early}).past.follow_up
-    for found in (
-        read_history(design, visits, subjects, 1.9, {"rows": rows}).past.follow_up,
-        cut_at(design.spec, whole.follow_up, np.full(len(subjects), 1.9), whole.cohort.ids),
-    ):
-        for name in events:
-            np.testing.assert_equal(vars(found.outcomes[name].spells), vars(expected.outcomes[name].spells))
+    found = read_history(design, visits, subjects, 1.9, {"rows": rows}).past.follow_up
+    for name in events:
+        np.testing.assert_equal(vars(found.outcomes[name].spells), vars(expected.outcomes[name].spells))
     assert expected.outcomes["lesion"].spells.status.sum() == early["lesion"].sum()
     assert expected.outcomes["fall"].status.sum() == seen["upper"].count() > 0
 

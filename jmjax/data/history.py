@@ -161,7 +161,7 @@ def moment_after(
     origin, evaluator = np.full(len(time), design.origin), design.evaluator
     follow_up = FollowUp(dict.fromkeys(design.spec.events, moment), design.origin, origin, moment.stop)
     if not cohort.happened:
-        first = Steps.of(np.zeros(len(time)), *[np.zeros(0, int)] * 3)
+        first = Steps.steady(np.zeros(len(time)))
         unchanged = with_happened(design.spec, cohort, replace(follow_up, states=first))
         cohort, through = unchanged, through and replace(through, happened=unchanged.happened)
     no_visits = Rows.of_visits(cohort, cohort.clock, np.zeros(0, int))

@@ -9,9 +9,8 @@ from jmjax.data.cohort import Cohort
 from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import FollowUp, follow
 from jmjax.data.records import Records, read_records, where_filled
-from jmjax.data.spells import Spells, Steps
+from jmjax.data.spells import Spells
 from jmjax.data.tables import refuse
-from jmjax.data.unseen import unseen_events
 from jmjax.kernels.arrays import Array
 from jmjax.spec.events import Event
 from jmjax.spec.model import ModelSpec
@@ -78,45 +77,21 @@ def followed_to(
         who = np.flatnonzero((last < landmark) & ~(over & (not event.recurrent) & (not event.transition)))
         rows = (own.subject, own.start, own.stop, own.status), (who, last[who], landmark[who], who < 0)
         spells[name] = Spells(*map(np.concatenate, zip(*rows, strict=True))).in_order()
-    return _follow(spec, replace(cut, spells=spells), landmark, origin, ids)
-
-
-def cut_at(spec: ModelSpec, follow_up: FollowUp, landmark: Float[Array, " case"], ids: Array) -> FollowUp:
-    """What was known at each landmark. Time at risk that ended earlier is not extended."""
-    records = _cut(follow_up.records or _as_records(follow_up), landmark)
-    unseen = {name: _event_free(records.spells[name], landmark) for name in unseen_events(spec)}
-    return _follow(spec, replace(records, spells=records.spells | unseen), landmark, follow_up.origin, ids)
-
-
-def _as_records(follow_up: FollowUp) -> Records:
-    spells = {
-        name: own.spells
-        if own.window is None
-        else replace(own.spells, lower=own.window[0], stop=own.window[1])
-        for name, own in follow_up.outcomes.items()
-    }
-    states = follow_up.states or Steps(np.zeros(0, int), np.zeros(0), np.zeros(0))
-    return Records(spells, follow_up.entry, states[~states.is_first])
+    return replace(follow(spec, replace(cut, spells=spells), origin, ids), end=landmark)
 
 
 def _cut(records: Records, landmark: Float[Array, " case"]) -> Records:
-    """Later rows are left with no length. An `Interval` that was not yet seen had not happened."""
+    """Later rows are left with no length."""
     spells = {}
     for name, own in records.spells.items():
         limit = landmark[own.subject]
         stop, status = np.minimum(own.stop, limit), own.status & (own.stop <= limit)
-        lower = None if own.lower is None else np.where(status, own.lower, stop)
-        spells[name] = Spells(own.subject, np.minimum(own.start, limit), stop, status, lower)
+        spells[name] = replace(own, start=np.minimum(own.start, limit), stop=stop, status=status)
     stated = records.stated[records.stated.start <= landmark[records.stated.subject]]
     return Records(spells, np.minimum(records.entry, landmark), stated)
 
 
 def _event_free(own: Spells, landmark: Float[Array, " case"]) -> Spells:
+    """An `Interval` that was not yet seen had not happened."""
     stop = np.where(own.status, own.stop, landmark)
     return replace(own, stop=stop, lower=None if own.lower is None else np.where(own.status, own.lower, stop))
-
-
-def _follow(
-    spec: ModelSpec, records: Records, landmark: Float[Array, " case"], origin: float, ids: Array
-) -> FollowUp:
-    return replace(follow(spec, records, origin, ids), end=landmark)

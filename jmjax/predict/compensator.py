@@ -26,6 +26,7 @@ from jmjax.kernels.hazards import EventData, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.belief import Belief
 from jmjax.predict.checking import AtCentre, Means, as_known, in_blocks, measured_at
+from jmjax.predict.conditional import Alternatives
 from jmjax.predict.forecast import Forecaster, Sample, Summary
 from jmjax.predict.watch import covers
 
@@ -97,7 +98,7 @@ class _Stretch(eqx.Module):
     rule: TimeRule
 
     def reader(
-        self, kernel: JointKernel, parameters: Parameters
+        self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives
     ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw event piece subject"]]:
         """The chance that each event is the next to happen, terminal or not, and does so in each piece."""
         each = [

@@ -47,8 +47,13 @@ class Forward:
         def step(carried: tuple, cell: Array) -> tuple[tuple, Array]:
             mass, totals, accumulated = carried
             accumulated, hazards = accrue(accumulated, cell)
-            each = zip(self.system.events, hazards, strict=True)
-            mass, gained = self._cross(mass, [self._at_risk(*pair) for pair in each], starts + cell)
+            each = [
+                (move, self._at_risk(move, h)) for move, h in zip(self.system.events, hazards, strict=True)
+            ]
+            mass, gained = self._cross(mass, [h * (move.turn is None) for move, h in each], starts + cell)
+            if any(move.turn is not None for move, _ in each):
+                mass, more = self._end_period(mass, [hazard for _, hazard in each])
+                gained += more
             occupied = mass.sum((0, *range(2, mass.ndim - 1)))
             return (mass, totals + gained, accumulated), jnp.concatenate([totals + gained, occupied])
 
@@ -90,17 +95,33 @@ class Forward:
         arrived, stayed, gained = jax.lax.fori_loop(0, hops, hop, (arrived, jnp.zeros_like(arrived), gained))
         return mass + placed * (stayed + arrived), gained
 
+    def _end_period(self, mass: Mass, hazards: list[Mass]) -> tuple[Mass, Float[Array, "event subject"]]:
+        """Events in discrete time take turns, each with the chance that it had before any of them."""
+        events, layers = self.system.events, dict[tuple[Move, ...], Mass]({(): mass})
+        gained = jnp.zeros((len(events), mass.shape[-1]))
+        for _, k in sorted((move.turn, k) for k, move in enumerate(events) if move.turn is not None):
+            move = events[k]
+            for made, held in list(layers.items()):
+                if move.source is not None and any(other.source is not None for other in made):
+                    continue
+                flow = held * -jnp.expm1(-hazards[k])
+                gained = gained.at[k].add(_totals([flow])[0])
+                layers[made] = held - flow * (move.ends or move.moves)
+                if move.moves:
+                    layers[*made, move] = flow
+        return sum(functools.reduce(self._moved, made, held) for made, held in layers.items()), gained
+
     def _arrivals(self, flows: list[Mass], born: Bool[Array, "cohort *ones"]) -> Mass:
-        found = []
-        for move, flow in zip(self.system.events, flows, strict=True):
-            if not move.moves:
-                continue
-            if move.resets:
-                flow = born * flow.sum(0, keepdims=True)
-            if move.source is not None:
-                flow = flow[:, move.source, None] * self._only(move.target, 1)
-            found.append(flow if move.adds is None else _one_more(flow, 2 + move.adds))
-        return functools.reduce(jnp.add, found)
+        return sum(
+            self._moved(born * flow.sum(0, keepdims=True) if move.resets else flow, move)
+            for move, flow in zip(self.system.events, flows, strict=True)
+            if move.moves
+        )
+
+    def _moved(self, flow: Mass, move: Move) -> Mass:
+        if move.source is not None:
+            flow = flow[:, move.source, None] * self._only(move.target, 1)
+        return flow if move.adds is None else _one_more(flow, 2 + move.adds)
 
     def _at_risk(self, move: Move, hazard: Mass) -> Mass:
         if move.source is not None:

@@ -15,6 +15,7 @@ from jmjax.data.batches import round_up
 from jmjax.data.design import Dataset
 from jmjax.data.history import REACH
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines.discrete import Periods
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.accumulated import Accumulation, Accumulations, accumulated
@@ -113,6 +114,9 @@ class Grid:
         steep = shares is None and _clocks_differ(kernel)
         for risk, hazard in zip(dataset.events, hazards, strict=True):
             on_clock = _baseline_cuts(hazard, design.span * NEAR_ZERO if steep else ())
+            if shares is not None and isinstance(hazard.baseline, Periods):
+                # The forward equations need all of a period's turns in one piece.
+                on_clock = [*hazard.baseline.ends, *on_clock[len(hazard.baseline.breaks()) :]]
             if hazard.clock is None:
                 knots += on_clock
             else:

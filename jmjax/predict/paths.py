@@ -21,6 +21,8 @@ from jmjax.data.ragged import Groups, pad
 from jmjax.data.tables import refuse
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines.base import TIE
+from jmjax.kernels.baselines.cox import Jumps
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.accumulated import Accumulations
 from jmjax.predict.belief import Belief
@@ -42,6 +44,8 @@ MAX_WORK, MAX_HALVINGS, MAX_LEVELS = 2**22, 6, 512
 MASS_AT_ONCE = 2**12
 # Entries in a cumulative baseline's table, over the fitted follow-up. They are even in the root of time.
 ENTRIES = 192
+# A Cox baseline with more jumps than this is smooth enough to interpolate.
+MAX_JUMPS = 2_000
 
 # Each part is the sum of these: a system, and one of its events or, after them, one of its states.
 Parts = Sequence[Sequence[tuple[System, int]]]
@@ -275,7 +279,11 @@ class PathForecaster(Forecaster):
             return None
         span, oldest = self.now.design.span, self.grid.times.max() - self._since(system).min()
         roots = np.arange(round_up(int(ENTRIES * max(oldest / span, 1) ** 0.5) + 1) + 1) / ENTRIES
-        knots = [knot for move in system.aged for knot in self.kernel.hazards[move.index].baseline_breaks()]
+        knots = []
+        for hazard in (self.kernel.hazards[move.index] for move in system.aged):
+            knots += hazard.baseline_breaks()
+            if isinstance(jumps := hazard.baseline, Jumps) and len(jumps.thresholds) <= MAX_JUMPS:
+                knots += [*jumps.thresholds, *(jumps.thresholds - TIE * span)]
         return np.union1d(span * roots**2, np.clip(knots, 0, None))
 
     def _states(self, system: System) -> Float[Array, "state case"]:

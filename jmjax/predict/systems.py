@@ -31,6 +31,8 @@ class Move:
     # Whether its hazard runs on the system's clock, and whether it sets that clock to zero.
     aged: bool
     resets: bool
+    # In discrete time, its place in the order in which events take their chance at a period's end.
+    turn: int | None
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ def system_of(spec: ModelSpec, wanted: Iterable[str], first: str | None = None) 
     clocks = {name: own for name, own in resetting.items() if own and events[name].clock == "reset"}
     _check_memory(spec, names, counted, clocks)
     states = living_states(spec) if involved & transitions else ()
+    turns = processes.turns(events) or names
 
     def move(name: str) -> Move:
         source, target = (
@@ -120,6 +123,7 @@ def system_of(spec: ModelSpec, wanted: Iterable[str], first: str | None = None) 
             counted.index(name) if name in counted else None,
             name in clocks,
             any(name in own for own in clocks.values()),
+            turns.index(name) if events[name].baseline == "discrete" else None,
         )
 
     return System(tuple(map(move, names)), states)
@@ -142,6 +146,14 @@ def _check_memory(
             f"This prediction depends on when both {distinct[0]!r} and {distinct[1]!r} last had their clocks "
             "reset, and can follow only one such clock. Give one of them clock='forward', or use simulate()."
         )
+    for name, resetting in clocks.items():
+        for other in (
+            other for other in (name, *sorted(resetting)) if spec.events[other].baseline == "discrete"
+        ):
+            raise ModelError(
+                f"A prediction cannot follow the reset clock of {name!r} through the discrete periods of "
+                f"{other!r}. Use clock='forward' or baseline='piecewise', or use simulate()."
+            )
     for name in (name for name in names if spec.events[name].accumulates):
         event = spec.events[name]
         # Once it has happened, cure no longer bears on a recurrent event.

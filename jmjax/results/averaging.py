@@ -148,15 +148,17 @@ class Average(Scoring, ScorePlotting):
             or len({(frozenset(d.spec.measured), d.changing) for d in designs}) == 1
         ):
             return request
-        histories = [read_history(design, visits, subjects, None) for design in designs]
+        histories = [read_history(design, visits, subjects, None, request.tables) for design in designs]
         each = [pd.Series(history.landmark, history.past.cohort.ids) for history in histories]
         latest = pd.concat(each, axis=1, join="inner").max(axis=1)
         specs = [design.spec for design in designs]
-        visits, subjects, _ = given = Tables(specs, Given(visits, subjects)).of(latest.index)
+        visits, subjects, tables = given = Tables(specs, Given(visits, subjects, request.tables)).of(
+            latest.index
+        )
         roster = Tables(specs, given).roster
         timed = roster.frame.assign(**{_LAST_VISIT: latest.reindex(roster.ids).to_numpy()})
         visits, subjects = (timed, None) if subjects is None else (visits, timed)
-        return replace(request, visits=visits, subjects=subjects, landmark=_LAST_VISIT)
+        return replace(request, visits=visits, subjects=subjects, tables=tables, landmark=_LAST_VISIT)
 
     def __repr__(self) -> str:
         width = max(len(str(name)) for name in self.members)

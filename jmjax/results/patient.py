@@ -1,6 +1,6 @@
 """The tables behind one patient's plot."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ from jmjax.data.design import Design
 from jmjax.data.history import History, read_history
 from jmjax.data.inverse import undo_left_side
 from jmjax.data.markers import marker_rows
+from jmjax.data.split import Given
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
+from jmjax.predict.systems import of_first
 from jmjax.results.measurements import measurements
 from jmjax.results.predicting import Predictor
 from jmjax.spec.parts import is_number
@@ -29,18 +31,17 @@ class Patient:
     """One subject's rows of the tables, and the landmarks at which they were alive."""
 
     design: Design
-    visits: Any
-    subjects: Any
+    given: Given
     history: History
 
     @classmethod
-    def read(cls, design: Design, visits: Any, subjects: Any, landmark: Any) -> "Patient":
-        history = read_history(design, visits, subjects, landmark)
+    def read(cls, design: Design, given: Given, landmark: Any) -> "Patient":
+        history = read_history(design, given.visits, given.subjects, landmark, given.tables)
         if len(history.landmark) > MAX_LANDMARKS:
             raise ModelError(
                 f"That is {len(history.landmark)} landmarks. A plot takes up to {MAX_LANDMARKS}."
             )
-        return cls(design, visits, subjects, history)
+        return cls(design, given, history)
 
     @property
     def landmarks(self) -> Array:
@@ -82,8 +83,7 @@ class Patient:
         stops = self.landmarks if self.design.spec.events else ends
         return pd.concat(
             result.predict_markers(
-                self.visits,
-                self.subjects,
+                **self.given.named,
                 landmark=at,
                 times=np.linspace(first, stop, BEFORE),
                 draws=DRAWS,
@@ -92,15 +92,14 @@ class Patient:
             for at, stop in zip(self.landmarks, stops, strict=True)
         )
 
-    def risks(self, result: Predictor, ends: Array, **options: Any) -> pd.DataFrame:
+    def ahead(self, predict: Callable[..., pd.DataFrame], ends: Array, level: float | None) -> pd.DataFrame:
+        """From each landmark to its end."""
+        # Recurrences and states are followed step by step, which is too slow for so many draws.
+        spec = self.design.spec
+        draws = DRAWS if all(of_first(spec, name).is_plain for name in spec.events) else None
         return pd.concat(
-            result.predict_risk(
-                self.visits,
-                self.subjects,
-                landmark=at,
-                times=np.linspace(at, end, AFTER),
-                draws=DRAWS,
-                **options,
+            predict(
+                **self.given.named, landmark=at, times=np.linspace(at, end, AFTER), level=level, draws=draws
             )
             for at, end in zip(self.landmarks, ends, strict=True)
         )

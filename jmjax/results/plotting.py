@@ -61,6 +61,7 @@ class Plotting(ScorePlotting):
         visits: Any = None,
         subjects: Any = None,
         *,
+        tables: Any = None,
         id: Any = None,
         landmark: Any = None,
         horizon: float | None = None,
@@ -84,6 +85,7 @@ class Plotting(ScorePlotting):
         names = [
             "visits",
             "subjects",
+            "tables",
             "id",
             "landmark",
             "horizon",
@@ -95,8 +97,8 @@ class Plotting(ScorePlotting):
         refuse_unknown("plot_patient", extra, names)
         check_flags(back_transform=back_transform)
         design, spec = self.design, self.design.spec
-        id, (visits, subjects, _) = one_subject(design, Given(visits, subjects), id)
-        own = Patient.read(design, visits, subjects, landmark)
+        id, given = one_subject(design, Given(visits, subjects, tables), id)
+        own = Patient.read(design, given, landmark)
         ends, scales = own.ends(horizon, within), {}
         measured = fitted = risks = pd.DataFrame(columns=["event", "time"])
         if spec.markers or markers is not None:
@@ -106,9 +108,40 @@ class Plotting(ScorePlotting):
                 self._result, ends, markers=markers, back_transform=back_transform, level=level
             )
         if spec.events:
-            risks = own.risks(self._result, ends, level=level)
+            risks = own.ahead(self._result.predict_risk, ends, level)
         titles = {at: f"{spec.id} {id}, {self._clock} = {at:.5g}" for at in own.landmarks}
         return patient(measured, fitted, risks, titles, self._clock, scales, self._of_family("bernoulli"))
+
+    def plot_states(
+        self,
+        visits: Any = None,
+        subjects: Any = None,
+        *,
+        tables: Any = None,
+        id: Any = None,
+        landmark: Any = None,
+        horizon: float | None = None,
+        within: float | None = None,
+        times: Any = None,
+        **extra: Any,
+    ) -> "Figure":
+        """Of `predict_states`: one subject's chances of each state from the landmark on, stacked.
+
+        The arguments are as in `plot_patient`. With `times`, the curves are drawn through just those.
+        """
+        from jmjax.plots.states import stacked
+
+        names = ["visits", "subjects", "tables", "id", "landmark", "horizon", "within", "times"]
+        refuse_unknown("plot_states", extra, names)
+        id, given = one_subject(self.design, Given(visits, subjects, tables), id)
+        own, predict = Patient.read(self.design, given, landmark), self._result.predict_states
+        if times is None:
+            table = own.ahead(predict, own.ends(horizon, within), None)
+        elif horizon is None and within is None:
+            table = predict(**given.named, landmark=landmark, times=times, level=None)
+        else:
+            raise ModelError("Give only one of horizon=, within= and times=.")
+        return _draw(stacked(table, f"{self.design.spec.id} {id}", self._clock))
 
     def plot_trajectories(
         self,
