@@ -21,8 +21,7 @@ from jmjax.data.ragged import Groups, pad
 from jmjax.data.tables import refuse
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.baselines.base import TIE
-from jmjax.kernels.baselines.cox import Jumps
+from jmjax.kernels.baselines.cox import Jumps, just_before
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.accumulated import Accumulations
 from jmjax.predict.belief import Belief
@@ -282,8 +281,8 @@ class PathForecaster(Forecaster):
         knots = []
         for hazard in (self.kernel.hazards[move.index] for move in system.aged):
             knots += hazard.baseline_breaks()
-            if isinstance(jumps := hazard.baseline, Jumps) and len(jumps.thresholds) <= MAX_JUMPS:
-                knots += [*jumps.thresholds, *(jumps.thresholds - TIE * span)]
+            if isinstance(jumps := hazard.baseline, Jumps) and len(jumps.times) <= MAX_JUMPS:
+                knots += [*just_before(jumps.times), *just_before(just_before(jumps.times))]
         return np.union1d(span * roots**2, np.clip(knots, 0, None))
 
     def _states(self, system: System) -> Float[Array, "state case"]:
