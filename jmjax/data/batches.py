@@ -18,7 +18,7 @@ from jmjax.data.risk import RiskRows
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families import Gaussian, NumericalFamily
 from jmjax.kernels.hazards import EventData
-from jmjax.kernels.joint import Batch
+from jmjax.kernels.joint import Batch, UnseenData
 from jmjax.kernels.markers import GaussianData, VisitData
 
 
@@ -89,15 +89,23 @@ def _roomier(sizes: list[int], dataset: Dataset, base: int) -> list[int]:
 def rows_needed(
     dataset: Dataset, subject: Int[Array, " lane"], own: Bool[Array, " lane"]
 ) -> Int[Array, "part lane"]:
-    """Visits for each family that is not Gaussian, any alternatives, then pieces of time for each event."""
+    """Visits for each family that is not Gaussian, then pieces of time for each event.
+
+    With unseen times those are the common pieces; then come the alternatives, and the pieces that vary.
+    """
     families = [markers for family, markers in by_family(dataset).items() if family != Gaussian()]
     needs = [np.max([m.groups.count for m in markers], 0)[subject] * own for markers in families]
-    pieces = [(risk.groups.count, risk.before_entry) for risk in dataset.events]
-    if unseen := dataset.unseen:
-        first = unseen.groups.first
-        needs.append(np.where(own, unseen.groups.count[subject], 1))
-        pieces = [(np.maximum.reduceat(r.groups.count, first), r.before_entry[first]) for r in unseen.events]
-    needs += [np.where(own, whole[subject], early[subject]) for whole, early in pieces]
+    if not (unseen := dataset.unseen):
+        needs += [np.where(own, r.groups.count[subject], r.before_entry[subject]) for r in dataset.events]
+    else:
+        first, (common, varying) = unseen.groups.first, unseen.split
+
+        def pieces(risk: RiskRows) -> Array:
+            return np.where(
+                own, np.maximum.reduceat(risk.groups.count, first)[subject], risk.before_entry[first[subject]]
+            )
+
+        needs += [*map(pieces, common), np.where(own, unseen.groups.count[subject], 1), *map(pieces, varying)]
     return np.array(needs, int).reshape(len(needs), len(subject))
 
 
@@ -105,7 +113,7 @@ def size_classes(rows: Int[Array, "part lane"], dataset: Dataset) -> Int[Array, 
     """A few subjects with very many rows get batches of their own, instead of padding everyone."""
     work = rows.sum(0)
     if dataset.unseen:
-        work = rows[-len(dataset.events) - 1] * rows[-len(dataset.events) :].sum(0)
+        work += rows[-len(dataset.events) - 1] * rows[-len(dataset.events) :].sum(0)
     # Rows at risk have a long tail, and each is a piece with all its time nodes.
     usual = 8 if any(risk.design.spec.table for risk in dataset.events) else 32
     return np.ceil(np.log(np.maximum(work / max(usual, 2 * np.median(work)), 1)) / np.log(4)).astype(int)
@@ -117,19 +125,21 @@ def gather_batch(
     """`sizes` is the room for each part of `rows_needed`."""
     families = by_family(dataset)
     gaussian = families.pop(Gaussian(), [])
-    risks, log_weights, rows, room = dataset.events, None, who, sizes[len(families) :]
+    risks, rows, room, alternatives = dataset.events, who, sizes[len(families) :], None
     if unseen := dataset.unseen:
-        rows, real = pad(unseen.groups.first[who], np.where(own, unseen.groups.count[who], 1), room.pop(0))
-        risks, log_weights = unseen.events, np.where(real, unseen.log_weights[rows] * own, -np.inf)
-    events = tuple(_event_data(risk, rows, own, size) for risk, size in zip(risks, room, strict=True))
+        (risks, varying), rows, count = unseen.split, unseen.groups.first[who], len(dataset.events)
+        each, real = pad(rows, np.where(own, unseen.groups.count[who], 1), room[count])
+        data = tuple(_event_data(r, each, own, size) for r, size in zip(varying, room[-count:], strict=True))
+        alternatives = UnseenData(
+            np.where(real, unseen.log_weights[each] * own, -np.inf),
+            jax.tree.map(lambda leaf: np.ascontiguousarray(np.moveaxis(leaf, -2, 0)), data),
+        )
     return Batch(
         _gaussian_data(gaussian, who, own) if gaussian else None,
         tuple(_visit_data(m, who, own, size) for m, size in zip(families.values(), sizes, strict=False)),
-        jax.tree.map(lambda leaf: np.ascontiguousarray(np.moveaxis(leaf, -2, 0)), events)
-        if unseen
-        else events,
+        tuple(_event_data(risk, rows, own, size) for risk, size in zip(risks, room, strict=False)),
         np.zeros((len(dataset.design.layout.effects), len(who))),
-        log_weights,
+        alternatives,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,14 @@ class Unseen:
     # In each smooth stretch of an interval.
     nodes: int
     follow_up: FollowUp
+
+    @cached_property
+    def split(self) -> tuple[tuple[RiskRows, ...], tuple[RiskRows, ...]]:
+        """Each event's pieces that are the same in all of a subject's alternatives, and the others."""
+        masks = [risk.common_to(self.groups) for risk in self.events]
+        return tuple(map(RiskRows.only, self.events, masks)), tuple(
+            map(RiskRows.only, self.events, map(np.invert, masks))
+        )
 
 
 @dataclass(frozen=True)
@@ -217,12 +226,12 @@ def read_risks(design: Design, cohort: Cohort, follow_up: FollowUp) -> tuple[Ris
     )
 
 
-def with_unseen(dataset: Dataset, nodes: int | None = None) -> Dataset:
+def with_unseen(dataset: Dataset, nodes: int | None = None, spare: int = 0) -> Dataset:
     design, singular = dataset.design, any(r.graded or r.design.spec.scale == "aft" for r in dataset.events)
     nodes = nodes or (SINGULAR_UNSEEN_NODES if singular else UNSEEN_NODES)
     cuts = [cut for risk in dataset.events for cut in risk.cuts]
     reset = [event for event in design.layout.events if event.spec.transition and event.spec.clock == "reset"]
-    rule = UnseenRule(nodes, singular, cuts, {event.name: event.baseline.breaks() for event in reset})
+    rule = UnseenRule(nodes, singular, cuts, {event.name: event.baseline.breaks() for event in reset}, spare)
     who, log_weights, each = alternatives(design.spec, dataset.follow_up, rule)
     events = read_risks(design, with_happened(design.spec, dataset.cohort.take(who), each), each)
     return replace(

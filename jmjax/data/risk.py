@@ -64,6 +64,43 @@ class RiskRows:
         baseline = self.design.baseline
         return baseline.singular or (any(map(is_rough, self.curves)) and not baseline.stepped)
 
+    def common_to(self, copies: Groups) -> Bool[Array, " piece"]:
+        """The pieces that a run of subjects have alike. None, unless the likelihood sums over them."""
+        pieces = self.pieces
+        if self.design.spec.accumulates or pieces.window.any():
+            return np.zeros(len(pieces.subject), bool)
+        owner = copies.spread(np.arange(len(copies.count)))[pieces.subject]
+        keys = np.vstack(
+            [
+                self.multipliers[self.changes] if self.changes.any() else owner,
+                pieces.event,
+                pieces.bounds,
+                owner,
+            ]
+        )
+        order = np.lexsort(keys)
+        kind = np.empty(len(order), int)
+        kind[order] = np.append(0, np.diff(keys[:, order]).any(0).cumsum())
+        return np.bincount(kind)[kind] == copies.count[owner]
+
+    def only(self, chosen: Bool[Array, " piece"]) -> "RiskRows":
+        """A subject with none of them keeps one piece, of no length."""
+        pieces, subjects = self.pieces, len(self.status)
+        chosen = chosen & (pieces.event | (pieces.bounds[0] < pieces.bounds[1]))
+        kept = chosen | (pieces.is_last & (self.groups.sum(chosen) == 0)[pieces.subject])
+        early = np.arange(len(kept)) < (self.groups.first + self.before_entry)[pieces.subject]
+        bounds = np.where(chosen, pieces.bounds, pieces.bounds[1])
+        return replace(
+            self,
+            multipliers=self.multipliers[:, kept] if self.changes.any() else self.multipliers,
+            pieces=replace(pieces, bounds=bounds, event=pieces.event & chosen, window=pieces.window & chosen)[
+                kept
+            ],
+            groups=Groups.of(pieces.subject[kept], subjects),
+            before_entry=np.bincount(pieces.subject[early & chosen], minlength=subjects),
+            restarts=None if self.restarts is None else self.restarts[kept],
+        )
+
     def mean_square(self, frailty: Name) -> float:
         """Of one of the event's own random columns."""
         k = [atom.effect for atom in self.atoms].index(frailty)

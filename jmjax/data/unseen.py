@@ -35,6 +35,8 @@ class UnseenRule:
     # When some hazard is not smooth, and the same on the clock of each transition that resets it.
     cuts: Sequence[tuple[Array, Array]] = ()
     knots: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    # How many of the nodes have next to no weight, so that a coarser rule needs no compiling.
+    spare: int = 0
 
 
 def unseen_events(spec: ModelSpec) -> list[str]:
@@ -66,9 +68,9 @@ def place_unseen(
                 f"The unseen times need over {MAX_ALTERNATIVES:,} nodes in all. Fit fewer subjects."
             )
         if rule.singular:
-            parent, times, weights = _graded(parent, start, stop, zeros, reads, rule.nodes)
+            parent, times, weights = _graded(parent, start, stop, zeros, reads, rule)
         else:
-            times, weights = _gauss(start, stop, rule.nodes)
+            times, weights = _gauss(start, stop, rule)
         as_is = np.flatnonzero(~own.status | (own.lower == upper))
         parent = np.append(as_is, np.repeat(parent, rule.nodes))
         time, weight = np.append(upper[as_is], times), np.append(np.ones(len(as_is)), weights)
@@ -112,13 +114,14 @@ def _joined(parts: list[Timed]) -> Timed:
     return Timed(subject, np.concatenate([[], *(part.start for part in parts)])).in_order()
 
 
-def _gauss(start: Array, stop: Array, nodes: int) -> tuple[Array, Array]:
-    x, weights = np.polynomial.legendre.leggauss(nodes)
+def _gauss(start: Array, stop: Array, rule: UnseenRule) -> tuple[Array, Array]:
+    x, weights = np.polynomial.legendre.leggauss(rule.nodes - rule.spare)
+    x, weights = np.append(x, np.zeros(rule.spare)), np.append(weights, np.full(rule.spare, 1e-100))
     return start[:, None] + np.outer(stop - start, x + 1) / 2, np.outer(abs(stop - start), weights) / 2
 
 
 def _graded(
-    parent: Int[Array, " stretch"], start: Array, stop: Array, zeros: Timed, reads: Timed, nodes: int
+    parent: Int[Array, " stretch"], start: Array, stop: Array, zeros: Timed, reads: Timed, rule: UnseenRule
 ) -> tuple[Int[Array, " part"], Float[Array, "part node"], Float[Array, "part node"]]:
     """Nodes crowd towards the nearer pole. A stretch with one close to each end is halved."""
     following = reads.latest(parent, stop, "left") + 1
@@ -132,7 +135,7 @@ def _graded(
     start, stop = np.append(start, middle[both]), np.append(middle, stop[both])
     pole = np.where(start - left <= right - stop, left, right)
     first, last = abs(np.stack([start, stop]) - pole) ** (1 / GRADING)
-    roots, weights = _gauss(first, last, nodes)
+    roots, weights = _gauss(first, last, rule)
     times = pole[:, None] + np.where(pole == left, 1, -1)[:, None] * roots**GRADING
     return parent, times, weights * GRADING * roots ** (GRADING - 1)
 

@@ -23,6 +23,7 @@ from jmjax.infer.search import (
 from jmjax.infer.smoothing import Penalty
 from jmjax.infer.start import Start
 from jmjax.infer.uncertainty import invert
+from jmjax.infer.unseen import check_unseen
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 from jmjax.runtime.progress import OutOfTime, Progress
@@ -46,6 +47,10 @@ def maximise(
     search = Search(start, likelihood, Accuracy.first(likelihood.kernel, wanted), _chart(start))
     try:
         differences = _run(search, wanted)
+        unseen, finer = check_unseen(search, SHIFT_TOLERANCE, _value_tolerance(likelihood.subjects))
+        if finer:
+            return maximise(finer, wanted, progress)
+        differences += unseen
         effects = likelihood.random_effects([search.free], search.objective.accuracy)
         baselines = likelihood.baselines(search.free, search.objective.accuracy)
         return replace(_estimate(search, wanted, differences, None), baselines=baselines), effects
@@ -66,6 +71,11 @@ def _chart(start: Start) -> Chart:
     return PriorChart(start, prior, closed=True)
 
 
+def _value_tolerance(subjects: int) -> float:
+    """Half of what is promised, since a step to the next rule only estimates the error."""
+    return max(0.02, subjects / 100_000) / 2
+
+
 def _run(search: Search, wanted: Integration) -> list[Difference]:
     """Leaves the search at the optimum, and returns what neighbouring rules change there."""
     progress, subjects = search.progress, search.likelihood.subjects
@@ -79,9 +89,9 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
         search.take_curvature()
         taken_on = search.objective.accuracy
         progress.begin("checking the integration")
-        # Half of the promised tolerance, since a step to the next rule only estimates the error.
-        value_tolerance = max(0.02, subjects / 100_000) / 2
-        coarser, finer = Refinement(search, SHIFT_TOLERANCE, value_tolerance, LAST_STEP).run(wanted)
+        coarser, finer = Refinement(search, SHIFT_TOLERANCE, _value_tolerance(subjects), LAST_STEP).run(
+            wanted
+        )
         if not finer:
             if search.objective.accuracy == taken_on:
                 break

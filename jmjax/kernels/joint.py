@@ -15,14 +15,21 @@ from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.terms import Alternatives, CoupledTerm, GaussianFactor, Term
 
 
+class UnseenData(eqx.Module):
+    """The times at which unseen events may have happened, and the pieces that differ with them."""
+
+    log_weights: Float[Array, "alternative subject"]
+    # Each leaf has the alternatives first.
+    events: tuple[EventData, ...]
+
+
 class Batch(eqx.Module):
     gaussian: GaussianData | None
     visits: tuple[VisitData, ...]
     events: tuple[EventData, ...]
     # Zero. A likelihood's gradient in it, times the covariance, is the posterior mean of `b`.
     prior_mean: Float[Array, "b subject"]
-    # Log weights of the times at which unseen events may have happened. `events` then have that axis first.
-    unseen: Float[Array, "alternative subject"] | None = None
+    unseen: UnseenData | None = None
 
 
 class Contributions(eqx.Module):
@@ -70,14 +77,12 @@ class JointKernel(eqx.Module):
             each = zip(self.hazards, events, rules, strict=True)
             return tuple(hazard.term(parameters, data, rule) for hazard, data, rule in each)
 
-        events = batch.events
-        if batch.unseen is None:
-            terms += of_events(events)
-        else:
-            terms.append(CoupledTerm(Alternatives(batch.unseen, jax.vmap(of_events)(events))))
-            events = jax.tree.map(lambda leaf: leaf[0], events)
+        terms += of_events(batch.events)
+        if batch.unseen is not None:
+            each = jax.vmap(of_events)(batch.unseen.events)
+            terms.append(CoupledTerm(Alternatives(batch.unseen.log_weights, each)))
         constant = sum((data.constant for data in batch.visits), jnp.zeros(subjects))
-        projection = self.projection(parameters, events, subjects)
+        projection = self.projection(parameters, batch.events, subjects)
         return Contributions(constant, factor, tuple(terms), projection)
 
     def projection(

@@ -8,6 +8,7 @@ from jmjax.infer.maximum_likelihood import SHIFT_TOLERANCE
 from jmjax.infer.refinement import Refinement
 from jmjax.infer.search import ROUGH, Search
 from jmjax.infer.start import Start
+from jmjax.infer.unseen import check_unseen
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.rules import Rule
 from jmjax.runtime.progress import Progress
@@ -45,4 +46,5 @@ def find_mode(
     tolerance = CRITERION_TOLERANCES[accuracy.rule.method] if level else LEVEL_TOLERANCE
     tolerance *= max(likelihood.subjects / 2000, 1)
     Refinement(search, SHIFT_TOLERANCE, tolerance, ROUGH).run(wanted)
-    return search
+    _, finer = check_unseen(search, SHIFT_TOLERANCE, tolerance)
+    return find_mode(replace(start, dataset=finer), chart, progress, marginal, level) if finer else search
