@@ -232,7 +232,7 @@ def test_batched_replicates_share_calls_and_give_the_same_results(whole, monkeyp
     monkeypatch.setattr(lockstep, "make_in_batches", counted)
     batched = run(batched=True).estimates()
     assert_frame_equal(batched, whole.estimates(), rtol=1e-6)
-    # Each cohort is one chunk.
+    # Each cohort is one chunk, to simulate and then at each step of its fit.
     assert sizes[1:5] == [8] * 4
 
     before = compilation._compile.cache_info().misses
@@ -248,7 +248,7 @@ def test_an_accelerator_batches_by_default(monkeypatch):
 
 
 def test_an_error_in_a_worker_reaches_the_caller():
-    results = run_each(lambda k: 6 // (3 - k), range(5), workers=2)
+    results = run_each(lambda k: 6 // (3 - k), range(1000), workers=2)
     assert [next(results) for _ in range(3)] == [2, 3, 6]
     with pytest.raises(ZeroDivisionError):
         next(results)

@@ -1,5 +1,7 @@
 """Event times given the random effects, by inverting each cumulative hazard."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,13 +15,21 @@ from jmjax.data.follow_up import FollowUp
 from jmjax.kernels.arrays import Array, matvec
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
-from jmjax.runtime.compilation import executable, on_device
-from jmjax.runtime.threads import map_on_cores
+from jmjax.runtime.calls import Call, Common, Packed, make_calls, stacks
 
 LANES, TIME_NODES, MAX_STEPS, HALVINGS = 128, 15, 100, 36
 # In the logarithm of the hazard accrued.
 TOLERANCE = 1e-9
-_RULE = TimeRule.gauss(TIME_NODES, TIME_NODES)
+# How many subjects' chunks are held at once.
+AT_ONCE = 128 * LANES
+
+# A chunk's time at risk, its random effects, and the cumulative hazard at which each event happens.
+Drawn = tuple[tuple[EventData, ...], Float[Array, "b subject"], Float[Array, "event subject"]]
+
+
+@functools.cache
+def _rule() -> Common:
+    return Common(TimeRule.gauss(TIME_NODES, TIME_NODES))
 
 
 def event_times(
@@ -43,13 +53,15 @@ def event_times(
         dataset, (0.0, max(design.origin + design.span, follow_up.end.max())) if roomy else None
     )
     needed = random.exponential(size=(len(dataset.events), count))
-    shared, rows = (parameters, kernel, _RULE), rows_needed(dataset, np.arange(count), np.ones(count, bool))
-    held, times, size_class = on_device(shared), np.empty_like(needed), size_classes(rows, dataset)
+    rows, model = (
+        rows_needed(dataset, np.arange(count), np.ones(count, bool)),
+        Packed.of((parameters, kernel)),
+    )
+    times, size_class = np.empty_like(needed), size_classes(rows, dataset)
 
-    def solve(task: tuple[Array, list[int]]) -> None:
-        who = np.pad(task[0], (0, LANES - len(task[0])), mode="edge")
-        own = (gather_batch(dataset, who, np.ones(LANES, bool), task[1]).events, b[:, who], needed[:, who])
-        times[:, who] = executable(_invert_all, *shared, *own)(*held, *jax.tree.leaves(own))
+    def chunk(members: Array, sizes: list[int]) -> Drawn:
+        who = np.pad(members, (0, LANES - len(members)), mode="edge")
+        return gather_batch(dataset, who, np.ones(LANES, bool), sizes).events, b[:, who], needed[:, who]
 
     for level in np.unique(size_class):
         members = np.flatnonzero(size_class == level)
@@ -60,18 +72,17 @@ def event_times(
                 k * 4 ** int(np.ceil(np.log(max(n / k, 1)) / np.log(4)))
                 for n, k in zip(rows[:, members].max(1), least, strict=True)
             ]
-        map_on_cores(solve, [(members[k : k + LANES], sizes) for k in range(0, len(members), LANES)])
+        for some in (members[k : k + AT_ONCE] for k in range(0, len(members), AT_ONCE)):
+            chunks = stacks(chunk(some[k : k + LANES], sizes) for k in range(0, len(some), LANES))
+            calls = [Call(_invert_all, _rule(), (model,), stack, range(filled)) for stack, filled in chunks]
+            times[:, some] = np.hstack([*np.concatenate(make_calls(calls, lambda _: None))])[:, : len(some)]
     return times
 
 
 def _invert_all(
-    parameters: Parameters,
-    kernel: JointKernel,
-    rule: TimeRule,
-    events: tuple[EventData, ...],
-    b: Float[Array, "b subject"],
-    needed: Float[Array, "event subject"],
+    rule: TimeRule, model: tuple[Parameters, JointKernel], drawn: Drawn
 ) -> Float[Array, "event subject"]:
+    (parameters, kernel), (events, b, needed) = model, drawn
     u = matvec(kernel.projection(parameters, events, b.shape[-1]), b)
     each = zip(kernel.hazards, events, needed, strict=True)
     return jnp.stack([_invert(hazard, parameters, rule, data, u, own) for hazard, data, own in each])

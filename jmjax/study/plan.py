@@ -184,9 +184,10 @@ def _simulating(name: str) -> Iterator[None]:
 
 def _check_categories(scenario: Scenario, table: pd.DataFrame) -> None:
     """A cohort that lacks a category may have measured the others from another reference."""
-    for part in set(table["part"]) & scenario.model.spec.parts.keys():
+    parts, terms = table["part"].tolist(), table["term"].tolist()
+    for part in set(parts) & scenario.model.spec.parts.keys():
         contrasts = [term for term in scenario.values.get(part, ()) if "[T." in term]
-        fitted = set(table["term"].to_numpy()[table["part"].to_numpy() == part]) if contrasts else set()
+        fitted = {term for owner, term in zip(parts, terms, strict=True) if owner == part}
         if any("[T." in term for term in fitted) and (lost := [t for t in contrasts if t not in fitted]):
             raise DataError(f"A category is missing from this cohort, so {part!r} has no {lost[0]}.")
 

@@ -56,7 +56,7 @@ def run_each(
         return in_lockstep(task, indices)
     most = workers or (threads.cores() if on_cpu else 1)
     if most > 1 and len(indices) >= PLENTY * most:
-        return _on_workers(task, indices, most)
+        return _on_workers(task, indices[1:], most, meanwhile=indices[:1])
     return _here_first(task, indices, most, chosen=workers is not None)
 
 
@@ -78,12 +78,18 @@ def _here_first(
             return
 
 
-def _on_workers(task: Callable[[int], Outcome], indices: Sequence[int], count: int) -> Iterator[Outcome]:
+def _on_workers(
+    task: Callable[[int], Outcome], indices: Sequence[int], count: int, meanwhile: Sequence[int] = ()
+) -> Iterator[Outcome]:
+    """`meanwhile` comes first, and is done here while the workers start, which fills the compile cache."""
     from loky import BrokenProcessPool, ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(count, initializer=_start, initargs=(os.getpid(), task), env=ONE_CORE)
     waiting, sent, together = deque[Any](), 0, 1
     try:
+        # The first message starts the workers.
+        pool.submit(_call, ())
+        yield from map(task, meanwhile)
         while waiting or sent < len(indices):
             # Enough are under way that one slow call does not leave the other workers idle.
             while len(waiting) < 16 * count and sent < len(indices):
@@ -107,8 +113,9 @@ def _start(parent: int, task: Callable[[int], Any]) -> None:
     threads.keep_to_one_core()
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     _task = task
-    # The imported modules live to the end, and need not be searched for garbage.
+    # The imported modules live to the end, and need not be searched for garbage. Nor need a trace, so often.
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _follow(parent: int) -> None:
