@@ -10,7 +10,7 @@ import pandas as pd
 from jmjax.data.cohort import Cohort, Listed, check_agreement, join, wrap_tables
 from jmjax.data.expressions import Evaluator
 from jmjax.data.rows import Rows
-from jmjax.data.spells import Timed
+from jmjax.data.spells import Spells, Timed
 from jmjax.data.tables import Categories, Table, Values, comparable, is_empty, pick, refuse
 from jmjax.errors import DataError, MissingColumnError, unknown
 from jmjax.spec.model import TO, ModelSpec
@@ -73,19 +73,21 @@ def _attach(spec: ModelSpec, cohort: Cohort, name: str, table: Table, roster: Ta
             refuse(
                 f"{name}: {column!r} is empty",
                 cohort.ids[listed.subject[empty]],
-                "Fill it in, or remove the rows.",
+                "Give every row its times, and say whether it ends in the event.",
             )
     cohort = replace(cohort, tables=cohort.tables | {name: listed})
-    start = next(event.start for event in spec.events.values() if event.table == name)
-    assert start is not None
-    rows = Timed(listed.subject, Evaluator().number(start, Rows.of_subjects(cohort.of_table(name))))
-    order = np.lexsort((rows.start, rows.subject))
+    response = next(event.parsed.response for event in spec.events.values() if event.table == name)
+    start, stop = (
+        Evaluator().number(time, Rows.of_subjects(cohort.of_table(name))) for time in response.arguments[:2]
+    )
+    rows = Spells(listed.subject, start, stop, np.zeros(len(start), bool))
+    order = np.lexsort((rows.stop, rows.start, rows.subject))
     for column in sorted(spec.covariates & columns.keys() - spec.measured):
         cohort = _with_covariate(cohort, name, column, rows[order], columns[column][order])
     return cohort
 
 
-def _with_covariate(cohort: Cohort, table: str, name: str, rows: Timed, values: Values) -> Cohort:
+def _with_covariate(cohort: Cohort, table: str, name: str, rows: Spells, values: Values) -> Cohort:
     as_visits = replace(cohort, subject=rows.subject, time=rows.start, by_visit={name: values})
     if name in cohort.by_subject:
         check_agreement(as_visits, name, cohort.by_subject[name], (table, cohort.source[name]))
@@ -102,8 +104,16 @@ def _with_covariate(cohort: Cohort, table: str, name: str, rows: Timed, values: 
         refuse(
             f"{table}: {name!r} is empty", cohort.ids[rows.subject[empty]], "Give it a value in every row."
         )
+    differs = ~rows.is_first & (np.diff(comparable(values), prepend=np.nan) != 0)
+    if (torn := differs & (rows.start < np.roll(rows.stop, 1))).any():
+        refuse(
+            f"{table}: {name!r} has two values at one time",
+            cohort.ids[rows.subject[torn]],
+            "Rows that overlap must agree. Each transition has its own coefficients, so its covariates "
+            "need no columns of their own.",
+        )
     # Each change becomes a visit at which nothing is measured.
-    changes = rows[rows.is_first | (np.diff(comparable(values), prepend=np.nan) != 0)]
+    changes = rows[rows.is_first | differs]
     subject, time = np.append(cohort.subject, changes.subject), np.append(cohort.time, changes.start)
     order = np.lexsort((time, subject))
     subject, time, old = subject[order], time[order], np.where(order < len(cohort.time), order, -1)
@@ -119,14 +129,21 @@ def _row_at(rows: Timed, subject: np.ndarray, time: np.ndarray) -> np.ndarray:
     return np.where(np.append(rows.subject, -1)[row] == subject, row, -1)
 
 
-def _check_same_course(cohort: Cohort, table: str, name: str, rows: Timed, values: Values) -> None:
+def _check_same_course(cohort: Cohort, table: str, name: str, rows: Spells, values: Values) -> None:
     """A covariate that changes may be in several tables, if they tell one story."""
-    known = Rows(cohort, rows.subject, None, rows.start).column(name)
+    if not len(rows.start):
+        return
+    row = _row_at(rows, cohort.subject, cohort.time)
+    inside = (row >= 0) & (rows.start[row] < cohort.time) & (cohort.time < rows.stop[row])
+    row = np.append(np.arange(len(rows.start)), row[inside])
+    times, rows, values = np.append(rows.start, cohort.time[inside]), rows[row], values[row]
+    known = Rows(cohort, rows.subject, None, times).column(name)
     both_text = isinstance(known, Categories) and isinstance(values, Categories)
     ours = known.recode(values.levels) if both_text else comparable(known)  # type: ignore[union-attr]
     if (differs := (ours != comparable(values)) & ~is_empty(values)).any():
         refuse(
             f"{table}: {name!r} differs from its value then in {cohort.source[name]}",
-            cohort.ids[rows.subject[differs]],
+            cohort.ids[np.unique(rows.subject[differs])],
             "Rename or remove one of the two columns.",
+            "subject",
         )

@@ -157,10 +157,15 @@ def _of_transition(spec: ModelSpec, event: Event, spells: Spells, state: Array, 
     """A table may have a row for each stay in a state, or one for each way out of it."""
     origin, target = map(spec.states.index, event.transition or ())
     kept = state == origin
-    ordered = spells[kept].in_order()
-    if TO in rows.by_subject and (ordered.next_start == ordered.start).any() and not _repeats_flag(event):
-        kept &= _states(spec, rows, TO) == target
-    return spells[kept]
+    if TO not in rows.by_subject or _repeats_flag(event):
+        return spells[kept]
+    leads, keys = _states(spec, rows, TO), spells.subject + 1j * spells.start
+    lasting = kept & (spells.start < spells.stop)
+    stays, own = np.unique(keys[lasting]), lasting & (leads == target)
+    if len(stays) < lasting.sum() and len(stays) == own.sum():
+        return spells[kept & (leads == target)]
+    elsewhere = (leads != target) & (leads >= 0) & (leads == target).any()
+    return replace(spells, status=spells.status & ~elsewhere)[kept]
 
 
 def _repeats_flag(event: Event) -> bool:

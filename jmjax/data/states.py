@@ -64,4 +64,46 @@ def trace_states(spec: ModelSpec, records: Records) -> tuple[Steps, list[Fault]]
                 f"{spec.states[0]!r}, unless a table's `from` column says otherwise.",
             )
         )
-    return steps, faults
+        if spec.events[name].terminal:
+            faults.append(
+                Fault(
+                    own.subject[own.stop == records.entry[own.subject]],
+                    f"{name!r} happens as follow-up starts",
+                    "Give it a slightly later time, or leave those subjects out.",
+                )
+            )
+    return steps, faults + _unexplained(spec, records, steps)
+
+
+def _unexplained(spec: ModelSpec, records: Records, steps: Steps) -> list[Fault]:
+    """Changes of state that only a `from` column tells of, where the model needed to see them."""
+    if not len(records.stated.subject):
+        return []
+    moves = {name: event.transition for name, event in spec.events.items() if event.transition}
+    ends = {name: records.spells[name].subject + 1j * records.spells[name].stop for name in moves}
+    flagged = np.concatenate([ends[name][records.spells[name].status] for name in moves])
+    keys, before = steps.subject + 1j * steps.start, np.roll(steps.value, 1)
+    silent = (steps.start > records.entry[steps.subject]) & ~np.isin(keys, flagged)
+    after_gap = silent & ~np.isin(keys, np.concatenate(list(ends.values())))
+    faults = []
+    for name, states in moves.items():
+        origin, target = map(spec.states.index, states)
+        faults.append(
+            Fault(
+                steps.subject[
+                    silent & (before == origin) & (steps.value == target) & np.isin(keys, ends[name])
+                ],
+                f"a row in {states[0]!r} runs into one in {states[1]!r} without {name!r}",
+                "Flag the row that ends in the transition, or correct the states.",
+            )
+        )
+        if spec.events[name].clock == "reset":
+            could_be_seen = np.isin(before, [spec.states.index(other[0]) for other in moves.values()])
+            faults.append(
+                Fault(
+                    steps.subject[after_gap & could_be_seen & (steps.value == origin)],
+                    f"{states[0]!r} is entered between two rows",
+                    f"The clock of {name!r} needs to know when. Add the rows, or write clock='forward'.",
+                )
+            )
+    return faults

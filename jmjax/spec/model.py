@@ -193,6 +193,12 @@ class ModelSpec:
     def _check_event(self, name: str, event: Event) -> None:
         self._check_right_side(name, event)
         processes.check_event(name, self.markers, self.events)
+        processes.check_frailty(name, self.events, self.covariance)
+        if event.time_offset is not None and event.time_offset == self.time:
+            raise ModelError(
+                f"time_offset= of {name!r} is added to {self.time!r}, so it must be another column, such as "
+                "the age at time 0."
+            )
         for marker_name, marker in self.markers.items():
             for factor in event.parsed.factors():
                 for raw in factor.columns(stop_at=HISTORY) & {marker.column}:

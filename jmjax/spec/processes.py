@@ -1,7 +1,7 @@
 """How a model's events bear on one another: states, counts, frailties and shared coefficients."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from jmjax.errors import ModelError, unknown
 from jmjax.kernels.associations import ASSOCIATIONS
@@ -119,6 +119,32 @@ def check_event(name: str, markers: Mapping[str, Marker], events: Events) -> Non
             raise ModelError(f"{name!r} and {owner!r} differ in scale=, so they cannot share a coefficient.")
     if event.transition:
         _check_transition(name, events)
+
+
+def check_frailty(name: str, events: Events, covariance: str | Sequence[Sequence[str]]) -> None:
+    """A frailty that may correlate with a marker's effects can take up any multiple of them."""
+    event = events[name]
+    if not any(() in bar.terms for bar in event.parsed.random) or event.frailty != "normal":
+        return
+    readers = [e for e in events.values() if any(call.arguments[0].name == name for call in e.associations)]
+    grouped = not isinstance(covariance, str)
+    for read in _effects_read(event):
+        part = read.arguments[0].name
+        correlated = (
+            any({name, part} <= set(group) for group in covariance) if grouped else covariance == "full"
+        )
+        # An event that reads the frailty alone tells the two apart, and so does a shared coefficient.
+        alike = all(part in [call.arguments[0].name for call in _effects_read(e)] for e in readers)
+        shared = any(term.startswith(read.text) for e in events.values() for term in e.shared)
+        if correlated and alike and not shared:
+            raise ModelError(
+                f"In {name!r}, {read.text} and the frailty's correlation with {part!r} say the same thing, "
+                f"so they cannot both be estimated. Remove {read.text}, or write covariance='blocks'."
+            )
+
+
+def _effects_read(event: Event) -> list[Expression]:
+    return [term[0] for term in event.parsed.terms if len(term) == 1 and term[0].is_call("ranef", "coef")]
 
 
 def _check_target(name: str, call: Expression, markers: Mapping[str, Marker], events: Events) -> None:
