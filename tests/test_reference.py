@@ -22,7 +22,8 @@ def read_case(shared, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["pbc_weibull_value", "pbc_piecewise_slope", "pbc_glmm_binary", "nafld_weibull_value"]
+    "name",
+    ["pbc_weibull_value", "pbc_weibull_aft", "pbc_piecewise_slope", "pbc_glmm_binary", "nafld_weibull_value"],
 )
 def test_agrees_with_the_reference_fit(shared, name):
     case, visits, subjects = read_case(shared, name)
