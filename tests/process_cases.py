@@ -31,13 +31,13 @@ BINARY = (
 @dataclass
 class Case(cases.Case):
     @classmethod
-    def of(cls, markers, events, visits, subjects, tables=None, nodes=21, **truth):
+    def of(cls, markers, events, visits, subjects, tables=None, nodes=21, origin=0.0, **truth):
         """`markers`, and each of `events`, is jmjax's and then the brute force's."""
         model = jm.JointModel(
-            markers[0], {name: pair[0] for name, pair in events.items()}, time="t", origin=0
+            markers[0], {name: pair[0] for name, pair in events.items()}, time="t", origin=origin
         )
         processes = {name: pair[1] for name, pair in events.items()}
-        twin = intensities.Model(markers[1], processes=processes, tables=tables or {}, **truth)
+        twin = intensities.Model(markers[1], processes=processes, tables=tables or {}, origin=origin, **truth)
         return cls(model, twin, visits, subjects, nodes)
 
     @functools.cached_property
