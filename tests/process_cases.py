@@ -352,7 +352,7 @@ def illness_death(falling_ill, dying, dying_ill, reset):
 
 def early_visits(visits, subjects):
     """Few distinct times keep the brute force quick."""
-    return visits[(visits["t"] == 0) | ((visits["t"] < 0.2) & (visits["id"] >= cases.CHECKED))]
+    return visits[(visits["t"] == 0) | ((visits["t"] < 0.4) & (visits["id"] >= cases.CHECKED))]
 
 
 def doubly_censored():

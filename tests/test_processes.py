@@ -10,7 +10,7 @@ from scipy import special, stats
 import jmjax as jm
 
 # `benchmarks.likelihoods` checks these too, and every model's gradient and joint density.
-SLOW = ("markov_illness", "doubly_censored", "informative_visits")
+SLOW = ("markov_illness", "doubly_censored")
 
 
 @pytest.fixture(autouse=True)

@@ -210,16 +210,16 @@ class Hazard(eqx.Module):
         curves = jnp.where(used, jnp.stack([curve(t) for curve in self.curves]), 0.0)
         atom_weights = self._weights(parameters)
 
-        def path(placement: Array, steady: bool = False, own: Array = None) -> Array:
+        def path(placement: Array, steady: bool = False, own: Array = None, shapes: Array = curves) -> Array:
             on_curves = jnp.tensordot(
                 placement * atom_weights, data.multipliers[:, -1:] if steady else data.multipliers, 1
             )
             if own is not None:
                 on_curves += own[..., None, None]
-            return (on_curves[:, :, :, None] * (1.0 if steady else curves)).sum(1)
+            return (on_curves[:, :, :, None] * (1.0 if steady else shapes)).sum(1)
 
-        def read(reader: Reader) -> Linear:
-            found = path(reader.placement, reader.steady) * (-1 if self.accelerated else 1)
+        def read(reader: Reader, shapes: Array = curves) -> Linear:
+            found = path(reader.placement, reader.steady, shapes=shapes) * (-1 if self.accelerated else 1)
             return Linear(found[0], found[1:])
 
         free, by_stratum = self.baseline_weights @ parameters.with_unit, self._by_stratum(data)
@@ -233,7 +233,8 @@ class Hazard(eqx.Module):
         if self.cure is not None:
             # Times a shift are rounded, and a piece may end at the horizon itself.
             horizon = None if self.cure.horizon is None else self.cure.horizon * (1 + 1e-12) * subjects
-            warps.append(Cure(read(self.cure.odds), self.cure.promotion, horizon))
+            # The odds may change from piece to piece, but never within one.
+            warps.append(Cure(read(self.cure.odds, shapes=1.0), self.cure.promotion, horizon))
         return Intensity(
             clock,
             bounds[0, :, None],
