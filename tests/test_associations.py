@@ -11,7 +11,7 @@ from scipy.integrate import quad
 import jmjax as jm
 from jmjax.data.assemble import build_kernel
 from jmjax.data.design import freeze
-from jmjax.kernels import bases, curves
+from jmjax.kernels import bases, bends, curves
 from jmjax.kernels.associations import Area, Average
 
 
@@ -172,3 +172,25 @@ def test_a_straight_line_has_no_curvature(pbc):
 def test_the_last_value_has_no_lag(pbc):
     with pytest.raises(jm.ModelError, match=r"does not give value\(bili, lag=1\)"):
         pbc_model("value(bili, lag=1)").fit(*pbc, method="last_value")
+
+
+@pytest.mark.parametrize("kind", ["natural", "polynomial"])
+def test_a_basis_of_a_reading_is_summed_as_one_curve(kind):
+    x, weights = np.linspace(-2, 5, 15)[None, :, None], np.array([0.3, -1.2, 0.8])[:, None, None, None]
+    edges = np.array([-1, 0.2, 1.3, 3.4])
+    basis = bases.natural_splines(edges) if kind == "natural" else bases.polynomials(edges, 3, raw=False)
+    columns = tuple(bends.Through(basis.column(k, curves.Time()), bends.Read(0)) for k in range(3))
+    ((positions, merged),) = bends.gather_splines(columns)
+    assert positions == [0, 1, 2]
+
+    def derivatives(function):
+        def slope(weights, x):
+            return jax.grad(lambda x: function(weights, x).sum())(x)
+
+        bent = jax.grad(lambda weights, x: (slope(weights, x) ** 2).sum(), (0, 1))
+        return function(weights, x), jax.jacrev(function)(weights, x), *bent(weights, x)
+
+    together = jax.jit(derivatives, static_argnums=0)(lambda w, x: merged.weighed(w)[1]((x,)))
+    apart = jax.jit(derivatives, static_argnums=0)(lambda w, x: (w * basis(jax.numpy.asarray(x))).sum(0))
+    for found, expected in zip(together, apart, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-12)

@@ -14,6 +14,7 @@ from jmjax.data.risk import RiskRows
 from jmjax.data.stepped import kernel_baseline
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.strata import unstratified
+from jmjax.kernels.bends import gather_splines
 from jmjax.kernels.curves import ONE
 from jmjax.kernels.families import Family, Gaussian, NumericalFamily
 from jmjax.kernels.hazards import CureModel, Hazard, Reader
@@ -172,6 +173,10 @@ def _hazard(
         )
         return Reader(placements[slot], steady, link.family, link.frailty, effect)
 
+    def weights(bends: list[int]) -> Reader:
+        own = [reader(Slot("bend", k), Link()) for k in bends]
+        return Reader(np.stack([each.placement[0] for each in own]), all(each.steady for each in own))
+
     horizon = None if design.horizon is None else np.float64(design.horizon)
     terms = len(unstratified(design.baseline).terms())
     strata = [placements[slot].sum((0, 1)) for slot in sorted(placements) if slot.kind == "stratum"]
@@ -185,7 +190,7 @@ def _hazard(
         projected,
         own_loading,
         tuple(reader(Slot("reading", k), link) for k, link in enumerate(design.links)),
-        tuple((placements[Slot("bend", k)][:1], bend) for k, bend in enumerate(design.bends)),
+        tuple((weights(positions), bend) for positions, bend in gather_splines(design.bends)),
         CureModel(reader(CURE, Link()), design.spec.cure_model == "promotion", horizon)
         if design.spec.cure
         else None,

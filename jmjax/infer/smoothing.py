@@ -78,6 +78,8 @@ class Penalty:
         roughness, rotation = roughness[-len(self.root) :], rotation[:, -len(self.root) :]
         shift = rotation.T @ whiten.T @ (gradient + information @ x)
         from_data = np.maximum(1 - FIRST_SMOOTHING * roughness, 0)
+        # With no curvature the quadratic rises without end, and would always ask for the least smoothing.
+        shift *= from_data > 0
         shape, rate = self.weighed * getattr(self.source, "gamma", np.zeros(2))
 
         grid = np.linspace(np.log(LEAST_SMOOTHING), np.log(self.infinite), 200)

@@ -136,8 +136,8 @@ class Hazard(eqx.Module):
     projected: Float[Array, "own b atom"]
     own_loading: Float[Array, "1+u curve"]
     readers: tuple[Reader, ...] = ()
-    # Each nonlinear term, after where the atom that weighs it lands.
-    bends: tuple[tuple[Float[Array, "1 curve atom"], Bend], ...] = ()
+    # Each nonlinear term, after where the atoms that weigh its columns land.
+    bends: tuple[tuple[Reader, Bend], ...] = ()
     cure: CureModel | None = None
     # These take from the multipliers what is added to the baseline's time, and each stratum's indicator.
     clock: Float[Array, " atom"] | None = None
@@ -243,7 +243,7 @@ class Hazard(eqx.Module):
             tuple(
                 Reading(read(r), r.family, r.frailty, _table(r, parameters, subjects)) for r in self.readers
             ),
-            tuple((path(placement)[0], bend) for placement, bend in self.bends),
+            tuple(bend.weighed(path(weights.placement, weights.steady)) for weights, bend in self.bends),
             tuple(warps),
             data.restarts,
             baseline.link if isinstance(baseline, Periods) else None,
