@@ -12,7 +12,7 @@ from jmjax.data.curved import CurvedTerm, curved_terms
 from jmjax.data.design import Design
 from jmjax.errors import ModelError, unknown
 from jmjax.kernels.arrays import Array
-from jmjax.results.tables import check_level
+from jmjax.results.tables import check_level, ratio_kinds
 from jmjax.spec.expressions import SPLINES
 from jmjax.spec.parts import as_list, check_choice, is_number, refuse_unknown
 
@@ -63,18 +63,17 @@ class Effects:
         return pd.concat(tables, ignore_index=True)
 
     def plot_effect(self, part: str | None = None, term: str | None = None, **options: Any) -> "Figure":
-        """Of `effect_curve`, with its arguments. A hazard's curves are drawn as hazard ratios."""
+        """Of `effect_curve`, with its arguments. An event's curves are drawn as ratios."""
         from jmjax.plots.canvas import draw
         from jmjax.plots.effects import effects
 
-        return draw(effects(self.effect_curve(part, term, **options), set(self.design.spec.events)))
+        return draw(effects(self.effect_curve(part, term, **options), ratio_kinds(self.design)))
 
     def _combine(self, weights: Float[Array, "point reported"], level: float) -> tuple[Array, Array, Array]:
         """Estimates and intervals of linear combinations of the terms."""
         used = weights.any(0)
         values, covariance = cast("Result", self)._moments()
         weights, covariance = weights[:, used], covariance[np.ix_(used, used)]
-        # A term that a prior holds at a limit has no error.
         variance = np.maximum((weights @ covariance * weights).sum(1), 0)
         estimate, half = weights @ values[used], NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(variance)
         return estimate, estimate - half, estimate + half
