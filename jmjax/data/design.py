@@ -47,7 +47,6 @@ from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.families import FAMILIES
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.model import ModelSpec
-from jmjax.spec.parts import check_knots
 
 UNSEEN_NODES, SINGULAR_UNSEEN_NODES = 4, 8
 
@@ -258,9 +257,6 @@ def _freeze_bases_of_readings(spec: ModelSpec, cohort: Cohort, evaluator: Evalua
             and FAMILIES[marker.family].link == "identity"
         ):
             values = evaluator.number(measured(basis.arguments[0]), marker_rows(marker, cohort, spec.time))
-        elif basis.name == "ps" and (boundary := dict(basis.options)["boundary"]) is not None:
-            ends = check_knots(boundary, basis.text)
-            values = np.linspace(min(ends, default=0), max(ends, default=0), 99)
         elif learns(basis):
             raise ModelError(
                 f"{first.text} is never measured, so {basis.text} has nothing to learn from. Give "

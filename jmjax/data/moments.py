@@ -77,32 +77,43 @@ class SampledMoments(HazardMoments):
     features: Float[Array, "feature point"]
 
     def of_all(self, products: Array, layout: Layout, parameters: Parameters) -> Float[Array, "term term"]:
-        design, atoms, features = self.risk.design, self.risk.atoms, self.features.copy()
-        sd = np.sqrt(np.diag(parameters.covariance)) + 1e-150
-        values, vectors = np.linalg.eigh(parameters.covariance / sd / sd[:, None])
-        root = sd[:, None] * (vectors * np.sqrt(values.clip(0))) @ vectors.T
-        b = root @ np.random.default_rng(0).standard_normal((len(sd), len(products)))
-        own, sums = features[-len(atoms) :], defaultdict[Slot, Array](lambda: np.zeros(len(products)))
-        own *= np.append(parameters.coefficients, 1.0)[atom_positions(self.risk, layout)[1], None]
-        spreads = {}
-        for row, atom in zip(own, atoms, strict=True):
-            if atom.effect:
-                row *= b[k := layout.effects.index(atom.effect)]
-                spreads[atom.slot] = sd[k]
-            sums[atom.slot] += row
-        readings = []
-        for k, link in enumerate(design.links):
-            reading = sums[Slot("reading", k)]
-            if link.frailty:
-                reading = link.frailty.log(
-                    link.frailty.given(spreads[Slot("reading", k)])[:, None], reading[:, None]
-                )
-            readings.append(link.family.mean(reading) if link.family else reading.ravel())
-        for row, atom in zip(own, atoms, strict=True):
-            if atom.slot.kind == "bend":
-                row *= design.bends[atom.slot.number](tuple(readings))
-        columns = self._gather(layout, len(features) - len(atoms)).T @ features
+        count, features = len(self.risk.atoms), self.features.copy()
+        points = np.random.default_rng(0).standard_normal((len(layout.effects), len(products)))
+        features[-count:] = weigh_atoms(self.risk, layout, parameters, features[-count:], points)
+        columns = self._gather(layout, len(features) - count).T @ features
         return columns * products @ columns.T
+
+
+def weigh_atoms(
+    risk: RiskRows,
+    layout: Layout,
+    parameters: Parameters,
+    features: Float[Array, "atom point"],
+    normal: Float[Array, "b point"],
+) -> Float[Array, "atom point"]:
+    """What multiplies each atom's hazard coefficient, from its multiplier times its curve."""
+    design, atoms = risk.design, risk.atoms
+    sd = np.sqrt(np.diag(parameters.covariance)) + 1e-150
+    values, vectors = np.linalg.eigh(parameters.covariance / sd / sd[:, None])
+    b = sd[:, None] * (vectors * np.sqrt(values.clip(0))) @ vectors.T @ normal
+    own = features * np.append(parameters.coefficients, 1.0)[atom_positions(risk, layout)[1], None]
+    sums, spreads = defaultdict[Slot, Array](lambda: np.zeros(own.shape[1])), {}
+    for row, atom in zip(own, atoms, strict=True):
+        if atom.effect:
+            row *= b[k := layout.effects.index(atom.effect)]
+            spreads[atom.slot] = sd[k]
+        sums[atom.slot] += row
+    readings = []
+    for k, link in enumerate(design.links):
+        reading = sums[Slot("reading", k)]
+        if link.frailty:
+            table = link.frailty.given(spreads[Slot("reading", k)])
+            reading = link.frailty.log(table[:, None], reading[:, None])
+        readings.append(link.family.mean(reading) if link.family else reading.ravel())
+    for row, atom in zip(own, atoms, strict=True):
+        if atom.slot.kind == "bend":
+            row *= design.bends[atom.slot.number](tuple(readings))
+    return own
 
 
 def moments_of(risk: RiskRows) -> list[HazardMoments]:

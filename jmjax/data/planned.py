@@ -20,9 +20,10 @@ from jmjax.data.records import state_numbers
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Steps, Timed
 from jmjax.data.tables import Table, as_frame, numbers, refuse
-from jmjax.data.transforms import BASES
+from jmjax.data.transforms import BASES, learns
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import BASELINES
 from jmjax.kernels.curves import PiecewisePolynomial
 from jmjax.spec.expressions import Expression
@@ -245,7 +246,8 @@ def design_of(
     A fit may have lent `bases`, its `origin`, and baselines for the events in `placed`.
     """
     for call in spec.calls(*BASES):
-        if call.columns() & spec.measured and call not in bases:
+        measured = call.columns() & spec.measured or (call.calls(*ASSOCIATIONS) and learns(call))
+        if measured and call not in bases:
             raise ModelError(
                 f"{call.text} needs measurements to learn from. Simulate from a fit, or write numbers."
             )

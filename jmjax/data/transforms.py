@@ -84,11 +84,15 @@ def _require_distinct(call: Expression, x: Float[Array, " row"], count: int) -> 
 def _ps(call: Expression, x: Float[Array, " row"], df: Any, knots: Any, boundary: Any) -> PiecewisePolynomial:
     """The baseline's P-spline, as a straight line and a column for each second difference.
 
-    Over `x` every column has mean zero, and the line has variance 1 and is uncorrelated with the others.
+    Every column has mean zero, and the line has variance 1 and is uncorrelated with the others: over `x`, or
+    evenly between a given boundary, so that the basis then owes nothing to the data.
     """
-    _require_distinct(call, x, 3)
+    if boundary is None:
+        _require_distinct(call, x, 3)
     df = PENALISED_DF if df is None and knots is None else df
     edges = _edges(call, x, 3, df, knots, boundary, _even_knots)
+    if boundary is not None:
+        x = np.linspace(edges[0], edges[-1], 1001)
     splines, averages = bases.extended_splines(edges, 3)
     line = np.array([np.ones(len(averages)), (averages - x.mean()) / x.std()])
     bends = np.linalg.pinv(bases.second_differences(averages)).T
@@ -128,7 +132,9 @@ def learns(expression: Expression) -> bool:
     """Whether it holds a constant that is taken from the data."""
     for call in expression.calls(*BASES):
         options = dict(call.options)
-        placed = options.get("knots") is not None and options.get("boundary") is not None
-        if call.name == "ps" or not (placed or options.get("raw")):
+        placed = (call.name == "ps" or options.get("knots") is not None) and options.get(
+            "boundary"
+        ) is not None
+        if not (placed or options.get("raw")):
             return True
     return False

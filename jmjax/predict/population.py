@@ -12,9 +12,13 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.assemble import atom_positions
+from jmjax.data.atoms import RATE
 from jmjax.data.cohort import Cohort
 from jmjax.data.history import moment_after
+from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerDesign
+from jmjax.data.moments import weigh_atoms
+from jmjax.data.risk import RiskRows
 from jmjax.data.rows import Rows
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import JointKernel, Parameters
@@ -173,18 +177,45 @@ def with_estimate(belief: Belief) -> Float[Array, "1+draw coefficient"]:
 def mean_log_hazard(
     belief: Belief, cohort: Cohort, times: Float[Array, " time"], through: Cohort
 ) -> Float[Array, "1+draw event time"]:
-    """Less the baseline. Being linear in the random effects, its mean is its value where they are zero."""
+    """Less the baseline. The mean of a term that is linear in the random effects is its value at zero."""
     design = belief.design
-    design.spec.require_plain_events("A mean hazard")
-    coefficients = np.pad(with_estimate(belief), ((0, 0), (0, 1)), constant_values=1)
+    design.spec.require_plain_events("A mean hazard", linear=False)
+    bent = any(event.bends for event in design.layout.events)
+    centre, draws = belief.centre, belief.draws(DRAWS if bent else CHEAP_DRAWS)
+    coefficients = np.vstack([centre.coefficients, draws.coefficients])
+    coefficients = np.pad(coefficients, ((0, 0), (0, 1)), constant_values=1)
     found = np.zeros((len(coefficients), len(design.layout.events), len(times)))
     start = moment_after(design, cohort, np.full(len(cohort.ids), design.origin), through)
     for k, risk in enumerate(start.events):
         in_hazard, in_marker = atom_positions(risk, design.layout)
-        multipliers = risk.final_multipliers.mean(1) * [atom.effect is None for atom in risk.atoms]
+        multipliers = risk.final_multipliers.mean(1) * [a.slot == RATE and not a.effect for a in risk.atoms]
         with np.errstate(all="ignore"):
             curves = np.reshape([curve(times) for curve in risk.curves], (-1, len(times)))[risk.curve_of_atom]
             found[:, k] = coefficients[:, in_hazard] * coefficients[:, in_marker] * multipliers @ curves
+            if risk.design.bends:
+                found[:, k] += _mean_bends(risk, design.layout, curves, centre, draws)
     if belief.best is None:
         found[0] = found[1:].mean(0)
     return found
+
+
+def _mean_bends(
+    risk: RiskRows, layout: Layout, curves: Float[Array, "atom time"], centre: Draws, draws: Draws
+) -> Float[Array, "1+draw time"]:
+    """The nonlinear terms, over pairs of a subject and a point. The first batch tells how draws move them."""
+    multipliers, count = risk.final_multipliers, MOST_BATCHES * LANES // POINTS
+    points = normal_points(count, 0, len(layout.effects))[0].T
+    subject = (np.arange(count) * 0.6180339887 % 1 * multipliers.shape[1]).astype(int)
+    bent = np.array([atom.slot.kind == "bend" for atom in risk.atoms])
+    in_hazard = np.array(atom_positions(risk, layout)[0])[bent]
+
+    def mean(draw: Draws, first: int = 0) -> Float[Array, " time"]:
+        lanes = slice(first, first + LANES)
+        features = (multipliers[:, None, subject[lanes]] * curves[..., None]).reshape(len(curves), -1)
+        parameters = Parameters(draw.coefficients, draw.factor @ draw.factor.T)
+        values = weigh_atoms(risk, layout, parameters, features, np.tile(points[:, lanes], curves.shape[1]))
+        return (np.append(draw.coefficients, 1.0)[in_hazard] @ values[bent]).reshape(-1, LANES).mean(1)
+
+    batches = np.array([mean(centre[0], first) for first in range(0, count, LANES)])
+    moved = [mean(draws[index]) for index in range(len(draws.coefficients))]
+    return np.array([batches[0], *moved]) - batches[0] + batches.mean(0)
