@@ -21,6 +21,8 @@ from jmjax.kernels.hazards import EventData
 from jmjax.kernels.joint import Batch, UnseenData
 from jmjax.kernels.markers import GaussianData, VisitData
 
+FEW_SUBJECTS = 64
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -67,7 +69,8 @@ def make_chunks(
         sizes = [round_up(count) for count in rows[:, members].max(1)]
         if not snug:
             sizes = _roomier(sizes, dataset, 4 if level else 2)
-        width = max(batch_width(effects, len(subject)) >> 2 * level, 4)
+        # Alternatives multiply a lane's rows, and a batch should stay in cache.
+        width = max(batch_width(effects, len(subject)) >> 2 * (level + bool(dataset.unseen)), 4)
         if snug:
             width = min(width, 8 * -(-len(members) // (8 * -(-len(members) // width))))
         for first in range(0, len(members), width):
@@ -116,7 +119,10 @@ def size_classes(rows: Int[Array, "part lane"], dataset: Dataset) -> Int[Array, 
         work += rows[-len(dataset.events) - 1] * rows[-len(dataset.events) :].sum(0)
     # Rows at risk have a long tail, and each is a piece with all its time nodes.
     usual = 8 if any(risk.design.spec.table for risk in dataset.events) else 32
-    return np.ceil(np.log(np.maximum(work / max(usual, 2 * np.median(work)), 1)) / np.log(4)).astype(int)
+    level = np.ceil(np.log(np.maximum(work / max(usual, 2 * np.median(work)), 1)) / np.log(4)).astype(int)
+    # Each class is compiled, which for a handful of subjects takes longer than padding them would.
+    below = level.max() - 1
+    return np.minimum(level, below) if below > 0 and 0 < (level == below).sum() <= FEW_SUBJECTS else level
 
 
 def gather_batch(

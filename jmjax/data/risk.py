@@ -168,6 +168,14 @@ def read_risk(
     if follow_up.records and design.spec.transition and design.spec.clock == "reset":
         # These knots move with the unseen time.
         lasting = rough[:1] + change_times(columns - {f"since({design.name})"}, cohort, clock)
+    elif (
+        follow_up.records
+        and design.baseline.spline
+        and not design.spec.is_interval
+        and design.horizon is None
+    ):
+        # An unseen time meets this spline only in its integral, which is smooth enough at the knots.
+        lasting = [at_times(_curve_breaks(distinct), len(everyone)), *change_times(columns, cohort, clock)]
     # With no random effect in the hazard, the time before entry cancels against the divisor.
     selects, event = design.bars_entry and any(atom.effect for atom in (*atoms, *carried)), design.spec
     since = 0.0 if event.scale == "aft" and event.clock == "forward" else origin
@@ -211,16 +219,20 @@ def read_risk(
     return risk
 
 
+def _curve_breaks(used: list[curves.Curve]) -> Float[Array, " break"]:
+    return np.unique([time for curve in used for time in curve.breaks()])
+
+
 def _rough_times(
     design: EventDesign, used: list[curves.Curve], cohort: Cohort, evaluator: Evaluator, last: Array
 ) -> Cuts:
     own = baseline_cuts(design, used) + ([] if design.horizon is None else [design.horizon])
-    shared, count = [time for curve in used for time in curve.breaks()], len(cohort.ids)
+    shared, count = _curve_breaks(used), len(cohort.ids)
     if (expression := clock_shift(design.name, design.spec)) is None:
-        return [at_times(np.unique(own + shared), count)]
+        return [at_times(np.union1d(own, shared), count)]
     steps = cohort.happened.get(f"since({design.name})") or Steps.steady(np.zeros(count))
     shift = replace(steps, value=evaluator.number(expression, Rows(cohort, steps.subject, None, steps.start)))
-    return [at_times(np.unique(shared), count), on_own_clock(np.unique([0.0, *own]), shift, last)]
+    return [at_times(shared, count), on_own_clock(np.unique([0.0, *own]), shift, last)]
 
 
 def _restarts(design: EventDesign, cohort: Cohort, pieces: Pieces) -> Bool[Array, " piece"] | None:
