@@ -35,6 +35,15 @@ def test_ties_strata_and_late_entry_agree_with_coxph(subjects, tmp_path):
     assert fit.log_likelihood == pytest.approx(-619.552419 + (ties * np.log(ties) - ties).sum(), abs=1e-4)
     assert fit.degrees_of_freedom == 2
 
+    fit.save(tmp_path / "fit.jmjax")
+    new = pd.DataFrame({"id": [1, 2], "age": 60, "drug": "placebo", "sex": ["f", "m"]})
+    risks = jm.load(tmp_path / "fit.jmjax").predict_risk(None, new, landmark=0, times=[2, 8], draws=8192)
+    np.testing.assert_allclose(1 - risks["risk"], [0.78170, 0.40762, 0.82552, 0.20190], atol=2e-5)
+    # survfit() with conf.type = "log-log", for the stratum with many events.
+    np.testing.assert_allclose(
+        1 - risks[["upper", "lower"]][:2], [[0.6857, 0.8515], [0.2957, 0.5163]], atol=0.015
+    )
+
 
 def test_an_effect_that_changes_with_time_agrees_with_coxph(subjects):
     fit = cox("Surv(years, dead) ~ age + age:log(year)").fit(subjects)
@@ -101,9 +110,10 @@ def test_a_current_value_with_late_entry_maximises_the_sum_over_every_jump(pbc, 
 
 
 def test_simulated_events_fall_on_the_jumps(subjects):
-    fit = cox("Surv(stop, dead) ~ age").fit(subjects)
+    model = cox("Surv(stop, dead) ~ age")
+    fit = model.fit(subjects)
     alike = pd.DataFrame({"id": range(4000), "age": 60.0})
-    drawn = fit.simulate(alike, follow_up=10, seed=1)[1]
+    drawn = model.simulate(fit.parameters, alike, follow_up=10, seed=1)[1]
     assert set(drawn.query("dead == 1")["stop"]) <= set(subjects["stop"])
     risks = fit.predict_risk(None, alike[:1], landmark=0, times=[1, 4, 9], level=None)
     seen = [(drawn["dead"] * (drawn["stop"] <= time)).mean() for time in risks["time"]]

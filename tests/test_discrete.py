@@ -1,6 +1,7 @@
 """Discrete time, against binary regressions on a row for each subject and period."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import optimize, special
 
@@ -49,6 +50,18 @@ def test_competing_events_take_their_chances_in_turn(pbc, grouped, tmp_path):
         total, at_risk = total + value, at_risk & (outcome != name)
         chances.append(CHANCES[link](found[:-2] - 1.5 * (found[-2] + found[-1] * ends)))
     assert fit.log_likelihood == pytest.approx(total, abs=1e-4)
+
+    fit.save(tmp_path / "fit.jmjax")
+    fit, alike = jm.load(tmp_path / "fit.jmjax"), pd.DataFrame({"id": range(6000), "x": -1.5})
+    first, second = chances[0], (1 - chances[0]) * chances[1]
+    alive = np.cumprod(np.append(1, 1 - first - second))[:-1]
+    expected = np.cumsum(alive * [first, second], 1)
+    risks = fit.predict_risk(None, alike[:1], landmark=0, times=[2, 5, 6, 9], level=None)
+    np.testing.assert_allclose(risks["risk"], expected.ravel(), atol=1e-3)
+    drawn = fit.simulate(alike, follow_up=9, seed=0)[1]
+    assert set(drawn["years"]) == set(ends)
+    seen = [[((drawn["status"] == name) & (drawn["years"] <= end)).mean() for end in ends] for name in links]
+    np.testing.assert_allclose(seen, expected, atol=0.02)
 
 
 def test_times_that_make_no_periods_are_refused(pbc):

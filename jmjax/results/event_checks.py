@@ -1,7 +1,7 @@
 """Events set against their compensators: residuals, and observed beside expected curves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -41,10 +41,28 @@ def _untimed(names: list[str]) -> ModelError:
     )
 
 
-@dataclass(frozen=True)
+def _mean_within(hazard: Float[Array, " subject"]) -> Float[Array, " subject"]:
+    """Of a unit exponential that is known to be below this."""
+    return 1 - np.divide(hazard, np.expm1(hazard), out=np.ones(len(hazard)), where=hazard > 0)
+
+
+def _at_period_ends(dataset: Dataset) -> Dataset:
+    """With each event inside a discrete period moved to its end, as the likelihood has it."""
+    outcomes = dict(dataset.follow_up.outcomes)
+    for risk in (risk for risk in dataset.events if risk.design.spec.baseline == "discrete"):
+        if not (own := outcomes[risk.design.name]).rows:
+            stop = np.maximum(own.stop, risk.pieces.bounds[1, risk.pieces.is_last])
+            outcomes[risk.design.name] = replace(own, stop=stop)
+    return replace(dataset, follow_up=replace(dataset.follow_up, outcomes=outcomes))
+
+
+@dataclass
 class EventChecks:
     belief: Belief
     dataset: Dataset
+
+    def __post_init__(self) -> None:
+        self.dataset = _at_period_ends(self.dataset)
 
     @cached_property
     def _hazards(self) -> Compensator:
@@ -73,7 +91,12 @@ class EventChecks:
         own = covers(spells, hazards.subject, hazards.bounds[0])
         wait = np.searchsorted(last.subject + 1j * last.stop, (hazards.subject + 1j * hazards.bounds[1])[own])
         accrued = hazards.accrued[list(self._spec.events).index(name), own]
-        return last.subject, last.stop, last.status, np.bincount(wait, accrued, len(last.stop)) * 1.0
+        total = np.bincount(wait, accrued, len(last.stop)) * 1.0
+        if self._spec.events[name].baseline == "discrete":
+            # An event uses up only part of its period's hazard.
+            within = np.bincount(wait, accrued * (hazards.bounds[1, own] == last.stop[wait]), len(total))
+            total -= last.status * (within - _mean_within(within))
+        return last.subject, last.stop, last.status, total
 
     def _over_interval(self, name: str) -> tuple[Array, ...]:
         """The mean of a unit exponential between the hazards accrued by its two ends (Farrington 2000)."""
@@ -82,8 +105,7 @@ class EventChecks:
         accrued, count = hazards.accrued[list(self._spec.events).index(name)], len(outcome.stop)
         inside = hazards.bounds[0] >= outcome.window[0, hazards.subject]
         before, within = (np.bincount(hazards.subject, accrued * part, count) for part in (~inside, inside))
-        share = np.divide(within, np.expm1(within), out=np.ones(count), where=within > 0)
-        return np.arange(count), outcome.last, outcome.status, before + 1 - share
+        return np.arange(count), outcome.last, outcome.status, before + _mean_within(within)
 
     def curves(
         self,

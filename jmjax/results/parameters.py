@@ -53,6 +53,9 @@ def _learnt(design: Design) -> dict[str, list[Name]]:
             or (event.baseline.takes_knots and event.spec.knots is None)
         ):
             found[f"the baseline of {event.name!r}"] = [(event.name, term) for term in event.baseline.terms()]
+        if event.spec.baseline == "cox":
+            # With no terms of its own, it comes with the event's, or with any if the event has none.
+            found[f"the baseline of {event.name!r}"] = [n for n in names if n[0] == event.name] or names
     return found
 
 
@@ -120,6 +123,8 @@ def _borrowing(
     for name, event in spec.events.items():
         lender = lenders.get(what := f"the baseline of {name!r}")
         for fitted in lender.layout.events if lender else ():
+            if event.baseline == "cox" and fitted.spec.parsed.strata != event.parsed.strata:
+                continue
             if (fitted.name, fitted.spec.baseline, fitted.spec.knots) == (name, event.baseline, event.knots):
                 check_reach(lenders[what], "The end of follow-up", planned.end)
                 baselines[name] = {"baseline": fitted.baseline, "horizon": event.cure and fitted.horizon}

@@ -1,9 +1,10 @@
 """Each subject's events in order. After one that changes what may follow, the next is drawn afresh."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design
@@ -60,18 +61,14 @@ def draw_paths(
         if np.isnan(times).any():
             raise ModelError("A hazard is not finite under these parameters. Check their sizes.")
         limit = np.minimum(end[active], (times if in_turn else times[terminal]).min(0, initial=np.inf))
-        # Two events at one time, as on a discrete clock, are taken in the model's order.
-        event, place = np.nonzero(times <= limit)
-        if in_turn:
-            place, first = np.unique(place, return_index=True)
-            event = event[first]
+        event, place = np.nonzero(_in_turn(spec, times <= limit))
         new = (active[place], times[event, place], event)
         past = Happenings(*map(np.append, (past.subject, past.start, past.event), new)).in_order()
         end[active[place[terminal[event]]]] = new[1][terminal[event]]
-        going = ~terminal[event] & (new[1] < end[new[0]])
-        if not (in_turn and going.any()):
+        place = np.unique(place[new[1] < end[new[0]]])
+        if not (in_turn and len(place)):
             return Paths(past, end)
-        active, now = new[0][going], new[1][going]
+        active, now = active[place], limit[place]
     raise ModelError(
         f"Under these parameters, id {cohort.ids[active[0]]} has over {MOST_EVENTS:,} events. Lower the "
         "hazard, or the effect of count()."
@@ -82,6 +79,16 @@ def states_of(spec: ModelSpec, first: Float[Array, " subject"], past: Happenings
     entered = [spec.states.index(e.transition[1]) if e.transition else -1.0 for e in spec.events.values()]
     state = np.array(entered, float)[past.event]
     return Steps.of(first, past.subject[state >= 0], past.start[state >= 0], state[state >= 0])
+
+
+def _in_turn(spec: ModelSpec, due: Bool[Array, "event subject"]) -> Bool[Array, "event subject"]:
+    """Of events at one time, as at a baseline's jump, the first listed ends its rivals' risk."""
+    for (j, first), (k, later) in itertools.combinations(enumerate(spec.events.values()), 2):
+        if (first.terminal and (later.terminal or later.transition)) or (
+            first.transition and later.transition
+        ):
+            due[k] &= ~due[j]
+    return due
 
 
 def _ahead(

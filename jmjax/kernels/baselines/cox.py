@@ -99,6 +99,14 @@ class UncertainCox(Cox):
     def terms(self) -> list[str]:
         return [f"jumps[{k + 1}]" for k in range(self.errors.shape[1])]
 
+    def moved(
+        self, free: Float[Array, " free"], steps: Float[Array, "draw free"]
+    ) -> Float[Array, "draw free"]:
+        """About their common level the factors are gamma (Wilson and Hilferty), so sums keep their mean."""
+        level = steps.mean(1, keepdims=True)
+        cube_root = 1 - ((steps - level) ** 2).mean(0) / 9 + (steps - level) / 3
+        return free + level + 3 * np.log(np.maximum(cube_root, 0.01))
+
 
 class Segments(eqx.Module):
     """Parts of time, each with a coordinate that runs from -1 to 1."""
