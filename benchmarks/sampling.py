@@ -97,9 +97,9 @@ def measure(case: Case, packages: Collection[str], bench: Bench) -> Section:
         if isinstance(runs, str):
             section.rows.append({"Timed": name, "Time": runs})
         elif runs:
-            ranked = sorted((_speed(run, row.whole_process) for run in runs), key=lambda speed: speed.rate)
+            ranked = sorted((speed_of(run, row.whole_process) for run in runs), key=lambda speed: speed.rate)
             speeds[name] = ranked[(len(ranked) - 1) // 2]
-            section.rows.append({"Timed": name} | _cells(speeds[name], speeds.get(row.against), row.target))
+            section.rows.append({"Timed": name} | cells(speeds[name], speeds.get(row.against), row.target))
     return section
 
 
@@ -132,7 +132,7 @@ def _run(case: Case, packages: Collection[str], bench: Bench) -> Section:
     return section
 
 
-def _speed(run: Result, whole_process: bool) -> Speed:
+def speed_of(run: Result, whole_process: bool) -> Speed:
     process = run["process_seconds"] - run.get("diagnosis_seconds", 0)
     # A term that never moved has no ESS. That counts as none, and is not passed over.
     ess = np.nan_to_num(list(run["ess_bulk"].values())).min()
@@ -140,20 +140,20 @@ def _speed(run: Result, whole_process: bool) -> Speed:
     return Speed(process if whole_process else run["call_seconds"][-1], float(ess), float(r_hat))
 
 
-def _cells(speed: Speed, peer: Speed | None, target: float | None) -> dict[str, str]:
-    cells = {
+def cells(speed: Speed, peer: Speed | None, target: float | None) -> dict[str, str]:
+    shown = {
         "Time": seconds(speed.seconds),
         "ESS": figure(speed.ess),
         "R-hat": f"{speed.r_hat:.3f}",
         "ESS/s": figure(speed.rate),
     }
     if target is None:
-        return cells
+        return shown
     wanted = f"at least {target:g}x"
     if peer is None:
-        return cells | {"Ratio": "", "Target": wanted, "Result": "not measured"}
+        return shown | {"Ratio": "", "Target": wanted, "Result": "not measured"}
     ratio = speed.rate / peer.rate if peer.rate else math.nan
-    return cells | {"Ratio": f"{figure(ratio)}x", "Target": wanted, "Result": verdict(ratio >= target)}
+    return shown | {"Ratio": f"{figure(ratio)}x", "Target": wanted, "Result": verdict(ratio >= target)}
 
 
 def _together(cases: dict[str, Section]) -> Section:

@@ -27,6 +27,15 @@ diagnose <- function(draws) {
   list(ess_bulk = ess_bulk, r_hat = r_hat, converged = max(r_hat) < 1.05, seconds = seconds)
 }
 
+# Each term's draws, as iterations by chains.
+by_term <- function(chains) {
+  sapply(coda::varnames(chains), function(term) sapply(chains, function(x) x[, term]), simplify = FALSE)
+}
+
+chains_of <- function(fit) {
+  with(fit$control, sprintf("%d chains of %d iterations, %d of burn-in", n_chains, n_iter, n_burnin))
+}
+
 json_object <- function(values) {
   numbers <- ifelse(is.finite(values), sprintf("%.12g", values), "NaN")
   sprintf("{%s}", toString(sprintf('"%s": %s', names(values), numbers)))

@@ -56,10 +56,6 @@ report <- summary(fit)
 call_seconds <- (proc.time() - start)[["elapsed"]]
 print(report)
 
-# Each term's draws, as iterations by chains.
-by_term <- function(chains) {
-  sapply(coda::varnames(chains), function(term) sapply(chains, function(x) x[, term]), simplify = FALSE)
-}
 fixed_effects <- function(k) named_in(markers[k], by_term(fit$mcmc[[paste0("betas", k)]]))
 scales <- sprintf("%s/sigma", names(kinds)[kinds == "gaussian"])
 draws <- c(
@@ -68,5 +64,4 @@ draws <- c(
   named_in("event", c(by_term(fit$mcmc$gammas), by_term(fit$mcmc$alphas)))
 )
 mixing <- diagnose(draws)
-method <- with(fit$control, sprintf("%d chains of %d iterations, %d of burn-in", n_chains, n_iter, n_burnin))
-write_answer(arguments[1], call_seconds, sapply(draws, mean), method, mixing$converged, mixing = mixing)
+write_answer(arguments[1], call_seconds, sapply(draws, mean), chains_of(fit), mixing$converged, mixing = mixing)

@@ -13,10 +13,15 @@ from jmjax import JointModel
 
 def main(answer: str, model: str, cohort: str, *seeds: str) -> None:
     visits, subjects = (pd.read_csv(Path(cohort, name)) for name in ("visits.csv", "subjects.csv"))
+    tables = {path.stem: pd.read_csv(path) for path in Path(cohort, "tables").glob("*.csv")}
     call_seconds = []
     for seed in seeds:
         start = time.perf_counter()
-        summary = JointModel.from_dict(json.loads(model)).sample(visits, subjects, seed=int(seed)).summary()
+        summary = (
+            JointModel.from_dict(json.loads(model))
+            .sample(visits, subjects, tables=tables, seed=int(seed))
+            .summary()
+        )
         call_seconds.append(time.perf_counter() - start)
     print(summary.to_string())
     # Packages parameterise the baseline and the covariance differently, so these are not compared.
