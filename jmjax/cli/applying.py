@@ -25,7 +25,7 @@ from jmjax.spec.parts import check_choice
 TABLE_WRITERS = {"csv": files.write_csv, "parquet": files.write_parquet, "pq": files.write_parquet}
 FIGURE_KINDS = ("png", "pdf", "svg")
 PLOTS_WITHOUT_TABLES = ("forest", "effect", "baseline", "traces")
-PLOTS_WITHOUT_OUTCOMES = ("patient", "mean-risk", "mean-trajectory")
+PLOTS_WITHOUT_OUTCOMES = ("patient", "states", "mean-risk", "mean-trajectory")
 ROWS_ON_A_TERMINAL = 200
 # A call takes only one of these, so one on the command line replaces any in the config.
 _ENDS = {"times", "horizon", "within"}

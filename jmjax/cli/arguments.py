@@ -13,6 +13,7 @@ FURTHER = "tables."
 PLOTS = {
     "diagnostics": (),
     "patient": ("id", "landmark", "horizon", "within", "markers", "back_transform", "level"),
+    "states": ("id", "landmark", "horizon", "within", "times"),
     "trajectories": ("by", "markers"),
     "mean-trajectory": ("times", "at", "by", "markers", "back_transform", "level"),
     "mean-risk": ("times", "at", "by", "level"),
