@@ -44,6 +44,19 @@ def test_a_config_may_have_only_rows(config):
     assert "  300 subjects" in jmjax("fit", config, "--table", "flares=fewer.parquet").stdout
 
 
+def test_counts_are_predicted_from_the_rows_given(config):
+    config.write_text(CONFIG.replace("~ swollen", "~ 1") + "[predict]\nstates = true\nwithin = 2\n")
+    jmjax("fit", config, "--out", "out", "--no-plots")
+    rate = TABLES["flares"]["flare"].sum() / SUBJECTS["years"].sum()
+    for tables in (("--config", config), ("--subjects", "subjects.csv", "--table", "flares=flares.csv")):
+        options = ("--counts", "--landmark", 0, "--within", 2, "--level", "none", "--out", "counts.csv")
+        assert jmjax("predict", "out", *tables, *options).exit_code == 0
+        assert pd.read_csv("counts.csv")["estimate"].tolist() == pytest.approx([2 * rate] * 312, rel=0.01)
+    assert_refused(jmjax("predict", "out", *tables, "--counts", "--states"), "one thing at a time")
+    assert_refused(jmjax("predict", "out", *tables, "--cure", "--within", 2), "takes no --within")
+    assert_refused(jmjax("score", "out", *tables[:2], "--landmark", 1, "--within", 2), "--table flares=FILE")
+
+
 def test_only_the_ratios_that_a_model_has_are_written(config):
     jmjax("fit", config, "--out", "out", "--no-plots")
     config.write_text(CONFIG + 'scale = "aft"\n')

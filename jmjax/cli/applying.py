@@ -29,7 +29,8 @@ PLOTS_WITHOUT_OUTCOMES = ("patient", "states", "mean-risk", "mean-trajectory")
 ROWS_ON_A_TERMINAL = 200
 # A call takes only one of these, so one on the command line replaces any in the config.
 _ENDS = {"times", "horizon", "within"}
-_TARGETS = {"markers", "states", "counts"}
+_FLAGS = ("states", "counts", "cure")
+_TARGETS = {"markers", *_FLAGS}
 
 
 @dataclass(frozen=True)
@@ -102,15 +103,18 @@ class Job:
 def predict(saved: Path, given: dict[str, Any]) -> None:
     job = Job.read("predict", saved, given, TABLE_WRITERS)
     result, options = job.result, job.options
-    if not {"times", "within"} & options.keys():
-        raise JmjaxError("Say when to predict for: --times, on the clock, or --within, from the landmark.")
-    check_flags(states=options.get("states", False), counts=options.get("counts", False))
-    targets = [name for name in ("states", "counts") if options.pop(name, False)] + ["markers"] * (
-        "markers" in options
-    )
+    flags = {name: options.pop(name, False) for name in _FLAGS}
+    check_flags(**flags)
+    targets = [name for name, given in (flags | {"markers": "markers" in options}).items() if given]
     if len(targets) > 1:
         raise JmjaxError(f"Predict one thing at a time: {' or '.join(map(_flag, targets))}.")
     target = targets[0] if targets else "risk" if result.design.spec.events else "markers"
+    if target == "cure":
+        for name in sorted(_ENDS & options.keys() & given.keys()):
+            raise JmjaxError(f"Being cured does not change with time, so --cure takes no {_flag(name)}.")
+        options = {name: value for name, value in options.items() if name not in _ENDS}
+    elif not _ENDS & options.keys():
+        raise JmjaxError("Say when to predict for: --times, on the clock, or --within, from the landmark.")
     for name in ("measurement", "back_transform") * (target != "markers"):
         if options.pop(name, False):
             raise JmjaxError(

@@ -123,6 +123,7 @@ def predict(
     counts: Annotated[
         bool | None, typer.Option("--counts", help="How many recurrent events to expect.")
     ] = None,
+    cure: Annotated[bool | None, typer.Option("--cure", help="The chance of being cured.")] = None,
     measurement: Annotated[
         bool | None, typer.Option("--measurement", help="A marker's interval is for a new measurement.")
     ] = None,
@@ -131,7 +132,7 @@ def predict(
     draws: Annotated[int | None, typer.Option(metavar="N", help="How many are behind the intervals.")] = None,
     out: a.TableFile = None,
 ) -> None:
-    """Predict each subject's risks from a saved fit, or their --markers, --states or --counts.
+    """Predict each subject's risks from a saved fit, or their --markers, --states, --counts or --cure.
 
     The tables need hold no outcomes, and --visits may be left out. '--level none' skips the intervals.
     """

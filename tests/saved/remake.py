@@ -37,11 +37,12 @@ def main():
         answers = {
             "summary": result.summary(),
             "hazard_ratios": result.hazard_ratios("sd"),
-            "effects": result.random_effects(**given),
         }
         # These read the horizon of cure, and the jumps' errors.
         if name in ("posterior", "stepped"):
             answers["risks"] = result.predict_risk(**given, landmark=1, times=[5, 9], draws=8192)
+        else:
+            answers["effects"] = result.random_effects(**given)
         result.save(FOLDER / f"{name}.jmjax")
         for kind, table in answers.items():
             table.to_csv(FOLDER / f"{name}_{kind}.csv", index=False)
