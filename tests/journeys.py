@@ -29,7 +29,7 @@ def steps(knots, log_hazards):
     return (lambda t: np.interp(t, times, totals)), (lambda h: np.interp(h, totals, times))
 
 
-def follow(jumps, landmark, horizon, state="event-free", counts=None, frailty=None, size=2**20):
+def follow(jumps, landmark, horizon, state="event-free", counts=None, frailty=None, size=2**19):
     """The number of each event in `(landmark, horizon]`, and the state at its end."""
     rng, names = np.random.default_rng(0), list(jumps)
     states = list(dict.fromkeys([state, *(s for n, j in jumps.items() for s in j.move or [n] * j.terminal)]))

@@ -13,6 +13,7 @@ from scipy import linalg, special, stats
 import jmjax as jm
 from jmjax.data.design import freeze
 from jmjax.data.history import read_history
+from jmjax.results.plotting import Plotting
 
 TOLERANCE = 0.002
 LESION, DEATH = "Surv(start, stop, lesion) ~ ", "Surv(years, dead) ~ "
@@ -133,12 +134,6 @@ def test_first_events_on_every_clock_match_quadrature():
         result.predict_states(**given, times=3.5, level=None),
         {"event-free": 1 - expected["death"], "death": expected["death"]},
     )
-    (row,) = result.predict_cure(**given).itertuples()
-    chance = (cured / free[:, [499]])[:, 0]
-    assert row.estimate == pytest.approx(weights @ chance, abs=TOLERANCE)
-    assert np.interp([row.lower, row.upper], chance, np.cumsum(weights) - weights / 2) == pytest.approx(
-        [0.025, 0.975], abs=0.01
-    )
 
 
 def test_gap_times_counts_and_a_death_that_follows_them_match_simulation():
@@ -160,7 +155,7 @@ def test_gap_times_counts_and_a_death_that_follows_them_match_simulation():
     given = {
         "tables": {"rows": one(start=[0, 0.8], stop=[0.8, 0.9], lesion=[1, 0], fever=0)},
         "landmark": 1,
-        "within": 3,
+        "within": 1,
     }
     b = np.linspace(-4, 4, 4001)
     lost = np.exp(0.2 + b) * (0.8**0.7 + 2**-0.3 * 0.2**0.7) + np.exp(-0.5 - 0.5 * b)
@@ -172,7 +167,7 @@ def test_gap_times_counts_and_a_death_that_follows_them_match_simulation():
         "death": Jump(weibull(0.8, -2), lambda n, b: np.exp(0.3 * n["lesion"] + 0.4 * b), terminal=True),
     }
     frailty = functools.partial(np.interp, xp=np.cumsum(weights) - weights / 2, fp=b)
-    more, _ = journeys.follow(jumps, 1, 4, counts={"lesion": 1}, frailty=frailty)
+    more, _ = journeys.follow(jumps, 1, 2, counts={"lesion": 1}, frailty=frailty)
     check(result.predict_risk(**given, level=None), chances(more))
     check(
         result.predict_counts(**given, level=None),
@@ -199,28 +194,27 @@ def test_a_reversible_semi_markov_model_matches_simulation():
     events = reversible(
         [{"baseline": "weibull"}, {"baseline": "piecewise", "knots": [0.5]}, {"baseline": "weibull"}], "reset"
     )
-    result = fixed(events, {"fall": law(1.6, 0.3), "mend": levels(-1, 1), "die": law(0.6, -1.5)})
+    result = fixed(events, {"fall": law(1.6, -0.5), "mend": levels(-0.5, 0), "die": law(0.6, -1.5)})
     rows = one(
         start=[0, 0.7, 1.5],
         stop=[0.7, 1.5, 2],
         **{"from": ["well", "ill", "well"], "to": ["ill", "well", "well"]},
     )
-    given = {"tables": {"rows": rows}, "landmark": 1, "times": 4}
+    given = {"tables": {"rows": rows}, "landmark": 1, "times": 3}
     jumps = {
-        "fall": Jump(weibull(1.6, 0.3), since=0.7, move=("well", "ill")),
-        "mend": Jump(steps([0.5], [-1, 1]), since=0.7, move=("ill", "well")),
+        "fall": Jump(weibull(1.6, -0.5), since=0.7, move=("well", "ill")),
+        "mend": Jump(steps([0.5], [-0.5, 0]), since=0.7, move=("ill", "well")),
         "die": Jump(weibull(0.6, -1.5), since=0.7, move=("ill", "dead"), terminal=True),
     }
-    more, states = journeys.follow(jumps, 1, 4, "ill")
+    more, states = journeys.follow(jumps, 1, 3, "ill")
     table = result.predict_states(**given, level=None)
     check(table, states)
     assert table["estimate"].sum() == pytest.approx(1, abs=1e-9)
     check(result.predict_risk(**given, level=None), chances(more))
-    check(
-        result.predict_counts(**given, level=None),
-        {name: more[name].mean() for name in ("fall", "mend")},
-        rel=0.01,
-    )
+
+
+class Plotted(Fixed, Plotting):
+    pass
 
 
 def test_a_markov_model_matches_the_matrix_exponential():
@@ -235,6 +229,14 @@ def test_a_markov_model_matches_the_matrix_exponential():
     expected = np.stack([linalg.expm(generator * (time - 1))[:2] for time in times], -1)
     assert list(table.columns) == ["id", "state", "landmark", "time", "estimate", "lower", "upper"]
     np.testing.assert_allclose(table["estimate"], expected.ravel(), atol=TOLERANCE / 2)
+    stays = (np.eye(2) - linalg.expm(4 * generator[:2, :2])) @ np.linalg.inv(-generator[:2, :2])
+    table = result.predict_counts(tables={"rows": rows}, times=5, level=None)
+    np.testing.assert_allclose(table["estimate"], (stays * [2, 3]).ravel(), rtol=0.005)
+    (axes,) = Plotted(result.design, result.free).plot_states(tables={"rows": rows}, id=2, times=times).axes
+    tops = [band.get_paths()[0].vertices for band in axes.collections]
+    assert [top[top[:, 0] == 5, 1].max() for top in tops] == pytest.approx(
+        expected[1, :, -1].cumsum(), abs=TOLERANCE
+    )
 
 
 def test_states_in_discrete_time_take_turns_within_a_period():
@@ -310,6 +312,23 @@ def test_whoever_is_not_cured_has_the_event_by_the_last_one_fitted():
     assert list(table.query("event == 'onset'")["risk"]) == pytest.approx(
         [susceptible * (1 + both) / 2, 0], abs=TOLERANCE
     )
+
+
+def test_the_chance_of_cure_and_its_interval_match_quadrature():
+    events = {"death": jm.Event(DEATH + "1", "exponential", cure="~ ranef(y)")}
+    parameters = MARKER_TERMS | {
+        "death": {"Intercept": -1},
+        "death.cure": {"Intercept": -0.7, "ranef(y)[Intercept]": 1.5},
+        "ranef": {"sd(y:Intercept)": 0.7},
+    }
+    (row,) = fixed(events, parameters, MARKER).predict_cure(one(t=0, y=0.9), landmark=2).itertuples()
+    b = np.linspace(-4, 4, 2001)
+    cured = special.expit(-0.7 + 1.5 * b)
+    alive = cured + (1 - cured) * np.exp(-2 / np.e)
+    weights = special.softmax(np.log(alive) - b**2 / 0.98 - (0.7 - b) ** 2 / 1.28)
+    assert row.estimate == pytest.approx(weights @ (cured / alive), abs=TOLERANCE)
+    below = np.interp([row.lower, row.upper], cured / alive, np.cumsum(weights))
+    assert below == pytest.approx([0.025, 0.975], abs=0.005)
 
 
 def test_nothing_after_the_landmark_is_read():

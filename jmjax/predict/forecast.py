@@ -157,8 +157,9 @@ class Forecaster(abc.ABC):
         self, cases: Int[Array, " case"], draws: int
     ) -> Iterator[tuple[Int[Array, " lane"], int, list[int]]]:
         """Each batch's cases, how many of them are not padding, and its room for rows."""
-        past = self.history.past
-        rows = rows_needed(past, cases, np.ones(len(cases), bool))
+        past, count = self.history.past, len(self.history.landmark)
+        # Room is made for everyone, so that any of them share the compiled shapes.
+        rows = rows_needed(past, np.arange(count), np.ones(count, bool))
         least = np.zeros(len(rows), int)
         # Room to spare would be multiplied by the alternatives for an unseen time.
         if self.few and not past.unseen:
@@ -167,12 +168,12 @@ class Forecaster(abc.ABC):
                 rows_vary = risk.changes.any() or risk.design.spec.recurrent
                 least[k - len(past.events)] = len(hazard.breaks()) + 3 + ROOMY_VISITS * rows_vary
         widest, narrowest = self._widths(draws)
-        size_class = np.zeros(len(cases), int) if self.few else size_classes(rows, past)
-        for level in np.unique(size_class):
-            members, width = np.flatnonzero(size_class == level), max(widest >> 2 * level, narrowest)
-            sizes = [round_up(count) for count in np.maximum(rows[:, members].max(1), least)]
+        size_class = np.zeros(count, int) if self.few else size_classes(rows, past)
+        for level in np.unique(size_class[cases]):
+            members, width = cases[size_class[cases] == level], max(widest >> 2 * level, narrowest)
+            sizes = [round_up(most) for most in np.maximum(rows[:, size_class == level].max(1), least)]
             for first in range(0, len(members), width):
-                real = cases[members[first : first + width]]
+                real = members[first : first + width]
                 yield np.pad(real, (0, width - len(real)), mode="edge"), len(real), sizes
 
     def _batch(self, who: Int[Array, " lane"], sizes: list[int]) -> Batch:

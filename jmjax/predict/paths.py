@@ -32,9 +32,10 @@ from jmjax.predict.forward import Forward
 from jmjax.predict.incidence import Grid
 from jmjax.predict.systems import Move, System
 
-# How far cells of twice the length may move a probability, and a count. The error is about a third of that.
-TOLERANCE, COUNT_TOLERANCE = 0.0015, 0.01
-CHECK_POINTS = 128
+# How far cells of twice the length may move a probability, and a count. The error is half of that or less.
+TOLERANCE, COUNT_TOLERANCE = 0.0015, 0.006
+# A check takes so small a part of the estimate's points, but no fewer than this.
+CHECK_PART, CHECK_POINTS = 16, 32
 # The future is first cut at these shares of its length, which are closer where a hazard may be steep.
 SHARES = (np.arange(1, 6) / 6) ** 2
 # Cohorts x states x counts x cells, for one case at one draw.
@@ -167,7 +168,8 @@ class PathForecaster(Forecaster):
         self, resolution: Resolution, cases: Array
     ) -> Iterator[tuple[Resolution, Int[Array, " case"]]]:
         cases = np.sort(cases)
-        plans = [self._plan(self.belief.centre, min(self._points_at_estimate(), CHECK_POINTS))]
+        points = self._points_at_estimate()
+        plans = [self._plan(self.belief.centre, min(points, max(points // CHECK_PART, CHECK_POINTS)))]
 
         def estimate(**changes: bool) -> Float[Array, "case part time"]:
             self.resolution = replace(resolution, **changes)
