@@ -31,6 +31,8 @@ class Forward:
     system: System
     levels: tuple[int, ...]
     cells: int
+    # Whether a hazard may be infinite just after its clock is reset.
+    steep: bool
 
     def solve(
         self,
@@ -78,6 +80,10 @@ class Forward:
             leaving, *hazards = (h if len(h) == 1 else h[newest][None] for h in (leaving, *hazards))
             born, placed = 1.0, born
         staying = _mean_survival(leaving)
+        if self.steep:
+            # Early and late arrivals then fare alike, as in exp(-leaving / 2). This is close to that, but
+            # keeps a vast hazard's repeats in bounds.
+            staying /= 1 + jnp.log1p(jnp.minimum(leaving, 1e6) ** 2) / 24
         exposure = jnp.where(leaving > 1e-5, (1 - staying) / jnp.maximum(leaving, 1e-5), 0.5 - leaving / 6)
         chances = [exposure * hazard for hazard in hazards]
         arrived = self._arrivals(flows, born)

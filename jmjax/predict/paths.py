@@ -251,7 +251,9 @@ class PathForecaster(Forecaster):
             events.append(Cells(bounds, self._multipliers(system, move, who), past))
         if system.aged:
             ages = Ages.of(self.tables[index], self._since(system)[cohorts], edges)
-        return Start(Forward(system, levels, len(edges) - 1), self.states[index][:, who], tuple(events), ages)
+        aged = [self.kernel.hazards[move.index] for move in system.aged]
+        forward = Forward(system, levels, len(edges) - 1, any(h.graded or h.accelerated for h in aged))
+        return Start(forward, self.states[index][:, who], tuple(events), ages)
 
     def _multipliers(
         self, system: System, move: Move, who: Int[Array, " lane"]
