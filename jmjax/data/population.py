@@ -11,10 +11,13 @@ import pandas as pd
 
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design
+from jmjax.data.further import listed_subjects, wrap_further
 from jmjax.data.history import as_frames, clean_new, join_new
 from jmjax.data.ragged import Groups
-from jmjax.data.tables import Categories, comparable, is_empty, refuse
-from jmjax.errors import DataError, ModelError, unknown
+from jmjax.data.rows import Rows
+from jmjax.data.split import Given
+from jmjax.data.tables import Categories, Table, comparable, is_empty, refuse
+from jmjax.errors import DataError, MissingColumnError, ModelError, unknown
 from jmjax.spec.expressions import HISTORY
 from jmjax.spec.parts import as_list, check_choice, is_number
 
@@ -22,7 +25,7 @@ MAX_CURVES = 100
 
 
 def read_populations(
-    design: Design, visits: Any, subjects: Any, at: Mapping[str, Any] | None, by: str | None
+    design: Design, given: Given, at: Mapping[str, Any] | None, by: str | None
 ) -> Iterator[tuple[dict[str, Any], Cohort]]:
     """One for each combination of the values in `at` and each group of `by`, with those as its labels."""
     spec = design.spec
@@ -31,7 +34,7 @@ def read_populations(
             f"by= must be a covariate of the model that at= does not set; got {by!r}. The model knows of no "
             "other differences between groups. To see those, use survival_check or plot_trajectories."
         )
-    frames = as_frames(spec, visits, subjects, [by] if by else [])
+    frames = _frames(design, given)
     if not frames:
         for name in sorted(spec.covariates - {spec.time, *(at or ())} | {by} - {None}):  # type: ignore[type-var]
             raise DataError(f"This needs {name!r}. Give the tables to average over, or a value in at=.")
@@ -47,15 +50,40 @@ def read_populations(
             yield setting | label, members
 
 
-def treatment_values(design: Design, visits: Any, subjects: Any, treatment: str) -> list[Any]:
+def treatment_values(design: Design, given: Given, treatment: str) -> list[Any]:
     """Its categories with the reference first, or else its two values."""
     if levels := _frozen_levels(design, treatment) or design.compared.get(treatment):
         return list(levels)
-    frames = as_frames(design.spec, visits, subjects, ()).values()
+    frames = _frames(design, given).values()
     found = {value for frame in frames if treatment in frame for value in frame[treatment].dropna().unique()}
     if len(found) != 2:
         raise ModelError(f"Say which values of {treatment!r} to compare: values=[reference, treated].")
     return [value.item() if isinstance(value, np.generic) else value for value in sorted(found)]
+
+
+def _frames(design: Design, given: Given) -> dict[str, pd.DataFrame]:
+    """Visits and subjects. A covariate that only start-stop rows have joins them, as in each subject's first."""
+    spec, frames = design.spec, as_frames(design.spec, given.visits, given.subjects, ())
+    further = wrap_further(spec, given.tables, False)
+    if further and not frames:
+        frames = {"subjects": listed_subjects(spec, further)}
+    for name, table in further.items():
+        absent = spec.covariates.difference([spec.time], *(frame.columns for frame in frames.values()))
+        if not (columns := sorted(absent.intersection(table.frame.columns))):
+            continue
+        main = list(frames)[-1]
+        roster = Table.wrap(main, frames[main], spec.id, spec.columns)
+        rows = Cohort(table.ids, None, *[np.zeros(0, int)] * 2, {}, {}, {})
+        start = next(event.start for event in spec.events.values() if event.table == name and event.start)
+        for column in sorted(start.columns() - set(table.frame.columns)):
+            raise MissingColumnError(f"{name}: " + unknown("column", column, table.frame.columns))
+        rows.by_subject.update({column: table[column] for column in start.columns()})
+        rows.source.update(dict.fromkeys(start.columns(), name))
+        order = design.evaluator.number(start, Rows.of_subjects(rows)).argsort()
+        first = table.frame[columns].iloc[order].groupby(table.positions_in(roster)[order]).first()
+        own = first.reindex(roster.id_codes)
+        frames[main] = roster.frame.assign(**{column: own[column].array for column in columns})
+    return frames
 
 
 def _frozen_levels(design: Design, name: str) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ With no competing cause it is one minus Kaplan and Meier's survival. For events 
 transitions, Nelson and Aalen's cumulative hazard takes its place.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -12,6 +13,19 @@ from jaxtyping import Bool, Float, Int
 
 from jmjax.data.ragged import Groups
 from jmjax.kernels.arrays import Array
+
+
+@dataclass(frozen=True)
+class Accrued:
+    """One cause's hazard in each piece. It comes evenly or, with `steps`, at those times in those proportions."""
+
+    amounts: Float[Array, " piece"]
+    steps: tuple[Float[Array, " step"], Float[Array, " step"]] | None = None
+
+    def scale(self, t: Float[Array, " time"]) -> Float[Array, " time"]:
+        if self.steps is None:
+            return t
+        return np.append(0.0, self.steps[1].cumsum())[np.searchsorted(self.steps[0], t, "right")]
 
 
 @dataclass(frozen=True)
@@ -56,12 +70,15 @@ class AtRisk:
         return table[:, np.searchsorted(steps, times, "right")]
 
     def expected(
-        self, bounds: Float[Array, "2 piece"], accrued: Float[Array, "2 piece"], times: Float[Array, " time"]
+        self, bounds: Float[Array, "2 piece"], causes: Sequence[Accrued], times: Float[Array, " time"]
     ) -> Float[Array, " time"]:
-        """The same estimate with hazards in place of events. `accrued` is the event's, then all causes'."""
-        grid, (own, lost) = self._mean_hazards(bounds, accrued, times)
-        chance = np.divide(-np.expm1(-lost), lost, out=np.ones(len(lost)), where=lost != 0) * own
-        risk = np.cumsum(np.append(0.0, np.exp(lost - np.cumsum(lost)) * chance))
+        """The same estimate with hazards in place of events: the event's, and then its rivals'."""
+        grid, each = self._mean_hazards(bounds, causes, times)
+        # A jump is a chance.
+        jumps = np.array([cause.steps is not None for cause in causes])
+        lost = each[~jumps].sum(0) - np.log1p(-each[jumps].sum(0).clip(max=1 - 1e-12))
+        share = np.divide(each[0], each.sum(0), out=np.zeros(len(lost)), where=each.sum(0) > 0).clip(0, 1)
+        risk = np.cumsum(np.append(0.0, -np.exp(lost - np.cumsum(lost)) * np.expm1(-lost) * share))
         return risk[np.searchsorted(grid, times)].clip(0, 1)
 
     @np.errstate(all="ignore")
@@ -101,24 +118,26 @@ class AtRisk:
         return np.vstack([hazard, np.where(hazard > 0, hazard * np.exp(np.outer([-1, 1], spread)), np.nan)])
 
     def expected_hazard(
-        self, bounds: Float[Array, "2 piece"], accrued: Float[Array, " piece"], times: Float[Array, " time"]
+        self, bounds: Float[Array, "2 piece"], own: Accrued, times: Float[Array, " time"]
     ) -> Float[Array, " time"]:
-        grid, (own,) = self._mean_hazards(bounds, accrued[None], times)
-        return np.append(0.0, own.cumsum())[np.searchsorted(grid, times)].clip(0)
+        grid, gained = self._mean_hazards(bounds, [own], times)
+        return np.append(0.0, gained.cumsum())[np.searchsorted(grid, times)].clip(0)
 
     def _mean_hazards(
-        self, bounds: Float[Array, "2 piece"], accrued: Float[Array, "k piece"], times: Float[Array, " time"]
+        self, bounds: Float[Array, "2 piece"], causes: Sequence[Accrued], times: Float[Array, " time"]
     ) -> tuple[Float[Array, " edge"], Float[Array, "k edge-1"]]:
         """What those at risk accrue on average, in each step of a grid."""
         even = np.linspace(self.start.min(), self.stop.max(), 200)
         grid = np.unique(np.concatenate([self.start, self.stop, times, even]))
-        rates, place = accrued / (bounds[1] - bounds[0]), np.searchsorted(grid, bounds).ravel()
-        totals = []
-        for rate in rates:
-            change = np.concatenate([rate, -rate])
+        place, totals = np.searchsorted(grid, bounds), []
+        for cause in causes:
+            scale = cause.scale(grid)
+            length = np.diff(scale[place], axis=0)[0]
+            change = np.outer([1, -1], cause.amounts / np.where(length > 0, length, np.inf))
             slope, shift = (
-                np.bincount(place, w, len(grid)).cumsum() for w in (change, change * bounds.ravel())
+                np.bincount(place.ravel(), w.ravel(), len(grid)).cumsum()
+                for w in (change, change * scale[place])
             )
-            totals.append(slope * grid - shift)
+            totals.append(slope * scale - shift)
         count = np.searchsorted(np.sort(self.start), grid[1:]) - np.searchsorted(np.sort(self.stop), grid[1:])
         return grid, np.diff(totals) * (count > 0) / np.maximum(count, 1)

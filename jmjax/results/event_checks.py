@@ -9,13 +9,16 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from jmjax.data.design import Dataset
+from jmjax.data.events import clock_shift
 from jmjax.data.unseen import unseen_events
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines.cox import Cox, just_before
+from jmjax.kernels.baselines.strata import unstratified
 from jmjax.predict.belief import Belief
 from jmjax.predict.censoring import EVENT
 from jmjax.predict.compensator import Compensator, compensator
-from jmjax.predict.product_limit import AtRisk
+from jmjax.predict.product_limit import Accrued, AtRisk
 from jmjax.predict.watch import cause_at_end, causes, covers, on_own_clock
 from jmjax.spec.events import Event
 from jmjax.spec.model import ModelSpec
@@ -28,16 +31,21 @@ def counts_hazard(event: Event) -> bool:
 
 def timed_events(spec: ModelSpec, required: bool = False) -> list[str]:
     """Those whose times, and times at risk, are known exactly."""
-    names = [] if unseen_events(spec) else [name for name, e in spec.events.items() if not e.is_interval]
+    names = [] if _in_the_way(spec) else [name for name, e in spec.events.items() if not e.is_interval]
     if required and not names:
-        raise _untimed(unseen_events(spec) or list(spec.events))
+        raise _untimed(spec, (_in_the_way(spec) or list(spec.events))[0])
     return names
 
 
-def _untimed(names: list[str]) -> ModelError:
+def _in_the_way(spec: ModelSpec) -> list[str]:
+    """Those that blur every event's time at risk."""
+    return unseen_events(spec) + [name for name, event in spec.events.items() if event.baseline == "discrete"]
+
+
+def _untimed(spec: ModelSpec, name: str) -> ModelError:
+    kind = "an Interval()" if spec.events[name].is_interval else "in discrete time"
     return ModelError(
-        f"This check needs to know who was at risk when, and {names[0]!r} is an Interval(), whose time is "
-        "not seen. Use calibration or marker_residuals, or compare models by their AIC."
+        f"This check needs exact times at risk, and {name!r} is {kind}. Use calibration() or marker_residuals()."
     )
 
 
@@ -74,8 +82,8 @@ class EventChecks:
 
     def residuals(self, names: Sequence[str] = ()) -> pd.DataFrame:
         """Of these events, or of all."""
-        if unseen := unseen_events(self._spec):
-            raise _untimed(unseen)
+        for name in _in_the_way(self._spec):
+            raise _untimed(self._spec, name)
         tables = []
         for name in names or self._spec.events:
             find = self._over_interval if self._spec.events[name].is_interval else self._by_wait
@@ -149,14 +157,23 @@ class EventChecks:
         whole, bounds = whole[:, long], bounds[:, long]
         accrued = hazards.accrued[[*map(list(self._spec.events).index, rivals)]][:, own[long]]
         accrued *= np.diff(bounds, axis=0) / np.diff(whole, axis=0)
+        each = [Accrued(own, self._steps(rival, name)) for rival, own in zip(rivals, accrued, strict=True)]
 
         times = np.unique(np.append(at_risk.start.min(), at_risk.stop)) if times is None else times
         if counts_hazard(self._spec.events[name]):
-            expected = at_risk.expected_hazard(bounds, accrued[0], times)
+            expected = at_risk.expected_hazard(bounds, each[0], times)
             observed = at_risk.observed_hazard(spells.subject[kept], times, level)
         else:
-            expected = at_risk.expected(bounds, np.stack([accrued[0], accrued.sum(0)]), times)
+            expected = at_risk.expected(bounds, each, times)
             observed = at_risk.observed(times, level)
         curves = np.where(times > at_risk.stop.max(), np.nan, np.vstack([expected, observed]))
         columns = dict(zip(["expected", "observed", "lower", "upper"], curves, strict=True))
         return {"time": times, "n_at_risk": at_risk.count(times), **columns}
+
+    def _steps(self, name: str, on_clock_of: str) -> tuple[Array, Array] | None:
+        """A Cox baseline's jumps."""
+        baseline = next(unstratified(e.baseline) for e in self.dataset.design.layout.events if e.name == name)
+        own, other = (clock_shift(each, self._spec.events[each]) for each in (name, on_clock_of))
+        if not isinstance(baseline, Cox) or own != other:
+            return None
+        return just_before(baseline.times), baseline.jumps.sum(0) / baseline.jumps.sum()

@@ -339,10 +339,11 @@ class Plotting(ScorePlotting):
 
     @property
     def _baseline_axes(self) -> dict[str, tuple[str, str]]:
-        return {
-            name: (self._clock_of(event), "Baseline hazard" + ", if not cured" * bool(event.cure))
-            for name, event in self.design.spec.events.items()
-        }
+        def height(event: Event) -> str:
+            kind = "chance in the period" if event.baseline == "discrete" else "hazard"
+            return f"Baseline {kind}" + ", if not cured" * bool(event.cure)
+
+        return {name: (self._clock_of(e), height(e)) for name, e in self.design.spec.events.items()}
 
     @property
     def _left_out(self) -> str:

@@ -15,6 +15,7 @@ from jmjax.data.inverse import undo_left_side
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.population import read_populations, treatment_values
 from jmjax.data.rows import Rows
+from jmjax.data.split import Given
 from jmjax.errors import DataError, FitError, ModelError
 from jmjax.infer.maximum_likelihood import maximise
 from jmjax.kernels.arrays import Array
@@ -25,11 +26,12 @@ from jmjax.results.curves import curve_table
 from jmjax.results.forecasts import choose_markers
 from jmjax.results.predicting import check_flags, tails
 from jmjax.runtime.progress import Progress
+from jmjax.spec.events import Event
 from jmjax.spec.integration import Integration
 from jmjax.spec.parts import check_choice, refuse_unknown
 
 DEFAULT_TIMES = 25
-_ARGUMENTS = ("visits", "subjects", "times", "level")
+_ARGUMENTS = ("visits", "subjects", "tables", "times", "level")
 
 
 class Population(abc.ABC):
@@ -44,6 +46,7 @@ class Population(abc.ABC):
         visits: Any = None,
         subjects: Any = None,
         *,
+        tables: Any = None,
         times: Any = None,
         at: Mapping[str, Any] | None = None,
         by: str | None = None,
@@ -59,7 +62,7 @@ class Population(abc.ABC):
         of terminal events) or `naive` (from a mixed model of that marker alone, fitted to these tables).
 
         Args:
-            visits, subjects, times, at, by, level: as in `mean_risk`.
+            visits, subjects, tables, times, at, by, level: as in `mean_risk`.
             markers, back_transform: as in `predict_markers`.
             naive: whether to fit the naive models, when there are visits.
         """
@@ -71,7 +74,7 @@ class Population(abc.ABC):
         for marker in chosen if back_transform else ():
             if len(marker.spec.parsed.response.columns()) > 1:
                 raise ModelError(f"A mean of {marker.spec.parsed.response.text} cannot be back-transformed.")
-        populations = list(read_populations(design, visits, subjects, at, by))
+        populations = list(read_populations(design, Given(visits, subjects, tables), at, by))
         alone = {}
         if naive and visits is not None and design.spec.events:
             alone = _fit_alone(design, visits, subjects, chosen)
@@ -99,6 +102,7 @@ class Population(abc.ABC):
         visits: Any = None,
         subjects: Any = None,
         *,
+        tables: Any = None,
         times: Any = None,
         at: Mapping[str, Any] | None = None,
         by: str | None = None,
@@ -107,8 +111,10 @@ class Population(abc.ABC):
     ) -> pd.DataFrame:
         """`event, time, estimate, lower, upper`: cumulative incidence from the origin, on average.
 
+        For a recurrent event or a transition, it is the chance of at least one. All start in the first state.
+
         Args:
-            visits, subjects: whose covariates to average over. Outcomes play no part. They can be left out
+            visits, subjects, tables: whose covariates to average over. Outcomes play no part. They can be left out
                 if `at` sets every covariate.
             times: by default evenly spaced over the fitted follow-up.
             at: covariates to set for everybody, each to one value or several: `{"age": [50, 70]}`.
@@ -119,7 +125,7 @@ class Population(abc.ABC):
         refuse_unknown("mean_risk", extra, [*_ARGUMENTS, "at", "by"])
         events, probabilities, curves = _events(self.design), tails(level), []
         times = _read_times(self.design, times)
-        for labels, cohort in read_populations(self.design, visits, subjects, at, by):
+        for labels, cohort in read_populations(self.design, Given(visits, subjects, tables), at, by):
             risk = standardise(self._belief, cohort, times, intervals=bool(probabilities)).risk
             curves += [(_labels({"event": name}, labels), risk[:, k]) for k, name in enumerate(events)]
         return curve_table(curves, times, probabilities)
@@ -129,6 +135,7 @@ class Population(abc.ABC):
         visits: Any = None,
         subjects: Any = None,
         *,
+        tables: Any = None,
         treatment: str,
         values: Sequence[Any] | None = None,
         times: Any = None,
@@ -140,20 +147,22 @@ class Population(abc.ABC):
 
         For an event, `measure` is `hazard_ratio` or `risk_difference`, and `effect` is `direct` (with the
         markers as they would be untreated), `mediated` (the rest, through the markers) or `total`. For a
-        marker it is the `total` effect's `mean_difference`.
+        marker it is the `total` effect's `mean_difference`. An accelerated event has a `time_ratio`, a
+        logit in discrete time an `odds_ratio`, and under cure the ratio's name starts with `latency_`.
 
         Args:
             treatment: a covariate.
             values: the reference, then those to compare with it. By default its categories or its two values.
-            visits, subjects, times, at, level: as in `mean_risk`, but `at` gives each covariate one value.
+            visits, subjects, tables, times, at, level: as in `mean_risk`, but `at` gives each covariate one value.
         """
         refuse_unknown("treatment_effects", extra, [*_ARGUMENTS, "treatment", "values", "at"])
         design, belief, probabilities, curves = self.design, self._belief, tails(level), []
         times, markers = _read_times(design, times), design.layout.markers
         check_choice("covariate", treatment, design.spec.covariates - {design.spec.time})
-        values = treatment_values(design, visits, subjects, treatment) if values is None else values
+        given = Given(visits, subjects, tables)
+        values = treatment_values(design, given, treatment) if values is None else values
         setting = {**(at or {}), treatment: values} if isinstance(at, Mapping | None) else at
-        arms = list(read_populations(design, visits, subjects, setting, None))
+        arms = list(read_populations(design, given, setting, None))
         if len({labels[treatment] for labels, _ in arms}) != max(len(arms), 2):
             raise ModelError("values= needs two or more different values, and at= one for each covariate.")
         (reference, control), intervals = arms[0], bool(probabilities)
@@ -168,8 +177,9 @@ class Population(abc.ABC):
                 whole.risk,
             )
             logs = [mean_log_hazard(belief, own, times, through) for own, through in worlds]
-            for k, name in enumerate(design.spec.events):
-                for measure, found in (("hazard_ratio", logs), ("risk_difference", risks)):
+            for k, (name, event) in enumerate(design.spec.events.items()):
+                measures: dict[str, Sequence[Array]] = dict.fromkeys(_ratio_names(event, treatment), logs)
+                for measure, found in (measures | {"risk_difference": risks}).items():
                     for effect, first, last in (("total", 0, 2), ("direct", 0, 1), ("mediated", 1, 2)):
                         change = found[last][:, k] - found[first][:, k]
                         row = {"part": name, **contrast, "measure": measure, "effect": effect}
@@ -191,6 +201,15 @@ class Population(abc.ABC):
         check_flags(cumulative=cumulative)
         _events(self.design)
         return baseline_table(self._belief, read_baseline_times(self.design, times), tails(level), cumulative)
+
+
+def _ratio_names(event: Event, treatment: str) -> list[str]:
+    """What `exp` of a difference in its predictor is. There is none if the baseline differs too."""
+    if treatment in {event.time_offset, *(name for by in event.parsed.strata for name in by.columns())}:
+        return []
+    odds = event.baseline == "discrete" and event.link == "logit"
+    kind = "time" if event.scale == "aft" else "odds" if odds else "hazard"
+    return ["latency_" * bool(event.cure) + f"{kind}_ratio"]
 
 
 def _events(design: Design) -> list[str]:
