@@ -53,7 +53,10 @@ def draw_attacks(count, seed, censored=True):
     death = wait(rng, 1.5, -3 + 0.4 * level**2, age) - age
     end, last, rows = np.minimum(death, limit), np.zeros(count), []
     for k in range(60):
-        start, stop = last + PAUSE * (k > 0), last + wait(rng, 1.3, -1 + 0.5 * level + 0.2 * np.log(k + 1), PAUSE * (k > 0))
+        start, stop = (
+            last + PAUSE * (k > 0),
+            last + wait(rng, 1.3, -1 + 0.5 * level + 0.2 * np.log(k + 1), PAUSE * (k > 0)),
+        )
         row = {"id": subjects["id"], "start": start, "stop": np.minimum(stop, end), "attack": stop < end}
         rows.append(pd.DataFrame(row)[start < end])
         last = stop
@@ -78,7 +81,11 @@ def attacks():
     }
     visits, subjects, tables = draw_attacks(1500, 0)
     model = jm.JointModel(MARKER, events, time="t")
-    return Known.at(model, truth, visits, subjects, tables), {"visits": visits, "subjects": subjects, "tables": tables}
+    return Known.at(model, truth, visits, subjects, tables), {
+        "visits": visits,
+        "subjects": subjects,
+        "tables": tables,
+    }
 
 
 def draw_illness(count, seed):
@@ -152,7 +159,9 @@ def test_the_mean_number_of_events_matches_r():
     stop, event = np.array([2, 4, 8, 3, 7, 6, 2, 6.0]), np.array([1, 1, 1, 1, 0, 1, 1, 0]) == 1
     found = AtRisk(start, stop, event, event & False).observed_hazard(owner, np.array([2, 4, 6, 8.0]), 0.95)
     assert found[0] == pytest.approx([0.5, 1, 1.25, 2.25], abs=1e-6)
-    assert np.log(found[2] / found[0]) * found[0] / 1.959964 == pytest.approx([0.25, 0.3535534, 0.2165064, 0.2165064], abs=1e-6)
+    assert np.log(found[2] / found[0]) * found[0] / 1.959964 == pytest.approx(
+        [0.25, 0.3535534, 0.2165064, 0.2165064], abs=1e-6
+    )
 
 
 def test_the_outcome_is_the_next_event_and_a_gap_censors(attacks):
@@ -197,7 +206,10 @@ def test_transitions_are_scored_among_those_who_can_still_make_them(illness):
 
 def test_scores_with_unseen_times_estimate_those_with_the_times_seen(illness):
     exact, given = illness
-    blurred, window = illness_death("Interval(lower, upper)", *given.values()), {"landmark": 1.5, "horizon": 2.5}
+    blurred, window = (
+        illness_death("Interval(lower, upper)", *given.values()),
+        {"landmark": 1.5, "horizon": 2.5},
+    )
     seen, unseen = (result.score(**given, **window) for result in (exact, blurred))
     for metric in ("auc", "brier", "observed_expected"):
         own, other = (scores(table, metric).loc[["onset", "sudden"]] for table in (unseen, seen))
@@ -214,14 +226,18 @@ def test_an_interval_has_farringtons_residuals():
     low, high = (np.exp(-np.exp(-1) * subjects[side][:2] ** 1.5) for side in ("lower", "upper"))
     within = (low * np.log(low) - high * np.log(high)) / (low - high)
     expected = [*within, -np.exp(-1) * 2**1.5, 1 - np.exp(-1) * 1.5**1.5]
-    assert truth.event_residuals(subjects=subjects)["martingale"].to_numpy() == pytest.approx(expected, abs=1e-6)
+    assert truth.event_residuals(subjects=subjects)["martingale"].to_numpy() == pytest.approx(
+        expected, abs=1e-6
+    )
 
 
 @pytest.fixture(scope="module")
 def curable():
     """An accelerated log-logistic time with strata and cure, at risk on rows with gaps."""
     rows = pd.DataFrame({"id": np.repeat(range(6), 2), "start": [0, 2] * 6, "stop": [1, 3.5] * 6})
-    rows = rows.assign(flag=np.arange(12) % 4 == 1, arm=rows["id"] // 2 % 2, site=np.where(rows["id"] < 3, "a", "b"))
+    rows = rows.assign(
+        flag=np.arange(12) % 4 == 1, arm=rows["id"] // 2 % 2, site=np.where(rows["id"] < 3, "a", "b")
+    )
     event = jm.Event(
         "Surv(start, stop, flag) ~ arm + strata(site)", "loglogistic", scale="aft", cure="~ arm", table="rows"
     )
@@ -310,7 +326,9 @@ def test_plots_name_their_clocks_and_what_they_leave_out(attacks, illness):
 def test_folds_split_further_tables_by_subject(attacks):
     rows = attacks[1]["tables"]["rows"].query("id < 120").sample(frac=1, random_state=0)
     event = jm.Event("Surv(start, stop, attack) ~ 1", "exponential", table="rows", recurrent=True)
-    study = jm.cross_validate(jm.JointModel(events={"attack": event}), tables={"rows": rows}, landmark=1, within=1, folds=2)
+    study = jm.cross_validate(
+        jm.JointModel(events={"attack": event}), tables={"rows": rows}, landmark=1, within=1, folds=2
+    )
     for fold, own in study.risks().query("model == 'joint'").groupby("fold"):
         others = rows.merge(study.folds).loc[lambda table, fold=fold: table["fold"] != fold]
         rate = others["attack"].sum() / (others["stop"] - others["start"]).sum()

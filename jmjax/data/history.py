@@ -39,6 +39,8 @@ class History:
 
     past: Dataset
     landmark: Float[Array, " case"]
+    # For what lies ahead, as in `read_risk`.
+    through: Cohort | None = None
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def treatment_values(design: Design, given: Given, treatment: str) -> list[Any]:
 
 
 def _frames(design: Design, given: Given) -> dict[str, pd.DataFrame]:
-    """Visits and subjects. A covariate that only start-stop rows have joins them, as in each subject's first."""
+    """Visits and subjects. A covariate of start-stop rows joins them, with each subject's first value."""
     spec, frames = design.spec, as_frames(design.spec, given.visits, given.subjects, ())
     further = wrap_further(spec, given.tables, False)
     if further and not frames:

@@ -17,25 +17,25 @@ from jaxtyping import Bool, Float, Int
 from jmjax.data.batches import round_up
 from jmjax.data.design import Dataset, read_risks
 from jmjax.data.follow_up import Outcome
+from jmjax.data.history import moment_after
 from jmjax.data.pieces import at_times
-from jmjax.data.ragged import Groups, pad
-from jmjax.data.risk import RiskRows
-from jmjax.data.spells import Spells, Timed
+from jmjax.data.ragged import Groups
+from jmjax.data.spells import Spells
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import EventData, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
+from jmjax.predict.accumulated import Accumulation, Accumulations, accumulated
 from jmjax.predict.belief import Belief
 from jmjax.predict.checking import AtCentre, Means, as_known, in_blocks, measured_at
 from jmjax.predict.conditional import Alternatives
 from jmjax.predict.forecast import Forecaster, Sample, Summary
+from jmjax.predict.incidence import GRADED_TIME_NODES, PIECES_IN_SPAN, TIME_NODES
 from jmjax.predict.watch import covers
 
 # Of visits closer than the fitted follow-up over this, only the first prompts an update.
 UPDATES_IN_SPAN = 64
 # Where each stretch between updates is cut: evenly, or for a hazard that is steep at time 0.
 EVEN, GRADED = np.arange(1, 5) / 4, 2.0 ** np.arange(-7, 1)
-PIECES_IN_SPAN = 8
-TIME_NODES, GRADED_TIME_NODES = 4, 7
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class _Stretch(eqx.Module):
     """Pieces that all events share. An event whose hazard accumulates has its past too."""
 
     events: tuple[EventData, ...]
-    pasts: tuple[EventData | None, ...]
+    pasts: tuple[Accumulation | None, ...]
     rule: TimeRule
 
     def reader(
@@ -102,14 +102,12 @@ class _Stretch(eqx.Module):
     ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw event piece subject"]]:
         """The chance that each event is the next to happen, terminal or not, and does so in each piece."""
         each = [
-            [data and hazard.intensity(parameters, data, self.rule) for data in both]
-            for hazard, *both in zip(kernel.hazards, self.events, self.pasts, strict=True)
+            (hazard.intensity(parameters, data, self.rule), past and past.intensity(hazard, parameters))
+            for hazard, data, past in zip(kernel.hazards, self.events, self.pasts, strict=True)
         ]
 
         def read(u: Float[Array, "u subject"]) -> Float[Array, "event piece subject"]:
-            accrued = jnp.stack(
-                [now.by_piece(u, past.accumulated(u)[-1] if past else 0.0)[0] for now, past in each]  # type: ignore[union-attr]
-            )
+            accrued = jnp.stack([now.by_piece(u, accumulated(past, u))[0] for now, past in each])
             total = accrued.sum(0)
             before = jnp.pad(jnp.cumsum(total, 0)[:-1], ((1, 0), (0, 0)))
             return -jnp.exp(-before) * jnp.expm1(-total) * (accrued / jnp.maximum(total, 1e-300))
@@ -125,17 +123,21 @@ class _FirstEvent(Forecaster):
     ) -> None:
         history = as_known(dataset, stretches.subject, stretches.start)
         super().__init__(AtCentre(belief.design, belief), history)
-        self.risks, self.stretches, self.at_risk = dataset.events, stretches, at_risk
+        now, self.at_risk = history.past, at_risk
+        if any(risk.changes.any() or risk.design.spec.accumulates for risk in now.events):
+            now = moment_after(now.design, now.cohort, stretches.start)
+        self.multipliers = [risk.final_multipliers for risk in now.events]
+        pairs = zip(now.events, self.kernel.hazards, strict=True)
+        self.pasts = [Accumulations(risk, hazard, stretches.start) for risk, hazard in pairs]
         graded = any(risk.graded or risk.design.spec.scale == "aft" for risk in dataset.events)
         self.rule = TimeRule.gauss(*[GRADED_TIME_NODES if graded else TIME_NODES] * 2)
         self.bounds = _pieces(dataset, stretches, GRADED if graded else EVEN)
-        self.multipliers = [risk.multiplier_columns(_piece_at(risk, stretches)) for risk in self.risks]
 
     def _points_at_estimate(self) -> int:
         return min(super()._points_at_estimate(), 256)
 
     def values_per_draw(self) -> int:
-        return len(self.risks) * self.bounds.shape[1]
+        return len(self.pasts) * self.bounds.shape[1]
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[_Stretch, Summary]:
         bounds, none = self.bounds[:, :, who], np.zeros((1, len(who)))
@@ -143,10 +145,7 @@ class _FirstEvent(Forecaster):
             EventData(np.where(at_risk[who], bounds, bounds[1]), own[:, None, who], none)
             for own, at_risk in zip(self.multipliers, self.at_risk, strict=True)
         )
-        pasts = tuple(
-            _past(r, self.stretches[who]) if r.design.spec.accumulates else None for r in self.risks
-        )
-        return _Stretch(events, pasts, self.rule), _EveryPiece()
+        return _Stretch(events, tuple(past.of(who) for past in self.pasts), self.rule), _EveryPiece()
 
     def hazards(self) -> tuple[Float[Array, "2 case piece"], Float[Array, "event case piece"]]:
         gained = self.run((), None).estimate.swapaxes(0, 1).clip(0)
@@ -170,23 +169,6 @@ def _pieces(dataset: Dataset, stretches: Spells, shares: Array) -> Float[Array, 
         groups.first + np.minimum.outer(np.arange(round_up(groups.count.max())), groups.count - 1)
     ]
     return np.stack([np.vstack([start, ends[:-1]]), ends])
-
-
-def _piece_at(risk: RiskRows, stretches: Spells) -> Int[Array, " case"]:
-    found = Timed(risk.pieces.subject, risk.pieces.bounds[0]).latest(stretches.subject, stretches.start)
-    return np.maximum(found, risk.groups.first[stretches.subject])
-
-
-def _past(risk: RiskRows, stretches: Spells) -> EventData:
-    first = risk.groups.first[stretches.subject]
-    rows, real = pad(first, _piece_at(risk, stretches) - first + 1, round_up(risk.groups.count.max()))
-    start, stop = np.minimum(risk.pieces.bounds[:, rows], stretches.start)
-    return EventData(
-        np.stack([np.where(real, start, stop), stop]),
-        risk.multiplier_columns(rows),
-        np.zeros((1, len(first))),
-        restarts=None if risk.restarts is None else risk.restarts[rows] * 1.0,
-    )
 
 
 class _EveryPiece(Means):

@@ -200,16 +200,16 @@ class Values(Summary):
 
     most: float
 
-    def _values(self, sample: Sample) -> Float[Array, "part time lane draw"]:
+    def values(self, sample: Sample) -> Float[Array, "part time lane draw"]:
         return np.moveaxis(sample.output, 0, -1)
 
     def mean(self, sample: Sample) -> Float[Array, "lane part time"]:
-        return np.stack([sample.mean(values) for values in self._values(sample)], 1).clip(0, self.most)
+        return np.stack([sample.mean(values) for values in self.values(sample)], 1).clip(0, self.most)
 
     def quantiles(
         self, sample: Sample, probabilities: Sequence[float]
     ) -> Float[Array, "lane part time probability"]:
-        found = [sample.quantiles(values, probabilities) for values in self._values(sample)]
+        found = [sample.quantiles(values, probabilities) for values in self.values(sample)]
         return np.stack(found, 1).clip(0, self.most)
 
 

@@ -30,7 +30,8 @@ from jmjax.predict.conditional import Alternatives
 from jmjax.predict.forecast import NARROW, Forecast, Forecaster, Summary, Values
 from jmjax.predict.forward import Forward
 from jmjax.predict.incidence import Grid
-from jmjax.predict.systems import Move, System
+from jmjax.predict.risk import RiskForecaster
+from jmjax.predict.systems import Move, System, of_first
 
 # How far cells of twice the length may move a probability, and a count. The error is half of that or less.
 TOLERANCE, COUNT_TOLERANCE = 0.0015, 0.006
@@ -135,7 +136,7 @@ class PathForecaster(Forecaster):
         self.parts = tuple(
             tuple((self.systems.index(system), row) for system, row in terms) for terms in parts
         )
-        self.now = moment_after(past.design, past.cohort, landmark)
+        self.now = moment_after(past.design, past.cohort, landmark, history.through)
         self.grid = Grid(self.now, self.kernel, landmark, times, shares=SHARES)
         self.resolution = Resolution()
         # A clock that was reset at an unseen time has a cohort for each alternative.
@@ -163,6 +164,11 @@ class PathForecaster(Forecaster):
         for self.resolution, cases in groups.items():
             found.append(self._forecast(plans, probabilities, np.concatenate(cases)))
         return Forecast.joined(found, [np.sort(np.concatenate(own)) for own in groups.values()])
+
+    def settle_for_all(self, cases: Int[Array, " case"]) -> None:
+        """From now on, `prepare` is as fine as any of these cases needs."""
+        needed = [resolution for resolution, _ in self._settle(Resolution(), cases)]
+        self.resolution = Resolution(max(r.halvings for r in needed), max(r.levels for r in needed))
 
     def _settle(
         self, resolution: Resolution, cases: Array
@@ -269,7 +275,8 @@ class PathForecaster(Forecaster):
         for k in move.reads:
             steps = cohort.happened[key := f"count({system.counted[k].name})"]
             cohort.happened[key] = replace(steps, value=steps.value + more[steps.subject // len(who), k])
-        risk = moment_after(self.now.design, cohort, self.history.landmark[cases]).events[move.index]
+        through = self.history.through and self.history.through.take(cases)
+        risk = moment_after(self.now.design, cohort, self.history.landmark[cases], through).events[move.index]
         return risk.final_multipliers.reshape(-1, len(more), len(who))
 
     def _since(self, system: System) -> Float[Array, " cohort"]:
@@ -303,6 +310,17 @@ class PathForecaster(Forecaster):
                 "subject",
             )
         return found * 1.0
+
+
+def risk_forecaster(
+    belief: Belief, history: History, times: Float[Array, "case time"]
+) -> RiskForecaster | PathForecaster:
+    """Of each event's chance of happening, once or more."""
+    spec = belief.design.spec
+    each = {name: of_first(spec, name) for name in spec.events}
+    if all(system.is_plain for system in each.values()):
+        return RiskForecaster(belief, history, times)
+    return PathForecaster(belief, history, times, [[own.event(name)] for name, own in each.items()])
 
 
 def _variants(move: Move, levels: tuple[int, ...]) -> list[int]:

@@ -7,25 +7,28 @@ draws, so their differences have intervals too.
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from jmjax.data.assemble import atom_positions
-from jmjax.data.atoms import RATE
 from jmjax.data.cohort import Cohort
-from jmjax.data.history import moment_after
-from jmjax.data.layout import Layout
+from jmjax.data.design import Design
+from jmjax.data.history import History, moment_after
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.moments import weigh_atoms
 from jmjax.data.risk import RiskRows
 from jmjax.data.rows import Rows
+from jmjax.data.spells import Steps
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.hazards import EventData
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.belief import Belief, Draws
-from jmjax.predict.incidence import Future, Grid, build_forecasting_kernel
+from jmjax.predict.forecast import Sample, Values
 from jmjax.predict.markers import Trajectory
+from jmjax.predict.paths import PathForecaster, risk_forecaster
 from jmjax.predict.points import normal_points
+from jmjax.predict.systems import of_first
 from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.threads import map_on_cores
 
@@ -33,6 +36,8 @@ DRAWS, CHEAP_DRAWS = 512, 4096
 # A lane is a subject with so many values of the random effects. Each draw of the parameters has one batch of
 # lanes, and the estimate has many.
 LANES, POINTS = 256, 4
+# Following states and counts costs more, so its batches are narrower. So many subjects set its steps.
+PATH_LANES, SETTLED_ON = 64, 8
 FEWEST_BATCHES, MOST_BATCHES = 32, 512
 
 
@@ -44,6 +49,57 @@ class Curves:
     survivors: Float[Array, "1+draw marker time"]
 
 
+@dataclass(frozen=True)
+class Lanes:
+    """Subjects at the origin, evenly spaced through a cohort, and standard normal points for each."""
+
+    history: History
+    subject: Int[Array, "batch lane"]
+    weights: Float[Array, "batch lane"]
+    points: Float[Array, "batch point b lane"]
+
+    @classmethod
+    def of(cls, design: Design, cohort: Cohort, through: Cohort, batches: int, width: int) -> "Lanes":
+        count, size = batches * width, len(design.layout.effects)
+        spaced = (2 * np.arange(count) + 1) * len(cohort.ids) // (2 * count)
+        chosen, subject, repeats = np.unique(spaced, return_inverse=True, return_counts=True)
+        subject, origin = subject.reshape(batches, width), np.full(len(chosen), design.origin)
+        points = normal_points(count * POINTS, 0, size)[0].reshape(batches, width, POINTS, size)
+        start = moment_after(design, cohort.take(chosen), origin, through := through.take(chosen))
+        first = Steps.of(np.zeros(len(chosen)), *[np.zeros(0, int)] * 3)
+        history = History(replace(start, follow_up=replace(start.follow_up, states=first)), origin, through)
+        weights = 1 / (repeats[subject] * len(chosen) * POINTS)
+        return cls(history, subject, weights, np.ascontiguousarray(points.transpose(0, 2, 3, 1)))
+
+
+def over_population(
+    belief: Belief,
+    cohort: Cohort,
+    through: Cohort,
+    averages: Callable[[Lanes, Draws], Float[Array, "draw quantity time"]],
+    intervals: bool = True,
+    logged: Sequence[bool] = (False,),
+    width: int = LANES,
+) -> Float[Array, "1+draw quantity time"]:
+    """Draws move a quantity that is `logged` by a factor."""
+    centre = belief.centre
+    draws = belief.draws(DRAWS) if intervals or belief.best is None else centre[:0]
+    roots = _roots(np.concatenate([centre.factor, draws.factor]))
+    centre, draws = replace(centre, factor=roots[:1]), replace(draws, factor=roots[1:])
+    batches = np.clip(1 << ((len(cohort.ids) - 1) // LANES).bit_length(), FEWEST_BATCHES, MOST_BATCHES)
+    curves = averages(Lanes.of(belief.design, cohort, through, int(batches) * LANES // width, width), centre)
+    if not len(draws.coefficients):
+        return curves
+    # One batch is enough to tell how the parameters move a curve.
+    few = Lanes.of(belief.design, cohort, through, 1, width)
+    moved = averages(few, draws)
+    # Normal draws of a covariance's factor are too large on average, so a fit's go around their median.
+    middle = quietly(np.nanmedian, moved) if belief.best else averages(few, centre)
+    with np.errstate(all="ignore"):
+        moved = np.where(np.array(logged, bool)[:, None], moved / middle * curves, moved - middle + curves)
+    return np.concatenate([curves if belief.best else quietly(np.nanmean, moved)[None], moved])
+
+
 def standardise(
     belief: Belief,
     cohort: Cohort,
@@ -53,28 +109,15 @@ def standardise(
     intervals: bool = True,
 ) -> Curves:
     """`through` is as in `read_risk`."""
-    centre = belief.centre
-    draws = belief.draws(DRAWS) if intervals or belief.best is None else centre[:0]
-    roots = _roots(np.concatenate([centre.factor, draws.factor]))
-    centre, draws = replace(centre, factor=roots[:1]), replace(draws, factor=roots[1:])
+    spec = belief.design.spec
+    events, plain = len(spec.events), all(of_first(spec, name).is_plain for name in spec.events)
+    logged = [False] * events + [marker.family.link == "log" for marker in markers] * 2
 
-    def averages(batches: int, draws: Draws) -> Float[Array, "draw quantity time"]:
-        return _Lanes(belief, cohort, through or cohort, times, markers, batches).averages(draws)
+    def averages(lanes: Lanes, draws: Draws) -> Float[Array, "draw quantity time"]:
+        return _Averages(belief, lanes, times, markers).at(draws)
 
-    batches = np.clip(1 << ((len(cohort.ids) - 1) // LANES).bit_length(), FEWEST_BATCHES, MOST_BATCHES)
-    curves = averages(int(batches), centre)
-    if len(draws.coefficients):
-        # One batch is enough to tell how the parameters move a curve.
-        moved = averages(1, draws)
-        # Normal draws of a covariance's factor are too large on average, so a fit's go around their median.
-        middle = quietly(np.nanmedian, moved) if belief.best else averages(1, centre)
-        logged = [False] * len(belief.design.layout.events) + [m.family.link == "log" for m in markers] * 2
-        with np.errstate(all="ignore"):
-            moved = np.where(
-                np.array(logged, bool)[:, None], moved / middle * curves, moved - middle + curves
-            )
-        curves = np.concatenate([curves if belief.best else quietly(np.nanmean, moved)[None], moved])
-    events = len(belief.design.layout.events)
+    width = LANES if plain else PATH_LANES
+    curves = over_population(belief, cohort, through or cohort, averages, intervals, logged, width)
     risk, mean, survivors = np.split(curves, [events, events + len(markers)], 1)
     return Curves(risk.clip(0, 1), mean, survivors)
 
@@ -85,39 +128,22 @@ def quietly(summary: Callable[..., Array], draws: Float[Array, "draw ..."], **op
         return summary(draws, axis=0, **options)
 
 
-class _Lanes:
+class _Averages:
     def __init__(
-        self,
-        belief: Belief,
-        cohort: Cohort,
-        through: Cohort,
-        times: Float[Array, " time"],
-        markers: Sequence[MarkerDesign],
-        batches: int,
+        self, belief: Belief, lanes: Lanes, times: Float[Array, " time"], markers: Sequence[MarkerDesign]
     ) -> None:
-        design, count = belief.design, batches * LANES
-        spaced = (2 * np.arange(count) + 1) * len(cohort.ids) // (2 * count)
-        chosen, subject, repeats = np.unique(spaced, return_inverse=True, return_counts=True)
-        cohort, through = cohort.take(chosen), through.take(chosen)
-        self.subject = subject.reshape(batches, LANES)
-        self.weights = 1 / (repeats[self.subject] * len(chosen) * POINTS)
-        size = len(design.layout.effects)
-        points = normal_points(count * POINTS, 0, size)[0]
-        self.points = points.reshape(batches, LANES, POINTS, size).transpose(0, 2, 3, 1)
-        grid = np.broadcast_to(times, (len(chosen), len(times)))
-        self.trajectories = [
-            Trajectory.at(design, m, Rows.at_times(through, grid), len(times)) for m in markers
-        ]
-        origin = np.full(len(chosen), design.origin)
-        self.start = moment_after(design, cohort, origin, through)
-        self.multipliers = [risk.final_multipliers for risk in self.start.events]
-        self.kernel = build_forecasting_kernel(self.start)
-        self.grid = Grid(self.start, self.kernel, origin, grid) if self.multipliers else None
-        self.times = len(times)
+        design, history, self.lanes, self.times = belief.design, lanes.history, lanes, len(times)
+        grid = np.broadcast_to(times, (len(history.landmark), len(times)))
+        rows = Rows.at_times(history.through or history.past.cohort, grid)
+        self.trajectories = [Trajectory.at(design, marker, rows, len(times)) for marker in markers]
+        self.terminal = np.array([event.terminal for event in design.spec.events.values()], bool)
+        self.risks = risk_forecaster(belief, history, grid) if design.spec.events else None
+        if isinstance(self.risks, PathForecaster):
+            self.risks.settle_for_all(np.unique(np.linspace(0, len(grid) - 1, SETTLED_ON).astype(int)))
 
-    def averages(self, draws: Draws) -> Float[Array, "draw quantity time"]:
+    def at(self, draws: Draws) -> Float[Array, "draw quantity time"]:
         """Each event's risk, each marker's mean, then each marker's mean among survivors."""
-        sums = sum(self._sums(batch, draws) for batch in range(len(self.subject)))
+        sums = sum(self._sums(batch, draws) for batch in range(len(self.lanes.subject)))
         assert not isinstance(sums, int)
         with np.errstate(invalid="ignore"):
             sums[:, -1 - len(self.trajectories) : -1] /= sums[:, -1:]
@@ -125,20 +151,21 @@ class _Lanes:
 
     def _sums(self, batch: int, draws: Draws) -> Float[Array, "draw quantity time"]:
         """With the share who survive last."""
-        who, weights = self.subject[batch], self.weights[batch]
-        points, trajectories = np.ascontiguousarray(self.points[batch]), [t[who] for t in self.trajectories]
-        if self.grid:
-            future, piece = self.grid.future(who, [own[:, who] for own in self.multipliers])
-            function = executable(_incidence, draws[0], points, self.kernel, future)
-            shared = on_device((self.kernel, future))
+        who, weights, points = self.lanes.subject[batch], self.lanes.weights[batch], self.lanes.points[batch]
+        trajectories = [t[who] for t in self.trajectories]
+        if self.risks:
+            (reader, summary), kernel = self.risks.prepare(who), self.risks.kernel
+            assert isinstance(summary, Values)
+            arguments = (kernel, at_origin(self.lanes, who), reader)
+            function, shared = executable(_incidence, draws[0], points, *arguments), on_device(arguments)
 
         def at_draw(index: int) -> Float[Array, "quantity time"]:
             draw = draws[index]
-            b, risk = draw.factor @ points, np.zeros((POINTS, 0, self.times, LANES))
-            if self.grid:
-                risk = np.asarray(function(draw.coefficients, draw.factor, b, *shared))[:, :, piece[:, 0]]
-            terminal = np.array(self.grid.terminal if self.grid else (), bool)
-            alive = np.maximum(1 - risk[:, terminal].sum(1), 0) * weights
+            b, risk = draw.factor @ points, np.zeros((POINTS, 0, self.times, len(who)))
+            if self.risks:
+                output = np.asarray(function(draw.coefficients, draw.factor, b, *shared))
+                risk = np.moveaxis(summary.values(Sample(draw.coefficients, weights, output)), -1, 0)
+            alive = np.maximum(1 - risk[:, self.terminal].sum(1), 0) * weights
             means = [t.mean(np.tile(draw.coefficients, (POINTS, 1)), b) for t in trajectories]
             return np.array(
                 [
@@ -152,15 +179,30 @@ class _Lanes:
         return np.array(map_on_cores(at_draw, range(len(draws.coefficients))))
 
 
+def at_origin(lanes: Lanes, who: Int[Array, " lane"]) -> tuple[EventData, ...]:
+    """Each event's covariates, with no time at risk."""
+    none = np.zeros((1, len(who)))
+    risks = lanes.history.past.events
+    last = (risk.multiplier_columns(risk.groups.first[who] + risk.groups.count[who] - 1) for risk in risks)
+    return tuple(EventData(np.stack([none, none]), own[:, None], none) for own in last)
+
+
+def projected(
+    draw: Draws, b: Float[Array, "point b lane"], kernel: JointKernel, events: tuple[EventData, ...]
+) -> tuple[Parameters, Float[Array, "point u lane"]]:
+    parameters = Parameters(draw.coefficients, draw.factor @ draw.factor.T)
+    return parameters, (kernel.projection(parameters, events, b.shape[-1]) * b[:, None]).sum(2)
+
+
 def _incidence(
     draw: Draws,
     b: Float[Array, "point b lane"],
     kernel: JointKernel,
-    future: Future,
+    events: tuple[EventData, ...],
+    reader: Any,
 ) -> Float[Array, "point event piece lane"]:
-    parameters = Parameters(draw.coefficients, draw.factor @ draw.factor.T)
-    projection = kernel.projection(parameters, future.events, b.shape[-1])
-    return future.reader(kernel, parameters)((projection * b[:, None]).sum(2))
+    parameters, u = projected(draw, b, kernel, events)
+    return reader.reader(kernel, parameters, None)(u)
 
 
 def _roots(factor: Float[Array, "draw b column"]) -> Float[Array, "draw b b"]:
@@ -170,52 +212,5 @@ def _roots(factor: Float[Array, "draw b column"]) -> Float[Array, "draw b b"]:
     return scale * (left * singular[:, None]) @ left.swapaxes(1, 2)
 
 
-def with_estimate(belief: Belief) -> Float[Array, "1+draw coefficient"]:
-    return np.concatenate([belief.centre.coefficients, belief.draws(CHEAP_DRAWS).coefficients])
-
-
-def mean_log_hazard(
-    belief: Belief, cohort: Cohort, times: Float[Array, " time"], through: Cohort
-) -> Float[Array, "1+draw event time"]:
-    """Less the baseline. The mean of a term that is linear in the random effects is its value at zero."""
-    design = belief.design
-    design.spec.require_plain_events("A mean hazard", linear=False)
-    bent = any(event.bends for event in design.layout.events)
-    centre, draws = belief.centre, belief.draws(DRAWS if bent else CHEAP_DRAWS)
-    coefficients = np.vstack([centre.coefficients, draws.coefficients])
-    coefficients = np.pad(coefficients, ((0, 0), (0, 1)), constant_values=1)
-    found = np.zeros((len(coefficients), len(design.layout.events), len(times)))
-    start = moment_after(design, cohort, np.full(len(cohort.ids), design.origin), through)
-    for k, risk in enumerate(start.events):
-        in_hazard, in_marker = atom_positions(risk, design.layout)
-        multipliers = risk.final_multipliers.mean(1) * [a.slot == RATE and not a.effect for a in risk.atoms]
-        with np.errstate(all="ignore"):
-            curves = np.reshape([curve(times) for curve in risk.curves], (-1, len(times)))[risk.curve_of_atom]
-            found[:, k] = coefficients[:, in_hazard] * coefficients[:, in_marker] * multipliers @ curves
-            if risk.design.bends:
-                found[:, k] += _mean_bends(risk, design.layout, curves, centre, draws)
-    if belief.best is None:
-        found[0] = found[1:].mean(0)
-    return found
-
-
-def _mean_bends(
-    risk: RiskRows, layout: Layout, curves: Float[Array, "atom time"], centre: Draws, draws: Draws
-) -> Float[Array, "1+draw time"]:
-    """The nonlinear terms, over pairs of a subject and a point. The first batch tells how draws move them."""
-    multipliers, count = risk.final_multipliers, MOST_BATCHES * LANES // POINTS
-    points = normal_points(count, 0, len(layout.effects))[0].T
-    subject = (np.arange(count) * 0.6180339887 % 1 * multipliers.shape[1]).astype(int)
-    bent = np.array([atom.slot.kind == "bend" for atom in risk.atoms])
-    in_hazard = np.array(atom_positions(risk, layout)[0])[bent]
-
-    def mean(draw: Draws, first: int = 0) -> Float[Array, " time"]:
-        lanes = slice(first, first + LANES)
-        features = (multipliers[:, None, subject[lanes]] * curves[..., None]).reshape(len(curves), -1)
-        parameters = Parameters(draw.coefficients, draw.factor @ draw.factor.T)
-        values = weigh_atoms(risk, layout, parameters, features, np.tile(points[:, lanes], curves.shape[1]))
-        return (np.append(draw.coefficients, 1.0)[in_hazard] @ values[bent]).reshape(-1, LANES).mean(1)
-
-    batches = np.array([mean(centre[0], first) for first in range(0, count, LANES)])
-    moved = [mean(draws[index]) for index in range(len(draws.coefficients))]
-    return np.array([batches[0], *moved]) - batches[0] + batches.mean(0)
+def with_estimate(belief: Belief, count: int = CHEAP_DRAWS) -> Float[Array, "1+draw coefficient"]:
+    return np.concatenate([belief.centre.coefficients, belief.draws(count).coefficients])

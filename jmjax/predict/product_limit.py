@@ -17,7 +17,7 @@ from jmjax.kernels.arrays import Array
 
 @dataclass(frozen=True)
 class Accrued:
-    """One cause's hazard in each piece. It comes evenly or, with `steps`, at those times in those proportions."""
+    """One cause's hazard in each piece. It comes evenly, or in `steps`: their times and relative sizes."""
 
     amounts: Float[Array, " piece"]
     steps: tuple[Float[Array, " step"], Float[Array, " step"]] | None = None

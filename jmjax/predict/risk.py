@@ -21,7 +21,7 @@ class RiskForecaster(Forecaster):
         super().__init__(belief, history)
         now = history.past
         if any(risk.changes.any() or risk.design.spec.accumulates for risk in now.events):
-            now = moment_after(now.design, now.cohort, history.landmark)
+            now = moment_after(now.design, now.cohort, history.landmark, history.through)
         self.grid = Grid(now, self.kernel, history.landmark, times, roomy=self.few)
         self.multipliers = [risk.final_multipliers for risk in now.events]
 
@@ -45,14 +45,14 @@ class EndingForecaster(RiskForecaster):
 class _Risks(Values):
     piece: Int[Array, "time lane"]
 
-    def _values(self, sample: Sample) -> Float[Array, "event time lane draw"]:
-        return super()._values(sample)[:, self.piece, np.arange(self.piece.shape[1])]
+    def values(self, sample: Sample) -> Float[Array, "event time lane draw"]:
+        return super().values(sample)[:, self.piece, np.arange(self.piece.shape[1])]
 
 
 @dataclass(frozen=True)
 class _Endings(_Risks):
     terminal: Bool[Array, " event"]
 
-    def _values(self, sample: Sample) -> Float[Array, "state time lane draw"]:
-        risks = super()._values(sample)[self.terminal]
+    def values(self, sample: Sample) -> Float[Array, "state time lane draw"]:
+        risks = super().values(sample)[self.terminal]
         return np.concatenate([1 - risks.sum(0, keepdims=True), risks])

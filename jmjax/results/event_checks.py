@@ -45,7 +45,7 @@ def _in_the_way(spec: ModelSpec) -> list[str]:
 def _untimed(spec: ModelSpec, name: str) -> ModelError:
     kind = "an Interval()" if spec.events[name].is_interval else "in discrete time"
     return ModelError(
-        f"This check needs exact times at risk, and {name!r} is {kind}. Use calibration() or marker_residuals()."
+        f"This check needs exact times at risk, and {name!r} is {kind}. Use calibration() instead."
     )
 
 

@@ -21,8 +21,8 @@ from jmjax.predict.belief import Belief
 from jmjax.predict.cure import CureForecaster
 from jmjax.predict.forecast import Forecast, Forecaster
 from jmjax.predict.markers import MarkerForecaster
-from jmjax.predict.paths import PathForecaster
-from jmjax.predict.risk import EndingForecaster, RiskForecaster
+from jmjax.predict.paths import PathForecaster, risk_forecaster
+from jmjax.predict.risk import EndingForecaster
 from jmjax.spec import processes
 from jmjax.spec.parts import as_list, check_choice
 
@@ -52,19 +52,13 @@ def risk_table(belief: Belief, request: Request) -> Quantiles:
     spec = belief.design.spec
     if not spec.events:
         raise ModelError("This model has no events, so it has no risks. Use predict_markers.")
-    each = {name: systems.of_first(spec, name) for name in spec.events}
-    history, times, ahead = _read_ahead(belief.design, request, len(each))
+    history, times, ahead = _read_ahead(belief.design, request, len(spec.events))
     once = [not (event.recurrent or event.transition) for event in spec.events.values()]
     kept = ahead[:, None] & ~(np.stack([risk.status for risk in history.past.events], 1) & once)[..., None]
     if not kept.any():
         raise DataError("Every subject has had the event by the landmark, so none is at risk.")
-    forecaster: Forecaster = (
-        RiskForecaster(belief, history, times)
-        if all(system.is_plain for system in each.values())
-        else PathForecaster(belief, history, times, [[own.event(name)] for name, own in each.items()])
-    )
-    forecast = forecaster.run(request.probabilities, request.draws)
-    return _table(history, "event", list(each), times, "risk", forecast, kept)
+    forecast = risk_forecaster(belief, history, times).run(request.probabilities, request.draws)
+    return _table(history, "event", list(spec.events), times, "risk", forecast, kept)
 
 
 def count_table(belief: Belief, request: Request) -> Quantiles:

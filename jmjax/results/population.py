@@ -20,13 +20,14 @@ from jmjax.errors import DataError, FitError, ModelError
 from jmjax.infer.maximum_likelihood import maximise
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, NormalBelief
-from jmjax.predict.population import mean_log_hazard, standardise
+from jmjax.predict.population import standardise
+from jmjax.predict.ratios import mean_predictor
 from jmjax.results.baselines import baseline_table, read_baseline_times
 from jmjax.results.curves import curve_table
 from jmjax.results.forecasts import choose_markers
 from jmjax.results.predicting import check_flags, tails
+from jmjax.results.tables import ratio_kinds
 from jmjax.runtime.progress import Progress
-from jmjax.spec.events import Event
 from jmjax.spec.integration import Integration
 from jmjax.spec.parts import check_choice, refuse_unknown
 
@@ -114,8 +115,8 @@ class Population(abc.ABC):
         For a recurrent event or a transition, it is the chance of at least one. All start in the first state.
 
         Args:
-            visits, subjects, tables: whose covariates to average over. Outcomes play no part. They can be left out
-                if `at` sets every covariate.
+            visits, subjects, tables: whose covariates to average over. Outcomes play no part. They can be
+                left out if `at` sets every covariate.
             times: by default evenly spaced over the fitted follow-up.
             at: covariates to set for everybody, each to one value or several: `{"age": [50, 70]}`.
                 One that changes over time must be set.
@@ -153,7 +154,7 @@ class Population(abc.ABC):
         Args:
             treatment: a covariate.
             values: the reference, then those to compare with it. By default its categories or its two values.
-            visits, subjects, tables, times, at, level: as in `mean_risk`, but `at` gives each covariate one value.
+            visits, subjects, tables, times, at, level: as in `mean_risk`, but with one value each in `at`.
         """
         refuse_unknown("treatment_effects", extra, [*_ARGUMENTS, "treatment", "values", "at"])
         design, belief, probabilities, curves = self.design, self._belief, tails(level), []
@@ -176,9 +177,11 @@ class Population(abc.ABC):
                 standardise(belief, treated, times, (), control, intervals).risk,
                 whole.risk,
             )
-            logs = [mean_log_hazard(belief, own, times, through) for own, through in worlds]
-            for k, (name, event) in enumerate(design.spec.events.items()):
-                measures: dict[str, Sequence[Array]] = dict.fromkeys(_ratio_names(event, treatment), logs)
+            logs = [mean_predictor(belief, own, times, through) for own, through in worlds]
+            for k, name in enumerate(design.spec.events):
+                measures: dict[str, Sequence[Array]] = dict.fromkeys(
+                    _ratio_names(design, name, treatment), logs
+                )
                 for measure, found in (measures | {"risk_difference": risks}).items():
                     for effect, first, last in (("total", 0, 2), ("direct", 0, 1), ("mediated", 1, 2)):
                         change = found[last][:, k] - found[first][:, k]
@@ -203,13 +206,12 @@ class Population(abc.ABC):
         return baseline_table(self._belief, read_baseline_times(self.design, times), tails(level), cumulative)
 
 
-def _ratio_names(event: Event, treatment: str) -> list[str]:
+def _ratio_names(design: Design, name: str, treatment: str) -> list[str]:
     """What `exp` of a difference in its predictor is. There is none if the baseline differs too."""
-    if treatment in {event.time_offset, *(name for by in event.parsed.strata for name in by.columns())}:
+    event = design.spec.events[name]
+    if treatment in {event.time_offset, *(each for by in event.parsed.strata for each in by.columns())}:
         return []
-    odds = event.baseline == "discrete" and event.link == "logit"
-    kind = "time" if event.scale == "aft" else "odds" if odds else "hazard"
-    return ["latency_" * bool(event.cure) + f"{kind}_ratio"]
+    return ["latency_" * bool(event.cure) + f"{ratio_kinds(design)[name]}_ratio"]
 
 
 def _events(design: Design) -> list[str]:
