@@ -77,7 +77,7 @@ def attacks():
     }
     truth = TRUE_MARKER | {
         "attack": {"Intercept": -1.0, "shape": 1.3, "value(y)": 0.5, "log(count(attack) + 1)": 0.2},
-        "death": {"Intercept": -3.0, "shape": 1.5, "I(value(y)**2)": 0.4},
+        "death": {"Intercept": -3.0, "shape": 1.5, "I(value(y) ** 2)": 0.4},
     }
     visits, subjects, tables = draw_attacks(1500, 0)
     model = jm.JointModel(MARKER, events, time="t")
@@ -167,9 +167,12 @@ def test_the_mean_number_of_events_matches_r():
 def test_the_outcome_is_the_next_event_and_a_gap_censors(attacks):
     truth, _ = attacks
     rows = pd.DataFrame(
-        [(0, 0, 0.5, 1), (0, 0.5, 1.5, 0), (0, 1.5, 2, 1), (0, 2, 3, 1)]
-        + [(1, 0, 1.5, 0), (1, 2, 2.5, 1), (2, 0, 1, 1), (2, 1.2, 3, 1), (3, 0, 1, 1), (3, 1, 2.5, 0)],
-        columns=["id", "start", "stop", "attack"],
+        {
+            "id": [0, 0, 0, 0, 1, 1, 2, 2, 3, 3],
+            "start": [0, 0.5, 1.5, 2, 0, 2, 0, 1.2, 0, 1],
+            "stop": [0.5, 1.5, 2, 3, 1.5, 2.5, 1, 3, 1, 2.5],
+            "attack": [1, 0, 1, 1, 0, 1, 1, 1, 1, 0],
+        }
     )
     subjects = pd.DataFrame({"id": range(5), "arm": 0, "age": 1, "end": [3, 3, 3, 2.5, 3], "dead": 1})
     dataset = apply(truth.design, subjects[["id"]].assign(t=0, y=0), subjects, {"rows": rows})
