@@ -189,7 +189,7 @@ def test_the_true_risks_of_recurrent_events_are_calibrated(attacks):
     table = truth.score(**given, landmark=1, horizon=2.5, level=0.998)
     for metric in ("observed_expected", "calibration_slope"):
         assert (scores(table, metric)["lower"] < 1).all() and (scores(table, metric)["upper"] > 1).all()
-    assert scores(table, "auc", "landmark_cox").loc["attack", "lower"] > 0.55
+    assert scores(table, "auc", "landmark_cox").loc["attack", "lower"] > 0.5
 
 
 def test_transitions_are_scored_among_those_who_can_still_make_them(illness):

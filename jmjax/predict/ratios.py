@@ -27,6 +27,7 @@ from jmjax.predict.population import (
     with_estimate,
 )
 from jmjax.runtime.compilation import executable, on_device
+from jmjax.runtime.threads import map_on_cores
 
 
 def mean_predictor(
@@ -54,17 +55,24 @@ def mean_predictor(
 
 def _mean_bends(times: Float[Array, " time"], lanes: Lanes, draws: Draws) -> Float[Array, "draw event time"]:
     kernel = build_forecasting_kernel(lanes.history.past)
-    total = np.zeros((len(draws.coefficients), len(kernel.hazards), len(times)))
-    for who, weights, points in zip(lanes.subject, lanes.weights, lanes.points, strict=True):
+
+    def sums(batch: int) -> Float[Array, "draw event time"]:
+        who, points = lanes.subject[batch], lanes.points[batch]
         # The kernel works out a rate where a piece ends in an event.
         bounds = np.tile(times[:, None], (2, 1, len(who)))
         events = tuple(
             replace(e, bounds=bounds, events=np.ones_like(bounds[0])) for e in at_origin(lanes, who)
         )
         function, shared = executable(_bends, draws[0], points, kernel, events), on_device((kernel, events))
-        for k, (coefficients, factor) in enumerate(zip(draws.coefficients, draws.factor, strict=True)):
-            total[k] += np.asarray(function(coefficients, factor, factor @ points, *shared)) @ weights
-    return total
+
+        def at_draw(k: int) -> Float[Array, "event time lane"]:
+            return np.asarray(
+                function(draws.coefficients[k], draws.factor[k], draws.factor[k] @ points, *shared)
+            )
+
+        return np.array(map_on_cores(lambda k: at_draw(k) @ lanes.weights[batch], range(len(draws.factor))))
+
+    return np.sum([sums(batch) for batch in range(len(lanes.subject))], 0)
 
 
 def _bends(
