@@ -26,7 +26,9 @@ PAUSE = 0.15
 @dataclass
 class Known(Fixed, Scoring, Checks, Plotting):
     _beliefs = Result._beliefs
-    _has_ratios = False
+
+    def _forests(self, per, level):
+        return {}
 
 
 def people(count, rng):

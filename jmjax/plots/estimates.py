@@ -17,10 +17,10 @@ WIDEST_RATIO = 1e3
 NAME_WIDTH = 30
 
 
-def forest(ratios: pd.DataFrame, level: float) -> Section:
-    """From `hazard_ratios()`."""
+def forest(ratios: pd.DataFrame, level: float, kind: str) -> Section:
+    """From `hazard_ratios()`, or the table of another `kind`."""
     lines = sum(name.count("\n") + 1 for name in _names(ratios)) + ratios["part"].nunique()
-    panel = functools.partial(_forest, ratios=ratios, level=level)
+    panel = functools.partial(_forest, ratios=ratios, level=level, kind=kind)
     return Section([panel], height=0.55 + canvas.LINE_HEIGHT * lines)
 
 
@@ -31,11 +31,11 @@ def _names(ratios: pd.DataFrame) -> list[str]:
     ]
 
 
-def _forest(axes: Axes, ratios: pd.DataFrame, level: float) -> None:
+def _forest(axes: Axes, ratios: pd.DataFrame, level: float, kind: str) -> None:
     names, first = _names(ratios), (~ratios["part"].duplicated()).to_numpy()
     lines = np.array([name.count("\n") + 1 for name in names])
     place = np.cumsum(lines + first) - lines / 2
-    values = ratios[["hazard_ratio", "lower", "upper"]].to_numpy()
+    values = ratios[[f"{kind}_ratio", "lower", "upper"]].to_numpy()
     shown = values.clip(1 / WIDEST_RATIO, WIDEST_RATIO)
     low, high = np.nanmin(shown, initial=0.95), np.nanmax(shown, initial=1.05)
     margin = (high / low) ** 0.05
@@ -56,7 +56,7 @@ def _forest(axes: Axes, ratios: pd.DataFrame, level: float) -> None:
         side.tick_params(axis="y", length=0, pad=4)
         side.spines[["left", "right"]].set_visible(False)
     axes.set_ylim((lines + first).sum() + 0.2, 0)
-    canvas.label(axes, f"Hazard ratio ({100 * level:g}% interval)")
+    canvas.label(axes, f"{kind.title()} ratio ({100 * level:g}% interval)")
 
 
 def _in_words(ratio: Float[Array, " 3"]) -> str:

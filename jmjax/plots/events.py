@@ -25,8 +25,6 @@ def baseline(table: pd.DataFrame, labels: Labels) -> Section:
 
 def _baseline(axes: Axes, rows: pd.DataFrame, event: str, labels: Labels) -> None:
     looks = canvas.looks(rows["stratum"])
-    # A Cox baseline may have no event in a stretch of one stratum.
-    rows = rows.assign(**{name: rows[name].where(rows[name] > 0) for name in ("estimate", "lower", "upper")})
     for stratum, own in canvas.each(rows, "stratum"):
         canvas.curve(axes, own, "estimate", looks[stratum])
     if keys := canvas.keys(looks):

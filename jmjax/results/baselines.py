@@ -12,7 +12,9 @@ from jmjax.data.events import EventDesign
 from jmjax.data.history import check_reach, read_times
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.baselines.strata import Stratified
+from jmjax.kernels.baselines.cox import Cox
+from jmjax.kernels.baselines.discrete import Discrete
+from jmjax.kernels.baselines.strata import Stratified, unstratified
 from jmjax.predict.baselines import baseline_hazards
 from jmjax.predict.belief import Belief
 from jmjax.predict.watch import on_own_clock
@@ -66,6 +68,8 @@ def _fitted_range(design: Design, event: EventDesign) -> tuple[float, float]:
         return 0.0, design.span
     if not event.spec.time_offset:
         return design.origin, design.origin + design.span
+    if isinstance(each := unstratified(event.baseline), Cox | Discrete):
+        return float(each.origin), (each.times if isinstance(each, Cox) else each.ends)[-1]
     if not event.baseline.spline:
         raise ModelError(
             f"The baseline of {event.name!r} runs on time plus {event.spec.time_offset!r}, whose range a "

@@ -1,6 +1,6 @@
 """A result's figures. Each is a matplotlib `Figure` of one of its tables, to change or to save."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -19,7 +19,7 @@ from jmjax.results.forecasts import choose_markers
 from jmjax.results.measurements import groups_of, measurements, one_subject, outcomes_of, some_subjects
 from jmjax.results.patient import Patient
 from jmjax.results.predicting import check_flags, tails
-from jmjax.results.tables import Per, ratio_columns
+from jmjax.results.tables import RATIOS, Per, ratio_columns
 from jmjax.spec.events import Event
 from jmjax.spec.parts import check_choice, refuse_unknown
 
@@ -187,13 +187,11 @@ class Plotting(ScorePlotting):
         return _draw(mean_risk(self._result.mean_risk(visits, subjects, **options), self._clock))
 
     def plot_forest(self, per: Per = "unit", level: float = 0.95, **extra: Any) -> "Figure":
-        """Of `hazard_ratios`, with its arguments."""
-        from jmjax.plots.estimates import forest
-
+        """Of `hazard_ratios`, with its arguments, then of any `time_ratios` and `odds_ratios`."""
         refuse_unknown("plot_forest", extra, ["per", "level"])
-        if not self._has_ratios:
+        if not (sections := self._forests(per, level)):
             raise ModelError("This model has no terms in a hazard, so it has no hazard ratios to plot.")
-        return _draw(forest(self._result.hazard_ratios(per, level), level), width=5.6)
+        return _draw(*sections.values(), width=5.6)
 
     def plot_baseline(self, times: Any = None, level: float | None = 0.95, **extra: Any) -> "Figure":
         """Of `baseline_hazard`, with its arguments, on a log scale."""
@@ -264,14 +262,12 @@ class Plotting(ScorePlotting):
 
         A cohort of over 3,000 subjects is checked on so many, drawn at random.
         """
-        from jmjax.plots import canvas, estimates, markers
+        from jmjax.plots import canvas, markers
 
         refuse_unknown("plot_diagnostics", extra, ["visits", "subjects", "tables"])
         result, spec, sections = self._result, self.design.spec, []
-        if self._has_ratios:
-            sections.append(
-                replace(estimates.forest(result.hazard_ratios("sd"), 0.95), title="Hazard ratios")
-            )
+        for kind, section in self._forests("sd", 0.95).items():
+            sections.append(replace(section, title=f"{kind.title()} ratios"))
         if result._belief.informed:
             count, given = some_subjects(self.design, Given(visits, subjects, tables), PAGE_SUBJECTS)
             dataset = apply(result._belief.design, *given)
@@ -351,9 +347,16 @@ class Plotting(ScorePlotting):
         names = ", ".join(name for name in self.design.spec.events if name not in timed)
         return names and f"Not checked, for want of exact times: {names}"
 
-    @property
-    def _has_ratios(self) -> bool:
-        return bool(ratio_columns(self.design))
+    def _forests(self, per: Per, level: float) -> dict[str, "Section"]:
+        from jmjax.plots.estimates import forest
+
+        terms = {kind: {term for _, term in ratio_columns(self.design, kind)} for kind in RATIOS}
+        sections = {}
+        for kind in (kind for kind in RATIOS if terms[kind]):
+            elsewhere = set().union(*terms.values()) - terms[kind]
+            own = {k: v for k, v in per.items() if k not in elsewhere} if isinstance(per, Mapping) else per
+            sections[kind] = forest(getattr(self, f"{kind}_ratios")(own, level), level, kind)
+        return sections
 
     def _of_family(self, family: str) -> set[str]:
         return {name for name, marker in self.design.spec.markers.items() if marker.family == family}
