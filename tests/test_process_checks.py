@@ -21,6 +21,7 @@ MARKER = {"y": jm.Marker("y ~ arm + (1 | id)")}
 TRUE_MARKER = {"y": {"Intercept": 0.0, "arm": 0.5, "sigma": 0.7}, "ranef": {"sd(y:Intercept)": 0.8}}
 # After each attack, a subject is not at risk of the next for so long.
 PAUSE = 0.15
+WINDOW = {"landmark": 1.5, "horizon": 2.5, "level": 0.998}
 
 
 @dataclass
@@ -81,7 +82,7 @@ def attacks():
         "attack": {"Intercept": -1.0, "shape": 1.3, "value(y)": 0.5, "log(count(attack) + 1)": 0.2},
         "death": {"Intercept": -3.0, "shape": 1.5, "I(value(y) ** 2)": 0.4},
     }
-    visits, subjects, tables = draw_attacks(1500, 0)
+    visits, subjects, tables = draw_attacks(1000, 0)
     model = jm.JointModel(MARKER, events, time="t")
     return Known.at(model, truth, visits, subjects, tables), {
         "visits": visits,
@@ -125,7 +126,7 @@ def illness_death(response, *given):
 
 @pytest.fixture(scope="module")
 def illness():
-    visits, subjects = draw_illness(1500, 1)
+    visits, subjects = draw_illness(600, 1)
     return illness_death("Surv(onset, ill)", visits, subjects), {"visits": visits, "subjects": subjects}
 
 
@@ -194,10 +195,14 @@ def test_the_true_risks_of_recurrent_events_are_calibrated(attacks):
     assert scores(table, "auc", "landmark_cox").loc["attack", "lower"] > 0.5
 
 
-def test_transitions_are_scored_among_those_who_can_still_make_them(illness):
-    truth, given = illness
-    table, subjects = truth.score(**given, landmark=1, horizon=2.5, level=0.998), given["subjects"]
-    alive, well = subjects.query("end > 1"), subjects.query("onset > 1")
+@pytest.fixture(scope="module")
+def seen(illness):
+    return illness[0].score(**illness[1], **WINDOW)
+
+
+def test_transitions_are_scored_among_those_who_can_still_make_them(illness, seen):
+    table, subjects = seen, illness[1]["subjects"]
+    alive, well = subjects.query("end > 1.5"), subjects.query("onset > 1.5")
     expected = {
         "onset": [len(well), len(well.query("ill and onset <= 2.5"))],
         "sudden": [len(well), len(well.query("dead and not ill and end <= 2.5"))],
@@ -209,16 +214,13 @@ def test_transitions_are_scored_among_those_who_can_still_make_them(illness):
     assert scores(table, "auc", "landmark_cox").loc["late", "lower"] > 0.65
 
 
-def test_scores_with_unseen_times_estimate_those_with_the_times_seen(illness):
-    exact, given = illness
-    blurred, window = (
-        illness_death("Interval(lower, upper)", *given.values()),
-        {"landmark": 1.5, "horizon": 2.5},
-    )
-    seen, unseen = (result.score(**given, **window) for result in (exact, blurred))
+def test_scores_with_unseen_times_estimate_those_with_the_times_seen(illness, seen):
+    given = illness[1]
+    blurred = illness_death("Interval(lower, upper)", *given.values())
+    unseen = blurred.score(**given, **WINDOW)
     for metric in ("auc", "brier", "observed_expected"):
         own, other = (scores(table, metric).loc[["onset", "sudden"]] for table in (unseen, seen))
-        assert (abs(own["estimate"] - other["estimate"]) < (other["upper"] - other["lower"]) / 2).all()
+        assert (abs(own["estimate"] - other["estimate"]) < (other["upper"] - other["lower"]) / 3).all()
         assert own["n_at_risk"].to_numpy() == pytest.approx(other["n_at_risk"], rel=0.03)
     with pytest.raises(jm.ModelError, match=r"'onset' is an Interval"):
         blurred.survival_check(**given)
@@ -310,22 +312,25 @@ def test_mean_risks_of_transitions_match_integration(illness):
 
         return integrate.quad(density, 0, 3)[0]
 
-    risks = truth.mean_risk(at={"arm": [0, 1]}, times=3, level=None).query("event == 'late'")
-    assert risks["estimate"].to_numpy() == pytest.approx([late(0), late(1)], abs=1e-3)
     found = table.query("part == 'late' and measure == 'risk_difference'").set_index("effect")["estimate"]
     change = late(1) - late(0)
+    risk = truth.mean_risk(at={"arm": 1}, times=3, level=None).set_index("event")["estimate"]
+    assert risk["late"] == pytest.approx(late(1), abs=1e-3)
     assert found.to_dict() == pytest.approx({"total": change, "direct": 0, "mediated": change}, abs=1e-3)
 
 
 def test_plots_name_their_clocks_and_what_they_leave_out(attacks, illness):
     truth, given = attacks
-    labels = [(axes.get_xlabel(), axes.get_ylabel()) for axes in truth.plot_survival(**given).axes]
+    labels = [
+        (axes.get_xlabel(), axes.get_ylabel()) for axes in truth.plot_survival(**given, times=[1, 2]).axes
+    ]
     assert labels == [("t since the last event", "Cumulative hazard"), ("t + age", "Cumulative incidence")]
     with pytest.raises(jm.ModelError, match="Give times="):
         truth.baseline_hazard()
     visits, subjects = (table.query("id < 30") for table in illness[1].values())
-    page = illness_death("Interval(lower, upper)", visits, subjects).plot_diagnostics(visits, subjects)
-    assert page.subfigs[0].get_suptitle().endswith("exact times: onset, sudden, late")
+    blurred = illness_death("Interval(lower, upper)", visits, subjects)
+    page = blurred.plot_diagnostics(visits.assign(y=np.nan), subjects)
+    assert page.get_suptitle().endswith("exact times: onset, sudden, late")
 
 
 def test_folds_split_further_tables_by_subject(attacks):

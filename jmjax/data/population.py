@@ -73,12 +73,11 @@ def _frames(design: Design, given: Given) -> dict[str, pd.DataFrame]:
             continue
         main = list(frames)[-1]
         roster = Table.wrap(main, frames[main], spec.id, spec.columns)
-        rows = Cohort(table.ids, None, *[np.zeros(0, int)] * 2, {}, {}, {})
         start = next(event.start for event in spec.events.values() if event.table == name and event.start)
         for column in sorted(start.columns() - set(table.frame.columns)):
             raise MissingColumnError(f"{name}: " + unknown("column", column, table.frame.columns))
-        rows.by_subject.update({column: table[column] for column in start.columns()})
-        rows.source.update(dict.fromkeys(start.columns(), name))
+        times, none = {column: table[column] for column in start.columns()}, np.zeros(0, int)
+        rows = Cohort(table.ids, None, none, none, times, {}, dict.fromkeys(times, name))
         order = design.evaluator.number(start, Rows.of_subjects(rows)).argsort()
         first = table.frame[columns].iloc[order].groupby(table.positions_in(roster)[order]).first()
         own = first.reindex(roster.id_codes)

@@ -102,7 +102,10 @@ class _Stretch(eqx.Module):
     ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw event piece subject"]]:
         """The chance that each event is the next to happen, terminal or not, and does so in each piece."""
         each = [
-            (hazard.intensity(parameters, data, self.rule), past and past.intensity(hazard, parameters))
+            (
+                hazard.intensity(parameters, data, self.rule),
+                past.intensity(hazard, parameters) if past else None,
+            )
             for hazard, data, past in zip(kernel.hazards, self.events, self.pasts, strict=True)
         ]
 

@@ -155,14 +155,13 @@ class _Averages:
         trajectories = [t[who] for t in self.trajectories]
         if self.risks:
             (reader, summary), kernel = self.risks.prepare(who), self.risks.kernel
-            assert isinstance(summary, Values)
             arguments = (kernel, at_origin(self.lanes, who), reader)
             function, shared = executable(_incidence, draws[0], points, *arguments), on_device(arguments)
 
         def at_draw(index: int) -> Float[Array, "quantity time"]:
             draw = draws[index]
             b, risk = draw.factor @ points, np.zeros((POINTS, 0, self.times, len(who)))
-            if self.risks:
+            if self.risks and isinstance(summary, Values):
                 output = np.asarray(function(draw.coefficients, draw.factor, b, *shared))
                 risk = np.moveaxis(summary.values(Sample(draw.coefficients, weights, output)), -1, 0)
             alive = np.maximum(1 - risk[:, self.terminal].sum(1), 0) * weights

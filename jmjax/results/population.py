@@ -209,7 +209,7 @@ class Population(abc.ABC):
 def _ratio_names(design: Design, name: str, treatment: str) -> list[str]:
     """What `exp` of a difference in its predictor is. There is none if the baseline differs too."""
     event = design.spec.events[name]
-    if treatment in {event.time_offset, *(each for by in event.parsed.strata for each in by.columns())}:
+    if treatment in event.baseline_columns:
         return []
     return ["latency_" * bool(event.cure) + f"{ratio_kinds(design)[name]}_ratio"]
 

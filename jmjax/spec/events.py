@@ -133,6 +133,12 @@ class Event:
         return arguments[0] if len(arguments) == 3 else None
 
     @property
+    def baseline_columns(self) -> set[str]:
+        """Those that choose its baseline, or shift its clock."""
+        offset = [self.time_offset] if self.time_offset else []
+        return {*offset, *(name for by in self.parsed.strata for name in by.columns())}
+
+    @property
     def accumulates(self) -> bool:
         """Whether its hazard now depends on all the hazard before."""
         return self.scale == "aft" or self.cure is not None

@@ -12,10 +12,11 @@ from jmjax.data.design import Design
 from jmjax.data.history import check_reach
 from jmjax.data.planned import Planned
 from jmjax.data.population import read_populations, treatment_values
+from jmjax.data.split import Given
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, SampledBelief
-from jmjax.predict.population import mean_log_hazard
+from jmjax.predict.ratios import mean_predictor
 from jmjax.results.fit import Fit
 from jmjax.spec.model import RANDOM_PART, ModelSpec
 from jmjax.spec.parts import as_list, check_choice, is_number
@@ -88,7 +89,13 @@ class TotalEffect:
 
     def _contrast(self, belief: Belief, visits: Any, subjects: Any) -> Float[Array, " 1+draw"]:
         design = belief.design
-        values = self.values or treatment_values(design, visits, subjects, self.treatment)
+        event = next(event for event in design.layout.events if event.name == self.part)
+        if event.bends or self.treatment in event.spec.baseline_columns:
+            raise ModelError(
+                f"A total effect on {self.part!r} needs terms that are linear in the random effects, and one "
+                f"baseline for all values of {self.treatment!r}. Test a coefficient instead."
+            )
+        values = self.values or treatment_values(design, Given(visits, subjects), self.treatment)
         if len(values) != 2 or values[0] == values[1]:
             raise ModelError(
                 f"Say which two values of {self.treatment!r} to compare: values=[reference, treated]."
@@ -96,8 +103,8 @@ class TotalEffect:
         nodes, weights = np.polynomial.legendre.leggauss(TIME_NODES)
         times = design.origin + (self.horizon - design.origin) * (nodes + 1) / 2
         control, treated = (
-            mean_log_hazard(belief, arm, times, arm)[:, list(design.spec.events).index(self.part)]
-            for _, arm in read_populations(design, visits, subjects, {self.treatment: values}, None)
+            mean_predictor(belief, arm, times, arm)[:, list(design.spec.events).index(self.part)]
+            for _, arm in read_populations(design, Given(visits, subjects), {self.treatment: values}, None)
         )
         return (treated - control) @ weights / 2
 
