@@ -95,13 +95,9 @@ class Intensity(eqx.Module):
     # In discrete time, from the predictor to a period's probability. The rate is then the period's hazard.
     link: str | None = eqx.field(static=True, default=None)
 
-    def bent(self, u: Effects, start: AtNodes) -> Float[Array, "piece node subject"]:
-        """`start`, plus the nonlinear terms."""
-        readings = tuple(reading(u) for reading in self.readings)
-        return sum((weight * bend(readings) for weight, bend in self.bends), start)
-
     def log_rate(self, u: Effects) -> Float[Array, "piece node subject"]:
-        predictor = self.bent(u, self.linear(u))
+        readings = tuple(reading(u) for reading in self.readings)
+        predictor = sum((weight * bend(readings) for weight, bend in self.bends), self.linear(u))
         return jnp.log(period_hazard(self.link, predictor) + 1e-100) if self.link == "logit" else predictor
 
     def by_piece(

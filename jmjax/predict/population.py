@@ -16,8 +16,6 @@ from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design
 from jmjax.data.history import History, moment_after
 from jmjax.data.markers import MarkerDesign
-from jmjax.data.moments import weigh_atoms
-from jmjax.data.risk import RiskRows
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Steps
 from jmjax.kernels.arrays import Array
@@ -155,7 +153,7 @@ class _Averages:
         trajectories = [t[who] for t in self.trajectories]
         if self.risks:
             (reader, summary), kernel = self.risks.prepare(who), self.risks.kernel
-            arguments = (kernel, at_origin(self.lanes, who), reader)
+            arguments = (kernel, _at_origin(self.lanes, who), reader)
             function, shared = executable(_incidence, draws[0], points, *arguments), on_device(arguments)
 
         def at_draw(index: int) -> Float[Array, "quantity time"]:
@@ -178,19 +176,12 @@ class _Averages:
         return np.array(map_on_cores(at_draw, range(len(draws.coefficients))))
 
 
-def at_origin(lanes: Lanes, who: Int[Array, " lane"]) -> tuple[EventData, ...]:
+def _at_origin(lanes: Lanes, who: Int[Array, " lane"]) -> tuple[EventData, ...]:
     """Each event's covariates, with no time at risk."""
     none = np.zeros((1, len(who)))
     risks = lanes.history.past.events
     last = (risk.multiplier_columns(risk.groups.first[who] + risk.groups.count[who] - 1) for risk in risks)
     return tuple(EventData(np.stack([none, none]), own[:, None], none) for own in last)
-
-
-def projected(
-    draw: Draws, b: Float[Array, "point b lane"], kernel: JointKernel, events: tuple[EventData, ...]
-) -> tuple[Parameters, Float[Array, "point u lane"]]:
-    parameters = Parameters(draw.coefficients, draw.factor @ draw.factor.T)
-    return parameters, (kernel.projection(parameters, events, b.shape[-1]) * b[:, None]).sum(2)
 
 
 def _incidence(
@@ -200,7 +191,8 @@ def _incidence(
     events: tuple[EventData, ...],
     reader: Any,
 ) -> Float[Array, "point event piece lane"]:
-    parameters, u = projected(draw, b, kernel, events)
+    parameters = Parameters(draw.coefficients, draw.factor @ draw.factor.T)
+    u = (kernel.projection(parameters, events, b.shape[-1]) * b[:, None]).sum(2)
     return reader.reader(kernel, parameters, None)(u)
 
 

@@ -1,10 +1,7 @@
 """Each event's predictor, averaged over subjects and random effects. A difference in it is a log ratio."""
 
 import functools
-from dataclasses import replace
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -12,24 +9,22 @@ from jmjax.data.assemble import atom_positions
 from jmjax.data.atoms import RATE
 from jmjax.data.cohort import Cohort
 from jmjax.data.history import moment_after
+from jmjax.data.moments import weigh_atoms
+from jmjax.data.risk import RiskRows
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.hazards import EventData, TimeRule
-from jmjax.kernels.joint import JointKernel
+from jmjax.kernels.joint import Parameters
 from jmjax.predict.belief import Belief, Draws
-from jmjax.predict.incidence import build_forecasting_kernel
 from jmjax.predict.population import (
     CHEAP_DRAWS,
     DRAWS,
+    POINTS,
     Lanes,
-    at_origin,
     over_population,
-    projected,
     with_estimate,
 )
-from jmjax.runtime.compilation import executable, on_device
-from jmjax.runtime.threads import map_on_cores
 
 
+@np.errstate(all="ignore")
 def mean_predictor(
     belief: Belief, cohort: Cohort, times: Float[Array, " time"], through: Cohort
 ) -> Float[Array, "1+draw event time"]:
@@ -43,9 +38,9 @@ def mean_predictor(
     for k, risk in enumerate(start.events):
         in_hazard, in_marker = atom_positions(risk, design.layout)
         multipliers = risk.final_multipliers.mean(1) * [a.slot == RATE and not a.effect for a in risk.atoms]
-        with np.errstate(all="ignore"):
-            curves = np.reshape([curve(times) for curve in risk.curves], (-1, len(times)))[risk.curve_of_atom]
-            found[:, k] = coefficients[:, in_hazard] * coefficients[:, in_marker] * multipliers @ curves
+        found[:, k] = (
+            coefficients[:, in_hazard] * coefficients[:, in_marker] * multipliers @ _curves(risk, times)
+        )
     if belief.best is None:
         found[0] = found[1:].mean(0)
     if bent:
@@ -54,34 +49,24 @@ def mean_predictor(
 
 
 def _mean_bends(times: Float[Array, " time"], lanes: Lanes, draws: Draws) -> Float[Array, "draw event time"]:
-    kernel = build_forecasting_kernel(lanes.history.past)
-
-    def sums(batch: int) -> Float[Array, "draw event time"]:
-        who, points = lanes.subject[batch], lanes.points[batch]
-        # The kernel works out a rate where a piece ends in an event.
-        bounds = np.tile(times[:, None], (2, 1, len(who)))
-        events = tuple(
-            replace(e, bounds=bounds, events=np.ones_like(bounds[0])) for e in at_origin(lanes, who)
-        )
-        function, shared = executable(_bends, draws[0], points, kernel, events), on_device((kernel, events))
-
-        def at_draw(k: int) -> Float[Array, "event time lane"]:
-            return np.asarray(
-                function(draws.coefficients[k], draws.factor[k], draws.factor[k] @ points, *shared)
-            )
-
-        return np.array(map_on_cores(lambda k: at_draw(k) @ lanes.weights[batch], range(len(draws.factor))))
-
-    return np.sum([sums(batch) for batch in range(len(lanes.subject))], 0)
+    """The nonlinear terms."""
+    start, layout = lanes.history.past, lanes.history.past.design.layout
+    found = np.zeros((len(draws.coefficients), len(start.events), len(times)))
+    for k, risk in ((k, risk) for k, risk in enumerate(start.events) if risk.design.bends):
+        bent = np.array([atom.slot.kind == "bend" for atom in risk.atoms])
+        in_hazard, curves = np.array(atom_positions(risk, layout)[0])[bent], _curves(risk, times)
+        multipliers = risk.final_multipliers
+        for who, weights, points in zip(lanes.subject, lanes.weights, lanes.points, strict=True):
+            features = (curves[..., None] * np.tile(multipliers[:, None, who], POINTS)).reshape(len(bent), -1)
+            normal = np.tile(np.hstack(points), len(times))
+            for row, coefficients, factor in zip(found, draws.coefficients, draws.factor, strict=True):
+                values = weigh_atoms(
+                    risk, layout, Parameters(coefficients, factor @ factor.T), features, normal
+                )
+                terms = np.append(coefficients, 1.0)[in_hazard] @ values[bent]
+                row[k] += terms.reshape(len(times), -1) @ np.tile(weights, POINTS)
+    return found
 
 
-def _bends(
-    draw: Draws, b: Float[Array, "point b lane"], kernel: JointKernel, events: tuple[EventData, ...]
-) -> Float[Array, "event time lane"]:
-    """The nonlinear terms, summed over the points."""
-    (parameters, u), found = projected(draw, b, kernel, events), []
-    for hazard, data in zip(kernel.hazards, events, strict=True):
-        own = hazard.intensity(parameters, data, TimeRule.gauss(1, 1))
-        total = jax.vmap(functools.partial(own.bent, start=jnp.zeros_like(own.times)))(u).sum(0)[:, -1]
-        found.append(-total if hazard.accelerated else total)
-    return jnp.stack(found)
+def _curves(risk: RiskRows, times: Float[Array, " time"]) -> Float[Array, "atom time"]:
+    return np.reshape([curve(times) for curve in risk.curves], (-1, len(times)))[risk.curve_of_atom]

@@ -87,16 +87,14 @@ class ModelSpec:
         states = {FROM, TO} if self.states else set()
         return frozenset({self.id, *self.outcomes_in(table), *states} | self.covariates - {self.time})
 
-    def require_plain_events(self, purpose: str, linear: bool = True) -> None:
-        """For what needs one time a subject, and if `linear` a log hazard linear in `b` and its own terms."""
+    def require_plain_events(self, purpose: str) -> None:
+        """For what needs one time a subject, and a log hazard that is linear in `b` and its own terms."""
         for name, event in self.events.items():
             parsed = event.parsed
-            found = [
-                f"{argument}=" for argument in list(event.arguments)[4:] if linear or argument != "shared"
-            ]
+            found = [f"{argument}=" for argument in list(event.arguments)[4:]]
             found += ["Interval()"] * event.is_interval + ["strata()"] * len(parsed.strata)
             found += ["a frailty"] * len(parsed.random) + [call.text for call in parsed.calls("count")]
-            for term in parsed.terms if linear else ():
+            for term in parsed.terms:
                 reading = [factor for factor in term if factor.calls(*ASSOCIATIONS)]
                 if len(reading) > 1 or any(
                     f.is_call("expected") or not f.is_call(*ASSOCIATIONS) for f in reading
