@@ -343,3 +343,13 @@ def test_folds_split_further_tables_by_subject(attacks):
         others = rows.merge(study.folds).loc[lambda table, fold=fold: table["fold"] != fold]
         rate = others["attack"].sum() / (others["stop"] - others["start"]).sum()
         assert own["risk"].to_numpy() == pytest.approx(-np.expm1(-rate), rel=1e-3)
+
+
+def test_a_cox_baseline_alone_expects_what_kaplan_meier_sees():
+    rng = np.random.default_rng(0)
+    subjects = pd.DataFrame(
+        {"id": range(60), "end": rng.integers(1, 30, 60), "dead": rng.uniform(size=60) < 0.7}
+    )
+    fit = jm.JointModel(events={"death": jm.Event("Surv(end, dead) ~ 1", "cox")}).fit(subjects)
+    curves = fit.survival_check(subjects)
+    assert curves["expected"].to_numpy() == pytest.approx(curves["observed"], abs=1e-6)

@@ -22,7 +22,7 @@ class Accrued:
     amounts: Float[Array, " piece"]
     steps: tuple[Float[Array, " step"], Float[Array, " step"]] | None = None
 
-    def scale(self, t: Float[Array, " time"]) -> Float[Array, " time"]:
+    def scale(self, t: Float[Array, "*times"]) -> Float[Array, "*times"]:
         if self.steps is None:
             return t
         return np.append(0.0, self.steps[1].cumsum())[np.searchsorted(self.steps[0], t, "right")]
@@ -131,12 +131,11 @@ class AtRisk:
         grid = np.unique(np.concatenate([self.start, self.stop, times, even]))
         place, totals = np.searchsorted(grid, bounds), []
         for cause in causes:
-            scale = cause.scale(grid)
-            length = np.diff(scale[place], axis=0)[0]
+            scale, ends = cause.scale(grid), cause.scale(bounds)
+            length = np.diff(ends, axis=0)[0]
             change = np.outer([1, -1], cause.amounts / np.where(length > 0, length, np.inf))
             slope, shift = (
-                np.bincount(place.ravel(), w.ravel(), len(grid)).cumsum()
-                for w in (change, change * scale[place])
+                np.bincount(place.ravel(), w.ravel(), len(grid)).cumsum() for w in (change, change * ends)
             )
             totals.append(slope * scale - shift)
         count = np.searchsorted(np.sort(self.start), grid[1:]) - np.searchsorted(np.sort(self.stop), grid[1:])
