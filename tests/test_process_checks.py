@@ -345,11 +345,16 @@ def test_folds_split_further_tables_by_subject(attacks):
         assert own["risk"].to_numpy() == pytest.approx(-np.expm1(-rate), rel=1e-3)
 
 
-def test_a_cox_baseline_alone_expects_what_kaplan_meier_sees():
+def test_a_cox_baseline_expects_of_its_own_data_what_kaplan_meier_sees():
     rng = np.random.default_rng(0)
     subjects = pd.DataFrame(
-        {"id": range(60), "end": rng.integers(1, 30, 60), "dead": rng.uniform(size=60) < 0.7}
+        {
+            "id": range(60),
+            "x": rng.normal(size=60),
+            "end": rng.integers(1, 30, 60),
+            "dead": rng.uniform(size=60) < 0.7,
+        }
     )
-    fit = jm.JointModel(events={"death": jm.Event("Surv(end, dead) ~ 1", "cox")}).fit(subjects)
+    fit = jm.JointModel(events={"death": jm.Event("Surv(end, dead) ~ x", "cox")}).fit(subjects)
     curves = fit.survival_check(subjects)
     assert curves["expected"].to_numpy() == pytest.approx(curves["observed"], abs=1e-6)
