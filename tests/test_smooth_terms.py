@@ -6,6 +6,8 @@ import pytest
 from scipy import interpolate, optimize
 
 import jmjax as jm
+from jmjax.data.curved import smooth_terms
+from jmjax.data.design import freeze
 
 DEATH = "Surv(years, status == 'dead') ~ "
 
@@ -182,3 +184,14 @@ def test_wrong_requests_are_refused(logged, varying, wavy):
         varying_model().fit(*logged, method="two_stage")
     with pytest.raises(jm.ModelError, match=r"Give 'smoothing of ps\(x\)' a Gamma prior"):
         survival("ps(x)", priors={"death": {"ps(x)": "Normal(0, 1)"}}).bind(None, wavy)
+
+
+def test_a_curve_may_vary_about_a_shared_coefficient_but_is_not_shared_itself(pbc):
+    def model(shared):
+        other = jm.Event("Surv(years, status == 'transplant') ~ drug:ps(year, 3)", shared=shared)
+        return jm.JointModel(events={"death": jm.Event(DEATH + "drug"), "other": other}, time="year")
+
+    layout = freeze(model({"drug[T.placebo]": "death"}).spec, None, pbc[1]).design.layout
+    assert layout.names[smooth_terms(layout)[0].constant] == ("death", "drug[T.placebo]")
+    with pytest.raises(jm.ModelError, match="cannot share"):
+        model({"drug[T.placebo]:ps(year, 3)[1]": "death"}).bind(None, pbc[1])

@@ -20,8 +20,7 @@ class CurvedTerm:
     name: str
     basis: Expression
     columns: tuple[int, ...]
-    # Whether other factors multiply the basis, and their column by themselves if the formula has one.
-    varies: bool
+    # The coefficient of the other factors by themselves, if the formula has one.
     constant: int | None
 
     @property
@@ -31,7 +30,8 @@ class CurvedTerm:
 
     def size(self, squares: Float[Array, " coefficient"], spreads: Float[Array, " coefficient"]) -> float:
         """What a second difference of 1 does to the predictor, from columns' mean squares and deviations."""
-        return float(squares[self.columns[0]] ** 0.5 if self.constant is None else spreads[self.constant])
+        spread = 0.0 if self.constant is None else spreads[self.constant]
+        return float(spread or squares[self.columns[0]] ** 0.5)
 
 
 def curved_terms(layout: Layout, *bases: str) -> list[CurvedTerm]:
@@ -49,12 +49,14 @@ def _in_part(
     layout: Layout, part: str, columns: Sequence[Column], bases: tuple[str, ...]
 ) -> Iterator[CurvedTerm]:
     position = {frozenset(column.choices): layout.position[part, column.name] for column in columns}
+    shared = layout.spec.events[part].shared if part in layout.spec.events else {}
     for column in columns:
         for basis in (factor for factor, k in column.choices if k == 0 and factor.is_call(*bases)):
             others, own = frozenset(column.choices) - {(basis, 0)}, list[int]()
             while (choices := others | {(basis, len(own))}) in position:
                 own.append(position[choices])
-            name = column.name.replace(f"{basis.text}[1]", basis.text)
-            yield CurvedTerm(
-                part, name, basis, tuple(own), bool(others), position.get(others) if others else None
-            )
+            first = f"{basis.text}[1]"
+            constant = position.get(others) if others else None
+            if (plain := f":{column.name}".replace(f":{first}", "")[1:]) in shared:
+                constant = layout.position[shared[plain], plain]
+            yield CurvedTerm(part, column.name.replace(first, basis.text), basis, tuple(own), constant)

@@ -1,5 +1,6 @@
 """An event's frozen design: its baseline, its columns, and their atoms."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -142,6 +143,8 @@ def _freeze_event(name: str, source: Source, atoms: Atoms, brackets: tuple[int, 
         return expand_terms(formula.terms, evaluator, rows, labels)
 
     written = [each for each in expand(event.parsed) if each.choices]
+    for term in (term for term in event.shared if re.search(r"\bps\(", term)):
+        raise ModelError(f"{name!r} cannot share {term}, whose penalty is its own. Share an ns() instead.")
     for term in event.shared.keys() - {each.name for each in written}:
         raise ModelError(f"In shared= of {name!r}: " + unknown("term", term, [each.name for each in written]))
     columns = tuple(each for each in written if each.name not in event.shared)

@@ -129,6 +129,7 @@ def body(
                 *wrap(event.spec.cure),
                 *wrap(event_report.cure(event)),
                 *coefficients(summary[summary["part"] == event.cure_part], boundary),
+                *curves(event.cure_part),
             ]
     if design.layout.effects:
         structure = design.spec.covariance if isinstance(design.spec.covariance, str) else "grouped"
