@@ -80,8 +80,11 @@ def judge(name: str, summary: pd.DataFrame, judged: list[tuple[str, str]], event
 
 def measure(config: Path, out: Path | None) -> Section:
     settings = {"seed": 0, **read_study(config)[0]}
-    for key in settings.keys() & {"scenarios", "methods", "level"}:
-        sys.exit(f"{config} sets {key}. The bar is for one scenario, the default fit and 95% intervals.")
+    if settings.keys() & {"scenarios", "level"} or [*map(set, settings.get("methods", {}).values())] not in (
+        [],
+        [{"model"}],
+    ):
+        sys.exit(f"{config}: the bar is for one scenario, the default fit of one model, and 95% intervals.")
     summary = run_study(**settings, folder=out and out / config.stem).summary()
     return judge(config.stem, summary, *cohort_facts(settings))
 
