@@ -414,3 +414,11 @@ def test_the_command_writes_what_a_comparator_has(tmp_path):
 def test_the_default_fit_imports_none_of_this():
     code = "import sys, jmjax.model; sys.exit('jmjax.infer.robust' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_comparator_draws_its_parametric_bootstrap_from_the_jumps_of_a_cox_baseline():
+    death = jm.Event("Surv(years, status == 'dead') ~ value(bili)", "cox")
+    cox = jm.JointModel({"bili": jm.Marker("log(bili) ~ year + (1 | id)")}, {"death": death}, time="year")
+    fit = cox.fit(*first(100), method="two_stage", std_errors="parametric_bootstrap", bootstrap=20, seed=0)
+    ratios = fit.summary()["std_error"] / cox.fit(*first(100), method="two_stage").summary()["std_error"]
+    assert ratios.between(0.5, 1.6).all()

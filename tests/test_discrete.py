@@ -11,12 +11,12 @@ CHANCES = {"logit": special.expit, "cloglog": lambda eta: -np.expm1(-np.exp(eta)
 ENDS = np.array([2.0, 4, 6, 9, 15])
 
 
-def regression(period, x, happened, link):
+def regression(period, x, happened, link, share):
     """The estimates, periods first, and the log-likelihood."""
     design = np.column_stack([period[:, None] == np.arange(period.max() + 1), x])
 
     def loss(coefficients):
-        chance = CHANCES[link](design @ coefficients)
+        chance = 1 - (1 - CHANCES[link](design @ coefficients)) ** share
         return -np.log(np.where(happened, chance, 1 - chance) + 1e-300).sum()
 
     found = optimize.minimize(loss, np.append(np.full(period.max() + 1, -2.0), np.zeros(x.shape[1])))
@@ -39,13 +39,16 @@ def test_competing_events_take_their_chances_in_turn(pbc, grouped, tmp_path):
     }
     fit = jm.JointModel(events=events, time="year").fit(subjects)
 
-    periods = np.where(ended, last + 1, np.searchsorted(ends, subjects["years"], "right"))
-    who, period = np.nonzero(np.arange(len(ends)) < periods[:, None])
+    stop, starts = np.where(ended, ENDS[last], subjects["years"])[:, None], np.append(0, ends[:-1])
+    shares = ((stop - starts) / (ends - starts)).clip(0, 1) if grouped else 1.0 * (stop >= ends)
+    who, period = np.nonzero(shares)
     outcome = np.where(period == last[who], subjects["status"].to_numpy()[who], "alive")
     x = subjects["x"].to_numpy()[who, None] * np.column_stack([period * 0 + 1, ends[period]])
     total, chances, at_risk = 0.0, [], np.ones(len(who), bool)
     for name, link in links.items():
-        found, value = regression(period[at_risk], x[at_risk], outcome[at_risk] == name, link)
+        found, value = regression(
+            period[at_risk], x[at_risk], outcome[at_risk] == name, link, shares[who, period][at_risk]
+        )
         np.testing.assert_allclose(list(fit.parameters[name].values()), found, atol=2e-3)
         total, at_risk = total + value, at_risk & (outcome != name)
         chances.append(CHANCES[link](found[:-2] - 1.5 * (found[-2] + found[-1] * ends)))
@@ -64,6 +67,20 @@ def test_competing_events_take_their_chances_in_turn(pbc, grouped, tmp_path):
     np.testing.assert_allclose(seen, expected, atol=0.02)
 
 
+def test_grouping_exact_times_keeps_the_hazard_under_censoring_and_late_entry():
+    rng, count = np.random.default_rng(0), 30_000
+    entry = rng.uniform(-1, 3, count).clip(0)
+    event, censoring = entry + rng.exponential(5, count), entry + rng.uniform(0, 5, count)
+    subjects = pd.DataFrame({"entry": entry, "stop": np.minimum(event, censoring), "dead": event < censoring})
+    subjects["id"] = subjects.index
+    death = jm.Event("Surv(entry, stop, dead) ~ 1", "discrete", knots=[1, 2, 3, 4, 5, 6, 7], link="cloglog")
+    fit = jm.JointModel(events={"death": death}).fit(subjects)
+    table = fit.summary()
+    assert (abs(table["estimate"] - np.log(0.2)) < 3 * table["std_error"]).all()
+    with pytest.raises(jm.ModelError, match="inside its periods"):
+        fit.predictive_check(subjects)
+
+
 def test_times_that_make_no_periods_are_refused(pbc):
     model = jm.JointModel(events={"death": jm.Event("Surv(years, age > 0) ~ sex", "discrete")})
     with pytest.raises(jm.DataError, match="knots="):
@@ -72,3 +89,7 @@ def test_times_that_make_no_periods_are_refused(pbc):
         model.fit(pbc[1].assign(years=pbc[1]["years"] // 1))
     with pytest.raises(jm.ModelError, match="link="):
         jm.Event("Surv(years, dead) ~ age", "weibull", link="cloglog")
+    death = jm.Event("Surv(years, status == 'dead') ~ value(bili)", "discrete", knots=[4])
+    joint = jm.JointModel({"bili": jm.Marker("log(bili) ~ year + (1 | id)")}, {"death": death}, time="year")
+    with pytest.raises(jm.ModelError, match="discrete time"):
+        joint.fit(*pbc, method="two_stage")

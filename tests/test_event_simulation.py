@@ -1,5 +1,8 @@
 """Simulated event processes against closed forms and a simulator that steps through time."""
 
+import json
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +10,8 @@ from scipy import linalg, special, stats
 
 import jmjax as jm
 from jmjax.data.design import freeze
+from jmjax.data.planned import plan
+from jmjax.results.parameters import design_for, with_design
 
 COUNT = 6000
 LEVEL = {"y": jm.Marker("y ~ t + (1 | id)")}
@@ -60,17 +65,18 @@ def test_recurrent_events_agree_with_stepping_through_time():
     assert freeze(model.spec, visits, subjects, tables).events[0].count == len(events)
 
 
-def test_a_reversible_markov_model_occupies_its_states_as_the_matrix_exponential_says():
+@pytest.mark.parametrize("flag", ["to == {!r}", "status"])
+def test_a_reversible_markov_model_occupies_its_states_as_the_matrix_exponential_says(flag):
     states, rates = ["well", "ill", "dead"], {(0, 1): 0.6, (1, 0): 0.9, (0, 2): 0.1, (1, 2): 0.4}
     generator, events, truth = np.zeros((3, 3)), {}, {}
     for (a, b), rate in rates.items():
-        formula, generator[a, b] = f"Surv(start, stop, to == {states[b]!r}) ~ 1", rate
+        formula, generator[a, b] = f"Surv(start, stop, {flag.format(states[b])}) ~ 1", rate
         events[f"{a}{b}"] = jm.Event(formula, "exponential", table="stays", transition=(states[a], states[b]))
         truth[f"{a}{b}"] = {"Intercept": np.log(rate)}
     model, people = jm.JointModel(events=events), pd.DataFrame({"from": ["ill"] * COUNT})
     _, subjects, tables = model.simulate(truth, people, follow_up=2, seed=0)
-    last = tables["stays"].groupby("id").last()
-    final = last["to"].where(last["to"] != "censored", last["from"])
+    last = tables["stays"].groupby("id").tail(1)
+    final = last["to"].where(last["to"].isin(states), last["from"])
     for state, share in zip(states, linalg.expm(2 * (generator - np.diag(generator.sum(1))))[1], strict=True):
         near((final == state).mean(), share)
     outcomes = freeze(model.spec, None, subjects, tables).follow_up.outcomes
@@ -111,6 +117,46 @@ def test_accelerated_time_with_cure_strata_and_late_entry_has_its_closed_form():
         survival = cured + (1 - cured) / (1 + clock ** own[f"shape[{stratum}]"])
         for time, share in zip(times[1:], survival[1:] / survival[0], strict=True):
             near((group["stop"] > time).mean(), share)
+
+
+def test_those_nearly_cured_have_their_event_late():
+    model = jm.JointModel(events={"e": jm.Event("Surv(stop, hit) ~ 1", "exponential", cure="~ x")})
+    truth = {"e": {"Intercept": 0.0}, "e.cure": {"Intercept": 0.0, "x": 0.5}}
+    _, subjects, _ = model.simulate(
+        truth, pd.DataFrame({"x": np.linspace(-2, 2, 20_000)}), follow_up=9, seed=0
+    )
+    assert subjects["stop"].min() > 1e-9
+    near(subjects["stop"].between(5, 8).mean(), (np.exp(-5) - np.exp(-8)) / 2, len(subjects))
+
+
+def test_a_fit_lends_its_centres_periods_and_strata_to_another_model(pbc):
+    def model(right, baseline, **options):
+        event = jm.Event(f"Surv(years, status == 'dead') ~ {right}", baseline, **options)
+        return jm.JointModel({"bili": jm.Marker("log(bili) ~ year + (1 | id)")}, {"e": event}, time="year")
+
+    def lend(right, baseline, subjects, change=lambda design: design, plain=False, **options):
+        design = change(freeze(model(right, baseline, **options).spec, *pbc).design)
+        values = with_design(design, design.layout.nest([0.5] * len(design.layout.names)))
+        values = json.loads(json.dumps(values)) if plain else values
+        other = model(f"{right} + drug", baseline, **options).spec
+        return design, design_for(other, values, plan(other, subjects, [0, 1], 8), False)
+
+    fitted, lent = lend("center(value(bili))", "discrete", pbc[1], knots=[3, 6])
+    assert lent.evaluator.bases == fitted.evaluator.bases
+    np.testing.assert_array_equal(lent.layout.events[0].baseline.ends, [3, 6, pbc[1]["years"].max()])
+    with pytest.raises(jm.ModelError, match="baseline of 'e' mean nothing"):
+        lend("age", "discrete", pbc[1], plain=True, knots=[3, 6])
+
+    def with_jumps(design):
+        baseline = design.layout.events[0].baseline
+        jumps = np.outer([1.0, 2.0], np.ones_like(baseline.each.times))
+        each = replace(baseline.each, jumps=jumps, errors=np.zeros((2, 1, 1)))
+        return design.with_baselines({"e": replace(baseline, each=each)})
+
+    turned = pbc[1].assign(sex=pd.Categorical(pbc[1]["sex"], ["m", "f"]))
+    fitted, lent = (d.layout.events[0].baseline for d in lend("age + strata(sex)", "cox", turned, with_jumps))
+    assert (fitted.levels, lent.levels) == (("f", "m"), ("m", "f"))
+    np.testing.assert_array_equal(lent.each.jumps[:, 0], [2, 1])
 
 
 def test_an_event_that_can_repeat_needs_a_table_to_be_written_in():

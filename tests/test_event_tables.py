@@ -172,6 +172,8 @@ WRONG_ROWS = {
     "no first states": (moves(), STAYS.drop(columns="from"), r"not then in the state 'ill' .*\(id 2, 6\)"),
     "misspelt to": (moves(), changed(STAYS, STAYS.index == 1, to="sick"), "without 'healthy_ill'"),
     "misspelt from": (moves(), changed(STAYS, STAYS.index == 2, **{"from": "sick"}), "two states"),
+    "a letter short": (moves(), STAYS.replace({"to": {"dead": "ded"}}), "'ded', which is not quite 'dead'"),
+    "capitals": (moves(), STAYS.replace({"from": {"ill": "Ill"}}), "not quite 'ill'"),
     "repeated stay": (
         moves("status"),
         pd.concat([STAYS, STAYS[STAYS["to"].isna()]]).pipe(
@@ -197,6 +199,23 @@ def test_wrong_rows_are_refused(name):
     events, rows, message = WRONG_ROWS[name]
     with pytest.raises(jm.DataError, match=message):
         at_risk(events, rows=rows)
+
+
+@pytest.mark.parametrize("own, other", [("stage 2", "stage 3"), ("class III", "class II"), ("CD4+", "CD4-")])
+def test_the_next_state_in_a_series_is_no_slip(own, other):
+    events = moves(pairs=[("healthy", own), (own, "healthy")])
+    found = at_risk(events, rows=STAYS.replace({"ill": own, "dead": other}))
+    assert_same(found, at_risk(events, rows=STAYS.replace({"ill": own})))
+
+
+@pytest.mark.parametrize("changing", [False, True])
+def test_a_subject_with_no_rows_needs_none_of_their_covariates(changing):
+    rows = ROWS[ROWS["id"] != 1].assign(load=lambda rows: rows["load" if changing else "id"])
+    found = at_risk(flares() | DEATH, rows=rows)
+    assert_same(found[:1], at_risk(flares() | DEATH, SUBJECTS[SUBJECTS["id"] != 1], rows=rows)[:1])
+    assert 1 in found[1][:, 0]
+    with pytest.raises(jm.DataError, match="'load' is empty"):
+        at_risk(flares() | {"death": jm.Event("Surv(stop, cause > 0) ~ load", "weibull")}, rows=rows)
 
 
 def test_a_covariate_cannot_change_in_visits_while_a_row_holds_it():

@@ -199,7 +199,8 @@ def _event_data(
         risk.groups.first[who], np.where(own, risk.groups.count[who], risk.before_entry[who]), size
     )
     pieces, event = risk.pieces, risk.design.spec
-    start, stop = pieces.bounds[:, rows]
+    (start, stop), parts = pieces.bounds[:, rows], risk.part_periods
+    stop = parts.stop[rows] if parts else stop
     window = pieces.window[rows] * real * 1.0 if event.is_interval and pieces.window.any() else None
     ends = slice(None) if event.table or event.transition else slice(-1, None)
     return EventData(
@@ -211,4 +212,5 @@ def _event_data(
         else None,
         None if risk.restarts is None else risk.restarts[rows] * 1.0,
         window,
+        parts and parts.share[rows],
     )

@@ -112,7 +112,7 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> D
     for name, event in spec.events.items():
         check_happens(name, event, follow_up.outcomes[name], cohort)
     design = learn(spec, cohort, follow_up, evaluator, slack)
-    dataset = read_dataset(design, cohort, follow_up)
+    dataset = read_dataset(design, cohort, follow_up, in_part=True)
     for marker in dataset.markers:
         check_estimable(marker)
     return dataset
@@ -149,7 +149,7 @@ def apply(design: Design, visits: Any, subjects: Any, tables: Any = None) -> Dat
     )
     check_texts(design.spec, cohort, fitting=False)
     check_categories(design, cohort)
-    return read_dataset(design, cohort, follow_up)
+    return read_dataset(design, cohort, follow_up, in_part=True)
 
 
 def _clean(
@@ -206,7 +206,7 @@ def check_categories(design: Design, cohort: Cohort) -> None:
             )
 
 
-def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp) -> Dataset:
+def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, in_part: bool = False) -> Dataset:
     clock, evaluator, cohort = (
         design.spec.time,
         design.evaluator,
@@ -215,14 +215,17 @@ def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp) -> Dataset
     markers = tuple(
         read_visits(m, marker_rows(m.spec, cohort, clock), evaluator) for m in design.layout.markers
     )
-    dataset = Dataset(design, cohort, follow_up, markers, read_risks(design, cohort, follow_up))
+    dataset = Dataset(design, cohort, follow_up, markers, read_risks(design, cohort, follow_up, in_part))
     return with_unseen(dataset) if follow_up.records else dataset
 
 
-def read_risks(design: Design, cohort: Cohort, follow_up: FollowUp) -> tuple[RiskRows, ...]:
+def read_risks(
+    design: Design, cohort: Cohort, follow_up: FollowUp, in_part: bool = False
+) -> tuple[RiskRows, ...]:
     events, clock = design.layout.events, design.spec.time
     return tuple(
-        read_risk(event, cohort, follow_up, design.evaluator, clock, design.span) for event in events
+        read_risk(event, cohort, follow_up, design.evaluator, clock, design.span, in_part=in_part)
+        for event in events
     )
 
 
@@ -247,7 +250,10 @@ def _freeze_bases_of_readings(spec: ModelSpec, cohort: Cohort, evaluator: Evalua
             return spec.markers[node.arguments[0].name].parsed.response
         return replace(node, arguments=tuple(map(measured, node.arguments)))
 
-    for basis in (basis for basis in reversed(spec.calls(*BASES)) if basis.calls(*ASSOCIATIONS)):
+    for basis in reversed(spec.calls(*BASES)):
+        # In a simulation, a fit may have lent it.
+        if basis in evaluator.bases or not basis.calls(*ASSOCIATIONS):
+            continue
         (first, *others), values = basis.calls(*ASSOCIATIONS), np.linspace(0, 1, 99)
         marker = spec.markers.get(first.arguments[0].name)
         if (

@@ -14,6 +14,7 @@ from jmjax.data.spells import Spells, Timed
 from jmjax.data.tables import Categories, Table, Values, comparable, is_empty, pick, refuse
 from jmjax.errors import DataError, MissingColumnError, unknown
 from jmjax.spec.model import TO, ModelSpec
+from jmjax.spec.processes import bars_entry
 
 
 def join_all(spec: ModelSpec, visits: Any, subjects: Any, tables: Any, needed: bool = True) -> Cohort:
@@ -24,7 +25,7 @@ def join_all(spec: ModelSpec, visits: Any, subjects: Any, tables: Any, needed: b
     main = wrap_tables(spec, visits, subjects)
     cohort = join(spec, main, {name for table in further.values() for name in table.frame.columns})
     for name, table in further.items():
-        cohort = _attach(spec, cohort, name, table, main.get("subjects") or main["visits"])
+        cohort = _attach(spec, cohort, name, table, main.get("subjects") or main["visits"], needed)
     return cohort
 
 
@@ -53,7 +54,7 @@ def wrap_further(
     }
 
 
-def _attach(spec: ModelSpec, cohort: Cohort, name: str, table: Table, roster: Table) -> Cohort:
+def _attach(spec: ModelSpec, cohort: Cohort, name: str, table: Table, roster: Table, whole: bool) -> Cohort:
     subject = table.positions_in(roster)
     if (subject < 0).any():
         problem = f"{name}: {spec.id!r} has an id that is not in {roster.name}"
@@ -83,8 +84,32 @@ def _attach(spec: ModelSpec, cohort: Cohort, name: str, table: Table, roster: Ta
     rows = Spells(listed.subject, start, stop, np.zeros(len(start), bool))
     order = np.lexsort((rows.stop, rows.start, rows.subject))
     for column in sorted(spec.covariates & columns.keys() - spec.measured):
-        cohort = _with_covariate(cohort, name, column, rows[order], columns[column][order])
+        own, values = rows[order], columns[column][order]
+        if whole and column not in cohort.source and not _is_read_elsewhere(spec, name, column):
+            own, values = _for_everyone(own, values, len(cohort.ids))
+        cohort = _with_covariate(cohort, name, column, own, values)
     return cohort
+
+
+def _is_read_elsewhere(spec: ModelSpec, table: str, column: str) -> bool:
+    """By another part, or for the chance of reaching a late entry that another event gives."""
+    own = {name: event for name, event in spec.events.items() if event.table == table}
+    selects = any(bars_entry(n, spec.events) and (e.associations or e.parsed.random) for n, e in own.items())
+    if selects and any(event.start for name, event in spec.events.items() if name not in own):
+        return True
+    return any(part not in own and column in factor.columns() for part, factor in spec.factors())
+
+
+def _for_everyone(rows: Spells, values: Values, subjects: int) -> tuple[Spells, Values]:
+    """A subject with no rows is never at risk, so any value serves: they get the first in the table."""
+    absent, filled = np.setdiff1d(np.arange(subjects), rows.subject), np.flatnonzero(~is_empty(values))
+    if not len(filled):
+        return rows, values
+    subject = np.append(rows.subject, absent)
+    start, stop = (np.pad(times, (0, len(absent))) for times in (rows.start, rows.stop))
+    order = np.argsort(subject, kind="stable")
+    copied = np.append(np.arange(len(rows.subject)), np.full(len(absent), filled[0]))[order]
+    return Spells(subject, start, stop, np.zeros(len(subject), bool))[order], values[copied]
 
 
 def _with_covariate(cohort: Cohort, table: str, name: str, rows: Spells, values: Values) -> Cohort:

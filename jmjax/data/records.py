@@ -1,5 +1,7 @@
 """Each event's left side as it is written in the tables, before the events are set against one another."""
 
+import itertools
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -49,6 +51,8 @@ def read_records(
         if event.table:
             own = replace(own, subject=cohort.tables[event.table].subject)
         entry = np.fmin(entry, own.extreme(np.minimum, own.start, entry))
+        if event.table and event.transition:
+            _check_spelling(spec, rows)
         if event.table and event.transition and FROM in cohort.tables[event.table].columns:
             state = _states(spec, rows, FROM)
             stated.append((own.subject, own.start, state))
@@ -133,6 +137,37 @@ def _read_interval(
     ]
     _refuse_any(event, cohort, checks + _time_checks(event, start, stop, seen, last.text))
     return Spells(rows.subject, start, stop, seen, np.fmax(lower, start))
+
+
+def _check_spelling(spec: ModelSpec, rows: Cohort) -> None:
+    """A state that the model does not name is read as censoring, or as time not at risk."""
+    for column in (FROM, TO):
+        if not isinstance(values := rows.by_subject.get(column), Categories):
+            continue
+        others = [
+            code
+            for code in np.unique(values.codes[values.codes >= 0])
+            if str(values.levels[code]) not in spec.states
+        ]
+        for code, state in itertools.product(others, spec.states):
+            if _is_slip(written := str(values.levels[code]), state):
+                refuse(
+                    f"{rows.source[column]}: {column!r} is {written!r}, which is not quite {state!r},",
+                    rows.ids[values.codes == code],
+                    "Correct it. If it is another state, give it a name that is less alike.",
+                )
+
+
+def _is_slip(written: str, state: str) -> bool:
+    """Whether they differ by case, spaces or a letter. A word such as 2, B or IV numbers a series."""
+    ours, theirs = (re.findall(r"\d+|[^\W\d_]+", name.casefold()) for name in (written, state))
+    if "".join(ours) == "".join(theirs):
+        return bool(ours) and re.sub(r"[\w\s]", "", written) == re.sub(r"[\w\s]", "", state)
+    differing = [pair for pair in zip(ours, theirs, strict=False) if pair[0] != pair[1]]
+    if len(ours) != len(theirs) or len(differing) != 1 or re.fullmatch(r"\d+|[ivx]+|..?", differing[0][1]):
+        return False
+    one, other = ({word, *(word[:k] + word[k + 1 :] for k in range(len(word)))} for word in differing[0])
+    return bool(one & other)
 
 
 def _states(spec: ModelSpec, rows: Cohort, column: str) -> Float[Array, " row"]:

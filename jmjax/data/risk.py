@@ -18,7 +18,7 @@ from jmjax.data.pieces import Pieces, at_times, change_times, changing_columns, 
 from jmjax.data.ragged import Groups
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Steps
-from jmjax.data.stepped import baseline_cuts, in_periods
+from jmjax.data.stepped import PartPeriods, baseline_cuts, in_periods
 from jmjax.data.tables import refuse
 from jmjax.data.unseen import Cuts
 from jmjax.errors import ModelError
@@ -49,6 +49,8 @@ class RiskRows:
     cuts: Cuts
     # Where a hazard that accumulates starts again.
     restarts: Bool[Array, " piece"] | None
+    # In discrete time, if events are recorded inside the periods.
+    part_periods: PartPeriods | None = None
 
     @property
     def ends_in_event(self) -> Bool[Array, " piece"]:
@@ -126,8 +128,12 @@ def read_risk(
     clock: str | None,
     span: float,
     through: Cohort | None = None,
+    in_part: bool = False,
 ) -> RiskRows:
-    """With `through`, the same subjects with other covariates, the markers' trajectories read those."""
+    """With `through`, the same subjects with other covariates, the markers' trajectories read those.
+
+    `in_part` lets part of a discrete period count. A forecast stands the whole of it later, so must not.
+    """
     outcome, origin, everyone = follow_up.outcomes[design.name], follow_up.origin, np.arange(len(cohort.ids))
 
     def changing(*sides: Factors) -> set[str]:
@@ -215,7 +221,8 @@ def read_risk(
     _check_clock(risk, cohort)
     if design.spec.baseline == "discrete":
         shift = risk.multiplier_columns(np.arange(len(pieces.subject)))[[a.slot == CLOCK for a in risk.atoms]]
-        return replace(risk, pieces=in_periods(design, pieces, shift.sum(0), follow_up, cohort.ids))
+        pieces, parts = in_periods(design, pieces, shift.sum(0), early, follow_up, cohort.ids)
+        return replace(risk, pieces=pieces, part_periods=parts if in_part else None)
     return risk
 
 

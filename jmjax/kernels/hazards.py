@@ -44,6 +44,8 @@ class EventData(eqx.Module):
     restarts: Float[Array, "piece subject"] | None = None
     # The pieces somewhere in which the event happened. They are not among those survived.
     window: Float[Array, "piece subject"] | None = None
+    # In discrete time, the share of its period's hazard that each piece stands, if not all of it.
+    shares: Float[Array, "piece subject"] | None = None
 
     @property
     def events_by_piece(self) -> Float[Array, "piece subject"]:
@@ -189,7 +191,7 @@ class Hazard(eqx.Module):
         density: RowDensity = HazardDensity(exposure.reshape(rows), _at_ends(events, rule).reshape(rows))
         if intensity.link:
             # A period's nodes are all at its end, so one stands for them.
-            periods = PeriodDensity(exposure.sum(1) - events, events, intensity.link)
+            periods = PeriodDensity(exposure.sum(1), events, intensity.link)
             return NumericalTerm(linear.offset[:, 0], linear.loading[:, :, 0], periods)
         return NumericalTerm(
             linear.offset.reshape(rows), linear.loading.reshape(len(linear.loading), *rows), density
@@ -235,10 +237,11 @@ class Hazard(eqx.Module):
             horizon = None if self.cure.horizon is None else self.cure.horizon * (1 + 1e-12) * subjects
             # The odds may change from piece to piece, but never within one.
             warps.append(Cure(read(self.cure.odds, shapes=1.0), self.cure.promotion, horizon))
+        exposure = by_stratum(lambda own: baseline.weights(own, bounds, clock, weights), free)
         return Intensity(
             clock,
             bounds[0, :, None],
-            by_stratum(lambda own: baseline.weights(own, bounds, clock, weights), free),
+            exposure if data.shares is None else exposure * data.shares[:, None],
             Linear(jnp.where(used, offset, 0.0), main[1:]),
             tuple(
                 Reading(read(r), r.family, r.frailty, _table(r, parameters, subjects)) for r in self.readers

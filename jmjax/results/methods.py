@@ -93,6 +93,10 @@ def _check(dataset: Dataset, wanted: Integration, kind: type[Method]) -> None:
     spec, asked = dataset.design.spec, f"method={kind.name!r}"
     if kind is not MarkerOnly:
         spec.require_plain_events(asked)
+        for name in (name for name, event in spec.events.items() if event.baseline == "discrete"):
+            raise ModelError(
+                f"{asked} fits Cox's model, and {name!r} is in discrete time. Use method='joint'."
+            )
     if not spec.markers:
         raise ModelError(f"{asked} needs a marker, and this model has none.")
     if kind is not MarkerOnly and not any(event.associations for event in spec.events.values()):
@@ -118,11 +122,10 @@ def _replicate(method: Method, options: Fitting) -> Callable[[Any], Array]:
         return reweighted
     # A comparator leaves out the baseline or the markers' distribution, so it cannot generate data itself.
     try:
-        draw = _simulator(
-            dataset, Fit(dataset.design, Counts.of(dataset), _joint(dataset, Integration(), progress))
-        )
+        joint = _joint(dataset, Integration(), progress)
     except Failure as failure:
         raise Failure(f"The parametric bootstrap draws from the joint fit, which failed. {failure}") from None
+    draw = _simulator(dataset, Fit(dataset.design.with_baselines(joint.baselines), Counts.of(dataset), joint))
 
     def simulated(random: np.random.Generator) -> Array:
         fresh = type(method)(draw(random), progress)

@@ -2,21 +2,23 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from jmjax.data.design import Design, check_categories
+from jmjax.data.events import EventDesign
 from jmjax.data.history import check_reach
 from jmjax.data.layout import Name
 from jmjax.data.planned import Planned, design_of
 from jmjax.data.transforms import BASES, learns
 from jmjax.errors import ModelError
+from jmjax.kernels.baselines.cox import Cox
 from jmjax.kernels.baselines.splines import LogLinear
-from jmjax.kernels.baselines.strata import unstratified
+from jmjax.kernels.baselines.strata import Stratified, unstratified, with_each
 from jmjax.kernels.joint import Parameters
 from jmjax.spec.model import ModelSpec
-from jmjax.spec.parts import is_number
+from jmjax.spec.parts import check_choice, is_number
 
 Nested = Mapping[str, Mapping[str, float]]
 
@@ -46,9 +48,10 @@ def _learnt(design: Design) -> dict[str, list[Name]]:
             terms = [name for name in names if call.text in name[1]]
             found.setdefault(call.text, []).extend(terms or [name for name in names if name[0] == part])
     for event in design.layout.events:
-        # A spline's outer knots are learnt, whatever its knots=.
+        # A spline's outer knots are learnt whatever its knots=, as is the end of the last period.
         if (
             event.baseline.spline
+            or event.baseline.stepped
             or event.horizon is not None
             or (event.baseline.takes_knots and event.spec.knots is None)
         ):
@@ -119,7 +122,7 @@ def _borrowing(
         for call in spec.calls(*BASES)
         if (lender := lenders.get(call.text)) and call in lender.evaluator.bases
     }
-    baselines, settled = dict[str, Any](), {call.text for call in bases}
+    baselines, settled = dict[str, EventDesign](), {call.text for call in bases}
     for name, event in spec.events.items():
         lender = lenders.get(what := f"the baseline of {name!r}")
         for fitted in lender.layout.events if lender else ():
@@ -127,13 +130,26 @@ def _borrowing(
                 continue
             if (fitted.name, fitted.spec.baseline, fitted.spec.knots) == (name, event.baseline, event.knots):
                 check_reach(lenders[what], "The end of follow-up", planned.end)
-                baselines[name] = {"baseline": fitted.baseline, "horizon": event.cure and fitted.horizon}
+                baselines[name] = fitted
                 settled.add(what)
     origins = {source.origin for source in sources}
     origin = min(*origins, planned.entry.min()) if origins else None
     design = design_of(spec, planned, bases, baselines.keys(), origin)
-    events = tuple(replace(e, **baselines.get(e.name, {})) for e in design.layout.events)
+    events = tuple(_lent(e, baselines[e.name]) if e.name in baselines else e for e in design.layout.events)
     return replace(design, layout=replace(design.layout, events=events)), settled
+
+
+def _lent(event: EventDesign, fitted: EventDesign) -> EventDesign:
+    """With the fit's baseline in the plan's strata, which may be fewer or in another order."""
+    each = unstratified(fitted.baseline)
+    if isinstance(each, Cox) and isinstance(event.baseline, Stratified):
+        known = cast(Stratified, fitted.baseline).levels
+        for level in event.baseline.levels:
+            check_choice(f"stratum of {event.name!r},", level, known)
+        order = [*map(known.index, event.baseline.levels)]
+        each = replace(each, jumps=each.jumps[order], errors=each.errors[order])
+    horizon = fitted.horizon if event.spec.cure else None
+    return replace(event, baseline=with_each(event.baseline, each), horizon=horizon)
 
 
 def _is_flat(design: Design, names: list[Name], values: Mapping[Name, float]) -> bool:

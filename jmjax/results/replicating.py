@@ -71,6 +71,11 @@ def like_observed(
 
 def like_dataset(dataset: Dataset, seed: Seed) -> tuple[pd.DataFrame, dict[str, Any]]:
     spec, cohort = dataset.design.spec, dataset.cohort
+    for risk in (risk for risk in dataset.events if risk.part_periods):
+        raise ModelError(
+            f"{risk.design.name!r} is recorded inside its periods, and simulated cohorts have it only at "
+            "their ends, so they would not be like it. Use 'piecewise', or the bootstrap over subjects."
+        )
     constant = {name: _column(values) for name, values in cohort.by_subject.items()}
     subjects = pd.DataFrame({spec.id: cohort.ids, **constant})
     subjects = subjects.assign(**_starting_points(dataset))

@@ -125,7 +125,8 @@ def _invert(
         low, high, time, _, steps = state
         gained, rate = accrued(jnp.stack([start, time]), multipliers)
         miss = jnp.log(rest / gained)
-        low, high = jnp.where(miss > 0, time, low), jnp.where(miss > 0, high, time)
+        # Just after the start, a warp's rounding can leave `gained` below zero, and `miss` no number.
+        low, high = jnp.where(gained < rest, time, low), jnp.where(gained < rest, high, time)
         step = start + (time - start) * jnp.exp(miss * gained / (rate * (time - start)))
         step = jnp.where((low < step) & (step < high), step, (low + high) / 2)
         found = (abs(miss) < TOLERANCE) | (total[-1] < needed) | (high - low < 1e-14 * high)

@@ -114,7 +114,11 @@ class Recorder:
             flags[flag] = flags.get(flag, False) | np.isin(rows.subject + 1j * rows.stop, keys)
         if moves:
             names = self.spec.states
-            columns[FROM] = np.array([*map(int, names)] if all(map(str.isdigit, names)) else names)[state]
+            labels = np.array([*map(int, names)] if all(map(str.isdigit, names)) else names)
+            columns[FROM] = labels[state]
+            # Unless it is itself a flag, `to` says which way out of a state a flagged row took.
+            after = self.states.at(rows.subject, rows.stop).astype(int)
+            columns[TO] = np.where(after == state, None, labels[after].astype(object))
         return rows.subject, columns | self._flags(flags, {})
 
     def _time(self, names: list[str]) -> Float[Array, " subject"]:

@@ -124,7 +124,9 @@ def read_test(spec: ModelSpec, test: Any, values: Any, horizon: Any, longest: fl
         )
     part, total = test[0], re.fullmatch(r"total\((.*)\)", test[1])
     if not total:
-        check_choice("part", part, [*spec.parts, RANDOM_PART])
+        check_choice(
+            "part", part, [*spec.parts, *(f"{n}.cure" for n, e in spec.events.items() if e.cure), RANDOM_PART]
+        )
         if values is not None or horizon is not None:
             raise ModelError("values= and horizon= apply only to a total effect, such as 'total(drug)'.")
         return Term(*test)

@@ -33,6 +33,8 @@ def is_steady(spec: ModelSpec, part: str, term: str) -> bool:
         return False
     if event and event.baseline == "royston_parmar" and term.startswith("Intercept"):
         return False
+    if event and event.baseline == "discrete" and term.startswith("period["):
+        return not learnt and event.knots is not None
     if event and term.startswith(("log_hazard[", "log_weight[", "slope[")):
         # A spline's boundary knots come from the cohort.
         return not learnt and event.baseline == "piecewise" and event.knots is not None

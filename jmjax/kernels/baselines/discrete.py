@@ -28,14 +28,13 @@ def log_chance(hazard: Float[Array, "*any"]) -> Float[Array, "*any"]:
 
 
 class PeriodDensity(RowDensity):
-    survived: Float[Array, "row subject"]
+    exposure: Float[Array, "row subject"]
     events: Float[Array, "row subject"]
     link: str = eqx.field(static=True)
 
     def __call__(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]:
-        hazard = period_hazard(self.link, predictor)
-        chance = predictor - hazard if self.link == "logit" else log_chance(hazard)
-        return self.events * chance - self.survived * hazard
+        hazard = self.exposure * period_hazard(self.link, predictor)
+        return self.events * log_chance(hazard) - (1 - self.events) * hazard
 
 
 class Discrete(Baseline):
