@@ -12,6 +12,7 @@ import jmjax as jm
 from jmjax.data.design import freeze
 from jmjax.data.planned import plan
 from jmjax.results.parameters import design_for, with_design
+from jmjax.results.replicating import like_dataset
 
 COUNT = 6000
 LEVEL = {"y": jm.Marker("y ~ t + (1 | id)")}
@@ -157,6 +158,27 @@ def test_a_fit_lends_its_centres_periods_and_strata_to_another_model(pbc):
     fitted, lent = (d.layout.events[0].baseline for d in lend("age + strata(sex)", "cox", turned, with_jumps))
     assert (fitted.levels, lent.levels) == (("f", "m"), ("m", "f"))
     np.testing.assert_array_equal(lent.each.jumps[:, 0], [2, 1])
+
+
+@pytest.mark.parametrize("deadly", [False, True])
+def test_visits_go_on_in_a_last_state_that_is_not_terminal(deadly):
+    events = {
+        state: jm.Event(
+            f"Surv(start, stop, to == {state!r}) ~ 1",
+            "exponential",
+            table="stays",
+            transition=("ill", state),
+            terminal=deadly and state == "gone",
+        )
+        for state in ("cured", "gone")
+    }
+    model = jm.JointModel(LEVEL, events, time="t")
+    truth = LEVEL_TRUTH | {"ranef": {"sd(y:Intercept)": 1.0}} | {name: {"Intercept": -1.0} for name in events}
+    visits, subjects, tables = model.simulate(truth, 200, visit_times=range(4), follow_up=3.5, seed=0)
+    like, options = like_dataset(freeze(model.spec, visits, subjects, tables), 0)
+    # A transition hid when follow-up would have ended, and a terminal one the visits to come.
+    assert (like[options["follow_up"]] == 3.5).all()
+    np.testing.assert_array_equal(options["visit_times"]["t"], np.tile(range(4), 200))
 
 
 def test_an_event_that_can_repeat_needs_a_table_to_be_written_in():

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jmjax.data.cohort import Cohort
-from jmjax.data.follow_up import FollowUp
+from jmjax.data.follow_up import FollowUp, at_rest
 from jmjax.data.tables import is_empty, refuse
 from jmjax.errors import DataError, MissingColumnError
 from jmjax.kernels.arrays import Array
@@ -128,6 +128,7 @@ def check_has_times(cohort: Cohort) -> None:
 
 def handle_late_visits(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, slack: float) -> Cohort:
     late = timed_rows(spec, cohort) & (cohort.time > follow_up.end[cohort.subject] + slack)
+    late &= ~at_rest(spec, follow_up)[cohort.subject]
     if late.any() and spec.late_visits != "drop":
         refuse(
             f"visits: {spec.time!r} is after the end of follow-up",

@@ -165,6 +165,16 @@ def _settle(spec: ModelSpec, records: Records, origin: float) -> tuple[FollowUp,
     return FollowUp(outcomes, origin, entry, end, states), faults
 
 
+def at_rest(spec: ModelSpec, follow_up: FollowUp) -> Bool[Array, " subject"]:
+    """Who ends in a state that is not terminal, and where nothing can end their follow-up."""
+    events = spec.events.values()
+    if not follow_up.states or any(event.terminal and not event.transition for event in events):
+        return np.zeros(len(follow_up.end), bool)
+    others = {e.transition[k] for e in events if e.transition for k in range(1 + e.terminal)}
+    resting = [k for k, state in enumerate(spec.states) if state not in others]
+    return np.isin(follow_up.states.value[np.isinf(follow_up.states.next_start)], resting)
+
+
 def with_happened(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> Cohort:
     """The cohort, knowing each event's count so far and when its clock was last reset."""
     happened, counted, origin = {}, processes.counted(spec.events), follow_up.origin

@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cleaning import observed
 from jmjax.data.design import Dataset, Design, apply
+from jmjax.data.follow_up import at_rest
 from jmjax.data.inverse import solve
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.ragged import Groups
@@ -24,7 +25,6 @@ from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.results.simulating import Options, Simulating
 from jmjax.spec.model import FROM, ModelSpec
-from jmjax.spec.processes import can_repeat
 
 # No formula can name this column.
 FOLLOW_UP = "`follow_up`"
@@ -165,7 +165,9 @@ def _complete(
     traits, in_order = _Traits(dataset, keys), stop[order]
     subject, visit, censoring = [cohort.subject], [np.arange(len(keys))], stop.copy()
     # Visits go on after an event that is not terminal, so then none is hidden.
-    lends_visits = np.isfinite(dataset.follow_up.end).any()
+    resting = at_rest(dataset.design.spec, dataset.follow_up)
+    seen_later = resting | np.isinf(dataset.follow_up.end)
+    last_lent = np.where(resting, stop, cohort.time.max(initial=0))
     who = latest = np.flatnonzero(hidden)
     while (going := hidden[latest] & (stop[latest] < in_order[-1])).any():
         who, latest = who[going], latest[going]
@@ -174,13 +176,12 @@ def _complete(
         candidates = order[random.integers(longer, len(stop), (traits.candidates, len(who)))]
         latest = candidates[traits.distance(who, latest, candidates, time).argmin(0), np.arange(len(who))]
         censoring[who] = stop[latest]
-        if lends_visits:
-            first = np.searchsorted(keys, latest + 1j * time, "right")
-            count = np.searchsorted(cohort.subject, latest, "right") - first
-            subject.append(np.repeat(who, count))
-            visit.append(np.arange(count.sum()) + np.repeat(first - (count.cumsum() - count), count))
-    if not lends_visits:
-        np.maximum.at(censoring, cohort.subject, np.where(hidden[cohort.subject], cohort.time, -np.inf))
+        first, past = (np.searchsorted(keys, latest + 1j * t, "right") for t in (time, last_lent[latest]))
+        count = (past - first).clip(0) * ~seen_later[who]
+        subject.append(np.repeat(who, count))
+        visit.append(np.arange(count.sum()) + np.repeat(first - (count.cumsum() - count), count))
+    own = (hidden & seen_later)[cohort.subject]
+    np.maximum.at(censoring, cohort.subject[own], cohort.time[own])
     owner, copied = np.concatenate(subject), np.concatenate(visit)
     rows = np.lexsort((cohort.time[copied], owner))
     return censoring, owner[rows], copied[rows]
@@ -189,9 +190,10 @@ def _complete(
 def _ends(dataset: Dataset) -> tuple[Float[Array, " subject"], Bool[Array, " subject"]]:
     """When each subject was last at risk, and whether an event then hid their time of censoring."""
     events, outcomes = dataset.design.spec.events, dataset.follow_up.outcomes
+    resting = at_rest(dataset.design.spec, dataset.follow_up)
     if terminal := [outcomes[name].status for name, event in events.items() if event.terminal]:
-        return dataset.follow_up.end, np.any(terminal, 0)
-    over = [outcomes[name].status & (not can_repeat(name, events)) for name in events]
+        return dataset.follow_up.end, np.any([*terminal, resting], 0)
+    over = [resting if e.transition else outcomes[n].status & (not e.recurrent) for n, e in events.items()]
     return np.max([outcome.last for outcome in outcomes.values()], 0), np.all(over, 0)
 
 
