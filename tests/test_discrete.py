@@ -93,3 +93,4 @@ def test_times_that_make_no_periods_are_refused(pbc):
     joint = jm.JointModel({"bili": jm.Marker("log(bili) ~ year + (1 | id)")}, {"death": death}, time="year")
     with pytest.raises(jm.ModelError, match="discrete time"):
         joint.fit(*pbc, method="two_stage")
+    assert "Marker bili" in str(joint.fit(*pbc, method="marker_only"))

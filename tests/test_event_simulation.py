@@ -190,3 +190,10 @@ def test_an_event_that_can_repeat_needs_a_table_to_be_written_in():
         jm.JointModel(events=events).simulate(
             {n: {"Intercept": 1.0} for n in events}, 50, follow_up=3, seed=0
         )
+
+
+def test_a_total_effect_that_would_leave_out_cure_is_refused():
+    model = jm.JointModel(events={"e": jm.Event("Surv(stop, hit) ~ arm", "exponential", cure="~ arm")})
+    truth = {part: {"Intercept": 0.0, "arm": 0.5} for part in ("e", "e.cure")}
+    with pytest.raises(jm.ModelError, match="through cure="):
+        jm.power(model, truth, pd.DataFrame({"arm": [0, 1]}), test=("e", "total(arm)"), follow_up=4)

@@ -78,7 +78,8 @@ class ComparatorFit:
             *report.wrap(kind.description),
             *report.cohort(self.design, self.counts),
         ]
-        yield from report.ratio_table(self.hazard_ratios())
+        if summary["part"].isin(list(spec.events)).any():
+            yield from report.ratio_table(self.hazard_ratios())
         for part in summary["part"].unique():
             if part in spec.events:
                 title = f"Event {part} (no baseline is estimated; Breslow's ties)"

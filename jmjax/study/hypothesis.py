@@ -95,6 +95,12 @@ class TotalEffect:
                 f"A total effect on {self.part!r} needs terms that are linear in the random effects, and one "
                 f"baseline for all values of {self.treatment!r}. Test a coefficient instead."
             )
+        cure = event.spec.cure_formula.factors() if event.spec.cure_formula else ()
+        if event.spec.parsed.calls("count") or any(self.treatment in factor.columns() for factor in cure):
+            raise ModelError(
+                f"A total effect on {self.part!r} would leave out what {self.treatment!r} does through cure= "
+                "or count(). Test a coefficient instead."
+            )
         values = self.values or treatment_values(design, Given(visits, subjects), self.treatment)
         if len(values) != 2 or values[0] == values[1]:
             raise ModelError(
