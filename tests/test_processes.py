@@ -69,7 +69,11 @@ def test_frailties_have_their_closed_forms(law, log_moment, sds):
     event = jm.Event(
         "Surv(start, stop, kind > 0) ~ x + (1 | id)", "weibull", table="rows", recurrent=True, frailty=law
     )
-    bound = jm.JointModel(events={"flare": event}).bind(subjects=subjects, tables={"rows": rows})
+    model, data = jm.JointModel(events={"flare": event}), {"subjects": subjects, "tables": {"rows": rows}}
+    if law == "positive_stable":
+        with pytest.raises(jm.ModelError, match="two modes"):
+            model.bind(**data)
+    bound = model.bind(**data, integration=65 if law == "positive_stable" else None)
     risk, weibull = np.exp(-0.4 + 0.3 * rows["id"].map(subjects["x"])), stats.weibull_min(0.8)
     rows["accrued"] = risk * (weibull.logsf(rows["start"]) - weibull.logsf(rows["stop"]))
     rows["count"] = rows["kind"] > 0

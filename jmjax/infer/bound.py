@@ -37,6 +37,13 @@ class BoundModel:
     def __init__(self, dataset: Dataset, wanted: Integration) -> None:
         self._layout = layout = dataset.design.layout
         self._kernel = build_kernel(dataset)
+        for event in layout.events if wanted.method is None else ():
+            if event.spec.frailty == "positive_stable":
+                raise ModelError(
+                    f"The positive stable frailty of {event.name!r} can give a subject's integral two modes, "
+                    "so no one rule suits all parameters. Choose one: integration=201 is good to 0.0002 a "
+                    "subject while its sd is 0.6 or more. fit() and sample() need none."
+                )
         accuracy = Accuracy.generous(self._kernel, wanted)
         self._time_rules, self._nodes = accuracy.time_rules(), nodes(accuracy.rule, padded=False)
         self._stacks = Chunk.stacks(make_chunks(dataset))
