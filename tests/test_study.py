@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 import jax
@@ -308,7 +309,9 @@ def test_the_commands_shard_and_merge(whole, tmp_path):
 def test_the_shipped_studies_are_read_with_their_tables(path):
     settings, files = read_study(path)
     assert settings["replicates"] >= 300 and all(file.is_file() for file in files)
-    assert any(isinstance(value, pd.DataFrame) for value in settings.values())
+    named = [tomllib.loads(path.read_text())["study"].get(key) for key in ("subjects", "visit_times")]
+    tables = [value for value in settings.values() if isinstance(value, pd.DataFrame)]
+    assert len(tables) == sum(str(name).endswith(".csv") for name in named)
 
 
 def test_the_recovery_bar_counts_a_failed_fit_as_a_miss():

@@ -686,7 +686,7 @@ def test_real_cohorts_are_kept_whole(cohort, name, column, covariate):
     seen = counts(model, visits, subjects)
     assert (seen.subjects, seen.dropped) == (len(subjects), {})
     assert seen.markers["bili"] == (visits[column].count(), visits.dropna(subset=column)["id"].nunique())
-    assert seen.events["death"] == (subjects["status"].sum(), pytest.approx(subjects["years"].sum()))
+    assert seen.events["death"][:2] == (subjects["status"].sum(), pytest.approx(subjects["years"].sum()))
 
 
 @pytest.mark.parametrize(
