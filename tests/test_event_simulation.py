@@ -105,6 +105,7 @@ def test_an_illness_between_visits_is_seen_only_by_those_who_live_to_one():
     assert (subjects["lower"] <= subjects["years"]).all()
 
 
+@pytest.mark.quick
 def test_accelerated_time_with_cure_strata_and_late_entry_has_its_closed_form():
     event = jm.Event("Surv(entry, stop, hit) ~ t + strata(g)", "loglogistic", scale="aft", cure="~ x")
     model = jm.JointModel(events={"e": event}, time="t", origin=0)
