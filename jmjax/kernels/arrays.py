@@ -53,7 +53,9 @@ def sum_rows(values: Float[Array, "*leading row subject"]) -> Float[Array, "*lea
     group = max(size for size in range(1, 9) if rows % size == 0) if rows > 12 else 1
     if group == 1:
         return values.sum(-2)
-    return sum_rows(_stage(values.reshape(*leading, rows // group, group, subjects)))
+    groups = values.reshape(*leading, rows // group, group, subjects)
+    # For one vector of subjects, a piece costs more to call than it saves.
+    return sum_rows(_stage(groups) if subjects > 8 else groups.sum(-2))
 
 
 # A piece of its own, or the stages would be merged again.
