@@ -57,21 +57,16 @@ def real_fit(study: str, model: Model, bench: Bench) -> Section:
     tables = {name: pd.read_csv(bench.data / f"{study}_{name}.csv") for name in joint.spec.tables}
     subjects = subjects[subjects["years"] > 0]
     visits, times = visits[visits["id"].isin(subjects["id"])], []
-    for method in (joint.fit, joint.fit, partial(joint.sample, seed=1)):
+    for _ in range(2):
         start = time.perf_counter()
-        times.append((method(visits, subjects, tables=tables).summary(), time.perf_counter() - start))
-    both = times[1][0].merge(times[2][0], on=["part", "term"], suffixes=("", "_posterior"))
+        summary = joint.fit(visits, subjects, tables=tables).summary()
+        times.append(seconds(time.perf_counter() - start))
     rows = [
-        {
-            "Term": f"{row.part}: {row.term}",
-            "fit()": f"{row.estimate:.3f} ({row.std_error:.3f})",
-            "sample()": f"{row.estimate_posterior:.3f} ({row.std_error_posterior:.3f})",
-        }
-        for row in both.itertuples()
+        {"Term": f"{row.part}: {row.term}", "Estimate": f"{row.estimate:.3f}", "SE": f"{row.std_error:.3f}"}
+        for row in summary.itertuples()
         if not row.term.startswith("log_hazard")
     ]
-    first, second, sampled = (seconds(taken) for _, taken in times)
-    return Section(rows=rows, notes=[f"`fit()` takes {first}, then {second}; `sample()` takes {sampled}."])
+    return Section(rows=rows, notes=[f"A first call takes {times[0]}, and a second {times[1]}."])
 
 
 @dataclass(frozen=True)
