@@ -16,7 +16,7 @@ from jmjax.comparators.two_stage import running_sums
 from jmjax.data.atoms import Atom
 from jmjax.data.design import Dataset
 from jmjax.data.markers import MarkerVisits, marker_rows
-from jmjax.data.risk import RiskRows
+from jmjax.data.risk_rows import RiskRows
 from jmjax.infer.estimate import Failure
 from jmjax.kernels.arrays import Array, finite_exp
 from jmjax.runtime.progress import Progress

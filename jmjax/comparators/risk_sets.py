@@ -11,7 +11,7 @@ from jmjax.data.atoms import Atom
 from jmjax.data.design import Dataset
 from jmjax.data.layout import Name
 from jmjax.data.ragged import Groups
-from jmjax.data.risk import RiskRows
+from jmjax.data.risk_rows import RiskRows
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
 

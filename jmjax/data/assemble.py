@@ -10,7 +10,7 @@ from jmjax.data.atoms import CLOCK, CURE, RATE, Link, Slot
 from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits
-from jmjax.data.risk import RiskRows
+from jmjax.data.risk_rows import RiskRows
 from jmjax.data.stepped import kernel_baseline
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.strata import unstratified

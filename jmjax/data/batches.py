@@ -14,7 +14,7 @@ from jmjax.data.assemble import by_family, stack
 from jmjax.data.design import Dataset
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.ragged import pad
-from jmjax.data.risk import RiskRows
+from jmjax.data.risk_rows import RiskRows
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families import Gaussian, NumericalFamily
 from jmjax.kernels.hazards import EventData

@@ -35,7 +35,8 @@ from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits, check_estimable, freeze_marker, marker_rows, read_visits
 from jmjax.data.pieces import change_times, changing_columns, cut
 from jmjax.data.ragged import Groups
-from jmjax.data.risk import RiskRows, read_risk
+from jmjax.data.risk import read_risk
+from jmjax.data.risk_rows import RiskRows
 from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, refuse
 from jmjax.data.transforms import BASES, learns

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from jmjax.data.assemble import atom_positions, picks
 from jmjax.data.atoms import CLOCK, CURE, RATE, Slot
 from jmjax.data.layout import Layout
-from jmjax.data.risk import RiskRows
+from jmjax.data.risk_rows import RiskRows
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.parameters import Parameters
 

@@ -12,7 +12,7 @@ from jmjax.data.layout import Layout, Name
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.moments import HazardMoments, moments_of
 from jmjax.data.ragged import NEGLIGIBLE
-from jmjax.data.risk import RiskRows
+from jmjax.data.risk_rows import RiskRows
 from jmjax.errors import DataError
 from jmjax.infer.likelihood import Evaluation
 from jmjax.infer.scaling import event_information, inverse, step_scale

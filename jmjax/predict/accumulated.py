@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 
 from jmjax.data.batches import round_up
 from jmjax.data.ragged import pad
-from jmjax.data.risk import RiskRows
+from jmjax.data.risk_rows import RiskRows
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.intensity import Intensity

@@ -10,7 +10,7 @@ from jmjax.data.atoms import RATE
 from jmjax.data.cohort import Cohort
 from jmjax.data.history import moment_after
 from jmjax.data.moments import weigh_atoms
-from jmjax.data.risk import RiskRows
+from jmjax.data.risk_rows import RiskRows
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
 from jmjax.predict.belief import Belief, Draws

@@ -1,0 +1,67 @@
+"""Hazards that cannot be evaluated over these subjects' time at risk."""
+
+import numpy as np
+
+from jmjax.data.atoms import CLOCK, CURE, Atom
+from jmjax.data.cohort import Cohort
+from jmjax.data.events import EventDesign
+from jmjax.data.risk_rows import RiskRows
+from jmjax.data.tables import refuse
+from jmjax.errors import ModelError
+
+# A carried correction holds `exp(decay * time)`, which must stay finite well past follow-up.
+MAX_CARRIED_DECAY = 200.0
+
+
+def check_steady(name: str, atom: Atom, changing: set[str]) -> None:
+    argument = "cure=" if atom.slot == CURE else "time_offset="
+    for culprit in [*sorted(changing), *(factor.text for factor, _ in atom.own.times)]:
+        raise ModelError(
+            f"{argument} of {name!r} needs one value a subject, and {culprit!r} changes over time. "
+            "Give it the value at the origin."
+        )
+
+
+def check_clock(risk: RiskRows, cohort: Cohort) -> None:
+    if offset := risk.design.spec.time_offset:
+        shift = risk.multipliers[[atom.slot for atom in risk.atoms].index(CLOCK)]
+        clock = risk.pieces.bounds + (shift if risk.changes.any() else shift[risk.pieces.subject])
+        wrong = (clock[0] < 0) | (risk.pieces.event & (clock[1] == 0) & risk.design.baseline.singular)
+        if wrong.any():
+            refuse(
+                f"{cohort.source[offset]}: with {offset!r}, the time of {risk.design.name!r} is not positive",
+                cohort.ids[np.unique(risk.pieces.subject[wrong])],
+                "time_offset= is the baseline's time at 0, such as the age then.",
+                "subject",
+            )
+
+
+def check_can_carry(design: EventDesign, atom: Atom, columns: set[str], span: float) -> None:
+    fast = (getattr(atom.form, "decay", None) or 0) * span > MAX_CARRIED_DECAY
+    if atom.form.looks_back or fast:
+        limit = f"a decay= above {MAX_CARRIED_DECAY / span:.3g}" if fast else "lag= and window="
+        name = min(columns)
+        raise ModelError(
+            f"In {design.name!r}, an association reads a marker whose formula has "
+            f"{name!r}, which changes within subjects, and {limit} cannot follow that. Write first({name}) "
+            "in the marker's formula, or use area() or average() with a slower decay= instead."
+        )
+
+
+def check_finite(risk: RiskRows, cohort: Cohort) -> None:
+    (start, end), event = risk.pieces.bounds, risk.pieces.event
+    long = end > start
+    subject = np.concatenate([risk.pieces.subject[long], risk.pieces.subject[event]])
+    times = np.concatenate([(start + (end - start) / 1000)[long], end[event]])
+    for index, curve in enumerate(risk.curves):
+        with np.errstate(all="ignore"):
+            wrong = ~np.isfinite(curve(times))
+        if wrong.any():
+            atom = risk.atoms[list(risk.curve_of_atom).index(index)]
+            term = "a term" if atom.column is None else risk.design.columns[atom.column].name
+            refuse(
+                f"In {risk.design.name!r}, {term} is not finite at time {times[wrong][0]:g}",
+                cohort.ids[np.unique(subject[wrong])],
+                "Its functions of time must exist throughout follow-up, as log(t + 1) does.",
+                "subject",
+            )

@@ -1,0 +1,106 @@
+"""One event's time at risk, in smooth pieces, with every atom's curve and multiplier."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jmjax.data.atoms import Atom, Name
+from jmjax.data.events import EventDesign, is_rough
+from jmjax.data.pieces import Pieces
+from jmjax.data.ragged import Groups
+from jmjax.data.stepped import PartPeriods
+from jmjax.data.unseen import Cuts
+from jmjax.kernels import curves
+from jmjax.kernels.arrays import Array
+
+
+@dataclass(frozen=True)
+class RiskRows:
+    design: EventDesign
+    atoms: tuple[Atom, ...]
+    curves: tuple[curves.Curve, ...]
+    curve_of_atom: Int[Array, " atom"]
+    # A column for each piece when the atom's `changes` for any; otherwise one for each subject.
+    multipliers: Float[Array, "atom piece_or_subject"]
+    changes: Bool[Array, " atom"]
+    pieces: Pieces
+    groups: Groups
+    # How many of a subject's pieces come before their delayed entry.
+    before_entry: Int[Array, " subject"]
+    # Whether each subject had the event.
+    status: Bool[Array, " subject"]
+    # The times at which the hazard is not smooth, kept where an unseen time is integrated over.
+    cuts: Cuts
+    # Where a hazard that accumulates starts again.
+    restarts: Bool[Array, " piece"] | None
+    # In discrete time, if events are recorded inside the periods.
+    part_periods: PartPeriods | None = None
+
+    @property
+    def ends_in_event(self) -> Bool[Array, " piece"]:
+        """Counting the last piece of a window."""
+        return self.pieces.event | (self.pieces.window & self.pieces.is_last)
+
+    @cached_property
+    def count(self) -> int:
+        return int(self.ends_in_event.sum())
+
+    @property
+    def graded(self) -> bool:
+        baseline = self.design.baseline
+        return baseline.singular or (any(map(is_rough, self.curves)) and not baseline.stepped)
+
+    def common_to(self, copies: Groups) -> Bool[Array, " piece"]:
+        """The pieces that a run of subjects have alike. None, unless the likelihood sums over them."""
+        pieces = self.pieces
+        if self.design.spec.accumulates or pieces.window.any():
+            return np.zeros(len(pieces.subject), bool)
+        owner = copies.spread(np.arange(len(copies.count)))[pieces.subject]
+        keys = np.vstack(
+            [
+                self.multipliers[self.changes] if self.changes.any() else owner,
+                pieces.event,
+                pieces.bounds,
+                owner,
+            ]
+        )
+        order = np.lexsort(keys)
+        kind = np.empty(len(order), int)
+        kind[order] = np.append(0, np.diff(keys[:, order]).any(0).cumsum())
+        return np.bincount(kind)[kind] == copies.count[owner]
+
+    def only(self, chosen: Bool[Array, " piece"]) -> "RiskRows":
+        """A subject with none of them keeps one piece, of no length."""
+        pieces, subjects = self.pieces, len(self.status)
+        chosen = chosen & (pieces.event | (pieces.bounds[0] < pieces.bounds[1]))
+        kept = chosen | (pieces.is_last & (self.groups.sum(chosen) == 0)[pieces.subject])
+        early = np.arange(len(kept)) < (self.groups.first + self.before_entry)[pieces.subject]
+        bounds = np.where(chosen, pieces.bounds, pieces.bounds[1])
+        return replace(
+            self,
+            multipliers=self.multipliers[:, kept] if self.changes.any() else self.multipliers,
+            pieces=replace(pieces, bounds=bounds, event=pieces.event & chosen, window=pieces.window & chosen)[
+                kept
+            ],
+            groups=Groups.of(pieces.subject[kept], subjects),
+            before_entry=np.bincount(pieces.subject[early & chosen], minlength=subjects),
+            restarts=None if self.restarts is None else self.restarts[kept],
+        )
+
+    def mean_square(self, frailty: Name) -> float:
+        """Of one of the event's own random columns."""
+        k = [atom.effect for atom in self.atoms].index(frailty)
+        piece = np.flatnonzero(self.pieces.at_risk)
+        values = self.multiplier_columns(piece)[k] * self.curves[self.curve_of_atom[k]](
+            self.pieces.bounds[1, piece]
+        )
+        return float(np.mean(values**2)) or 1.0
+
+    def multiplier_columns(self, piece: Int[Array, "*pieces"]) -> Float[Array, "atom *pieces"]:
+        return self.multipliers[:, piece if self.changes.any() else self.pieces.subject[piece]]
+
+    @property
+    def final_multipliers(self) -> Float[Array, "atom subject"]:
+        return self.multiplier_columns(self.groups.first + self.groups.count - 1)
