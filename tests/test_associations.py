@@ -1,11 +1,16 @@
 """Lags, windows, decay, change and curvature, against brute force."""
 
+import functools
+from dataclasses import replace
+
 import cohorts
+import forecasts
 import jax
 import numpy as np
 import oracle
 import pytest
 from cases import INTERCEPT, LINE, Case, numbered
+from fixed import Fixed
 from scipy.integrate import quad
 
 import jmjax as jm
@@ -93,16 +98,45 @@ def test_every_form_on_a_bent_trajectory_from_a_late_origin():
     bent.check_marginal(bent.parameters())
 
 
-def test_change_and_decay_remember_a_covariate_that_changes():
+@functools.cache
+def dosed():
     terms = {
         "change(y)": change(),
         "area(y, decay=0.8)": area(decay=0.8),
-        "average(y, decay=4):x": times_x(area(decay=4, average=True), 1),
+        "value(y, lag=0.7)": lagged(value, 0.7),
+        "change(y, lag=0.4, window=0.7)": lagged(change(0.7), 0.4),
+        "average(y, lag=0.4, decay=4):x": times_x(lagged(area(decay=4, average=True), 0.4), 1),
+        "average(y, window=1.1):x": times_x(area(1.1, average=True), 1),
     }
     dose = {"dose": lambda at: at.dose}
-    truth = oracle.Marker("y", {**LINE, **dose, "t:dose": lambda at: at.t * at.dose}, {**INTERCEPT, **dose})
-    dosed = case("y ~ t*dose + (dose | id)", truth, terms, [])
-    dosed.check_marginal(dosed.parameters())
+    truth = oracle.Marker("y", {**LINE, **dose, "t:dose": lambda at: at.t * at.dose}, dose)
+    return case("y ~ t*dose + (0 + dose | id)", truth, terms, [])
+
+
+def with_echoes(whole, id):
+    """One subject's case, whose brute force is cut where their doses reach the hazard."""
+    visits, subjects = (table[table["id"] == id] for table in (whole.visits, whole.subjects))
+    kinks = np.add.outer(visits["t"].to_numpy(), [0.4, 0.7, 1.1]).ravel()
+    return replace(whole.truth, kinks=kinks), visits, subjects
+
+
+def test_every_form_follows_a_covariate_that_changes():
+    parameters, bound = dosed().parameters(), dosed().bound
+    found = dict(zip(bound.ids, np.asarray(bound.subject_log_likelihood(parameters)), strict=True))
+    for id in (0, 1, 2, 3, 5):
+        truth, *tables = with_echoes(dosed(), id)
+        assert found[id] == pytest.approx(truth.subjects(parameters, *tables)[0].log_likelihood(31), abs=1e-6)
+
+
+def test_doses_before_the_landmark_reach_the_hazard_after_it():
+    whole, parameters = dosed(), dosed().parameters()
+    result = Fixed.at(whole.model, parameters, whole.visits, whole.subjects)
+    table = result.predict_risk(whole.visits, whole.subjects, landmark=1.8, times=[2.1, 3.5]).query("id < 3")
+    assert len(table) == 6
+    for row in table.itertuples():
+        truth, visits, subjects = with_echoes(whole, row.id)
+        brute = forecasts.Forecast(truth, parameters, subjects.iloc[0], visits, 1.8)
+        assert row.risk == pytest.approx(brute.weights @ brute.risks(row.time)["death"], abs=5e-4)
 
 
 @pytest.mark.parametrize("decay", [1e-9, 0.3, 40, 1e4])
@@ -158,10 +192,9 @@ def test_meaningless_arguments_are_refused(terms, message):
         pbc_model(terms)
 
 
-@pytest.mark.parametrize("terms", ["value(bili, lag=1)", "change(bili, window=1)", "area(bili, decay=50)"])
-def test_looking_back_at_a_covariate_that_changes_is_refused(pbc, terms):
+def test_a_fast_decay_of_a_covariate_that_changes_is_refused(pbc):
     with pytest.raises(jm.ModelError, match=r"'edema', which changes within subjects.*first\(edema\)"):
-        pbc_model(terms, "log(bili) ~ year + edema + (year | id)").bind(*pbc)
+        pbc_model("area(bili, decay=50)", "log(bili) ~ year + edema + (year | id)").bind(*pbc)
 
 
 def test_a_straight_line_has_no_curvature(pbc):

@@ -186,12 +186,38 @@ def test_wrong_requests_are_refused(logged, varying, wavy):
         survival("ps(x)", priors={"death": {"ps(x)": "Normal(0, 1)"}}).bind(None, wavy)
 
 
-def test_a_curve_may_vary_about_a_shared_coefficient_but_is_not_shared_itself(pbc):
+def test_a_curve_may_vary_about_a_shared_coefficient(pbc):
     def model(shared):
         other = jm.Event("Surv(years, status == 'transplant') ~ drug:ps(year, 3)", shared=shared)
         return jm.JointModel(events={"death": jm.Event(DEATH + "drug"), "other": other}, time="year")
 
     layout = freeze(model({"drug[T.placebo]": "death"}).spec, None, pbc[1]).design.layout
     assert layout.names[smooth_terms(layout)[0].constant] == ("death", "drug[T.placebo]")
-    with pytest.raises(jm.ModelError, match="cannot share"):
+    with pytest.raises(jm.ModelError, match="cannot share a part"):
         model({"drug[T.placebo]:ps(year, 3)[1]": "death"}).bind(None, pbc[1])
+
+
+def test_a_shared_curve_is_one_curve_fitted_to_both_events(wavy, tmp_path):
+    """Under constant baselines, the likelihood of two causes is that of either, times a binomial."""
+    subjects = wavy.assign(
+        first=wavy["dead"] & (wavy["id"] % 3 == 0), second=wavy["dead"] & (wavy["id"] % 3 > 0)
+    )
+    events = {
+        "first": jm.Event("Surv(stop, first) ~ ps(x)", "exponential"),
+        "second": jm.Event("Surv(stop, second) ~ ps(x)", "exponential", shared={"ps(x)": "first"}),
+    }
+    jm.JointModel(events=events).fit(None, subjects).save(tmp_path / "fit.jmjax")
+    found, expected = (
+        jm.load(tmp_path / "fit.jmjax").effect_curve(),
+        survival("ps(x)").fit(None, wavy).effect_curve(),
+    )
+    assert set(found["part"]) == {"first"}
+    columns = ["estimate", "lower", "upper"]
+    np.testing.assert_allclose(found[columns], expected[columns], atol=2e-3)
+
+
+def test_a_shared_product_brings_its_constant(pbc):
+    term, curve = "drug:ps(year, 3)", "drug[T.placebo]:ps(year, 3)"
+    other = jm.Event(f"Surv(years, status == 'transplant') ~ {term}", shared={curve: "death"})
+    model = jm.JointModel(events={"death": jm.Event(DEATH + term), "other": other}, time="year")
+    assert freeze(model.spec, None, pbc[1]).design.layout.events[1].columns == ()

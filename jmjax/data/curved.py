@@ -49,7 +49,7 @@ def _in_part(
     layout: Layout, part: str, columns: Sequence[Column], bases: tuple[str, ...]
 ) -> Iterator[CurvedTerm]:
     position = {frozenset(column.choices): layout.position[part, column.name] for column in columns}
-    shared = layout.spec.events[part].shared if part in layout.spec.events else {}
+    shared = next((event.shared for event in layout.events if event.name == part), {})
     for column in columns:
         for basis in (factor for factor, k in column.choices if k == 0 and factor.is_call(*bases)):
             others, own = frozenset(column.choices) - {(basis, 0)}, list[int]()

@@ -1,6 +1,5 @@
 """An event's frozen design: its baseline, its columns, and their atoms."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,7 +22,7 @@ from jmjax.kernels.bends import Bend
 from jmjax.kernels.intensity import CERTAIN
 from jmjax.spec import processes
 from jmjax.spec.events import Event
-from jmjax.spec.expressions import Expression, call, column, constant, operate
+from jmjax.spec.expressions import SPLINES, Expression, call, column, constant, operate
 from jmjax.spec.formula import Formula
 from jmjax.spec.model import ModelSpec
 
@@ -36,6 +35,8 @@ class EventDesign:
     # Those with a coefficient in this part, and in its `cure_part`.
     columns: tuple[Column, ...]
     cure_columns: tuple[Column, ...]
+    # The event that has the coefficient of each other column.
+    shared: Mapping[str, str]
     # Its frailties, as in `MarkerDesign`.
     random: tuple[Column, ...]
     brackets: tuple[int, ...]
@@ -123,7 +124,7 @@ def freeze_events(
         name: _freeze_event(name, own, Atoms(spec, markers, effects, own.evaluator), frailties[name][1])
         for name, own in sources.items()
     }
-    for name, event in spec.events.items():
+    for name, event in events.items():
         for term, owner in event.shared.items():
             if term not in (owned := [own.name for own in events[owner].columns]):
                 raise ModelError(
@@ -143,18 +144,15 @@ def _freeze_event(name: str, source: Source, atoms: Atoms, brackets: tuple[int, 
         return expand_terms(formula.terms, evaluator, rows, labels)
 
     written = [each for each in expand(event.parsed) if each.choices]
-    for term in (term for term in event.shared if re.search(r"\bps\(", term)):
-        raise ModelError(f"{name!r} cannot share {term}, whose penalty is its own. Share an ns() instead.")
-    for term in event.shared.keys() - {each.name for each in written}:
-        raise ModelError(f"In shared= of {name!r}: " + unknown("term", term, [each.name for each in written]))
-    columns = tuple(each for each in written if each.name not in event.shared)
+    shared = _shared_columns(name, event, written)
+    columns = tuple(each for each in written if each.name not in shared)
     for index, each in enumerate(columns):
         atoms.add(each.choices, index)
     if event.baseline == "cox" and not clock_shift(name, event):
         for each in (each for each in columns if all(f.columns() == {rows.clock} for f, _ in each.choices)):
             raise ModelError(f"The cox baseline of {name!r} holds any effect of time, so remove {each.name}.")
-    for each in (each for each in written if each.name in event.shared):
-        atoms.add(each.choices, borrowed=(event.shared[each.name], each.name))
+    for each in (each for each in written if each.name in shared):
+        atoms.add(each.choices, borrowed=(shared[each.name], each.name))
     for k, each in enumerate(atoms.effects[name]):
         atoms.add([*each.choices, (call("ranef", column(name)), k)])
     cure_columns = expand(event.cure_formula, CURE) if event.cure_formula else ()
@@ -183,6 +181,7 @@ def _freeze_event(name: str, source: Source, atoms: Atoms, brackets: tuple[int, 
         baseline,
         columns,
         cure_columns,
+        shared,
         tuple(atoms.effects[name]),
         brackets,
         tuple(atoms.found),
@@ -194,6 +193,28 @@ def _freeze_event(name: str, source: Source, atoms: Atoms, brackets: tuple[int, 
         processes.turns(atoms.spec.events),
         processes.rivals(name, atoms.spec.events),
     )
+
+
+def _shared_columns(name: str, event: Event, written: Sequence[Column]) -> dict[str, str]:
+    """A curve's name stands for all its columns. That of a `ps()` brings the constant, as formulas do."""
+    named, in_smooth = {each.name: {each.name} for each in written}, {}
+    for each in written:
+        for basis, k in (choice for choice in each.choices if choice[0].is_call(*SPLINES)):
+            curve = each.name.replace(f"{basis.text}[{k + 1}]", basis.text)
+            named.setdefault(curve, set()).add(each.name)
+            if basis.is_call("ps"):
+                others, in_smooth[each.name] = set(each.choices) - {(basis, k)}, curve
+                named[curve] |= {own.name for own in written if set(own.choices) == others}
+    shared: dict[str, str] = {}
+    for term, owner in event.shared.items():
+        if term in in_smooth:
+            raise ModelError(f"{name!r} cannot share a part of a penalised curve. Share {in_smooth[term]!r}.")
+        if term not in named:
+            raise ModelError(f"In shared= of {name!r}: " + unknown("term", term, named.keys() - in_smooth))
+        for own in sorted(named[term]):
+            if shared.setdefault(own, owner) != owner:
+                raise ModelError(f"{name!r} shares {own} with both {shared[own]!r} and {owner!r}. Keep one.")
+    return shared
 
 
 def time_curve(times: Sequence[Choice], evaluator: Evaluator) -> curves.Curve:

@@ -11,10 +11,12 @@ from jaxtyping import Float, Int
 from jmjax.data.cleaning import check_has_times, handle_empty_subjects, handle_empty_visits, timed_rows
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset, Design, check_categories, check_texts, read_dataset
+from jmjax.data.events import EventDesign
 from jmjax.data.follow_up import FollowUp, Outcome, check_entries, with_happened
 from jmjax.data.further import join_all
 from jmjax.data.known import ended_at, followed_to, read_known
 from jmjax.data.markers import read_visits
+from jmjax.data.pieces import changing_columns
 from jmjax.data.records import Records
 from jmjax.data.risk import read_risk
 from jmjax.data.rows import Rows
@@ -157,11 +159,19 @@ def moment_after(
 ) -> Dataset:
     """A moment at risk, with no visits, which gives the covariates from `time` on. See `read_risk`.
 
-    Unless the cohort knows what has `happened`, nothing has.
+    Unless the cohort knows what has `happened`, nothing has. An event's moment lasts until every earlier
+    change of a covariate has passed through its lags and windows.
     """
-    moment = Outcome(time, time + 1e-6 * design.span, np.zeros(len(time), bool))
+
+    def moment(event: EventDesign) -> Outcome:
+        reads = ((atom.form, factor) for atom in event.atoms for factor, _ in atom.read.covariates)
+        delays = [form.delays[-1] for form, factor in reads if changing_columns(factor, cohort, cohort.clock)]
+        longest = min(max(delays, default=0), REACH * design.span) * (time > design.origin)
+        return Outcome(time, time + longest + 1e-6 * design.span, np.zeros(len(time), bool))
+
+    moments = {event.name: moment(event) for event in design.layout.events}
     origin, evaluator = np.full(len(time), design.origin), design.evaluator
-    follow_up = FollowUp(dict.fromkeys(design.spec.events, moment), design.origin, origin, moment.stop)
+    follow_up = FollowUp(moments, design.origin, origin, time + 1e-6 * design.span)
     if not cohort.happened:
         first = Steps.steady(np.zeros(len(time)))
         unchanged = with_happened(design.spec, cohort, replace(follow_up, states=first))

@@ -4,7 +4,6 @@ import functools
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Bool, Float
 
 from jmjax.data.atoms import CLOCK, CURE, Factors
@@ -15,6 +14,7 @@ from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import FollowUp
 from jmjax.data.pieces import Pieces, at_times, change_times, changing_columns, cut, on_own_clock
 from jmjax.data.ragged import Groups
+from jmjax.data.recall import Recall
 from jmjax.data.risk_checks import check_can_carry, check_clock, check_finite, check_steady
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.rows import Rows
@@ -57,23 +57,34 @@ def read_risk(
 
     atoms = [a for a in design.atoms if whole_curve(a.own.times, a.form, a.read.times) is not curves.ZERO]
     of_atom = [whole_curve(a.own.times, a.form, a.read.times) for a in atoms]
-    # A form that remembers a covariate that changes reads its current value, plus a carried correction.
     carried, stored, weights = [], [], dict[tuple, curves.Curve]()
     for atom in (atom for atom in design.atoms if changing(atom.read)):
-        memory = atom.form.memory(time_curve(atom.read.times, evaluator), origin, span)
-        if memory or atom in atoms:
+        form = atom.form
+        for k, memory in enumerate(form.memories(time_curve(atom.read.times, evaluator), origin, span)):
             check_can_carry(design, atom, changing(atom.read), span)
-        if memory:
-            weight = curves.apply("*", time_curve(atom.own.times, evaluator), memory.weight)
-            of_atom.append(weights.setdefault((atom.own.times, atom.form), weight))
+            weight = curves.delay(memory.weight, form.delays[0], origin)
+            weight = curves.apply("*", time_curve(atom.own.times, evaluator), weight)
+            # Only at a window's start does a weight depend on the curve that is read.
+            key = (atom.own.times, form, k, form.delays[1:] and atom.read.times)
+            of_atom.append(weights.setdefault(key, weight))
             carried.append(atom)
             stored.append(memory.stored)
+    lagged = [atom for atom in atoms if changing(atom.read) and atom.form.delays[0]]
     changes = np.array([bool(changing(a.own, a.read)) for a in (*atoms, *carried)], bool)
     distinct = list({id(curve): curve for curve in of_atom}.values())
 
     for atom in (atom for atom in atoms if atom.slot in (CURE, CLOCK)):
         check_steady(design.name, atom, changing(atom.own) - cohort.happened.keys())
-    columns = changing(*(side for a in (*atoms, *carried) for side in (a.own, a.read)))
+    event = design.spec
+    since = 0.0 if event.scale == "aft" and event.clock == "forward" else origin
+    columns, echoes = changing(*(a.own for a in (*atoms, *carried))), []
+    columns |= changing(*(a.read for a in (*atoms, *carried) if not a.form.delays[0]))
+    if recalled := [*lagged, *carried]:
+        history = change_times(changing(*(atom.read for atom in recalled)), cohort, clock)
+        recall = Recall(cut(design.name, False, follow_up, history, since), origin)
+        delayed = {(d, name) for a in recalled for d in a.form.delays if d for name in changing(a.read)}
+        for delay, name in sorted(delayed):
+            echoes += recall.echoes(change_times({name}, cohort, clock), delay)
     last = np.max([o.last for o in follow_up.outcomes.values()], 0) if follow_up.records else outcome.last
     rough = _rough_times(design, distinct, cohort, evaluator, last)
     cuts = lasting = rough + change_times(columns, cohort, clock)
@@ -89,20 +100,24 @@ def read_risk(
         # An unseen time meets this spline only in its integral, which is smooth enough at the knots.
         lasting = [at_times(_curve_breaks(distinct), len(everyone)), *change_times(columns, cohort, clock)]
     # With no random effect in the hazard, the time before entry cancels against the divisor.
-    selects, event = design.bars_entry and any(atom.effect for atom in (*atoms, *carried)), design.spec
-    since = 0.0 if event.scale == "aft" and event.clock == "forward" else origin
-    whole = cut(design.name, selects, follow_up, cuts, since)
+    selects = design.bars_entry and any(atom.effect for atom in (*atoms, *carried))
+    whole = cut(design.name, selects, follow_up, cuts + echoes, since)
     kept = whole.at_risk | whole.is_last | event.accumulates
     pieces = whole[kept]
     pieces.bounds[0] = np.where(pieces.at_risk | event.accumulates, pieces.bounds[0], pieces.bounds[1])
     rows = piece_rows(cohort, clock, pieces) if changes.any() else Rows.of_subjects(cohort)
-    multipliers = [products((a.own.covariates for a in atoms), evaluator, rows)]
     through = through or cohort
-    multipliers[0] *= products((a.read.covariates for a in atoms), evaluator, replace(rows, cohort=through))
-    for atom, curve in zip(carried, stored, strict=True):
-        level = products([atom.read.covariates], evaluator, piece_rows(through, clock, whole))[0]
-        correction = _carried(whole, level, curve)
-        multipliers.append(products([atom.own.covariates], evaluator, rows) * correction[kept])
+    multipliers = products((a.own.covariates for a in (*atoms, *carried)), evaluator, rows)
+    present = (() if atom in lagged else atom.read.covariates for atom in atoms)
+    multipliers[: len(atoms)] *= products(present, evaluator, replace(rows, cohort=through))
+    if recalled:
+        past = piece_rows(through, clock, recall.history)
+        levels = products((atom.read.covariates for atom in recalled), evaluator, past)
+        for k, atom in enumerate(atoms):
+            if atom in lagged:
+                multipliers[k] *= recall.read(levels[lagged.index(atom)], atom.form, pieces)
+        for k, (atom, curve) in enumerate(zip(carried, stored, strict=True)):
+            multipliers[len(atoms) + k] *= recall.carried(levels[len(lagged) + k], atom.form, curve, pieces)
 
     groups = Groups.of(pieces.subject, len(everyone))
     early = (
@@ -114,14 +129,15 @@ def read_risk(
         (*atoms, *carried),
         tuple(distinct),
         np.array([list(map(id, distinct)).index(id(curve)) for curve in of_atom], int),
-        np.vstack(multipliers),
+        multipliers,
         changes,
         pieces,
         groups,
         groups.sum(early.astype(float)).astype(int),
         outcome.status,
-        lasting if follow_up.records else [],
+        lasting + echoes if follow_up.records else [],
         _restarts(design, cohort, pieces),
+        echoes,
     )
     check_finite(risk, cohort)
     check_clock(risk, cohort)
@@ -156,11 +172,3 @@ def _restarts(design: EventDesign, cohort: Cohort, pieces: Pieces) -> Bool[Array
 
 def piece_rows(cohort: Cohort, clock: str | None, pieces: Pieces) -> Rows:
     return Rows(cohort, pieces.subject, clock, pieces.bounds[0])
-
-
-def _carried(pieces: Pieces, level: Float[Array, " piece"], stored: curves.Curve) -> Float[Array, " piece"]:
-    """For each piece, minus the sum over the subject's jumps in `level` so far, each times `stored` then."""
-    jump = np.diff(level, prepend=0) * (np.diff(pieces.subject, prepend=-1) == 0)
-    with np.errstate(all="ignore"):
-        terms = np.where(jump != 0, jump * stored(pieces.bounds[0]), 0)
-    return -pd.Series(terms).groupby(pieces.subject).cumsum(skipna=False).to_numpy()

@@ -37,14 +37,12 @@ def check_clock(risk: RiskRows, cohort: Cohort) -> None:
 
 
 def check_can_carry(design: EventDesign, atom: Atom, columns: set[str], span: float) -> None:
-    fast = (getattr(atom.form, "decay", None) or 0) * span > MAX_CARRIED_DECAY
-    if atom.form.looks_back or fast:
-        limit = f"a decay= above {MAX_CARRIED_DECAY / span:.3g}" if fast else "lag= and window="
+    if (getattr(atom.form, "decay", None) or 0) * span > MAX_CARRIED_DECAY:
         name = min(columns)
         raise ModelError(
-            f"In {design.name!r}, an association reads a marker whose formula has "
-            f"{name!r}, which changes within subjects, and {limit} cannot follow that. Write first({name}) "
-            "in the marker's formula, or use area() or average() with a slower decay= instead."
+            f"In {design.name!r}, an association reads a marker whose formula has {name!r}, which changes "
+            f"within subjects, and a decay= above {MAX_CARRIED_DECAY / span:.3g} cannot follow that. Write "
+            f"first({name}) in the marker's formula, or use a slower decay= or a window= instead."
         )
 
 

@@ -10,6 +10,7 @@ from jmjax.data.atoms import Atom, Name
 from jmjax.data.events import EventDesign, is_rough
 from jmjax.data.pieces import Pieces
 from jmjax.data.ragged import Groups
+from jmjax.data.spells import Timed
 from jmjax.data.stepped import PartPeriods
 from jmjax.data.unseen import Cuts
 from jmjax.kernels import curves
@@ -35,6 +36,8 @@ class RiskRows:
     cuts: Cuts
     # Where a hazard that accumulates starts again.
     restarts: Bool[Array, " piece"] | None
+    # When an earlier change of a covariate reaches the hazard, through a lag or a window.
+    echoes: Cuts
     # In discrete time, if events are recorded inside the periods.
     part_periods: PartPeriods | None = None
 
@@ -104,3 +107,12 @@ class RiskRows:
     @property
     def final_multipliers(self) -> Float[Array, "atom subject"]:
         return self.multiplier_columns(self.groups.first + self.groups.count - 1)
+
+    def multipliers_ahead(
+        self, who: Int[Array, " lane"], bounds: Float[Array, "2 piece lane"]
+    ) -> Float[Array, "atom #piece lane"]:
+        """Of an event of `moment_after`, in pieces that are cut at its `echoes`."""
+        if not self.echoes:
+            return self.multiplier_columns(self.groups.first[who] + self.groups.count[who] - 1)[:, None]
+        piece = Timed(self.pieces.subject, self.pieces.bounds[0]).latest(who, bounds.mean(0))
+        return self.multiplier_columns(np.maximum(piece, self.groups.first[who]))

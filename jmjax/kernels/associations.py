@@ -18,7 +18,8 @@ from jmjax.kernels.curves import ONE, ZERO, Constant, Curve, Time, apply, delay,
 class Memory(NamedTuple):
     """What a form keeps of a covariate's earlier values.
 
-    It reads the current value throughout, and a jump at `s` takes `jump * stored(s) * weight(t)` from that.
+    It reads the latest value throughout, and a jump at `s` in the time that it spans takes
+    `jump * stored(s) * weight(t)` from that.
     """
 
     stored: Curve
@@ -47,16 +48,17 @@ class Association(eqx.Module):
             raise ModelError("window= and decay= are two ways to forget the past. Give one of them.")
 
     @property
-    def looks_back(self) -> bool:
-        """By a fixed length of time, so that a covariate's jump would reach the hazard later."""
-        return any(getattr(self, name, None) for name in ("lag", "window"))
+    def delays(self) -> tuple[float, ...]:
+        """How long after a covariate's jump the form starts to read it, and when it leaves any window."""
+        lag, window = (getattr(self, name, None) or 0 for name in ("lag", "window"))
+        return (lag, lag + window) if window else (lag,)
 
     @abc.abstractmethod
     def transform(self, curve: Curve, origin: float, span: float) -> Curve: ...
 
-    def memory(self, curve: Curve, origin: float, span: float) -> Memory | None:
-        """None for a form that reads the present alone. It does not hold for one that `looks_back`."""
-        return None
+    def memories(self, curve: Curve, origin: float, span: float) -> list[Memory]:
+        """Empty for a form that reads one time. Their weights are not yet lagged."""
+        return []
 
 
 class _Lagged(Association):
@@ -104,8 +106,10 @@ class Change(_Lagged):
             return ZERO
         return apply("-", curve, delay(curve, self.window, origin) if self.window else _at(curve, origin))
 
-    def memory(self, curve: Curve, origin: float, span: float) -> Memory:
-        return Memory(apply("-", ZERO, _at(curve, origin)), ONE)
+    def memories(self, curve: Curve, origin: float, span: float) -> list[Memory]:
+        if self.window:
+            return [Memory(Constant(-1), delay(curve, self.window, origin))]
+        return [Memory(apply("-", ZERO, _at(curve, origin)), ONE)]
 
 
 class Area(_Lagged):
@@ -120,12 +124,14 @@ class Area(_Lagged):
     def recent(self, total: Curve, origin: float) -> Curve:
         return apply("-", total, delay(total, self.window, origin)) if self.window else total
 
-    def memory(self, curve: Curve, origin: float, span: float) -> Memory:
-        area = self._now(curve, origin, span)
+    def memories(self, curve: Curve, origin: float, span: float) -> list[Memory]:
+        area = integrate(curve, origin, span, self.decay or 0.0)
+        if self.window:
+            return [Memory(area, ONE), Memory(Constant(-1), delay(area, self.window, origin))]
         if not self.decay:
-            return Memory(area, ONE)
+            return [Memory(area, ONE)]
         growth = apply("exp", apply("*", Constant(self.decay), apply("-", Time(), Constant(origin))))
-        return Memory(apply("*", area, growth), apply("/", ONE, growth))
+        return [Memory(apply("*", area, growth), apply("/", ONE, growth))]
 
 
 class Average(_Lagged):
@@ -155,9 +161,9 @@ class Average(_Lagged):
             total = self._area.recent(apply("-", Time(), Constant(origin)), origin)
         return apply("/", ONE, apply("max", total, Constant(1e-12 * span)))
 
-    def memory(self, curve: Curve, origin: float, span: float) -> Memory:
-        stored, weight = self._area.memory(curve, origin, span)
-        return Memory(stored, apply("*", weight, self._share(origin, span)))
+    def memories(self, curve: Curve, origin: float, span: float) -> list[Memory]:
+        share, of_area = self._share(origin, span), self._area.memories(curve, origin, span)
+        return [Memory(stored, apply("*", weight, share)) for stored, weight in of_area]
 
 
 class RandomEffects(Association):

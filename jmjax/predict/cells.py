@@ -63,16 +63,16 @@ class Cells(eqx.Module):
     """One event's. If it has `ages`, its `past` is that of each cohort at the landmark."""
 
     bounds: Float[Array, "2 cell subject"]
-    multipliers: Float[Array, "atom variant subject"]
+    multipliers: Float[Array, "atom #cell variant subject"]
     past: Accumulation | None
 
     def reader(
         self, hazard: Hazard, parameters: Parameters, ages: Ages | None
     ) -> Callable[[Effects], tuple[Array, InCell]]:
-        atoms, variants, lanes = self.multipliers.shape
+        atoms, rows, variants, lanes = self.multipliers.shape
         bounds, multipliers = (
             jnp.tile(self.bounds, variants),
-            self.multipliers.reshape(atoms, 1, variants * lanes),
+            self.multipliers.reshape(atoms, rows, variants * lanes),
         )
         data = EventData(bounds, multipliers, 0 * bounds[0, :1])
         past = self.past.intensity(hazard, parameters) if self.past else None
@@ -91,7 +91,7 @@ class Cells(eqx.Module):
         self, hazard: Hazard, parameters: Parameters, data: EventData, past: Intensity | None, ages: Ages
     ) -> Callable[[Effects], tuple[Array, InCell]]:
         """The baseline's gain on a cohort's clock, times the mean over the cell of all the rest."""
-        (_, variants, lanes), cells = self.multipliers.shape, self.bounds.shape[1]
+        (*_, variants, lanes), cells = self.multipliers.shape, self.bounds.shape[1]
         cohorts, rest = ages.ages.shape[1], replace(hazard, clock=None)
         starts, cumulative, strata = cohorts - cells, ages.ages[:, :, None], jnp.ones((1, variants, lanes))
         if not hazard.accelerated:
@@ -103,7 +103,7 @@ class Cells(eqx.Module):
                 rest, baseline=Exponential(bases.steps(np.zeros(0))), baseline_weights=nothing, strata=None
             )
             if hazard.strata is not None:
-                strata = jnp.tensordot(hazard.strata, self.multipliers, 1)
+                strata = jnp.tensordot(hazard.strata, self.multipliers[:, -1], 1)
         intensity, steps = rest.intensity(parameters, data, RULE), jnp.diff(cumulative, axis=0)
         length = jnp.maximum(data.bounds[1] - data.bounds[0], 1e-100)
 

@@ -129,7 +129,7 @@ class _FirstEvent(Forecaster):
         now, self.at_risk = history.past, at_risk
         if any(risk.changes.any() or risk.design.spec.accumulates for risk in now.events):
             now = moment_after(now.design, now.cohort, stretches.start)
-        self.multipliers = [risk.final_multipliers for risk in now.events]
+        self.risks = now.events
         pairs = zip(now.events, self.kernel.hazards, strict=True)
         self.pasts = [Accumulations(risk, hazard, stretches.start) for risk, hazard in pairs]
         graded = any(risk.graded or risk.design.spec.scale == "aft" for risk in dataset.events)
@@ -145,8 +145,8 @@ class _FirstEvent(Forecaster):
     def prepare(self, who: Int[Array, " lane"]) -> tuple[_Stretch, Summary]:
         bounds, none = self.bounds[:, :, who], np.zeros((1, len(who)))
         events = tuple(
-            EventData(np.where(at_risk[who], bounds, bounds[1]), own[:, None, who], none)
-            for own, at_risk in zip(self.multipliers, self.at_risk, strict=True)
+            EventData(np.where(at_risk[who], bounds, bounds[1]), risk.multipliers_ahead(who, bounds), none)
+            for risk, at_risk in zip(self.risks, self.at_risk, strict=True)
         )
         return _Stretch(events, tuple(past.of(who) for past in self.pasts), self.rule), _EveryPiece()
 

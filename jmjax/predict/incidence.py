@@ -1,7 +1,7 @@
 """Cumulative incidence given the random effects, from a landmark on."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import equinox as eqx
@@ -14,6 +14,7 @@ from jmjax.data.assemble import build_kernel
 from jmjax.data.batches import round_up
 from jmjax.data.design import Dataset
 from jmjax.data.history import REACH
+from jmjax.data.ragged import Groups, pad
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.discrete import Periods
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
@@ -24,6 +25,8 @@ from jmjax.predict.conditional import Alternatives
 # No piece of the future is longer than the fitted follow-up over this.
 PIECES_IN_SPAN = 8
 TIME_NODES, GRADED_TIME_NODES = 4, 7
+# Room for so many of a case's echoes lets the next patient share what is compiled.
+ROOMY_ECHOES = 4
 # Where events cannot share nodes that crowd towards a clock's zero, pieces do: at these shares of follow-up.
 NEAR_ZERO = 4.0 ** np.arange(-8, -1)
 
@@ -103,14 +106,14 @@ class Grid:
 
         With `shares`, the way to the last time is cut at those too, and not near the clocks' zeros.
         """
-        design, hazards = dataset.design, kernel.hazards
+        design, hazards, self.risks = dataset.design, kernel.hazards, dataset.events
         self.landmark, self.times = landmark, np.maximum(times, landmark[:, None])
         self.terminal = tuple(event.terminal for event in design.spec.events.values())
         self.pasts = [
             Accumulations(risk, h, landmark) for risk, h in zip(dataset.events, hazards, strict=True)
         ]
         knots = [time for hazard in hazards for curve in hazard.curves for time in curve.breaks()]
-        last, own = self.times.max(1), [np.zeros((len(landmark), 0))]
+        last, own = self.times.max(1), [_echoes(dataset, landmark)]
         steep = shares is None and _clocks_differ(kernel)
         for risk, hazard in zip(dataset.events, hazards, strict=True):
             on_clock = _baseline_cuts(hazard, design.span * NEAR_ZERO if steep else ())
@@ -140,13 +143,24 @@ class Grid:
         ends = np.pad(ends, ((0, self.pieces), (0, 0)), mode="edge")[: self.pieces]
         return np.stack([np.concatenate([landmark[None], ends[:-1]]), ends]), (ends < times[:, None]).sum(1)
 
-    def future(
-        self, who: Int[Array, " lane"], multipliers: Sequence[Float[Array, "atom lane"]]
-    ) -> tuple[Future, Int[Array, "time lane"]]:
-        bounds, piece = self.pieces_of(who)
-        events = tuple(EventData(bounds, own[:, None], np.zeros((1, len(who)))) for own in multipliers)
+    def future(self, who: Int[Array, " lane"]) -> tuple[Future, Int[Array, "time lane"]]:
+        (bounds, piece), none = self.pieces_of(who), np.zeros((1, len(who)))
+        events = tuple(EventData(bounds, risk.multipliers_ahead(who, bounds), none) for risk in self.risks)
         pasts = tuple(past.of(who) for past in self.pasts)
         return Future(events, pasts, self.rule, self.partial_sums, self.terminal), piece
+
+
+def _echoes(dataset: Dataset, landmark: Float[Array, " case"]) -> Float[Array, "case echo"]:
+    """When a covariate's changes before the landmark will reach a hazard. Padding is at time 0."""
+    # Complex numbers sort by subject, then time.
+    keys = [case + 1j * time for risk in dataset.events for case, time in risk.echoes]
+    if not keys:
+        return np.zeros((len(landmark), 0))
+    every = np.unique(np.concatenate(keys))
+    every = every[every.imag > landmark[every.real.astype(int)]]
+    groups = Groups.of(every.real.astype(int), len(landmark))
+    rows, real = pad(groups.first, groups.count, round_up(max(groups.count.max(), ROOMY_ECHOES)))
+    return (np.append(every.imag, 0.0)[rows] * real).T
 
 
 def _clocks_differ(kernel: JointKernel) -> bool:

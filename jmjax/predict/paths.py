@@ -254,7 +254,7 @@ class PathForecaster(Forecaster):
             if not move.repeats and move.source is None:
                 bounds = np.where(self.history.past.events[move.index].status[who], bounds[1], bounds)
             past = self.accumulations[move.index].of(cohorts.ravel() if move.aged else cohorts[-1])
-            events.append(Cells(bounds, self._multipliers(system, move, who), past))
+            events.append(Cells(bounds, self._multipliers(system, move, who, bounds), past))
         if system.aged:
             ages = Ages.of(self.tables[index], self._since(system)[cohorts], edges)
         aged = [self.kernel.hazards[move.index] for move in system.aged]
@@ -262,11 +262,10 @@ class PathForecaster(Forecaster):
         return Start(forward, self.states[index][:, who], tuple(events), ages)
 
     def _multipliers(
-        self, system: System, move: Move, who: Int[Array, " lane"]
-    ) -> Float[Array, "atom variant lane"]:
+        self, system: System, move: Move, who: Int[Array, " lane"], bounds: Float[Array, "2 cell lane"]
+    ) -> Float[Array, "atom #cell variant lane"]:
         if not move.reads:
-            risk = self.now.events[move.index]
-            return risk.multiplier_columns(risk.groups.first[who] + risk.groups.count[who] - 1)[:, None]
+            return self.now.events[move.index].multipliers_ahead(who, bounds)[:, :, None]
         levels = _variants(move, system.levels(self.resolution.levels))
         more = np.array(list(itertools.product(*map(range, levels))))
         more = np.minimum(more, self.resolution.levels * 3 // 4 - 1) if self.resolution.low else more
@@ -277,7 +276,8 @@ class PathForecaster(Forecaster):
             cohort.happened[key] = replace(steps, value=steps.value + more[steps.subject // len(who), k])
         through = self.history.through and self.history.through.take(cases)
         risk = moment_after(self.now.design, cohort, self.history.landmark[cases], through).events[move.index]
-        return risk.final_multipliers.reshape(-1, len(more), len(who))
+        found = risk.multipliers_ahead(np.arange(len(cases)), np.tile(bounds, len(more)))
+        return found.reshape(*found.shape[:2], len(more), len(who))
 
     def _since(self, system: System) -> Float[Array, " cohort"]:
         steps = self.each.cohort.happened[f"since({system.aged[0].name})"]

@@ -23,13 +23,12 @@ class RiskForecaster(Forecaster):
         if any(risk.changes.any() or risk.design.spec.accumulates for risk in now.events):
             now = moment_after(now.design, now.cohort, history.landmark, history.through)
         self.grid = Grid(now, self.kernel, history.landmark, times, roomy=self.few)
-        self.multipliers = [risk.final_multipliers for risk in now.events]
 
     def values_per_draw(self) -> int:
-        return len(self.multipliers) * self.grid.pieces
+        return len(self.grid.risks) * self.grid.pieces
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[Future, Summary]:
-        future, piece = self.grid.future(who, [own[:, who] for own in self.multipliers])
+        future, piece = self.grid.future(who)
         return future, _Risks(1, piece)
 
 
@@ -37,7 +36,7 @@ class EndingForecaster(RiskForecaster):
     """The chance of no terminal event, and then that of each."""
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[Future, Summary]:
-        future, piece = self.grid.future(who, [own[:, who] for own in self.multipliers])
+        future, piece = self.grid.future(who)
         return future, _Endings(1, piece, np.array(future.terminal))
 
 

@@ -178,20 +178,15 @@ def _is_special_case(name: str, inner: Design, outer: Design) -> bool:
     same = (ours.baseline, ours.knots) == (theirs.baseline, theirs.knots)
     offsets = [set(own.cure_formula.offsets) if own.cure_formula else set() for own in (ours, theirs)]
     free = _terms(inner)
+    tied, ties = (next(e.shared for e in own.layout.events if e.name == name) for own in (inner, outer))
     return (
         all(getattr(ours, argument) == getattr(theirs, argument) for argument in alike)
         and (same or (constant and theirs.baseline in AROUND_EXPONENTIAL))
         and ours.parsed.strata in ((), theirs.parsed.strata)
         and offsets[0] == offsets[1]
         # The larger model must be able to tie what the smaller ties, and may tie only that, or two zeros.
-        and all(
-            theirs.shared.get(term) == owner or (name, term) in _terms(outer)
-            for term, owner in ours.shared.items()
-        )
-        and all(
-            ours.shared.get(term) == owner or (owner, term) not in free
-            for term, owner in theirs.shared.items()
-        )
+        and all(ties.get(term) == owner or (name, term) in _terms(outer) for term, owner in tied.items())
+        and all(tied.get(term) == owner or (owner, term) not in free for term, owner in ties.items())
     )
 
 
