@@ -67,18 +67,31 @@ def test_competing_events_take_their_chances_in_turn(pbc, grouped, tmp_path):
     np.testing.assert_allclose(seen, expected, atol=0.02)
 
 
-def test_grouping_exact_times_keeps_the_hazard_under_censoring_and_late_entry():
-    rng, count = np.random.default_rng(0), 30_000
-    entry = rng.uniform(-1, 3, count).clip(0)
-    event, censoring = entry + rng.exponential(5, count), entry + rng.uniform(0, 5, count)
-    subjects = pd.DataFrame({"entry": entry, "stop": np.minimum(event, censoring), "dead": event < censoring})
-    subjects["id"] = subjects.index
-    death = jm.Event("Surv(entry, stop, dead) ~ 1", "discrete", knots=[1, 2, 3, 4, 5, 6, 7], link="cloglog")
-    fit = jm.JointModel(events={"death": death}).fit(subjects)
+def test_long_periods_keep_the_hazard_under_censoring_late_entry_and_a_switch():
+    """Most leave during each period, and many start a treatment there that does nothing."""
+    rng, count = np.random.default_rng(0), 10_000
+    entry = rng.uniform(-2, 2, count).clip(0)
+    event, switch = entry + rng.exponential([[2], [1]], (2, count))
+    censoring = np.minimum(entry + rng.uniform(0, 4, count), 5)
+    subjects = pd.DataFrame({"id": range(count), "start": entry, "stop": np.minimum(event, censoring)})
+    kind, treated = (event < censoring) * rng.integers(1, 3, count), switch < subjects["stop"]
+    before = subjects.assign(stop=subjects["stop"].clip(upper=switch), kind=kind * ~treated, treated=0)
+    rows = pd.concat([before, subjects.assign(start=switch, kind=kind, treated=1)[treated]])
+    data = {"subjects": subjects[["id"]], "tables": {"rows": rows}}
+
+    def death(flag, terms="treated"):
+        formula = f"Surv(start, stop, {flag}) ~ {terms}"
+        return jm.Event(formula, "discrete", knots=[2, 4], link="cloglog", table="rows")
+
+    fit = jm.JointModel(events={"death": death("kind > 0")}).fit(**data)
     table = fit.summary()
-    assert (abs(table["estimate"] - np.log(0.2)) < 3 * table["std_error"]).all()
+    assert (abs(table["estimate"] - np.log([1, 1, 1, 0.5])) < 3 * table["std_error"]).all()
     with pytest.raises(jm.ModelError, match="inside its periods"):
-        fit.predictive_check(subjects)
+        fit.predictive_check(**data)
+    with pytest.raises(jm.ModelError, match="change inside a discrete period"):
+        jm.compare(fit, jm.JointModel(events={"death": death("kind > 0", "1")}).fit(**data))
+    with pytest.raises(jm.DataError, match="more knots="):
+        jm.JointModel(events={"one": death("kind == 1"), "other": death("kind == 2")}).fit(**data)
 
 
 def test_times_that_make_no_periods_are_refused(pbc):

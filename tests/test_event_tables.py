@@ -277,3 +277,14 @@ def test_a_frailty_is_identified_beside_effects_that_it_is_independent_of_or_tol
         jm.JointModel(MARKER, apart, time="t"),
     ):
         assert "flare:Intercept" in freeze(model.spec, VISITS, SUBJECTS, {"rows": ROWS}).design.layout.labels
+
+
+def test_a_category_of_those_never_at_risk_needs_no_estimate():
+    subjects = pd.DataFrame({"id": range(6), "site": list("aabbcc")})
+    rows = pd.DataFrame({"id": range(4), "start": 0, "stop": [1, 2, 3, 4], "flag": [1, 0, 1, 1]})
+    event = jm.Event("Surv(start, stop, flag) ~ site", "exponential", table="rows")
+    fit = jm.JointModel(events={"onset": event}).fit(subjects=subjects, tables={"rows": rows})
+    expected = {"Intercept": np.log(1 / 3), "site[T.b]": np.log(6 / 7)}
+    assert fit.parameters["onset"] == pytest.approx(expected, abs=1e-3)
+    with pytest.raises(jm.DataError, match="seen at risk"):
+        fit.predict_risk(subjects=subjects, landmark=0, times=1)

@@ -199,8 +199,8 @@ def _event_data(
         risk.groups.first[who], np.where(own, risk.groups.count[who], risk.before_entry[who]), size
     )
     pieces, event = risk.pieces, risk.design.spec
-    (start, stop), parts = pieces.bounds[:, rows], risk.part_periods
-    stop = parts.stop[rows] if parts else stop
+    parts = risk.part_periods
+    start, stop = (parts or pieces).bounds[:, rows]
     window = pieces.window[rows] * real * 1.0 if event.is_interval and pieces.window.any() else None
     ends = slice(None) if event.table or event.transition else slice(-1, None)
     return EventData(

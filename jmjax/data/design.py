@@ -33,6 +33,7 @@ from jmjax.data.follow_up import (
 from jmjax.data.further import join_all
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits, check_estimable, freeze_marker, marker_rows, read_visits
+from jmjax.data.periods import check_turns
 from jmjax.data.pieces import change_times, changing_columns, cut
 from jmjax.data.ragged import Groups
 from jmjax.data.risk import read_risk
@@ -113,9 +114,11 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> D
     for name, event in spec.events.items():
         check_happens(name, event, follow_up.outcomes[name], cohort)
     design = learn(spec, cohort, follow_up, evaluator, slack)
-    dataset = read_dataset(design, cohort, follow_up, in_part=True)
+    dataset = read_dataset(design, cohort, follow_up, complete=True)
     for marker in dataset.markers:
         check_estimable(marker)
+    for risk in dataset.events:
+        check_turns(risk, follow_up)
     return dataset
 
 
@@ -150,7 +153,7 @@ def apply(design: Design, visits: Any, subjects: Any, tables: Any = None) -> Dat
     )
     check_texts(design.spec, cohort, fitting=False)
     check_categories(design, cohort)
-    return read_dataset(design, cohort, follow_up, in_part=True)
+    return read_dataset(design, cohort, follow_up, complete=True)
 
 
 def _clean(
@@ -207,7 +210,7 @@ def check_categories(design: Design, cohort: Cohort) -> None:
             )
 
 
-def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, in_part: bool = False) -> Dataset:
+def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, complete: bool = False) -> Dataset:
     clock, evaluator, cohort = (
         design.spec.time,
         design.evaluator,
@@ -216,16 +219,16 @@ def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, in_part: b
     markers = tuple(
         read_visits(m, marker_rows(m.spec, cohort, clock), evaluator) for m in design.layout.markers
     )
-    dataset = Dataset(design, cohort, follow_up, markers, read_risks(design, cohort, follow_up, in_part))
+    dataset = Dataset(design, cohort, follow_up, markers, read_risks(design, cohort, follow_up, complete))
     return with_unseen(dataset) if follow_up.records else dataset
 
 
 def read_risks(
-    design: Design, cohort: Cohort, follow_up: FollowUp, in_part: bool = False
+    design: Design, cohort: Cohort, follow_up: FollowUp, complete: bool = False
 ) -> tuple[RiskRows, ...]:
     events, clock = design.layout.events, design.spec.time
     return tuple(
-        read_risk(event, cohort, follow_up, design.evaluator, clock, design.span, in_part=in_part)
+        read_risk(event, cohort, follow_up, design.evaluator, clock, design.span, complete=complete)
         for event in events
     )
 

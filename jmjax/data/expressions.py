@@ -165,13 +165,16 @@ def _as_categories(expression: Expression, values: Values, rows: Rows) -> Catego
 def _among(levels: tuple[Any, ...], expression: Expression, values: Values, rows: Rows) -> Categories:
     found = _as_categories(expression, values, rows)
     codes = found.recode(levels)
+    if rows.idle is not None:
+        codes = np.where(rows.idle, codes.clip(0), codes)
     unseen = codes < 0
     if unseen.any():
         level = (*found.levels, None)[found.codes[unseen][0]]
         refuse(
             f"{_where(expression, rows)} has a category unseen at fitting, {level!r},",
             rows.ids[unseen],
-            f"Recode it as one that this term has an estimate for: {', '.join(map(repr, levels[:20]))}.",
+            f"Recode it as one that this term has an estimate for: {', '.join(map(repr, levels[:20]))}. "
+            "An event's terms have one only for the categories of those who were seen at risk of it.",
         )
     return Categories(codes, levels)
 

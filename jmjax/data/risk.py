@@ -12,6 +12,7 @@ from jmjax.data.columns import products
 from jmjax.data.events import EventDesign, clock_shift, time_curve
 from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import FollowUp
+from jmjax.data.periods import in_periods
 from jmjax.data.pieces import Pieces, at_times, change_times, changing_columns, cut, on_own_clock
 from jmjax.data.ragged import Groups
 from jmjax.data.recall import Recall
@@ -19,7 +20,7 @@ from jmjax.data.risk_checks import check_can_carry, check_clock, check_finite, c
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Steps
-from jmjax.data.stepped import baseline_cuts, in_periods
+from jmjax.data.stepped import baseline_cuts
 from jmjax.data.unseen import Cuts
 from jmjax.kernels import curves
 from jmjax.kernels.arrays import Array
@@ -34,11 +35,12 @@ def read_risk(
     clock: str | None,
     span: float,
     through: Cohort | None = None,
-    in_part: bool = False,
+    complete: bool = False,
 ) -> RiskRows:
     """With `through`, the same subjects with other covariates, the markers' trajectories read those.
 
-    `in_part` lets part of a discrete period count. A forecast stands the whole of it later, so must not.
+    Follow-up is `complete` if no forecast goes on from it. Part of a discrete period can then count, and
+    nothing is needed of those who are never at risk.
     """
     outcome, origin, everyone = follow_up.outcomes[design.name], follow_up.origin, np.arange(len(cohort.ids))
 
@@ -106,6 +108,10 @@ def read_risk(
     pieces = whole[kept]
     pieces.bounds[0] = np.where(pieces.at_risk | event.accumulates, pieces.bounds[0], pieces.bounds[1])
     rows = piece_rows(cohort, clock, pieces) if changes.any() else Rows.of_subjects(cohort)
+    if complete:
+        idle = ~(pieces.at_risk | event.accumulates)
+        never = np.bincount(pieces.subject, pieces.at_risk) == 0
+        rows = replace(rows, idle=idle | never[pieces.subject] if changes.any() else never)
     through = through or cohort
     multipliers = products((a.own.covariates for a in (*atoms, *carried)), evaluator, rows)
     present = (() if atom in lagged else atom.read.covariates for atom in atoms)
@@ -142,9 +148,7 @@ def read_risk(
     check_finite(risk, cohort)
     check_clock(risk, cohort)
     if design.spec.baseline == "discrete":
-        shift = risk.multiplier_columns(np.arange(len(pieces.subject)))[[a.slot == CLOCK for a in risk.atoms]]
-        pieces, parts = in_periods(design, pieces, shift.sum(0), early, follow_up, cohort.ids)
-        return replace(risk, pieces=pieces, part_periods=parts if in_part else None)
+        return in_periods(risk, follow_up, cohort.ids, complete and not follow_up.records)
     return risk
 
 

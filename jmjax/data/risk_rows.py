@@ -11,10 +11,17 @@ from jmjax.data.events import EventDesign, is_rough
 from jmjax.data.pieces import Pieces
 from jmjax.data.ragged import Groups
 from jmjax.data.spells import Timed
-from jmjax.data.stepped import PartPeriods
 from jmjax.data.unseen import Cuts
 from jmjax.kernels import curves
 from jmjax.kernels.arrays import Array
+
+
+@dataclass(frozen=True)
+class PartPeriods:
+    """Each stay in a period runs on to its end, and stands only its share of the period's hazard."""
+
+    bounds: Float[Array, "2 piece"]
+    share: Float[Array, " piece"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,12 @@ class RiskRows:
     def ends_in_event(self) -> Bool[Array, " piece"]:
         """Counting the last piece of a window."""
         return self.pieces.event | (self.pieces.window & self.pieces.is_last)
+
+    @property
+    def early(self) -> Bool[Array, " piece"]:
+        """Before a delayed entry."""
+        subject = self.pieces.subject
+        return np.arange(len(subject)) < (self.groups.first + self.before_entry)[subject]
 
     @cached_property
     def count(self) -> int:
@@ -79,17 +92,21 @@ class RiskRows:
         pieces, subjects = self.pieces, len(self.status)
         chosen = chosen & (pieces.event | (pieces.bounds[0] < pieces.bounds[1]))
         kept = chosen | (pieces.is_last & (self.groups.sum(chosen) == 0)[pieces.subject])
-        early = np.arange(len(kept)) < (self.groups.first + self.before_entry)[pieces.subject]
         bounds = np.where(chosen, pieces.bounds, pieces.bounds[1])
+        pieces = replace(pieces, bounds=bounds, event=pieces.event & chosen, window=pieces.window & chosen)
+        before_entry = np.bincount(pieces.subject[self.early & chosen], minlength=subjects)
+        return replace(self, pieces=pieces, before_entry=before_entry).of_pieces(np.flatnonzero(kept))
+
+    def of_pieces(self, chosen: Int[Array, " chosen"]) -> "RiskRows":
+        """These, in order. Every subject must keep one, and `before_entry` must still hold."""
         return replace(
             self,
-            multipliers=self.multipliers[:, kept] if self.changes.any() else self.multipliers,
-            pieces=replace(pieces, bounds=bounds, event=pieces.event & chosen, window=pieces.window & chosen)[
-                kept
-            ],
-            groups=Groups.of(pieces.subject[kept], subjects),
-            before_entry=np.bincount(pieces.subject[early & chosen], minlength=subjects),
-            restarts=None if self.restarts is None else self.restarts[kept],
+            multipliers=self.multipliers[:, chosen] if self.changes.any() else self.multipliers,
+            pieces=self.pieces[chosen],
+            groups=Groups.of(self.pieces.subject[chosen], len(self.status)),
+            restarts=None
+            if self.restarts is None
+            else self.restarts[chosen] & (np.diff(chosen, prepend=-1) > 0),
         )
 
     def mean_square(self, frailty: Name) -> float:

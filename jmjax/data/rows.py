@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cohort import Cohort
 from jmjax.data.tables import Values, comparable, is_empty, pick, refuse
@@ -19,6 +19,8 @@ class Rows:
     clock: str | None = None
     time: Float[Array, " row"] | None = None
     visit: Int[Array, " row"] | None = None
+    # Rows that add nothing to the likelihood, and so may hold a category that has no estimate.
+    idle: Bool[Array, " row"] | None = None
 
     @classmethod
     def of_subjects(cls, cohort: Cohort) -> "Rows":

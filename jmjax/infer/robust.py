@@ -75,7 +75,7 @@ def draw_subjects(random: np.random.Generator, subjects: int) -> Int[Array, " su
 def resample(dataset: Dataset, chosen: Int[Array, " subject"]) -> Dataset:
     """Those subjects, under the same knots, levels and origin."""
     follow_up = dataset.follow_up.take(chosen)
-    return estimable(read_dataset(dataset.design, dataset.cohort.take(chosen), follow_up, in_part=True))
+    return estimable(read_dataset(dataset.design, dataset.cohort.take(chosen), follow_up, complete=True))
 
 
 def estimable(dataset: Dataset) -> Dataset:

@@ -13,6 +13,7 @@ from jmjax.data.layout import Name
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines.strata import unstratified
+from jmjax.results.counts import shares_key
 from jmjax.results.criteria import standard_error
 from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
@@ -79,8 +80,9 @@ def _check_comparable(models: dict[str, Any], problems: dict[str, str | None]) -
             baseline = max(footing[0] for _, footing in unequal)
             raise ModelError(
                 f"{first!r} and {name!r} cannot be compared: a likelihood with a {baseline} baseline is on a "
-                "scale of its own. Give that event the same baseline, clock and periods in both, and under "
-                "cox the same strata; or compare their predictions with jm.cross_validate."
+                "scale of its own. Give that event the same baseline, clock and periods in both, under "
+                "cox the same strata, and the same covariates that change inside a discrete period; or "
+                "compare their predictions with jm.cross_validate."
             )
         else:
             continue
@@ -98,7 +100,8 @@ def _footings(result: Fit | Posterior) -> dict[int, tuple[Any, ...]]:
         spec = event.spec
         places = spec.parsed.strata if spec.baseline == "cox" else event.baseline.breaks()
         text = str([getattr(place, "text", place) for place in places] + [spec.clock, spec.time_offset])
-        found[result.counts.outcomes[event.name]] = spec.baseline, text
+        shares = result.counts.columns.get(shares_key(event.name))
+        found[result.counts.outcomes[event.name]] = spec.baseline, text, shares
     return found
 
 

@@ -62,6 +62,11 @@ class Counts:
         whole = np.sum(list(outcomes.values()), 0)
         columns = {name: _hash(values) for name, values in cohort.by_subject.items()}
         columns |= {name: _of_changing(cohort, name) for name in cohort.changing}
+        fingerprints = {name: _digest(hashed + whole) for name, hashed in columns.items()}
+        for risk in dataset.events:
+            if risk.part_periods:
+                shares = risk.part_periods.share[risk.pieces.event].round(9)
+                fingerprints[shares_key(risk.design.name)] = _digest(_hash(shares))
         return cls(
             len(cohort.ids),
             late,
@@ -73,8 +78,13 @@ class Counts:
             dict(cohort.dropped),
             {name: _digest(hashed) for name, hashed in outcomes.items()},
             _digest(whole),
-            {name: _digest(hashed + whole) for name, hashed in columns.items()},
+            fingerprints,
         )
+
+
+def shares_key(event: str) -> str:
+    """In `Counts.columns`, for how finely events are placed inside discrete periods."""
+    return f"`{event}`"
 
 
 def _of_event(event: EventDesign, outcome: Outcome, late: bool) -> UInt64[Array, " subject"]:

@@ -1,6 +1,7 @@
 """Dealing subjects into folds."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -49,7 +50,7 @@ def _categories(dataset: Dataset) -> Iterator[tuple[str, Int[Array, " row"]]]:
     """For each category of each factor, the subjects who make it estimable."""
     cohort, clock = dataset.cohort, dataset.design.spec.time
     for risk in dataset.events:
-        rows = piece_rows(cohort, clock, risk.pieces)
+        rows = replace(piece_rows(cohort, clock, risk.pieces), idle=~risk.pieces.at_risk)
         factors = [factor for atom in risk.design.atoms for factor, _ in atom.own.covariates]
         yield from _holders(dataset, factors, rows, risk.ends_in_event)
     for marker in dataset.design.layout.markers:
