@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jmjax.results.posterior import Posterior
     from jmjax.results.storage import load
     from jmjax.spec.events import Event
-    from jmjax.spec.parts import Marker
+    from jmjax.spec.markers import Marker, Trait
     from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge
     from jmjax.study.cross_validation import cross_validate
     from jmjax.study.power import power
@@ -39,6 +39,7 @@ __all__ = [
     "ModelError",
     "Posterior",
     "Ridge",
+    "Trait",
     "average",
     "compare",
     "cross_validate",

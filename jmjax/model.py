@@ -25,8 +25,9 @@ from jmjax.runtime.progress import Progress
 from jmjax.spec.events import Event
 from jmjax.spec.fitting import Fitting
 from jmjax.spec.integration import Integration
-from jmjax.spec.model import RANDOM_PART, ModelSpec
-from jmjax.spec.parts import Marker, is_number, refuse_unknown
+from jmjax.spec.markers import Marker, Trait
+from jmjax.spec.model import ModelSpec
+from jmjax.spec.parts import is_number, refuse_unknown
 from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge, read_priors
 from jmjax.spec.sampling import Sampling
 
@@ -44,6 +45,7 @@ __all__ = [
     "Marker",
     "Posterior",
     "Ridge",
+    "Trait",
     "compare",
 ]
 
@@ -59,6 +61,7 @@ _ARGUMENTS = (
     "late_visits",
     "origin",
     "priors",
+    "traits",
 )
 
 
@@ -67,6 +70,7 @@ class JointModel(SimulatingModel):
 
     Args:
         markers, events: the parts, by name. Either may be left out.
+        traits: latent trajectories, by name, which markers and events read with `value()`.
         id, time: the columns that identify a subject and time a visit. On a right side, `time` is the
             running time.
         covariance: of the random effects: `"full"`, `"blocks"` (one for each marker), a list of groups
@@ -86,6 +90,7 @@ class JointModel(SimulatingModel):
         markers: Mapping[str, Marker] | None = None,
         events: Mapping[str, Event] | None = None,
         *,
+        traits: Mapping[str, Trait] | None = None,
         id: str = "id",
         time: str | None = None,
         covariance: str | Sequence[Sequence[str]] = "full",
@@ -98,17 +103,25 @@ class JointModel(SimulatingModel):
     ) -> None:
         refuse_unknown("JointModel", extra, _ARGUMENTS)
         markers, events = _by_name("markers", markers), _by_name("events", events)
-        cures = [f"{name}.cure" for name, event in events.items() if isinstance(event, Event) and event.cure]
-        choices = read_priors(priors, [*markers, *events, *cures, RANDOM_PART])
-        self.spec = ModelSpec(
-            markers, events, id, time, covariance, rank, missing, late_visits, origin, choices
+        arguments = (
+            id,
+            time,
+            covariance,
+            rank,
+            missing,
+            late_visits,
+            origin,
+            None,
+            _by_name("traits", traits),
         )
+        spec = ModelSpec(markers, events, *arguments)
+        self.spec = spec if priors is None else replace(spec, priors=read_priors(priors, spec.part_names))
 
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any]) -> "JointModel":
         """The same arguments as plain data: `{"markers": {"bili": {"formula": ...}}, "time": "year"}`."""
         arguments = _by_name("A model", mapping)
-        for key, kind in (("markers", Marker), ("events", Event)):
+        for key, kind in (("markers", Marker), ("events", Event), ("traits", Trait)):
             parts = {
                 name: _by_name(f"{key}.{name}", part)
                 for name, part in _by_name(key, arguments.get(key)).items()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jmjax.kernels import arrays
-from jmjax.kernels.families import softplus
+from jmjax.kernels.arrays import softplus
 
 pytestmark = pytest.mark.quick
 

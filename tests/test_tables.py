@@ -38,8 +38,8 @@ def assert_same_data(first, second):
     assert first.design.layout.names == second.design.layout.names
     for a, b in zip(first.markers, second.markers, strict=True):
         np.testing.assert_array_equal(a.groups.count, b.groups.count)
-        for name in ("response", "fixed", "random", "offset"):
-            np.testing.assert_allclose(getattr(a, name), getattr(b, name), rtol=1e-12)
+        for ours, theirs in zip((a.response, *a.columns[0]), (b.response, *b.columns[0]), strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-12)
     for a, b in zip(first.events, second.events, strict=True):
         np.testing.assert_array_equal(a.status, b.status)
         np.testing.assert_allclose(a.pieces.bounds, b.pieces.bounds, rtol=1e-12)
@@ -623,7 +623,9 @@ def test_new_tables_are_coded_as_the_fitted_ones_were(pbc):
     )
     whole = prepare(model, visits, subjects)
     one = apply(whole.design, visits[visits["id"] == 2], subjects[1:2])
-    np.testing.assert_array_equal(one.markers[0].fixed, whole.markers[0].fixed[:, visits["id"] == 2])
+    np.testing.assert_array_equal(
+        one.markers[0].columns[0].fixed, whole.markers[0].columns[0].fixed[:, visits["id"] == 2]
+    )
     np.testing.assert_array_equal(one.events[0].multipliers[:, 0], whole.events[0].multipliers[:, 1])
 
 

@@ -32,11 +32,11 @@ class _OwnFits:
     """Each subject's least squares on their visits so far, and the residuals from all of their visits."""
 
     def __init__(self, marker: MarkerVisits, dataset: Dataset) -> None:
-        self.name, size = marker.design.name, len(marker.random)
+        self.name, size = marker.design.name, len(marker.regression.random)
         self.effects = [(self.name, column.name) for column in marker.design.random]
         self.rows = marker_rows(marker.design.spec, dataset.cohort, dataset.cohort.clock)
-        units = np.sqrt((marker.random**2).mean(1))
-        both = np.vstack([marker.random / units[:, None], marker.linearised[0]]).T
+        units = np.sqrt((marker.regression.random**2).mean(1))
+        both = np.vstack([marker.regression.random / units[:, None], marker.linearised[0]]).T
         so_far = running_sums(both[:, :-1, None] * both[:, None], marker.groups)
         values, vectors = np.linalg.eigh(so_far[..., :size])
         determined = values[:, 0] > 1e-12 * values[:, -1]
@@ -44,8 +44,10 @@ class _OwnFits:
         self.coefficients = (roots @ (roots.swapaxes(1, 2) @ so_far[..., size:]))[..., 0] / units
         # Of the coefficients' covariance, for noise of variance 1.
         self.roots, self.determined = roots / units[:, None], np.append(determined, False)
-        self.squares = marker.compressed.within[0, 0] ** 2
-        self.freedom = marker.groups.count - (np.einsum("ees->se", marker.compressed.root) > 0).sum(1)
+        self.squares = marker.regression.compressed.within[0, 0] ** 2
+        self.freedom = marker.groups.count - (
+            np.einsum("ees->se", marker.regression.compressed.root) > 0
+        ).sum(1)
 
     def last(self, sets: RiskSets) -> Int[Array, " pair"]:
         return sets.last_before(self.rows.subject, self.rows.time)
@@ -76,7 +78,7 @@ class ConditionalScore(Method):
             raise self.refuse(f"{call.text} needs the population's mean, which it does not estimate.")
         markers = [marker for marker in dataset.markers if marker.design.name in read]
         for marker in markers:
-            if shared := [marker.design.fixed[k].name for k in marker.compressed.varying[:-1]]:
+            if shared := [marker.design.fixed[k].name for k in marker.regression.compressed.varying[:-1]]:
                 raise self.refuse(
                     f"it fits each subject's own trajectory, but in {marker.design.name!r} no random effect "
                     f"covers {', '.join(shared)}. Add a random effect for each, or remove them."

@@ -10,7 +10,6 @@ from jmjax.data.design import Dataset
 from jmjax.data.layout import Name
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.families import Gaussian
 from jmjax.runtime.progress import Progress
 
 
@@ -50,7 +49,7 @@ class Method(abc.ABC):
 
     def require_gaussian(self, names: set[str]) -> None:
         for marker in self.layout.markers:
-            if marker.name in names and not isinstance(marker.family, Gaussian):
+            if marker.name in names and not marker.is_exact:
                 raise self.refuse(
                     f"{marker.name!r} is {marker.spec.family}, and it needs Gaussian markers. "
                     "Use 'two_stage' or 'joint'."

@@ -17,7 +17,6 @@ from jmjax.infer.robust import resample, sandwich
 from jmjax.infer.start import Start
 from jmjax.infer.uncertainty import Reported, invert
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.families import Gaussian
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
 
@@ -31,14 +30,17 @@ class Visits:
 
     def __init__(self, layout: Layout, markers: Sequence[MarkerVisits]) -> None:
         subjects, size, count = len(markers[0].groups.count), len(layout.effects), len(layout.coefficients)
-        self.layout, self.sigmas = layout, np.flatnonzero(layout.is_sigma)
+        self.layout, self.sigmas = layout, np.flatnonzero(layout.is_logged)
         # Noise counts as further random effects, which load on one row each.
         self.loading = np.tile(np.eye(size, 2 * size, size), (subjects, 1, 1))
         self.between = np.zeros((subjects, size, count + 1))
         self.owner = np.zeros((len(markers), size))
         self.within: list[tuple[Array, Array]] = []
         for k, marker in enumerate(markers):
-            own, compressed = np.array(layout.effects_of(marker.design.name), int), marker.compressed
+            own, compressed = (
+                np.array(layout.effects_of(marker.design.name), int),
+                marker.regression.compressed,
+            )
             columns = np.array([*layout.coefficients_of(marker.design.name)[:-1], count])
             self.loading[:, own[:, None], own] = compressed.root.transpose(2, 0, 1)
             self.between[:, own[:, None], columns] = compressed.between.transpose(2, 0, 1)
@@ -121,7 +123,7 @@ class MixedModel:
         self.dataset = replace(dataset, design=replace(design, layout=self.layout), events=())
         size = len(self.layout.effects)
         self.closed_form = (
-            all(isinstance(marker.family, Gaussian) for marker in self.layout.markers)
+            all(marker.is_exact for marker in self.layout.markers)
             and size <= MAX_EFFECTS
             and len(dataset.cohort.ids) * (2 * size) ** 2 <= MAX_ENTRIES
         )

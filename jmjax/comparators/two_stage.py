@@ -124,7 +124,7 @@ class RegressionCalibration(Method):
         for marker, rows in zip(self.dataset.markers, self.rows, strict=True):
             kept = np.isin(rows.subject, at_risk) & (np.asarray(rows.time) < time)
             groups = Groups.of(rows.subject[kept], len(weights))
-            if weights @ (groups.count > len(marker.random)) < MIN_SUBJECTS:
+            if weights @ (groups.count > len(marker.regression.random)) < MIN_SUBJECTS:
                 return None
             arrays = {
                 name: getattr(marker, name)[..., kept] for name in ("fixed", "random", "offset", "response")
@@ -143,8 +143,10 @@ class RegressionCalibration(Method):
         products = np.zeros((len(cohort.subject), size, size + 1))
         for marker, rows in zip(self.dataset.markers, self.rows, strict=True):
             *fixed, log_sigma = free[layout.coefficients_of(marker.design.name)]
-            loaded = factor[layout.effects_of(marker.design.name)].T @ marker.random
-            both = np.vstack([loaded, marker.linearised[0] - fixed @ marker.fixed]).T / np.exp(log_sigma)
+            loaded = factor[layout.effects_of(marker.design.name)].T @ marker.regression.random
+            both = np.vstack([loaded, marker.linearised[0] - fixed @ marker.regression.fixed]).T / np.exp(
+                log_sigma
+            )
             products[rows.visit] += both[:, :-1, None] * both[:, None]
         so_far = running_sums(products, Groups.of(cohort.subject, len(cohort.ids)))
         means = np.linalg.solve(so_far[..., :-1] + np.eye(size), so_far[..., -1:])[..., 0] @ factor.T

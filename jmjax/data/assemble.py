@@ -1,61 +1,27 @@
 """Wiring the kernel: which coefficient goes where, and which dimensions need numerical integration."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
-from jaxtyping import Float
 
 from jmjax.data.atoms import CLOCK, CURE, RATE, Link, Slot
 from jmjax.data.design import Dataset
-from jmjax.data.layout import Layout
-from jmjax.data.markers import MarkerVisits
+from jmjax.data.layout import UNIT, Layout
 from jmjax.data.risk_rows import RiskRows
+from jmjax.data.stacks import Stacks, picks, wire_exact, wire_numerical
 from jmjax.data.stepped import kernel_baseline
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.strata import unstratified
 from jmjax.kernels.bends import gather_splines
 from jmjax.kernels.curves import ONE
-from jmjax.kernels.families import Family, Gaussian, NumericalFamily
 from jmjax.kernels.hazards import CureModel, Hazard, Reader
 from jmjax.kernels.joint import JointKernel
-from jmjax.kernels.markers import GaussianMarkers, NumericalMarkers
-
-# The position of the constant 1 that the kernel appends to the coefficients.
-UNIT = -1
-
-
-def stack(arrays: Sequence[Array]) -> Array:
-    """Stack arrays of different shapes, padded at the end with zeros."""
-    stacked = np.zeros((len(arrays), *np.max([array.shape for array in arrays], 0)))
-    for target, array in zip(stacked, arrays, strict=True):
-        target[tuple(map(slice, array.shape))] = array
-    return stacked
-
-
-def picks(positions: Sequence[int], size: int) -> Float[Array, "pick size"]:
-    matrix = np.zeros((len(positions), size))
-    matrix[np.arange(len(positions)), np.array(positions, int)] = 1
-    return matrix
-
-
-def by_family(dataset: Dataset) -> dict[Family, list[MarkerVisits]]:
-    families: dict[Family, list[MarkerVisits]] = {}
-    for marker in dataset.markers:
-        families.setdefault(marker.design.family, []).append(marker)
-    return families
 
 
 def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) -> JointKernel:
     """Its hazards hold over `period`, by default each event's time at risk in these data."""
-    layout, families = dataset.design.layout, by_family(dataset)
-    size = len(layout.effects)
-    numerical = {
-        family: markers for family, markers in families.items() if isinstance(family, NumericalFamily)
-    }
-    selected = [
-        k for markers in numerical.values() for m in markers for k in layout.effects_of(m.design.name)
-    ]
+    layout, stacks = dataset.design.layout, Stacks.of(dataset.markers)
+    size, selected = len(layout.effects), stacks.effects(layout)
 
     # A reading, or the odds of cure, is not on the hazard's own directions.
     apart = {a.effect for risk in dataset.events for a in risk.atoms if a.effect and a.slot != RATE}
@@ -77,40 +43,9 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
         _hazard(risk, layout, selected, dimension, start, *basis)
         for risk, start, basis in zip(dataset.events, starts, bases, strict=False)
     )
-    stacked = tuple(
-        NumericalMarkers(
-            family,
-            stack([_fixed_weights(marker, layout) for marker in markers]),
-            stack(
-                [
-                    picks([selected.index(k) for k in layout.effects_of(m.design.name)], dimension)
-                    for m in markers
-                ]
-            ),
-        )
-        for family, markers in numerical.items()
-    )
-    gaussian = _gaussian(families[Gaussian()], layout) if Gaussian() in families else None
-    return JointKernel(gaussian, stacked, hazards, picks(selected, size))
-
-
-def _fixed_weights(marker: MarkerVisits, layout: Layout) -> Float[Array, "column coefficient"]:
-    own = [layout.position[marker.design.name, column.name] for column in marker.design.fixed]
-    return picks([*own, UNIT], len(layout.coefficients) + 1)
-
-
-def _gaussian(markers: list[MarkerVisits], layout: Layout) -> GaussianMarkers:
-    weights = [-_fixed_weights(marker, layout) for marker in markers]
-    for matrix in weights:
-        matrix[-1] *= -1
-    return GaussianMarkers(
-        stack(weights),
-        stack([matrix[marker.compressed.varying] for matrix, marker in zip(weights, markers, strict=True)]),
-        picks(
-            [layout.position[marker.design.name, "sigma"] for marker in markers], len(layout.coefficients) + 1
-        ),
-        stack([picks(layout.effects_of(marker.design.name), len(layout.effects)) for marker in markers]),
-    )
+    numerical = tuple(wire_numerical(markers, layout, selected, dimension) for markers in stacks.numerical)
+    exact = wire_exact(stacks.exact, layout) if stacks.exact else None
+    return JointKernel(exact, numerical, hazards, picks(selected, size))
 
 
 def _atoms_on(risk: RiskRows, layout: Layout, effects: set[int]) -> dict[int, int]:
@@ -171,7 +106,7 @@ def _hazard(
         effect = link.frailty and 1.0 * np.array(
             [name == risk.atoms[own[0]].effect for name in layout.effects]
         )
-        return Reader(placements[slot], steady, link.family, link.frailty, effect)
+        return Reader(placements[slot], steady, link.name, link.frailty, effect)
 
     def weights(bends: list[int]) -> Reader:
         own = [reader(Slot("bend", k), Link()) for k in bends]

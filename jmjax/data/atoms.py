@@ -1,22 +1,20 @@
 """An event's terms, split into the atoms that `kernels.hazards` sums and the bends that it applies."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from jmjax.data.columns import Choice, Column
 from jmjax.data.expressions import Evaluator
 from jmjax.data.markers import MarkerDesign
+from jmjax.data.predictors import Name, Predictor, Sum, Summand
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS, VALUE, Association
-from jmjax.kernels.bends import Bend, Combine, Number, Read, Through
+from jmjax.kernels.bends import Bend, Combine, Mean, Number, Read, Through
 from jmjax.kernels.curves import Time
-from jmjax.kernels.families import Family
 from jmjax.kernels.frailties import FRAILTIES, Frailty
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.model import ModelSpec
-
-Name = tuple[str, str]
 
 
 class Slot(NamedTuple):
@@ -64,7 +62,7 @@ class Atom:
 class Link:
     """What turns the sum of a reading's atoms into the reading."""
 
-    family: Family | None = None
+    name: str = "identity"
     frailty: Frailty | None = None
 
 
@@ -73,13 +71,13 @@ class Atoms:
     """Collects one event's atoms. `effects` are every part's random effects."""
 
     spec: ModelSpec
-    markers: Mapping[str, MarkerDesign]
+    predictors: Mapping[str, Predictor]
     effects: Mapping[str, Sequence[Column]]
     evaluator: Evaluator
     found: list[Atom] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     bends: list[Bend] = field(default_factory=list)
-    _read: dict[Choice, Read] = field(default_factory=dict)
+    _read: dict[Choice, Bend] = field(default_factory=dict)
 
     def labels(self, factor: Expression) -> list[str]:
         """The columns of a factor that holds an association."""
@@ -101,8 +99,9 @@ class Atoms:
         own = self._split([choice for choice in choices if choice not in reads])
         if not reads:
             self.found.append(Atom(column, own, slot=slot, borrowed=borrowed))
-        elif len(reads) == 1 and reads[0][0].is_call(*ASSOCIATIONS) and self._link(reads[0][0]) == Link():
-            self.found += [Atom(column, own, *read, slot, borrowed) for read in self._linear(*reads[0])]
+        elif len(reads) == 1 and self._is_linear(reads[0][0]):
+            read = self._linear(*reads[0])
+            self.found += [replace(a, column=column, own=own, slot=slot, borrowed=borrowed) for a in read]
         elif slot == RATE:
             self.found.append(Atom(column, own, slot=Slot("bend", len(self.bends)), borrowed=borrowed))
             bend, *others = (self._bend(*choice) for choice in reads)
@@ -120,23 +119,49 @@ class Atoms:
         target = call.arguments[0].name
         if target in self.spec.events:
             return Link(frailty=FRAILTIES[self.spec.events[target].frailty])
-        family = self.markers[target].family
-        return Link(family) if call.form.inverts_link and family.link != "identity" else Link()
+        return Link(self.predictors[target].link) if call.form.inverts_link else Link()
 
-    def _linear(
-        self, call: Expression, k: int
-    ) -> list[tuple[Association, Factors, Name | None, Name | None]]:
-        """The form, factors, fixed coefficient and random effect of each atom that an association reads."""
+    def _needs_all(self, call: Expression) -> bool:
+        """Whether it is a mean that depends on more than the marker's location."""
+        return call.form.inverts_link and not self.spec.has_plain_mean(call.arguments[0].name)
+
+    def _is_linear(self, node: Expression) -> bool:
+        """An atom has room for two coefficients, so a trajectory with loadings is read by itself first."""
+        if not node.is_call(*ASSOCIATIONS) or self._needs_all(node) or self._link(node) != Link():
+            return False
+        return node.form.per_effect or not self.predictors[node.arguments[0].name].sum.is_loaded
+
+    def _linear(self, call: Expression, k: int) -> list[Atom]:
+        """What an association reads."""
         target, form = call.arguments[0].name, call.form
-        if form.per_effect:
-            name = (target, self.effects[target][k].name)
-            with_fixed = form.adds_fixed and any(
-                column.name == name[1] for column in self.markers[target].fixed
-            )
-            return [(VALUE, Factors(), None, name)] + [(VALUE, Factors(), name, None)] * with_fixed
-        marker = self.markers[target]
-        fixed = [(form, self._split(c.choices), (target, c.name), None) for c in marker.fixed]
-        return [*fixed, *((form, self._split(c.choices), None, (target, c.name)) for c in marker.random)]
+        if not form.per_effect:
+            return self._of_sum(self.predictors[target].sum, form)
+        name = (target, self.effects[target][k].name)
+        with_fixed = form.adds_fixed and any(
+            column.name == name[1] for column in self.predictors[target].fixed
+        )
+        return [Atom(None, Factors(), effect=name)] + [Atom(None, Factors(), fixed=name)] * with_fixed
+
+    def _of_sum(self, own: Sum, form: Association) -> list[Atom]:
+        def atom(summand: Summand) -> Atom:
+            return Atom(None, Factors(), form, self._split(summand.choices), borrowed=summand.loading)
+
+        fixed = [replace(atom(summand), fixed=summand.name) for summand in own.fixed]
+        return fixed + [replace(atom(summand), effect=summand.name) for summand in own.random]
+
+    def _mean(self, call: Expression) -> Bend:
+        marker = self.predictors[call.arguments[0].name]
+        assert isinstance(marker, MarkerDesign)
+        readings = []
+        for own, role in zip(marker.sums, marker.family.roles.values(), strict=True):
+            known = [Atom(None, Factors(), call.form, self._split([(e, 0)])) for e in own.offsets]
+            readings.append(self._record(Link(), known if role.is_known else self._of_sum(own, call.form)))
+        return Mean(marker.family, tuple(readings))
+
+    def _record(self, link: Link, atoms: Sequence[Atom]) -> Read:
+        self.found += [replace(atom, slot=Slot("reading", len(self.links))) for atom in atoms]
+        self.links.append(link)
+        return Read(len(self.links) - 1)
 
     def _bend(self, node: Expression, k: int) -> Bend:
         if node.kind == "constant":
@@ -153,15 +178,14 @@ class Atoms:
             return Through(self.evaluator.bases[node].column(k, Time()), arguments[0])
         return arguments[0] if node.is_call("I") else Combine(node.name, arguments)
 
-    def _reading(self, node: Expression, k: int) -> Read:
+    def _reading(self, node: Expression, k: int) -> Bend:
         if (node, k) not in self._read:
-            slot, self._read[node, k] = Slot("reading", len(self.links)), Read(len(self.links))
-            if node.is_call(*ASSOCIATIONS):
-                self.links.append(self._link(node))
-                self.found += [Atom(None, Factors(), *read, slot) for read in self._linear(node, k)]
+            if not node.is_call(*ASSOCIATIONS):
+                self._read[node, k] = self._record(Link(), [Atom(None, self._split([(node, 0)]))])
+            elif self._needs_all(node):
+                self._read[node, k] = self._mean(node)
             else:
-                self.links.append(Link())
-                self.add([(node, 0)], slot=slot)
+                self._read[node, k] = self._record(self._link(node), self._linear(node, k))
         return self._read[node, k]
 
 

@@ -10,16 +10,13 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jmjax.data.assemble import by_family, stack
 from jmjax.data.design import Dataset
-from jmjax.data.markers import MarkerVisits
 from jmjax.data.ragged import pad
 from jmjax.data.risk_rows import RiskRows
+from jmjax.data.stacks import Stacks, exact_data, numerical_data
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.families import Gaussian, NumericalFamily
 from jmjax.kernels.hazards import EventData
 from jmjax.kernels.joint import Batch, UnseenData
-from jmjax.kernels.markers import GaussianData, VisitData
 
 FEW_SUBJECTS = 64
 
@@ -92,11 +89,11 @@ def _roomier(sizes: list[int], dataset: Dataset, base: int) -> list[int]:
 def rows_needed(
     dataset: Dataset, subject: Int[Array, " lane"], own: Bool[Array, " lane"]
 ) -> Int[Array, "part lane"]:
-    """Visits for each family that is not Gaussian, then pieces of time for each event.
+    """Visits for each stack of numerical markers, then pieces of time for each event.
 
     With unseen times those are the common pieces; then come the alternatives, and the pieces that vary.
     """
-    families = [markers for family, markers in by_family(dataset).items() if family != Gaussian()]
+    families = Stacks.of(dataset.markers).numerical
     needs = [np.max([m.groups.count for m in markers], 0)[subject] * own for markers in families]
     if not (unseen := dataset.unseen):
         needs += [np.where(own, r.groups.count[subject], r.before_entry[subject]) for r in dataset.events]
@@ -129,8 +126,7 @@ def gather_batch(
     dataset: Dataset, who: Int[Array, " lane"], own: Bool[Array, " lane"], sizes: list[int]
 ) -> Batch:
     """`sizes` is the room for each part of `rows_needed`."""
-    families = by_family(dataset)
-    gaussian = families.pop(Gaussian(), [])
+    gaussian, families = Stacks.of(dataset.markers)
     risks, rows, room, alternatives = dataset.events, who, sizes[len(families) :], None
     if unseen := dataset.unseen:
         (risks, varying), rows, count = unseen.split, unseen.groups.first[who], len(dataset.events)
@@ -141,8 +137,8 @@ def gather_batch(
             jax.tree.map(lambda leaf: np.ascontiguousarray(np.moveaxis(leaf, -2, 0)), data),
         )
     return Batch(
-        _gaussian_data(gaussian, who, own) if gaussian else None,
-        tuple(_visit_data(m, who, own, size) for m, size in zip(families.values(), sizes, strict=False)),
+        exact_data(gaussian, who, own) if gaussian else None,
+        tuple(numerical_data(m, who, own, size) for m, size in zip(families, sizes, strict=False)),
         tuple(_event_data(risk, rows, own, size) for risk, size in zip(risks, room, strict=False)),
         np.zeros((len(dataset.design.layout.effects), len(who))),
         alternatives,
@@ -160,36 +156,6 @@ def round_up(count: int) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ..., so that similar cohorts share a compiled shape."""
     step = 2 ** max(int(count - 1).bit_length() - 2, 0) if count > 1 else 1
     return max(-(-int(count) // step) * step, 1)
-
-
-def _gaussian_data(
-    markers: list[MarkerVisits], who: Int[Array, " lane"], own: Bool[Array, " lane"]
-) -> GaussianData:
-    parts = [(m.compressed.root, m.compressed.between, m.compressed.within, m.groups.count) for m in markers]
-    return GaussianData(
-        *(stack([array[..., who] * own for array in arrays]) for arrays in zip(*parts, strict=True))
-    )
-
-
-def _visit_data(
-    markers: list[MarkerVisits], who: Int[Array, " lane"], own: Bool[Array, " lane"], size: int
-) -> VisitData:
-    parts, constant = [], np.zeros(len(who))
-    for marker in markers:
-        rows, real = pad(marker.groups.first[who], marker.groups.count[who] * own, size)
-
-        def gather(values: Array, rows: Array = rows, real: Array = real) -> Array:
-            gathered = np.zeros((*values.shape[:-1], *rows.shape))
-            gathered[..., real] = values[..., rows[real]]
-            return gathered
-
-        family, response = marker.design.family, gather(marker.response)
-        assert isinstance(family, NumericalFamily)
-        constant += (family.log_constant(response) * real).sum(0)
-        fixed = np.concatenate([gather(marker.fixed), gather(marker.offset)[None]])
-        parts.append((fixed, gather(marker.random), response, real))
-    fixed, random, response, observed = (stack(arrays) for arrays in zip(*parts, strict=True))
-    return VisitData(fixed, random, response, observed, constant)
 
 
 def _event_data(

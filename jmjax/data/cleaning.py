@@ -11,8 +11,8 @@ from jmjax.data.tables import is_empty, refuse
 from jmjax.errors import DataError, MissingColumnError
 from jmjax.kernels.arrays import Array
 from jmjax.spec.expressions import HISTORY, Expression
+from jmjax.spec.markers import Marker
 from jmjax.spec.model import ModelSpec
-from jmjax.spec.parts import Marker
 
 # How far past the end of follow-up, as a share of the longest, rounding can always and can ever put a visit.
 ROUNDING, COARSEST_ROUNDING = 1e-4, 1e-3
@@ -51,7 +51,7 @@ def _read_at_visits(
     needed: dict[str, Array] = {}
     for marker in spec.markers.values():
         measured = observed(marker, cohort)
-        for name in _columns(spec, (marker.parsed.response, *marker.parsed.factors()), stop_at):
+        for name in _columns(spec, (marker.parsed.response, *spec.visit_factors(marker)), stop_at):
             needed[name] = needed[name] | measured if name in needed else measured
     return needed
 

@@ -43,9 +43,10 @@ def expand_terms(
     evaluator: Evaluator,
     rows: Rows,
     labels: Mapping[Expression, list[str]] | None = None,
+    in_hazard: bool = False,
 ) -> tuple[Column, ...]:
-    """Freeze the factors on these rows. A hazard gives `labels`: the columns of factors that are not data."""
-    held = [] if labels is None else _held_by_baseline(terms, rows.clock)
+    """Freeze the factors on these rows. `labels` are the columns of factors that are not data."""
+    held = _held_by_baseline(terms, rows.clock) if in_hazard else []
     labels = labels or {}
     written = list(dict.fromkeys(factor for term in terms for factor in term))
     frozen = [factor if factor in labels else evaluator.freeze(factor, rows) for factor in written]

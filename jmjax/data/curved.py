@@ -35,7 +35,7 @@ class CurvedTerm:
 
 
 def curved_terms(layout: Layout, *bases: str) -> list[CurvedTerm]:
-    parts = [(m.name, m.fixed) for m in layout.markers] + [(e.name, e.columns) for e in layout.events]
+    parts = [(m.name, m.fixed) for m in layout.predictors] + [(e.name, e.columns) for e in layout.events]
     parts += [(event.cure_part, event.cure_columns) for event in layout.events]
     return [term for part, columns in parts for term in _in_part(layout, part, columns, bases)]
 

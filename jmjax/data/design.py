@@ -31,8 +31,8 @@ from jmjax.data.follow_up import (
     with_happened,
 )
 from jmjax.data.further import join_all
-from jmjax.data.layout import Layout
-from jmjax.data.markers import MarkerVisits, check_estimable, freeze_marker, marker_rows, read_visits
+from jmjax.data.layout import Layout, in_order
+from jmjax.data.markers import MarkerVisits, check_varies, freeze_markers, marker_rows, read_visits
 from jmjax.data.periods import check_turns
 from jmjax.data.pieces import change_times, changing_columns, cut
 from jmjax.data.ragged import Groups
@@ -46,9 +46,9 @@ from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import Baseline
-from jmjax.kernels.families import FAMILIES
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.readings import items
 
 UNSEEN_NODES, SINGULAR_UNSEEN_NODES = 4, 8
 
@@ -116,7 +116,7 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> D
     design = learn(spec, cohort, follow_up, evaluator, slack)
     dataset = read_dataset(design, cohort, follow_up, complete=True)
     for marker in dataset.markers:
-        check_estimable(marker)
+        check_varies(marker)
     for risk in dataset.events:
         check_turns(risk, follow_up)
     return dataset
@@ -129,10 +129,7 @@ def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evalu
             check_not_time(name, cohort)
     cohort = with_happened(spec, cohort, follow_up)
     _freeze_shared_bases(spec, cohort, evaluator)
-    markers = {
-        name: freeze_marker(name, marker, marker_rows(marker, cohort, spec.time), evaluator)
-        for name, marker in spec.markers.items()
-    }
+    markers, traits = freeze_markers(spec, lambda name: (measuring_rows(spec, name, cohort), evaluator))
     _freeze_bases_of_readings(spec, cohort, evaluator)
 
     def source(name: str) -> Source:
@@ -141,7 +138,8 @@ def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evalu
             rows, evaluator, *freeze_baseline(name, spec.events[name], follow_up, cohort, evaluator)
         )
 
-    layout = Layout(spec, tuple(markers.values()), freeze_events(spec, markers, source))
+    events = freeze_events(spec, {each.name: each for each in in_order(markers, traits)}, source)
+    layout = Layout(spec, markers, events, traits)
     changing, compared = frozenset(cohort.changing), _compared_categories(spec, cohort)
     return Design(layout, evaluator, follow_up.origin, follow_up.span, slack, changing, compared)
 
@@ -264,7 +262,7 @@ def _freeze_bases_of_readings(spec: ModelSpec, cohort: Cohort, evaluator: Evalua
             marker
             and not others
             and first.is_call("value", "average", "expected")
-            and FAMILIES[marker.family].link == "identity"
+            and marker.distribution.link == "identity"
         ):
             values = evaluator.number(measured(basis.arguments[0]), marker_rows(marker, cohort, spec.time))
         elif learns(basis):
@@ -275,11 +273,18 @@ def _freeze_bases_of_readings(spec: ModelSpec, cohort: Cohort, evaluator: Evalua
         evaluator.bases[basis] = BASES[basis.name](basis, values, **dict(basis.options))
 
 
+def measuring_rows(spec: ModelSpec, name: str, cohort: Cohort) -> Rows:
+    """A marker's visits, or those of all the markers that measure a trait."""
+    markers = items(name, spec.markers) if name in spec.traits else [name]
+    visits = np.any([observed(spec.markers[each], cohort) for each in markers], 0)
+    return Rows.of_visits(cohort, spec.time, np.flatnonzero(visits))
+
+
 def _freeze_shared_bases(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator) -> None:
     """A basis that several markers use learns from all of their visits, whichever is listed first."""
     users: dict[Expression, set[str]] = {}
     for name, marker in spec.markers.items():
-        for node in (node for factor in marker.parsed.factors() for node in factor.walk(stop_at=HISTORY)):
+        for node in (node for factor in spec.visit_factors(marker) for node in factor.walk(stop_at=HISTORY)):
             if node.is_call(*BASES):
                 users.setdefault(node, set()).add(name)
     for call, names in users.items():

@@ -11,7 +11,7 @@ from jmjax.data.cohort import Cohort
 from jmjax.data.columns import Choice, Column, expand_terms
 from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import FollowUp
-from jmjax.data.markers import MarkerDesign, freeze_random
+from jmjax.data.predictors import Predictor, freeze_random
 from jmjax.data.rows import Rows
 from jmjax.errors import DataError, ModelError, unknown
 from jmjax.kernels import curves
@@ -37,7 +37,7 @@ class EventDesign:
     cure_columns: tuple[Column, ...]
     # The event that has the coefficient of each other column.
     shared: Mapping[str, str]
-    # Its frailties, as in `MarkerDesign`.
+    # Its frailties, as in `Predictor`.
     random: tuple[Column, ...]
     brackets: tuple[int, ...]
     atoms: tuple[Atom, ...]
@@ -115,13 +115,15 @@ def freeze_baseline(
 
 
 def freeze_events(
-    spec: ModelSpec, markers: Mapping[str, MarkerDesign], source: Callable[[str], Source]
+    spec: ModelSpec, predictors: Mapping[str, Predictor], source: Callable[[str], Source]
 ) -> tuple[EventDesign, ...]:
     sources = {name: source(name) for name in spec.events}
     frailties = {n: freeze_random(n, spec.events[n].parsed, s.rows, s.evaluator) for n, s in sources.items()}
-    effects = {name: m.random for name, m in markers.items()} | {name: f[0] for name, f in frailties.items()}
+    effects = {name: m.random for name, m in predictors.items()} | {
+        name: f[0] for name, f in frailties.items()
+    }
     events = {
-        name: _freeze_event(name, own, Atoms(spec, markers, effects, own.evaluator), frailties[name][1])
+        name: _freeze_event(name, own, Atoms(spec, predictors, effects, own.evaluator), frailties[name][1])
         for name, own in sources.items()
     }
     for name, event in events.items():
@@ -141,7 +143,7 @@ def _freeze_event(name: str, source: Source, atoms: Atoms, brackets: tuple[int, 
             evaluator.number(offset, rows)
             atoms.add([(offset, 0)], slot=slot)
         labels = {f: atoms.labels(f) for term in formula.terms for f in term if f.calls(*ASSOCIATIONS)}
-        return expand_terms(formula.terms, evaluator, rows, labels)
+        return expand_terms(formula.terms, evaluator, rows, labels, in_hazard=True)
 
     written = [each for each in expand(event.parsed) if each.choices]
     shared = _shared_columns(name, event, written)

@@ -14,7 +14,8 @@ from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.curves import COMPARISONS
 from jmjax.spec.expressions import Expression
-from jmjax.spec.parts import Marker, is_number
+from jmjax.spec.markers import Marker
+from jmjax.spec.parts import is_number
 
 # Given the result and the other operand, the unknown one: when it is first, and when it is second.
 _SOLVE: dict[str, tuple[Callable[..., Array], ...]] = {

@@ -9,15 +9,24 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.data.atoms import Name as Name
 from jmjax.data.events import EventDesign
 from jmjax.data.markers import MarkerDesign
+from jmjax.data.predictors import Name as Name
+from jmjax.data.predictors import Predictor, Sum, Summand
 from jmjax.data.reporting import Reporting, Standardised
 from jmjax.errors import ModelError, unknown
 from jmjax.kernels.arrays import Array, namespace
-from jmjax.kernels.families import Gaussian
+from jmjax.kernels.families import Parameter
 from jmjax.kernels.parameters import Parameters
 from jmjax.spec.model import RANDOM_PART, ModelSpec
+from jmjax.spec.readings import read_by
+
+# The position of the constant 1 that the kernel appends to the coefficients.
+UNIT = -1
+
+
+def in_order(markers: Sequence[MarkerDesign], traits: Sequence[Predictor]) -> list[Predictor]:
+    return [*traits, *(each for marker in markers for each in (marker, *marker.parts))]
 
 
 @dataclass(frozen=True)
@@ -31,15 +40,27 @@ class Layout:
     spec: ModelSpec
     markers: Sequence[MarkerDesign]
     events: Sequence[EventDesign]
+    traits: Sequence[Predictor] = ()
     # The order of the random effects in which `F` is triangular, if not the model's own.
     pivots: tuple[int, ...] = ()
 
     @cached_property
+    def predictors(self) -> list[Predictor]:
+        return in_order(self.markers, self.traits)
+
+    @cached_property
+    def constants(self) -> dict[Name, Parameter]:
+        """The families' parameters that have no formula."""
+        return {
+            (marker.name, term): role for marker in self.markers for term, role in marker.constants.items()
+        }
+
+    @cached_property
     def coefficients(self) -> list[Name]:
         names = []
-        for marker in self.markers:
-            terms = [column.name for column in marker.fixed] + ["sigma"] * isinstance(marker.family, Gaussian)
-            names += [(marker.name, term) for term in terms]
+        for predictor in self.predictors:
+            names += [(predictor.name, column.name) for column in predictor.fixed]
+            names += [name for name in self.constants if name[0] == predictor.name]
         for event in self.events:
             names += [(event.name, term) for term in event.baseline.terms() + [c.name for c in event.columns]]
             names += [(event.cure_part, column.name) for column in event.cure_columns]
@@ -55,8 +76,8 @@ class Layout:
         return {name: k for k, name in enumerate(self.coefficients)}
 
     @property
-    def parts(self) -> list[MarkerDesign | EventDesign]:
-        return [*self.markers, *self.events]
+    def parts(self) -> list[Predictor | EventDesign]:
+        return [*self.predictors, *self.events]
 
     @cached_property
     def effects(self) -> list[Name]:
@@ -94,23 +115,52 @@ class Layout:
     def baseline_of(self, event: EventDesign) -> list[int]:
         return [self.position[event.name, term] for term in event.baseline.terms()]
 
+    def effects_in(self, own: Sum) -> list[int]:
+        return [self.effects.index(summand.name) for summand in own.random]
+
+    def loading_positions(self, summands: Sequence[Summand]) -> list[int]:
+        return [self.position[summand.loading] if summand.loading else UNIT for summand in summands]
+
+    def loadings(
+        self, summands: Sequence[Summand], coefficients: Float[Array, "*draw coefficient"]
+    ) -> Float[Array, "*draw summand"]:
+        positions = np.array(self.loading_positions(summands), int)
+        return np.where(positions == UNIT, 1.0, coefficients[..., positions])
+
+    def weights(
+        self, fixed: Sequence[Summand], coefficients: Float[Array, "*draw coefficient"]
+    ) -> Float[Array, "*draw summand"]:
+        return coefficients[..., [self.position[s.name] for s in fixed]] * self.loadings(fixed, coefficients)
+
     @cached_property
-    def is_sigma(self) -> Bool[Array, " coefficient"]:
-        gaussian = {(marker.name, "sigma") for marker in self.markers if isinstance(marker.family, Gaussian)}
-        return np.array([name in gaussian for name in self.coefficients], bool)
+    def is_logged(self) -> Bool[Array, " coefficient"]:
+        """The families' constants that are reported through `exp`."""
+        logged = {name for name, role in self.constants.items() if role.link == "log"}
+        return np.array([name in logged for name in self.coefficients], bool)
+
+    def _group_of(self, part: str) -> object:
+        """A marker that reads a trajectory has its own effects for what that leaves, so they stand apart."""
+        structure = self.spec.covariance
+        owner = self.spec.owner(part)
+        if not isinstance(structure, str):
+            listed = [k for name in (part, owner) for k, group in enumerate(structure) if name in group]
+            return listed[0] if listed else (owner, 0)
+        if structure not in ("full", "factor"):
+            return part, 0
+        return (owner, 0) if owner in self.spec.markers and read_by(self.spec.markers[owner]) else "all"
+
+    @cached_property
+    def _groups(self) -> list[object]:
+        return [
+            (p.name, bracket) if bracket else self._group_of(p.name)
+            for p in self.parts
+            for bracket in p.brackets
+        ]
 
     @cached_property
     def correlated(self) -> Bool[Array, "b b"]:
         """Which pairs of random effects may be correlated."""
-        structure, groups = self.spec.covariance, []
-        for part in self.parts:
-            listed = [
-                k
-                for k, group in enumerate(structure)
-                if not isinstance(structure, str) and part.name in group
-            ]
-            shared = "all" if structure in ("full", "factor") else listed[0] if listed else (part.name, 0)
-            groups += [(part.name, bracket) if bracket else shared for bracket in part.brackets]
+        structure, groups = self.spec.covariance, self._groups
         same = np.array([[a == b for b in groups] for a in groups], bool).reshape(len(groups), len(groups))
         return np.eye(len(groups), dtype=bool) if structure == "diagonal" else same
 
@@ -124,7 +174,7 @@ class Layout:
         if not self.rank:
             place = np.argsort(self.pivots or np.arange(len(self.effects)))
             return self.correlated & (place[:, None] >= place)
-        shared = np.array([bracket == 0 for part in self.parts for bracket in part.brackets], bool)
+        shared = np.array([group == "all" for group in self._groups], bool)
         count = int(shared.sum())
         if self.rank >= count or (count - self.rank) ** 2 < count + self.rank:
             raise ModelError(
@@ -158,9 +208,10 @@ class Layout:
     def kinds(self) -> Array:
         """For each reported term: `real`, `scale`, `shape`, `sd`, `cor` or `loading`."""
         shapes = {(event.name, term) for event in self.events for term in event.baseline.positive_terms}
+        shapes |= {name for name, role in self.constants.items() if role.link == "log"}
+        scales = {name for name, role in self.constants.items() if role.is_scale}
         own = [
-            "scale" if s else "shape" if n in shapes else "real"
-            for n, s in zip(self.coefficients, self.is_sigma, strict=True)
+            "scale" if name in scales else "shape" if name in shapes else "real" for name in self.coefficients
         ]
         return np.array(own + [term.partition("(")[0] for _, term in self.names[len(own) :]])
 
@@ -193,7 +244,7 @@ class Layout:
     def reporting(self) -> Reporting:
         loaded = self.mask[:, : self.rank]
         return Reporting(
-            self.is_sigma,
+            self.is_logged,
             tuple(event.baseline for event in self.events if event.baseline.terms()),
             tuple((own[0], own[-1] + 1) for own in map(self.baseline_of, self.events) if own),
             self.pairs,

@@ -1,113 +1,129 @@
 """A marker's frozen design, and its visits as arrays."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jmjax.data.cleaning import observed
 from jmjax.data.cohort import Cohort
-from jmjax.data.columns import Column, check_independent, expand_terms, products
 from jmjax.data.expressions import Evaluator
-from jmjax.data.ragged import NEGLIGIBLE, Groups
+from jmjax.data.predictors import Columns, Predictor, Sum, Summand, freeze_predictor
+from jmjax.data.ragged import Groups
+from jmjax.data.regression import Regression
 from jmjax.data.rows import Rows
 from jmjax.data.tables import refuse
-from jmjax.errors import DataError, ModelError
+from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.families import FAMILIES, Family
-from jmjax.spec.formula import Formula
-from jmjax.spec.parts import Marker
+from jmjax.kernels.families import Family, Gaussian, Parameter
+from jmjax.spec import readings
+from jmjax.spec.markers import Marker, reads
+from jmjax.spec.model import ModelSpec
 
 
 @dataclass(frozen=True)
-class MarkerDesign:
-    name: str
+class MarkerDesign(Predictor):
+    """As a predictor, it is the marker's location."""
+
     spec: Marker
-    fixed: tuple[Column, ...]
-    random: tuple[Column, ...]
-    # Effects with different numbers are independent. Those with 0 follow the model's `covariance=`.
-    brackets: tuple[int, ...]
+    family: Family
+    # The family's other parameters: those with a formula, and those that are one term of this part.
+    parts: tuple[Predictor, ...]
+    constants: dict[str, Parameter]
+    # All of them, in the family's order.
+    others: tuple[Sum, ...]
 
     @property
-    def family(self) -> Family:
-        return FAMILIES[self.spec.family]
+    def sums(self) -> tuple[Sum, ...]:
+        return (self.sum, *self.others)
 
-
-@dataclass(frozen=True)
-class Compressed:
-    """One marker's share of `kernels.markers.GaussianData`, with the columns that `within` covers."""
-
-    root: Float[Array, "effect effect subject"]
-    between: Float[Array, "effect column subject"]
-    within: Float[Array, "varying varying subject"]
-    varying: list[int]
+    @property
+    def is_exact(self) -> bool:
+        """Whether it is a Gaussian factor on the random effects, with one variance for all visits."""
+        return type(self.family) is Gaussian and not (self.family.chosen_links or self.parts)
 
 
 @dataclass(frozen=True)
 class MarkerVisits:
     design: MarkerDesign
     groups: Groups
-    fixed: Float[Array, "column visit"]
-    random: Float[Array, "effect visit"]
-    offset: Float[Array, " visit"]
+    # For each of the design's sums.
+    columns: tuple[Columns, ...]
     response: Float[Array, " visit"]
+
+    @property
+    def known(self) -> list[Float[Array, " visit"]]:
+        roles = self.design.family.roles.values()
+        return [own.offset for role, own in zip(roles, self.columns, strict=False) if role.is_known]
 
     @cached_property
     def linearised(self) -> tuple[Float[Array, " visit"], float | None]:
-        response, noise = self.design.family.linearise(self.response)
-        return response - self.offset, noise
+        response, noise = self.design.family.linearise(self.response, *self.known)
+        return response - self.columns[0].offset, noise
 
     @cached_property
-    def gram(self) -> Float[Array, "column column"]:
-        """The fixed columns' cross-products, with a slight ridge on those that their penalty identifies."""
-        gram = self.fixed @ self.fixed.T
-        return gram + 1e-4 * np.diag(np.diag(gram) * [column.penalised for column in self.design.fixed])
-
-    @cached_property
-    def compressed(self) -> Compressed:
+    def regression(self) -> Regression:
         """Exact for a Gaussian marker. For another family it is the stand-in that gives starting values."""
-        effects = len(self.random)
-        columns = np.vstack([self.random, self.fixed, self.linearised[0]])
-        triangle, rest = self.groups.triangulate(columns, effects)
-        left, whole = (np.einsum("cv,cv->c", block, block) for block in (rest[:-1], self.fixed))
-        varying = [*np.flatnonzero(left > NEGLIGIBLE**2 * whole).tolist(), len(self.fixed)]
-        within, _ = self.groups.triangulate(rest[varying], len(varying))
-        return Compressed(triangle[:, :effects], triangle[:, effects:], within, varying)
+        return Regression(self.groups, *self.columns[0][:2], self.linearised[0])
+
+    def take(self, rows: Int[Array, " visit"], groups: Groups) -> "MarkerVisits":
+        columns = tuple(own.take(rows) for own in self.columns)
+        return replace(self, groups=groups, columns=columns, response=self.response[rows])
 
 
 def marker_rows(marker: Marker, cohort: Cohort, clock: str | None) -> Rows:
     return Rows.of_visits(cohort, clock, np.flatnonzero(observed(marker, cohort)))
 
 
-def freeze_marker(name: str, marker: Marker, rows: Rows, evaluator: Evaluator) -> MarkerDesign:
-    if len(rows.subject) == 0:
-        raise DataError(f"visits: {marker.column!r} has no values, so the marker {name!r} cannot be fitted.")
-    random, brackets = freeze_random(name, marker.parsed, rows, evaluator)
-    return MarkerDesign(name, marker, expand_terms(marker.parsed.terms, evaluator, rows), random, brackets)
+def freeze_markers(
+    spec: ModelSpec, source: Callable[[str], tuple[Rows, Evaluator]]
+) -> tuple[tuple[MarkerDesign, ...], tuple[Predictor, ...]]:
+    """With the traits. `source` gives what each marker or trait is frozen from."""
+    sources = {name: source(name) for name in (*spec.markers, *spec.traits)}
+    for name, marker in spec.markers.items():
+        if len(sources[name][0].subject) == 0:
+            raise DataError(
+                f"visits: {marker.column!r} has no values, so the marker {name!r} cannot be fitted."
+            )
+    units = {readings.anchor(name, spec.markers): f"value({name})" for name in spec.traits}
+    frozen: dict[str, Predictor] = {}
+    # What is read reads nothing, and comes first.
+    for name, formula in sorted(spec.predictors.items(), key=lambda pair: bool(reads(pair[1]))):
+        unit = "Intercept" if name in spec.traits else units.get(name)
+        own = freeze_predictor(name, spec.link_of(name), formula, *sources[spec.owner(name)], frozen, unit)
+        fixed = tuple(summand for summand in own.sum.fixed if summand.name != (name, unit))
+        frozen[name] = replace(own, sum=replace(own.sum, fixed=fixed))
+    markers = tuple(_marker(name, marker, frozen) for name, marker in spec.markers.items())
+    return markers, tuple(frozen[name] for name in spec.traits)
 
 
-def freeze_random(
-    name: str, formula: Formula, rows: Rows, evaluator: Evaluator
-) -> tuple[tuple[Column, ...], tuple[int, ...]]:
-    random: list[Column] = []
-    brackets: list[int] = []
-    for position, bar in enumerate(formula.random):
-        for column in expand_terms(bar.terms, evaluator, rows):
-            if column in random:
-                raise ModelError(
-                    f"{name!r} has the random effect {column.name} twice. Write (0 + x | id) to omit it."
-                )
-            random.append(column)
-            brackets.append(-len(random) if bar.independent else position)
-    return tuple(random), tuple(brackets)
+def _marker(name: str, marker: Marker, frozen: dict[str, Predictor]) -> MarkerDesign:
+    family, known = marker.distribution, marker.known
+    _, *roles = family.roles.items()
+    parts = {own: frozen[f"{name}.{own}"] for own in marker.own_formulas}
+    constants = {own: role for own, role in roles if own not in parts and own not in known}
+    sums = {own: part.sum for own, part in parts.items()}
+    sums |= {own: Sum(offsets=(expression,)) for own, expression in known.items()}
+    sums |= {own: Sum((Summand((), (name, own)),)) for own in constants}
+    return MarkerDesign(
+        **vars(frozen[name]),
+        spec=marker,
+        family=family,
+        parts=tuple(parts.values()),
+        constants=constants,
+        others=tuple(sums[own] for own, _ in roles),
+    )
 
 
 def read_visits(design: MarkerDesign, rows: Rows, evaluator: Evaluator) -> MarkerVisits:
     parsed, column = design.spec.parsed, design.spec.column
     advice = f"Correct or empty those cells. For two categories, write a comparison: {column} == 'yes' ~ ..."
     response = evaluator.number(parsed.response, rows, advice)
-    outside = ~design.family.allows(response)
+    columns = tuple(own.read(rows, evaluator) for own in design.sums)
+    visits = MarkerVisits(design, Groups.of(rows.subject, len(rows.cohort.ids)), columns, response)
+    outside = ~design.family.allows(response, *visits.known)
     if outside.any():
         refuse(
             f"visits: {parsed.response.text!r} is outside the {design.spec.family} range, "
@@ -115,26 +131,13 @@ def read_visits(design: MarkerDesign, rows: Rows, evaluator: Evaluator) -> Marke
             rows.ids[outside],
             f"Each value must be {design.family.support}. Correct them, or choose another family.",
         )
-    groups = Groups.of(rows.subject, len(rows.cohort.ids))
-    return MarkerVisits(design, groups, *read_columns(design, rows, evaluator), response)
+    return visits
 
 
-def read_columns(
-    design: MarkerDesign, rows: Rows, evaluator: Evaluator
-) -> tuple[Float[Array, "column row"], Float[Array, "effect row"], Float[Array, " row"]]:
-    """The fixed and random columns, and the offset."""
-    matrix = products((column.choices for column in (*design.fixed, *design.random)), evaluator, rows)
-    offsets = (evaluator.number(term, rows) for term in design.spec.parsed.offsets)
-    return matrix[: len(design.fixed)], matrix[len(design.fixed) :], sum(offsets, np.zeros(len(rows.subject)))
-
-
-def check_estimable(visits: MarkerVisits) -> None:
+def check_varies(visits: MarkerVisits) -> None:
     design = visits.design
     if np.ptp(visits.response) == 0:
         raise DataError(
             f"visits: {design.spec.parsed.response.text!r} is {visits.response[0]:g} in all "
             f"{len(visits.response):,} rows, so the marker {design.name!r} cannot be fitted. Remove it."
         )
-    check_independent(design.name, [column.name for column in design.fixed], visits.gram)
-    effects = [f"the random effect {column.name}" for column in design.random]
-    check_independent(design.name, effects, visits.random @ visits.random.T)

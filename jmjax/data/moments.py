@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.data.assemble import atom_positions, picks
+from jmjax.data.assemble import atom_positions
 from jmjax.data.atoms import CLOCK, CURE, RATE, Slot
 from jmjax.data.layout import Layout
 from jmjax.data.risk_rows import RiskRows
+from jmjax.data.stacks import picks
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.links import LINKS
 from jmjax.kernels.parameters import Parameters
 
 POINTS_AT_ONCE = 2**16
@@ -96,7 +98,11 @@ def weigh_atoms(
     sd = np.sqrt(np.diag(parameters.covariance)) + 1e-150
     values, vectors = np.linalg.eigh(parameters.covariance / sd / sd[:, None])
     b = sd[:, None] * (vectors * np.sqrt(values.clip(0))) @ vectors.T @ normal
-    own = features * np.append(parameters.coefficients, 1.0)[atom_positions(risk, layout)[1], None]
+    in_hazard, in_marker = np.append(parameters.coefficients, 1.0)[
+        np.array(atom_positions(risk, layout), int)
+    ]
+    # In a reading, a loading takes the place of the hazard's coefficient.
+    own = features * (in_marker * np.where([a.slot.kind == "reading" for a in atoms], in_hazard, 1))[:, None]
     sums, spreads = defaultdict[Slot, Array](lambda: np.zeros(own.shape[1])), {}
     for row, atom in zip(own, atoms, strict=True):
         if atom.effect:
@@ -109,7 +115,7 @@ def weigh_atoms(
         if link.frailty:
             table = link.frailty.given(spreads[Slot("reading", k)])
             reading = link.frailty.log(table[:, None], reading[:, None])
-        readings.append(link.family.mean(reading) if link.family else reading.ravel())
+        readings.append(LINKS[link.name].inverse(reading).ravel())
     for row, atom in zip(own, atoms, strict=True):
         if atom.slot.kind == "bend":
             row *= design.bends[atom.slot.number](tuple(readings))

@@ -24,7 +24,7 @@ class Standardised(NamedTuple):
 
 
 class Reporting(HostModule):
-    is_sigma: Bool[Array, " coefficient"]
+    is_logged: Bool[Array, " coefficient"]
     baselines: tuple[Baseline, ...]
     # Where each baseline's coefficients start and stop.
     spans: tuple[tuple[int, int], ...] = eqx.field(static=True)
@@ -33,9 +33,11 @@ class Reporting(HostModule):
     # Each factor's first effect.
     anchors: Int[Array, " rank"]
 
-    def _map(self, values: Array, direction: str, on_sigma: str) -> Array:
+    def _map(self, values: Array, direction: str, on_logged: str) -> Array:
         xp = namespace(values)
-        values = xp.where(self.is_sigma, getattr(xp, on_sigma)(xp.where(self.is_sigma, values, 1.0)), values)
+        values = xp.where(
+            self.is_logged, getattr(xp, on_logged)(xp.where(self.is_logged, values, 1.0)), values
+        )
         for baseline, (first, last) in zip(self.baselines, self.spans, strict=True):
             own = getattr(baseline, direction)(values[first:last])
             values = xp.concatenate([values[:first], own, values[last:]])

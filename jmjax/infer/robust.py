@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from jmjax.data.design import Dataset, read_dataset
 from jmjax.data.follow_up import check_happens
 from jmjax.data.layout import Layout
-from jmjax.data.markers import check_estimable
+from jmjax.data.markers import check_varies
 from jmjax.errors import DataError
 from jmjax.infer.estimate import Approximation, Errors, Estimate, Failure
 from jmjax.infer.profile import likelihood_to_maximise
@@ -85,7 +85,7 @@ def estimable(dataset: Dataset) -> Dataset:
     for marker in dataset.markers:
         if not len(marker.response):
             raise DataError(f"The marker {marker.design.name!r} has no values.")
-        check_estimable(marker)
+        check_varies(marker)
     return dataset
 
 

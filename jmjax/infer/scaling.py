@@ -9,8 +9,9 @@ from jmjax.data.atoms import CURE
 from jmjax.data.curved import smooth_terms
 from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout
-from jmjax.data.markers import MarkerVisits
 from jmjax.data.moments import HazardMoments
+from jmjax.infer.inversion import inverse, inverse_root
+from jmjax.infer.stand_ins import StandIn
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
 
@@ -19,17 +20,21 @@ FIRST_SMOOTHING = 100.0
 
 
 def step_scale(
-    dataset: Dataset, hazards: Sequence[HazardMoments], layout: Layout, point: Float[Array, " free"]
+    dataset: Dataset,
+    stand_ins: Sequence[StandIn],
+    hazards: Sequence[HazardMoments],
+    layout: Layout,
+    point: Float[Array, " free"],
 ) -> Float[Array, "free free"]:
     """A block-diagonal root of a rough inverse information: one unit is about one standard error."""
     subjects, parameters = len(dataset.cohort.ids), layout.parameters(point)
     blocks, noise = [], np.zeros_like(parameters.covariance)
-    for marker in dataset.markers:
-        own = np.ix_(*[layout.effects_of(marker.design.name)] * 2)
-        information, precision = _marker_information(marker, layout, parameters)
-        if any(column.penalised for column in marker.design.fixed):
-            columns = marker.fixed / marker.design.family.prior_unit(marker.linearised[0])
-            _penalise(information, layout, marker.design.name, (columns**2).mean(1), columns.mean(1))
+    for each in stand_ins:
+        own = np.ix_(*[layout.effects_of(each.predictor.name)] * 2)
+        information, precision = _predictor_information(each, layout, parameters)
+        if any(column.penalised for column in each.predictor.fixed):
+            columns = each.rows.fixed / each.unit
+            _penalise(information, layout, each.predictor.name, (columns**2).mean(1), columns.mean(1))
         blocks.append(information)
         noise[own] = inverse(precision / subjects) - parameters.covariance[own]
     for risk in dataset.events:
@@ -39,7 +44,7 @@ def step_scale(
     blocks.append(subjects * _factor_information(layout, point, inverse(parameters.covariance + noise)))
     scale, first = np.zeros((layout.size, layout.size)), 0
     for block in blocks:
-        scale[first : first + len(block), first : first + len(block)] = _inverse_root(block)
+        scale[first : first + len(block), first : first + len(block)] = inverse_root(block)
         first += len(block)
     return scale
 
@@ -70,23 +75,13 @@ def _penalise(information: Float[Array, "term term"], layout: Layout, part: str,
         information[rows, rows] += FIRST_SMOOTHING * size**2
 
 
-def _inverse_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    norms = np.sqrt(np.diag(matrix))
-    unit = matrix / norms / norms[:, None] + 1e-13 * np.eye(len(matrix))
-    return np.linalg.inv(np.linalg.cholesky(unit)).T / norms[:, None]
-
-
-def inverse(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    root = _inverse_root(matrix)
-    return root @ root.T
-
-
-def _marker_information(marker: MarkerVisits, layout: Layout, parameters: Parameters) -> tuple[Array, Array]:
-    """Information on the marker's coefficients, and the summed precision with which it shows its effects."""
-    name, compressed, noise = marker.design.name, marker.compressed, marker.linearised[1]
-    has_sigma = noise is None
-    if noise is None:
-        noise = np.exp(2 * parameters.coefficients[layout.position[name, "sigma"]])
+def _predictor_information(stand_in: StandIn, layout: Layout, parameters: Parameters) -> tuple[Array, Array]:
+    """Information on its coefficients, and the summed precision with which it shows its effects."""
+    name, compressed, noise = (
+        stand_in.predictor.name,
+        stand_in.rows.compressed,
+        stand_in.noise_at(layout, parameters),
+    )
     effects = layout.effects_of(name)
     half = np.einsum("aes,ef->afs", compressed.root, parameters.covariance[np.ix_(effects, effects)])
     marginal = np.einsum("afs,bfs->abs", half, compressed.root) + noise * np.eye(len(effects))[..., None]
@@ -100,12 +95,11 @@ def _marker_information(marker: MarkerVisits, layout: Layout, parameters: Parame
     information = products[len(effects) :, len(effects) :]
     varying = np.ix_(compressed.varying, compressed.varying)
     information[varying] += np.tensordot(compressed.within, compressed.within, ((0, 2), (0, 2))) / noise
-    # The response's row and column make room for log(sigma).
-    information[-1], information[:, -1] = 0, 0
-    information[-1, -1] = 2 * max(
-        len(marker.response) - len(effects) * len(marker.groups.count), len(marker.response) / 4
-    )
-    return information if has_sigma else information[:-1, :-1], products[: len(effects), : len(effects)]
+    visits, columns = len(stand_in.rows.response), len(information) - 1
+    freedom = max(visits - len(effects) * len(stand_in.rows.groups.count), visits / 4)
+    whole = np.diag([0.0] * columns + [freedom * role.information for role, _ in stand_in.constants.values()])
+    whole[:columns, :columns] = information[:-1, :-1]
+    return whole, products[: len(effects), : len(effects)]
 
 
 def _factor_information(

@@ -9,13 +9,11 @@ from jmjax.data.atoms import CURE
 from jmjax.data.columns import check_independent
 from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout, Name
-from jmjax.data.markers import MarkerVisits
 from jmjax.data.moments import HazardMoments, moments_of
-from jmjax.data.ragged import NEGLIGIBLE
 from jmjax.data.risk_rows import RiskRows
-from jmjax.errors import DataError
 from jmjax.infer.likelihood import Evaluation
-from jmjax.infer.scaling import event_information, inverse, step_scale
+from jmjax.infer.scaling import event_information, step_scale
+from jmjax.infer.stand_ins import StandIn, stand_ins
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
 
@@ -26,6 +24,7 @@ FIRST_FRAILTY = 0.3
 @dataclass(frozen=True)
 class Start:
     dataset: Dataset
+    stand_ins: tuple[StandIn, ...]
     moments: tuple[HazardMoments, ...]
     point: Float[Array, " free"]
 
@@ -34,15 +33,14 @@ class Start:
         """Least squares for each marker, constant hazards and no association."""
         layout = dataset.design.layout
         coefficients, covariance = np.zeros(len(layout.coefficients)), np.zeros((len(layout.effects),) * 2)
-        for marker in dataset.markers:
-            effects = layout.effects_of(marker.design.name)
-            coefficients[layout.coefficients_of(marker.design.name)], covariance[np.ix_(effects, effects)] = (
-                _least_squares(marker)
-            )
+        found = stand_ins(dataset)
+        for each in found:
+            coefficients[layout.coefficients_of(each.predictor.name)] = each.start
+            covariance[np.ix_(*[layout.effects_of(each.predictor.name)] * 2)] = each.covariance
         for risk in dataset.events:
             _start_event(dataset, risk, coefficients, covariance)
         moments = tuple(each for risk in dataset.events for each in moments_of(risk))
-        start = cls(dataset, moments, _free(layout, coefficients, covariance))
+        start = cls(dataset, found, moments, _free(layout, coefficients, covariance))
         start._check_hazards()
         return start
 
@@ -57,14 +55,14 @@ class Start:
         parameters = layout.parameters(point)
         coefficients, covariance = parameters.coefficients.copy(), parameters.covariance
         for marker in self.dataset.markers:
-            if marker.linearised[1] is None:
+            if marker.design.is_exact:
                 k = layout.position[marker.design.name, "sigma"]
                 coefficients[k] += np.log(max(1 + at.gradient[k] / len(marker.response), 0.01)) / 2
         change = 2 * covariance @ at.covariance_gradient @ covariance / len(self.dataset.cohort.ids)
         return _free(layout, coefficients, covariance + change)
 
     def scale(self, layout: Layout, point: Float[Array, " free"]) -> Float[Array, "free free"]:
-        return step_scale(self.dataset, self.moments, layout, point)
+        return step_scale(self.dataset, self.stand_ins, self.moments, layout, point)
 
     def spreads(self, parameters: Parameters) -> dict[Name, float]:
         """The standard deviation of each hazard column, over subjects and their time at risk."""
@@ -122,41 +120,6 @@ def _start_event(
 def _mean_offset(risk: RiskRows) -> float:
     offsets = [k for k, atom in enumerate(risk.atoms) if atom.is_offset and not atom.own.times]
     return float(np.logaddexp.reduce(risk.multipliers[offsets].sum(0)) - np.log(risk.multipliers.shape[1]))
-
-
-def _least_squares(
-    marker: MarkerVisits,
-) -> tuple[Float[Array, " coefficient"], Float[Array, "effect effect"]]:
-    response, noise = marker.linearised
-    fixed = inverse(marker.gram) @ (marker.fixed @ response)
-    total = np.mean((response - fixed @ marker.fixed) ** 2)
-    compressed, coefficients = marker.compressed, fixed
-    if noise is None:
-        if total <= 1e-24 * np.mean(response**2):
-            raise DataError(
-                f"The terms of {marker.design.name!r} determine its response exactly. Remove one."
-            )
-        within = (np.append(-fixed, 1)[compressed.varying, None] * compressed.within).sum(1)
-        freedom = len(response) - np.count_nonzero(np.einsum("ees->es", compressed.root) > 0)
-        if freedom > 5 + len(compressed.varying):
-            _check_noisy(marker)
-        noise = np.clip((within**2).sum() / freedom, 1e-12 * total, total) if freedom > 5 else total / 2
-        coefficients = np.append(fixed, np.log(noise) / 2)
-    between = max(total - noise, total / 4) / max(len(marker.random), 1)
-    return coefficients, between * inverse(marker.random @ marker.random.T / len(response))
-
-
-def _check_noisy(marker: MarkerVisits) -> None:
-    """If all values lie exactly on the trajectories, the likelihood rises without end as sigma falls."""
-    rows = np.concatenate(marker.compressed.within.transpose(0, 2, 1))
-    columns, response = rows[:, :-1] / np.linalg.norm(rows[:, :-1], axis=0), rows[:, -1]
-    residual = response - columns @ np.linalg.lstsq(columns, response)[0]
-    if np.linalg.norm(residual) <= NEGLIGIBLE * np.linalg.norm(marker.response):
-        raise DataError(
-            f"visits: {marker.design.spec.parsed.response.text!r} has no noise within any subject, as when "
-            f"one value is copied to each visit, so the marker {marker.design.name!r} cannot be fitted. Keep "
-            "only the values that were measured, or use the column as a covariate."
-        )
 
 
 def _free(layout: Layout, coefficients: Array, covariance: Float[Array, "b b"]) -> Float[Array, " free"]:

@@ -5,6 +5,8 @@ long contiguous axis, which vectorises on a CPU and coalesces on a GPU; LAPACK o
 after another is an order of magnitude slower.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import equinox as eqx
@@ -72,6 +74,26 @@ def finite_exp(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
 # The cap is hidden from derivatives, in which it would take as long as the exponential does.
 _at_most = jax.custom_jvp(lambda x, cap: jnp.where(x > cap, cap, x), nondiff_argnums=(1,))
 _at_most.defjvp(lambda cap, primals, tangents: (_at_most(*primals, cap), tangents[0]))
+
+
+def softplus(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    return np.logaddexp(0, x) if namespace(x) is np else _softplus(x)
+
+
+@jax.custom_jvp
+def _softplus(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    """By the series for atanh, exact to rounding. JAX 0.10's logarithm is slow."""
+    small = jnp.exp(-abs(x))
+    ratio = small / (2 + small)
+    return jnp.maximum(x, 0) + ratio * horner([2 / (2 * k + 1) for k in range(16)], ratio**2)
+
+
+_softplus.defjvps(lambda change, _, x: change * jax.nn.sigmoid(x))
+
+
+def horner(coefficients: Sequence[Array], x: Array) -> Array:
+    """A polynomial, from its coefficients in rising order."""
+    return functools.reduce(lambda value, coefficient: value * x + coefficient, reversed(coefficients), 0.0)
 
 
 def log_normal_tail(z: Float[Array, "*any"]) -> Float[Array, "*any"]:

@@ -14,6 +14,7 @@ from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.curves import OPERATIONS, PiecewisePolynomial, horner
+from jmjax.kernels.families import Family
 
 AtNodes: TypeAlias = Float[Array, "#piece #node subject"]
 
@@ -49,6 +50,16 @@ class Combine(Bend):
 
     def __call__(self, readings: tuple[AtNodes, ...]) -> AtNodes:
         return OPERATIONS[self.operation](*(argument(readings) for argument in self.arguments))
+
+
+class Mean(Bend):
+    """A marker's, from the predictors of all its parameters."""
+
+    family: Family
+    predictors: tuple[Bend, ...]
+
+    def __call__(self, readings: tuple[AtNodes, ...]) -> AtNodes:
+        return self.family.mean(*(predictor(readings) for predictor in self.predictors))
 
 
 class Through(Bend):

@@ -5,16 +5,15 @@ another data set runs on the same compiled kernel.
 """
 
 import abc
-import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, HostModule, namespace
+from jmjax.kernels.arrays import Array, HostModule, horner, namespace
 
 
 class Curve(HostModule):
@@ -134,11 +133,6 @@ def _solve_linear(curve: Curve, levels: Float[Array, " level"]) -> list[float]:
     if not isinstance(slope, Constant) or slope.value == 0:
         return []
     return list((levels - curve(np.zeros(1))) / slope.value)
-
-
-def horner(coefficients: Sequence[Array], x: Array) -> Array:
-    """A polynomial, from its coefficients in rising order."""
-    return functools.reduce(lambda value, coefficient: value * x + coefficient, reversed(coefficients), 0.0)
 
 
 class PiecewisePolynomial(Curve):

@@ -21,7 +21,6 @@ from jmjax.kernels.baselines.accelerated import Accelerated
 from jmjax.kernels.baselines.discrete import PeriodDensity, Periods, log_chance
 from jmjax.kernels.bends import Bend
 from jmjax.kernels.curves import Curve
-from jmjax.kernels.families import Family
 from jmjax.kernels.frailties import Frailty
 from jmjax.kernels.intensity import Cure, Intensity, Law, Linear, Reading, Warp
 from jmjax.kernels.parameters import Parameters
@@ -112,7 +111,7 @@ class Reader(eqx.Module):
 
     placement: Float[Array, "1+u curve atom"]
     steady: bool = eqx.field(static=True)
-    family: Family | None = None
+    link: str = eqx.field(static=True, default="identity")
     frailty: Frailty | None = None
     # Picks the frailty's effect.
     effect: Float[Array, " b"] | None = None
@@ -243,9 +242,7 @@ class Hazard(eqx.Module):
             bounds[0, :, None],
             exposure if data.shares is None else exposure * data.shares[:, None],
             Linear(jnp.where(used, offset, 0.0), main[1:]),
-            tuple(
-                Reading(read(r), r.family, r.frailty, _table(r, parameters, subjects)) for r in self.readers
-            ),
+            tuple(Reading(read(r), r.link, r.frailty, _table(r, parameters, subjects)) for r in self.readers),
             tuple(bend.weighed(path(weights.placement, weights.steady)) for weights, bend in self.bends),
             tuple(warps),
             data.restarts,

@@ -17,8 +17,8 @@ from jmjax.kernels.arrays import Array, finite_exp
 from jmjax.kernels.baselines.accelerated import Accelerated
 from jmjax.kernels.baselines.discrete import period_hazard
 from jmjax.kernels.bends import AtNodes, Bend
-from jmjax.kernels.families import Family
 from jmjax.kernels.frailties import Frailty
+from jmjax.kernels.links import LINKS
 
 Effects: TypeAlias = Float[Array, "u #subject"]
 AtEdges: TypeAlias = Float[Array, "piece edge subject"]
@@ -38,7 +38,7 @@ class Reading(eqx.Module):
     """What one association reads, through a marker's inverse link or a frailty's law if it has one."""
 
     linear: Linear
-    family: Family | None
+    link: str = eqx.field(static=True)
     frailty: Frailty | None
     frailty_table: Float[Array, "k subject"] | None
 
@@ -46,7 +46,7 @@ class Reading(eqx.Module):
         values = self.linear(u)
         if self.frailty is not None:
             return self.frailty.log(self.frailty_table, values)
-        return values if self.family is None else self.family.mean(values)
+        return LINKS[self.link].inverse(values)
 
 
 class Warp(eqx.Module):

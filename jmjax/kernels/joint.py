@@ -5,6 +5,7 @@ import functools
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, matvec
@@ -56,7 +57,8 @@ class JointKernel(eqx.Module):
     @property
     def marker_dimension(self) -> int:
         """How many of those are non-Gaussian markers' random effects."""
-        return int(sum(markers.selection.sum() for markers in self.numerical))
+        read = (own.selection.sum((0, 1)) for markers in self.numerical for own in markers.sums)
+        return int(np.count_nonzero(sum(read)))
 
     def components(self, parameters: Parameters, batch: Batch) -> tuple[Component, ...]:
         return (Component(0.0, batch.prior_mean, DenseCovariance(parameters.covariance)),)

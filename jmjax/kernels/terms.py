@@ -1,7 +1,7 @@
 """The two things that a part of the model can contribute to a subject's likelihood."""
 
 import abc
-from typing import ClassVar, TypeAlias
+from typing import TypeAlias
 
 import equinox as eqx
 import jax
@@ -36,6 +36,10 @@ class GaussianFactor(eqx.Module):
 
 
 class RowDensity(eqx.Module):
+    @property
+    def concave(self) -> bool:
+        return True
+
     @abc.abstractmethod
     def __call__(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]: ...
 
@@ -46,7 +50,9 @@ Expansion: TypeAlias = tuple[Float[Array, " subject"], Float[Array, "u subject"]
 class Term(eqx.Module):
     """A likelihood left for numerical integration. All that moves with the parameters has subjects last."""
 
-    concave: ClassVar[bool] = True
+    @property
+    def concave(self) -> bool:
+        return False
 
     @property
     @abc.abstractmethod
@@ -70,6 +76,10 @@ class NumericalTerm(Term):
     offset: Float[Array, "row subject"]
     loading: Float[Array, "u row subject"]
     density: RowDensity
+
+    @property
+    def concave(self) -> bool:
+        return self.density.concave
 
     @property
     def zero(self) -> Float[Array, "u subject"]:
@@ -104,8 +114,6 @@ class Density(eqx.Module):
 
 class CoupledTerm(Term):
     """Any smooth density of `centre + root @ u`: not a sum over rows, or not of a linear predictor."""
-
-    concave: ClassVar[bool] = False
 
     density: Density
     centre: Float[Array, "u subject"] | None = None

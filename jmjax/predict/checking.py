@@ -85,6 +85,5 @@ def _part(
     for k, marker in enumerate(dataset.markers):
         case, row = marker.groups.rows_of(who)
         known = keeps(k, case, row)
-        columns = (a[..., row[known]] for a in (marker.fixed, marker.random, marker.offset, marker.response))
-        markers.append(MarkerVisits(marker.design, Groups.of(case[known], len(who)), *columns))
+        markers.append(marker.take(row[known], Groups.of(case[known], len(who))))
     return Dataset(design, cohort, follow_up, tuple(markers), read_risks(design, cohort, follow_up))

@@ -79,7 +79,7 @@ class Forecaster(abc.ABC):
         # What the random effects cannot explain says nothing about them, and its shape depends on the data.
         gaussian = kernel.gaussian
         self.kernel: JointKernel = replace(
-            kernel, gaussian=gaussian and replace(gaussian, within_weights=gaussian.within_weights[:, :0])
+            kernel, gaussian=gaussian and replace(gaussian, within_weights=gaussian.within_weights[:, :, :0])
         )
 
     @abc.abstractmethod

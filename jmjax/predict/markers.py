@@ -6,57 +6,34 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from jmjax.data.design import Design
 from jmjax.data.history import History
-from jmjax.data.markers import MarkerDesign, read_columns
+from jmjax.data.markers import MarkerDesign
 from jmjax.data.rows import Rows
+from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.forecast import Forecaster, Sample, Summary
-from jmjax.predict.points import uniform_points
+from jmjax.predict.points import normal_points, uniform_points
+
+POPULATION_POINTS = 2048
 
 
-@dataclass(frozen=True)
-class Trajectory:
-    """One marker's columns at each time, for some subjects."""
-
-    design: Design
-    marker: MarkerDesign
-    fixed: Float[Array, "column time subject"]
-    random: Float[Array, "effect time subject"]
-    offset: Float[Array, "time subject"]
-
-    @classmethod
-    def at(cls, design: Design, marker: MarkerDesign, rows: Rows, times: int) -> "Trajectory":
-        """`rows` go through the subjects at each of so many times."""
-        parts = read_columns(marker, rows, design.evaluator)
-        shape = (times, len(rows.subject) // times)
-        return cls(design, marker, *(part.reshape(*part.shape[:-1], *shape) for part in parts))
-
-    def __getitem__(self, who: Int[Array, " lane"]) -> "Trajectory":
-        parts = (part[..., who] for part in (self.fixed, self.random, self.offset))
-        return Trajectory(self.design, self.marker, *parts)
-
-    def mean(
-        self, coefficients: Float[Array, "draw coefficient"], b: Float[Array, "draw b subject"]
-    ) -> Float[Array, "time subject draw"]:
-        effects = np.ascontiguousarray(b[:, self.design.layout.effects_of(self.marker.name)].T)
-        return self.marker.family.mean(
-            self._fixed_part(coefficients) + (self.random.T @ effects).swapaxes(0, 1)
-        )
-
-    def population_mean(self, draw: Draws) -> Float[Array, "time subject"]:
-        """Over the distribution of the random effects, at one draw of the parameters."""
-        own = draw.factor[self.design.layout.effects_of(self.marker.name)]
-        variance = (np.tensordot(own @ own.T, self.random, 1) * self.random).sum(0)
-        centre = self._fixed_part(draw.coefficients[None])[..., 0]
-        return self.marker.family.mean_over(centre, np.sqrt(np.maximum(variance, 0)))
-
-    def _fixed_part(
-        self, coefficients: Float[Array, "draw coefficient"]
-    ) -> Float[Array, "time subject draw"]:
-        own = coefficients[:, self.design.layout.coefficients_of(self.marker.name)[: len(self.fixed)]]
-        return np.tensordot(self.fixed, own, (0, 1)) + self.offset[..., None]
+def population_mean(trajectory: Trajectory, draw: Draws) -> Float[Array, "time subject"]:
+    """Over the distribution of the random effects, at one draw of the parameters."""
+    layout, marker, coefficients = trajectory.layout, trajectory.marker, draw.coefficients[None]
+    if any(own.random for own in marker.others) and not marker.family.location_is_mean:
+        read = sorted({k for own in marker.sums for k in layout.effects_in(own)})
+        b = np.zeros((POPULATION_POINTS, len(layout.effects), 1))
+        root = np.linalg.qr(draw.factor[read].T, mode="r")
+        b[:, read, 0] = normal_points(POPULATION_POINTS, 0, len(read))[0] @ root
+        blocks = np.split(b, POPULATION_POINTS // 64)
+        return sum(trajectory.mean(coefficients, block).mean(-1) for block in blocks) / len(blocks)
+    own, loadings = draw.factor[layout.effects_in(marker.sum)], trajectory.loadings(draw.coefficients)
+    variance = (np.tensordot(own @ own.T, loadings, 1) * loadings).sum(0)
+    centres = [predictor[..., 0] for predictor in trajectory.predictors(coefficients, None)]
+    return np.broadcast_to(
+        marker.family.mean_over(np.sqrt(np.maximum(variance, 0)), *centres), variance.shape
+    )
 
 
 class MarkerForecaster(Forecaster):
@@ -73,7 +50,9 @@ class MarkerForecaster(Forecaster):
         super().__init__(belief, history)
         self.measurement, self.count, design = measurement, times.shape[1], belief.design
         rows = Rows.at_times(history.past.cohort, times)
-        self.trajectories = [Trajectory.at(design, marker, rows, self.count) for marker in markers]
+        self.trajectories = [
+            Trajectory.at(design.layout, marker, rows, design.evaluator, self.count) for marker in markers
+        ]
 
     def values_per_draw(self) -> int:
         return self.count + len(self.belief.design.layout.effects)
@@ -100,12 +79,12 @@ class _Markers(Summary):
         self, sample: Sample, probabilities: Sequence[float]
     ) -> Float[Array, "lane marker time probability"]:
         found = []
-        for trajectory, values in zip(self.trajectories, self._means(sample), strict=True):
-            family, layout = trajectory.marker.family, trajectory.design.layout
+        for trajectory in self.trajectories:
+            family = trajectory.marker.family
             if self.measurement:
-                position = layout.position.get((trajectory.marker.name, "sigma"))
-                sigma = 1.0 if position is None else np.exp(sample.coefficients[:, position])
                 noise = uniform_points(len(sample.coefficients), self.used + 1, False)[:, -1]
-                values = family.quantile(noise, values, sigma)
+                values = trajectory.measure(noise, sample.coefficients, sample.output)
+            else:
+                values = trajectory.mean(sample.coefficients, sample.output)
             found.append(sample.quantiles(values, probabilities, self.measurement and family.discrete))
         return np.stack(found, 1)

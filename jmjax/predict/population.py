@@ -18,12 +18,13 @@ from jmjax.data.history import History, moment_after
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Steps
+from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import EventData
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.forecast import Sample, Values
-from jmjax.predict.markers import Trajectory
+from jmjax.predict.markers import population_mean
 from jmjax.predict.paths import PathForecaster, risk_forecaster
 from jmjax.predict.points import normal_points
 from jmjax.predict.systems import of_first
@@ -133,7 +134,9 @@ class _Averages:
         design, history, self.lanes, self.times = belief.design, lanes.history, lanes, len(times)
         grid = np.broadcast_to(times, (len(history.landmark), len(times)))
         rows = Rows.at_times(history.through or history.past.cohort, grid)
-        self.trajectories = [Trajectory.at(design, marker, rows, len(times)) for marker in markers]
+        self.trajectories = [
+            Trajectory.at(design.layout, marker, rows, design.evaluator, len(times)) for marker in markers
+        ]
         self.terminal = np.array([event.terminal for event in design.spec.events.values()], bool)
         self.risks = risk_forecaster(belief, history, grid) if design.spec.events else None
         if isinstance(self.risks, PathForecaster):
@@ -167,7 +170,7 @@ class _Averages:
             return np.array(
                 [
                     *(risk @ weights).sum(0),
-                    *(t.population_mean(draw) @ weights * POINTS for t in trajectories),
+                    *(population_mean(t, draw) @ weights * POINTS for t in trajectories),
                     *(np.einsum("tlp,ptl->t", mean, alive) for mean in means),
                     alive.sum((0, 2)),
                 ]

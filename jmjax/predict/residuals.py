@@ -14,12 +14,13 @@ from jaxtyping import Float, Int
 from jmjax.data.design import Dataset
 from jmjax.data.history import History
 from jmjax.data.markers import MarkerVisits
+from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.families import NumericalFamily
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.checking import AtCentre, Means, all_but, in_blocks
 from jmjax.predict.conditional import ROUND, Round
 from jmjax.predict.forecast import Forecaster, Sample, Summary
+from jmjax.predict.markers import population_mean
 
 # Reweighting must keep this share of the effective draws.
 LEAST_EFFICIENCY = 0.6
@@ -53,8 +54,7 @@ def _draw_again(belief: Belief, dataset: Dataset, markers: list["_Marker"]) -> N
         for k in np.unique(which[block[lanes]]):
             lane = np.flatnonzero(which[block[lanes]] == k)
             own = row[block[lanes[lane]]]
-            means = markers[k].family.mean(markers[k].predictor(lane, own, sample))
-            markers[k].given_rest(own, means, sample.weights[lane])
+            markers[k].given_rest(own, markers[k].predictors(lane, own, sample), sample.weights[lane])
 
     for block in in_blocks(dataset, who):
         without = np.where(which[block] == np.arange(len(markers))[:, None], row[block], -1)
@@ -66,46 +66,49 @@ class _Marker:
     """One marker's results, filled in a batch at a time."""
 
     def __init__(self, belief: Belief, visits: MarkerVisits) -> None:
-        layout, name, centre = belief.design.layout, visits.design.name, belief.centre
-        self.visits, self.own, self.family = visits, layout.effects_of(name), visits.design.family
-        self.coefficients = centre.coefficients[0, layout.coefficients_of(name)]
-        self.fixed = self.coefficients[: len(visits.fixed)] @ visits.fixed + visits.offset
-        self.results = np.full((4, len(self.fixed)), np.nan)
-
-        factor = centre.factor[0, self.own]
-        spread = np.sqrt((factor @ factor.T @ visits.random * visits.random).sum(0).clip(0))
-        self.results[0] = self.family.mean_over(self.fixed, spread)
+        self.visits, self.family, self.coefficients = visits, visits.design.family, belief.centre.coefficients
+        self.trajectory = Trajectory.of_visits(belief.design.layout, visits)
+        self.results = np.full((4, len(visits.response)), np.nan)
+        self.results[0] = population_mean(self.trajectory, belief.centre[0])[0]
 
     def given_all(self, who: Int[Array, " lane"], sample: Sample, moments: tuple[Array, Array]) -> None:
         lane, row = self.visits.groups.rows_of(who)
-        y, z = self.visits.response[row], self.visits.random[:, row]
-        if not isinstance(self.family, NumericalFamily):
-            mean, root = (moment[:, self.own] for moment in moments)
-            fitted, noise = self.fixed[row] + (z.T * mean[lane]).sum(1), np.exp(2 * self.coefficients[-1])
+        y, trajectory = self.visits.response[row], self.trajectory[row]
+        if self.visits.design.is_exact:
+            own, z = (
+                trajectory.layout.effects_in(self.visits.design.sum),
+                trajectory.loadings(self.coefficients[0])[:, 0],
+            )
+            (mean, root), (fixed, log_sigma) = (
+                (m[:, own] for m in moments),
+                trajectory.predictors(self.coefficients, None),
+            )
+            fitted, noise = fixed.ravel() + (z.T * mean[lane]).sum(1), np.exp(2 * log_sigma.item())
             leverage = np.einsum("er,ref,fr->r", z, (root @ root.swapaxes(1, 2))[lane], z) / noise
             share = np.maximum(1 - leverage, 1e-12)
             self.results[1:, row] = fitted, y - (y - fitted) / share, noise / share
             return
-        predictor, weights = self.predictor(lane, row, sample), sample.weights[lane]
-        means = self.family.mean(predictor)
-        self.results[1, row] = (means * weights).sum(1)
+        predictors, weights = self.predictors(lane, row, sample), sample.weights[lane]
+        self.results[1, row] = (self.family.mean(*predictors) * weights).sum(1)
         with np.errstate(divide="ignore"):
-            log_rest = np.log(weights) - self.family.log_kernel(y[:, None], predictor)
+            log_rest = np.log(weights) - np.asarray(self.family.log_kernel(y[:, None], *predictors))
         rest = np.exp(log_rest - log_rest.max(1, keepdims=True))
         rest /= rest.sum(1, keepdims=True)
         sound = (weights**2).sum(1) > LEAST_EFFICIENCY * (rest**2).sum(1)
-        self.given_rest(row[sound], means[sound], rest[sound])
+        self.given_rest(row[sound], [each[sound] for each in predictors], rest[sound])
 
-    def predictor(self, lane: Int[Array, " row"], row: Int[Array, " row"], sample: Sample) -> Array:
-        effects = np.ascontiguousarray(sample.output[:, self.own].T)[lane]
-        return self.fixed[row, None] + np.einsum("er,red->rd", self.visits.random[:, row], effects)
+    def predictors(
+        self, lane: Int[Array, " row"], row: Int[Array, " row"], sample: Sample
+    ) -> list[Float[Array, "row #draw"]]:
+        found = self.trajectory[row].predictors(self.coefficients, sample.output[..., lane])
+        return [np.broadcast_to(each[0], (len(row), each.shape[-1])) for each in found]
 
     def given_rest(
-        self, row: Int[Array, " row"], means: Float[Array, "row draw"], weights: Float[Array, "row draw"]
+        self, row: Int[Array, " row"], predictors: list[Array], weights: Float[Array, "row draw"]
     ) -> None:
-        assert isinstance(self.family, NumericalFamily)
+        means = np.asarray(self.family.mean(*predictors))
         centre = (means * weights).sum(1)
-        squares = self.family.variance(means) + (means - centre[:, None]) ** 2
+        squares = np.asarray(self.family.variance(*predictors)) + (means - centre[:, None]) ** 2
         self.results[2:, row] = centre, (squares * weights).sum(1)
 
 

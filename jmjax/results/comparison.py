@@ -162,7 +162,10 @@ def _is_nested(small: Fit, large: Fit) -> bool:
     for name, part in inner.spec.parts.items():
         if set(part.parsed.offsets) != set(outer.spec.parts[name].parsed.offsets):
             return False
-    if any(marker.family != outer.spec.markers[name].family for name, marker in inner.spec.markers.items()):
+    if any(
+        marker.distribution != outer.spec.markers[name].distribution
+        for name, marker in inner.spec.markers.items()
+    ):
         return False
     if not all(_is_special_case(name, inner, outer) for name in inner.spec.events):
         return False

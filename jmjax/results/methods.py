@@ -22,6 +22,7 @@ from jmjax.results.replicating import replicate
 from jmjax.runtime.progress import OutOfTime, Progress
 from jmjax.spec.fitting import Fitting
 from jmjax.spec.integration import Integration
+from jmjax.spec.readings import read_by
 
 COMPARATORS: dict[str, type[Method]] = {
     kind.name: kind
@@ -97,6 +98,8 @@ def _check(dataset: Dataset, wanted: Integration, kind: type[Method]) -> None:
             raise ModelError(
                 f"{asked} fits Cox's model, and {name!r} is in discrete time. Use method='joint'."
             )
+    for marker in (m for m in dataset.design.layout.markers if m.parts or read_by(m.spec)):
+        raise ModelError(f"{asked} takes markers of one predictor, and {marker.name!r} has several.")
     if not spec.markers:
         raise ModelError(f"{asked} needs a marker, and this model has none.")
     if kind is not MarkerOnly and not any(event.associations for event in spec.events.values()):

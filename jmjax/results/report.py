@@ -14,6 +14,7 @@ from jmjax.results import event_report, tables
 from jmjax.results.base import Result
 from jmjax.results.counts import Counts
 from jmjax.spec.model import RANDOM_PART
+from jmjax.spec.readings import anchor
 
 WIDTH = 100
 MAX_CORRELATION_ROWS = 6
@@ -40,15 +41,26 @@ def heading(result: Result, method: str, problem: str | None, closing: str) -> I
         )
 
 
+def _heading(design: Design, part: str) -> tuple[str, str]:
+    """A predictor's title, and its formula."""
+    spec = design.spec
+    if part in spec.traits:
+        return f"Trait {part} (in the unit of {anchor(part, spec.markers)})", spec.traits[part].formula
+    marker, link = spec.markers[spec.owner(part)], spec.link_of(part)
+    if part in spec.markers:
+        return f"Marker {part} ({marker.family}, {link} link)", marker.formula
+    return f"Parameter {part} ({link} link)", marker.formulas.get(part.rpartition(".")[2], "~ 1")
+
+
 def _is_linked(design: Design) -> bool:
     """By an association, or by a frailty's correlation with a marker's random effect."""
     spec, of_marker = (
         design.spec,
-        np.array([part in design.spec.markers for part, _ in design.layout.effects]),
+        np.array([part in design.spec.predictors for part, _ in design.layout.effects]),
     )
     read = {call.arguments[0].name for event in spec.events.values() for call in event.associations}
     first, second = design.layout.pairs
-    return bool(read & spec.markers.keys() or (of_marker[first] != of_marker[second]).any())
+    return bool(read & spec.predictors.keys() or (of_marker[first] != of_marker[second]).any())
 
 
 def cohort(design: Design, counts: Counts) -> Iterator[str]:
@@ -103,14 +115,10 @@ def body(
 
     for kind in (kind for kind in tables.RATIOS if tables.ratio_columns(design, kind)):
         yield from ratio_table(getattr(result, f"{kind}_ratios")(), kind)
-    for marker in design.layout.markers:
-        title = f"Marker {marker.name} ({marker.spec.family}, {marker.family.link} link)"
-        yield [
-            title,
-            *wrap(marker.spec.formula),
-            *coefficients(summary[summary["part"] == marker.name], boundary),
-            *curves(marker.name),
-        ]
+    for part in design.layout.predictors:
+        title, formula = _heading(design, part.name)
+        own = summary[summary["part"] == part.name]
+        yield [title, *wrap(formula), *(coefficients(own, boundary) if len(own) else ()), *curves(part.name)]
     for event in design.layout.events:
         own, note = summary[summary["part"] == event.name], notes.get(event.name, "")
         if note:

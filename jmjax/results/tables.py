@@ -17,7 +17,6 @@ from jmjax.infer.estimate import Estimate
 from jmjax.infer.sampling.diagnostics import Diagnostics
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS
-from jmjax.kernels.families import FAMILIES
 from jmjax.spec.expressions import HISTORY, SPLINES, Expression
 from jmjax.spec.parts import is_number
 
@@ -181,10 +180,12 @@ def _is_logarithm(factor: Expression, design: Design) -> bool:
     if factor.is_call("I", "center", *HISTORY):
         return _is_logarithm(factor.arguments[0], design)
     if factor.is_call(*ASSOCIATIONS):
-        if (marker := design.spec.markers.get(factor.arguments[0].name)) is None:
+        if (target := factor.arguments[0].name) in design.spec.events:
             return True  # of a frailty
+        if (marker := design.spec.markers.get(target)) is None:
+            return factor.form.on_marker_scale and design.spec.link_of(target) == "log"
         written = _is_logarithm(marker.parsed.response, design)
         if factor.form.inverts_link:
             return written
-        return factor.form.on_marker_scale and (written or FAMILIES[marker.family].link == "log")
+        return factor.form.on_marker_scale and (written or marker.distribution.link == "log")
     return factor.is_call("log")

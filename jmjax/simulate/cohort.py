@@ -10,11 +10,12 @@ from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design
 from jmjax.data.follow_up import with_happened
 from jmjax.data.inverse import encode, solve
-from jmjax.data.markers import MarkerDesign, read_columns
+from jmjax.data.markers import MarkerDesign
 from jmjax.data.planned import Planned
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Timed
 from jmjax.data.tables import Categories, Values, pick
+from jmjax.data.trajectory import Trajectory
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.curves import COMPARISONS
@@ -79,7 +80,8 @@ def draw(
     impossible: dict[str, Array] = {}
     for marker in design.layout.markers:
         for name in sorted(
-            _columns_read(marker) & spec.measured - columns.keys() | {marker.spec.column} & columns.keys()
+            _columns_read(design, marker) & spec.measured - columns.keys()
+            | {marker.spec.column} & columns.keys()
         ):
             raise ModelError(
                 f"{marker.name!r} cannot be drawn: it reads {name!r} before that is drawn, or draws it twice."
@@ -109,11 +111,9 @@ def check_possible(design: Design, drawn: Drawn) -> None:
             )
 
 
-def _columns_read(marker: MarkerDesign) -> set[str]:
-    parsed = marker.spec.parsed
-    return {n for factor in parsed.factors() for n in factor.columns()} | parsed.response.columns() - {
-        marker.spec.column
-    }
+def _columns_read(design: Design, marker: MarkerDesign) -> set[str]:
+    beside = marker.spec.parsed.response.columns() - {marker.spec.column}
+    return beside | {name for factor in design.spec.visit_factors(marker.spec) for name in factor.columns()}
 
 
 def _effects_at_entry(
@@ -169,13 +169,9 @@ def _measure(
     random: np.random.Generator,
 ) -> Float[Array, " visit"]:
     """The marker's left side."""
-    layout = design.layout
-    fixed, loadings, offset = read_columns(marker, rows, design.evaluator)
-    own = parameters.coefficients[layout.coefficients_of(marker.name)]
-    predictor = own[: len(fixed)] @ fixed + offset
-    predictor += (loadings * b[layout.effects_of(marker.name)][:, rows.subject]).sum(0)
-    sigma = np.exp(own[len(fixed) :].sum())
-    return marker.family.quantile(random.uniform(size=len(offset)), marker.family.mean(predictor), sigma)
+    trajectory = Trajectory.at(design.layout, marker, rows, design.evaluator)
+    noise = random.uniform(size=(len(rows.subject), 1))
+    return trajectory.measure(noise, parameters.coefficients[None], b[None, :, rows.subject]).flatten()
 
 
 def _column_for(

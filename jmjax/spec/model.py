@@ -1,14 +1,17 @@
 """A whole model without data, checked for what can be checked without it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS
-from jmjax.spec import processes
+from jmjax.spec import processes, readings
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import HISTORY, Expression
-from jmjax.spec.parts import Marker, check_choice, is_count, is_number
+from jmjax.spec.formula import Formula
+from jmjax.spec.markers import Marker, Trait
+from jmjax.spec.parts import check_choice, is_count, is_number
 from jmjax.spec.priors import Choices
 
 RANDOM_PART = "ranef"
@@ -28,6 +31,7 @@ class ModelSpec:
     late_visits: str
     origin: float | None
     priors: Choices | None = None
+    traits: Mapping[str, Trait] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._check_names()
@@ -40,12 +44,56 @@ class ModelSpec:
             raise ModelError(f"origin must be a time, 0 or more; got {self.origin!r}.")
         for name, marker in self.markers.items():
             self._check_marker(name, marker)
+        for name, trait in self.traits.items():
+            self._check_right_side(name, trait)
+        readings.check_readings(self.traits, self.markers, self.predictors)
         for name, event in self.events.items():
             self._check_event(name, event)
 
     @property
-    def parts(self) -> dict[str, Marker | Event]:
-        return {**self.markers, **self.events}
+    def parts(self) -> dict[str, Marker | Trait | Event]:
+        return {**self.traits, **self.markers, **self.events}
+
+    @cached_property
+    def predictors(self) -> dict[str, Formula]:
+        """Each trait's formula, then each marker's, followed by those of its other parameters."""
+        found = {name: trait.parsed for name, trait in self.traits.items()}
+        for name, marker in self.markers.items():
+            found |= {name: marker.parsed} | {f"{name}.{own}": f for own, f in marker.own_formulas.items()}
+        return found
+
+    @property
+    def part_names(self) -> list[str]:
+        """All that have terms."""
+        cures = [f"{name}.cure" for name, event in self.events.items() if event.cure]
+        return [*self.predictors, *self.events, *cures, RANDOM_PART]
+
+    def owner(self, predictor: str) -> str:
+        """The trait or marker that it belongs to."""
+        return predictor if predictor in self.parts else predictor.rpartition(".")[0]
+
+    def link_of(self, predictor: str) -> str:
+        if predictor in self.traits:
+            return "identity"
+        family = self.markers[self.owner(predictor)].distribution
+        return family.link if predictor in self.markers else family.roles[predictor.rpartition(".")[2]].link
+
+    def trajectory(self, predictor: str) -> Iterator[Expression]:
+        """The factors of its terms, and of those of what it reads."""
+        formula = self.predictors[predictor]
+        yield from formula.trajectory()
+        for call in formula.calls("value"):
+            yield from self.predictors[call.arguments[0].name].trajectory()
+
+    def visit_factors(self, marker: Marker) -> Iterator[Expression]:
+        """All that a marker reads at its visits, but for its left side."""
+        yield from marker.parsed.factors()
+        for call in marker.parsed.calls("value"):
+            yield from self.trajectory(call.arguments[0].name)
+
+    def has_plain_mean(self, predictor: str) -> bool:
+        """Whether `expected()` of it is just its inverse link."""
+        return predictor not in self.markers or self.markers[predictor].distribution.location_is_mean
 
     @property
     def outcome_columns(self) -> set[str]:
@@ -110,9 +158,12 @@ class ModelSpec:
     def hazard_factors(self) -> list[Expression]:
         """The factors that a hazard reads, itself or through a marker's trajectory."""
         factors = [factor for event in self.events.values() for factor in event.parsed.factors()]
-        for call in self.calls(*ASSOCIATIONS):
-            if not ASSOCIATIONS[call.name].per_effect:
-                factors += self.markers[call.arguments[0].name].parsed.trajectory()
+        for call in (call for event in self.events.values() for call in event.associations):
+            form, target = ASSOCIATIONS[call.name], call.arguments[0].name
+            if form.inverts_link and not self.has_plain_mean(target):
+                factors += self.visit_factors(self.markers[target])
+            elif not form.per_effect:
+                factors += self.trajectory(target)
         return factors
 
     def calls(self, *names: str) -> list[Expression]:
@@ -123,9 +174,9 @@ class ModelSpec:
         return [name for name, event in self.events.items() if event.parsed.random]
 
     def _check_names(self) -> None:
-        if not self.parts:
+        if not self.markers and not self.events:
             raise ModelError("A model needs at least one marker or event.")
-        for kind, parts in ((Marker, self.markers), (Event, self.events)):
+        for kind, parts in ((Marker, self.markers), (Event, self.events), (Trait, self.traits)):
             for name, part in parts.items():
                 if not isinstance(part, kind):
                     raise ModelError(f"{name!r} must be a jm.{kind.__name__}(...); got {part!r}.")
@@ -133,6 +184,11 @@ class ModelSpec:
                     raise ModelError(f"{name!r} cannot name a marker or an event. Choose another name.")
         for name in self.markers.keys() & self.events.keys():
             raise ModelError(f"{name!r} names both a marker and an event. Rename one.")
+        for name in self.traits.keys() & {*self.markers, *self.events}:
+            raise ModelError(f"{name!r} names both a trait and a marker or an event. Rename one.")
+        for name, marker in self.markers.items():
+            for own in (own for own in marker.own_formulas if f"{name}.{own}" in self.parts):
+                raise ModelError(f"'{name}.{own}' is kept for a parameter of {name!r}. Choose another name.")
         for name in (name for name, event in self.events.items() if f"{name}.cure" in self.parts):
             raise ModelError(f"'{name}.cure' is kept for the cure formula of {name!r}. Choose another name.")
         if not isinstance(self.id, str):
@@ -160,7 +216,7 @@ class ModelSpec:
                 )
             listed = [name for group in self.covariance for name in group]
             for name in listed:
-                check_choice("marker in covariance=", name, [*self.markers, *self._frail])
+                check_choice("marker in covariance=", name, [*self.predictors, *self._frail])
                 if listed.count(name) > 1:
                     raise ModelError(f"{name!r} is in more than one group of covariance=.")
         if self.covariance != "factor":
@@ -169,7 +225,7 @@ class ModelSpec:
         elif not is_count(self.rank):
             raise ModelError("covariance='factor' needs rank=, a whole number of factors from 1 up.")
 
-    def _check_right_side(self, name: str, part: Marker | Event) -> None:
+    def _check_right_side(self, name: str, part: Marker | Trait | Event) -> None:
         # A start time is known at entry, so it may be a covariate.
         starts = {name for event in self.events.values() if event.start for name in event.start.columns()}
         outcomes = {name for table in (None, *self.tables) for name in self.outcomes_in(table)}
@@ -178,7 +234,8 @@ class ModelSpec:
             for outcome in sorted(factor.columns() & outcomes):
                 hint = f" For the running time, write {self.time!r}." if self.time else ""
                 raise ModelError(f"{name!r} has the outcome {outcome!r} on its right side.{hint}")
-        for bar in part.parsed.random:
+        formulas = [part.parsed, *(part.own_formulas.values() if isinstance(part, Marker) else ())]
+        for bar in (bar for formula in formulas for bar in formula.random):
             if bar.group != self.id:
                 raise ModelError(
                     f"{name!r} groups random effects by {bar.group!r}; they must be by {self.id!r}."
@@ -192,7 +249,9 @@ class ModelSpec:
 
     def _check_event(self, name: str, event: Event) -> None:
         self._check_right_side(name, event)
-        processes.check_event(name, self.markers, self.events)
+        processes.check_event(name, self.predictors, self.events)
+        for factor in event.parsed.factors():
+            processes.check_smooth(factor, self.link_of)
         processes.check_frailty(name, self.events, self.covariance)
         if event.time_offset is not None and event.time_offset == self.time:
             raise ModelError(

@@ -1,16 +1,16 @@
 """How a model's events bear on one another: states, counts, frailties and shared coefficients."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from jmjax.errors import ModelError, unknown
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import BASELINES
 from jmjax.kernels.curves import COMPARISONS
-from jmjax.kernels.families import FAMILIES
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import HISTORY, Expression
-from jmjax.spec.parts import Marker, check_choice
+from jmjax.spec.formula import Formula
+from jmjax.spec.parts import check_choice
 
 Events = Mapping[str, Event]
 
@@ -90,14 +90,13 @@ def _check_stepped(name: str, events: Events) -> None:
             )
 
 
-def check_event(name: str, markers: Mapping[str, Marker], events: Events) -> None:
+def check_event(name: str, predictors: Mapping[str, Formula], events: Events) -> None:
     event = events[name]
     if BASELINES[event.baseline].stepped:
         _check_stepped(name, events)
     for call in event.associations:
-        _check_target(name, call, markers, events)
+        _check_target(name, call, predictors, events)
     for factor in event.parsed.factors():
-        _check_smooth(factor, markers)
         for call in factor.calls(*HISTORY):
             for inner in call.calls("count", *ASSOCIATIONS):
                 raise ModelError(f"{inner.text} is not measured at visits, so {call.text} has no meaning.")
@@ -147,14 +146,14 @@ def _effects_read(event: Event) -> list[Expression]:
     return [term[0] for term in event.parsed.terms if len(term) == 1 and term[0].is_call("ranef", "coef")]
 
 
-def _check_target(name: str, call: Expression, markers: Mapping[str, Marker], events: Events) -> None:
+def _check_target(name: str, call: Expression, predictors: Mapping[str, Formula], events: Events) -> None:
     target = call.arguments[0]
-    frail = {other: event for other, event in events.items() if call.name == "ranef" and other != name}
-    parts: dict[str, Marker | Event] = {**markers, **frail}
+    frail = {other: event.parsed for other, event in events.items() if call.name == "ranef" and other != name}
+    parts = {**predictors, **frail}
     if target.kind != "column" or target.name not in parts:
         hint = f" An event's frailty is read by others as ranef({target.name})." * (target.name in events)
-        raise ModelError(f"In {call.text}: " + unknown("marker", target.text, markers) + hint)
-    if call.form.per_effect and not parts[target.name].parsed.random:
+        raise ModelError(f"In {call.text}: " + unknown("marker", target.text, predictors) + hint)
+    if call.form.per_effect and not parts[target.name].random:
         raise ModelError(f"{call.text} needs random effects, and {target.name!r} has none.")
 
 
@@ -172,7 +171,7 @@ def _check_transition(name: str, events: Events) -> None:
         )
 
 
-def _check_smooth(factor: Expression, markers: Mapping[str, Marker]) -> None:
+def check_smooth(factor: Expression, link_of: Callable[[str], str]) -> None:
     """A trajectory is normal, so a function of it must exist, and be smooth, on the whole line."""
 
     def reads(node: Expression) -> bool:
@@ -180,7 +179,7 @@ def _check_smooth(factor: Expression, markers: Mapping[str, Marker]) -> None:
 
     def positive(node: Expression) -> bool:
         if node.is_call("expected"):
-            return FAMILIES[markers[node.arguments[0].name].family].link != "identity"
+            return link_of(node.arguments[0].name) != "identity"
         if node.kind == "constant":
             return not node.is_text and node.name > 0
         if node.name == "+" and node.kind == "operator":

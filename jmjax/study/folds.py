@@ -55,7 +55,9 @@ def _categories(dataset: Dataset) -> Iterator[tuple[str, Int[Array, " row"]]]:
         yield from _holders(dataset, factors, rows, risk.ends_in_event)
     for marker in dataset.design.layout.markers:
         rows = marker_rows(marker.spec, cohort, clock)
-        factors = [factor for column in (*marker.fixed, *marker.random) for factor, _ in column.choices]
+        factors = [
+            factor for own in marker.sums for each in (*own.fixed, *own.random) for factor, _ in each.choices
+        ]
         yield from _holders(dataset, factors, rows, np.ones(len(rows.subject), bool))
 
 

@@ -18,7 +18,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, SampledBelief
 from jmjax.predict.ratios import mean_predictor
 from jmjax.results.fit import Fit
-from jmjax.spec.model import RANDOM_PART, ModelSpec
+from jmjax.spec.model import ModelSpec
 from jmjax.spec.parts import as_list, check_choice, is_number
 
 TIME_NODES = 32
@@ -130,9 +130,7 @@ def read_test(spec: ModelSpec, test: Any, values: Any, horizon: Any, longest: fl
         )
     part, total = test[0], re.fullmatch(r"total\((.*)\)", test[1])
     if not total:
-        check_choice(
-            "part", part, [*spec.parts, *(f"{n}.cure" for n, e in spec.events.items() if e.cure), RANDOM_PART]
-        )
+        check_choice("part", part, spec.part_names)
         if values is not None or horizon is not None:
             raise ModelError("values= and horizon= apply only to a total effect, such as 'total(drug)'.")
         return Term(*test)

@@ -15,7 +15,7 @@ from jmjax.infer.start import Start
 from jmjax.kernels.arrays import Array
 from jmjax.runtime.precision import float64
 from jmjax.spec.model import RANDOM_PART
-from jmjax.spec.priors import LKJ, Choice, Horseshoe, Lasso, Ridge, Scalar, Shrinkage, match_terms, scalar
+from jmjax.spec.priors import LKJ, Choice, Horseshoe, Lasso, Ridge, Scalar, Shrinkage, match_terms
 
 SMOOTHING = "smoothing"
 CORRELATIONS = "cor"
@@ -160,7 +160,7 @@ def build_prior(start: Start, for_mode: bool = False) -> Prior:
             normal = distributions.Normal(np.zeros(len(spreads)), defaults.WIDTH * scales.sizes[spreads])
             independent.append(Independent(spreads, normal))
         if len(shapes := np.flatnonzero((kinds == "shape") & ~stated)):
-            independent.append(Independent(shapes, scalar(distributions.LogNormal(0.0, 1.0)).distribution))
+            independent.append(Independent(shapes, distributions.LogNormal(*scales.shapes[:, shapes])))
     alone = [k for each in independent for k in each.terms if k < count]
     whitening = scales.whitening(np.vstack([np.eye(count)[alone], *(block.root for block in shrunk)]))
     lkj: Any = chosen.get((RANDOM_PART, CORRELATIONS), ("", LKJ(defaults.LKJ_CONCENTRATION)))[1]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.data.markers import MarkerVisits
-from jmjax.infer.scaling import inverse
+from jmjax.infer.inversion import inverse
+from jmjax.infer.stand_ins import StandIn
 from jmjax.infer.start import Start
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
@@ -36,28 +36,34 @@ class Scales:
     spreads: Float[Array, " coefficient"]
     # A large value for each `sigma` and each random effect's standard deviation.
     sizes: Float[Array, " coefficient+b"]
+    # The mean and standard deviation of the logarithm of each term that is a shape.
+    shapes: Float[Array, "2 coefficient"]
     # Subjects for a marker, events for a hazard.
     counts: dict[str, int]
 
     @classmethod
     def of(cls, start: Start) -> "Scales":
-        dataset, layout = start.dataset, start.dataset.design.layout
+        layout = start.dataset.design.layout
         count, parameters = len(layout.coefficients), _markers_alone(start)
         products, centre, spreads = np.zeros((count, count)), parameters.coefficients.copy(), np.zeros(count)
         sizes, counts = np.zeros(count + len(layout.effects)), {}
-        for marker in dataset.markers:
-            name, response = marker.design.name, marker.linearised[0]
-            own, gram = layout.coefficients_of(name), marker.gram / len(response)
-            fixed = own[: len(marker.fixed)]
-            centre[fixed] = inverse(gram) @ marker.fixed.mean(1) * response.mean()
+        shapes = np.array([np.zeros(count), np.ones(count)])
+        for each in start.stand_ins:
+            name, rows, response = each.predictor.name, each.rows, each.rows.response
+            fixed, gram = layout.coefficients_of(name)[: len(rows.fixed)], each.gram / len(response)
+            # A trait has no level of its own.
+            level = response.mean() * (name not in layout.spec.traits)
+            centre[fixed] = inverse(gram) @ rows.fixed.mean(1) * level
             # Without an intercept, the other terms must carry the mean too.
-            missed = np.mean((response.mean() - centre[fixed] @ marker.fixed) ** 2)
-            unit = np.sqrt(marker.design.family.prior_unit(response) ** 2 + missed)
-            products[np.ix_(fixed, fixed)], spreads[fixed] = gram / unit**2, marker.fixed.std(1) / unit
-            sizes[own[len(fixed) :]] = unit
-            reach = np.diag(inverse(marker.random @ marker.random.T / len(response)))
+            unit = np.sqrt(each.unit**2 + np.mean((level - centre[fixed] @ rows.fixed) ** 2))
+            products[np.ix_(fixed, fixed)], spreads[fixed] = gram / unit**2, rows.fixed.std(1) / unit
+            for constant, (role, _) in each.constants.items():
+                k = layout.position[name, constant]
+                sizes[k], shapes[:, k] = unit, (role.usual, role.spread)
+                products[k, k] = (role.link != "log") / role.spread**2
+            reach = np.diag(inverse(rows.random @ rows.random.T / len(response)))
             sizes[count + np.array(layout.effects_of(name), int)] = unit * np.sqrt(reach)
-            counts[name] = len(marker.groups.count)
+            counts[name] = len(rows.groups.count)
         for moments in start.moments:
             name = moments.part
             own = layout.coefficients_of(name)
@@ -69,7 +75,7 @@ class Scales:
             products[np.ix_(*[layout.baseline_of(event)] * 2)] += WIDTH**2 * event.baseline.prior_precision()
         for term, spread in start.spreads(parameters).items():
             spreads[layout.position[term]] = spread
-        return cls(products, centre, spreads, sizes, counts)
+        return cls(products, centre, spreads, sizes, shapes, counts)
 
     def whitening(self, taken: Float[Array, "taken coefficient"]) -> Float[Array, "default coefficient"]:
         """Zellner's prior on the predictors, given the combinations that have priors of their own."""
@@ -96,21 +102,18 @@ def _markers_alone(start: Start) -> Parameters:
     layout = start.dataset.design.layout
     parameters = layout.parameters(start.point)
     covariance = parameters.covariance.copy()
-    for marker in (marker for marker in start.dataset.markers if len(marker.random)):
-        own = np.ix_(*[layout.effects_of(marker.design.name)] * 2)
-        coefficients = parameters.coefficients[layout.coefficients_of(marker.design.name)]
-        noise = marker.linearised[1] or np.exp(2 * coefficients[-1])
-        covariance[own] = _em_covariance(marker, coefficients[: len(marker.fixed)], noise, covariance[own])
+    for each in (each for each in start.stand_ins if each.measured and len(each.covariance)):
+        own = np.ix_(*[layout.effects_of(each.predictor.name)] * 2)
+        covariance[own] = _em_covariance(each, covariance[own])
     return Parameters(parameters.coefficients, covariance)
 
 
-def _em_covariance(
-    marker: MarkerVisits, fixed: Float[Array, " column"], noise: float, covariance: Float[Array, "b b"]
-) -> Float[Array, "b b"]:
-    groups, compressed = marker.groups, marker.compressed
+def _em_covariance(stand_in: StandIn, covariance: Float[Array, "b b"]) -> Float[Array, "b b"]:
+    rows, fixed, noise = stand_in.rows, stand_in.coefficients, stand_in.noise
+    groups, compressed = rows.groups, rows.compressed
     seen = np.flatnonzero(groups.count)
     # Evenly through the subjects' mean values, which depends on no id, row order or unit.
-    chosen = seen[np.argsort(groups.sum(marker.response)[seen] / groups.count[seen])][
+    chosen = seen[np.argsort(groups.sum(rows.response)[seen] / groups.count[seen])][
         :: -(-len(seen) // EM_SUBJECTS)
     ]
     root = np.moveaxis(compressed.root[..., chosen], -1, 0)

@@ -122,7 +122,7 @@ def _identity(dataset: Dataset, options: Sampling) -> str:
     ]
     arrays = [np.asarray(leaf) for leaf in jax.tree.leaves(stated)]
     for marker in dataset.markers:
-        arrays += [marker.groups.count, marker.response, marker.offset, marker.fixed, marker.random]
+        arrays += [marker.groups.count, marker.response, *(part for own in marker.columns for part in own)]
     for risk in dataset.events:
         arrays += [risk.pieces.bounds, risk.pieces.at_risk, risk.multipliers, risk.pieces.event]
     if dataset.unseen:

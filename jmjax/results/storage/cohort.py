@@ -37,7 +37,7 @@ def describe(counts: Counts) -> dict[str, Any]:
 
 def rebuild(saved: dict[str, Any], spec: ModelSpec) -> Counts:
     require(saved["subjects"], "it has no subjects")
-    same_parts = [*saved["markers"], *saved["events"]] == list(spec.parts)
+    same_parts = [*saved["markers"], *saved["events"]] == [*spec.markers, *spec.events]
     require(same_parts, "the cohort's markers and events are not the model's")
     fingerprints = saved["fingerprints"] or {"outcomes": {}, "pairing": "0", "columns": {}}
     return Counts(

@@ -9,8 +9,8 @@ import numpy as np
 from jmjax.data.design import Design
 from jmjax.data.events import Source, freeze_events
 from jmjax.data.expressions import MAX_LEVELS, Evaluator
-from jmjax.data.layout import Layout
-from jmjax.data.markers import freeze_marker
+from jmjax.data.layout import Layout, in_order
+from jmjax.data.markers import freeze_markers
 from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, Values
 from jmjax.data.transforms import BASES
@@ -21,13 +21,21 @@ from jmjax.results.storage import constants
 from jmjax.results.storage.forms import conform, require
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import Expression
+from jmjax.spec.markers import Marker, Trait
 from jmjax.spec.model import ModelSpec
-from jmjax.spec.parts import Marker
 from jmjax.spec.priors import Scalar
 
 # Their covariance is built before its size can be checked against the file's.
 MAX_EFFECTS = 2_000
 
+MARKER = {
+    "formula": str,
+    "family": str,
+    "link?": str,
+    "formulas?": {str: str},
+    "links?": {str: str},
+    "trials?": (int, str),
+}
 EVENT = {
     "formula": str,
     "baseline": str,
@@ -43,7 +51,8 @@ EVENT = {
 }
 FORM = {
     "model": {
-        "markers": {str: {"formula": str, "family": str}},
+        "markers": {str: MARKER},
+        "traits?": {str: {"formula": str}},
         "events": {str: EVENT},
         "id": str,
         "time": (str, None),
@@ -72,10 +81,11 @@ FORM = {
 
 def describe(design: Design, subjects: int) -> dict[str, Any]:
     spec, layout, evaluator = design.spec, design.layout, design.evaluator
-    factors = {
-        m.name: [factor for column in (*m.fixed, *m.random) for factor, _ in column.choices]
-        for m in layout.markers
-    }
+    factors: dict[str, list[Expression]] = {name: [] for name in (*spec.traits, *spec.markers)}
+    for part in layout.predictors:
+        factors[spec.owner(part.name)] += [
+            f for column in (*part.fixed, *part.random) for f, _ in column.choices
+        ]
     factors |= {event.name: event.factors for event in layout.events}
     levels = {
         part: {
@@ -109,7 +119,8 @@ def describe(design: Design, subjects: int) -> dict[str, Any]:
 
 def _describe_model(spec: ModelSpec) -> dict[str, Any]:
     return {
-        "markers": {name: {"formula": m.formula, "family": m.family} for name, m in spec.markers.items()},
+        "markers": {name: marker.arguments for name, marker in spec.markers.items()},
+        "traits": {name: {"formula": trait.formula} for name, trait in spec.traits.items()},
         "events": {name: event.arguments for name, event in spec.events.items()},
         "id": spec.id,
         "time": spec.time,
@@ -148,17 +159,14 @@ def rebuild(saved: dict[str, Any]) -> Design:
     require(frozen["compared"].keys() <= read - {spec.time}, "its compared columns are not its model's")
     evaluator = Evaluator({call: constants.rebuild_basis(frozen["bases"][call.text]) for call in calls})
     rows = Rows(cast(Any, None), np.zeros(1, int), spec.time)
-    markers = {
-        name: freeze_marker(name, marker, rows, _Recalled.of(name, frozen, evaluator))
-        for name, marker in spec.markers.items()
-    }
+    markers, traits = freeze_markers(spec, lambda name: (rows, _Recalled.of(name, frozen, evaluator)))
 
     def source(name: str) -> Source:
         baseline = _rebuild_baseline(spec.events[name], frozen["baselines"][name])
         return Source(rows, _Recalled.of(name, frozen, evaluator), baseline, frozen["horizons"].get(name))
 
-    events = freeze_events(spec, markers, source)
-    layout = Layout(spec, tuple(markers.values()), events)
+    events = freeze_events(spec, {each.name: each for each in in_order(markers, traits)}, source)
+    layout = Layout(spec, markers, events, traits)
     require(len(layout.effects) <= MAX_EFFECTS, f"it has more than {MAX_EFFECTS:,} random effects")
     require(list(map(list, layout.names)) == saved["terms"], "its terms are not those that its model gives")
     origin, span, changing = float(frozen["origin"]), float(frozen["span"]), frozenset(frozen["changing"])
@@ -177,6 +185,7 @@ def _rebuild_baseline(event: Event, saved: dict[str, Any]) -> Baseline:
 def _rebuild_model(model: dict[str, Any], priors: dict[str, Any] | None) -> ModelSpec:
     parts: dict[str, Any] = {
         "markers": {name: Marker(**marker) for name, marker in model["markers"].items()},
+        "traits": {name: Trait(**trait) for name, trait in model.get("traits", {}).items()},
         "events": {name: Event(**event) for name, event in model["events"].items()},
     }
     # Priors are only reported from here on, so their text is enough.

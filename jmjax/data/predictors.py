@@ -1,0 +1,127 @@
+"""A linear predictor of visits: its frozen columns, the sum that they make, and its values in the data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.data.columns import Choice, Column, expand_terms, products
+from jmjax.data.expressions import Evaluator
+from jmjax.data.rows import Rows
+from jmjax.errors import ModelError
+from jmjax.kernels.arrays import Array
+from jmjax.spec.expressions import Expression
+from jmjax.spec.formula import Formula
+from jmjax.spec.markers import reads
+
+# A part, and one of its terms.
+Name = tuple[str, str]
+
+
+class Summand(NamedTuple):
+    """A column of data, times the fixed coefficient or random effect `name`, times any `loading`."""
+
+    choices: tuple[Choice, ...]
+    name: Name
+    loading: Name | None = None
+
+
+@dataclass(frozen=True)
+class Sum:
+    fixed: tuple[Summand, ...] = ()
+    random: tuple[Summand, ...] = ()
+    offsets: tuple[Expression, ...] = ()
+
+    @property
+    def is_constant(self) -> bool:
+        """It is one coefficient, and needs no data."""
+        return [(s.choices, s.loading) for s in self.fixed] == [((), None)] and not (
+            self.random or self.offsets
+        )
+
+    @property
+    def is_loaded(self) -> bool:
+        return any(summand.loading for summand in (*self.fixed, *self.random))
+
+    def read(self, rows: Rows, evaluator: Evaluator) -> "Columns":
+        matrix = products((summand.choices for summand in (*self.fixed, *self.random)), evaluator, rows)
+        offset = sum((evaluator.number(term, rows) for term in self.offsets), np.zeros(len(rows.subject)))
+        return Columns(matrix[: len(self.fixed)], matrix[len(self.fixed) :], offset)
+
+
+class Columns(NamedTuple):
+    """The data in a `Sum`."""
+
+    fixed: Float[Array, "column *row"]
+    random: Float[Array, "effect *row"]
+    offset: Float[Array, "*row"]
+
+    def take(self, rows: Array) -> "Columns":
+        return Columns(*(part[..., rows] for part in self))
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A part with a trajectory: a marker's location, another of its parameters, or a trait."""
+
+    name: str
+    link: str
+    # The columns that have a coefficient or a random effect in this part.
+    fixed: tuple[Column, ...]
+    random: tuple[Column, ...]
+    # Effects with different numbers are independent. Those with 0 follow the model's `covariance=`.
+    brackets: tuple[int, ...]
+    # Its own columns come first, then those of what it reads.
+    sum: Sum
+
+
+def freeze_predictor(
+    name: str,
+    link: str,
+    formula: Formula,
+    rows: Rows,
+    evaluator: Evaluator,
+    readable: Mapping[str, Predictor],
+    unit: str | None = None,
+) -> Predictor:
+    """The column named `unit` has the coefficient 1: it is a trait's loading on its anchor."""
+    labels = {
+        call: [f"{call.text}[{column.name}]" for column in readable[call.arguments[0].name].random]
+        if call.is_call("ranef")
+        else [call.text]
+        for call in reads(formula)
+    }
+    random, brackets = freeze_random(name, formula, rows, evaluator)
+    columns = expand_terms(formula.terms, evaluator, rows, labels)
+    plain = [c for c in columns if not any(factor in labels for factor, _ in c.choices)]
+    fixed = [Summand(c.choices, (name, c.name)) for c in plain]
+    effects = [Summand(c.choices, (name, c.name)) for c in random]
+    for column in (column for column in columns if column not in plain):
+        ((call, k),) = (choice for choice in column.choices if choice[0] in labels)
+        own, read = tuple(c for c in column.choices if c[0] != call), readable[call.arguments[0].name].sum
+        loading = None if column.name == unit else (name, column.name)
+        if call.is_call("ranef"):
+            effects.append(Summand(own, read.random[k].name, loading))
+        else:
+            fixed += [Summand(own + s.choices, s.name, loading) for s in read.fixed]
+            effects += [Summand(own + s.choices, s.name, loading) for s in read.random]
+    kept = tuple(column for column in columns if column.name != unit)
+    return Predictor(name, link, kept, random, brackets, Sum(tuple(fixed), tuple(effects), formula.offsets))
+
+
+def freeze_random(
+    name: str, formula: Formula, rows: Rows, evaluator: Evaluator
+) -> tuple[tuple[Column, ...], tuple[int, ...]]:
+    random: list[Column] = []
+    brackets: list[int] = []
+    for position, bar in enumerate(formula.random):
+        for column in expand_terms(bar.terms, evaluator, rows):
+            if column in random:
+                raise ModelError(
+                    f"{name!r} has the random effect {column.name} twice. Write (0 + x | id) to omit it."
+                )
+            random.append(column)
+            brackets.append(-len(random) if bar.independent else position)
+    return tuple(random), tuple(brackets)

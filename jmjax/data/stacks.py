@@ -1,0 +1,142 @@
+"""Markers of one form side by side: how they are wired into the kernel, and their visits in a batch."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jmjax.data.layout import UNIT, Layout
+from jmjax.data.markers import MarkerVisits
+from jmjax.data.predictors import Columns, Sum, Summand
+from jmjax.data.ragged import pad
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.markers import (
+    GaussianData,
+    GaussianMarkers,
+    NumericalMarkers,
+    StackedSum,
+    SumData,
+    VisitData,
+)
+
+Markers = Sequence[MarkerVisits]
+
+
+class Stacks(NamedTuple):
+    exact: list[MarkerVisits]
+    numerical: list[list[MarkerVisits]]
+
+    @classmethod
+    def of(cls, markers: Markers) -> "Stacks":
+        forms: dict[Hashable, list[MarkerVisits]] = {}
+        for marker in (marker for marker in markers if not marker.design.is_exact):
+            design = marker.design
+            form = (design.family, *((own.is_constant, bool(own.random)) for own in design.others))
+            forms.setdefault(form, []).append(marker)
+        return cls([marker for marker in markers if marker.design.is_exact], list(forms.values()))
+
+    def effects(self, layout: Layout) -> list[int]:
+        """Those that the numerical markers read."""
+        sums = (own for markers in self.numerical for marker in markers for own in marker.design.sums)
+        return list(dict.fromkeys(k for own in sums for k in layout.effects_in(own)))
+
+
+def stack(arrays: Sequence[Array], axis: int = 0) -> Array:
+    """Stack arrays of different shapes, padded at the end with zeros."""
+    stacked = np.zeros((len(arrays), *np.max([array.shape for array in arrays], 0)))
+    for target, array in zip(stacked, arrays, strict=True):
+        target[tuple(map(slice, array.shape))] = array
+    return np.ascontiguousarray(np.moveaxis(stacked, 0, axis)) if axis else stacked
+
+
+def picks(positions: Sequence[int], size: int) -> Float[Array, "pick size"]:
+    matrix = np.zeros((len(positions), size))
+    matrix[np.arange(len(positions)), np.array(positions, int)] = 1
+    return matrix
+
+
+def _loading_picks(summands: Sequence[Summand], layout: Layout, *more: int) -> Float[Array, "pick size"]:
+    return picks([*layout.loading_positions(summands), *more], len(layout.coefficients) + 1)
+
+
+def _weights(sums: Sequence[Sum], layout: Layout) -> list[Float[Array, "factor column coefficient"]]:
+    """For each sum, with a last column of weight 1."""
+    loaded, size = any(own.is_loaded for own in sums), len(layout.coefficients) + 1
+    return [
+        np.stack(
+            [picks([*(layout.position[summand.name] for summand in own.fixed), UNIT], size)]
+            + [_loading_picks(own.fixed, layout, UNIT)] * loaded
+        )
+        for own in sums
+    ]
+
+
+def _loadings(sums: Sequence[Sum], layout: Layout) -> Float[Array, "marker effect coefficient"] | None:
+    return (
+        stack([_loading_picks(own.random, layout) for own in sums])
+        if any(s.is_loaded for s in sums)
+        else None
+    )
+
+
+def wire_exact(markers: Markers, layout: Layout) -> GaussianMarkers:
+    sums = [marker.design.sum for marker in markers]
+    weights = _weights(sums, layout)
+    for own in weights:
+        own[0, :-1] *= -1
+    within = [own[:, m.regression.compressed.varying] for own, m in zip(weights, markers, strict=True)]
+    return GaussianMarkers(
+        stack(weights, 1),
+        stack(within, 1),
+        picks([layout.position[m.design.name, "sigma"] for m in markers], len(layout.coefficients) + 1),
+        stack([picks(layout.effects_in(own), len(layout.effects)) for own in sums]),
+        _loadings(sums, layout),
+    )
+
+
+def wire_numerical(markers: Markers, layout: Layout, selected: list[int], dimension: int) -> NumericalMarkers:
+    def stacked(sums: Sequence[Sum]) -> StackedSum:
+        selection = [picks([*map(selected.index, layout.effects_in(own))], dimension) for own in sums]
+        return StackedSum(stack(_weights(sums, layout), 1), stack(selection), _loadings(sums, layout))
+
+    by_parameter = zip(*(marker.design.sums for marker in markers), strict=True)
+    return NumericalMarkers(markers[0].design.family, tuple(map(stacked, by_parameter)))
+
+
+def exact_data(markers: Markers, who: Int[Array, " lane"], own: Bool[Array, " lane"]) -> GaussianData:
+    compressed = [(marker.regression.compressed, marker.groups.count) for marker in markers]
+    parts = [(each.root, each.between, each.within, count) for each, count in compressed]
+    return GaussianData(
+        *(stack([array[..., who] * own for array in arrays]) for arrays in zip(*parts, strict=True))
+    )
+
+
+def numerical_data(
+    markers: Markers, who: Int[Array, " lane"], own: Bool[Array, " lane"], size: int
+) -> VisitData:
+    sums, responses, observed, constant = [], [], [], np.zeros(len(who))
+    for marker in markers:
+        rows, real = pad(marker.groups.first[who], marker.groups.count[who] * own, size)
+
+        def gather(values: Array, rows: Array = rows) -> Array:
+            """Padding repeats a real visit, where the density and its gradient are finite."""
+            return (
+                values.take(rows, -1, mode="clip")
+                if values.shape[-1]
+                else np.ones((*values.shape[:-1], *rows.shape))
+            )
+
+        def data(columns: Columns, real: Array = real) -> tuple[Array, Array]:
+            return np.concatenate([gather(columns.fixed), gather(columns.offset)[None]]), gather(
+                columns.random
+            ) * real
+
+        response, known = gather(marker.response), map(gather, marker.known)
+        constant += np.where(real, marker.design.family.log_constant(response, *known), 0).sum(0)
+        each = enumerate(zip(marker.design.sums, marker.columns, strict=True))
+        sums.append([None if k and of.is_constant else data(columns) for k, (of, columns) in each])
+        responses.append(response)
+        observed.append(real)
+    stacked = (each[0] and SumData(*map(stack, zip(*each, strict=True))) for each in zip(*sums, strict=True))
+    return VisitData(tuple(stacked), stack(responses), stack(observed), constant)

@@ -1,0 +1,109 @@
+"""What a family of markers declares.
+
+Its methods take `predictors`: one array for each parameter, on its link scale, the location first. They
+broadcast against one another.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jmjax.kernels.arrays import Array, HostModule
+from jmjax.kernels.links import LINKS
+
+
+class Parameter(NamedTuple):
+    link: str = "identity"
+    # On the link scale: a usual value, at which fitting starts, and how far from it a prior should reach.
+    usual: float = 0.0
+    spread: float = 1.0
+    # Roughly, one measurement's Fisher information on the link scale.
+    information: float = 1.0
+    # It is in the unit of the location's predictor, as a standard deviation is.
+    is_scale: bool = False
+    # It is no unknown, but read from the data as the `Marker` argument of its name says.
+    is_known: bool = False
+    other_links: tuple[str, ...] = ()
+
+
+class Family(HostModule):
+    # The location first. A link's name stands for `Parameter(link)`.
+    parameters: ClassVar[Mapping[str, Parameter | str]]
+    support: ClassVar[str] = "a finite number"
+    discrete: ClassVar[bool] = False
+    # In the location's predictor.
+    log_concave: ClassVar[bool] = False
+    # The location's inverse link is the mean, whatever the other parameters are.
+    location_is_mean: ClassVar[bool] = False
+
+    # Those that a marker chose, by parameter.
+    chosen_links: tuple[tuple[str, str], ...] = eqx.field(static=True, default=(), kw_only=True)
+
+    @property
+    def roles(self) -> dict[str, Parameter]:
+        """`parameters`, each with the link in use."""
+        declared = {name: Parameter(p) if isinstance(p, str) else p for name, p in self.parameters.items()}
+        return declared | {name: declared[name]._replace(link=link) for name, link in self.chosen_links}
+
+    @property
+    def link(self) -> str:
+        return next(iter(self.roles.values())).link
+
+    def values(self, *predictors: Array) -> list[Array]:
+        """The parameters on their own scales."""
+        return [LINKS[p.link].inverse(x) for p, x in zip(self.roles.values(), predictors, strict=True)]
+
+    def distribution(self, *values: Array) -> Any:
+        """A NumPyro distribution, from which the other methods follow unless they are given."""
+        raise NotImplementedError
+
+    def allows(self, y: Float[Array, " visit"], *known: Float[Array, " visit"]) -> Bool[Array, " visit"]:
+        return np.isfinite(y)
+
+    def log_kernel(self, y: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
+        """The log density, less `log_constant`."""
+        return self.distribution(*self.values(*predictors)).log_prob(y)
+
+    def log_constant(self, y: Float[Array, " visit"], *known: Array) -> Float[Array, " visit"]:
+        """A part with no unknown in it, which is summed once on the host."""
+        return np.zeros_like(y)
+
+    def mean(self, *predictors: Array) -> Float[Array, "*rows"]:
+        if self.location_is_mean:
+            return LINKS[self.link].inverse(predictors[0])
+        return self.distribution(*self.values(*predictors)).mean
+
+    def variance(self, *predictors: Array) -> Float[Array, "*rows"]:
+        return self.distribution(*self.values(*predictors)).variance
+
+    def quantile(self, probability: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
+        return self.distribution(*self.values(*predictors)).icdf(probability)
+
+    def mean_over(self, sd: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
+        """The mean when the location's predictor is normal around the one given."""
+        centre, *others = predictors
+        if self.location_is_mean and self.link in ("identity", "log"):
+            return self.mean(centre + (self.link == "log") * sd**2 / 2, *others)
+        nodes = np.linspace(-6, 6, 49)
+        weights = np.exp(-(nodes**2) / 2)
+        return sum(
+            w * self.mean(centre + x * sd, *others)
+            for x, w in zip(nodes, weights / weights.sum(), strict=True)
+        )
+
+    def linearise(
+        self, y: Float[Array, " visit"], *known: Array
+    ) -> tuple[Float[Array, " visit"], float | None]:
+        """A Gaussian stand-in for starting: a response on the link scale, and its noise variance if known."""
+        return LINKS[self.link].apply(y if self.link == "identity" else 0.95 * y + 0.05 * y.mean()), None
+
+    def start(self, y: Float[Array, " visit"], noise: float, *known: Array) -> dict[str, float]:
+        """Each parameter's predictor, given the stand-in's noise variance. The location's is not read."""
+        return {name: np.log(noise) / 2 if p.is_scale else p.usual for name, p in self.roles.items()}
+
+    def prior_unit(self, linearised: Float[Array, " visit"]) -> float:
+        """A large change on the link scale, in which default priors are measured."""
+        return float(linearised.std())
