@@ -51,7 +51,7 @@ FROM_R = {
 @pytest.mark.quick
 @pytest.mark.parametrize("term", FROM_R)
 def test_bases_equal_those_of_r(pbc, term):
-    np.testing.assert_allclose(marker(term, pbc).fixed[1:, 8], FROM_R[term], rtol=1e-9, atol=1e-14)
+    np.testing.assert_allclose(marker(term, pbc).columns[0].fixed[1:, 8], FROM_R[term], rtol=1e-9, atol=1e-14)
 
 
 def test_natural_splines_extrapolate_as_in_r(pbc):
@@ -95,7 +95,7 @@ CURVES = [
 @pytest.mark.parametrize("term", CURVES)
 def test_values_slopes_and_areas_follow_from_the_formula(pbc, term):
     times, span = np.array([0.05, 0.7, 3.1, 9.0, 16.0]), 14.0
-    at_visits = marker(f"0 + {term}", pbc).fixed
+    at_visits = marker(f"0 + {term}", pbc).columns[0].fixed
     for curve, column in zip(curves_of(term, pbc), at_visits, strict=True):
         np.testing.assert_allclose(curve(pbc[0]["year"].to_numpy()), column, rtol=1e-12, atol=1e-14)
         read = {name: form().transform(curve, 0.0, span)(times) for name, form in ASSOCIATIONS.items()}
@@ -148,8 +148,8 @@ def test_columns_hold_what_their_names_say(pbc):
         both["year"],
         both["year"] * (both["sex"] == "f"),
     ]
-    np.testing.assert_allclose(found.fixed, np.array(expected, float), atol=1e-12)
-    np.testing.assert_allclose(found.offset, np.log(both["age"]))
+    np.testing.assert_allclose(found.columns[0].fixed, np.array(expected, float), atol=1e-12)
+    np.testing.assert_allclose(found.columns[0].offset, np.log(both["age"]))
     np.testing.assert_allclose(found.response, np.log(both["bili"] / both["albumin"]))
 
 
@@ -157,7 +157,7 @@ def test_columns_hold_what_their_names_say(pbc):
 def test_backticks_admit_any_column_name(pbc, name):
     visits = pbc[0].rename(columns={"albumin": name})
     found = marker(f"`{name}` + log(`{name}`) + (`{name}` | id)", (visits, pbc[1]))
-    np.testing.assert_array_equal(found.fixed[1:], [visits[name], np.log(visits[name])])
+    np.testing.assert_array_equal(found.columns[0].fixed[1:], [visits[name], np.log(visits[name])])
     assert [column.name for column in found.design.random] == ["Intercept", name]
 
 
@@ -198,12 +198,12 @@ def test_a_trajectory_leaves_out_its_offset(pbc):
 )
 def test_equal_calls_share_knots_whichever_marker_comes_first(pbc, spellings):
     markers = {"chol": jm.Marker(f"chol ~ {spellings[0]}"), "bili": jm.Marker(f"bili ~ {spellings[1]}")}
-    alone = marker(spellings[0], pbc).fixed
+    alone = marker(spellings[0], pbc).columns[0].fixed
     for order in (["chol", "bili"], ["bili", "chol"]):
         dataset = freeze(jm.JointModel({name: markers[name] for name in order}, time="year").spec, *pbc)
         assert len(dataset.design.evaluator.bases) == 1
         np.testing.assert_array_equal(
-            dataset.markers[order.index("chol")].fixed, alone[:, pbc[0]["chol"].notna()]
+            dataset.markers[order.index("chol")].columns[0].fixed, alone[:, pbc[0]["chol"].notna()]
         )
 
 
