@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jmjax.spec.events import Event
     from jmjax.spec.markers import Marker, Trait
     from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge
+    from jmjax.spec.registry import register
     from jmjax.study.cross_validation import cross_validate
     from jmjax.study.power import power
     from jmjax.study.running import load_study, run_study
@@ -48,6 +49,7 @@ __all__ = [
     "load_study",
     "onset",
     "power",
+    "register",
     "run_study",
     "transitions",
 ]
@@ -57,6 +59,7 @@ _MODULES = {
     "cross_validate": "study.cross_validation",
     "load": "results.storage",
     "power": "study.power",
+    "register": "spec.registry",
     "load_study": "study.running",
     "run_study": "study.running",
     "onset": "data.reshaping",

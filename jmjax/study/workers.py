@@ -19,6 +19,7 @@ from jmjax.errors import JmjaxError, ModelError
 from jmjax.runtime import threads
 from jmjax.runtime.lockstep import in_lockstep
 from jmjax.spec.parts import check_whole
+from jmjax.spec.registry import REGISTERED
 
 Outcome = TypeVar("Outcome")
 
@@ -84,7 +85,9 @@ def _on_workers(
     """`meanwhile` comes first, and is done here while the workers start, which fills the compile cache."""
     from loky import BrokenProcessPool, ProcessPoolExecutor
 
-    pool = ProcessPoolExecutor(count, initializer=_start, initargs=(os.getpid(), task), env=ONE_CORE)
+    pool = ProcessPoolExecutor(
+        count, initializer=_start, initargs=(os.getpid(), task, REGISTERED), env=ONE_CORE
+    )
     waiting, sent, together = deque[Any](), 0, 1
     try:
         # The first message starts the workers.
@@ -105,7 +108,7 @@ def _on_workers(
         pool.shutdown(kill_workers=True)
 
 
-def _start(parent: int, task: Callable[[int], Any]) -> None:
+def _start(parent: int, task: Callable[[int], Any], registered: dict[str, Any]) -> None:
     global _task
     # Ctrl-C reaches the whole process group, and it is for the parent to answer.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -113,6 +116,7 @@ def _start(parent: int, task: Callable[[int], Any]) -> None:
     threads.keep_to_one_core()
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     _task = task
+    REGISTERED.update(registered)
     # The imported modules live to the end, and need not be searched for garbage. Nor need a trace, so often.
     gc.freeze()
     gc.set_threshold(20_000)
