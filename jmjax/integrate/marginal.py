@@ -10,7 +10,7 @@ from jaxtyping import Float
 from jmjax.integrate.mode import expand, find_mode
 from jmjax.integrate.node_sum import node_sum
 from jmjax.integrate.rules import Nodes
-from jmjax.kernels.arrays import Array, cholesky, diagonal, matmul, transpose
+from jmjax.kernels.arrays import Array, cholesky, diagonal, eigh, matmul, transpose
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, Contributions, JointKernel, Parameters
 from jmjax.kernels.latent import Component, Conditional
@@ -79,8 +79,7 @@ def _log_integral(component: Component, given: Contributions, nodes: Nodes, hold
 def _axes(curvature: Float[Array, "u u subject"], nodes: Nodes) -> Float[Array, "u u subject"] | None:
     """How each subject's grid is turned. Any turn gives the same integral, so it counts as a constant."""
     if nodes.principal:
-        _, vectors = jnp.linalg.eigh(jnp.moveaxis(jax.lax.stop_gradient(curvature), -1, 0))
-        return jnp.moveaxis(vectors[..., ::-1], 0, -1)
+        return eigh(jax.lax.stop_gradient(curvature))[1][:, ::-1]
     if nodes.rotations is not None:
         return nodes.rotations[..., np.arange(curvature.shape[-1]) % nodes.rotations.shape[-1]]
     return None

@@ -14,7 +14,7 @@ from jaxtyping import Float
 
 from jmjax.integrate.marginal import in_standard_effects
 from jmjax.integrate.mode import find_mode
-from jmjax.kernels.arrays import Array, cholesky, diagonal, identity, matmul, matvec, transpose
+from jmjax.kernels.arrays import Array, cholesky, diagonal, eigh, identity, matmul, matvec, transpose
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 
@@ -55,8 +55,8 @@ def _concave_part(
 ) -> Float[Array, "u u subject"]:
     """Upward curvature could outweigh the prior's at other parameters, so it is left out."""
     sd = jnp.sqrt((spread**2).sum(1))
-    values, vectors = jnp.linalg.eigh(jnp.moveaxis(precision * sd * sd[:, None], -1, 0))
-    return jnp.moveaxis(vectors * jnp.maximum(values, 0)[:, None] @ vectors.mT, 0, -1) / sd / sd[:, None]
+    values, vectors = eigh(precision * sd * sd[:, None])
+    return matmul(vectors * jnp.maximum(values, 0), transpose(vectors)) / sd / sd[:, None]
 
 
 def log_joint(
