@@ -15,7 +15,7 @@ from jmjax.data.ragged import pad
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.stacks import Stacks, exact_data, numerical_data
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.hazards import EventData
+from jmjax.kernels.hazards import Checks, EventData
 from jmjax.kernels.joint import Batch, UnseenData
 
 FEW_SUBJECTS = 64
@@ -81,7 +81,7 @@ def make_chunks(
 
 def _roomier(sizes: list[int], dataset: Dataset, base: int) -> list[int]:
     """The longest run of rows differs much between like cohorts, so events with tables get one round size."""
-    events = [k - len(dataset.events) for k, risk in enumerate(dataset.events) if risk.design.spec.table]
+    events = [k - len(dataset.events) for k, risk in enumerate(dataset.events) if risk.design.spec.has_rows]
     room = 2 * base ** int(np.ceil(np.log(max([2, *(sizes[k] for k in events)]) / 2) / np.log(base) - 1e-9))
     return [room if k - len(sizes) in events else size for k, size in enumerate(sizes)]
 
@@ -115,7 +115,7 @@ def size_classes(rows: Int[Array, "part lane"], dataset: Dataset) -> Int[Array, 
     if dataset.unseen:
         work += rows[-len(dataset.events) - 1] * rows[-len(dataset.events) :].sum(0)
     # Rows at risk have a long tail, and each is a piece with all its time nodes.
-    usual = 8 if any(risk.design.spec.table for risk in dataset.events) else 32
+    usual = 8 if any(risk.design.spec.has_rows for risk in dataset.events) else 32
     level = np.ceil(np.log(np.maximum(work / max(usual, 2 * np.median(work)), 1)) / np.log(4)).astype(int)
     # Each class is compiled, which for a handful of subjects takes longer than padding them would.
     below = level.max() - 1
@@ -168,7 +168,7 @@ def _event_data(
     parts = risk.part_periods
     start, stop = (parts or pieces).bounds[:, rows]
     window = pieces.window[rows] * real * 1.0 if event.is_interval and pieces.window.any() else None
-    ends = slice(None) if event.table or event.transition else slice(-1, None)
+    ends = slice(None) if event.has_rows or event.transition else slice(-1, None)
     return EventData(
         np.stack([np.where(real, start, stop), stop]),
         risk.multiplier_columns(rows if risk.changes.any() else rows[-1:]),
@@ -179,4 +179,7 @@ def _event_data(
         None if risk.restarts is None else risk.restarts[rows] * 1.0,
         window,
         parts and parts.share[rows],
+        Checks(pieces.found[rows] * real, event.is_counted)
+        if event.recurrent and window is not None
+        else None,
     )

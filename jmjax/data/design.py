@@ -33,7 +33,7 @@ from jmjax.data.follow_up import (
 from jmjax.data.further import join_all
 from jmjax.data.layout import Layout, in_order
 from jmjax.data.markers import MarkerVisits, check_varies, freeze_markers, marker_rows, read_visits
-from jmjax.data.periods import check_turns
+from jmjax.data.periods import check_at_ends, check_turns, period_ends
 from jmjax.data.pieces import change_times, changing_columns, cut
 from jmjax.data.ragged import Groups
 from jmjax.data.risk import read_risk
@@ -41,7 +41,7 @@ from jmjax.data.risk_rows import RiskRows
 from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, refuse
 from jmjax.data.transforms import BASES, learns
-from jmjax.data.unseen import UnseenRule
+from jmjax.data.unseen import UnseenRule, unseen_events
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS
@@ -218,7 +218,7 @@ def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, complete: 
         read_visits(m, marker_rows(m.spec, cohort, clock), evaluator) for m in design.layout.markers
     )
     dataset = Dataset(design, cohort, follow_up, markers, read_risks(design, cohort, follow_up, complete))
-    return with_unseen(dataset) if follow_up.records else dataset
+    return with_unseen(dataset, complete=complete) if follow_up.records else dataset
 
 
 def read_risks(
@@ -231,14 +231,28 @@ def read_risks(
     )
 
 
-def with_unseen(dataset: Dataset, nodes: int | None = None, spare: int = 0) -> Dataset:
+def with_unseen(
+    dataset: Dataset, nodes: int | None = None, spare: int = 0, complete: bool = False
+) -> Dataset:
     design, singular = dataset.design, any(r.graded or r.design.spec.scale == "aft" for r in dataset.events)
     nodes = nodes or (SINGULAR_UNSEEN_NODES if singular else UNSEEN_NODES)
     cuts = [cut for risk in dataset.events for cut in risk.cuts]
     reset = [event for event in design.layout.events if event.spec.transition and event.spec.clock == "reset"]
-    rule = UnseenRule(nodes, singular, cuts, {event.name: event.baseline.breaks() for event in reset}, spare)
+    knots = {event.name: event.baseline.breaks() for event in reset}
+    unseen = [event for event in design.layout.events if event.name in unseen_events(design.spec)]
+    ends = period_ends(unseen, dataset.cohort, design.evaluator)
+    rule = UnseenRule(nodes, singular, cuts, knots, spare, ends)
     who, log_weights, each = alternatives(design.spec, dataset.follow_up, rule)
-    events = read_risks(design, with_happened(design.spec, dataset.cohort.take(who), each), each)
+    events = read_risks(design, with_happened(design.spec, dataset.cohort.take(who), each), each, complete)
+    if complete and dataset.follow_up.records:
+        check_at_ends(events, ends, dataset.follow_up.records)
+    if (impossible := np.bincount(who, minlength=len(dataset.cohort.ids)) == 0).any():
+        refuse(
+            f"subjects: no period is left for {' and '.join(map(repr, ends))} to have happened in",
+            dataset.cohort.ids[impossible],
+            "A subject makes one transition a period. Use shorter periods, or baseline='piecewise'.",
+            "subject",
+        )
     return replace(
         dataset, unseen=Unseen(Groups.of(who, len(dataset.cohort.ids)), log_weights, events, nodes, each)
     )

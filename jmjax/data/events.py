@@ -92,6 +92,13 @@ def freeze_baseline(
         shift = evaluator.number(expression, Rows(cohort, spells.subject, None, spells.start))
         origin = float((shift + origin).min()) if event.time_offset else 0.0
     times, last = spells.stop + shift, (spells.stop if outcome.rows else outcome.last) + shift
+    if event.is_panel:
+        times = (spells.start + spells.stop) / 2 + shift
+    elif event.baseline == "discrete" and follow_up.records:
+        # The last period must hold every way that things may have gone.
+        last = np.max([own.last for own in follow_up.outcomes.values()], 0)[spells.subject] + shift
+    elif event.baseline == "discrete":
+        times = last
     has_tail = event.has_zero_tail
     end = float(last[spells.status].max() if has_tail and spells.status.any() else last.max())
     # A planned cohort has had no events yet.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jmjax.data.checks import check_counts
 from jmjax.data.cohort import Cohort
 from jmjax.data.expressions import Evaluator
 from jmjax.data.records import Records, read_records
@@ -93,7 +94,7 @@ def read_follow_up(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin
     if (early := records.entry < origin).any():
         problem = f"subjects: follow-up starts before the origin, {origin:g},"
         refuse(problem, cohort.ids[early], "Lower origin=.", "subject")
-    return follow(spec, replace(records, entry=np.fmax(records.entry, origin)), origin, cohort.ids)
+    return follow(spec, records.entering(np.fmax(records.entry, origin)), origin, cohort.ids)
 
 
 def follow(spec: ModelSpec, records: Records, origin: float, ids: Array) -> FollowUp:
@@ -151,7 +152,7 @@ def _settle(spec: ModelSpec, records: Records, origin: float) -> tuple[FollowUp,
     for name, own in spells.items():
         after = own.subject[own.status & (own.stop > ended[own.subject])]
         faults.append(Fault(after, f"{name!r} happens after a terminal event", _ORDER_ADVICE))
-        if spec.events[name].table or spec.events[name].transition:
+        if spec.events[name].has_rows or spec.events[name].transition:
             outcomes[name] = Outcome.of_rows(own.until(ended), entry)
             continue
         stop = np.minimum(own.stop, ended)
@@ -222,14 +223,17 @@ def check_happens(name: str, event: Event, outcome: Outcome, cohort: Cohort) -> 
             "Check the times."
         )
     if outcome.status.any():
+        if event.is_panel:
+            check_counts(name, event, outcome.spells.found)
         return
     flag, seen = response.arguments[-1], []
     for column in sorted(flag.columns()):
         values = rows.by_subject[column]
         levels = values.levels if isinstance(values, Categories) else np.unique(values).tolist()
         seen.append(f"{column!r} holds {', '.join(map(repr, levels[:10]))}. ")
+    unset = "empty" if event.is_interval and not event.table else "false"
     raise DataError(
         f"{table}: the event {name!r} never happens: {flag.text!r} is "
-        f"{'empty' if event.is_interval else 'false'} for all {len(cohort.ids):,} subjects{state}. "
+        f"{unset} for all {len(cohort.ids):,} subjects{state}. "
         f"{''.join(seen)}Correct the condition, or remove the event."
     )

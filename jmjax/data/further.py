@@ -68,8 +68,11 @@ def _attach(spec: ModelSpec, cohort: Cohort, name: str, table: Table, roster: Ta
         none = Categories(np.full(len(order), -1), ())
         columns[TO] = none if np.isnan(to).all() else np.nan_to_num(to, nan=-1)
     optional = {TO} if spec.states else set()
+    # An `Interval`'s row may end with no check.
+    sides = [(e, e.parsed.response.arguments) for e in spec.events.values() if e.table == name]
+    needed = {c for event, own in sides for side in own[: 3 - event.is_interval] for c in side.columns()}
     listed = Listed(subject[order], columns)
-    for column in sorted(spec.outcomes_in(name) - optional):
+    for column in sorted(needed - optional):
         if (empty := is_empty(columns[column])).any():
             refuse(
                 f"{name}: {column!r} is empty",

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
+from jmjax.data.checks import read_checks
 from jmjax.data.cohort import Cohort
 from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import FollowUp, follow
@@ -36,8 +37,11 @@ def read_known(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin: fl
     spells = dict(listed.spells)
     for name, event in once.items():
         spells[name] = _read_once(event, cohort, evaluator, starts.get(name, entry))
-    none = Spells(np.zeros(0, int), np.zeros(0), np.zeros(0), np.zeros(0, bool))
-    return Records({name: spells.get(name, none) for name in spec.events}, entry, listed.stated)
+    for name in spec.events.keys() - spells.keys():
+        event, none = spec.events[name], Spells(np.zeros(0, int), np.zeros(0), np.zeros(0), np.zeros(0, bool))
+        checked = replace(none, found=np.zeros(0))
+        spells[name] = read_checks(name, event, checked, cohort.ids) if event.is_interval else none
+    return Records({name: spells[name] for name in spec.events}, entry, listed.stated).entering(entry)
 
 
 def _read_once(event: Event, cohort: Cohort, evaluator: Evaluator, start: Float[Array, " subject"]) -> Spells:
@@ -66,17 +70,21 @@ def followed_to(
     cut = _cut(records, landmark)
     spells = dict(cut.spells)
     for name, event in spec.events.items():
-        if not event.table:
+        if not event.has_rows:
             spells[name] = _event_free(spells[name], landmark)
             continue
+        if event.is_panel:
+            spells[name] = _checked_by(records.spells[name], cut.entry, landmark)
+            continue
         last = cut.entry.copy()
-        for own in (records.spells[other] for other, e in spec.events.items() if e.table == event.table):
+        for own in (
+            records.spells[other] for other, e in spec.events.items() if e.table == event.table and e.has_rows
+        ):
             begun = own[own.start < landmark[own.subject]]
             np.maximum.at(last, begun.subject, begun.stop)
         own, over = spells[name], np.isfinite(spells[name].first_event(len(last)))
         who = np.flatnonzero((last < landmark) & ~(over & (not event.recurrent) & (not event.transition)))
-        rows = (own.subject, own.start, own.stop, own.status), (who, last[who], landmark[who], who < 0)
-        spells[name] = Spells(*map(np.concatenate, zip(*rows, strict=True))).in_order()
+        spells[name] = _with_rows(own, who, last, landmark)
     return replace(follow(spec, replace(cut, spells=spells), origin, ids), end=landmark)
 
 
@@ -95,3 +103,19 @@ def _event_free(own: Spells, landmark: Float[Array, " case"]) -> Spells:
     """An `Interval` that was not yet seen had not happened."""
     stop = np.where(own.status, own.stop, landmark)
     return replace(own, stop=stop, lower=None if own.lower is None else np.where(own.status, own.lower, stop))
+
+
+def _checked_by(own: Spells, entry: Float[Array, " case"], landmark: Float[Array, " case"]) -> Spells:
+    """What has happened since the last check is not known."""
+    own = own[own.stop <= landmark[own.subject]]
+    last = own.extreme(np.maximum, own.stop, entry)
+    return _with_rows(own, np.flatnonzero(last < landmark), last, landmark)
+
+
+def _with_rows(
+    own: Spells, who: Int[Array, " chosen"], start: Float[Array, " case"], stop: Float[Array, " case"]
+) -> Spells:
+    """One more for each of these, with no event and no check."""
+    rows = (own.subject, own.start, own.stop, own.status), (who, start[who], stop[who], who < 0)
+    found = None if own.found is None else np.append(own.found, np.full(len(who), np.nan))
+    return replace(Spells(*map(np.concatenate, zip(*rows, strict=True))), found=found).in_order()

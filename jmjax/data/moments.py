@@ -127,7 +127,7 @@ def moments_of(risk: RiskRows) -> list[HazardMoments]:
     start, stop = risk.pieces.bounds
     length = (stop - start) * risk.pieces.at_risk + 1e-300
     share = length / risk.groups.spread(risk.groups.sum(length))
-    if risk.design.spec.table or risk.design.spec.transition:
+    if risk.design.spec.has_rows or risk.design.spec.transition:
         share *= risk.pieces.at_risk
     # Scattered through each piece, so that functions of time differ even if all follow-up is equal.
     order = np.lexsort((*risk.multiplier_columns(np.arange(len(stop))), stop))

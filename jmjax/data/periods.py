@@ -1,15 +1,21 @@
 """Discrete time: who is at risk in which period, and for how much of it."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jmjax.data.atoms import CLOCK
-from jmjax.data.events import EventDesign
+from jmjax.data.cohort import Cohort
+from jmjax.data.events import EventDesign, clock_shift
+from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import FollowUp
+from jmjax.data.records import Records
 from jmjax.data.risk_rows import PartPeriods, RiskRows
+from jmjax.data.rows import Rows
 from jmjax.data.tables import refuse
+from jmjax.data.unseen import PeriodEnds
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.base import TIE
@@ -30,6 +36,31 @@ def period_edges(design: EventDesign) -> Float[Array, " edge"]:
 def period_slack(design: EventDesign) -> float:
     """Within this of a period's end is at it."""
     return (len(design.turns or ()) + 1) * TIE * period_edges(design)[-1]
+
+
+def period_ends(events: Iterable[EventDesign], cohort: Cohort, evaluator: Evaluator) -> dict[str, PeriodEnds]:
+    """Of each `Interval` in discrete time."""
+    found, rows = {}, Rows.of_subjects(cohort)
+    for event in (event for event in events if event.spec.is_interval and event.spec.baseline == "discrete"):
+        offset = clock_shift(event.name, event.spec)
+        shift = evaluator.number(offset, rows) if offset else np.zeros(len(cohort.ids))
+        found[event.name] = PeriodEnds(period_edges(event), shift, period_slack(event))
+    return found
+
+
+def check_at_ends(risks: Iterable[RiskRows], ends: Mapping[str, PeriodEnds], records: Records) -> None:
+    """Where a time is unseen, nothing says how much of a period anyone was at risk for."""
+    names = [risk.design.name for risk in risks if risk.part_periods]
+    for name, own in ends.items():
+        spells = records.spells[name]
+        seen = spells[spells.status & (spells.start < spells.stop)]
+        bounds = [seen.stop, np.where(seen.lower > seen.start, seen.lower, seen.stop)]
+        names += [name] * any((own.floor(seen.subject, time) + own.slack < time).any() for time in bounds)
+    for name in names:
+        raise DataError(
+            f"{name!r} is recorded inside its periods, so its order with an event whose time is unseen is "
+            "not that of discrete time. Record it at the periods' ends, or use baseline='piecewise'."
+        )
 
 
 @dataclass(frozen=True)

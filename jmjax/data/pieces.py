@@ -24,6 +24,8 @@ class Pieces:
     # Whether the event happens at its end, or somewhere in the run of pieces in the `window`.
     event: Bool[Array, " piece"]
     window: Bool[Array, " piece"]
+    # At a window's last piece, how many events were found in it.
+    found: Float[Array, " piece"]
 
     def __getitem__(self, kept: Array) -> "Pieces":
         return Pieces(*(getattr(self, field.name)[..., kept] for field in fields(self)))
@@ -91,14 +93,19 @@ def cut(name: str, from_origin: bool, follow_up: FollowUp, cuts: Cuts, since: fl
     last = np.diff(subject, append=-1) != 0
     stop = np.where(last, end[subject], np.roll(start, -1))
     at_risk, event, hidden = start >= outcome.start[subject], last & outcome.status[subject], last & False
+    found = np.zeros(len(stop))
     if rows is not None:
         row = rows.latest(subject, start)
         own, ends, flagged = (np.append(column, -1)[row] for column in (rows.subject, rows.stop, rows.status))
         at_risk = (own == subject) & (start < ends)
         event = at_risk & (stop == ends) & (flagged == 1)
+        if rows.found is not None:
+            in_row = np.append(rows.found, 0)[row]
+            at_risk &= ~np.isnan(in_row)
+            event, hidden, found = hidden, at_risk & (in_row > 0), np.where(event, in_row, 0)
     if window is not None:
         hidden = (start >= window[0, subject]) & (window[0] < window[1])[subject]
-        event = event & ~hidden
+        event, found = event & ~hidden, 1.0 * (hidden & last)
     # Given the random effects, a late entrant is known to have survived from the origin.
     at_risk |= from_origin & (start >= origin) & (stop <= follow_up.entry[subject])
-    return Pieces(subject, np.stack([start, stop]), at_risk, event, hidden)
+    return Pieces(subject, np.stack([start, stop]), at_risk, event, hidden, found)

@@ -170,7 +170,9 @@ def _visit_event(spec: ModelSpec, visit_times: Any) -> str | None:
     if not isinstance(visit_times, str):
         return None
     check_choice(
-        "recurrent event in visit_times=:", visit_times, [n for n, e in spec.events.items() if e.recurrent]
+        "recurrent event in visit_times=:",
+        visit_times,
+        [n for n, e in spec.events.items() if e.recurrent and not e.is_panel],
     )
     if any(factor.columns() & spec.measured for factor in spec.hazard_factors()):
         raise ModelError("With visits at events, a hazard that reads first() or last() cannot be simulated.")

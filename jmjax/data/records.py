@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Float, Int
 
+from jmjax.data.checks import read_checks
 from jmjax.data.cohort import Cohort
 from jmjax.data.expressions import Evaluator
 from jmjax.data.rows import Rows
@@ -32,6 +33,17 @@ class Records:
     # What the tables' `from` columns say, by place in the model's states. These do not start from `EVER`.
     stated: Steps
 
+    def entering(self, entry: Float[Array, " subject"]) -> "Records":
+        """Whoever has no rows in a table of checks is watched for no time, at their entry."""
+        spells = dict(self.spells)
+        for name, own in self.spells.items():
+            if own.lower is not None:
+                start, stop, lower = (
+                    np.where(np.isnan(t), entry, t) for t in (own.start, own.stop, own.lower)
+                )
+                spells[name] = replace(own, start=start, stop=stop, lower=lower)
+        return replace(self, spells=spells, entry=entry)
+
     def take(self, chosen: Int[Array, " chosen"]) -> "Records":
         spells = {name: own.take(chosen, len(self.entry)) for name, own in self.spells.items()}
         return Records(spells, self.entry[chosen], self.stated.take(chosen, len(self.entry)))
@@ -45,6 +57,10 @@ def read_records(
     entry = np.full(len(cohort.ids), np.nan)
     for name, event in events.items():
         if event.is_interval:
+            if event.table:
+                own = _read_found(event, cohort, evaluator)
+                entry = np.fmin(entry, own.extreme(np.minimum, own.start, entry))
+                spells[name] = read_checks(name, event, own, cohort.ids)
             continue
         rows = cohort.of_table(event.table) if event.table else cohort
         own = _read_surv(event, rows, evaluator)
@@ -60,7 +76,7 @@ def read_records(
         spells[name] = _checked_rows(name, event, own, cohort) if event.table else own
     usual_start = np.nan_to_num(entry)
     for name, event in events.items():
-        if event.is_interval:
+        if event.is_interval and not event.table:
             spells[name] = _read_interval(event, cohort, evaluator, usual_start)
             entry = np.fmin(entry, spells[name].start)
     known = Steps(*map(np.concatenate, zip(*stated, strict=True))).in_order()
@@ -114,6 +130,18 @@ def _read_surv(event: Event, cohort: Cohort, evaluator: Evaluator) -> Spells:
     not_flag = ((status != 0) & (status != 1), f"{flag.text!r} is neither 0 nor 1", FLAG_ADVICE)
     _refuse_any(event, cohort, [not_flag, *_time_checks(event, start, stop, status == 1, last.text)])
     return Spells(rows.subject, start, stop, status == 1)
+
+
+def _read_found(event: Event, cohort: Cohort, evaluator: Evaluator) -> Spells:
+    assert event.table
+    table, (first, last, flag) = cohort.of_table(event.table), event.parsed.response.arguments
+    start, stop = (evaluator.number(time, Rows.of_subjects(table)) for time in (first, last))
+    found = where_filled(flag, table, evaluator, FLAG_ADVICE)
+    wrong = (found < 0) | (found % 1 > 0) | ((found > 1) & event.has_window)
+    advice = "With table=, Interval(start, stop, found) says what a check at each row's end found."
+    invalid = (wrong, f"{flag.text!r} is {'not a count' if event.recurrent else 'neither 0 nor 1'}", advice)
+    _refuse_any(event, table, [invalid, *_time_checks(event, start, stop, found > 0, last.text)])
+    return Spells(cohort.tables[event.table].subject, start, stop, found > 0, found=found)
 
 
 def _read_interval(

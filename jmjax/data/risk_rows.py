@@ -51,7 +51,7 @@ class RiskRows:
     @property
     def ends_in_event(self) -> Bool[Array, " piece"]:
         """Counting the last piece of a window."""
-        return self.pieces.event | (self.pieces.window & self.pieces.is_last)
+        return self.pieces.event | (self.pieces.found > 0)
 
     @property
     def early(self) -> Bool[Array, " piece"]:
@@ -61,7 +61,7 @@ class RiskRows:
 
     @cached_property
     def count(self) -> int:
-        return int(self.ends_in_event.sum())
+        return int(self.pieces.event.sum() + self.pieces.found.sum())
 
     @property
     def graded(self) -> bool:
@@ -94,6 +94,7 @@ class RiskRows:
         kept = chosen | (pieces.is_last & (self.groups.sum(chosen) == 0)[pieces.subject])
         bounds = np.where(chosen, pieces.bounds, pieces.bounds[1])
         pieces = replace(pieces, bounds=bounds, event=pieces.event & chosen, window=pieces.window & chosen)
+        pieces = replace(pieces, found=pieces.found * chosen)
         before_entry = np.bincount(pieces.subject[self.early & chosen], minlength=subjects)
         return replace(self, pieces=pieces, before_entry=before_entry).of_pieces(np.flatnonzero(kept))
 

@@ -70,6 +70,8 @@ class Spells(Timed):
     status: Bool[Array, " row"]
     # Of an `Interval`: when the event was last known not to have happened.
     lower: Float[Array, " row"] | None = None
+    # Of a recurrent one: how many events were found in each row, or NaN if it was not checked.
+    found: Float[Array, " row"] | None = None
 
     def until(self, time: Float[Array, " subject"]) -> "Spells":
         limit = time[self.subject]

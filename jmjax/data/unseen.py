@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
+from jmjax.data.ragged import Groups
 from jmjax.data.records import Records
 from jmjax.data.spells import Timed
 from jmjax.errors import DataError
@@ -26,6 +27,37 @@ GRADING = 3
 
 
 @dataclass(frozen=True)
+class PeriodEnds:
+    """Of an event in discrete time, which can happen only then."""
+
+    # On the baseline's clock, from the first period's start, and what each subject adds to reach that clock.
+    edges: Float[Array, " edge"]
+    shift: Float[Array, " subject"]
+    slack: float
+    # Whether part of a period has its share of the chance.
+    in_part: bool = False
+
+    def floor(self, subject: Int[Array, " query"], time: Float[Array, " query"]) -> Float[Array, " query"]:
+        """The last edge by each time. Empty times stay so."""
+        edge = np.searchsorted(self.edges, time + self.shift[subject] + self.slack, "right") - 1
+        return np.minimum(self.edges[edge.clip(0)] - self.shift[subject], time)
+
+    def between(
+        self, who: Int[Array, " row"], lower: Array, upper: Array, seen: Bool[Array, " row"]
+    ) -> tuple[Int[Array, " place"], Float[Array, " place"], Float[Array, " place"]]:
+        """Each place's row, time and weight. An event `seen` inside a period may have been in that one."""
+        shift, last = self.shift[who], len(self.edges) - 1
+        first = np.searchsorted(self.edges, lower + shift + self.slack, "right").clip(1)
+        final = np.searchsorted(self.edges, upper + shift + np.where(seen, -1, 1) * self.slack) - ~seen
+        count = (final.clip(max=last) + 1 - first).clip(0) * (lower < upper)
+        row, edge = Groups(first, count).rows_of(np.arange(len(who)))
+        start, stop = self.edges[edge - 1] - shift[row], self.edges[edge] - shift[row]
+        time = np.where(stop + self.slack < upper[row], stop, upper[row])
+        share = (time - np.maximum(start, lower[row])) / (stop - start)
+        return row, time, share if self.in_part else np.ones(len(row))
+
+
+@dataclass(frozen=True)
 class UnseenRule:
     """Gauss-Legendre `nodes` in each stretch over which the likelihood is smooth in the unseen time."""
 
@@ -37,6 +69,7 @@ class UnseenRule:
     knots: Mapping[str, Sequence[float]] = field(default_factory=dict)
     # How many of the nodes have next to no weight, so that a coarser rule needs no compiling.
     spare: int = 0
+    ends: Mapping[str, PeriodEnds] = field(default_factory=dict)
 
 
 def unseen_events(spec: ModelSpec) -> list[str]:
@@ -60,19 +93,23 @@ def place_unseen(
         # It may have happened, unseen, after its last check, unless it would have barred a later event.
         last = np.max([s.extreme(np.maximum, s.stop, own.stop) for s in records.spells.values()], 0)
         upper = np.where(own.status, own.stop, last)
-        zeros, reads, knots = _reset_clocks(spec, records, origin, names, rule)
-        rough = [Timed(*pair).in_order().take(who, subjects) for pair in rule.cuts] + knots
-        parent, start, stop = _stretches(records, np.asarray(own.lower), upper, rough)
-        if len(parent) * rule.nodes > MAX_ALTERNATIVES:
-            raise DataError(
-                f"The unseen times need over {MAX_ALTERNATIVES:,} nodes in all. Fit fewer subjects."
-            )
-        if rule.singular:
-            parent, times, weights = _graded(parent, start, stop, zeros, reads, rule)
+        if names[0] in rule.ends:
+            parent, times, weights = rule.ends[names[0]].between(who, own.lower, upper, own.status)
         else:
-            times, weights = _gauss(start, stop, rule)
+            zeros, reads, knots = _reset_clocks(spec, records, origin, names, rule)
+            rough = [Timed(*pair).in_order().take(who, subjects) for pair in rule.cuts] + knots
+            parent, start, stop = _stretches(records, np.asarray(own.lower), upper, rough)
+            if len(parent) * rule.nodes > MAX_ALTERNATIVES:
+                raise DataError(
+                    f"The unseen times need over {MAX_ALTERNATIVES:,} nodes in all. Fit fewer subjects."
+                )
+            if rule.singular:
+                parent, times, weights = _graded(parent, start, stop, zeros, reads, rule)
+            else:
+                times, weights = _gauss(start, stop, rule)
+            parent = np.repeat(parent, rule.nodes)
         as_is = np.flatnonzero(~own.status | (own.lower == upper))
-        parent = np.append(as_is, np.repeat(parent, rule.nodes))
+        parent = np.append(as_is, parent)
         time, weight = np.append(upper[as_is], times), np.append(np.ones(len(as_is)), weights)
         status = np.append(own.status[as_is], np.ones(len(parent) - len(as_is), bool))
         order = np.argsort(parent, kind="stable")

@@ -27,6 +27,26 @@ from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.terms import CoupledTerm, Density, NumericalTerm, RowDensity, Term
 
 
+class Checks(eqx.Module):
+    """Of a recurrent event, whose windows are Poisson given the effects."""
+
+    # At each window's last piece: how many it held or, unless they were `counted`, 1 for any.
+    found: Float[Array, "piece subject"]
+    counted: bool = eqx.field(static=True)
+
+    def log_density(self, accrued: Float[Array, "piece subject"]) -> Float[Array, " subject"]:
+        closes = self.found > 0
+
+        def step(total: Array, piece: tuple[Array, Array]) -> tuple[Array, Array]:
+            return jnp.where(piece[1], 0.0, total + piece[0]), total + piece[0]
+
+        within = jax.lax.scan(step, jnp.zeros_like(accrued[0]), (accrued, closes), unroll=12)[1]
+        within = jnp.where(closes, jnp.maximum(within, 1e-100), 1.0)
+        if not self.counted:
+            return (self.found * log_chance(within)).sum(0)
+        return (self.found * jnp.log(within) - closes * within - jax.lax.lgamma(self.found + 1)).sum(0)
+
+
 class EventData(eqx.Module):
     """Time in pieces within which the hazard is smooth and the covariates are constant.
 
@@ -45,6 +65,7 @@ class EventData(eqx.Module):
     window: Float[Array, "piece subject"] | None = None
     # In discrete time, the share of its period's hazard that each piece stands, if not all of it.
     shares: Float[Array, "piece subject"] | None = None
+    checks: Checks | None = None
 
     @property
     def events_by_piece(self) -> Float[Array, "piece subject"]:
@@ -93,6 +114,7 @@ class Observed(Density):
     events: Float[Array, "piece subject"]
     survived: Float[Array, "piece subject"] | None
     window: Float[Array, "piece subject"] | None
+    checks: Checks | None
 
     def log_density(self, u: Float[Array, "u #subject"]) -> Float[Array, " subject"]:
         accrued, log_hazard = self.intensity.by_piece(u)
@@ -102,6 +124,8 @@ class Observed(Density):
         total = (self.events * log_hazard - lost).sum(0)
         if self.window is None:
             return total
+        if self.checks is not None:
+            return total + self.checks.log_density(self.window * accrued)
         within = jnp.maximum((self.window * accrued).sum(0), 1e-100)
         return total + self.window.max(0) * jnp.log(-jnp.expm1(-within))
 
@@ -184,7 +208,7 @@ class Hazard(eqx.Module):
     def term(self, parameters: Parameters, data: EventData, rule: TimeRule) -> Term:
         intensity, events = self.intensity(parameters, data, rule), data.events_by_piece
         if self.bends or self.accumulates or data.window is not None:
-            return CoupledTerm(Observed(intensity, events, data.survived, data.window))
+            return CoupledTerm(Observed(intensity, events, data.survived, data.window, data.checks))
         exposure, linear = intensity.exposure, intensity.linear
         rows = (exposure.shape[0] * exposure.shape[1], exposure.shape[2])
         density: RowDensity = HazardDensity(exposure.reshape(rows), _at_ends(events, rule).reshape(rows))

@@ -57,6 +57,9 @@ def compensator(belief: Belief, dataset: Dataset, interval: str | None = None) -
         if own.window is not None:
             outcomes[name] = Outcome(own.start, own.last if name == interval else own.start, everyone < 0)
             cuts.append(everyone + 1j * own.window[0])
+        elif own.spells.found is not None:
+            outcomes[name] = Outcome(own.start, own.start, everyone < 0)
+            cuts.append(everyone + 1j * own.start)
     if cuts:
         follow_up = replace(dataset.follow_up, outcomes=outcomes)
         events = read_risks(dataset.design, dataset.cohort, follow_up)

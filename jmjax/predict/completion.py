@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 
 from jmjax.data.design import Dataset, read_dataset
 from jmjax.data.follow_up import FollowUp, alternatives
+from jmjax.data.periods import period_ends
 from jmjax.data.pieces import at_times
 from jmjax.data.ragged import Groups
 from jmjax.data.records import read_records
@@ -41,13 +42,16 @@ class Completions:
     ) -> "Completions":
         """No alternative stands for times on both sides of an edge."""
         design, follow_up = dataset.design, dataset.follow_up.take(rows)
-        names = [name for name, event in design.spec.events.items() if event.is_interval]
+        names = [name for name, event in design.spec.events.items() if event.has_window]
         if not names:
             return cls(np.arange(len(rows)), np.zeros(len(rows)), follow_up, {})
-        records = read_records(design.spec, dataset.cohort.take(rows), design.evaluator)
-        records = replace(records, entry=follow_up.entry)
+        cohort = dataset.cohort.take(rows)
+        records = read_records(design.spec, cohort, design.evaluator).entering(follow_up.entry)
+        in_part = [risk.design.name for risk in dataset.events if risk.part_periods]
+        ends = period_ends(design.layout.events, cohort, design.evaluator)
+        ends = {name: replace(own, in_part=name in in_part) for name, own in ends.items()}
         even = design.origin + design.span * np.arange(STRETCHES_IN_SPAN) / STRETCHES_IN_SPAN
-        rule = UnseenRule(NODES, cuts=[at_times(np.union1d(edges, even), len(rows))])
+        rule = UnseenRule(NODES, cuts=[at_times(np.union1d(edges, even), len(rows))], ends=ends)
         found = alternatives(design.spec, replace(follow_up, records=records), rule, names)
         seen_by = {name: np.where((own := records.spells[name]).status, own.stop, np.inf) for name in names}
         return cls(*found, seen_by)

@@ -32,6 +32,8 @@ class EventCount(NamedTuple):
         spells, window = outcome.spells, outcome.window
         inexact = 0 if window is None else int((outcome.status & (window[0] < window[1])).sum())
         exposure = float((spells.stop - spells.start).sum())
+        if spells.found is not None:
+            return cls(int(spells.found.sum()), exposure, int(outcome.status.sum()), int(spells.found.sum()))
         return cls(int(spells.status.sum()), exposure, int(outcome.status.sum()), inexact)
 
 
@@ -99,6 +101,8 @@ def _of_event(event: EventDesign, outcome: Outcome, late: bool) -> UInt64[Array,
         status = np.bincount(rows.subject[last & rows.status], minlength=len(status)) > 0
         breaks = ~last & (rows.status | (rows.stop < rows.next_start))
         np.add.at(rest, rows.subject, _hash(rows.stop, rows.next_start, rows.status) * breaks)
+        if rows.found is not None:
+            np.add.at(rest, rows.subject, _hash(rows.start, rows.found, event.spec.is_counted) * rows.status)
     return _hash(late and event.bars_entry, outcome.start, stop, status) + rest
 
 

@@ -85,7 +85,10 @@ class EventChecks:
         for name in _in_the_way(self._spec):
             raise _untimed(self._spec, name)
         tables = []
-        for name in names or self._spec.events:
+        events = self._spec.events
+        for name in names or [name for name in events if not events[name].is_panel] or events:
+            if events[name].is_panel:
+                raise ModelError(f"{name!r} is only found at checks, so use predictive_check().")
             find = self._over_interval if self._spec.events[name].is_interval else self._by_wait
             subject, time, status, total = find(name)
             columns = {"time": time, "status": status * 1, "martingale": status - total, "cox_snell": total}

@@ -18,9 +18,10 @@ def tally(name: str, spec: ModelSpec, counts: Counts) -> str:
     own = counts.events[name]
     who = f" in {own.subjects:,} subjects" * can_repeat(name, spec.events)
     inexact = f", {own.in_intervals:,} known only to an interval," * spec.events[name].is_interval
+    least = "at least " * (spec.events[name].is_panel and not spec.events[name].is_counted)
     at_risk = f"{own.time_at_risk:,.0f}" if own.time_at_risk >= 100 else f"{own.time_at_risk:.3g}"
     return (
-        f"{name}: {own.events:,} events{who} ({own.subjects / counts.subjects:.1%}){inexact} "
+        f"{name}: {least}{own.events:,} events{who} ({own.subjects / counts.subjects:.1%}){inexact} "
         f"over a time at risk of {'about ' * bool(inexact)}{at_risk}"
     )
 
@@ -41,6 +42,8 @@ def meaning(event: EventDesign) -> Iterator[str]:
     spec = event.spec
     if spec.table:
         yield f"Its rows are from {spec.table}."
+    if spec.is_panel:
+        yield f"Each says {'how many' if spec.is_counted else 'whether any'} happened since the last check."
     if spec.clock == "reset":
         since = f"entering {spec.transition[0]}" if spec.transition else "the previous event"
         yield f"The baseline's clock is the time since {since}."

@@ -110,11 +110,10 @@ class _Summaries:
                 yield name, "sd", where, count, sd
         for name, times in self.times.items():
             if rows := dataset.follow_up.outcomes[name].rows:
-                at_risk, ends = (
-                    AtRisk(rows.start, rows.stop, rows.status, ~rows.status),
-                    np.sort(rows.stop[rows.status]),
-                )
-                rate = np.append(0, np.cumsum(1 / at_risk.count(ends)))[np.searchsorted(ends, times, "right")]
+                at_risk, seen = AtRisk(rows.start, rows.stop, rows.status, ~rows.status), rows[rows.status]
+                seen = seen[np.argsort(seen.stop)]
+                steps = (1 if seen.found is None else seen.found) / at_risk.count(seen.stop)
+                rate = np.append(0, np.cumsum(steps))[np.searchsorted(seen.stop, times, "right")]
                 yield name, "cumulative_rate", times, at_risk.count(times), rate
                 continue
             at_risk = _at_risk(dataset, name)

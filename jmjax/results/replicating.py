@@ -112,7 +112,7 @@ def _starting_points(dataset: Dataset) -> dict[str, Array]:
             continue
         start, column = follow_up.entry if event.transition else outcome.start, min(event.start.columns())
         columns[column] = solve(event.start, column, start, rows, dataset.design.evaluator, "")
-        last = _ends(dataset)[0] if event.recurrent else outcome.stop
+        last = _ends(dataset)[0] if event.recurrent and not event.is_panel else outcome.stop
         watched = (outcome.spells.stop - outcome.spells.start).sum() / (last - start).sum()
         if not event.transition and watched < LEAST_WATCHED:
             raise ModelError(
@@ -126,7 +126,9 @@ def _visit_event(dataset: Dataset) -> str | None:
     """The recurrent event that is the visits themselves, if there is one."""
     cohort = dataset.cohort
     later = (cohort.subject + 1j * cohort.time)[cohort.time > dataset.follow_up.entry[cohort.subject]]
-    for name in (name for name, event in dataset.design.spec.events.items() if event.recurrent):
+    for name in (
+        name for name, event in dataset.design.spec.events.items() if event.recurrent and not event.is_panel
+    ):
         rows = dataset.follow_up.outcomes[name].spells
         events = (rows.subject + 1j * rows.stop)[rows.status]
         if len(np.intersect1d(later, events)) >= LEAST_WATCHED * max(len(later), len(events)):

@@ -91,9 +91,15 @@ class Validation:
         positions = [own.get_indexer(self.ids) for own in kept]
         edges = np.concatenate([list(windows), *windows.values()])
         self.panel = Panel(datasets, positions, Completions.of(datasets[0], positions[0], edges))
+        events = datasets[0].design.spec.events
+        if not (timed := [name for name, event in events.items() if not event.is_panel]):
+            raise ModelError(
+                f"{min(events)!r} is only found at checks, so whether it happened between a landmark and a "
+                "horizon is not known, and its risks cannot be scored. Use predictive_check() or compare()."
+            )
         self.trials = [
             self.panel.trial(event, landmark, scores.grid(landmark, horizon, steps))
-            for event in datasets[0].design.spec.events
+            for event in timed
             for landmark, horizons in windows.items()
             for horizon in horizons
         ]
@@ -113,6 +119,7 @@ class Validation:
             given = self.tables.of(self.ids[subjects])
             table = result.predict_risk(**given.named, landmark=landmark, times=times, level=None)
             events = pd.Index(dict.fromkeys(trial.event for trial in trials.values()))
+            table = table[table["event"].isin(events)]
             risks = np.full((len(events), len(times), len(self.ids)), np.nan)
             cells = (
                 events.get_indexer(pd.Index(table["event"])),

@@ -94,7 +94,7 @@ def draw(
         cohort = replace(cohort, by_visit=cohort.by_visit | {marker.spec.column: seen})
 
     paths, censored = followed or follow(cohort)
-    end = noticed(spec, paths, Timed(cohort.subject, cohort.time)[attended], censored)
+    end = noticed(design, cohort, paths, Timed(cohort.subject, cohort.time)[attended], censored)
     return Drawn(
         columns, left_sides, impossible, attended, cohort.time <= end[cohort.subject], planned, paths, end
     )

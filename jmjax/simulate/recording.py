@@ -3,33 +3,37 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float
 
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design
 from jmjax.data.inverse import encode, solve
+from jmjax.data.periods import period_ends
 from jmjax.data.planned import Planned
 from jmjax.data.rows import Rows
 from jmjax.data.spells import EVER, Spells, Steps, Timed
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.simulate.paths import Paths, states_of
+from jmjax.spec.events import Event
 from jmjax.spec.expressions import Expression
-from jmjax.spec.model import FROM, TO, ModelSpec
+from jmjax.spec.model import FROM, TO
 
 CENSORED_WORDS, EVENT_WORDS = ("alive", "censored", "none", "no"), ("dead", "death", "died")
 _ADVICE = "Give each event that is not terminal a time column of its own, and write it plainly in Surv()."
 
 
 def noticed(
-    spec: ModelSpec, paths: Paths, checks: Timed, censored: Float[Array, " subject"]
+    design: Design, cohort: Cohort, paths: Paths, checks: Timed, censored: Float[Array, " subject"]
 ) -> Float[Array, " subject"]:
     """When follow-up stopped. A terminal `Interval` is found at the next visit, or at the very end."""
-    end = paths.end.copy()
-    for k, event in enumerate(spec.events.values()):
+    end, periods = paths.end.copy(), period_ends(design.layout.events, cohort, design.evaluator)
+    for k, (name, event) in enumerate(design.spec.events.items()):
         if event.is_interval and event.terminal:
             own = paths.happenings.of(k)
-            end[own.subject] = np.fmin(_bracket(checks, own.subject, own.start)[1], censored[own.subject])
+            found = np.fmin(_bracket(checks, own.subject, own.start)[1], censored[own.subject])
+            end[own.subject] = periods[name].floor(own.subject, found) if name in periods else found
     return end
 
 
@@ -48,6 +52,7 @@ class Recorder:
         self.design, self.spec, self.planned = design, design.spec, planned
         self.paths, self.end, self.checks = paths, end, checks
         self.states = states_of(self.spec, planned.first_state, paths.happenings)
+        self.periods = period_ends(design.layout.events, planned.cohort, design.evaluator)
         self.had = {name: paths.happenings.of(k) for k, name in enumerate(self.spec.events)}
 
     def subject_columns(self) -> dict[str, Any]:
@@ -85,6 +90,8 @@ class Recorder:
     def table(self, table: str) -> tuple[Array, dict[str, Any]]:
         """Each row's subject, and the columns. Rows end at the table's events, and at changes of state."""
         events = {name: event for name, event in self.spec.events.items() if event.table == table}
+        if any(event.is_interval for event in events.values()):
+            return self._table_of_checks(events)
         moves = any(event.transition for event in events.values())
         start = self.planned.starts[next(iter(events))]
         cuts = [self.had[name] for name in events] + [self.states[self.states.start > EVER]] * moves
@@ -99,17 +106,11 @@ class Recorder:
                 self.spec.states.index(event.transition[0]) for event in events.values() if event.transition
             ]
             rows, state = rows[np.isin(state, left)], state[np.isin(state, left)]
-        none = np.zeros(0, int)
-        cohort, columns = (
-            Cohort(self.planned.cohort.ids[rows.subject], None, none, none, {}, {}, {}),
-            dict[str, Any](),
-        )
+        columns: dict[str, Any] = {}
         flags: dict[Expression, Array] = {}
         for name, event in events.items():
-            *sides, flag = event.parsed.response.arguments
-            columns |= dict(
-                self._solved(*pair, cohort) for pair in zip(sides, (rows.start, rows.stop), strict=True)
-            )
+            columns |= self._times(event, rows)
+            flag = event.parsed.response.arguments[-1]
             keys = self.had[name].subject + 1j * self.had[name].start
             flags[flag] = flags.get(flag, False) | np.isin(rows.subject + 1j * rows.stop, keys)
         if moves:
@@ -120,6 +121,65 @@ class Recorder:
             after = self.states.at(rows.subject, rows.stop).astype(int)
             columns[TO] = np.where(after == state, None, labels[after].astype(object))
         return rows.subject, columns | self._flags(flags, {})
+
+    def _table_of_checks(self, events: dict[str, Event]) -> tuple[Array, dict[str, Any]]:
+        """Rows end at each visit for a recurrent event, and at the bounds of any other."""
+        name, everyone = next(iter(events)), np.arange(len(self.end))
+        if not all(event.is_interval for event in events.values()):
+            raise ModelError(
+                f"{events[name].table!r} cannot be simulated with both exact times and checks. Give the "
+                "Interval() a table of its own."
+            )
+        start, sides = (
+            self.planned.starts[name],
+            {n: e.parsed.response for n, e in events.items() if e.has_window},
+        )
+        bounds = {
+            n: self._interval(n, self._time([other for other in sides if sides[other] == side]))
+            for n, side in sides.items()
+        }
+        # Complex numbers sort by subject, then time.
+        checked = (self.checks.subject + 1j * self.checks.start)[
+            self.checks.start <= self.end[self.checks.subject]
+        ]
+        keys = [everyone + 1j * np.fmax(time, start) for pair in ([start], *bounds.values()) for time in pair]
+        ends = np.unique(np.concatenate(keys + [checked] * (len(bounds) < len(events))))
+        stops = Timed(ends.real.astype(int), ends.imag)
+        stops = stops[stops.start >= start[stops.subject]]
+        before = np.where(stops.is_first, stops.start, np.roll(stops.start, 1))
+        at_entry = np.any([everyone < 0, *(upper == start for _, upper in bounds.values())], 0)
+        rows = Spells(stops.subject, before, stops.start, stops.is_first & False)
+        rows = rows[~rows.is_first | np.isinf(rows.next_start) | at_entry[rows.subject]]
+        columns: dict[str, Any] = {}
+        flags, known = dict[Expression, Array](), dict[str, Array]()
+        for name, event in events.items():
+            columns |= self._times(event, rows)
+            flag = event.parsed.response.arguments[-1]
+            if name in bounds:
+                lower, upper = (time[rows.subject] for time in bounds[name])
+                found, seen = rows.stop >= upper, (rows.stop >= upper) | (rows.stop <= lower)
+            else:
+                seen, had = np.isin(rows.subject + 1j * rows.stop, checked), self.had[name]
+                subject, found = rows.subject[seen], np.zeros(len(seen), int)
+                since = np.where(rows[seen].is_first, start[subject], np.roll(rows.stop[seen], 1))
+                found[seen] = had.latest(subject, rows.stop[seen]) - had.latest(subject, since)
+            if event.is_counted:
+                columns.update([self._solved(flag, found, self._of_rows(rows))])
+            else:
+                flags[flag] = found > 0
+            known[min(flag.columns())] = known.get(min(flag.columns()), True) & seen
+        columns |= self._flags(flags, {})
+        return rows.subject, columns | {
+            c: pd.Series(columns[c]).where(seen).to_numpy() for c, seen in known.items()
+        }
+
+    def _of_rows(self, rows: Spells) -> Cohort:
+        none = np.zeros(0, int)
+        return Cohort(self.planned.cohort.ids[rows.subject], None, none, none, {}, {}, {})
+
+    def _times(self, event: Event, rows: Spells) -> dict[str, Array]:
+        sides = zip(event.parsed.response.arguments[:2], (rows.start, rows.stop), strict=True)
+        return dict(self._solved(*pair, self._of_rows(rows)) for pair in sides)
 
     def _time(self, names: list[str]) -> Float[Array, " subject"]:
         """Of whichever of these happened, or infinity. Starting in a later state is a transition at entry."""
@@ -153,6 +213,9 @@ class Recorder:
                 np.where(np.isfinite(time), lower, self.end),
                 np.where(np.isfinite(time), self.end, np.nan),
             )
+        if own := self.periods.get(name):
+            # A check inside a period finds what there was at its start.
+            lower, upper = own.floor(everyone, lower), own.floor(everyone, upper)
         return np.fmax(lower, start), np.where(time == start, start, upper)
 
     def _solved(self, written: Expression, values: Array, cohort: Cohort) -> tuple[str, Array]:

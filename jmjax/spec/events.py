@@ -9,6 +9,7 @@ from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import BASELINES
 from jmjax.kernels.baselines.discrete import PERIOD_LINKS
+from jmjax.kernels.curves import COMPARISONS
 from jmjax.kernels.frailties import FRAILTIES
 from jmjax.spec.expressions import HISTORY, RESPONSES, Expression, column
 from jmjax.spec.formula import Formula, parse_formula
@@ -21,6 +22,7 @@ class Event:
 
     Args:
         formula: its left side is `Surv(time, event)`, `Surv(start, stop, event)` or `Interval(lower, upper)`.
+            With a table, `Interval(start, stop, found)` says what a check at each row's end found.
         baseline, knots: the form of the baseline hazard, and its interior knots.
         terminal: whether it ends visits and all other risk. By default it does, unless it is recurrent or
             leads to a state that can be left.
@@ -128,6 +130,27 @@ class Event:
         return self.parsed.response.is_call("Interval")
 
     @property
+    def is_panel(self) -> bool:
+        """Whether it recurs, and is only found at checks."""
+        return self.is_interval and self.recurrent
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether those checks say how many there have been since the last, and not just whether any."""
+        found = self.parsed.response.arguments[-1]
+        return self.is_panel and not any(n.kind == "operator" and n.name in COMPARISONS for n in found.walk())
+
+    @property
+    def has_window(self) -> bool:
+        """Whether it happens once, between two bounds."""
+        return self.is_interval and not self.recurrent
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether its time at risk is any number of rows. Checks for a single event give only bounds."""
+        return bool(self.table) and not self.has_window
+
+    @property
     def start(self) -> Expression | None:
         arguments = self.parsed.response.arguments
         return arguments[0] if len(arguments) == 3 else None
@@ -175,15 +198,30 @@ class Event:
                 "A transition cannot be recurrent=True. It recurs whenever its state is entered again.",
             ),
             (
-                self.is_interval and (self.recurrent or self.table),
-                "Interval() has one row a subject, so it takes neither recurrent= nor table=. For counts "
-                "between visits, use a poisson marker with an offset.",
+                self.is_panel and (reset or self.cure),
+                f"With {'cure=' if self.cure else 'a reset clock'}, the hazard depends on when earlier "
+                "events happened, which a recurrent Interval() does not say. Leave it out; a frailty, "
+                "(1 | id), lets some subjects have few.",
+            ),
+            (
+                self.is_panel and self.baseline == "discrete",
+                "A recurrent Interval() is a Poisson process, and a discrete baseline allows one event a "
+                "period. Use baseline='piecewise' with the same knots=.",
+            ),
+            (
+                self.is_interval and self.baseline == "discrete" and reset,
+                "The periods of a reset clock differ with when it was reset, so an Interval() cannot be "
+                "placed among them. Use baseline='piecewise'.",
             ),
             (
                 self.recurrent and not self.table,
                 "A recurrent event is read from start-stop rows. Name their table with table=.",
             ),
-            (self.table and not self.start, "With table=, write the left side as Surv(start, stop, event)."),
+            (
+                self.table and not self.start,
+                "With table=, write the left side as Surv(start, stop, event), or as "
+                "Interval(start, stop, found) for what a check at each row's end found.",
+            ),
             (
                 reset and not (self.recurrent or self.transition),
                 "clock='reset' needs something to reset it: recurrent=True or transition=.",

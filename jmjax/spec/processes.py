@@ -53,7 +53,7 @@ def has_unseen_time(name: str, events: Events) -> bool:
     """Whether it is censored in an interval, and another event's risk depends on just when it happened."""
     event = events[name]
     matters = event.terminal or event.transition or name in counted(events)
-    return bool(event.is_interval and matters and (len(events) > 1 or event.transition))
+    return bool(event.has_window and matters and (len(events) > 1 or event.transition))
 
 
 def turns(events: Events) -> tuple[str, ...] | None:
@@ -77,12 +77,24 @@ def rivals(name: str, events: Events) -> tuple[str, ...]:
 
 def _check_stepped(name: str, events: Events) -> None:
     event = events[name]
-    for other in (other for other in events if other == name or has_unseen_time(other, events)):
-        if events[other].is_interval:
+    unseen = [other for other in events if has_unseen_time(other, events)]
+    if event.baseline == "cox":
+        for other in [name] * event.is_interval + unseen:
+            alike = " With a few common times of checks, 'discrete' with link='cloglog' is Cox's model."
             raise ModelError(
-                f"The {event.baseline} baseline of {name!r} needs exact times at risk, and {other!r} is only "
-                "known to lie in an Interval(). Use baseline='piecewise' or 'pspline'."
+                f"The cox baseline of {name!r} is estimated from who was at risk at each event's time, and "
+                f"{other!r} is only known to lie in an Interval(). Use baseline='pspline'."
+                + alike
+                * (event.has_window and not unseen)
             )
+    elif unseen and not event.knots:
+        raise ModelError(
+            f"The periods of {name!r} cannot be learned from its events while the time of {unseen[0]!r} is "
+            "unseen. Give their ends in knots=."
+        )
+    for other in (other for other in unseen if events[other].parsed.response == event.parsed.response):
+        if len({(e.baseline, e.knots, e.time_offset) for e in (event, events[other])}) > 1:
+            raise ModelError(f"{name!r} and {other!r} read one Interval(), so give them the same periods.")
     for other in rivals(name, events) if event.baseline == "discrete" else ():
         if events[other].knots != event.knots:
             raise ModelError(
@@ -104,6 +116,11 @@ def check_event(name: str, predictors: Mapping[str, Formula], events: Events) ->
         target = call.arguments[0]
         if target.kind != "column" or target.name not in events:
             raise ModelError(f"In {call.text}: " + unknown("event", target.text, events))
+        if events[target.name].is_panel:
+            raise ModelError(
+                f"{call.text} needs the times of events that are only found at checks. Give the number found "
+                f"so far as a covariate, or share a frailty with ranef({target.name})."
+            )
         if events[target.name].terminal or (target.name == name and not can_repeat(name, events)):
             raise ModelError(f"{call.text} is always 0 while anyone is at risk of {name!r}. Remove it.")
     read = {call.arguments[0].name for other in events.values() for call in other.associations}

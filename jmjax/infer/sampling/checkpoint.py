@@ -125,6 +125,7 @@ def _identity(dataset: Dataset, options: Sampling) -> str:
         arrays += [marker.groups.count, marker.response, *(part for own in marker.columns for part in own)]
     for risk in dataset.events:
         arrays += [risk.pieces.bounds, risk.pieces.at_risk, risk.multipliers, risk.pieces.event]
+        arrays += [risk.pieces.window, risk.pieces.found] * risk.design.spec.is_interval
     if dataset.unseen:
         arrays.append(dataset.unseen.log_weights)
     digest = hashlib.sha256(repr((spec, replace(options, seed=None))).encode())

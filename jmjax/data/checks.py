@@ -1,0 +1,61 @@
+"""`Interval(start, stop, found)`: rows that say what a check at their end found, if there was one."""
+
+from dataclasses import replace
+
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.data.spells import Spells
+from jmjax.data.tables import refuse
+from jmjax.errors import DataError
+from jmjax.kernels.arrays import Array
+from jmjax.spec.events import Event
+
+# How many rows with two events are expected before a column with none is taken not to count them.
+MISSING_PAIRS = 3
+
+
+def read_checks(name: str, event: Event, rows: Spells, ids: Array) -> Spells:
+    """A recurrent event's rows between checks, or else one row a subject, with NaN for any who have none."""
+    rows = rows[np.lexsort((rows.stop, rows.start, rows.subject))]
+    found, after_check = np.asarray(rows.found), rows.is_first | ~np.isnan(np.roll(rows.found, 1))
+    gap = (rows.stop < rows.next_start) & np.isfinite(rows.next_start)
+    for wrong, problem, remedy in (
+        (rows.next_start < rows.stop, "a row overlaps the next", "A subject's rows must follow one another."),
+        (
+            gap & (np.isnan(found) | event.has_window),
+            f"there is a gap between rows, in which {name!r} might have happened unseen",
+            "Start each row where the last one stopped, with what was found empty if there was no check.",
+        ),
+        (
+            event.recurrent & rows.status & after_check & (rows.start == rows.stop),
+            f"{name!r} is found in a row of no length",
+            "Start each row at the check before.",
+        ),
+    ):
+        if wrong.any():
+            refuse(f"{event.table}: {problem}", ids[rows.subject[wrong]], remedy)
+    if event.has_window:
+        return _bounds(rows, len(ids))
+    merged = replace(rows, start=rows.start[after_check][np.cumsum(after_check) - 1])
+    return merged[~np.isnan(found) & (merged.start < merged.stop)]
+
+
+def _bounds(rows: Spells, subjects: int) -> Spells:
+    """The first check that found it, and the last before that."""
+    none = np.full(subjects, np.nan)
+    start, upper = rows.extreme(np.minimum, rows.start, none), rows.first_event(subjects)
+    clear = (rows.found == 0) & (rows.stop <= upper[rows.subject])
+    lower = rows.extreme(np.maximum, np.where(clear, rows.stop, start[rows.subject]), none)
+    seen = np.isfinite(upper)
+    return Spells(np.arange(subjects), start, np.where(seen, upper, lower), seen, lower)
+
+
+def check_counts(name: str, event: Event, found: Float[Array, " row"]) -> None:
+    """Whether there were any, read as how many, would understate the rate."""
+    if event.is_counted and found.max() == 1 and found.sum() ** 2 / (2 * len(found)) > MISSING_PAIRS:
+        column = event.parsed.response.arguments[-1].text
+        raise DataError(
+            f"{event.table}: {column!r} is read as a count of {name!r}, but it is 1 in {found.sum():,.0f} "
+            f"rows and never more. If 1 means at least one, write {column} > 0."
+        )

@@ -1,0 +1,199 @@
+"""Events that are only found at checks: in tables, again and again, and in discrete time."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import integrate, optimize, special, stats
+
+import jmjax as jm
+
+NAN = np.nan
+MARKER = {"y": jm.Marker("y ~ t + (1 | id)")}
+
+
+def checked(found, baseline="weibull", terms="z + value(y)", **options):
+    return jm.Event(f"Interval(start, stop, {found}) ~ {terms}", baseline, table="rows", **options)
+
+
+def test_tables_of_checks_match_brute_force():
+    """Some rows only change `z`, one subject is never checked, and `onset` is 1 from when it is found."""
+    rows = pd.DataFrame(
+        [
+            (0, 0.0, 1.0, 0, 2, 0),
+            (0, 1.0, 1.6, 1, NAN, NAN),
+            (0, 1.6, 2.5, 0, 3, 1),
+            (0, 2.5, 3.0, 1, 1, 1),
+            (1, 0.0, 2.0, 1, 0, 0),
+            (1, 2.0, 3.5, 0, 4, 0),
+            (1, 3.5, 4.0, 1, NAN, NAN),
+            (2, 0.0, 0.7, 1, NAN, NAN),
+            (2, 0.7, 2.0, 0, 1, 1),
+            (3, 0.0, 2.0, 0, NAN, NAN),
+        ],
+        columns=["id", "start", "stop", "z", "n", "onset"],
+    )
+    visits = pd.DataFrame({"id": np.repeat(range(4), 2), "t": [0.5, 1.5] * 4, "y": np.sin(np.arange(8))})
+    events = {
+        "many": checked("n", recurrent=True),
+        "any": checked("n > 0", recurrent=True),
+        "once": checked("onset", terminal=False),
+    }
+    hazard = {"Intercept": -0.3, "shape": 1.4, "z": 0.6, "value(y)": 0.7}
+    truth = {"y": {"Intercept": 0.1, "t": -0.2, "sigma": 0.8}, "ranef": {"sd(y:Intercept)": 0.6}}
+    b = np.linspace(-5, 5, 201)
+
+    def accrued(row):
+        def rate(t):
+            return 1.4 * t**0.4 * np.exp(-0.3 + 0.6 * row.z + 0.7 * (0.1 - 0.2 * t))
+
+        return integrate.quad(rate, row.start, row.stop)[0] * np.exp(0.7 * b)
+
+    expected = []
+    for who, own in rows.groupby("id"):
+        density, since, found = stats.norm.pdf(b, 0, 0.6), 0, False
+        for visit in visits[visits["id"] == who].itertuples():
+            density *= stats.norm.pdf(visit.y, 0.1 - 0.2 * visit.t + b, 0.8)
+        for row in own.itertuples():
+            since += accrued(row)
+            if not np.isnan(row.n):
+                none = np.exp(-since)
+                density *= stats.poisson.pmf(row.n, since) * (1 - none if row.n else none)
+                density *= 1 if found else 1 - none if row.onset else none
+                since, found = 0, found or row.onset
+        expected.append(np.log(integrate.trapezoid(density, b)))
+    model = jm.JointModel(MARKER, events, time="t")
+    with jax.enable_x64(True):
+        bound = model.bind(visits, tables={"rows": rows})
+        found = bound.subject_log_likelihood(truth | dict.fromkeys(events, hazard))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_counts_between_visits_are_simulated_fitted_and_predicted(tmp_path):
+    event = checked("n", "exponential", "x + (1 | id)", recurrent=True)
+    model = jm.JointModel(events={"flare": event}, time="t")
+    truth = {"flare": {"Intercept": -0.5, "x": 0.5}, "ranef": {"sd(flare:Intercept)": 0.7}}
+    subjects = pd.DataFrame({"x": np.arange(400) % 2})
+    _, subjects, tables = model.simulate(
+        truth, subjects, visit_times=range(4), jitter=0.3, follow_up=4, seed=0
+    )
+    assert tables["rows"]["stop"].max() < 3.3
+    fit = model.fit(subjects=subjects, tables=tables)
+    table = fit.summary()
+    assert (abs(table["estimate"] - [-0.5, 0.5, 0.7]) < 3 * table["std_error"]).all()
+
+    # The row that the landmark falls in is not yet known.
+    fit.save(tmp_path / "fit.jmjax")
+    rows = pd.DataFrame({"id": 1, "start": [0, 1.5], "stop": [1, 3], "n": [3, 9]})
+    given = {"subjects": pd.DataFrame({"id": [1], "x": 0}), "tables": {"rows": rows}}
+    counts = jm.load(tmp_path / "fit.jmjax").predict_counts(**given, landmark=2, times=4, level=None)
+    b = np.linspace(-5, 5, 201)
+    rate = np.exp(table["estimate"][0] + b)
+    weights = stats.norm.pdf(b, 0, table["estimate"][2]) * stats.poisson.pmf(3, rate)
+    assert counts["count"].item() == pytest.approx(2 * np.average(rate, weights=weights), rel=0.01)
+    with pytest.raises(jm.ModelError, match="cannot be scored"):
+        fit.score(subjects=subjects, tables=tables, landmark=1, horizon=2)
+    with pytest.raises(jm.DataError, match="write n > 0"):
+        model.fit(subjects=subjects, tables={"rows": tables["rows"].eval("n = n > 0")})
+
+
+def bracketed(checks, time):
+    lower = np.where(checks < time[:, None], checks, 0).max(1)
+    upper = np.where(checks >= time[:, None], checks, np.inf).min(1)
+    return pd.DataFrame(
+        {"id": range(len(time)), "lower": lower, "upper": np.where(upper < np.inf, upper, NAN)}
+    )
+
+
+def test_an_interval_of_several_periods_gives_finkelsteins_estimate():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=500)
+    checks = np.arange(1, 5) * (rng.uniform(size=(500, 4)) < 0.6)
+    subjects = bracketed(checks, rng.exponential(3 * np.exp(-0.5 * x))).assign(x=x)
+    event = jm.Event("Interval(lower, upper) ~ x", "discrete", link="cloglog")
+    fit = jm.JointModel(events={"onset": event}).fit(subjects)
+
+    def loss(free):
+        accrued = np.concatenate([[0], np.exp(free[1:]).cumsum(), [np.inf]])
+        lower, upper = (accrued[subjects[side].fillna(5).astype(int)] for side in ("lower", "upper"))
+        return -np.log(np.exp(-lower * np.exp(free[0] * x)) - np.exp(-upper * np.exp(free[0] * x))).sum()
+
+    found = optimize.minimize(loss, [0, -1, -1, -1, -1], method="SLSQP", tol=1e-10, bounds=[(-3, 1)] * 5)
+    np.testing.assert_allclose(fit.summary()["estimate"], found.x, atol=2e-3)
+    assert fit.log_likelihood == pytest.approx(-found.fun, abs=1e-4)
+
+
+def test_checks_inside_periods_have_the_likelihood_of_steps():
+    rng = np.random.default_rng(0)
+    subjects = bracketed(rng.uniform(0, 5, (60, 3)), rng.exponential(3, 60)).assign(x=rng.normal(size=60))
+    last, values = subjects[["lower", "upper"]].max(axis=None), []
+    steps = np.array([-1.0, -0.6, -1.3])
+    for baseline, term, own, options in (
+        ("piecewise", "log_hazard", steps, {}),
+        ("discrete", "period", steps + np.log([1, 2, last - 3]), {"link": "cloglog"}),
+    ):
+        event = jm.Event("Interval(lower, upper) ~ x", baseline, knots=[1, 3], **options)
+        terms = {f"{term}[{k + 1}]": value for k, value in enumerate(own)}
+        with jax.enable_x64(True):
+            bound = jm.JointModel(events={"onset": event}).bind(subjects)
+            values.append(float(bound.log_likelihood({"onset": {"x": 0.4, **terms}})))
+    assert values[0] == pytest.approx(values[1], abs=1e-6)
+
+
+def test_an_unseen_illness_in_discrete_time_is_summed_over_its_periods():
+    def move(left, states, **options):
+        return jm.Event(f"{left} ~ 1", "discrete", knots=[1, 2, 3], transition=states, **options)
+
+    events = {
+        "illness": move("Interval(start, stop, ill)", ("well", "ill"), table="rows"),
+        "death": move("Surv(years, dead)", ("well", "dead")),
+        "later": move("Surv(years, dead)", ("ill", "dead")),
+    }
+    logits = np.array([[-1, -0.5, -1.5, -1], [-2, -1.5, -2, -1], [-1, 0, -0.5, -1]])
+    truth = {
+        n: {f"period[{k + 1}]": v for k, v in enumerate(row)} for n, row in zip(events, logits, strict=True)
+    }
+    model = jm.JointModel(events=events, time="t")
+    _, subjects, tables = model.simulate(
+        truth, 60, visit_times=[0, 1, 3.5], missed=0.3, knots="planned", follow_up=4, seed=0
+    )
+    (fall, die, later), expected = special.expit(logits), []
+    for person in subjects.itertuples():
+        state, own = np.array([1.0, 0]), tables["rows"].query("id == @person.id").set_index("stop")["ill"]
+        for k in range(int(person.years)):
+            moves = np.array([[(1 - fall[k]) * (1 - die[k]), fall[k]], [0, 1 - later[k]]])
+            dies = person.dead and k + 1 == person.years
+            state = state * [(1 - fall[k]) * die[k], later[k]] if dies else state @ moves
+            if k + 1 in own.index:
+                state *= np.arange(2) == own[k + 1]
+        expected.append(np.log(state.sum()))
+    with jax.enable_x64(True):
+        found = model.bind(subjects=subjects, tables=tables).subject_log_likelihood(truth)
+    np.testing.assert_allclose(found, expected, atol=1e-8)
+    with pytest.raises(jm.DataError, match="inside its periods"):
+        model.fit(subjects=subjects.eval("years = years + 0.3 * (years == 2)"), tables=tables)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"clock": "reset"}, "when earlier"),
+        ({"cure": "~ 1"}, "when earlier"),
+        ({"terms": "count(flare)"}, "needs the times"),
+        ({"baseline": "discrete"}, "Poisson"),
+        ({"baseline": "cox"}, "pspline"),
+    ],
+)
+def test_what_needs_the_times_of_counted_events_is_refused(options, cause):
+    with pytest.raises(jm.ModelError, match=cause):
+        jm.JointModel(MARKER, {"flare": checked("n", recurrent=True, **options)}, time="t")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"start": [0, 2]}, "gap"), ({"start": [0, 0.5]}, "overlaps"), ({"n": [0, 2.5]}, "neither 0 nor 1")],
+)
+def test_faulty_checks_are_refused(change, cause):
+    rows = pd.DataFrame({"id": 1, "start": [0, 1], "stop": [1, 3], "n": [0, 1]} | change)
+    with pytest.raises(jm.DataError, match=cause):
+        jm.JointModel(events={"onset": checked("n", terms="1")}).fit(tables={"rows": rows})
