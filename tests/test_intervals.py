@@ -90,7 +90,7 @@ def test_counts_between_visits_are_simulated_fitted_and_predicted(tmp_path):
     b = np.linspace(-5, 5, 201)
     rate = np.exp(table["estimate"][0] + b)
     weights = stats.norm.pdf(b, 0, table["estimate"][2]) * stats.poisson.pmf(3, rate)
-    assert counts["count"].item() == pytest.approx(2 * np.average(rate, weights=weights), rel=0.01)
+    assert counts["estimate"].item() == pytest.approx(2 * np.average(rate, weights=weights), rel=0.01)
     with pytest.raises(jm.ModelError, match="cannot be scored"):
         fit.score(subjects=subjects, tables=tables, landmark=1, horizon=2)
     with pytest.raises(jm.DataError, match="write n > 0"):

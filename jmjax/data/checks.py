@@ -18,7 +18,8 @@ MISSING_PAIRS = 3
 def read_checks(name: str, event: Event, rows: Spells, ids: Array) -> Spells:
     """A recurrent event's rows between checks, or else one row a subject, with NaN for any who have none."""
     rows = rows[np.lexsort((rows.stop, rows.start, rows.subject))]
-    found, after_check = np.asarray(rows.found), rows.is_first | ~np.isnan(np.roll(rows.found, 1))
+    found = np.asarray(rows.found)
+    after_check = rows.is_first | ~np.isnan(np.roll(found, 1))
     gap = (rows.stop < rows.next_start) & np.isfinite(rows.next_start)
     for wrong, problem, remedy in (
         (rows.next_start < rows.stop, "a row overlaps the next", "A subject's rows must follow one another."),

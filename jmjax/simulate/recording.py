@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Bool, Float
 
 from jmjax.data.cohort import Cohort
@@ -169,9 +168,8 @@ class Recorder:
                 flags[flag] = found > 0
             known[min(flag.columns())] = known.get(min(flag.columns()), True) & seen
         columns |= self._flags(flags, {})
-        return rows.subject, columns | {
-            c: pd.Series(columns[c]).where(seen).to_numpy() for c, seen in known.items()
-        }
+        blanked = {c: np.where(seen, columns[c], np.nan) for c, seen in known.items() if not seen.all()}
+        return rows.subject, columns | blanked
 
     def _of_rows(self, rows: Spells) -> Cohort:
         none = np.zeros(0, int)
