@@ -39,6 +39,7 @@ from jmjax.data.ragged import Groups
 from jmjax.data.risk import read_risk
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.rows import Rows
+from jmjax.data.scales import settle
 from jmjax.data.tables import Categories, refuse
 from jmjax.data.transforms import BASES, learns
 from jmjax.data.unseen import UnseenRule, unseen_events
@@ -113,7 +114,7 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> D
     cohort, follow_up, slack = _clean(spec, join_all(spec, visits, subjects, tables), evaluator, None)
     for name, event in spec.events.items():
         check_happens(name, event, follow_up.outcomes[name], cohort)
-    design = learn(spec, cohort, follow_up, evaluator, slack)
+    design = learn(settle(spec, cohort), cohort, follow_up, evaluator, slack)
     dataset = read_dataset(design, cohort, follow_up, complete=True)
     for marker in dataset.markers:
         check_varies(marker)
@@ -277,6 +278,7 @@ def _freeze_bases_of_readings(spec: ModelSpec, cohort: Cohort, evaluator: Evalua
             and not others
             and first.is_call("value", "average", "expected")
             and marker.distribution.link == "identity"
+            and not marker.is_monotone
         ):
             values = evaluator.number(measured(basis.arguments[0]), marker_rows(marker, cohort, spec.time))
         elif learns(basis):

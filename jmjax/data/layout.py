@@ -240,11 +240,26 @@ class Layout:
         factor = self.factor(free)
         return Parameters(free[: len(self.coefficients)], factor @ factor.T)
 
+    @property
+    def rising(self) -> list[int]:
+        """Terms that are reported as their coefficient added to the term before, if that is one too."""
+        return [self.position[name] for name, role in self.constants.items() if role.adds_to_last]
+
+    def _totals(self) -> Float[Array, "2 coefficient coefficient"] | None:
+        rising, names = self.rising, self.coefficients
+        later = np.array([k for k in rising if k - 1 in rising and names[k - 1][0] == names[k][0]], int)
+        if not len(later):
+            return None
+        differences = np.eye(len(names))
+        differences[later, later - 1] = -1
+        return np.stack([np.linalg.inv(differences), differences])
+
     @cached_property
     def reporting(self) -> Reporting:
         loaded = self.mask[:, : self.rank]
         return Reporting(
             self.is_logged,
+            self._totals(),
             tuple(event.baseline for event in self.events if event.baseline.terms()),
             tuple((own[0], own[-1] + 1) for own in map(self.baseline_of, self.events) if own),
             self.pairs,

@@ -14,10 +14,13 @@ from jmjax.data.predictors import Columns, Predictor, Sum, Summand, freeze_predi
 from jmjax.data.ragged import Groups
 from jmjax.data.regression import Regression
 from jmjax.data.rows import Rows
+from jmjax.data.scales import read_levels, read_limited
 from jmjax.data.tables import refuse
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families import Family, Gaussian, Parameter
+from jmjax.kernels.families.censored import Censored
+from jmjax.kernels.families.ordinal import Categorical
 from jmjax.spec import readings
 from jmjax.spec.markers import Marker, reads
 from jmjax.spec.model import ModelSpec
@@ -52,6 +55,31 @@ class MarkerVisits:
     # For each of the design's sums.
     columns: tuple[Columns, ...]
     response: Float[Array, " visit"]
+    # On the left side's scale. A response that equals one is censored.
+    limits: Float[Array, "2 visit"] | None = None
+
+    @property
+    def side(self) -> Float[Array, " visit"]:
+        """-1 for a value at its lower limit, 1 at its upper, and otherwise 0."""
+        if self.limits is None:
+            return np.zeros(len(self.response))
+        return 1.0 * (self.response >= self.limits[1]) - (self.response <= self.limits[0])
+
+    @cached_property
+    def blocks(self) -> tuple["MarkerVisits", ...]:
+        """What the kernel takes as markers. Apart from the censored values, a Gaussian one stays exact."""
+        if self.limits is None:
+            return (self,)
+        design, side = self.design, self.side
+        measured, censored = (
+            replace(self.take(np.flatnonzero(rows), self.groups.among(rows)), limits=None)
+            for rows in (side == 0, side != 0)
+        )
+        none, sides = np.zeros((0, len(censored.response))), side[side != 0]
+        design = replace(design, family=Censored(design.family), others=(*design.others, Sum()))
+        return measured, replace(
+            censored, design=design, columns=(*censored.columns, Columns(none, none, sides))
+        )
 
     @property
     def known(self) -> list[Float[Array, " visit"]]:
@@ -70,7 +98,8 @@ class MarkerVisits:
 
     def take(self, rows: Int[Array, " visit"], groups: Groups) -> "MarkerVisits":
         columns = tuple(own.take(rows) for own in self.columns)
-        return replace(self, groups=groups, columns=columns, response=self.response[rows])
+        limits = None if self.limits is None else self.limits[:, rows]
+        return replace(self, groups=groups, columns=columns, response=self.response[rows], limits=limits)
 
 
 def marker_rows(marker: Marker, cohort: Cohort, clock: str | None) -> Rows:
@@ -91,7 +120,12 @@ def freeze_markers(
     frozen: dict[str, Predictor] = {}
     # What is read reads nothing, and comes first.
     for name, formula in sorted(spec.predictors.items(), key=lambda pair: bool(reads(pair[1]))):
-        unit = "Intercept" if name in spec.traits else units.get(name)
+        # Other terms hold the level of a trait, and that of what a threshold adds.
+        unit = (
+            "Intercept"
+            if name in spec.traits or name.rpartition(".")[2].startswith("above[")
+            else units.get(name)
+        )
         own = freeze_predictor(name, spec.link_of(name), formula, *sources[spec.owner(name)], frozen, unit)
         fixed = tuple(summand for summand in own.sum.fixed if summand.name != (name, unit))
         frozen[name] = replace(own, sum=replace(own.sum, fixed=fixed))
@@ -120,9 +154,15 @@ def _marker(name: str, marker: Marker, frozen: dict[str, Predictor]) -> MarkerDe
 def read_visits(design: MarkerDesign, rows: Rows, evaluator: Evaluator) -> MarkerVisits:
     parsed, column = design.spec.parsed, design.spec.column
     advice = f"Correct or empty those cells. For two categories, write a comparison: {column} == 'yes' ~ ..."
-    response = evaluator.number(parsed.response, rows, advice)
+    limits = None
+    if isinstance(design.family, Categorical):
+        response = np.take(design.family.scores, read_levels(design.spec, rows))
+    elif any(design.spec.limits):
+        response, limits = read_limited(design.spec, rows, evaluator)
+    else:
+        response = evaluator.number(parsed.response, rows, advice)
     columns = tuple(own.read(rows, evaluator) for own in design.sums)
-    visits = MarkerVisits(design, Groups.of(rows.subject, len(rows.cohort.ids)), columns, response)
+    visits = MarkerVisits(design, Groups.of(rows.subject, len(rows.cohort.ids)), columns, response, limits)
     outside = ~design.family.allows(response, *visits.known)
     if outside.any():
         refuse(
@@ -141,3 +181,13 @@ def check_varies(visits: MarkerVisits) -> None:
             f"visits: {design.spec.parsed.response.text!r} is {visits.response[0]:g} in all "
             f"{len(visits.response):,} rows, so the marker {design.name!r} cannot be fitted. Remove it."
         )
+    if visits.side.all():
+        raise DataError(
+            f"visits: every value of {design.spec.column!r} is at or past a limit. Check their unit."
+        )
+    if isinstance(design.family, Categorical):
+        for level, score in zip(design.spec.levels or (), design.family.scores, strict=True):
+            if score not in visits.response:
+                raise DataError(
+                    f"visits: {design.spec.column!r} is never {level!r}. Take that out of levels=."
+                )

@@ -253,6 +253,11 @@ def design_of(
             raise ModelError(
                 f"{call.text} needs measurements to learn from. Simulate from a fit, or write numbers."
             )
+    for name, marker in spec.markers.items():
+        if marker.left_open:
+            raise ModelError(
+                f"To simulate {name!r} without a fit, give it {'= and '.join(marker.left_open)}=."
+            )
     for name, event in spec.events.items():
         if event.baseline == "cox" and name not in placed:
             raise ModelError(

@@ -23,6 +23,9 @@ class Groups:
         count = np.bincount(subject, minlength=subjects)
         return cls(np.cumsum(count) - count, count)
 
+    def among(self, kept: Bool[Array, " row"]) -> "Groups":
+        return Groups.of(self.spread(np.arange(len(self.count)))[kept], len(self.count))
+
     def sum(self, values: Float[Array, "*column row"]) -> Float[Array, "*column subject"]:
         totals = np.zeros((*values.shape[:-1], len(self.count)))
         filled = self.count > 0

@@ -25,6 +25,8 @@ class Standardised(NamedTuple):
 
 class Reporting(HostModule):
     is_logged: Bool[Array, " coefficient"]
+    # If some terms are sums of coefficients: the matrix that adds them up, and its inverse.
+    totals: Float[Array, "2 coefficient coefficient"] | None
     baselines: tuple[Baseline, ...]
     # Where each baseline's coefficients start and stop.
     spans: tuple[tuple[int, int], ...] = eqx.field(static=True)
@@ -44,10 +46,13 @@ class Reporting(HostModule):
         return values
 
     def coefficients(self, free: Float[Array, " coefficient"]) -> Float[Array, " coefficient"]:
-        return self._map(free, "to_reported", "exp")
+        mapped = self._map(free, "to_reported", "exp")
+        return mapped if self.totals is None else self.totals[0] @ mapped
 
     def free_coefficients(self, reported: Float[Array, " coefficient"]) -> Float[Array, " coefficient"]:
-        return self._map(reported, "from_reported", "log")
+        return self._map(
+            reported if self.totals is None else self.totals[1] @ reported, "from_reported", "log"
+        )
 
     def terms(self, point: Standardised, orient: bool = True) -> Float[Array, " reported"]:
         """A factor's sign is arbitrary. `orient` makes its first loading positive, which loses that sign."""

@@ -29,6 +29,7 @@ class Stacks(NamedTuple):
 
     @classmethod
     def of(cls, markers: Markers) -> "Stacks":
+        markers = [block for marker in markers for block in marker.blocks]
         forms: dict[Hashable, list[MarkerVisits]] = {}
         for marker in (marker for marker in markers if not marker.design.is_exact):
             design = marker.design
@@ -133,6 +134,7 @@ def numerical_data(
             ) * real
 
         response, known = gather(marker.response), map(gather, marker.known)
+        response *= 1 if len(marker.response) else marker.design.family.filler
         constant += np.where(real, marker.design.family.log_constant(response, *known), 0).sum(0)
         each = enumerate(zip(marker.design.sums, marker.columns, strict=True))
         sums.append([None if k and of.is_constant else data(columns) for k, (of, columns) in each])

@@ -24,9 +24,10 @@ class Categories:
     levels: tuple[Any, ...]
     # The user gave it a categorical type, so levels that look like numbers are still levels.
     declared: bool = False
+    ordered: bool = False
 
     def __getitem__(self, rows: Array) -> "Categories":
-        return Categories(self.codes[rows], self.levels, self.declared)
+        return Categories(self.codes[rows], self.levels, self.declared, self.ordered)
 
     def recode(self, levels: tuple[Any, ...]) -> Int[Array, " row"]:
         """Codes among other levels: -1 for an empty cell, -2 for a level that is not there."""
@@ -154,7 +155,8 @@ class Table:
         if not declared:
             levels.sort(key=str)
             self._check_spelling(str(series.name), found, levels)
-        return Categories(np.maximum(found.recode(tuple(levels)), -1), tuple(levels), declared)
+        ordered = declared and bool(series.cat.ordered)
+        return Categories(np.maximum(found.recode(tuple(levels)), -1), tuple(levels), declared, ordered)
 
     def _check_spelling(self, column: str, found: Categories, levels: list[Any]) -> None:
         seen: dict[str, Any] = {}

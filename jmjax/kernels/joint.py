@@ -70,10 +70,9 @@ class JointKernel(eqx.Module):
         factor = None
         if self.gaussian is not None and batch.gaussian is not None:
             factor = self.gaussian.factor(coefficients, batch.gaussian)
-        terms: list[Term] = [
-            markers.term(coefficients, data)
-            for markers, data in zip(self.numerical, batch.visits, strict=True)
-        ]
+        each_stack = zip(self.numerical, batch.visits, strict=True)
+        numerical = [markers.term(coefficients, data) for markers, data in each_stack]
+        terms = [term for term, _ in numerical]
 
         def of_events(events: tuple[EventData, ...]) -> tuple[Term, ...]:
             each = zip(self.hazards, events, rules, strict=True)
@@ -83,7 +82,7 @@ class JointKernel(eqx.Module):
         if batch.unseen is not None:
             each = jax.vmap(of_events)(batch.unseen.events)
             terms.append(CoupledTerm(Alternatives(batch.unseen.log_weights, each)))
-        constant = sum((data.constant for data in batch.visits), jnp.zeros(subjects))
+        constant = sum((rest for _, rest in numerical), jnp.zeros(subjects))
         projection = self.projection(parameters, batch.events, subjects)
         return Contributions(constant, factor, tuple(terms), projection)
 

@@ -106,51 +106,54 @@ class StackedSum(eqx.Module):
         )
 
 
-class Measurements(eqx.Module):
-    family: Family
-    response: Float[Array, "marker visit subject"]
-    observed: Float[Array, "marker visit subject"]
-
-    def __call__(self, *predictors: Array) -> Float[Array, "*node row subject"]:
-        each = self.observed * self.family.log_kernel(self.response, *predictors)
-        return each.reshape(*each.shape[:-3], -1, each.shape[-1])
+def _as_rows(values: Float[Array, "*node marker visit subject"]) -> Float[Array, "*node row subject"]:
+    return values.reshape(*values.shape[:-3], -1, values.shape[-1])
 
 
 class VisitDensity(RowDensity):
-    """Only the location has random effects."""
+    """Only the location has random effects. It leaves out the part that `Family.split` gives first."""
 
-    measurements: Measurements
-    others: tuple[Float[Array, "marker #visit subject"], ...]
+    family: Family
+    observed: Float[Array, "marker visit subject"]
+    given: tuple[Float[Array, "marker #visit subject"], ...]
 
     @property
     def concave(self) -> bool:
-        return self.measurements.family.log_concave
+        return self.family.log_concave
 
     def __call__(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]:
-        shape = (*predictor.shape[:-2], *self.measurements.response.shape)
-        return self.measurements(predictor.reshape(shape), *self.others)
+        location = predictor.reshape(*predictor.shape[:-2], *self.observed.shape)
+        return _as_rows(self.observed * self.family.log_varying(location, *self.given))
 
 
 class CoupledVisits(Density):
-    measurements: Measurements
+    family: Family
+    response: Float[Array, "marker visit subject"]
+    observed: Float[Array, "marker visit subject"]
     predictors: tuple[Predictors, ...]
 
     def log_density(self, u: Float[Array, "u #subject"]) -> Float[Array, " subject"]:
-        return sum_rows(self.measurements(*(each(u) for each in self.predictors)))
+        each = self.family.log_kernel(self.response, *(predictor(u) for predictor in self.predictors))
+        return sum_rows(_as_rows(self.observed * each))
 
 
 class NumericalMarkers(eqx.Module):
     family: Family
     sums: tuple[StackedSum, ...]
 
-    def term(self, coefficients: Float[Array, " coefficient"], data: VisitData) -> Term:
-        measurements, subjects = Measurements(self.family, data.response, data.observed), len(data.constant)
+    def term(
+        self, coefficients: Float[Array, " coefficient"], data: VisitData
+    ) -> tuple[Term, Float[Array, " subject"]]:
+        """With the rest of the log density, which is the same for any random effects."""
+        subjects, size = len(data.constant), self.sums[0].selection.shape[-1]
         location, *others = (
             s.at(coefficients, d, subjects) for s, d in zip(self.sums, data.sums, strict=True)
         )
         if any(each.loading is not None for each in others):
-            return CoupledTerm(CoupledVisits(measurements, (location, *others)))
-        offset, size = location.offset.reshape(-1, subjects), self.sums[0].selection.shape[-1]
-        loading = jnp.zeros((size, *offset.shape)) if location.loading is None else location.loading
-        density = VisitDensity(measurements, tuple(each.offset for each in others))
-        return NumericalTerm(offset, loading.reshape(size, *offset.shape), density)
+            coupled = CoupledVisits(self.family, data.response, data.observed, (location, *others))
+            return CoupledTerm(coupled), data.constant
+        steady, *given = self.family.split(data.response, *(each.offset for each in others))
+        offset = _as_rows(location.offset)
+        loading = jnp.zeros((size, *offset.shape)) if location.loading is None else _as_rows(location.loading)
+        term = NumericalTerm(offset, loading, VisitDensity(self.family, data.observed, tuple(given)))
+        return term, data.constant + (data.observed * steady).sum((0, 1))

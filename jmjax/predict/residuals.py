@@ -16,6 +16,7 @@ from jmjax.data.history import History
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.links import LINKS
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.checking import AtCentre, Means, all_but, in_blocks
 from jmjax.predict.conditional import ROUND, Round
@@ -25,6 +26,9 @@ from jmjax.predict.markers import population_mean
 # Reweighting must keep this share of the effective draws.
 LEAST_EFFICIENCY = 0.6
 MAX_POINTS = 1024
+# Normal scores for the noise of a measurement with limits. An even grid suits the kinks that they make.
+SCORES = np.linspace(-4.5, 4.5, 19)
+SHARES = np.exp(-(SCORES**2) / 2) / np.exp(-(SCORES**2) / 2).sum()
 
 
 def measurement_means(belief: Belief, dataset: Dataset) -> list[Float[Array, "4 visit"]]:
@@ -74,7 +78,7 @@ class _Marker:
     def given_all(self, who: Int[Array, " lane"], sample: Sample, moments: tuple[Array, Array]) -> None:
         lane, row = self.visits.groups.rows_of(who)
         y, trajectory = self.visits.response[row], self.trajectory[row]
-        if self.visits.design.is_exact:
+        if self.visits.design.is_exact and self.visits.limits is None:
             own, z = (
                 trajectory.layout.effects_in(self.visits.design.sum),
                 trajectory.loadings(self.coefficients[0])[:, 0],
@@ -89,9 +93,15 @@ class _Marker:
             self.results[1:, row] = fitted, y - (y - fitted) / share, noise / share
             return
         predictors, weights = self.predictors(lane, row, sample), sample.weights[lane]
-        self.results[1, row] = (self.family.mean(*predictors) * weights).sum(1)
+        self.results[1, row] = (self.moments(row, predictors)[0] * weights).sum(1)
+        log_density, side = (
+            np.asarray(self.family.log_kernel(y[:, None], *predictors)),
+            self.visits.side[row, None],
+        )
+        if side.any():
+            log_density = np.where(side, self.family.log_tail(y[:, None], side, *predictors), log_density)
         with np.errstate(divide="ignore"):
-            log_rest = np.log(weights) - np.asarray(self.family.log_kernel(y[:, None], *predictors))
+            log_rest = np.log(weights) - log_density
         rest = np.exp(log_rest - log_rest.max(1, keepdims=True))
         rest /= rest.sum(1, keepdims=True)
         sound = (weights**2).sum(1) > LEAST_EFFICIENCY * (rest**2).sum(1)
@@ -103,12 +113,22 @@ class _Marker:
         found = self.trajectory[row].predictors(self.coefficients, sample.output[..., lane])
         return [np.broadcast_to(each[0], (len(row), each.shape[-1])) for each in found]
 
+    def moments(self, row: Int[Array, " row"], predictors: list[Array]) -> tuple[Array, Array]:
+        """Of what is recorded, which stops at any limits."""
+        if self.visits.limits is None or self.visits.design.spec.is_monotone:
+            return np.asarray(self.family.mean(*predictors)), np.asarray(self.family.variance(*predictors))
+        limits, moments = self.visits.limits[:, row, None], np.zeros((2, 1, 1))
+        for score, weight in zip(SCORES, SHARES, strict=True):
+            recorded = np.clip(self.family.quantile(LINKS["probit"].inverse(score), *predictors), *limits)
+            moments = moments + weight * np.stack([recorded, recorded**2])
+        return moments[0], moments[1] - moments[0] ** 2
+
     def given_rest(
         self, row: Int[Array, " row"], predictors: list[Array], weights: Float[Array, "row draw"]
     ) -> None:
-        means = np.asarray(self.family.mean(*predictors))
+        means, variances = self.moments(row, predictors)
         centre = (means * weights).sum(1)
-        squares = np.asarray(self.family.variance(*predictors)) + (means - centre[:, None]) ** 2
+        squares = variances + (means - centre[:, None]) ** 2
         self.results[2:, row] = centre, (squares * weights).sum(1)
 
 

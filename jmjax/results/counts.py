@@ -13,6 +13,7 @@ from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset
 from jmjax.data.events import EventDesign
 from jmjax.data.follow_up import Outcome
+from jmjax.data.markers import MarkerVisits
 from jmjax.data.ragged import Groups
 from jmjax.data.tables import Categories, Values, comparable, is_empty
 from jmjax.kernels.arrays import Array
@@ -55,10 +56,7 @@ class Counts:
     def of(cls, dataset: Dataset) -> "Counts":
         cohort, follow_up = dataset.cohort, dataset.follow_up
         late = int((follow_up.entry > follow_up.origin).sum())
-        outcomes = {
-            m.design.name: _by_subject(m.groups, _hash(m.design.family.discrete, m.response))
-            for m in dataset.markers
-        }
+        outcomes = {m.design.name: _by_subject(m.groups, _of_marker(m)) for m in dataset.markers}
         for event in dataset.design.layout.events:
             outcomes[event.name] = _of_event(event, follow_up.outcomes[event.name], bool(late))
         whole = np.sum(list(outcomes.values()), 0)
@@ -128,6 +126,12 @@ def _hash(*columns: Values) -> UInt64[Array, " row"]:
         return pd.util.hash_array(np.atleast_1d(values) + 0.0)
 
     return functools.reduce(lambda a, b: pd.util.hash_array(~a + b), map(of, columns), np.zeros(1, np.uint64))
+
+
+def _of_marker(marker: MarkerVisits) -> Array:
+    """A censored value has a probability, where another has a density."""
+    hashed = _hash(marker.design.family.discrete, marker.response)
+    return np.where(marker.side == 0, hashed, _hash(marker.side, marker.response))
 
 
 def _by_subject(groups: Groups, hashed: UInt64[Array, " row"]) -> UInt64[Array, " subject"]:

@@ -1,8 +1,8 @@
 """From a request to one model's table of predictions."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from jmjax.data.rows import Rows
 from jmjax.data.tables import refuse
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.families.ordinal import Chance
 from jmjax.predict import systems
 from jmjax.predict.belief import Belief
 from jmjax.predict.cure import CureForecaster
@@ -139,6 +140,26 @@ def marker_table(
             forecast.estimate[:, k], forecast.quantiles[:, k] = raw[..., 0], np.sort(raw[..., 1:], -1)
     kept = np.ones(forecast.estimate.shape, bool)
     return _table(history, "marker", [m.name for m in markers], times, "estimate", forecast, kept)
+
+
+def category_table(belief: Belief, request: Request, names: str | Sequence[str] | None) -> Quantiles:
+    markers = [m for m in choose_markers(belief.design, names) if names is not None or m.spec.is_ordinal]
+    for marker in (marker for marker in markers if not marker.spec.is_ordinal):
+        raise ModelError(f"{marker.name!r} is not ordinal, so it has no categories. Use predict_markers.")
+    if not markers:
+        raise ModelError("This model has no ordinal marker, so it has no categories. Use predict_markers.")
+    labels = [(marker.name, level) for marker in markers for level in marker.spec.levels or ()]
+    each = [
+        replace(m, family=Chance(m.family, score)) for m in markers for score in cast(Any, m.family).scores
+    ]
+    history, times = _read(belief.design, request, len(each))
+    forecast = MarkerForecaster(belief, history, times, each, False).run(request.probabilities, request.draws)
+    kept = np.ones(forecast.estimate.shape, bool)
+    table, quantiles = _table(
+        history, "marker", [name for name, _ in labels], times, "estimate", forecast, kept
+    )
+    table.insert(2, "category", pd.Index([level for _, level in labels]).take(np.nonzero(kept)[1]))
+    return table, quantiles
 
 
 def choose_markers(design: Design, names: str | Sequence[str] | None) -> list[MarkerDesign]:

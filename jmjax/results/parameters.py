@@ -66,6 +66,7 @@ def with_design(design: Design, values: Nested, everywhere: bool = False) -> dic
     """The values, of which those that mean nothing without the design now bring it with them."""
     # Random effects are those of someone alive at the origin, which is learnt when everybody enters late.
     everywhere |= design.spec.origin is None and design.origin != 0
+    everywhere |= any(marker.is_ordinal or marker.is_monotone for marker in design.spec.markers.values())
     hanging = {name for names in _learnt(design).values() for name in names}
     return {
         part: {
@@ -78,8 +79,18 @@ def with_design(design: Design, values: Nested, everywhere: bool = False) -> dic
 
 def same_model(one: ModelSpec, other: ModelSpec) -> bool:
     """As far as drawing cohorts goes, so whatever the priors."""
-    fields = ("markers", "events", "id", "time", "covariance", "rank", "origin")
-    return all(getattr(one, name) == getattr(other, name) for name in fields)
+    fields = ("traits", "events", "id", "time", "covariance", "rank", "origin")
+
+    def written(spec: ModelSpec) -> dict[str, Any]:
+        """A fit's model has what the other left to the data."""
+        learnt = {(name, key) for s in (one, other) for name, m in s.markers.items() for key in m.left_open}
+        return {
+            n: {k: v for k, v in m.arguments.items() if (n, k) not in learnt} for n, m in spec.markers.items()
+        }
+
+    return written(one) == written(other) and all(
+        getattr(one, name) == getattr(other, name) for name in fields
+    )
 
 
 def check_within(design: Design, planned: Planned) -> None:
@@ -180,6 +191,7 @@ def without_unused(design: Design, given: Nested, spare: Collection[Name]) -> di
     return {part: terms for part, terms in kept.items() if terms}
 
 
+@np.errstate(all="ignore")
 def read_parameters(design: Design, given: Nested) -> Parameters:
     layout = design.layout
     needed = "; ".join(f"{part}: {', '.join(terms)}" for part, terms in layout.nest(layout.names).items())
@@ -189,6 +201,8 @@ def read_parameters(design: Design, given: Nested) -> Parameters:
             raise ModelError(f"{term} of {part!r} cannot be {value!r}.")
     reported = np.array(values, float)
     if not layout.in_range(reported):
+        if not np.isfinite(layout.reporting.free_coefficients(reported[: len(layout.coefficients)])).all():
+            raise ModelError("Thresholds must rise, and a baseline's terms must be in their range.")
         raise ModelError(
             "The standard deviations and correlations under 'ranef' are not those of any covariance."
         )

@@ -1,6 +1,7 @@
 """Dynamic predictions as tables."""
 
 import abc
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from jmjax.results.forecasts import (
     Quantiles,
     Request,
     Tabulate,
+    category_table,
     count_table,
     cure_table,
     risk_table,
@@ -93,6 +95,30 @@ class Predictor(abc.ABC):
         table, quantiles = self._markers(request, markers, measurement, back_transform)
         # A whole number's bounds need not hold its mean.
         return with_interval(table, quantiles, "estimate", enclose=not measurement)
+
+    def predict_categories(
+        self,
+        visits: Any = None,
+        subjects: Any = None,
+        *,
+        tables: Any = None,
+        landmark: Any = None,
+        times: Any = None,
+        within: Any = None,
+        markers: str | Sequence[str] | None = None,
+        level: float | None = 0.95,
+        draws: int | None = None,
+        **extra: Any,
+    ) -> pd.DataFrame:
+        """`id, marker, category, landmark, time, estimate, lower, upper`: the chance of each category.
+
+        There are rows for each ordinal marker. The arguments are as in `predict_markers`.
+        """
+        refuse_unknown("predict_categories", extra, [*_ARGUMENTS, "markers"])
+        request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws), tables)
+        return with_interval(
+            *self._events(functools.partial(category_table, names=markers), request), "estimate"
+        )
 
     def predict_counts(
         self,

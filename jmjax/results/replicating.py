@@ -50,7 +50,8 @@ def replicate(result: Simulating, dataset: Dataset, seed: Seed) -> Dataset:
 
     def as_drawn(marker: MarkerVisits) -> MarkerVisits:
         left = visits[f"`{marker.design.name}`"].to_numpy(float)
-        return replace(marker, response=left[observed(marker.design.spec, new.cohort)])
+        left = left[observed(marker.design.spec, new.cohort)]
+        return replace(marker, response=left if marker.limits is None else left.clip(*marker.limits))
 
     return replace(new, markers=tuple(map(as_drawn, new.markers)))
 

@@ -13,6 +13,7 @@ from jmjax.data.unseen import unseen_events
 from jmjax.results import event_report, tables
 from jmjax.results.base import Result
 from jmjax.results.counts import Counts
+from jmjax.spec.markers import Marker
 from jmjax.spec.model import RANDOM_PART
 from jmjax.spec.readings import anchor
 
@@ -48,8 +49,19 @@ def _heading(design: Design, part: str) -> tuple[str, str]:
         return f"Trait {part} (in the unit of {anchor(part, spec.markers)})", spec.traits[part].formula
     marker, link = spec.markers[spec.owner(part)], spec.link_of(part)
     if part in spec.markers:
-        return f"Marker {part} ({marker.family}, {link} link)", marker.formula
-    return f"Parameter {part} ({link} link)", marker.formulas.get(part.rpartition(".")[2], "~ 1")
+        return f"Marker {part} ({marker.family}, {marker.link or link} link{_scale(marker)})", marker.formula
+    return f"Parameter {part} ({link} link)", marker.own_texts[part.rpartition(".")[2]]
+
+
+def _scale(marker: Marker) -> str:
+    if marker.levels:
+        return f"; {' < '.join(map(str, marker.levels))}"
+    ends = [
+        f"{side} {limit.text}"
+        for side, limit in zip(("down to", "up to"), marker.limits, strict=True)
+        if limit
+    ]
+    return f"; measured {' and '.join(ends)}" if ends else ""
 
 
 def _is_linked(design: Design) -> bool:

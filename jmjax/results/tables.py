@@ -48,6 +48,14 @@ def wald_table(
         p_value = np.array([math.erfc(abs(z) / math.sqrt(2)) for z in centre / spread])
     # Zero is on the edge for a standard deviation, where a Wald test does not hold.
     p_value[np.isin(kinds, ["scale", "sd"])] = np.nan
+    # Nor has a family's shape or threshold a value that stands for no effect.
+    p_value[
+        [
+            design.layout.position[name]
+            for name, role in design.layout.constants.items()
+            if role.link == "log" or role.usual
+        ]
+    ] = np.nan
     columns = {"estimate": value, "std_error": error, "lower": lower, "upper": upper, "p_value": p_value}
     return by_term(design, columns)
 

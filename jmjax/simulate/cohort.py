@@ -13,12 +13,14 @@ from jmjax.data.inverse import encode, solve
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.planned import Planned
 from jmjax.data.rows import Rows
+from jmjax.data.scales import raw_limits
 from jmjax.data.spells import Timed
 from jmjax.data.tables import Categories, Values, pick
 from jmjax.data.trajectory import Trajectory
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.curves import COMPARISONS
+from jmjax.kernels.families.ordinal import Categorical
 from jmjax.kernels.joint import Parameters
 from jmjax.simulate.events import event_times
 from jmjax.simulate.paths import NOTHING, Paths, draw_paths
@@ -179,6 +181,10 @@ def _column_for(
 ) -> tuple[Array, Bool[Array, " visit"]]:
     """The marker's column, and where the left side was drawn outside its range, as below 0 for a root."""
     response = marker.spec.parsed.response
+    if isinstance(marker.family, Categorical):
+        levels = marker.spec.levels or ()
+        kind = object if any(isinstance(level, str) for level in levels) else None
+        return np.array(levels, kind)[np.searchsorted(marker.family.scores, left)], np.zeros(len(left), bool)
     if any(node.kind == "operator" and node.name in COMPARISONS for node in response.walk()):
         return encode([response], left[None] == 1, design.compared.get(marker.spec.column, ())), np.zeros(
             len(left), bool
@@ -186,9 +192,13 @@ def _column_for(
     advice = "Simulate a column that holds the left side itself."
     nearby = np.stack([left, left + 1e-6 * (1 + abs(left))])
     raw, moved = solve(response, marker.spec.column, nearby, rows, design.evaluator, advice)
+    off_range = raw == moved
+    if any(marker.spec.limits):
+        limits = raw_limits(marker.spec, rows, design.evaluator)
+        raw, off_range = raw.clip(*limits), off_range & (raw > limits[0]) & (raw < limits[1])
     usable = abs(raw) < 1e18
     whole = marker.family.discrete and response.kind == "column" and usable.all()
-    return raw.astype(int) if whole else np.where(usable, raw, np.nan), ~usable | (raw == moved)
+    return raw.astype(int) if whole else np.where(usable, raw, np.nan), ~usable | off_range
 
 
 def _as_values(column: Array) -> Values:

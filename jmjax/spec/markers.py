@@ -1,16 +1,20 @@
 """`Marker` and `Trait`: what is measured at visits, and latent trajectories that markers measure."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from jmjax.errors import ModelError, unknown
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.families import FAMILIES, Family
+from jmjax.kernels.families.monotone import MONOTONE
+from jmjax.kernels.families.ordinal import Categorical
 from jmjax.spec.expressions import HISTORY, RESPONSES, Expression, column, constant
 from jmjax.spec.formula import Formula, parse_formula
-from jmjax.spec.parts import check_choice, check_text, is_number, refuse_unknown
+from jmjax.spec.parts import as_list, check_choice, check_knots, check_text, is_number, refuse_unknown
+
+MAX_CATEGORIES = 50
 
 
 def parse_right_side(text: str, owner: str) -> Formula:
@@ -46,6 +50,23 @@ def _by_parameter(argument: str, given: Any) -> dict[str, Any]:
     return dict(given or {})
 
 
+def _check_levels(given: Any) -> tuple[str | float, ...]:
+    levels = as_list(given)
+    usable = all(is_number(level) or (isinstance(level, str) and level.strip()) for level in levels)
+    if not (
+        usable
+        and 2 <= len({str(level).strip().casefold() for level in levels}) == len(levels) <= MAX_CATEGORIES
+    ):
+        raise ModelError(f"levels= must list from 2 to {MAX_CATEGORIES} different categories; got {given!r}.")
+    return tuple(levels)
+
+
+def _scores(levels: Sequence[Any]) -> tuple[float, ...]:
+    """Rising numbers stand for themselves, and other levels for 1, 2, 3 and so on."""
+    numeric = all(map(is_number, levels)) and list(levels) == sorted(levels)
+    return tuple(map(float, levels if numeric else range(1, len(levels) + 1)))
+
+
 def number_or_column(argument: str, given: Any) -> Expression:
     if not (is_number(given) or (isinstance(given, str) and given)):
         raise ModelError(f"{argument}= must be a number or a column's name; got {given!r}.")
@@ -61,6 +82,10 @@ class Marker:
         family, link: the distribution, and its location's link.
         formulas, links: for other parameters, by name: `formulas={"sigma": "~ age + (1 | id)"}`.
         trials: of a binomial family, a number or a column.
+        levels: of an ordinal family, from lowest to highest. Numbers and ordered categories need none.
+        nonproportional: of an ordinal family, a formula whose effects differ between the thresholds.
+        lower_limit, upper_limit: a number or a column, on the raw scale. A value at or past it is censored.
+        knots: of `link="ispline"`.
     """
 
     formula: str
@@ -69,6 +94,11 @@ class Marker:
     formulas: Mapping[str, str]
     links: Mapping[str, str]
     trials: int | str | None
+    levels: tuple[str | float, ...] | None
+    nonproportional: str | None
+    lower_limit: float | str | None
+    upper_limit: float | str | None
+    knots: tuple[float, ...] | None
 
     def __init__(
         self,
@@ -80,6 +110,11 @@ class Marker:
         formulas: Mapping[str, str] | None = None,
         links: Mapping[str, str] | None = None,
         trials: int | str | None = None,
+        levels: Sequence[str | float] | None = None,
+        nonproportional: str | None = None,
+        lower_limit: float | str | None = None,
+        upper_limit: float | str | None = None,
+        knots: Sequence[float] | None = None,
         **extra: Any,
     ) -> None:
         refuse_unknown("Marker", extra, [field.name for field in fields(Marker)])
@@ -88,6 +123,10 @@ class Marker:
         self.formula, self.family, self.link = formula, family, link
         self.formulas, self.links = _by_parameter("formulas", formulas), _by_parameter("links", links)
         self.trials = trials
+        self.levels = None if levels is None else _check_levels(levels)
+        self.nonproportional, self.lower_limit, self.upper_limit = nonproportional, lower_limit, upper_limit
+        self.knots = None if knots is None else check_knots(knots, "a link")
+        self._check_scale()
         self._check_parameters()
         self._check_formula()
 
@@ -97,21 +136,64 @@ class Marker:
         given = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in given.items() if value is not None and value != {}}
 
+    @property
+    def is_ordinal(self) -> bool:
+        return isinstance(FAMILIES[self.family], Categorical)
+
+    @property
+    def is_monotone(self) -> bool:
+        """Whether its link is estimated."""
+        return self.family == "gaussian" and isinstance(self.link, str) and self.link in MONOTONE
+
+    @property
+    def left_open(self) -> list[str]:
+        """The arguments that fitting takes from the data."""
+        needed = ["levels"] * self.is_ordinal + ["lower_limit", "upper_limit"] * self.is_monotone
+        return [name for name in needed + ["knots"] * (self.link == "ispline") if getattr(self, name) is None]
+
+    @property
+    def limits(self) -> list[Expression | None]:
+        given = {"lower_limit": self.lower_limit, "upper_limit": self.upper_limit}
+        return [None if limit is None else number_or_column(name, limit) for name, limit in given.items()]
+
+    @property
+    def _on_scale(self) -> Family:
+        family = FAMILIES[self.family]
+        if isinstance(family, Categorical):
+            return replace(
+                family, scores=_scores(self.levels or ()), shifted=self.nonproportional is not None
+            )
+        if not self.is_monotone:
+            return family
+        ends = (0.0, 1.0) if self.left_open else (float(self.lower_limit or 0), float(self.upper_limit or 0))
+        knots: dict[str, Any] = {} if self.knots is None else {"knots": self.knots}
+        return replace(MONOTONE[str(self.link)], ends=ends, **knots)
+
     @functools.cached_property
     def distribution(self) -> Family:
         """The family, with this marker's choices."""
-        family = FAMILIES[self.family]
-        chosen = {**self.links, next(iter(family.roles)): self.link or family.link}
+        family = self._on_scale
+        chosen = {
+            **self.links,
+            next(iter(family.roles)): family.link if self.is_monotone else self.link or family.link,
+        }
         changed = [(name, link) for name, link in chosen.items() if link != family.roles[name].link]
         return replace(family, chosen_links=tuple(sorted(changed)))
 
     @functools.cached_property
-    def own_formulas(self) -> dict[str, Formula]:
-        """Of the parameters that are parts. One that is a share has a formula even if it is constant."""
+    def own_texts(self) -> dict[str, str]:
+        """The formulas of the parameters that are parts. A share has one even if it is constant."""
         _, *others = self.distribution.roles.items()
-        shares = {name: "~ 1" for name, p in others if p.link not in ("identity", "log")}
-        texts = shares | dict(self.formulas)
-        return {n: parse_right_side(texts[n], f"The formula of {n!r}") for n, _ in others if n in texts}
+        texts = {name: "~ 1" for name, p in others if p.link not in ("identity", "log")} | dict(self.formulas)
+        if self.nonproportional is not None:
+            texts |= {name: self.nonproportional for name, _ in others if name.startswith("above[")}
+        return {name: texts[name] for name, _ in others if name in texts}
+
+    @functools.cached_property
+    def own_formulas(self) -> dict[str, Formula]:
+        return {
+            name: parse_right_side(text, f"The formula of {name!r}") for name, text in self.own_texts.items()
+        }
 
     @property
     def known(self) -> dict[str, Expression]:
@@ -123,24 +205,70 @@ class Marker:
     def parsed(self) -> Formula:
         """Its factors include those of its other arguments."""
         beside = [factor for formula in self.own_formulas.values() for factor in formula.factors()]
-        return replace(parse_formula(self.formula), beside=(*beside, *self.known.values()))
+        if self.nonproportional is not None:
+            beside += parse_right_side(self.nonproportional, "nonproportional=").factors()
+        beside += [*self.known.values(), *filter(None, self.limits)]
+        return replace(parse_formula(self.formula), beside=tuple(beside))
 
     @property
     def column(self) -> str:
         """The measurement: the left side's first column. Others, as in `dose / weight`, may be covariates."""
         return next(node.name for node in self.parsed.response.walk() if node.kind == "column")
 
+    def _check_scale(self) -> None:
+        family, limits, left = FAMILIES[self.family], self.limits, parse_formula(self.formula).response
+        ends = [limit.name for limit in limits if limit and limit.kind == "constant"]
+        for wrong, message in (
+            (
+                not self.is_ordinal and (self.levels or self.nonproportional is not None),
+                "levels= and nonproportional= are for the ordinal and continuation_ratio families.",
+            ),
+            (self.knots is not None and self.link != "ispline", "A marker's knots= are for link='ispline'."),
+            (
+                any(limits) and family.discrete,
+                f"Limits are for continuous families, and {self.family} is not one.",
+            ),
+            (ends != sorted(set(ends)), "lower_limit= must be below upper_limit=."),
+            (
+                (self.is_ordinal or self.is_monotone) and left.kind != "column",
+                f"The link of this marker is its own transformation, so {left.text} must be a plain column.",
+            ),
+            (
+                self.is_monotone and len(ends) < sum(map(bool, limits)),
+                "The limits of an estimated link are the ends of its scale, so they must be numbers.",
+            ),
+            (
+                self.knots and len(ends) == 2 and not ends[0] < self.knots[0] <= self.knots[-1] < ends[1],
+                f"The knots of a link must lie inside its scale, {ends}.",
+            ),
+        ):
+            if wrong:
+                raise ModelError(message)
+        if self.nonproportional is not None:
+            own = parse_right_side(self.nonproportional, "nonproportional=")
+            if own.random or own.offsets or () not in own.terms or len(own.terms) < 2:
+                raise ModelError("nonproportional= takes fixed terms only, as in '~ sex + year'.")
+            for term in (term for term in own.terms if term and term in parse_formula(self.formula).terms):
+                raise ModelError(
+                    f"{':'.join(factor.text for factor in term)} has an effect at each threshold from "
+                    "nonproportional=, so take it out of the main formula."
+                )
+
     def _check_parameters(self) -> None:
-        roles = FAMILIES[self.family].roles
+        roles = self._on_scale.roles
         location, *others = roles
-        unknowns = [name for name in others if not roles[name].is_known]
+        # Thresholds, and the shape of a link, are the same for all.
+        unknowns = [name for name in others if name in self._on_scale.parameters and not roles[name].is_known]
         for name in (*self.formulas, *self.links):
             if name not in unknowns:
                 hint = " The main formula and link= are the location's." * (name == location)
                 raise ModelError(unknown(f"{self.family} parameter", name, unknowns) + hint)
         for name, link in {**self.links, location: self.link}.items():
+            estimated = list(MONOTONE) * (self.family == "gaussian" and name == location)
             if link is not None:
-                check_choice(f"{self.family} link", link, [roles[name].link, *roles[name].other_links])
+                check_choice(
+                    f"{self.family} link", link, [roles[name].link, *roles[name].other_links, *estimated]
+                )
         if (self.trials is None) == ("trials" in roles):
             raise ModelError(
                 f"A {self.family} marker {'needs' if 'trials' in roles else 'takes no'} trials=."
@@ -150,7 +278,7 @@ class Marker:
         parsed, formula = parse_formula(self.formula), self.formula
         if parsed.response.is_call(*RESPONSES) or not parsed.response.columns():
             raise ModelError(f"The left side of the marker {formula!r} must be a measured column.")
-        texts = [formula, *(self.formulas.get(name, "") for name in self.own_formulas)]
+        texts = [formula, *self.own_texts.values()]
         for each, text in zip([parsed, *self.own_formulas.values()], texts, strict=True):
             _check_predictor(each, text)
             if not each.terms and not each.random:

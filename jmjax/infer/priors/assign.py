@@ -172,7 +172,7 @@ def build_prior(start: Start, for_mode: bool = False) -> Prior:
 
 def mixed_terms(layout: Layout) -> list[int]:
     """Terms that are reported as a mix of coefficients, such as a Weibull intercept."""
-    return [
+    return layout.rising + [
         layout.position[event.name, term]
         for event in layout.events
         for term in (*event.baseline.mixed_terms, *event.baseline.derived_terms)

@@ -3,6 +3,7 @@
 from jmjax.kernels.families.base import Family, Parameter
 from jmjax.kernels.families.continuous import Gaussian
 from jmjax.kernels.families.counts import Bernoulli, Poisson
+from jmjax.kernels.families.ordinal import ContinuationRatio, Ordinal
 
 __all__ = ["FAMILIES", "Family", "Gaussian", "Parameter"]
 
@@ -10,4 +11,6 @@ FAMILIES: dict[str, Family] = {
     "gaussian": Gaussian(),
     "bernoulli": Bernoulli(),
     "poisson": Poisson(),
+    "ordinal": Ordinal(),
+    "continuation_ratio": ContinuationRatio(),
 }

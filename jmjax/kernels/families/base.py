@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -26,6 +27,8 @@ class Parameter(NamedTuple):
     is_scale: bool = False
     # It is no unknown, but read from the data as the `Marker` argument of its name says.
     is_known: bool = False
+    # What is reported is its sum with those before it that have this mark, so that they rise.
+    adds_to_last: bool = False
     other_links: tuple[str, ...] = ()
 
 
@@ -39,13 +42,20 @@ class Family(HostModule):
     # The location's inverse link is the mean, whatever the other parameters are.
     location_is_mean: ClassVar[bool] = False
 
+    # A value in its support, for padding.
+    filler: ClassVar[float] = 1.0
+
     # Those that a marker chose, by parameter.
     chosen_links: tuple[tuple[str, str], ...] = eqx.field(static=True, default=(), kw_only=True)
+
+    def declared(self) -> Mapping[str, Parameter | str]:
+        """For a family whose parameters depend on its fields."""
+        return self.parameters
 
     @property
     def roles(self) -> dict[str, Parameter]:
         """`parameters`, each with the link in use."""
-        declared = {name: Parameter(p) if isinstance(p, str) else p for name, p in self.parameters.items()}
+        declared = {name: Parameter(p) if isinstance(p, str) else p for name, p in self.declared().items()}
         return declared | {name: declared[name]._replace(link=link) for name, link in self.chosen_links}
 
     @property
@@ -66,6 +76,21 @@ class Family(HostModule):
     def log_kernel(self, y: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
         """The log density, less `log_constant`."""
         return self.distribution(*self.values(*predictors)).log_prob(y)
+
+    def split(self, y: Float[Array, "*rows"], *others: Array) -> tuple[Array, ...]:
+        """The part of `log_kernel` that the location is not in, then what `log_varying` needs for the rest.
+
+        It is worked out once, and `log_varying` at every node.
+        """
+        return 0 * y, y, *others
+
+    def log_varying(self, location: Array, *given: Array) -> Float[Array, "*rows"]:
+        return self.log_kernel(given[0], location, *given[1:])
+
+    def log_tail(self, y: Float[Array, "*rows"], side: Array, *predictors: Array) -> Float[Array, "*rows"]:
+        """The log of the chance of at most `y` where `side` is -1, and of at least `y` where it is 1."""
+        below = self.distribution(*self.values(*predictors)).cdf(y)
+        return jnp.log(jnp.maximum(jnp.where(side < 0, below, 1 - below), 1e-300))
 
     def log_constant(self, y: Float[Array, " visit"], *known: Array) -> Float[Array, " visit"]:
         """A part with no unknown in it, which is summed once on the host."""
@@ -107,3 +132,11 @@ class Family(HostModule):
     def prior_unit(self, linearised: Float[Array, " visit"]) -> float:
         """A large change on the link scale, in which default priors are measured."""
         return float(linearised.std())
+
+
+class Factored(Family):
+    """A family that gives `split` and `log_varying`, because some of its work can be kept from the nodes."""
+
+    def log_kernel(self, y: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
+        steady, *given = self.split(y, *predictors[1:])
+        return steady + self.log_varying(predictors[0], *given)

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, namespace
+from jmjax.kernels.arrays import Array, log_normal_tail, namespace
 from jmjax.kernels.families.base import Family, Parameter
 
 SIGMA = Parameter("log", information=2.0, is_scale=True)
@@ -22,6 +22,10 @@ class Gaussian(Family):
     def log_kernel(self, y: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
         mean, log_sigma = self.mean(*predictors), predictors[1]
         return -(((y - mean) * namespace(log_sigma).exp(-log_sigma)) ** 2 + np.log(2 * np.pi)) / 2 - log_sigma
+
+    def log_tail(self, y: Float[Array, "*rows"], side: Array, *predictors: Array) -> Float[Array, "*rows"]:
+        mean, sigma = self.values(*predictors)
+        return log_normal_tail(side * (y - mean) / sigma)
 
     def variance(self, *predictors: Array) -> Float[Array, "*rows"]:
         return self.values(*predictors)[1] ** 2

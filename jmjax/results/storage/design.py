@@ -35,6 +35,11 @@ MARKER = {
     "formulas?": {str: str},
     "links?": {str: str},
     "trials?": (int, str),
+    "levels?": [(float, str)],
+    "nonproportional?": str,
+    "lower_limit?": (float, str),
+    "upper_limit?": (float, str),
+    "knots?": [float],
 }
 EVENT = {
     "formula": str,
