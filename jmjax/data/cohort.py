@@ -114,6 +114,16 @@ class Cohort:
 
 def join(spec: ModelSpec, tables: dict[str, Table], elsewhere: set[str]) -> Cohort:
     """Visits and subjects. Covariates may be among the columns `elsewhere`."""
+    if (visits := tables.get("visits")) and spec.missing_flags:
+        flags = {
+            flag: 1.0 * is_empty(visits[name]) for name, flag in spec.missing_flags.items() if name in visits
+        }
+        # A row with no time stands for a subject with no visits.
+        timed = ~is_empty(visits[str(spec.time)]) if str(spec.time) in visits else True
+        frame = visits.frame.assign(
+            **{flag: np.where(timed, values, np.nan) for flag, values in flags.items()}
+        )
+        tables = tables | {"visits": replace(visits, frame=frame)}
     _check_columns(spec, tables, elsewhere)
     # The clock's name may also be the follow-up column of subjects.
     wanted = sorted((spec.measured | spec.covariates) - {spec.time} | spec.outcome_columns)

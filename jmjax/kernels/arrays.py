@@ -96,19 +96,36 @@ def horner(coefficients: Sequence[Array], x: Array) -> Array:
     return functools.reduce(lambda value, coefficient: value * x + coefficient, reversed(coefficients), 0.0)
 
 
-def log_normal_tail(z: Float[Array, "*any"]) -> Float[Array, "*any"]:
-    """The log of the chance that a standard normal exceeds `z`."""
-    if namespace(z) is np:
-        from scipy.special import log_ndtr
+def normal_tail(z: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    """The chance that a standard normal exceeds `z`."""
+    from scipy.special import ndtr
 
-        return log_ndtr(-z)
+    return ndtr(-z) if namespace(z) is np else jax.lax.erfc(z / 2**0.5) / 2
+
+
+def log_normal_tail(z: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    from scipy.special import log_ndtr
+
+    return log_ndtr(-z) if namespace(z) is np else _log_normal_tail(z)
+
+
+@jax.custom_jvp
+def _log_normal_tail(z: Float[Array, "*any"]) -> Float[Array, "*any"]:
     # Shorter to compile than JAX's `log_ndtr`. Past 12, the series is good to 1e-10.
     near, far = jnp.minimum(z, 12.0), jnp.maximum(z, 12.0)
-    tail = jax.lax.erfc(jnp.where(z < 0, -near, near) / 2**0.5) / 2
     q = far**-2
     series = 1 - q * (1 - 3 * q * (1 - 5 * q * (1 - 7 * q * (1 - 9 * q * (1 - 11 * q)))))
-    beyond = jnp.log(series / far) - (far**2 + np.log(2 * np.pi)) / 2
-    return jnp.where(z < 0, jnp.log1p(-tail), jnp.where(z < 12, jnp.log(jnp.where(z < 0, 1.0, tail)), beyond))
+    tail = normal_tail(abs(near))
+    # Below 0, what rounding takes from one less the tail is put back.
+    inner = jnp.where(z < 0, 1 - tail, jnp.where(z < 12, tail, series / far))
+    return jnp.log(inner) + jnp.where(z < 0, (1 - inner) - tail, jnp.where(z < 12, 0, _log_bell(far)))
+
+
+def _log_bell(z: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    return -(z**2 + np.log(2 * np.pi)) / 2
+
+
+_log_normal_tail.defjvps(lambda change, value, z: -change * jnp.exp(_log_bell(z) - value))
 
 
 def transpose(matrix: Float[Array, "i j subject"]) -> Float[Array, "j i subject"]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jmjax.kernels.arrays import Array, finite_exp, log_normal_tail, namespace, softplus
+from jmjax.kernels.arrays import Array, finite_exp, log_normal_tail, namespace, normal_tail, softplus
 
 
 class Link(NamedTuple):
@@ -30,17 +30,19 @@ LINKS = {
     "identity": Link(lambda x: x, lambda x: x),
     "log": Link(lambda x: namespace(x).log(x), finite_exp),
     "logit": Link(lambda p: namespace(p).log(p / (1 - p)), lambda x: 1 / (1 + finite_exp(-x))),
-    "probit": Link(_probit, lambda x: namespace(x).exp(log_normal_tail(-x))),
+    "probit": Link(_probit, lambda x: normal_tail(-x)),
     "cloglog": Link(
         lambda p: namespace(p).log(-namespace(p).log1p(-p)), lambda x: -namespace(x).expm1(-finite_exp(x))
     ),
 }
 
-# For the links of a probability: its logarithm, and that of one less it.
-LOG_CHANCES: dict[str, Callable[[Array], tuple[Array, Array]]] = {
-    "logit": lambda x: (x - (rest := softplus(x)), -rest),
-    "probit": lambda x: (log_normal_tail(-x), log_normal_tail(x)),
-    "cloglog": lambda x: (log_one_minus_exp(rate := finite_exp(x)), -rate),
-}
-# The standard deviation of the noise that each implies.
+
+def log_chance(link: str, x: Array, happened: Array) -> Array:
+    """Of a yes or no, where the link of the chance of a yes is `x`."""
+    if link == "cloglog":
+        return namespace(x).where(happened, log_one_minus_exp(rate := finite_exp(x)), -rate)
+    return happened * x - softplus(x) if link == "logit" else log_normal_tail((1 - 2 * happened) * x)
+
+
+# The standard deviation of the noise that each link of a probability implies.
 NOISE = {"logit": np.pi / 3**0.5, "probit": 1.0, "cloglog": np.pi / 6**0.5}

@@ -41,7 +41,7 @@ def measurement_means(belief: Belief, dataset: Dataset) -> list[Float[Array, "4 
         for marker in markers:
             marker.given_all(who, sample, moments)
 
-    first = _Effects(belief, History(dataset, dataset.follow_up.end), given_all)
+    first = Effects(belief, History(dataset, dataset.follow_up.end), given_all)
     first.run((), None)
     _draw_again(belief, dataset, markers)
     return [marker.results for marker in markers]
@@ -63,7 +63,7 @@ def _draw_again(belief: Belief, dataset: Dataset, markers: list["_Marker"]) -> N
     for block in in_blocks(dataset, who):
         without = np.where(which[block] == np.arange(len(markers))[:, None], row[block], -1)
         history = all_but(dataset, who[block], without)
-        _Effects(belief, history, functools.partial(given_rest, block)).run((), None)
+        Effects(belief, history, functools.partial(given_rest, block)).run((), None)
 
 
 class _Marker:
@@ -135,7 +135,7 @@ class _Marker:
 Visitor = Callable[[Int[Array, " lane"], Sample], None]
 
 
-class _Effects(Forecaster):
+class Effects(Forecaster):
     """Hands each batch's draws to `visit`, since subjects' results differ in number."""
 
     reads_effects = True

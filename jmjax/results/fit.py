@@ -18,6 +18,7 @@ from jmjax.predict.jumps import with_jump_errors
 from jmjax.results import fit_report, tables
 from jmjax.results.base import Result
 from jmjax.runtime.progress import Progress
+from jmjax.spec.parts import refuse_unknown
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -64,6 +65,36 @@ class Fit(Result):
         if effects is None:
             raise DataError("This fit holds no subjects. Pass the tables: random_effects(visits, subjects).")
         return self._effects_table(ids, effects)
+
+    def pattern_mixture(
+        self,
+        visits: Any = None,
+        subjects: Any = None,
+        *,
+        marker: str,
+        delta: Any,
+        by: str | None = None,
+        tables: Any = None,
+        imputations: int = 20,
+        level: float = 0.95,
+        seed: int = 0,
+        **extra: Any,
+    ) -> pd.DataFrame:
+        """`delta`, then the columns of `summary`: the estimates if a marker's empty cells were shifted.
+
+        Args:
+            visits, subjects, tables: those that were fitted, with a row for each visit that was missed.
+            marker: whose empty cells within follow-up are imputed from the fit.
+            delta: a number or several, added to the location's predictor in those cells.
+            by: a column with a number for each subject, such as 0 or 1, that multiplies the shift.
+        """
+        from jmjax.results.pattern_mixture import shifted_fits
+
+        refuse_unknown(
+            "pattern_mixture", extra, ["marker", "delta", "by", "tables", "imputations", "level", "seed"]
+        )
+        given = (visits, subjects, tables)
+        return shifted_fits(self.design, self._belief, given, marker, delta, by, imputations, level, seed)
 
     @cached_property
     def _belief(self) -> Belief:

@@ -139,7 +139,13 @@ def _visit_event(dataset: Dataset) -> str | None:
 
 def as_scheduled(spec: ModelSpec, visits: Any, options: dict[str, Any]) -> Any:
     """Simulated visits, less the measurements that the schedule of `like_observed` leaves empty."""
-    schedule, columns = options["visit_times"], sorted(spec.measured)
+    flags = spec.missing_flags
+    schedule, columns = options["visit_times"], sorted(spec.measured - flags.keys())
+    if flags:
+        # The model says which of these are missing.
+        visits = visits.assign(
+            **{name: visits[name].where(visits[flag] == 0) for name, flag in flags.items()}
+        )
     if not columns or isinstance(schedule, str) or schedule[columns].notna().all(axis=None):
         return visits
 

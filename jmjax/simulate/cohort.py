@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float
 
 from jmjax.data.cohort import Cohort
@@ -90,10 +91,16 @@ def draw(
             )
         rows = Rows.of_visits(cohort, cohort.clock, np.arange(len(cohort.time)))
         left = left_sides[marker.name] = _measure(design, marker, rows, parameters, b, random)
-        values, impossible[marker.name] = _column_for(design, marker, rows, left)
+        values, impossible[marker.name] = column_for(design, marker, rows, left)
         columns[marker.spec.column] = values
-        seen = pick(_as_values(values), np.where(attended, np.arange(len(attended)), -1))
-        cohort = replace(cohort, by_visit=cohort.by_visit | {marker.spec.column: seen})
+        name = marker.spec.misses or marker.spec.column
+        if name in columns and (flag := spec.missing_flags.get(name)) in columns:
+            columns[name] = np.where(
+                columns[flag] == 1, None if columns[name].dtype == object else np.nan, columns[name]
+            )
+        for each in {name, marker.spec.column} & columns.keys():
+            seen = pick(as_values(columns[each]), np.where(attended, np.arange(len(attended)), -1))
+            cohort = replace(cohort, by_visit=cohort.by_visit | {each: seen})
 
     paths, censored = followed or follow(cohort)
     end = noticed(design, cohort, paths, Timed(cohort.subject, cohort.time)[attended], censored)
@@ -176,7 +183,7 @@ def _measure(
     return trajectory.measure(noise, parameters.coefficients[None], b[None, :, rows.subject]).flatten()
 
 
-def _column_for(
+def column_for(
     design: Design, marker: MarkerDesign, rows: Rows, left: Float[Array, " visit"]
 ) -> tuple[Array, Bool[Array, " visit"]]:
     """The marker's column, and where the left side was drawn outside its range, as below 0 for a root."""
@@ -201,8 +208,8 @@ def _column_for(
     return raw.astype(int) if whole else np.where(usable, raw, np.nan), ~usable | off_range
 
 
-def _as_values(column: Array) -> Values:
+def as_values(column: Array) -> Values:
     if column.dtype != object:
         return column.astype(float)
-    levels, codes = np.unique(column, return_inverse=True)
+    codes, levels = pd.factorize(column)
     return Categories(codes, tuple(levels))

@@ -27,7 +27,7 @@ FUNCTIONS: dict[str, dict[str, Any]] = {
     "poly": {"degree": 1, "raw": False},
     "C": {"reference": None},
     **{name: {} for name in ("I", "log", "exp", "sqrt", "center", "scale", "offset", *HISTORY)},
-    **{name: {} for name in ("count", "strata")},
+    **{name: {} for name in ("count", "strata", "missing")},
     **{name: {option.name: None for option in fields(form)} for name, form in ASSOCIATIONS.items()},
 }
 _OPERATORS: dict[type, str] = {

@@ -77,6 +77,8 @@ def parse_formula(text: str) -> Formula:
     )
     for call in formula.calls("offset", "strata"):
         raise ModelError(f"In {text!r}, {call.name}() must be a term of its own.")
+    for call in (call for call in formula.calls("missing") if call is not response):
+        raise ModelError(f"{call.text} can only be a marker's whole left side.")
     for call in formula.calls(*HISTORY):
         if call.arguments[0].calls(*HISTORY):
             raise ModelError(f"In {call.text}, first() and last() cannot hold one another.")

@@ -208,7 +208,14 @@ class Marker:
         if self.nonproportional is not None:
             beside += parse_right_side(self.nonproportional, "nonproportional=").factors()
         beside += [*self.known.values(), *filter(None, self.limits)]
-        return replace(parse_formula(self.formula), beside=tuple(beside))
+        parsed = replace(parse_formula(self.formula), beside=tuple(beside))
+        return replace(parsed, response=column(f"missing({self.misses})")) if self.misses else parsed
+
+    @property
+    def misses(self) -> str | None:
+        """The column whose empty cells it models, if its left side is `missing(column)`."""
+        left = parse_formula(self.formula).response
+        return left.arguments[0].name if left.is_call("missing") else None
 
     @property
     def column(self) -> str:
@@ -283,7 +290,9 @@ class Marker:
             _check_predictor(each, text)
             if not each.terms and not each.random:
                 raise ModelError(f"{text!r} has no terms. Write ~ 1 for an intercept alone.")
-        if self.column not in parsed.response.columns(stop_at=HISTORY):
+        if self.misses and (self.family != "bernoulli" or parsed.response.arguments[0].kind != "column"):
+            raise ModelError(f"{parsed.response.text} takes a marker's plain column, and family='bernoulli'.")
+        if self.column not in self.parsed.response.columns(stop_at=HISTORY):
             raise ModelError(f"The left side of {formula!r} must read {self.column!r} at the visit itself.")
 
 

@@ -125,10 +125,16 @@ class ModelSpec:
         return {marker.column for marker in self.markers.values()}
 
     @property
+    def missing_flags(self) -> dict[str, str]:
+        """For each column whose empty cells are modelled, the column of 0 and 1 that is made for them."""
+        return {marker.misses: marker.column for marker in self.markers.values() if marker.misses}
+
+    @property
     def columns(self) -> frozenset[str]:
         """Every column that the model reads."""
         clock = {self.time} if self.time else set()
-        return frozenset({self.id} | clock | self.outcome_columns | self.measured | self.covariates)
+        measured = self.measured - set(self.missing_flags.values())
+        return frozenset({self.id} | clock | self.outcome_columns | measured | self.covariates)
 
     def columns_of(self, table: str) -> frozenset[str]:
         """Those that are read from a table of start-stop rows, if it has them."""
@@ -243,8 +249,12 @@ class ModelSpec:
 
     def _check_marker(self, name: str, marker: Marker) -> None:
         self._check_right_side(name, marker)
+        if marker.misses:
+            check_choice(
+                f"marker's column in {marker.column}:", marker.misses, self.measured - {marker.column}
+            )
         for factor in marker.parsed.factors():
-            for own in factor.columns(stop_at=("first",)) & {marker.column}:
+            for own in factor.columns(stop_at=("first",)) & {marker.column, marker.misses}:
                 raise ModelError(f"{name!r} has its own response, {own!r}, on its right side.")
 
     def _check_event(self, name: str, event: Event) -> None:

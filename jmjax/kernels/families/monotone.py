@@ -12,7 +12,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, log_normal_tail, namespace
+from jmjax.kernels.arrays import Array, log_normal_tail, namespace, normal_tail, softplus
 from jmjax.kernels.bases import b_splines, integrals
 from jmjax.kernels.curves import PiecewisePolynomial
 from jmjax.kernels.families.base import Factored, Parameter
@@ -62,11 +62,11 @@ class Monotone(Factored):
         share, weights = (nodes + 1) / 2, weights / 2
         linked = self.transform(share, *(xp.asarray(each)[..., None] for each in shape))[0]
         factors, precision = weights * power * share ** (power - 1), xp.exp(-log_sigma)
-        if xp is not np:
-            return xp.exp(log_normal_tail((linked - location[..., None]) * precision[..., None])) @ factors
-        from scipy.special import ndtr
-
-        return sum(w * ndtr((location - linked[..., k]) * precision) for k, w in enumerate(factors))
+        if xp is np:
+            return sum(
+                w * normal_tail((linked[..., k] - location) * precision) for k, w in enumerate(factors)
+            )
+        return (normal_tail((linked - location[..., None]) * precision[..., None]) * factors).sum(-1)
 
     def mean(self, *predictors: Array) -> Float[Array, "*rows"]:
         return self.ends[0] + self._range * self._moment(1, *predictors)
@@ -110,7 +110,7 @@ class BetaLink(Monotone):
             low, high = (LINKS["logit"].apply(inside(xp.asarray(end))) for end in (0.0, share))
             odds = low + (high - low)[..., None] * (nodes + 1) / 2
             a, b = (xp.asarray(each)[..., None] for each in shape)
-            return (xp.exp(a * odds - (a + b) * xp.logaddexp(odds, 0)) * weights).sum(-1) * (high - low) / 2
+            return (xp.exp(a * odds - (a + b) * softplus(odds)) * weights).sum(-1) * (high - low) / 2
 
         whole, at = area(1.0), inside(share)
         log_density = (first - 1) * xp.log(at) + (second - 1) * xp.log1p(-at)

@@ -8,10 +8,12 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.kernels.arrays import Array, namespace
+from jmjax.kernels.arrays import Array, finite_exp, namespace, normal_tail, softplus
 from jmjax.kernels.families.base import Factored, Family, Parameter
-from jmjax.kernels.links import LINKS, LOG_CHANCES, NOISE, log_one_minus_exp
+from jmjax.kernels.links import LINKS, NOISE, log_chance, log_one_minus_exp
 
+# Stands for the cuts below the lowest category and above the highest.
+FAR = 1e4
 LOCATION = Parameter("logit", other_links=("probit", "cloglog"))
 
 
@@ -97,24 +99,26 @@ class Ordinal(Categorical):
         return [LINKS[self.link].inverse(location - cut) for cut in self.cuts(others)]
 
     def split(self, y: Float[Array, "*rows"], *others: Array) -> tuple[Array, ...]:
-        """The cuts on either side of each value, and whether each is there."""
-        cuts, scores = self.cuts(others), self.scores
-        lower = sum((y == score) * cut for score, cut in zip(scores[1:], cuts, strict=True))
-        upper = sum((y == score) * cut for score, cut in zip(scores, cuts, strict=False))
-        has_lower, has_upper = 1.0 * (y > scores[0]), 1.0 * (y < scores[-1])
-        between = has_lower * has_upper * log_one_minus_exp(upper - lower) * (self.link == "logit")
-        return between, lower, upper, has_lower, has_upper
+        """The cuts on either side of each value."""
+        cuts, scores = [-FAR, *self.cuts(others), FAR], self.scores
+        lower, upper = (
+            sum((y == k) * cut for k, cut in zip(scores, side, strict=False)) for side in (cuts, cuts[1:])
+        )
+        return log_one_minus_exp(upper - lower) * (self.link == "logit"), lower, upper
 
     def log_varying(self, location: Array, *given: Array) -> Array:
-        """`F(a) - F(b) = F(a) * (1 - F(b)) * (1 - odds(b) / odds(a))`, which loses no digits."""
-        lower, upper, has_lower, has_upper = given
-        (over, not_over), (past, not_past) = (
-            LOG_CHANCES[self.link](location - cut) for cut in (lower, upper)
-        )
-        total = has_lower * over + has_upper * not_past
+        """Each form keeps its digits in both tails."""
+        xp, (high, low) = namespace(location), (location - cut for cut in given)
         if self.link == "logit":
-            return total
-        return total + has_lower * has_upper * log_one_minus_exp(over - not_over - past + not_past)
+            return -softplus(-high) - softplus(low)
+        if self.link == "cloglog":
+            return log_one_minus_exp(finite_exp(high) - finite_exp(low)) - finite_exp(low)
+        near, far = (xp.where(high + low > 0, a, -b) for a, b in ((low, high), (high, low)))
+        between = xp.maximum(
+            normal_tail(xp.minimum(near, 30)) - normal_tail(far - xp.maximum(near - 30, 0)), 1e-300
+        )
+        # Further out than this, the chance would round to zero.
+        return xp.log(between) - (xp.maximum(near, 30) ** 2 - 900) / 2
 
     def start(self, y: Float[Array, " visit"], noise: float, *known: Array) -> dict[str, float]:
         gaps = np.log(np.maximum(-np.diff(LINKS[self.link].apply(self._shares_above(y))), 1e-3))
@@ -138,10 +142,8 @@ class ContinuationRatio(Categorical):
 
     def log_varying(self, location: Array, *given: Array) -> Array:
         y, *cuts = given
-        chances = (LOG_CHANCES[self.link](location - cut) for cut in cuts)
-        return sum(
-            (y > k) * on + (y == k) * stop for k, (on, stop) in zip(self.scores, chances, strict=False)
-        )
+        each = zip(self.scores, cuts, strict=False)
+        return sum((y >= k) * log_chance(self.link, location - cut, y > k) for k, cut in each)
 
     def start(self, y: Float[Array, " visit"], noise: float, *known: Array) -> dict[str, float]:
         above = self._shares_above(y)

@@ -159,7 +159,9 @@ def rebuild(saved: dict[str, Any]) -> Design:
     with_tail = {name for name, event in spec.events.items() if event.has_zero_tail}
     require(frozen["horizons"].keys() == with_tail, "its horizons are not its cure models'")
     require(frozen["span"] > 0 and frozen["rounding"] >= 0, "its span of time is not positive")
-    require(set(frozen["changing"]) <= spec.columns, "its changing columns are not its model's")
+    require(
+        set(frozen["changing"]) <= spec.columns | spec.measured, "its changing columns are not its model's"
+    )
     read = spec.covariates | spec.measured
     require(frozen["compared"].keys() <= read - {spec.time}, "its compared columns are not its model's")
     evaluator = Evaluator({call: constants.rebuild_basis(frozen["bases"][call.text]) for call in calls})
