@@ -157,7 +157,7 @@ def eigh(
 def sweep(
     matrix: Float[Array, "n n subject"], floor: Float[Array, "n subject"] | None = None
 ) -> tuple[Float[Array, "n n subject"], Float[Array, "n n subject"]]:
-    """Invert a positive definite matrix by Gauss-Jordan sweeps, with no pivot below `floor`.
+    """Invert a positive definite matrix by Gauss-Jordan sweeps, with each pivot positive and over `floor`.
 
     Also returns each pivot's row as it stood when swept. With `matrix = U D U'` and `U` unit lower
     triangular, those rows hold `D U'` from the diagonal on, and `-inverse(U)` before it.
@@ -166,7 +166,7 @@ def sweep(
 
     def step(swept: Array, k: Array) -> tuple[Array, Array]:
         row, here = swept[k], position == k
-        pivot = row[k] if floor is None else jnp.maximum(row[k], floor[k])
+        pivot = row[k] if floor is None else jnp.maximum(abs(row[k]), floor[k])
         edge = jnp.where(here, -1.0, row)
         rest = jnp.where(here[:, None] | here, 0.0, swept)
         return rest - edge[:, None] * (edge / pivot), jnp.where(here, pivot, row)

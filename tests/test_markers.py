@@ -1,0 +1,181 @@
+"""Traits, ordered categories, estimated links, limits, formulas for parameters, and missed measurements."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import scales
+from scipy import integrate, special
+
+import jmjax as jm
+from jmjax.data.design import freeze
+
+GRADES = ["none", "mild", "bad"]
+ITEMS = jm.JointModel(
+    traits={"cog": jm.Trait("~ year + (year | id)")},
+    markers={
+        "speed": jm.Marker("log(speed) ~ value(cog)", lower_limit="least", upper_limit=6.0),
+        "recall": jm.Marker("recall ~ x + value(cog)"),
+        "grade": jm.Marker("grade ~ value(cog)", "ordinal", levels=GRADES, nonproportional="~ x"),
+        "score": jm.Marker("score ~ value(cog)", link="beta", lower_limit=0, upper_limit=30),
+        "gone": jm.Marker("missing(recall) ~ value(cog)", "bernoulli"),
+    },
+    events={"death": jm.Event("Surv(years, dead) ~ value(recall)", "exponential")},
+    time="year",
+)
+ITEMS_TRUTH = {
+    "cog": {"year": -0.2},
+    "speed": {"Intercept": 1.0, "sigma": 0.5},
+    "recall": {"Intercept": 2.0, "x": 0.3, "value(cog)": -1.2, "sigma": 0.7},
+    "grade": {"Intercept": 0.8, "value(cog)": 1.5, "threshold[2]": 1.7},
+    "grade.above[1]": {"x": 0.4},
+    "grade.above[2]": {"x": -0.3},
+    "score": {"Intercept": 0.6, "value(cog)": 0.25, "sigma": 0.15, "shape1": 1.8, "shape2": 0.8},
+    "gone": {"Intercept": -1.2, "value(cog)": -0.8},
+    "death": {"Intercept": -3.0, "value(recall)": 0.4},
+    "ranef": {"sd(cog:Intercept)": 0.7, "sd(cog:year)": 0.2, "cor(cog:Intercept,cog:year)": 0.3},
+}
+
+
+def cohort(model, truth, count, seed=1):
+    subjects = pd.DataFrame(
+        {"id": range(count), "x": np.arange(count) % 2, "least": 1 + np.arange(count) % 3 / 4}
+    )
+    return model.simulate(truth, subjects, visit_times=[0, 1, 2, 3], follow_up=3.5, seed=seed)[:2]
+
+
+def items_given_effects(visits, subject, first, second):
+    def cog(t):
+        return first + (second - 0.2) * t
+
+    def recall(t):
+        return 2 + 0.3 * subject.x - 1.2 * cog(t)
+
+    link, density = scales.beta_link((0, 30), 1.8, 0.8), 1.0
+    for row in visits.itertuples():
+        trait, missed = cog(row.year), special.expit(-1.2 - 0.8 * cog(row.year))
+        density *= scales.limited(np.log(row.speed), 1 + trait, 0.5, np.log(subject.least), np.log(6))
+        density *= (
+            missed
+            if np.isnan(row.recall)
+            else (1 - missed) * scales.limited(row.recall, recall(row.year), 0.7)
+        )
+        cuts = [-0.4 * subject.x, 1.7 + 0.3 * subject.x]
+        density *= scales.ordinal(GRADES.index(row.grade), 0.8 + 1.5 * trait, cuts)
+        density *= scales.limited(row.score, 0.6 + 0.25 * trait, 0.15, 0, 30, link)
+    return density * scales.outcome(lambda t: -3 + 0.4 * recall(t), subject.years, subject.dead)
+
+
+@pytest.fixture(scope="module")
+def items():
+    return cohort(ITEMS, ITEMS_TRUTH, 120)
+
+
+def test_the_likelihood_of_a_traits_items_equals_brute_force(items):
+    visits, subjects = items
+    assert visits["score"].isin([0, 30]).any()
+    assert (visits["speed"] == 6).any()
+    assert visits["recall"].isna().any()
+    with jax.enable_x64(True):
+        found = ITEMS.bind(visits, subjects).subject_log_likelihood(ITEMS_TRUTH)
+    first, second, weights = scales.grid(0.7, 0.2, 0.3)
+    for subject in subjects.head(8).itertuples():
+        density = items_given_effects(visits[visits["id"] == subject.id], subject, first, second)
+        assert found[subject.Index] == pytest.approx(np.log(density @ weights), abs=1e-6)
+
+
+def family_of(**arguments):
+    return jm.Marker("y ~ 1", **arguments).distribution
+
+
+@pytest.mark.parametrize("link", scales.CHANCE)
+@pytest.mark.parametrize("name", ["ordinal", "continuation_ratio"])
+def test_categories_have_their_textbook_chances(name, link):
+    family, location = family_of(family=name, link=link, levels=[0, 1, 2, 5]), np.linspace(-3, 2, 7)
+    cuts, textbook = [0, 0.6, 1.9], scales.ordinal if name == "ordinal" else scales.continuation
+    others = list(np.log(np.diff(cuts)) if name == "ordinal" else np.array(cuts[1:]))
+    chances = np.array([textbook(k, location, cuts, link) for k in range(4)])
+    found = [family.log_kernel(np.float64(score), location, *others) for score in family.scores]
+    np.testing.assert_allclose(np.exp(found), chances, atol=1e-12)
+    np.testing.assert_allclose(family.mean(location, *others), family.scores @ chances)
+    drawn = family.quantile((np.arange(4000)[:, None] + 0.5) / 4000, location, *others)
+    np.testing.assert_allclose([(drawn == score).mean(0) for score in family.scores], chances, atol=1e-3)
+    far = family.log_kernel(np.array(family.scores)[:, None], np.array([-200.0, 200.0]), *others)
+    assert np.isfinite(far).all()
+
+
+@pytest.mark.parametrize("link", ["beta", "ispline"])
+def test_an_estimated_link_gives_a_distribution_on_the_scale(link):
+    if link == "beta":
+        family, shape = family_of(link=link, lower_limit=2, upper_limit=12), np.array([2.5, 0.6])
+        textbook = scales.beta_link((2, 12), *shape)
+    else:
+        family = family_of(link=link, lower_limit=2, upper_limit=12, knots=[5, 9])
+        shape = np.log([2, 0.3, 1.5, 4])
+        textbook = scales.spline_link((2, 12), [5, 9], np.exp(shape))
+    predictors, y = (np.array(0.55), np.log(0.25), *shape), np.linspace(2.1, 11.9, 9)
+
+    def density(y):
+        return scales.limited(y, 0.55, 0.25, 2, 12, textbook)
+
+    np.testing.assert_allclose(np.exp(family.log_kernel(y, *predictors)), list(map(density, y)), rtol=1e-8)
+    mean = 2 * density(2) + 12 * density(12) + integrate.quad(lambda y: y * density(y), 2, 12)[0]
+    assert family.mean(*predictors) == pytest.approx(mean, abs=1e-4)
+    below = special.ndtr((textbook[0](y) - 0.55) / 0.25)
+    np.testing.assert_allclose(family.quantile(below, *predictors), y, atol=2e-3)
+
+
+def one_marker(values, **arguments):
+    visits = pd.DataFrame({"id": np.arange(len(values)) // 2, "t": np.arange(len(values)) % 2, "y": values})
+    marker = jm.Marker(arguments.pop("formula", "y ~ (1 | id)"), **arguments)
+    return freeze(jm.JointModel({"y": marker}, time="t").spec, visits, None).markers[0]
+
+
+def test_categories_are_read_in_their_order_however_they_come():
+    text = ["bad", "none", "mild", "none"]
+    stated = one_marker(["Bad", "none ", "mild", "none "], family="ordinal", levels=GRADES)
+    ordered = one_marker(pd.Categorical(text, [*GRADES, "unused"], ordered=True), family="ordinal")
+    assert list(stated.response) == list(ordered.response) == [3, 1, 2, 1]
+    assert list(one_marker([4, 0, 1, 0], family="ordinal").response) == [4, 0, 1, 0]
+    for values, levels, message in [
+        (text, None, "lowest to highest"),
+        (pd.Categorical(text), None, "lowest to highest"),
+        (text, GRADES[:2], "'bad', which is not a level"),
+        (text, [*GRADES, "dead"], "is never 'dead'"),
+    ]:
+        with pytest.raises(jm.DataError, match=message):
+            one_marker(values, family="ordinal", levels=levels)
+
+
+def test_limits_are_on_the_raw_scale_and_follow_a_falling_left_side():
+    marker = one_marker([0, 0.5, 2, 4], formula="I(-log(y)) ~ (1 | id)", lower_limit=0.5)
+    np.testing.assert_allclose(marker.response, -np.log([0.5, 0.5, 2, 4]))
+    assert list(marker.side) == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"formulas": {"sigm": "~ 1"}}, "sigma"),
+        ({"formulas": {"sigma": "age"}}, "no left side"),
+        ({"formulas": {"mean": "~ 1"}}, "main formula"),
+        ({"family": "poisson", "lower_limit": 1}, "continuous families"),
+        ({"lower_limit": 2, "upper_limit": 1}, "must be below"),
+        ({"levels": [1, 2]}, "are for the ordinal"),
+        ({"family": "ordinal", "levels": ["a", "A"]}, "different categories"),
+        ({"family": "ordinal", "nonproportional": "~ t"}, "take it out of the main formula"),
+        ({"link": "beta", "lower_limit": "least"}, "must be numbers"),
+        ({"formula": "log(y) ~ t", "link": "ispline"}, "plain column"),
+        ({"formula": "y ~ slope(cog)"}, "belongs in an event's formula"),
+        ({"formula": "y ~ I(value(cog)**2)"}, "by itself"),
+        ({"formula": "y ~ value(cgo)"}, "cog"),
+        ({"formula": "y ~ t:value(cog)"}, "has no unit"),
+        ({"formula": "y ~ value(y)"}, "in turn"),
+        ({"formula": "missing(y) ~ t"}, "bernoulli"),
+        ({"formula": "y ~ missing(y)"}, "whole left side"),
+    ],
+)
+def test_a_wrong_marker_is_refused_by_name(arguments, message):
+    arguments = {"formula": "y ~ t + value(cog)"} | arguments
+    with pytest.raises(jm.ModelError, match=message):
+        jm.JointModel({"y": jm.Marker(**arguments)}, traits={"cog": jm.Trait("~ (1 | id)")}, time="t")
