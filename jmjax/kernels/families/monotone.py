@@ -20,7 +20,7 @@ from jmjax.kernels.links import LINKS
 
 # The Beta density may be infinite at 0 and 1, so the ends lie this share of the range inside them.
 MARGIN = 0.02
-BETA_NODES = 16
+BETA_NODES = 20
 # Of the score's range, for its moments and quantiles.
 SEGMENTS = 48
 
