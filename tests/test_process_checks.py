@@ -15,6 +15,7 @@ from jmjax.predict.watch import next_outcome
 from jmjax.results.base import Result
 from jmjax.results.checks import Checks
 from jmjax.results.plotting import Plotting
+from jmjax.results.replicating import replicate
 from jmjax.results.scoring import Scoring
 
 MARKER = {"y": jm.Marker("y ~ arm + (1 | id)")}
@@ -222,8 +223,66 @@ def test_scores_with_unseen_times_estimate_those_with_the_times_seen(illness, se
         own, other = (scores(table, metric).loc[["onset", "sudden"]] for table in (unseen, seen))
         assert (abs(own["estimate"] - other["estimate"]) < (other["upper"] - other["lower"]) / 3).all()
         assert own["n_at_risk"].to_numpy() == pytest.approx(other["n_at_risk"], rel=0.03)
-    with pytest.raises(jm.ModelError, match=r"'onset' is an Interval"):
-        blurred.survival_check(**given)
+    table = blurred.event_residuals(**given)
+    assert (table.groupby("event")["martingale"].agg(z_score).abs() < 3).all()
+    filled, exact = (
+        r.survival_check(**given, times=[0.5, 1.5, 2.5], level=0.998) for r in (blurred, illness[0])
+    )
+    for curve in (filled["expected"], exact["observed"]):
+        assert curve.between(filled["lower"], filled["upper"]).all()
+
+
+def test_events_in_discrete_time_have_exact_residuals_and_curves():
+    """A frailty ties a repeating event to two rivals, which take their turns after it."""
+    rng, count, terms = np.random.default_rng(0), 1500, {"flare": -0.5, "death": -1.2, "cure": -1.0}
+    chance = special.expit(np.add.outer(list(terms.values()), rng.standard_normal(count)))
+    flare, death, cure = rng.uniform(size=(3, count, 3)) < chance[..., None]
+    end = np.minimum(np.append(death | cure, np.ones((count, 1)), 1).argmax(1) + 1, rng.integers(2, 4, count))
+    dead, cured = (own[np.arange(count), end - 1] for own in (death, cure))
+    subjects = pd.DataFrame({"id": range(count), "end": end, "dead": dead, "cured": cured & ~dead})
+    who, start = np.nonzero(np.arange(3) < end[:, None])
+    rows = pd.DataFrame({"id": who, "start": start, "stop": start + 1, "flare": flare[who, start]})
+    events = {
+        "death": jm.Event("Surv(end, dead) ~ ranef(flare)", "discrete"),
+        "cure": jm.Event("Surv(end, cured) ~ ranef(flare)", "discrete"),
+        "flare": jm.Event("Surv(start, stop, flare) ~ (1 | id)", "discrete", table="rows", recurrent=True),
+    }
+    truth = {
+        n: {f"period[{k}]": x for k in (1, 2, 3)} | {"ranef(flare)[Intercept]": 1} for n, x in terms.items()
+    }
+    given = {"subjects": subjects, "tables": {"rows": rows}}
+    result = Known.at(
+        jm.JointModel(events=events), truth | {"ranef": {"sd(flare:Intercept)": 1}}, None, *given.values()
+    )
+
+    z, weights = np.polynomial.hermite_e.hermegauss(40)
+    _, dies, heals = special.expit(np.add.outer(list(terms.values()), z))
+    first = [np.average(dies, weights=weights), np.average(heals, weights=weights * (1 - dies))]
+    curves = result.survival_check(**given, times=[1, 2, 3], level=0.998)
+    assert curves["expected"].between(curves["lower"], curves["upper"]).all()
+    expected = [first[0], first[1] * (1 - (dead & (end == 1)).mean())]
+    assert curves["expected"][[0, 3]].to_numpy() == pytest.approx(expected, abs=1e-3)
+    sums = result.event_residuals(**given).groupby(["event", "id"])["martingale"].sum()
+    assert (sums.groupby("event").agg(z_score).abs() < 3).all()
+    assert not sums["cure"][dead & (end == 1)].any()
+
+
+def test_simulated_cohorts_have_the_gaps_of_the_observed(attacks):
+    truth, given = attacks
+    rows = given["tables"]["rows"]
+    # Even ids are not watched from 1 to 1.5, and nobody just after an attack.
+    away = (rows["id"] % 2 == 0) & (rows["stop"] > 1) & (rows["start"] < 1.5)
+    parts = rows[away].assign(stop=1, attack=False), rows[away].assign(start=1.5)
+    rows = pd.concat([rows[~away], *parts]).query("start < stop")
+    dataset = apply(truth.design, given["visits"], given["subjects"], {"rows": rows})
+    old, new = (d.follow_up.outcomes["attack"].rows for d in (dataset, replicate(truth, dataset, 0)))
+    pauses = (new.next_start - new.stop)[new.status & np.isfinite(new.next_start)]
+    assert np.median(pauses) == pytest.approx(PAUSE) and pauses.min() > PAUSE - 1e-9
+    for time in (0.8, 1.3, 2):
+        before, after = (
+            np.bincount(r.subject[(r.start < time) & (time < r.stop)] % 2, minlength=2) for r in (old, new)
+        )
+        assert after == pytest.approx(before, abs=60)
 
 
 def test_an_interval_has_farringtons_residuals():
@@ -327,10 +386,12 @@ def test_plots_name_their_clocks_and_what_they_leave_out(attacks, illness):
     assert labels == [("t since the last event", "Cumulative hazard"), ("t + age", "Cumulative incidence")]
     with pytest.raises(jm.ModelError, match="Give times="):
         truth.baseline_hazard()
-    visits, subjects = (table.query("id < 30") for table in illness[1].values())
-    blurred = illness_death("Interval(lower, upper)", visits, subjects)
-    page = blurred.plot_diagnostics(visits.assign(y=np.nan), subjects)
-    assert page.get_suptitle().endswith("exact times: onset, sudden, late")
+    subjects = illness[1]["subjects"]
+    model = jm.JointModel(events={"death": jm.Event("Surv(end, dead) ~ 1", "discrete", knots=[2])})
+    grouped = Known.at(model, {"death": {"period[1]": -1, "period[2]": -1}}, None, subjects)
+    assert grouped.plot_diagnostics(subjects=subjects).get_suptitle().endswith("exact times: death")
+    with pytest.raises(jm.ModelError, match="'death' is recorded inside"):
+        grouped.event_residuals(subjects=subjects)
 
 
 def test_folds_split_further_tables_by_subject(attacks):

@@ -176,6 +176,60 @@ def test_gap_times_counts_and_a_death_that_follows_them_match_simulation():
     )
 
 
+def test_two_clocks_and_accelerated_counts_match_simulation():
+    lesions, fevers = "log(count(lesion) + 1)", "log(count(fever) + 1)"
+    events = {
+        "lesion": jm.Event(LESION + fevers, "weibull", clock="reset", **RECURRENT),
+        "fever": jm.Event(
+            f"Surv(start, stop, fever) ~ {lesions}", "piecewise", knots=[0.4], clock="reset", **RECURRENT
+        ),
+        "death": jm.Event(DEATH + lesions, "exponential", scale="aft"),
+    }
+    parameters = {
+        "lesion": law(0.7, 0.2, **{fevers: 0.4}),
+        "fever": levels(-1, 0.3) | {lesions: -0.5},
+        "death": {"Intercept": 1.5, lesions: -0.8},
+    }
+    jumps = {
+        "lesion": Jump(weibull(0.7, 0.2), lambda n, b: (n["fever"] + 1) ** 0.4, since=0.3),
+        "fever": Jump(steps([0.4], [-1, 0.3]), lambda n, b: (n["lesion"] + 1) ** -0.5, since=0.8),
+        "death": Jump(weibull(1, -1.5), lambda n, b: (n["lesion"] + 1) ** 0.8, terminal=True),
+    }
+    more, _ = journeys.follow(jumps, 1, 3, counts={"lesion": 1, "fever": 1})
+    rows = one(start=[0, 0.3], stop=[0.3, 0.8], lesion=[1, 0], fever=[0, 1])
+    table = fixed(events, parameters).predict_counts(tables={"rows": rows}, landmark=1, times=3, level=None)
+    check(table, {name: more[name].mean() for name in ("lesion", "fever")}, rel=0.006)
+
+
+def test_a_clock_that_is_reset_in_discrete_time_matches_enumeration():
+    periods = {"baseline": "discrete", "knots": [1, 2]}
+    events = {
+        "lesion": jm.Event(LESION + "t", **periods, clock="reset", **RECURRENT),
+        "death": jm.Event(DEATH + "count(lesion)", **periods, link="cloglog"),
+    }
+    odds, dying = [0.3, -1, -0.5], [-2, -1.5, -1]
+    parameters = {
+        name: {f"period[{k + 1}]": x for k, x in enumerate(own)} | term
+        for name, own, term in (("lesion", odds, {"t": -0.3}), ("death", dying, {"count(lesion)": 0.6}))
+    }
+    rows = pd.DataFrame(
+        {"id": [0, 0, 1, 2], "start": [0, 1, 0, 0], "stop": [1, 3, 3, 2], "lesion": [1, 1, 1, 0]}
+    )
+    subjects = pd.DataFrame({"id": range(3), "years": [3, 3, 2], "dead": [1, 0, 1]})
+    subjects.loc[3] = [3, 1, 1]
+    rows.loc[4] = [3, 0, 1, 0]
+    result = Fixed.at(jm.JointModel(events=events, time="t"), parameters, None, subjects, {"rows": rows})
+
+    def alive(t, age, count):
+        if t == 3:
+            return 1
+        lesion, later = special.expit(odds[age] - 0.3 * (t + 1)), np.exp(-np.exp(dying[t] + 0.6 * count))
+        return later * (lesion * alive(t + 1, 0, count + 1) + (1 - lesion) * alive(t + 1, age + 1, count))
+
+    table = result.predict_states(subjects=one(age=1), landmark=0.5, times=3, level=None)
+    check(table, {"event-free": alive(0, 0, 0), "death": 1 - alive(0, 0, 0)}, abs=2e-4)
+
+
 def reversible(baselines, clock):
     moves = {"fall": ("well", "ill"), "mend": ("ill", "well"), "die": ("ill", "dead")}
     return {
@@ -298,6 +352,23 @@ def test_an_unseen_onset_is_averaged_over_in_the_history_and_the_future():
     check(table[3:], {"well": later / now, "ill": ill, "dead": 1 - ill - later / now})
 
 
+def test_the_chance_of_cure_averages_over_an_unseen_onset():
+    events = {
+        "fall": jm.Event("Interval(lower, upper) ~ 1", "exponential", transition=("well", "ill")),
+        "die": jm.Event(DEATH + "1", "exponential", transition=("well", "dead")),
+        "succumb": jm.Event(
+            DEATH + "1", "exponential", transition=("ill", "dead"), clock="reset", cure="~ 1"
+        ),
+    }
+    rates = {"fall": 0.5, "die": -2, "succumb": 0.4, "succumb.cure": -1}
+    result = fixed(events, {name: {"Intercept": value} for name, value in rates.items()})
+    onset, cured = 0.1 + 1.8 * (np.arange(2000) + 0.5) / 2000, special.expit(-1)
+    density = np.exp(-(np.exp(0.5) + np.exp(-2)) * onset)
+    expected = cured / np.average(cured + (1 - cured) * np.exp(-np.exp(0.4) * (2 - onset)), weights=density)
+    table = result.predict_cure(subjects=one(lower=0.1, upper=1.9), landmark=2, level=None)
+    assert table["estimate"].item() == pytest.approx(expected, abs=1e-3)
+
+
 def test_whoever_is_not_cured_has_the_event_by_the_last_one_fitted():
     events = {
         "onset": jm.Event("Surv(onset, sick) ~ 1", "piecewise", knots=[1.5], cure="~ 1", terminal=False),
@@ -361,22 +432,9 @@ class Anything(dict):
         ({"death": jm.Event(DEATH + "1", "weibull")}, "predict_counts", "can happen twice"),
         ({"lesion": jm.Event(LESION + "1", "weibull", **RECURRENT)}, "predict_states", "no states"),
         (
-            {"lesion": jm.Event(LESION + "count(lesion)", "weibull", scale="aft", **RECURRENT)},
-            "predict_counts",
-            r"scale='aft' and count\(lesion\)",
-        ),
-        (
             {"lesion": jm.Event(LESION + "(1 | id)", "weibull", frailty="positive_stable", **RECURRENT)},
             "predict_counts",
             "positive stable frailty has no mean",
-        ),
-        (
-            {
-                "lesion": jm.Event(LESION + "count(fever)", "weibull", clock="reset", **RECURRENT),
-                "fever": jm.Event("Surv(start, stop, fever) ~ 1", "weibull", clock="reset", **RECURRENT),
-            },
-            "predict_counts",
-            "only one such clock",
         ),
         (
             {"lesion": jm.Event(LESION + "count(lesion)", "exponential", **RECURRENT)},

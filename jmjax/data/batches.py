@@ -131,7 +131,7 @@ def gather_batch(
     if unseen := dataset.unseen:
         (risks, varying), rows, count = unseen.split, unseen.groups.first[who], len(dataset.events)
         each, real = pad(rows, np.where(own, unseen.groups.count[who], 1), room[count])
-        data = tuple(_event_data(r, each, own, size) for r, size in zip(varying, room[-count:], strict=True))
+        data = tuple(event_data(r, each, own, size) for r, size in zip(varying, room[-count:], strict=True))
         alternatives = UnseenData(
             np.where(real, unseen.log_weights[each] * own, -np.inf),
             jax.tree.map(lambda leaf: np.ascontiguousarray(np.moveaxis(leaf, -2, 0)), data),
@@ -139,7 +139,7 @@ def gather_batch(
     return Batch(
         exact_data(gaussian, who, own) if gaussian else None,
         tuple(numerical_data(m, who, own, size) for m, size in zip(families, sizes, strict=False)),
-        tuple(_event_data(risk, rows, own, size) for risk, size in zip(risks, room, strict=False)),
+        tuple(event_data(risk, rows, own, size) for risk, size in zip(risks, room, strict=False)),
         np.zeros((len(dataset.design.layout.effects), len(who))),
         alternatives,
     )
@@ -158,7 +158,7 @@ def round_up(count: int) -> int:
     return max(-(-int(count) // step) * step, 1)
 
 
-def _event_data(
+def event_data(
     risk: RiskRows, who: Int[Array, "*alternative lane"], own: Bool[Array, " lane"], size: int
 ) -> EventData:
     rows, real = pad(

@@ -63,6 +63,12 @@ def check_at_ends(risks: Iterable[RiskRows], ends: Mapping[str, PeriodEnds], rec
         )
 
 
+def earlier_rivals(design: EventDesign) -> list[str]:
+    """Those whose turn comes first."""
+    turns = design.turns or (design.name,)
+    return [name for name in turns[: turns.index(design.name)] if name in design.rivals]
+
+
 @dataclass(frozen=True)
 class _Placed:
     """Each piece's period. `end` is on the model's clock, and `shift` leads from that to the baseline's."""
@@ -109,9 +115,8 @@ def in_periods(risk: RiskRows, follow_up: FollowUp, ids: Array, in_part: bool) -
     stop = np.where(pieces.event if in_part else found, end, np.where(again, start, stop))
     forfeited = np.zeros(len(stop), bool)
     for rival in design.rivals:
-        assert design.turns is not None
         cut_short = _ended_by(risk, follow_up, rival) & ~found & (start < stop)
-        if design.turns.index(rival) < design.turns.index(design.name):
+        if rival in earlier_rivals(design):
             stop, forfeited = np.where(cut_short, start, stop), forfeited | cut_short
         elif design.spec.knots:
             stop = np.where(cut_short, end, stop)

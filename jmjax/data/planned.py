@@ -1,7 +1,7 @@
 """A cohort before anything has happened to it: who is in it, and when they are to be seen."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from jmjax.data.design import Design, learn
 from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import FollowUp, Outcome
 from jmjax.data.further import join_all
+from jmjax.data.gaps import Gaps
 from jmjax.data.history import Reading, read_times
 from jmjax.data.ragged import Groups
 from jmjax.data.records import state_numbers
@@ -52,6 +53,8 @@ class Planned:
     first_state: Float[Array, " subject"]
     # The recurrent event at which visits are made, if they are not scheduled.
     visit_event: str | None
+    # By table, in a cohort that is to be like an observed one.
+    gaps: Mapping[str | None, Gaps] = field(default_factory=dict)
 
     def take(self, spec: ModelSpec, chosen: Int[Array, " subject"]) -> "Planned":
         """Those subjects, under new ids from 1."""

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
@@ -48,11 +49,7 @@ class Ages(eqx.Module):
 
     def baseline(self, hazard: Hazard, parameters: Parameters) -> Float[Array, "edge cohort stratum subject"]:
         """The cumulative baseline hazard."""
-        strata = jnp.zeros((1, hazard.placement.shape[-1])) if hazard.strata is None else hazard.strata
-        bounds = jnp.stack([self.table[:-1], self.table[1:]])[..., None] * jnp.ones(len(strata))
-        alone = replace(hazard, clock=None, cure=None, readers=(), bends=())
-        intensity = alone.intensity(parameters, EventData(bounds, strata.T[:, None], 0 * bounds[0, :1]), RULE)
-        gained = _gained(intensity, jnp.zeros((len(hazard.placement) - 1, 1)))
+        gained = tabulated(self.table, hazard, parameters)
         before = jnp.cumsum(gained, 0) - gained
         return jnp.stack(
             [a[self.below] + self.share * b[self.below] for a, b in zip(before.T, gained.T, strict=True)], 2
@@ -66,19 +63,42 @@ class Cells(eqx.Module):
     multipliers: Float[Array, "atom #cell variant subject"]
     past: Accumulation | None
 
-    def reader(
-        self, hazard: Hazard, parameters: Parameters, ages: Ages | None
-    ) -> Callable[[Effects], tuple[Array, InCell]]:
+    def intensity(self, hazard: Hazard, parameters: Parameters, whole: bool) -> Intensity:
+        """Unless it is `whole`, all that does not depend on the baseline's clock."""
+        if not whole:
+            hazard = replace(hazard, clock=None)
+        if not (whole or hazard.accelerated):
+            flat, nothing = Exponential(bases.steps(np.zeros(0))), jnp.zeros(len(parameters.with_unit))
+            hazard = replace(hazard, baseline=flat, baseline_weights=nothing[None, None], strata=None)
         atoms, rows, variants, lanes = self.multipliers.shape
         bounds, multipliers = (
             jnp.tile(self.bounds, variants),
             self.multipliers.reshape(atoms, rows, variants * lanes),
         )
-        data = EventData(bounds, multipliers, 0 * bounds[0, :1])
+        found = hazard.intensity(parameters, EventData(bounds, multipliers, 0 * bounds[0, :1]), RULE)
+        # A variant's warps are the same in every cell.
+        return replace(
+            found, warps=jax.tree.map(lambda a: a[..., -1:, :, :] if a.ndim > 2 else a, found.warps)
+        )
+
+    def mean_rate(self, intensity: Intensity, u: Effects) -> Float[Array, "cell variant*subject"]:
+        length = jnp.maximum(self.bounds[1] - self.bounds[0], 1e-100)
+        return _gained(intensity, u) / jnp.tile(length, self.multipliers.shape[2])
+
+    def strata(self, hazard: Hazard) -> Float[Array, "stratum variant subject"]:
+        """Which baseline's cumulative hazard each follows. Accelerated time is one for all."""
+        if hazard.strata is None or hazard.accelerated:
+            return jnp.ones((1, *self.multipliers.shape[2:]))
+        return jnp.tensordot(hazard.strata, self.multipliers[:, -1], 1)
+
+    def reader(
+        self, hazard: Hazard, parameters: Parameters, ages: Ages | None
+    ) -> Callable[[Effects], tuple[Array, InCell]]:
+        *_, variants, lanes = self.multipliers.shape
         past = self.past.intensity(hazard, parameters) if self.past else None
         if ages is not None:
-            return self._by_cohort(hazard, parameters, data, past, ages)
-        intensity = hazard.intensity(parameters, data, RULE)
+            return self._by_cohort(hazard, parameters, past, ages)
+        intensity = self.intensity(hazard, parameters, whole=True)
 
         def read(u: Effects) -> tuple[Array, InCell]:
             before = jnp.tile(accumulated(past, u) + jnp.zeros(lanes), variants)
@@ -88,28 +108,18 @@ class Cells(eqx.Module):
         return read
 
     def _by_cohort(
-        self, hazard: Hazard, parameters: Parameters, data: EventData, past: Intensity | None, ages: Ages
+        self, hazard: Hazard, parameters: Parameters, past: Intensity | None, ages: Ages
     ) -> Callable[[Effects], tuple[Array, InCell]]:
         """The baseline's gain on a cohort's clock, times the mean over the cell of all the rest."""
         (*_, variants, lanes), cells = self.multipliers.shape, self.bounds.shape[1]
-        cohorts, rest = ages.ages.shape[1], replace(hazard, clock=None)
-        starts, cumulative, strata = cohorts - cells, ages.ages[:, :, None], jnp.ones((1, variants, lanes))
-        if not hazard.accelerated:
-            cumulative, nothing = (
-                ages.baseline(hazard, parameters),
-                jnp.zeros((1, 1, len(parameters.with_unit))),
-            )
-            rest = replace(
-                rest, baseline=Exponential(bases.steps(np.zeros(0))), baseline_weights=nothing, strata=None
-            )
-            if hazard.strata is not None:
-                strata = jnp.tensordot(hazard.strata, self.multipliers[:, -1], 1)
-        intensity, steps = rest.intensity(parameters, data, RULE), jnp.diff(cumulative, axis=0)
-        length = jnp.maximum(data.bounds[1] - data.bounds[0], 1e-100)
+        cohorts, strata = ages.ages.shape[1], self.strata(hazard)
+        cumulative = ages.ages[:, :, None] if hazard.accelerated else ages.baseline(hazard, parameters)
+        intensity, steps = self.intensity(hazard, parameters, whole=False), jnp.diff(cumulative, axis=0)
+        starts = cohorts - cells
 
         def read(u: Effects) -> tuple[Array, InCell]:
             each = jnp.tile(u, variants)
-            rate = _gained(intensity, each) / length
+            rate = self.mean_rate(intensity, each)
 
             def in_cell(before: Array, cell: Array) -> tuple[Array, Array]:
                 accrued = (steps[cell][:, :, None] * strata).sum(1).reshape(cohorts, -1) * rate[cell]
@@ -128,6 +138,17 @@ class Cells(eqx.Module):
             return jnp.pad(jnp.tile(before, variants), ((0, cells), (0, 0))), in_cell
 
         return read
+
+
+def tabulated(
+    table: Float[Array, " entry"], hazard: Hazard, parameters: Parameters
+) -> Float[Array, "entry-1 stratum"]:
+    """What the cumulative baseline hazard gains between one time and the next."""
+    strata = jnp.zeros((1, hazard.placement.shape[-1])) if hazard.strata is None else hazard.strata
+    bounds = jnp.stack([table[:-1], table[1:]])[..., None] * jnp.ones(len(strata))
+    alone = replace(hazard, clock=None, cure=None, readers=(), bends=())
+    intensity = alone.intensity(parameters, EventData(bounds, strata.T[:, None], 0 * bounds[0, :1]), RULE)
+    return _gained(intensity, jnp.zeros((len(hazard.placement) - 1, 1)))
 
 
 def _gained(intensity: Intensity, u: Effects) -> Float[Array, "piece subject"]:

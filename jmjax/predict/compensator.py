@@ -5,7 +5,6 @@ indicator less that is a martingale, and at the event it is a unit exponential. 
 at effects that were estimated from the outcome too.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import equinox as eqx
@@ -18,19 +17,22 @@ from jmjax.data.batches import round_up
 from jmjax.data.design import Dataset, read_risks
 from jmjax.data.follow_up import Outcome
 from jmjax.data.history import moment_after
+from jmjax.data.periods import earlier_rivals, period_slack
 from jmjax.data.pieces import at_times
 from jmjax.data.ragged import Groups
+from jmjax.data.risk_rows import RiskRows
 from jmjax.data.spells import Spells
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import EventData, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.accumulated import Accumulation, Accumulations, accumulated
 from jmjax.predict.belief import Belief
+from jmjax.predict.censoring import CENSORED
 from jmjax.predict.checking import AtCentre, Means, as_known, in_blocks, measured_at
-from jmjax.predict.conditional import Alternatives
+from jmjax.predict.conditional import Alternatives, Read
 from jmjax.predict.forecast import Forecaster, Sample, Summary
 from jmjax.predict.incidence import GRADED_TIME_NODES, PIECES_IN_SPAN, TIME_NODES
-from jmjax.predict.watch import covers
+from jmjax.predict.watch import cause_at_end, covers
 
 # Of visits closer than the fitted follow-up over this, only the first prompts an update.
 UPDATES_IN_SPAN = 64
@@ -70,7 +72,14 @@ def compensator(belief: Belief, dataset: Dataset, interval: str | None = None) -
         bounds, accrued = _FirstEvent(belief, dataset, stretches[block], at_risk[:, block]).hazards()
         case, piece = np.nonzero(bounds[1] > bounds[0])
         parts.append((stretches.subject[block][case], bounds[:, case, piece], accrued[:, case, piece]))
-    return Compensator(*(np.concatenate(column, -1) for column in zip(*parts, strict=True)))
+    subject, bounds, accrued = (np.concatenate(column, -1) for column in zip(*parts, strict=True))
+    for risk in _discrete(dataset):
+        # A rival whose turn came first left this event no chance.
+        ended = cause_at_end(
+            dataset.follow_up, earlier_rivals(risk.design), Spells(subject, *bounds, subject < 0)
+        )
+        accrued[list(outcomes).index(risk.design.name), ended != CENSORED] = 0
+    return Compensator(subject, bounds, accrued)
 
 
 def _stretches(dataset: Dataset, cuts: list[Array]) -> tuple[Spells, Bool[Array, "event case"]]:
@@ -99,11 +108,14 @@ class _Stretch(eqx.Module):
     events: tuple[EventData, ...]
     pasts: tuple[Accumulation | None, ...]
     rule: TimeRule
+    # Each event in discrete time, and the rivals whose turn comes first.
+    turns: tuple[tuple[int, tuple[int, ...]], ...] = eqx.field(static=True)
 
-    def reader(
-        self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives
-    ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw event piece subject"]]:
-        """The chance that each event is the next to happen, terminal or not, and does so in each piece."""
+    def reader(self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives) -> Read:
+        """The chance that each event is the next to happen, terminal or not, and does so in each piece.
+
+        Then for each in discrete time, the chance of reaching its turn, and of getting past it.
+        """
         each = [
             (
                 hazard.intensity(parameters, data, self.rule),
@@ -112,11 +124,15 @@ class _Stretch(eqx.Module):
             for hazard, data, past in zip(kernel.hazards, self.events, self.pasts, strict=True)
         ]
 
-        def read(u: Float[Array, "u subject"]) -> Float[Array, "event piece subject"]:
+        def read(u: Float[Array, "u subject"], _: Array) -> Float[Array, "event piece subject"]:
             accrued = jnp.stack([now.by_piece(u, accumulated(past, u))[0] for now, past in each])
             total = accrued.sum(0)
             before = jnp.pad(jnp.cumsum(total, 0)[:-1], ((1, 0), (0, 0)))
-            return -jnp.exp(-before) * jnp.expm1(-total) * (accrued / jnp.maximum(total, 1e-300))
+            found = [-jnp.exp(-before) * jnp.expm1(-total) * (accrued / jnp.maximum(total, 1e-300))]
+            for k, earlier in self.turns:
+                lost = sum((accrued[rival] for rival in earlier), before)
+                found.append(jnp.exp(-jnp.stack([lost, lost + accrued[k]])))
+            return jnp.concatenate(found)
 
         return jax.vmap(read)
 
@@ -137,13 +153,18 @@ class _FirstEvent(Forecaster):
         self.pasts = [Accumulations(risk, hazard, stretches.start) for risk, hazard in pairs]
         graded = any(risk.graded or risk.design.spec.scale == "aft" for risk in dataset.events)
         self.rule = TimeRule.gauss(*[GRADED_TIME_NODES if graded else TIME_NODES] * 2)
+        place = list(dataset.design.spec.events).index
+        self.turns = tuple(
+            (place(risk.design.name), tuple(map(place, earlier_rivals(risk.design))))
+            for risk in _discrete(dataset)
+        )
         self.bounds = _pieces(dataset, stretches, GRADED if graded else EVEN)
 
     def _points_at_estimate(self) -> int:
         return min(super()._points_at_estimate(), 256)
 
     def values_per_draw(self) -> int:
-        return len(self.pasts) * self.bounds.shape[1]
+        return (len(self.pasts) + 2 * len(self.turns)) * self.bounds.shape[1]
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[_Stretch, Summary]:
         bounds, none = self.bounds[:, :, who], np.zeros((1, len(who)))
@@ -151,12 +172,20 @@ class _FirstEvent(Forecaster):
             EventData(np.where(at_risk[who], bounds, bounds[1]), risk.multipliers_ahead(who, bounds), none)
             for risk, at_risk in zip(self.risks, self.at_risk, strict=True)
         )
-        return _Stretch(events, tuple(past.of(who) for past in self.pasts), self.rule), _EveryPiece()
+        return _Stretch(
+            events, tuple(past.of(who) for past in self.pasts), self.rule, self.turns
+        ), _EveryPiece()
 
     def hazards(self) -> tuple[Float[Array, "2 case piece"], Float[Array, "event case piece"]]:
-        gained = self.run((), None).estimate.swapaxes(0, 1).clip(0)
+        gained, in_turn = np.split(self.run((), None).estimate.swapaxes(0, 1).clip(0), [len(self.pasts)])
         total = np.diff(-np.log(np.maximum(1 - gained.sum(0).cumsum(1), 1e-15)), prepend=0)
-        return self.bounds.swapaxes(1, 2), total * gained / np.maximum(gained.sum(0), 1e-300)
+        accrued, logs = total * gained / np.maximum(gained.sum(0), 1e-300), np.log(in_turn + 1e-300)
+        accrued[[k for k, _ in self.turns]] = logs[::2] - logs[1::2]
+        return self.bounds.swapaxes(1, 2), accrued
+
+
+def _discrete(dataset: Dataset) -> list[RiskRows]:
+    return [risk for risk in dataset.events if risk.design.spec.baseline == "discrete"]
 
 
 def _pieces(dataset: Dataset, stretches: Spells, shares: Array) -> Float[Array, "2 piece case"]:
@@ -165,6 +194,7 @@ def _pieces(dataset: Dataset, stretches: Spells, shares: Array) -> Float[Array, 
     even = design.origin + design.span * np.arange(1, PIECES_IN_SPAN + 1) / PIECES_IN_SPAN
     cuts = [at_times(even, len(dataset.cohort.ids))]
     cuts += [(risk.pieces.subject, risk.pieces.bounds[0]) for risk in dataset.events]
+    cuts += [(r.pieces.subject, r.pieces.bounds[1] - period_slack(r.design)) for r in _discrete(dataset)]
     subject, time = map(np.concatenate, zip(*cuts, strict=True))
     case = stretches.latest(subject, time)
     inside = (case >= 0) & (stretches.subject[case] == subject) & (time > start[case]) & (time < stop[case])

@@ -1,8 +1,9 @@
-"""Follow-up with each interval-censored time filled in, many times over, for scoring."""
+"""Follow-up with each interval-censored time filled in, many times over for scoring, or once for a check."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Float, Int
 
 from jmjax.data.design import Dataset, read_dataset
@@ -38,9 +39,13 @@ class Completions:
 
     @classmethod
     def of(
-        cls, dataset: Dataset, rows: Int[Array, " subject"], edges: Float[Array, " time"]
+        cls,
+        dataset: Dataset,
+        rows: Int[Array, " subject"],
+        edges: Float[Array, " time"],
+        stagger: Array = 0.0,
     ) -> "Completions":
-        """No alternative stands for times on both sides of an edge."""
+        """No alternative stands for times on both sides of an edge. `stagger` moves each subject's nodes."""
         design, follow_up = dataset.design, dataset.follow_up.take(rows)
         names = [name for name, event in design.spec.events.items() if event.has_window]
         if not names:
@@ -50,8 +55,10 @@ class Completions:
         in_part = [risk.design.name for risk in dataset.events if risk.part_periods]
         ends = period_ends(design.layout.events, cohort, design.evaluator)
         ends = {name: replace(own, in_part=name in in_part) for name, own in ends.items()}
-        even = design.origin + design.span * np.arange(STRETCHES_IN_SPAN) / STRETCHES_IN_SPAN
-        rule = UnseenRule(NODES, cuts=[at_times(np.union1d(edges, even), len(rows))], ends=ends)
+        subject, step = at_times(np.arange(STRETCHES_IN_SPAN), len(rows))
+        shares = (step + np.broadcast_to(stagger, len(rows))[subject]) / STRETCHES_IN_SPAN
+        cuts = [at_times(edges, len(rows)), (subject, design.origin + design.span * shares)]
+        rule = UnseenRule(NODES, cuts=cuts, ends=ends)
         found = alternatives(design.spec, replace(follow_up, records=records), rule, names)
         seen_by = {name: np.where((own := records.spells[name]).status, own.stop, np.inf) for name in names}
         return cls(*found, seen_by)
@@ -84,14 +91,32 @@ class Completions:
         return known * chances / groups.spread(groups.sum(chances))
 
     def copies(
-        self, chances: Float[Array, " alternative"], luck: Float[Array, " subject"]
+        self, chances: Float[Array, " alternative"], luck: Float[Array, " subject"], most: int = MOST_COPIES
     ) -> Int[Array, " alternative"]:
         """How often to take each: evenly spaced quantiles, from each subject's `luck`, in (0, 1)."""
         count, groups = (
-            np.clip(COPIES_IN_ALL // len(luck), 1, MOST_COPIES),
+            np.clip(COPIES_IN_ALL // len(luck), 1, most),
             Groups.of(self.subject, len(luck)),
         )
         # A subject whom no fit could weigh is not scored, but the comparator is fitted to all.
         chances = np.where(groups.spread(groups.sum(chances)) > 0, chances, np.exp(self.log_widths))
         shares = chances / groups.spread(groups.sum(chances))
         return np.diff(np.floor(count * np.cumsum(shares) + groups.spread(luck)), prepend=0).astype(int)
+
+
+def completed(belief: Belief, dataset: Dataset) -> Dataset:
+    """With one draw of each unseen time. Under the model, that is distributed as if it had been seen."""
+    everyone, luck = np.arange(len(dataset.cohort.ids)), luck_of(pd.Index(dataset.cohort.ids))
+    ways = Completions.of(dataset, everyone, np.zeros(0), stagger=luck * 32 % 1)
+    chosen = np.flatnonzero(ways.copies(ways.chances(belief, dataset, everyone), luck, most=1))
+    return read_dataset(dataset.design, dataset.cohort, ways.follow_up.take(chosen))
+
+
+def as_text(ids: pd.Index) -> pd.Index:
+    """So that 7, 7.0 and "7" are alike."""
+    return ids.astype(str).str.strip().str.removesuffix(".0")
+
+
+def luck_of(ids: pd.Index) -> Float[Array, " subject"]:
+    """Uniform in (0, 1), and the same for an id in any tables."""
+    return (pd.util.hash_array(as_text(ids).to_numpy(object)) % 1024 + 0.5) / 1024

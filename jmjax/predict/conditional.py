@@ -26,12 +26,14 @@ ROUND = BLOCKS * BLOCK
 
 # Given `u`, the log weight of each time at which an unseen event in the history may have happened.
 Alternatives: TypeAlias = Callable[[Float[Array, "u subject"]], Float[Array, "alternative subject"]]
+# From draws of `u`, and a different number for each, to what is wanted of them.
+Read: TypeAlias = Callable[
+    [Float[Array, "draw u subject"], Int[Array, "draw #subject"]], Float[Array, "draw ... subject"]
+]
 
 
 class Reader(Protocol):
-    def reader(
-        self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives
-    ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw ... subject"]]: ...
+    def reader(self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives) -> Read: ...
 
 
 class Round(eqx.Module):
@@ -85,7 +87,9 @@ def draw_given_history(
         def alternatives(u: Array) -> Array:
             return given.terms[-1].density.each(u)  # type: ignore[attr-defined]
 
-        read = (lambda u: u[:, size:]) if reader is None else reader.reader(kernel, parameters, alternatives)
+        read = (
+            (lambda u, _: u[:, size:]) if reader is None else reader.reader(kernel, parameters, alternatives)
+        )
 
         def at_block(block: Array) -> tuple[Array, Array]:
             x = plan.points[block][..., None]
@@ -95,7 +99,8 @@ def draw_given_history(
             for term in terms if size else ():
                 log_weight += term.log_density(w)
             standard = jnp.concatenate([w, x[:, size : len(mean)] * jnp.ones(lanes)], 1)
-            return log_weight, read(mean + (spread * standard[:, None]).sum(2))
+            numbers = block * BLOCK + np.arange(BLOCK)[:, None]
+            return log_weight, read(mean + (spread * standard[:, None]).sum(2), numbers)
 
         return at_block
 

@@ -69,7 +69,7 @@ class Forward:
         leaving = sum(
             (h for move, h in zip(events, hazards, strict=True) if move.ends or move.moves), 0 * mass[:1]
         )
-        flows = [mass * _mean_survival(leaving) * hazard for hazard in hazards]
+        flows = [mass * mean_survival(leaving) * hazard for hazard in hazards]
         mass, gained = mass * jnp.exp(-leaving), _totals(flows)
         if not movers:
             return mass, gained
@@ -79,7 +79,7 @@ class Forward:
             # Everyone who moves is in the newest cohort, so the others can be left out until the end.
             leaving, *hazards = (h if len(h) == 1 else h[newest][None] for h in (leaving, *hazards))
             born, placed = 1.0, born
-        staying = _mean_survival(leaving)
+        staying = mean_survival(leaving)
         if self.steep:
             # Early and late arrivals then fare alike, as in exp(-leaving / 2). This is close to that, but
             # keeps a vast hazard's repeats in bounds.
@@ -139,7 +139,7 @@ class Forward:
         return (np.arange(sizes[axis]) == place).reshape(-1, *[1] * (len(sizes) - axis - 1))
 
 
-def _mean_survival(hazard: Mass) -> Mass:
+def mean_survival(hazard: Mass) -> Mass:
     """Over a cell in which this much accrues evenly."""
     return jnp.where(hazard > 1e-5, (1 - jnp.exp(-hazard)) / jnp.maximum(hazard, 1e-5), 1 - hazard / 2)
 

@@ -1,7 +1,7 @@
 """Cumulative incidence given the random effects, from a landmark on."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 import equinox as eqx
@@ -20,7 +20,7 @@ from jmjax.kernels.baselines.discrete import Periods
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.accumulated import Accumulation, Accumulations, accumulated
-from jmjax.predict.conditional import Alternatives
+from jmjax.predict.conditional import Alternatives, Read
 
 # No piece of the future is longer than the fitted follow-up over this.
 PIECES_IN_SPAN = 8
@@ -52,7 +52,7 @@ class Future(eqx.Module):
 
     def reader(
         self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives | None = None
-    ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw event piece subject"]]:
+    ) -> Read:
         """Each event's cumulative incidence at the end of each piece, as a function of `u`."""
         even = _clocks_differ(kernel)
         each = [
@@ -66,7 +66,7 @@ class Future(eqx.Module):
         def by_node(u: Float[Array, "u subject"]) -> list[Float[Array, "piece node subject"]]:
             return [intensity.by_node(u, accumulated(past, u)) for intensity, past in each]
 
-        def read(u: Float[Array, "draw u subject"]) -> Float[Array, "draw event piece subject"]:
+        def read(u: Float[Array, "draw u subject"], _: Array) -> Float[Array, "draw event piece subject"]:
             accrued = [own[:, :, :-1] for own in jax.vmap(by_node)(u)]
             return jnp.stack([self._incidence(accrued, k) for k in range(len(accrued))], 1)
 

@@ -15,23 +15,22 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jmjax.data.batches import round_up
-from jmjax.data.follow_up import with_happened
 from jmjax.data.history import History, moment_after
-from jmjax.data.ragged import Groups, pad
 from jmjax.data.tables import refuse
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.cox import Jumps, just_before
 from jmjax.kernels.joint import JointKernel, Parameters
-from jmjax.predict.accumulated import Accumulations
+from jmjax.predict.accumulated import Starts, shares_of
 from jmjax.predict.belief import Belief
 from jmjax.predict.cells import Ages, Cells
-from jmjax.predict.conditional import Alternatives
+from jmjax.predict.conditional import Alternatives, Read
 from jmjax.predict.forecast import NARROW, Forecast, Forecaster, Summary, Values
 from jmjax.predict.forward import Forward
 from jmjax.predict.incidence import Grid
 from jmjax.predict.risk import RiskForecaster
 from jmjax.predict.systems import Move, System, of_first
+from jmjax.predict.walks import Walks
 
 # How far cells of twice the length may move a probability, and a count. The error is half of that or less.
 TOLERANCE, COUNT_TOLERANCE = 0.0015, 0.006
@@ -43,6 +42,10 @@ SHARES = (np.arange(1, 6) / 6) ** 2
 MAX_WORK, MAX_HALVINGS, MAX_LEVELS = 2**22, 6, 512
 # Cohorts x states x counts x lanes that stay in cache.
 MASS_AT_ONCE = 2**12
+# Walks at each draw: with random effects in the hazards, with none, and for each lane of a population.
+WALKS, WALKS_ALONE, WALKS_IN_CROWD = 128, 512, 2
+# Behind a fit's estimate.
+LEAST_WALKS = 2**15
 # Entries in a cumulative baseline's table, over the fitted follow-up. They are even in the root of time.
 ENTRIES = 192
 # A Cox baseline with more jumps than this is smooth enough to interpolate.
@@ -77,7 +80,7 @@ class Start(eqx.Module):
         ]
         starts = 1 if self.ages is None else self.ages.ages.shape[1] - forward.cells
 
-        def read(u: Float[Array, "u subject"]) -> Float[Array, "cell event+state subject"]:
+        def read(u: Float[Array, "u subject"], _: Array) -> Float[Array, "cell event+state subject"]:
             accumulated, in_cell = zip(*(reader(u) for reader in readers), strict=True)
 
             def accrue(before: tuple, cell: Array) -> tuple[tuple, list[Array]]:
@@ -89,29 +92,23 @@ class Start(eqx.Module):
                     for move, own in zip(moves, hazards, strict=True)
                 ]
 
-            cohorts = jnp.ones((1, lanes))
-            if starts > 1:
-                # Padding comes first, here and among the batch's alternatives.
-                cohorts = jnp.pad(jax.nn.softmax(alternatives(u), 0), ((starts, 0), (0, 0)))[-starts:]
-            return forward.solve(cohorts, self.state, accrue, accumulated)
+            return forward.solve(shares_of(alternatives, u, starts), self.state, accrue, accumulated)
 
         return read
 
 
 class Paths(eqx.Module):
-    starts: tuple[Start, ...]
+    starts: tuple[Start | Walks, ...]
     # Each part's terms: a place among `starts`, and a row of what that gives.
     parts: tuple[tuple[tuple[int, int], ...], ...] = eqx.field(static=True)
     # The cell that ends at each time.
     cell: Int[Array, "time subject"]
 
-    def reader(
-        self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives
-    ) -> Callable[[Float[Array, "draw u subject"]], Float[Array, "draw part time subject"]]:
+    def reader(self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives) -> Read:
         readers = [start.reader(kernel, parameters, alternatives) for start in self.starts]
 
-        def read(u: Float[Array, "u subject"]) -> Float[Array, "part time subject"]:
-            found = [reader(u) for reader in readers]
+        def read(u: Float[Array, "u subject"], number: Array) -> Float[Array, "part time subject"]:
+            found = [reader(u, number) for reader in readers]
             parts = jnp.stack([sum(found[start][:, row] for start, row in terms) for terms in self.parts])
             return jnp.take_along_axis(parts, self.cell[None], 1)
 
@@ -138,27 +135,27 @@ class PathForecaster(Forecaster):
         )
         self.now = moment_after(past.design, past.cohort, landmark, history.through)
         self.grid = Grid(self.now, self.kernel, landmark, times, shares=SHARES)
-        self.resolution = Resolution()
-        # A clock that was reset at an unseen time has a cohort for each alternative.
-        self.cohorts, self.each, owner = (
-            Groups.of(np.arange(len(landmark)), len(landmark)),
-            self.now,
-            slice(None),
+        self.tangled = any(system.tangled for system in self.systems)
+        self.endless = max(sum(move.repeats for move in system.counted) for system in self.systems)
+        # Higher counts cost a walk next to nothing, where trying again would cost a compilation.
+        self.first = self.resolution = (
+            Resolution(levels=32) if self.tangled and self.endless <= 2 else Resolution()
         )
-        if past.unseen and any(system.aged for system in self.systems):
-            self.cohorts = past.unseen.groups
-            owner = self.cohorts.spread(np.arange(len(landmark)))
-            cohort = with_happened(past.design.spec, past.cohort.take(owner), past.unseen.follow_up)
-            self.each = moment_after(past.design, cohort, landmark[owner])
-        pairs = zip(self.each.events, self.kernel.hazards, strict=True)
-        self.accumulations = [Accumulations(risk, hazard, landmark[owner]) for risk, hazard in pairs]
-        self.starts = round_up(self.cohorts.count.max())
+        self.walks = WALKS if self.kernel.dimension else WALKS_ALONE
+        self.starts = Starts(
+            history, self.kernel, self.now, self.tangled or any(s.aged for s in self.systems)
+        )
+        # When each event's clock was at zero.
+        self.zeros = [
+            np.zeros(len(risk.status)) if hazard.clock is None else -hazard.shift(risk.final_multipliers)
+            for risk, hazard in zip(self.starts.now.events, self.kernel.hazards, strict=True)
+        ]
         self.tables = [self._table(system) for system in self.systems]
         self.states = [self._states(system) for system in self.systems]
 
     def run(self, probabilities: Sequence[float], count: int | None) -> Forecast:
         groups: dict[Resolution, list[Array]] = {}
-        for resolution, cases in self._settle(Resolution(), np.arange(len(self.history.landmark))):
+        for resolution, cases in self._settle(self.first, np.arange(len(self.history.landmark))):
             groups.setdefault(resolution, []).append(cases)
         plans, found = self._plans(probabilities, count), []
         for self.resolution, cases in groups.items():
@@ -167,8 +164,12 @@ class PathForecaster(Forecaster):
 
     def settle_for_all(self, cases: Int[Array, " case"]) -> None:
         """From now on, `prepare` is as fine as any of these cases needs."""
-        needed = [resolution for resolution, _ in self._settle(Resolution(), cases)]
+        needed = [resolution for resolution, _ in self._settle(self.first, cases)]
         self.resolution = Resolution(max(r.halvings for r in needed), max(r.levels for r in needed))
+        self.walks = WALKS_IN_CROWD
+
+    def _points_at_estimate(self) -> int:
+        return max(super()._points_at_estimate(), LEAST_WALKS // self.walks * self.tangled)
 
     def _settle(
         self, resolution: Resolution, cases: Array
@@ -185,7 +186,7 @@ class PathForecaster(Forecaster):
             allowed = np.maximum(COUNT_TOLERANCE * best, TOLERANCE / 3) if self.counts else TOLERANCE
             return (abs(other - best) / allowed).max((1, 2))
 
-        best, endless = estimate(), max(sum(m.repeats for m in system.counted) for system in self.systems)
+        best, endless = estimate(), self.endless
         in_time, in_counts = (
             excess(estimate(coarse=True)),
             4 * excess(estimate(low=True) if endless else best),
@@ -209,7 +210,7 @@ class PathForecaster(Forecaster):
             return
         where = f"for id {self.now.cohort.ids[case]} by time {self.grid.times[case].max():g}"
         counted = [move.name for system in self.systems for move in system.counted if move.repeats]
-        if counted and resolution.levels > Resolution.levels:
+        if counted and resolution.levels > self.first.levels:
             raise ModelError(
                 f"The count of {counted[0]!r} runs too high to follow {where}. If each event raises the "
                 "hazard of the next by a fixed ratio, the expected number is infinite: write "
@@ -220,13 +221,15 @@ class PathForecaster(Forecaster):
         )
 
     def _size(self, resolution: Resolution) -> int:
-        cohorts = self.starts + (self.grid.pieces << resolution.halvings)
-        return max(
-            math.prod(
-                (len(system.states) or 1, *system.levels(resolution.levels), cohorts ** bool(system.aged))
-            )
-            for system in self.systems
-        )
+        cohorts = self.starts.count + (self.grid.pieces << resolution.halvings)
+
+        def size(system: System) -> int:
+            counts = math.prod(system.levels(resolution.levels))
+            if system.tangled:
+                return counts + self.walks
+            return counts * (len(system.states) or 1) * cohorts ** bool(system.aged)
+
+        return max(map(size, self.systems))
 
     def values_per_draw(self) -> int:
         return len(self.parts) * self.grid.times.shape[1]
@@ -245,21 +248,27 @@ class PathForecaster(Forecaster):
         starts = tuple(self._start(k, who, edges) for k in range(len(self.systems)))
         return Paths(starts, self.parts, (piece + 1) * split - 1), Values(np.inf if self.counts else 1)
 
-    def _start(self, index: int, who: Int[Array, " lane"], edges: Float[Array, "edge lane"]) -> Start:
+    def _start(self, index: int, who: Int[Array, " lane"], edges: Float[Array, "edge lane"]) -> Start | Walks:
         system, ages, events = self.systems[index], None, []
         levels = system.levels(self.resolution.levels)
-        cohorts = pad(self.cohorts.first[who], self.cohorts.count[who], self.starts)[0]
+        cohorts = self.starts.of(who)
         for move in system.events:
             bounds = np.stack([edges[:-1], edges[1:]])
             if not move.repeats and move.source is None:
                 bounds = np.where(self.history.past.events[move.index].status[who], bounds[1], bounds)
-            past = self.accumulations[move.index].of(cohorts.ravel() if move.aged else cohorts[-1])
+            past = self.starts.pasts[move.index].of(
+                cohorts.ravel() if move.aged or system.tangled else cohorts[-1]
+            )
             events.append(Cells(bounds, self._multipliers(system, move, who, bounds), past))
-        if system.aged:
-            ages = Ages.of(self.tables[index], self._since(system)[cohorts], edges)
+        state, table = self.states[index][:, who], self.tables[index]
+        if system.tangled:
+            zero = np.stack([self.zeros[move.index][cohorts] for move in system.events])
+            return Walks(system, levels, self.walks, state, tuple(events), edges, zero, table)
+        if table is not None:
+            ages = Ages.of(table, self.zeros[system.aged[0].index][cohorts], edges)
         aged = [self.kernel.hazards[move.index] for move in system.aged]
         forward = Forward(system, levels, len(edges) - 1, any(h.graded or h.accelerated for h in aged))
-        return Start(forward, self.states[index][:, who], tuple(events), ages)
+        return Start(forward, state, tuple(events), ages)
 
     def _multipliers(
         self, system: System, move: Move, who: Int[Array, " lane"], bounds: Float[Array, "2 cell lane"]
@@ -279,15 +288,12 @@ class PathForecaster(Forecaster):
         found = risk.multipliers_ahead(np.arange(len(cases)), np.tile(bounds, len(more)))
         return found.reshape(*found.shape[:2], len(more), len(who))
 
-    def _since(self, system: System) -> Float[Array, " cohort"]:
-        steps = self.each.cohort.happened[f"since({system.aged[0].name})"]
-        return steps.value[np.roll(steps.is_first, -1)]
-
     def _table(self, system: System) -> Float[Array, " entry"] | None:
         """Its entries do not depend on the cases; only how many there are does."""
         if not system.aged:
             return None
-        span, oldest = self.now.design.span, self.grid.times.max() - self._since(system).min()
+        span = self.now.design.span
+        oldest = self.grid.times.max() - min(self.zeros[move.index].min() for move in system.aged)
         roots = np.arange(round_up(int(ENTRIES * max(oldest / span, 1) ** 0.5) + 1) + 1) / ENTRIES
         knots = []
         for hazard in (self.kernel.hazards[move.index] for move in system.aged):

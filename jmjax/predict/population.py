@@ -156,7 +156,8 @@ class _Averages:
         trajectories = [t[who] for t in self.trajectories]
         if self.risks:
             (reader, summary), kernel = self.risks.prepare(who), self.risks.kernel
-            arguments = (kernel, _at_origin(self.lanes, who), reader)
+            numbers = np.arange(POINTS * len(who)).reshape(-1, POINTS).T + batch * POINTS * len(who)
+            arguments = (numbers, kernel, _at_origin(self.lanes, who), reader)
             function, shared = executable(_incidence, draws[0], points, *arguments), on_device(arguments)
 
         def at_draw(index: int) -> Float[Array, "quantity time"]:
@@ -190,13 +191,14 @@ def _at_origin(lanes: Lanes, who: Int[Array, " lane"]) -> tuple[EventData, ...]:
 def _incidence(
     draw: Draws,
     b: Float[Array, "point b lane"],
+    numbers: Int[Array, "point lane"],
     kernel: JointKernel,
     events: tuple[EventData, ...],
     reader: Any,
 ) -> Float[Array, "point event piece lane"]:
     parameters = Parameters(draw.coefficients, draw.factor @ draw.factor.T)
     u = (kernel.projection(parameters, events, b.shape[-1]) * b[:, None]).sum(2)
-    return reader.reader(kernel, parameters, None)(u)
+    return reader.reader(kernel, parameters, None)(u, numbers)
 
 
 def _roots(factor: Float[Array, "draw b column"]) -> Float[Array, "draw b b"]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from jmjax.errors import ModelError
 from jmjax.spec import processes
 from jmjax.spec.events import Event
 from jmjax.spec.model import ModelSpec
@@ -34,14 +33,19 @@ class Move:
     # In discrete time, its place in the order in which events take their chance at a period's end.
     turn: int | None
 
+    def shares_clock(self, other: "Move") -> bool:
+        """Transitions have one between them."""
+        return self == other or None not in (self.source, other.source)
+
 
 @dataclass(frozen=True)
 class System:
-    """A process that is Markov in a state, some counts, and the time at which one clock was last reset."""
+    """Unless it is `tangled`, it is Markov in a state, some counts, and when one clock was last reset."""
 
     events: tuple[Move, ...]
     # Those that no terminal event leads to; none if no transition matters.
     states: tuple[str, ...]
+    tangled: bool
 
     @property
     def counted(self) -> list[Move]:
@@ -103,7 +107,6 @@ def system_of(spec: ModelSpec, wanted: Iterable[str], first: str | None = None) 
     # What resets each clock that can be reset.
     resetting = {n: frozenset(movers & (transitions if n in transitions else {n})) for n in names}
     clocks = {name: own for name, own in resetting.items() if own and events[name].clock == "reset"}
-    _check_memory(spec, names, counted, clocks)
     states = living_states(spec) if involved & transitions else ()
     turns = processes.turns(events) or names
 
@@ -126,7 +129,7 @@ def system_of(spec: ModelSpec, wanted: Iterable[str], first: str | None = None) 
             turns.index(name) if events[name].baseline == "discrete" else None,
         )
 
-    return System(tuple(map(move, names)), states)
+    return System(tuple(map(move, names)), states, _is_tangled(spec, names, counted, clocks))
 
 
 def _counts_in(event: Event) -> set[str]:
@@ -138,29 +141,16 @@ def _reads(name: str, event: Event) -> set[str]:
     return _counts_in(event) | ({name} if event.cure and event.recurrent else set())
 
 
-def _check_memory(
-    spec: ModelSpec, names: list[str], counted: list[str], clocks: dict[str, frozenset]
-) -> None:
-    if len(distinct := list({resetting: name for name, resetting in clocks.items()}.values())) > 1:
-        raise ModelError(
-            f"This prediction depends on when both {distinct[0]!r} and {distinct[1]!r} last had their clocks "
-            "reset, and can follow only one such clock. Give one of them clock='forward', or use simulate()."
-        )
-    for name, resetting in clocks.items():
-        for other in (
-            other for other in (name, *sorted(resetting)) if spec.events[other].baseline == "discrete"
-        ):
-            raise ModelError(
-                f"A prediction cannot follow the reset clock of {name!r} through the discrete periods of "
-                f"{other!r}. Use clock='forward' or baseline='piecewise', or use simulate()."
-            )
-    for name in (name for name in names if spec.events[name].accumulates):
-        event = spec.events[name]
+def _is_tangled(spec: ModelSpec, names: list[str], counted: list[str], clocks: dict[str, frozenset]) -> bool:
+    """With two clocks, one that is reset in discrete time, or a hazard that remembers when counts rose."""
+
+    def remembers(name: str, event: Event) -> bool:
         # Once it has happened, cure no longer bears on a recurrent event.
         harmless = clocks.get(name, frozenset()) | ({name} if event.scale != "aft" else set())
-        for other in sorted(_counts_in(event).intersection(counted) - harmless):
-            argument = "scale='aft'" if event.scale == "aft" else "cure="
-            raise ModelError(
-                f"With {argument} and count({other}), the hazard of {name!r} depends on the time of every "
-                f"{other!r} to come, which a prediction cannot follow. Remove one, or use simulate()."
-            )
+        return event.accumulates and bool(_counts_in(event).intersection(counted) - harmless)
+
+    return (
+        len(set(clocks.values())) > 1
+        or any(spec.events[name].baseline == "discrete" for name in set(clocks).union(*clocks.values()))
+        or any(remembers(name, spec.events[name]) for name in names)
+    )

@@ -6,6 +6,7 @@ from jaxtyping import Bool, Float, Int
 from jmjax.data.design import Dataset
 from jmjax.data.events import clock_shift
 from jmjax.data.follow_up import FollowUp
+from jmjax.data.periods import period_edges, period_slack
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Spells
 from jmjax.kernels.arrays import Array
@@ -29,7 +30,7 @@ def cause_at_end(follow_up: FollowUp, names: list[str], spells: Spells) -> Int[A
     ends = spells.subject + 1j * spells.stop
     happened = (own[own.status] for own in (follow_up.outcomes[name].spells for name in names))
     ended = [np.isin(ends, own.subject + 1j * own.stop) for own in happened]
-    return np.select(ended, range(1, len(names) + 1), CENSORED)
+    return np.select(ended, range(1, len(names) + 1), CENSORED) if names else np.full(len(ends), CENSORED)
 
 
 def next_outcome(
@@ -58,9 +59,17 @@ def on_own_clock(
     dataset: Dataset, event: str, subject: Int[Array, " row"], bounds: Float[Array, "2 row"]
 ) -> Float[Array, "2 row"]:
     """Stretches within which the clock is not reset, in the time of the event's baseline."""
-    shift = clock_shift(event, dataset.design.spec.events[event])
-    rows = Rows(dataset.cohort, subject, None, bounds[0])
-    return bounds if shift is None else bounds + dataset.design.evaluator.number(shift, rows)
+    design = next(each for each in dataset.design.layout.events if each.name == event)
+    if shift := clock_shift(event, design.spec):
+        bounds = bounds + dataset.design.evaluator.number(
+            shift, Rows(dataset.cohort, subject, None, bounds[0])
+        )
+    if design.spec.baseline != "discrete":
+        return bounds
+    # Rounding must not break the ties at a period's end.
+    ends, slack = period_edges(design), period_slack(design) / 4
+    nearest = ends[np.searchsorted(ends + slack, bounds).clip(max=len(ends) - 1)]
+    return np.where(abs(bounds - nearest) < slack, nearest, bounds)
 
 
 def _leading_to(spec: ModelSpec, event: str) -> set[str]:

@@ -1,7 +1,7 @@
 """Events set against their compensators: residuals, and observed beside expected curves."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,14 +10,17 @@ from jaxtyping import Bool, Float
 
 from jmjax.data.design import Dataset
 from jmjax.data.events import clock_shift
+from jmjax.data.periods import period_slack
 from jmjax.data.unseen import unseen_events
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.cox import Cox, just_before
+from jmjax.kernels.baselines.discrete import Discrete
 from jmjax.kernels.baselines.strata import unstratified
 from jmjax.predict.belief import Belief
 from jmjax.predict.censoring import EVENT
 from jmjax.predict.compensator import Compensator, compensator
+from jmjax.predict.completion import completed
 from jmjax.predict.product_limit import Accrued, AtRisk
 from jmjax.predict.watch import cause_at_end, causes, covers, on_own_clock
 from jmjax.spec.events import Event
@@ -29,39 +32,33 @@ def counts_hazard(event: Event) -> bool:
     return bool(event.recurrent or event.transition)
 
 
-def timed_events(spec: ModelSpec, required: bool = False) -> list[str]:
-    """Those whose times, and times at risk, are known exactly."""
-    names = [] if _in_the_way(spec) else [name for name, e in spec.events.items() if not e.is_interval]
-    if required and not names:
-        raise _untimed(spec, (_in_the_way(spec) or list(spec.events))[0])
-    return names
+def timed_events(dataset: Dataset, required: bool = False) -> list[str]:
+    """Those that can be checked against time: an `Interval` only where its time is filled in."""
+    spec, filled = dataset.design.spec, unseen_events(dataset.design.spec)
+    if required:
+        _check_periods(dataset)
+    names = [
+        name for name, event in spec.events.items() if not event.is_interval or (filled and event.has_window)
+    ]
+    if required and spec.events and not names:
+        raise ModelError(
+            f"This check needs exact times at risk, and {next(iter(spec.events))!r} is an Interval(). Use "
+            "calibration() instead."
+        )
+    return [] if any(risk.part_periods for risk in dataset.events) else names
 
 
-def _in_the_way(spec: ModelSpec) -> list[str]:
-    """Those that blur every event's time at risk."""
-    return unseen_events(spec) + [name for name, event in spec.events.items() if event.baseline == "discrete"]
-
-
-def _untimed(spec: ModelSpec, name: str) -> ModelError:
-    kind = "an Interval()" if spec.events[name].is_interval else "in discrete time"
-    return ModelError(
-        f"This check needs exact times at risk, and {name!r} is {kind}. Use calibration() instead."
-    )
+def _check_periods(dataset: Dataset) -> None:
+    for risk in (risk for risk in dataset.events if risk.part_periods):
+        raise ModelError(
+            f"This check needs exact times at risk, and {risk.design.name!r} is recorded inside its discrete "
+            "periods. Use calibration() instead, or baseline='piecewise'."
+        )
 
 
 def _mean_within(hazard: Float[Array, " subject"]) -> Float[Array, " subject"]:
     """Of a unit exponential that is known to be below this."""
     return 1 - np.divide(hazard, np.expm1(hazard), out=np.ones(len(hazard)), where=hazard > 0)
-
-
-def _at_period_ends(dataset: Dataset) -> Dataset:
-    """With each event inside a discrete period moved to its end, as the likelihood has it."""
-    outcomes = dict(dataset.follow_up.outcomes)
-    for risk in (risk for risk in dataset.events if risk.design.spec.baseline == "discrete"):
-        if not (own := outcomes[risk.design.name]).rows:
-            stop = np.maximum(own.stop, risk.pieces.bounds[1, risk.pieces.is_last])
-            outcomes[risk.design.name] = replace(own, stop=stop)
-    return replace(dataset, follow_up=replace(dataset.follow_up, outcomes=outcomes))
 
 
 @dataclass
@@ -70,7 +67,8 @@ class EventChecks:
     dataset: Dataset
 
     def __post_init__(self) -> None:
-        self.dataset = _at_period_ends(self.dataset)
+        if unseen_events(self._spec):
+            self.dataset = completed(self.belief, self.dataset)
 
     @cached_property
     def _hazards(self) -> Compensator:
@@ -82,14 +80,14 @@ class EventChecks:
 
     def residuals(self, names: Sequence[str] = ()) -> pd.DataFrame:
         """Of these events, or of all."""
-        for name in _in_the_way(self._spec):
-            raise _untimed(self._spec, name)
+        _check_periods(self.dataset)
         tables = []
         events = self._spec.events
         for name in names or [name for name in events if not events[name].is_panel] or events:
             if events[name].is_panel:
                 raise ModelError(f"{name!r} is only found at checks, so use predictive_check().")
-            find = self._over_interval if self._spec.events[name].is_interval else self._by_wait
+            exact = self.dataset.follow_up.outcomes[name].window is None
+            find = self._by_wait if exact else self._over_interval
             subject, time, status, total = find(name)
             columns = {"time": time, "status": status * 1, "martingale": status - total, "cox_snell": total}
             tables.append(pd.DataFrame({"id": self.dataset.cohort.ids[subject], "event": name, **columns}))
@@ -126,7 +124,7 @@ class EventChecks:
         landmark: float | None = None,
     ) -> pd.DataFrame:
         first, tables = -np.inf if landmark is None else landmark, []
-        for name in timed_events(self._spec, required=True):
+        for name in timed_events(self.dataset, required=True):
             for group in [None] if groups is None else groups.categories:
                 chosen = np.ones(len(self.dataset.cohort.ids), bool) if groups is None else groups == group
                 if curves := self._curves(name, chosen, first, times, level):
@@ -160,7 +158,7 @@ class EventChecks:
         whole, bounds = whole[:, long], bounds[:, long]
         accrued = hazards.accrued[[*map(list(self._spec.events).index, rivals)]][:, own[long]]
         accrued *= np.diff(bounds, axis=0) / np.diff(whole, axis=0)
-        each = [Accrued(own, self._steps(rival, name)) for rival, own in zip(rivals, accrued, strict=True)]
+        each = [self._accrued(own, rival, name) for rival, own in zip(rivals, accrued, strict=True)]
 
         times = np.unique(np.append(at_risk.start.min(), at_risk.stop)) if times is None else times
         if counts_hazard(self._spec.events[name]):
@@ -173,10 +171,16 @@ class EventChecks:
         columns = dict(zip(["expected", "observed", "lower", "upper"], curves, strict=True))
         return {"time": times, "n_at_risk": at_risk.count(times), **columns}
 
-    def _steps(self, name: str, on_clock_of: str) -> tuple[Array, Array] | None:
-        """A Cox baseline's jumps."""
-        baseline = next(unstratified(e.baseline) for e in self.dataset.design.layout.events if e.name == name)
+    def _accrued(self, amounts: Float[Array, " piece"], name: str, on_clock_of: str) -> Accrued:
+        """In steps, for a Cox baseline or in discrete time."""
+        design = next(event for event in self.dataset.design.layout.events if event.name == name)
+        baseline = unstratified(design.baseline)
         own, other = (clock_shift(each, self._spec.events[each]) for each in (name, on_clock_of))
-        if not isinstance(baseline, Cox) or own != other:
-            return None
-        return just_before(baseline.times), baseline.jumps.sum(0) / baseline.jumps.sum()
+        if isinstance(baseline, Cox) and own == other:
+            return Accrued(
+                amounts, (just_before(baseline.times), baseline.jumps.sum(0) / baseline.jumps.sum())
+            )
+        if isinstance(baseline, Discrete) and own == other:
+            moments = baseline.ends - period_slack(design) / 2
+            return Accrued(-np.expm1(-amounts), (moments, np.ones(len(moments))))
+        return Accrued(amounts)

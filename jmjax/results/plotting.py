@@ -221,14 +221,14 @@ class Plotting(ScorePlotting):
             sections.append(
                 residuals(table, self._clock, scales, self._of_family("gaussian") & scales.keys())
             )
-        if timed := timed_events(spec, required=not sections):
+        if timed := timed_events(apply(self.design, visits, subjects, tables), required=not sections):
             table = self._result.event_residuals(visits, subjects, tables=tables)
-            section = replace(cox_snell(table[table["event"].isin(timed)]), title=self._left_out)
+            section = replace(cox_snell(table[table["event"].isin(timed)]), title=self._left_out(timed))
             sections.append(
                 replace(section, columns=sections[0].columns, height=1.85) if sections else section
             )
         elif spec.events:
-            sections[0] = replace(sections[0], title=self._left_out)
+            sections[0] = replace(sections[0], title=self._left_out(timed))
         return _draw(*sections)
 
     def plot_survival(self, visits: Any = None, subjects: Any = None, **options: Any) -> "Figure":
@@ -239,7 +239,8 @@ class Plotting(ScorePlotting):
         table = self._result.survival_check(visits, subjects, **options)
         groups = None if options.get("by") is None else group_names(table.iloc[:, [1]])
         section = survival(table, self._check_axes, options.get("level", 0.95), groups)
-        return _draw(replace(section, title=self._left_out))
+        timed = timed_events(apply(self.design, visits, subjects, options.get("tables")))
+        return _draw(replace(section, title=self._left_out(timed)))
 
     def plot_traces(self, parts: Names = None, terms: Names = None, **extra: Any) -> "Figure":
         """A posterior's chains, for these parts and terms; by default, the 18 terms that mix worst."""
@@ -273,7 +274,7 @@ class Plotting(ScorePlotting):
             dataset = apply(result._belief.design, *given)
             among = f", in {PAGE_SUBJECTS:,} of {count:,} subjects" * (count > PAGE_SUBJECTS)
             if spec.events:
-                title = ". ".join(filter(None, ["Events" + among, self._left_out]))
+                title = ". ".join(filter(None, ["Events" + among, self._left_out(timed_events(dataset))]))
                 sections.append(replace(self._event_section(dataset), title=title))
             if any(len(marker.response) for marker in dataset.markers):
                 table, normal = checks.marker_residuals(result._belief, dataset), self._of_family("gaussian")
@@ -292,7 +293,7 @@ class Plotting(ScorePlotting):
 
         belief = self._result._belief
         baselines = baseline_table(belief, followed_times(dataset), tails(0.95))
-        if not (timed := timed_events(self.design.spec)):
+        if not (timed := timed_events(dataset)):
             return events.baseline(baselines, self._baseline_axes)
         found = EventChecks(belief, dataset)
         return events.checks(
@@ -341,9 +342,7 @@ class Plotting(ScorePlotting):
 
         return {name: (self._clock_of(e), height(e)) for name, e in self.design.spec.events.items()}
 
-    @property
-    def _left_out(self) -> str:
-        timed = timed_events(self.design.spec)
+    def _left_out(self, timed: list[str]) -> str:
         names = ", ".join(name for name in self.design.spec.events if name not in timed)
         return names and f"Not checked, for want of exact times: {names}"
 

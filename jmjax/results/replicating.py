@@ -16,6 +16,7 @@ from jaxtyping import Bool, Float, Int
 from jmjax.data.cleaning import observed
 from jmjax.data.design import Dataset, Design, apply
 from jmjax.data.follow_up import at_rest
+from jmjax.data.gaps import Gaps
 from jmjax.data.inverse import solve
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.ragged import Groups
@@ -23,6 +24,8 @@ from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, Values, comparable, is_empty
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
+from jmjax.predict.censoring import CENSORED
+from jmjax.predict.watch import cause_at_end
 from jmjax.results.simulating import Options, Simulating
 from jmjax.spec.model import FROM, ModelSpec
 
@@ -40,7 +43,8 @@ def replicate(result: Simulating, dataset: Dataset, seed: Seed) -> Dataset:
     design = result.design
     subjects, options = like_dataset(dataset, seed)
     simulator = result._simulator(subjects, Options(**options))
-    planned, drawn = simulator.draw(seed)
+    gaps = _gaps(dataset, _apart(seed, 1))
+    planned, drawn = replace(simulator, planned=replace(simulator.planned, gaps=gaps)).draw(seed)
     # Off its range a left side may have no finite column, and an empty one would lose the measurement.
     columns = {name: _filled(values) for name, values in drawn.columns.items()}
     left_sides = {f"`{name}`": values for name, values in drawn.left_sides.items()}
@@ -54,6 +58,11 @@ def replicate(result: Simulating, dataset: Dataset, seed: Seed) -> Dataset:
         return replace(marker, response=left if marker.limits is None else left.clip(*marker.limits))
 
     return replace(new, markers=tuple(map(as_drawn, new.markers)))
+
+
+def _apart(seed: Seed, stream: int) -> np.random.Generator:
+    """From any that the same seed gives elsewhere."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(2**31 + stream,)))
 
 
 def _filled(column: Array) -> Array:
@@ -82,9 +91,7 @@ def like_dataset(dataset: Dataset, seed: Seed) -> tuple[pd.DataFrame, dict[str, 
     subjects = subjects.assign(**_starting_points(dataset))
     subject, visit = cohort.subject, np.arange(len(cohort.time))
     if spec.events:
-        # A stream apart from any that the same seed gives elsewhere.
-        random = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(2**31,)))
-        subjects[FOLLOW_UP], subject, visit = _complete(dataset, random)
+        subjects[FOLLOW_UP], subject, visit = _complete(dataset, _apart(seed, 0))
     else:
         subjects[FOLLOW_UP] = cohort.time.max(initial=0)
     if name := _visit_event(dataset):
@@ -113,14 +120,31 @@ def _starting_points(dataset: Dataset) -> dict[str, Array]:
             continue
         start, column = follow_up.entry if event.transition else outcome.start, min(event.start.columns())
         columns[column] = solve(event.start, column, start, rows, dataset.design.evaluator, "")
-        last = _ends(dataset)[0] if event.recurrent and not event.is_panel else outcome.stop
-        watched = (outcome.spells.stop - outcome.spells.start).sum() / (last - start).sum()
-        if not event.transition and watched < LEAST_WATCHED:
+        watched = (outcome.spells.stop - outcome.spells.start).sum() / (outcome.stop - start).sum()
+        if event.is_panel and watched < LEAST_WATCHED:
             raise ModelError(
-                f"{name!r} is not watched for {1 - watched:.0%} of follow-up, and simulated cohorts have no "
-                "such gaps, so they would not be like it. Use residuals, or the bootstrap over subjects."
+                f"{name!r} is not checked for {1 - watched:.0%} of follow-up, and simulated checks have no "
+                "such gaps, so they would not be like it. Use the bootstrap over subjects."
             )
     return columns
+
+
+def _gaps(dataset: Dataset, random: np.random.Generator) -> dict[str | None, Gaps]:
+    """Of each table of exact times, but for transitions, whose states could not be followed through one."""
+    spec, outcomes, found = dataset.design.spec, dataset.follow_up.outcomes, dict[str | None, Gaps]()
+    for table in spec.tables:
+        names = [name for name, event in spec.events.items() if event.table == table]
+        if any(spec.events[name].transition or spec.events[name].is_interval for name in names):
+            continue
+        rows = max((outcomes[name].spells for name in names), key=lambda own: (own.stop - own.start).sum())
+        flagged = cause_at_end(dataset.follow_up, names, rows) != CENSORED
+        # After an event that happens only once, nothing is left to watch.
+        end = _ends(dataset)[0]
+        if not any(spec.events[name].recurrent for name in names):
+            end = np.minimum(end, rows.first_event(len(end)))
+        if gaps := Gaps.of(replace(rows, status=flagged), end, random):
+            found[table] = gaps
+    return found
 
 
 def _visit_event(dataset: Dataset) -> str | None:

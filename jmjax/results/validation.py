@@ -18,7 +18,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.predict import calibration, discrimination, scores
 from jmjax.predict.belief import Belief
 from jmjax.predict.censoring import Window
-from jmjax.predict.completion import Completions
+from jmjax.predict.completion import Completions, as_text, luck_of
 from jmjax.predict.metric import Metric, reach
 from jmjax.predict.panel import Panel, Trial
 from jmjax.results.predicting import Predictor, check_flags
@@ -86,8 +86,7 @@ class Validation:
         self.tables = Tables([dataset.design.spec for dataset in datasets], given)
         kept = [pd.Index(dataset.cohort.ids) for dataset in datasets]
         self.ids = kept[0][np.all([kept[0].isin(own) for own in kept], 0)]
-        # As text, so that 7, 7.0 and "7" are alike.
-        self.keys = self.ids.astype(str).str.strip().str.removesuffix(".0")
+        self.keys = as_text(self.ids)
         positions = [own.get_indexer(self.ids) for own in kept]
         edges = np.concatenate([list(windows), *windows.values()])
         self.panel = Panel(datasets, positions, Completions.of(datasets[0], positions[0], edges))
@@ -140,8 +139,7 @@ class Validation:
         completions, finished = self.panel.completions, []
         copies = None
         if completions.seen_by:
-            luck = (pd.util.hash_array(self.keys.to_numpy(object)) % 1024 + 0.5) / 1024
-            copies = completions.copies(self._chances, luck)
+            copies = completions.copies(self._chances, luck_of(self.ids))
         for k, trial in enumerate(self.trials):
             if copies is not None:
                 trial = self.panel.trial(trial.event, trial.landmark, trial.times, copies)

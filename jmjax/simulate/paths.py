@@ -31,6 +31,9 @@ class Happenings(Timed):
         own = self[self.event == event]
         return Timed(own.subject, own.start)
 
+    def in_table(self, spec: ModelSpec, table: str | None) -> Timed:
+        return self[np.array([event.table == table for event in spec.events.values()])[self.event]]
+
 
 NOTHING = Happenings(np.zeros(0, int), np.zeros(0), np.zeros(0, int))
 
@@ -106,6 +109,14 @@ def _ahead(
         if event.transition and states:
             possible = states.at(everyone, now) == spec.states.index(event.transition[0])
         ahead[name] = Outcome(np.where(possible, np.maximum(start, now), end), end, np.zeros(len(end), bool))
+        if gaps := planned.gaps.get(event.table):
+            before = past.in_table(spec, event.table)
+            left = gaps.left_of(
+                replace(ahead[name].spells, subject=active), replace(before, subject=active[before.subject])
+            )
+            ahead[name] = replace(
+                ahead[name], rows=replace(left, subject=np.searchsorted(active, left.subject))
+            )
     follow_up = FollowUp(ahead, design.origin, np.full(len(end), design.origin), end, states)
     own = cohort if len(active) == len(cohort.ids) else cohort.take(active)
     return with_happened(spec, own, replace(follow_up, outcomes=so_far)), follow_up

@@ -99,6 +99,8 @@ class Recorder:
         )
         whole = Spells(np.arange(len(start)), start, self.end, np.zeros(len(start), bool))
         rows = whole.within(Steps.of(0 * start, subject, time, 0 * time), 0)
+        if gaps := self.planned.gaps.get(table):
+            rows = gaps.left_of(rows, self.paths.happenings.in_table(self.spec, table))
         state = self.states.at(rows.subject, rows.start).astype(int)
         if moves and all(event.transition for event in events.values()):
             left = [
