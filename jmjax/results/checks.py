@@ -48,7 +48,8 @@ class Checks(abc.ABC):
         `cox_snell` is the hazard accrued up to `time`, at each moment given only what had been seen by then.
         Under the model it is a unit exponential, censored where `status` is 0. `martingale` is
         `status - cox_snell`, and has mean 0. An event that can happen again has a row for each wait. For an
-        `Interval`, both are means over the interval, and `time` is its end.
+        `Interval`, both are means over the interval, and `time` is its end. If other risks depend on its
+        time, that is filled in by a draw instead.
         """
         refuse_unknown("event_residuals", extra, ["visits", "subjects", "tables"])
         dataset = self._to_check("events", Given(visits, subjects, tables))
@@ -71,7 +72,8 @@ class Checks(abc.ABC):
         `observed` and its interval are one minus Kaplan-Meier, or Aalen-Johansen where events compete.
         `expected` is the same estimate, with the model's mean hazard among those at risk in place of their
         events. Both are empty past the end of follow-up. For a recurrent event or a transition both are
-        cumulative hazards, by Nelson-Aalen. `time` is on the baseline's clock. An `Interval` is left out.
+        cumulative hazards, by Nelson-Aalen. `time` is on the baseline's clock. An `Interval` is left out,
+        unless its time is filled in as for `event_residuals`.
 
         Args:
             times: by default, every time at which someone's follow-up ended.
