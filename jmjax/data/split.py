@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float
 
 from jmjax.data.further import listed_subjects, wrap_further
 from jmjax.data.tables import Table
 from jmjax.errors import DataError
+from jmjax.kernels.arrays import Array
 from jmjax.spec.model import ModelSpec
 
 
@@ -48,3 +50,13 @@ class Tables:
 
         visits, subjects = (table and rows(table) for table in self._main)
         return Given(visits, subjects, {name: rows(table) for name, table in self._further.items()} or None)
+
+
+def as_text(ids: Any) -> pd.Index:
+    """So that 7, 7.0 and "7" are alike."""
+    return pd.Index(ids).astype(str).str.strip().str.removesuffix(".0")
+
+
+def luck_of(ids: Any) -> Float[Array, " subject"]:
+    """Uniform in (0, 1), and the same for an id in any tables."""
+    return (pd.util.hash_array(as_text(ids).to_numpy(object)) % 1024 + 0.5) / 1024

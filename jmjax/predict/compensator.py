@@ -76,7 +76,7 @@ def compensator(belief: Belief, dataset: Dataset, interval: str | None = None) -
     for risk in _discrete(dataset):
         # A rival whose turn came first left this event no chance.
         ended = cause_at_end(
-            dataset.follow_up, earlier_rivals(risk.design), Spells(subject, *bounds, subject < 0)
+            dataset.follow_up, earlier_rivals(risk.design), Spells(subject, bounds[0], bounds[1], subject < 0)
         )
         accrued[list(outcomes).index(risk.design.name), ended != CENSORED] = 0
     return Compensator(subject, bounds, accrued)

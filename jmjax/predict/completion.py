@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Float, Int
 
 from jmjax.data.design import Dataset, read_dataset
@@ -12,6 +11,7 @@ from jmjax.data.periods import period_ends
 from jmjax.data.pieces import at_times
 from jmjax.data.ragged import Groups
 from jmjax.data.records import read_records
+from jmjax.data.split import luck_of
 from jmjax.data.unseen import UnseenRule
 from jmjax.infer.likelihood import Likelihood
 from jmjax.integrate.accuracy import Accuracy
@@ -106,17 +106,7 @@ class Completions:
 
 def completed(belief: Belief, dataset: Dataset) -> Dataset:
     """With one draw of each unseen time. Under the model, that is distributed as if it had been seen."""
-    everyone, luck = np.arange(len(dataset.cohort.ids)), luck_of(pd.Index(dataset.cohort.ids))
+    everyone, luck = np.arange(len(dataset.cohort.ids)), luck_of(dataset.cohort.ids)
     ways = Completions.of(dataset, everyone, np.zeros(0), stagger=luck * 32 % 1)
     chosen = np.flatnonzero(ways.copies(ways.chances(belief, dataset, everyone), luck, most=1))
     return read_dataset(dataset.design, dataset.cohort, ways.follow_up.take(chosen))
-
-
-def as_text(ids: pd.Index) -> pd.Index:
-    """So that 7, 7.0 and "7" are alike."""
-    return ids.astype(str).str.strip().str.removesuffix(".0")
-
-
-def luck_of(ids: pd.Index) -> Float[Array, " subject"]:
-    """Uniform in (0, 1), and the same for an id in any tables."""
-    return (pd.util.hash_array(as_text(ids).to_numpy(object)) % 1024 + 0.5) / 1024

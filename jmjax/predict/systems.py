@@ -142,7 +142,10 @@ def _reads(name: str, event: Event) -> set[str]:
 
 
 def _is_tangled(spec: ModelSpec, names: list[str], counted: list[str], clocks: dict[str, frozenset]) -> bool:
-    """With two clocks, one that is reset in discrete time, or a hazard that remembers when counts rose."""
+    """With two clocks, one that is reset in discrete time, or a hazard that remembers when counts rose.
+
+    So is one with three clocks and endless counts in all, whose equations would take minutes.
+    """
 
     def remembers(name: str, event: Event) -> bool:
         # Once it has happened, cure no longer bears on a recurrent event.
@@ -151,6 +154,7 @@ def _is_tangled(spec: ModelSpec, names: list[str], counted: list[str], clocks: d
 
     return (
         len(set(clocks.values())) > 1
+        or bool(clocks) + sum(processes.can_repeat(name, spec.events) for name in counted) > 2
         or any(spec.events[name].baseline == "discrete" for name in set(clocks).union(*clocks.values()))
         or any(remembers(name, spec.events[name]) for name in names)
     )

@@ -54,9 +54,9 @@ class Course:
     hazard: Hazard
     # Without its baseline, if that is in the `table` or is that of periods.
     intensity: Intensity
-    # By stratum: the cumulative baseline at each of the table's times, or each period's term.
-    baseline: Float[Array, "stratum entry"] | None
-    table: Float[Array, " entry"] | None
+    # By stratum: the cumulative baseline at each of the table's times, or each period's term; else None.
+    baseline: Float[Array, "stratum entry"]
+    table: Float[Array, " entry"]
     u: Effects = None
     # The mean in each cell. In discrete time, the log at each node instead.
     rates: Float[Array, "cell *node column"] = None
@@ -214,16 +214,15 @@ class Walks(eqx.Module):
 
         happened, state = jnp.stack(jumped), place.state
         for k, move in enumerate(moves):
-            state = (
-                jnp.where(jumped[k], move.target, state) if move.moves and move.source is not None else state
-            )
+            if move.moves and move.target is not None:
+                state = jnp.where(jumped[k], move.target, state)
         resets = np.array([[own.aged and own.shares_clock(other) for other in moves] for own in moves])
         reset, jumps = (resets[..., None] & happened).any(1), place.jumps + happened
         return Place(
             time,
             weight,
             state,
-            place.hops + functools.reduce(jnp.add, (jumped[k] * 1 for k in drawn), 0),
+            place.hops + sum(jumped[k] for k in drawn),
             jumps,
             jnp.where(reset, time, place.zero),
             jnp.where(reset, 0, accumulated),
@@ -235,9 +234,9 @@ class Walks(eqx.Module):
         move = self.system.events[k]
         return (place.jumps[k] == 0) | move.repeats if move.source is None else place.state == move.source
 
-    def _variant(self, move: Move, place: Place) -> Int[Array, " walk"] | int:
+    def _variant(self, move: Move, place: Place) -> Int[Array, " walk"]:
         """The highest count stands for any higher."""
-        variant, events = 0, self.system.events
+        variant, events = 0 * place.state, self.system.events
         for k in move.reads:
             count = place.jumps[events.index(self.system.counted[k])]
             variant = variant * self.levels[k] + jnp.minimum(count, self.levels[k] - 1)

@@ -12,13 +12,13 @@ from jaxtyping import Float, Int
 from jmjax.comparators.landmark import NAME as COMPARATOR
 from jmjax.data.design import Dataset, apply
 from jmjax.data.history import read_times
-from jmjax.data.split import Given, Tables
+from jmjax.data.split import Given, Tables, as_text, luck_of
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.predict import calibration, discrimination, scores
 from jmjax.predict.belief import Belief
 from jmjax.predict.censoring import Window
-from jmjax.predict.completion import Completions, as_text, luck_of
+from jmjax.predict.completion import Completions
 from jmjax.predict.metric import Metric, reach
 from jmjax.predict.panel import Panel, Trial
 from jmjax.results.predicting import Predictor, check_flags
