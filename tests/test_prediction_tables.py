@@ -162,10 +162,10 @@ def test_the_next_patient_needs_no_compiling(name):
             call(rows, subjects[subjects["id"] == 5].drop(columns=["stop", "cause", "entry"]), within=1)
 
     predict(3)
-    before = compilation._compile.cache_info().misses
+    before = compilation._entry.cache_info().misses
     for count in (1, 2, 9, 25):
         predict(count)
-    assert compilation._compile.cache_info().misses == before
+    assert compilation._entry.cache_info().misses == before
 
 
 @pytest.mark.parametrize(

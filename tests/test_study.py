@@ -214,9 +214,9 @@ def test_a_wrong_study_is_refused_and_leaves_nothing(options, message, tmp_path)
 
 
 def test_replicates_compile_nothing_new(whole):
-    before = compilation._compile.cache_info().misses
+    before = compilation._entry.cache_info().misses
     run(seed=6)
-    assert compilation._compile.cache_info().misses == before
+    assert compilation._entry.cache_info().misses == before
 
 
 def test_workers_give_the_same_results(whole):
@@ -236,10 +236,10 @@ def test_batched_replicates_share_calls_and_give_the_same_results(whole, monkeyp
     # Each cohort is one chunk, to simulate and then at each step of its fit.
     assert sizes[1:5] == [8] * 4
 
-    before = compilation._compile.cache_info().misses
+    before = compilation._entry.cache_info().misses
     shard = run(batched=True, shard="2/3").estimates()
     assert_frame_equal(shard, batched[batched["replicate"] % 3 == 1].reset_index(drop=True), check_exact=True)
-    assert compilation._compile.cache_info().misses == before
+    assert compilation._entry.cache_info().misses == before
 
 
 def test_an_accelerator_batches_by_default(monkeypatch):

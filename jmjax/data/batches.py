@@ -19,6 +19,8 @@ from jmjax.kernels.hazards import Checks, EventData
 from jmjax.kernels.joint import Batch, UnseenData
 
 FEW_SUBJECTS = 64
+# Where the usual subjects already need this share of the room that the others do, one class serves all.
+ALIKE = 0.8
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,8 @@ def size_classes(rows: Int[Array, "part lane"], dataset: Dataset) -> Int[Array, 
     level = np.ceil(np.log(np.maximum(work / max(usual, 2 * np.median(work)), 1)) / np.log(4)).astype(int)
     # Each class is compiled, which for a handful of subjects takes longer than padding them would.
     below = level.max() - 1
+    if below == 0 and sum(map(round_up, rows[:, level == 0].max(1))) >= ALIKE * rows.max(1).sum():
+        return 0 * level
     return np.minimum(level, below) if below > 0 and 0 < (level == below).sum() <= FEW_SUBJECTS else level
 
 

@@ -68,7 +68,7 @@ def log_joint(
     z: Float[Array, "u subject"],
 ) -> Float[Array, " subject"]:
     """The log density of the data and `z`, up to a constant, with all other effects integrated out."""
-    given, densities = kernel.contributions(parameters, batch, time_rules), []
+    given, densities = kernel.contributions(parameters, batch, time_rules, with_events=False), []
     for component in kernel.components(parameters, batch):
         u = component.covariance.condition(component.mean, given.factor, given.projection)
         effects, density = u.mean, component.log_weight + u.log_evidence
@@ -80,5 +80,8 @@ def log_joint(
             w = matvec(transpose(whiten), matvec(whiten, pull) + z)
             effects += matvec(spread, w)
             density += jnp.log(diagonal(whiten)).sum(0) - (w**2).sum(0) / 2
-        densities.append(density + sum(term.log_density(effects) for term in given.terms))
+        density += sum(term.log_density(effects) for term in given.terms)
+        for hazard, data, rule in zip(kernel.hazards, batch.events, time_rules, strict=True):
+            density += hazard.log_density(parameters, data, rule, effects)
+        densities.append(density)
     return given.constant + functools.reduce(jnp.logaddexp, densities)

@@ -22,7 +22,7 @@ from jmjax.kernels.baselines.discrete import PeriodDensity, Periods, log_chance
 from jmjax.kernels.bends import Bend
 from jmjax.kernels.curves import Curve
 from jmjax.kernels.frailties import Frailty
-from jmjax.kernels.intensity import Cure, Intensity, Law, Linear, Reading, Warp
+from jmjax.kernels.intensity import Cure, Effects, Intensity, Law, Linear, Reading, Warp
 from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.terms import CoupledTerm, Density, NumericalTerm, RowDensity, Term
 
@@ -220,8 +220,17 @@ class Hazard(eqx.Module):
             linear.offset.reshape(rows), linear.loading.reshape(len(linear.loading), *rows), density
         )
 
-    def intensity(self, parameters: Parameters, data: EventData, rule: TimeRule) -> Intensity:
-        """The rate at a piece's end is worked out only where `data` has an event."""
+    def log_density(
+        self, parameters: Parameters, data: EventData, rule: TimeRule, u: Float[Array, "u subject"]
+    ) -> Float[Array, " subject"]:
+        """That of `term`, but quicker for a single `u`, which need not reach each node by itself."""
+        intensity = self.intensity(parameters, data, rule, u)
+        return Observed(intensity, data.events_by_piece, data.survived, data.window).log_density(u)
+
+    def intensity(
+        self, parameters: Parameters, data: EventData, rule: TimeRule, u: Effects | None = None
+    ) -> Intensity:
+        """The rate at a piece's end is worked out only where `data` has an event. It may be for one `u`."""
         shift = None if self.clock is None else self.shift(data.multipliers)
         bounds = data.bounds if shift is None else jnp.maximum(data.bounds + shift, 0.0)
         clock, weights = rule.place(bounds, self.graded)
@@ -241,6 +250,8 @@ class Hazard(eqx.Module):
             )
             if own is not None:
                 on_curves += own[..., None, None]
+            if own is not None and u is not None:
+                on_curves = on_curves[:1] + (on_curves[1:] * u[:, None, None]).sum(0)
             return (on_curves[:, :, :, None] * (1.0 if steady else shapes)).sum(1)
 
         def read(reader: Reader, shapes: Array = curves) -> Linear:

@@ -31,7 +31,7 @@ class Linear(eqx.Module):
     loading: Float[Array, "u #piece #node subject"]
 
     def __call__(self, u: Effects) -> AtNodes:
-        return self.offset + (self.loading * u[:, None, None]).sum(0)
+        return self.offset + (self.loading * u[:, None, None]).sum(0) if len(self.loading) else self.offset
 
 
 class Reading(eqx.Module):

@@ -64,7 +64,7 @@ class JointKernel(eqx.Module):
         return (Component(0.0, batch.prior_mean, DenseCovariance(parameters.covariance)),)
 
     def contributions(
-        self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]
+        self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...], with_events: bool = True
     ) -> Contributions:
         coefficients, subjects = parameters.with_unit, batch.prior_mean.shape[-1]
         factor = None
@@ -78,7 +78,7 @@ class JointKernel(eqx.Module):
             each = zip(self.hazards, events, rules, strict=True)
             return tuple(hazard.term(parameters, data, rule) for hazard, data, rule in each)
 
-        terms += of_events(batch.events)
+        terms += of_events(batch.events) if with_events else ()
         if batch.unseen is not None:
             each = jax.vmap(of_events)(batch.unseen.events)
             terms.append(CoupledTerm(Alternatives(batch.unseen.log_weights, each)))

@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jmjax.runtime.fusing import mark_pieces
 from jmjax.runtime.precision import float64
+from jmjax.runtime.threads import cores
 
 CACHE_VARIABLE = "JMJAX_CACHE_DIR"
 MAX_CACHE_BYTES = 2**29
@@ -30,13 +32,26 @@ CPU_OPTIONS: dict[str, Any] = {
     **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
 }
 _lock = threading.Lock()
+# Compilations that are under way, and the settings of JAX's cache from before the first of them.
+_cache_users, _cache_before = 0, dict[str, Any]()
 
 
 def executable(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
     """`function` compiled for arguments like these. It takes their leaves, to spare flattening them."""
     leaves, structure = jax.tree.flatten(arguments)
     with _lock:
-        return _compile(function, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
+        own, compiled = _entry(function, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
+    with own:
+        return compiled()
+
+
+@contextlib.contextmanager
+def compiling_ahead(*calls: tuple[Any, ...]) -> Iterator[None]:
+    """Meanwhile, spare cores work on these calls of `executable`. One that fails does so again when made."""
+    with ThreadPoolExecutor(thread_name_prefix="jmjax") as pool:
+        for call in calls if cores() > 1 else ():
+            pool.submit(executable, *call)
+        yield
 
 
 def on_device(tree: Any) -> list[Any]:
@@ -46,6 +61,10 @@ def on_device(tree: Any) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=64)
+def _entry(*key: Any) -> tuple[threading.Lock, Callable[[], Callable[..., Any]]]:
+    return threading.Lock(), functools.cache(functools.partial(_compile, *key))
+
+
 def _compile(function: Callable[..., Any], structure: Any, shapes: tuple[Any, ...]) -> Callable[..., Any]:
     def lower() -> Any:
         def on_leaves(*leaves: Any) -> Any:
@@ -79,25 +98,35 @@ def _with_options(lowered: Any) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def _disk_cache() -> Iterator[None]:
-    """Point JAX's cache at jmjax's folder for one compilation, unless the user has set up their own.
+    """Point JAX's cache at jmjax's folder while anything compiles, unless the user has set up their own.
 
     It holds machine code only: data reach a kernel as arguments.
     """
+    global _cache_users, _cache_before
+    with _lock:
+        if not _cache_users and (settings := _cache_settings()):
+            _cache_before = {name: jax.config.values[name] for name in settings}
+            _configure(settings)
+        _cache_users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _cache_users -= 1
+            if not _cache_users and _cache_before:
+                _configure(_cache_before)
+                _cache_before = {}
+
+
+def _cache_settings() -> dict[str, Any]:
     folder = os.environ.get(CACHE_VARIABLE, platformdirs.user_cache_dir("jmjax"))
     if jax.config.values["jax_compilation_cache_dir"] or not folder or not _usable(Path(folder)):
-        yield
-        return
-    settings = {
+        return {}
+    return {
         "jax_compilation_cache_dir": folder,
         "jax_compilation_cache_max_size": MAX_CACHE_BYTES,
         "jax_persistent_cache_min_compile_time_secs": 0.0,
     }
-    before = {name: jax.config.values[name] for name in settings}
-    try:
-        _configure(settings)
-        yield
-    finally:
-        _configure(before)
 
 
 def _configure(settings: dict[str, Any]) -> None:

@@ -32,6 +32,17 @@ def side_by_side() -> bool:
     return jax.default_backend() != "cpu"
 
 
+def stepping(target: Target, chains: int) -> tuple[Any, ...]:
+    """The transition, and arguments in its shapes."""
+    # Before any other thread does: two that import one package can each find it half made.
+    import blackjax  # noqa: F401
+
+    count = chains if side_by_side() else 1
+    state = State(np.zeros((count, target.size)), np.zeros(count), np.zeros((count, target.size)))
+    metric = Metric.unit(target.transport.size, target.size)
+    return transition, state, np.zeros((count, 2), np.uint32), np.ones(count), metric, target
+
+
 class Chains:
     def __init__(self, target: Target, options: Sampling, seed: int, progress: Progress) -> None:
         self._options, self._seed, self._progress = options, seed, progress
@@ -44,9 +55,7 @@ class Chains:
         everyone = np.arange(options.chains)
         self._groups = [everyone] if side_by_side() else list(everyone[:, None])
         progress.begin("compiling the sampler")
-        first = self._groups[0]
-        example = self._state_of(first), np.zeros((len(first), 2), np.uint32), np.ones(len(first))
-        self._transition, self._target = executable(transition, *example, metric, target), on_device(target)
+        self._transition, self._target = executable(*stepping(target, options.chains)), on_device(target)
 
     def complete(self, checkpoint: Checkpoint) -> Samples:
         run = self.run = checkpoint.resume(self.run, self._axes)

@@ -10,7 +10,7 @@ from jmjax.errors import ModelError
 from jmjax.infer.chart import PriorChart
 from jmjax.infer.estimate import Failure
 from jmjax.infer.priors.density import Prior
-from jmjax.infer.sampling.chains import Chains, out_of_time
+from jmjax.infer.sampling.chains import Chains, out_of_time, stepping
 from jmjax.infer.sampling.checkpoint import Checkpoint
 from jmjax.infer.sampling.diagnostics import Diagnostics
 from jmjax.infer.sampling.importance import DEFAULT_DRAWS, sample_by_importance
@@ -18,7 +18,9 @@ from jmjax.infer.sampling.mode import find_mode
 from jmjax.infer.sampling.prior_draws import draw_prior
 from jmjax.infer.sampling.samples import Samples
 from jmjax.infer.sampling.target import Target
+from jmjax.infer.sampling.transport import Transport
 from jmjax.infer.start import Start
+from jmjax.runtime.compilation import compiling_ahead
 from jmjax.runtime.precision import float64
 from jmjax.runtime.progress import OutOfTime, Progress
 from jmjax.spec.sampling import Sampling
@@ -39,9 +41,19 @@ def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: P
         return Samples("prior", seed, draws, Diagnostics.of(draws.values))
     try:
         chart = PriorChart(start, prior, closed=False)
-        search = find_mode(start, chart, progress, marginal=options.method == "laplace")
         if options.method == "laplace":
-            return sample_by_importance(search, options.draws, seed)
-        return Chains(Target.at(search), options, seed, progress).complete(checkpoint)
+            return sample_by_importance(find_mode(start, chart, progress, marginal=True), options.draws, seed)
+        with compiling_ahead(*_likely_calls(start, chart, options.chains)):
+            search = find_mode(start, chart, progress, marginal=False)
+            return Chains(Target.at(search), options, seed, progress).complete(checkpoint)
     except OutOfTime:
         raise Failure(out_of_time(progress, options.method == "nuts")) from None
+
+
+def _likely_calls(start: Start, chart: PriorChart, chains: int) -> list[tuple[Any, ...]]:
+    """Their shapes hold unless the search for the mode refines a rule."""
+    layout = start.dataset.design.layout
+    target = Target.of(start.dataset, Transport.blank(chart, layout.size))
+    parameters = layout.parameters(np.zeros(layout.size))
+    freezing = [target.freezing(parameters, lanes, 0) for lanes in target.subjects if lanes.frozen]
+    return [stepping(target, chains), *freezing]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -10,9 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.data.assemble import build_kernel
 from jmjax.data.batches import Chunk, make_chunks
+from jmjax.data.design import Dataset
 from jmjax.infer.sampling.transport import Transport
 from jmjax.infer.search import Search
+from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
 from jmjax.integrate.rules import Nodes, nodes
 from jmjax.integrate.standard import Frozen, freeze, log_joint
@@ -21,6 +25,7 @@ from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.runtime.compilation import executable
 from jmjax.runtime.threads import map_on_cores
+from jmjax.spec.integration import Integration
 
 
 class Lanes(eqx.Module):
@@ -41,36 +46,46 @@ class Target(eqx.Module):
     rule: Nodes | None
 
     @classmethod
-    def at(cls, search: Search) -> "Target":
-        transport, accuracy, kernel = (
-            Transport.at(search),
-            search.objective.accuracy,
-            search.likelihood.kernel,
-        )
-        chunks, time_rules = make_chunks(search.start.dataset, snug=True), accuracy.time_rules()
-        parameters = search.layout.parameters(search.free)
+    def of(cls, dataset: Dataset, transport: Transport, accuracy: Accuracy | None = None) -> "Target":
+        """With nothing frozen yet, but in its final shapes."""
+        kernel, chunks = build_kernel(dataset), make_chunks(dataset, snug=True)
+        accuracy, size = accuracy or Accuracy.first(kernel, Integration()), kernel.dimension
+        shapes = (size, size), (size,), (len(dataset.design.layout.coefficients), size)
 
-        def frozen(stacked: Batch, chunk: int) -> Frozen:
-            arguments = kernel, parameters, jax.tree.map(lambda leaf: leaf[chunk], stacked), time_rules
-            search.progress.update()
-            return executable(freeze, *arguments)(*jax.tree.leaves(arguments))
+        def blank(count: int, width: int) -> Frozen | None:
+            return Frozen(*(np.zeros((count, *shape, width)) for shape in shapes)) if size else None
 
-        subjects = []
-        for batch, _, sign in Chunk.stacks([chunk for chunk in chunks if chunk.sign.max() > 0]):
-            each = (
-                map_on_cores(functools.partial(frozen, batch), range(len(sign)))
-                if kernel.dimension
-                else [None]
-            )
-            subjects.append(
-                Lanes(batch, np.maximum(sign, 0), jax.tree.map(lambda *leaves: np.stack(leaves), *each))
-            )
+        subjects = [
+            Lanes(batch, np.maximum(sign, 0), blank(*sign.shape))
+            for batch, _, sign in Chunk.stacks([chunk for chunk in chunks if chunk.sign.max() > 0])
+        ]
         divisors = [
             Lanes(batch, np.minimum(sign, 0))
             for batch, _, sign in Chunk.stacks([chunk for chunk in chunks if chunk.sign.min() < 0])
         ]
         rule = nodes(accuracy.rule) if divisors else None
-        return cls(transport, kernel, time_rules, (*subjects,), (*divisors,), rule)
+        return cls(transport, kernel, accuracy.time_rules(), (*subjects,), (*divisors,), rule)
+
+    @classmethod
+    def at(cls, search: Search) -> "Target":
+        target = cls.of(search.start.dataset, Transport.at(search), search.objective.accuracy)
+        parameters = search.layout.parameters(search.free)
+
+        def frozen(lanes: Lanes, chunk: int) -> Frozen:
+            function, *arguments = target.freezing(parameters, lanes, chunk)
+            search.progress.update()
+            return executable(function, *arguments)(*jax.tree.leaves(arguments))
+
+        def fill(lanes: Lanes) -> Lanes:
+            each = map_on_cores(functools.partial(frozen, lanes), range(len(lanes.weight)))
+            return replace(lanes, frozen=jax.tree.map(lambda *leaves: np.stack(leaves), *each))
+
+        return replace(target, subjects=(*map(fill, target.subjects),)) if target.kernel.dimension else target
+
+    def freezing(self, parameters: Parameters, lanes: Lanes, chunk: int) -> tuple[Any, ...]:
+        """A function and its arguments."""
+        batch = jax.tree.map(lambda leaf: leaf[chunk], lanes.batch)
+        return freeze, self.kernel, parameters, batch, self.time_rules
 
     @property
     def size(self) -> int:

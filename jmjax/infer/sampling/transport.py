@@ -54,6 +54,13 @@ class Transport(eqx.Module):
     linear: Float[Array, " row"]
 
     @classmethod
+    def blank(cls, chart: PriorChart, size: int) -> "Transport":
+        """In the shapes that `at` will give."""
+        rows = sum(len(block.root) for block in chart.prior.shrunk)
+        shapes = size, (size, rows), (size, size - rows), (rows, rows), rows
+        return cls(chart.coordinates, chart.prior, *map(np.zeros, shapes))
+
+    @classmethod
     def at(cls, search: Search) -> "Transport":
         objective, ascent, chart = search.objective, search.ascent, search.chart
         assert isinstance(chart, PriorChart)
