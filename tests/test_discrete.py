@@ -1,11 +1,17 @@
 """Discrete time, against binary regressions on a row for each subject and period."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import optimize, special
 
 import jmjax as jm
+from jmjax.data.assemble import build_kernel
+from jmjax.data.batches import make_chunks
+from jmjax.data.design import freeze
+from jmjax.kernels.hazards import TimeRule
+from jmjax.runtime.compilation import executable
 
 CHANCES = {"logit": special.expit, "cloglog": lambda eta: -np.expm1(-np.exp(eta))}
 ENDS = np.array([2.0, 4, 6, 9, 15])
@@ -107,3 +113,27 @@ def test_times_that_make_no_periods_are_refused(pbc):
     with pytest.raises(jm.ModelError, match="discrete time"):
         joint.fit(*pbc, method="two_stage")
     assert "Marker bili" in str(joint.fit(*pbc, method="marker_only"))
+
+
+@pytest.mark.parametrize("link", ["logit", "cloglog"])
+def test_the_samplers_density_at_one_point_is_the_integrated_term(pbc, link):
+    death = jm.Event("Surv(years, status == 'dead') ~ age + value(y)", "discrete", knots=[3, 6], link=link)
+    model = jm.JointModel({"y": jm.Marker("log(bili) ~ year + (year | id)")}, {"death": death}, time="year")
+    dataset, rng = freeze(model.spec, *pbc), np.random.default_rng(0)
+    (hazard,), (data,) = build_kernel(dataset).hazards, make_chunks(dataset)[0].batch.events
+    layout, rule = dataset.design.layout, TimeRule.gauss(1, 1)
+
+    def both(parameters, u):
+        at_point = jax.value_and_grad(lambda u: hazard.log_density(parameters, data, rule, u).sum())
+        return at_point(u), jax.value_and_grad(
+            lambda u: hazard.term(parameters, data, rule).log_density(u).sum()
+        )(u)
+
+    with jax.enable_x64(True):
+        arguments = (
+            layout.parameters(rng.normal(0, 0.02, layout.size)),
+            rng.normal(size=(2, data.bounds.shape[-1])),
+        )
+        found, expected = executable(both, *arguments)(*jax.tree.leaves(arguments))
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-12, equal_nan=False)

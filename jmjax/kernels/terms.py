@@ -97,12 +97,16 @@ class NumericalTerm(Term):
         loading = (self.loading[:, None] * root[:, :, None]).sum(0)
         return NumericalTerm(self.predictor(centre), loading, self.density)
 
-    def expand(self, u: Float[Array, "u subject"]) -> Expansion:
-        predictor = self.predictor(u)
+    def derivatives(self, predictor: Float[Array, "row subject"]) -> tuple[Array, Array, Array]:
+        """Each row's density, with its first two derivatives."""
         ones = jnp.ones_like(predictor)
         (value, first), (_, second) = jax.jvp(
             lambda at: jax.jvp(self.density, (at,), (ones,)), (predictor,), (ones,)
         )
+        return value, first, second
+
+    def expand(self, u: Float[Array, "u subject"]) -> Expansion:
+        value, first, second = self.derivatives(self.predictor(u))
         hessian = sum_rows(self.loading[:, None] * self.loading * second)
         return sum_rows(value), sum_rows(self.loading * first), hessian
 

@@ -49,14 +49,16 @@ class Target(eqx.Module):
     def of(cls, dataset: Dataset, transport: Transport, accuracy: Accuracy | None = None) -> "Target":
         """With nothing frozen yet, but in its final shapes."""
         kernel, chunks = build_kernel(dataset), make_chunks(dataset, snug=True)
-        accuracy, size = accuracy or Accuracy.first(kernel, Integration()), kernel.dimension
-        shapes = (size, size), (size,), (len(dataset.design.layout.coefficients), size)
-
-        def blank(count: int, width: int) -> Frozen | None:
-            return Frozen(*(np.zeros((count, *shape, width)) for shape in shapes)) if size else None
-
+        accuracy, count = (
+            accuracy or Accuracy.first(kernel, Integration()),
+            len(dataset.design.layout.coefficients),
+        )
         subjects = [
-            Lanes(batch, np.maximum(sign, 0), blank(*sign.shape))
+            Lanes(
+                batch,
+                np.maximum(sign, 0),
+                Frozen.blank(kernel, count, *sign.shape) if kernel.dimension else None,
+            )
             for batch, _, sign in Chunk.stacks([chunk for chunk in chunks if chunk.sign.max() > 0])
         ]
         divisors = [
