@@ -63,7 +63,8 @@ def freeze(
     u = component.covariance.condition(component.mean, given.factor, given.projection)
     mode = u.mean + matvec(u.spread(), find_mode(in_standard_effects(u, given)))
 
-    events = slice(len(kernel.numerical), len(kernel.numerical) + len(kernel.hazards))
+    last = len(given.terms) - (batch.unseen is not None)
+    events = slice(last - len(kernel.hazards), last)
 
     def expand(coefficients: Array) -> tuple[tuple[Array, Array], Array]:
         moved = kernel.contributions(Parameters(coefficients, parameters.covariance), batch, time_rules)

@@ -208,7 +208,7 @@ class Hazard(eqx.Module):
     def term(self, parameters: Parameters, data: EventData, rule: TimeRule) -> Term:
         intensity, events = self.intensity(parameters, data, rule), data.events_by_piece
         if self.bends or self.accumulates or data.window is not None:
-            return CoupledTerm(Observed(intensity, events, data.survived, data.window, data.checks))
+            return CoupledTerm(_observed(intensity, data))
         exposure, linear = intensity.exposure, intensity.linear
         rows = (exposure.shape[0] * exposure.shape[1], exposure.shape[2])
         density: RowDensity = HazardDensity(exposure.reshape(rows), _at_ends(events, rule).reshape(rows))
@@ -224,8 +224,7 @@ class Hazard(eqx.Module):
         self, parameters: Parameters, data: EventData, rule: TimeRule, u: Float[Array, "u subject"]
     ) -> Float[Array, " subject"]:
         """That of `term`, but quicker for a single `u`, which need not reach each node by itself."""
-        intensity = self.intensity(parameters, data, rule, u)
-        return Observed(intensity, data.events_by_piece, data.survived, data.window).log_density(u)
+        return _observed(self.intensity(parameters, data, rule, u), data).log_density(u)
 
     def intensity(
         self, parameters: Parameters, data: EventData, rule: TimeRule, u: Effects | None = None
@@ -294,6 +293,10 @@ class Hazard(eqx.Module):
             return (each * jnp.tensordot(self.strata, data.multipliers, 1)[:, :, None]).sum(-4)
 
         return evaluate
+
+
+def _observed(intensity: Intensity, data: EventData) -> Observed:
+    return Observed(intensity, data.events_by_piece, data.survived, data.window, data.checks)
 
 
 def _at_ends(events: Float[Array, "piece subject"], rule: TimeRule) -> Float[Array, "piece node subject"]:
