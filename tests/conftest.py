@@ -1,8 +1,75 @@
+"""Fixtures, and how hard each test's kernels are compiled.
+
+Without LLVM's optimisations a kernel compiles five times as fast and runs eight times as slowly, which suits
+most tests. Those marked `optimised`, or all with `--optimised`, get the machine code that users get.
+"""
+
+import contextlib
+import functools
+import gc
+import os
 from pathlib import Path
 
+import jax
 import pytest
 
 import jmjax as jm
+from jmjax.runtime import calls, compilation
+
+# The two kinds of code round differently, so a test must not be handed the other's.
+COMPILERS = {
+    False: compilation._compile,
+    True: functools.lru_cache(**compilation._compile.cache_parameters())(compilation._compile.__wrapped__),
+}
+SWITCH = "jax_disable_most_optimizations"
+
+
+def compile_hastily(hasty):
+    jax.config.update(SWITCH, hasty)
+    # For child processes.
+    os.environ[SWITCH.upper()] = str(hasty)
+    if compilation._compile is not COMPILERS[hasty]:
+        compilation._compile = COMPILERS[hasty]
+        calls._compiled.cache_clear()
+
+
+@contextlib.contextmanager
+def compiling_for(node):
+    before = jax.config.values[SWITCH]
+    compile_hastily(not (node.config.getoption("optimised") or node.get_closest_marker("optimised")))
+    try:
+        yield
+    finally:
+        compile_hastily(before)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimised", action="store_true", help="compile every kernel as it is for users")
+
+
+def pytest_configure(config):
+    """`bind()` runs under the caller's own `jit`, which is spared the slower emitters as jmjax's kernels are."""
+    if "xla_cpu_use_fusion_emitters" in compilation.CPU_OPTIONS and not config.getoption("optimised"):
+        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with compiling_for(item):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(request):
+    """A module's fixture follows the module's mark, whichever test asks for it first."""
+    with compiling_for(request.node):
+        return (yield)
+
+
+def pytest_collection_finish():
+    """What has been imported lives to the end, and need not be searched for garbage."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture
