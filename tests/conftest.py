@@ -10,6 +10,9 @@ import gc
 import os
 from pathlib import Path
 
+# Before NumPy loads. Its idle threads spin, on cores that other workers need.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import jax
 import pytest
 
@@ -48,7 +51,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """`bind()` runs under the caller's own `jit`, which is spared the slower emitters as jmjax's kernels are."""
+    """`bind()` runs under the caller's own `jit`, where the older emitters compile faster too."""
     if "xla_cpu_use_fusion_emitters" in compilation.CPU_OPTIONS and not config.getoption("optimised"):
         os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 

@@ -15,6 +15,8 @@ from jmjax.predict.belief import NormalBelief
 from jmjax.predict.product_limit import AtRisk
 from jmjax.results.checks import Checks
 
+pytestmark = pytest.mark.optimised
+
 # Every family, two competing events and one that is not terminal, late entry, and a dose that changes.
 MODEL = jm.JointModel(
     markers={

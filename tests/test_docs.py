@@ -8,12 +8,22 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
+# These sample at full length, or repeat many fits.
+BUSY = ("comparing.md", "sampling.md")
+
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.optimised] * (page.name in BUSY))
+        for page in PAGES
+        if examples(page)
+    ],
+)
 def test_examples_run_and_print(page, capsys):
     names = {}
     for example in examples(page):

@@ -11,6 +11,8 @@ from scipy.special import expit, log_expit, logsumexp
 
 import jmjax as jm
 
+pytestmark = pytest.mark.optimised
+
 # Of a hundred correct estimates, all are this near the truth 19 times in 20.
 STANDARD_ERRORS = 3.5
 

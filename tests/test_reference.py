@@ -37,6 +37,7 @@ def test_agrees_with_the_reference_fit(shared, name):
     assert fit.log_likelihood == pytest.approx(case["loglik"], abs=max(0.02, len(subjects) / 100_000) + 0.03)
 
 
+@pytest.mark.optimised
 def test_the_posterior_agrees_with_jmbayes2(shared):
     """Each under its own default priors. Monte Carlo error is about 0.02 in both comparisons."""
     case, visits, subjects = read_case(shared, "pbc_spline_value")
@@ -48,6 +49,7 @@ def test_the_posterior_agrees_with_jmbayes2(shared):
 
 
 @pytest.mark.quick
+@pytest.mark.optimised
 def test_pbc_matches_the_figures_of_jm(pbc):
     """From JM 1.5-2 at accurate settings, so that one comparison needs no outside files."""
     fit = jm.JointModel(
@@ -76,6 +78,7 @@ def check_converged(fit):
     assert table.loc[("death", "value(albumin)"), "upper"] < 0
 
 
+@pytest.mark.optimised
 def test_seven_pbc_markers_converge_from_default_starts(pbc):
     logged = ["bili", "alk_phos", "ast", "platelet", "protime", "chol"]
     responses = {name: f"log({name})" for name in logged} | {"albumin": "albumin"}
@@ -84,6 +87,7 @@ def test_seven_pbc_markers_converge_from_default_starts(pbc):
     assert "singular" in str(fit)
 
 
+@pytest.mark.optimised
 def test_three_pbc_markers_of_mixed_type_converge_from_default_starts(pbc):
     markers = {
         "bili": jm.Marker("log(bili) ~ year + (year | id)"),

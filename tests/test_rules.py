@@ -120,6 +120,7 @@ def test_the_callers_jit_changes_no_number():
     )
 
 
+@pytest.mark.optimised
 def test_refinement_keeps_its_promise_in_three_dimensions(pbc):
     model = jm.JointModel(
         {"bili": jm.Marker("log(bili) ~ ns(year, 2) + (ns(year, 2) | id)")},

@@ -18,6 +18,8 @@ import jmjax as jm
 from jmjax.infer.sampling import chains, nuts
 from jmjax.runtime import threads
 
+pytestmark = pytest.mark.optimised
+
 
 def named(posterior):
     draws = posterior.draws

@@ -24,6 +24,8 @@ from jmjax.runtime.calls import make_in_batches, this_thread
 from jmjax.study.plan import Plan
 from jmjax.study.workers import run_each
 
+pytestmark = pytest.mark.optimised
+
 ROOT = Path(__file__).parents[1]
 MARKER, EVENT = "y ~ year + (1 | id)", "Surv(years, status) ~ value(y)"
 MODEL = jm.JointModel({"y": jm.Marker(MARKER)}, {"death": jm.Event(EVENT, "exponential")}, time="year")

@@ -6,6 +6,8 @@ import pytest
 
 import jmjax as jm
 
+pytestmark = pytest.mark.optimised
+
 DEAD = "Surv(years, status == 'dead') ~ "
 
 
