@@ -1,7 +1,5 @@
 """The methods that start from the mixed model: alone, or followed by Cox's model."""
 
-from dataclasses import replace
-
 import numpy as np
 from jaxtyping import Float
 
@@ -126,10 +124,7 @@ class RegressionCalibration(Method):
             groups = Groups.of(rows.subject[kept], len(weights))
             if weights @ (groups.count > len(marker.regression.random)) < MIN_SUBJECTS:
                 return None
-            arrays = {
-                name: getattr(marker, name)[..., kept] for name in ("fixed", "random", "offset", "response")
-            }
-            markers.append(replace(marker, groups=groups, **arrays))
+            markers.append(marker.take(np.flatnonzero(kept), groups))
         try:
             return self.mixed.fit(weights, None, Visits(self.mixed.layout, markers))[1]
         except Failure:
