@@ -51,9 +51,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """`bind()` runs under the caller's own `jit`, where the older emitters compile faster too."""
+    """The older emitters are quicker for `bind()` and the tests' own `jit` too. Workers fill the cores."""
     if "xla_cpu_use_fusion_emitters" in compilation.CPU_OPTIONS and not config.getoption("optimised"):
-        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+        flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}".strip()
 
 
 @pytest.hookimpl(wrapper=True)

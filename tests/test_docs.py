@@ -8,8 +8,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-# These sample at full length, or repeat many fits.
-BUSY = ("comparing.md", "sampling.md")
+# These sample at full length, or share a compiled model with those that do.
+BUSY = ("README.md", "checking.md", "comparing.md", "fitting.md", "sampling.md")
 
 
 def examples(page):
@@ -31,6 +31,7 @@ def test_examples_run_and_print(page, capsys):
         assert capsys.readouterr().out
 
 
+@pytest.mark.optimised
 def test_the_readme_shows_what_its_example_prints(capsys):
     exec(examples(PAGES[0])[0], {})
     shown = re.search(
