@@ -8,8 +8,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-# These sample at full length, or share a compiled model with those that do.
-BUSY = ("README.md", "checking.md", "comparing.md", "fitting.md", "sampling.md")
+# These sample at full length or repeat many fits, or share a compiled model with those that do.
+BUSY = ("README", "checking", "comparing", "fitting", "power", "sampling")
 
 
 def examples(page):
@@ -19,7 +19,7 @@ def examples(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.optimised] * (page.name in BUSY))
+        pytest.param(page, id=page.name, marks=[pytest.mark.optimised] * (page.stem in BUSY))
         for page in PAGES
         if examples(page)
     ],

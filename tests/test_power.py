@@ -10,6 +10,8 @@ import jmjax as jm
 from jmjax.cli.commands import app
 from jmjax.study.hypothesis import TotalEffect
 
+pytestmark = pytest.mark.optimised
+
 ARMS = pd.DataFrame({"drug": [0, 1]})
 Z = stats.norm.isf(0.025) + stats.norm.ppf(0.8)
 SURVIVAL = jm.JointModel(events={"death": jm.Event("Surv(stop, dead) ~ drug", "exponential")})
