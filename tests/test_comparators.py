@@ -281,6 +281,7 @@ def test_a_bootstrap_with_no_seed_keeps_the_one_it_chose():
 
 
 @pytest.mark.parametrize("method", ["joint", "marker_only"])
+@pytest.mark.optimised
 def test_the_parametric_bootstrap_is_near_the_curvature(pbc, method):
     fit = model().fit(*pbc, method=method, std_errors="parametric_bootstrap", bootstrap=30, seed=1)
     ratios = fit.summary()["std_error"] / model().fit(*pbc, method=method).summary()["std_error"]
@@ -306,6 +307,7 @@ def test_the_joint_sandwich_is_made_of_the_subjects_likelihoods_with_delayed_ent
 
 
 @pytest.mark.parametrize("options", [{"std_errors": "sandwich"}, {"bootstrap": 12, "seed": (1, 2)}], ids=str)
+@pytest.mark.optimised
 def test_other_errors_reach_predictions_and_saved_files(pbc, tmp_path, options):
     plain, fit = model().fit(*pbc), model().fit(*pbc, **options)
     fit.save(tmp_path / "fit.jmjax")

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from jmjax.study import workers
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -24,7 +26,9 @@ def examples(page):
         if examples(page)
     ],
 )
-def test_examples_run_and_print(page, capsys):
+def test_examples_run_and_print(page, capsys, monkeypatch):
+    # Workers would each import and trace again. `test_study.py` starts some.
+    monkeypatch.setattr(workers, "START_SECONDS", float("inf"))
     names = {}
     for example in examples(page):
         exec(compile(example, page.name, "exec"), names)
