@@ -20,9 +20,9 @@ import jmjax as jm
 from jmjax.runtime import calls, compilation
 
 # The two kinds of code round differently, so a test must not be handed the other's.
-COMPILERS = {
-    False: compilation._compile,
-    True: functools.lru_cache(**compilation._compile.cache_parameters())(compilation._compile.__wrapped__),
+CACHES = {
+    False: compilation._entry,
+    True: functools.lru_cache(**compilation._entry.cache_parameters())(compilation._entry.__wrapped__),
 }
 SWITCH = "jax_disable_most_optimizations"
 
@@ -31,8 +31,8 @@ def compile_hastily(hasty):
     jax.config.update(SWITCH, hasty)
     # For child processes.
     os.environ[SWITCH.upper()] = str(hasty)
-    if compilation._compile is not COMPILERS[hasty]:
-        compilation._compile = COMPILERS[hasty]
+    if compilation._entry is not CACHES[hasty]:
+        compilation._entry = CACHES[hasty]
         calls._compiled.cache_clear()
 
 
