@@ -4,7 +4,7 @@ A late entrant appears twice: as themselves, and with weight -1 as someone with 
 censored at entry. That second integral is the divisor of delayed entry.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import numpy as np
@@ -61,22 +61,27 @@ def make_chunks(
         o.stop for o in dataset.follow_up.outcomes.values()
     ]
     order = np.lexsort([*(key[subject] for key in keys), own])
+    serial = order.argsort() * 1.0
 
     chunks, effects = [], len(dataset.design.layout.effects)
+    # Each visit of a numerical marker has a loading on every effect.
+    widest = batch_width(effects, len(subject)) >> (
+        5 < effects < 23 and bool(Stacks.of(dataset.markers).numerical)
+    )
     for level in np.unique(size_class):
         members = order[size_class[order] == level]
         sizes = [round_up(count) for count in rows[:, members].max(1)]
         if not snug:
             sizes = _roomier(sizes, dataset, 4 if level else 2)
         # Alternatives multiply a lane's rows, and a batch should stay in cache.
-        width = max(batch_width(effects, len(subject)) >> 2 * (level + bool(dataset.unseen)), 4)
+        width = max(widest >> 2 * (level + bool(dataset.unseen)), 4)
         if snug:
             width = min(width, 8 * -(-len(members) // (8 * -(-len(members) // width))))
         for first in range(0, len(members), width):
             real = members[first : first + width]
             chosen = np.pad(real, (0, width - len(real)), mode="edge")
             who, mine = subject[chosen], own[chosen]
-            batch = gather_batch(dataset, who, mine, sizes)
+            batch = replace(gather_batch(dataset, who, mine, sizes), serial=serial[chosen])
             chunks.append(Chunk(batch, who, np.where(mine, 1.0, -1.0) * (np.arange(width) < len(real))))
     return chunks
 
@@ -118,6 +123,7 @@ def size_classes(rows: Int[Array, "part lane"], dataset: Dataset) -> Int[Array, 
         work += rows[-len(dataset.events) - 1] * rows[-len(dataset.events) :].sum(0)
     # Rows at risk have a long tail, and each is a piece with all its time nodes.
     usual = 8 if any(risk.design.spec.has_rows for risk in dataset.events) else 32
+    usual *= max(len(Stacks.of(dataset.markers).numerical), 1)
     level = np.ceil(np.log(np.maximum(work / max(usual, 2 * np.median(work)), 1)) / np.log(4)).astype(int)
     # Each class is compiled, which for a handful of subjects takes longer than padding them would.
     below = level.max() - 1

@@ -47,12 +47,13 @@ def maximise(
     search = Search(start, likelihood, Accuracy.first(likelihood.kernel, wanted), _chart(start))
     try:
         differences = _run(search, wanted)
+        accuracy = _finest(search, differences)
         unseen, finer = check_unseen(search, SHIFT_TOLERANCE, _value_tolerance(likelihood.subjects))
         if finer:
             return maximise(finer, wanted, progress)
         differences += unseen
-        effects = likelihood.random_effects([search.free], search.objective.accuracy)
-        baselines = likelihood.baselines(search.free, search.objective.accuracy)
+        effects = likelihood.random_effects([search.free], accuracy.for_subjects())
+        baselines = likelihood.baselines(search.free, accuracy.for_subjects())
         return replace(_estimate(search, wanted, differences, None), baselines=baselines), effects
     except OutOfTime:
         advice = "Raise max_time=, or simplify the model."
@@ -60,6 +61,12 @@ def maximise(
     except Failure as error:
         failure = error
     return _estimate(search, wanted, [], failure), None
+
+
+def _finest(search: Search, differences: list[Difference]) -> Accuracy:
+    """The rule to report. With sampling, the search's own has only a few of the points."""
+    sampled = (each.accuracy for each in differences if each.accuracy.rule.sampled)
+    return max([search.objective.accuracy, *sampled], key=lambda accuracy: accuracy.rule.count)
 
 
 def _chart(start: Start) -> Chart:
@@ -87,7 +94,7 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
     search.smooth()
     for _ in range(CURVATURE_ROUNDS):
         search.take_curvature()
-        taken_on = search.objective.accuracy
+        taken_on, correction = search.objective.accuracy, search.objective.correction
         progress.begin("checking the integration")
         coarser, finer = Refinement(search, SHIFT_TOLERANCE, _value_tolerance(subjects), LAST_STEP).run(
             wanted
@@ -96,9 +103,14 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
             if search.objective.accuracy == taken_on:
                 break
             continue
+        if search.objective.correction is not correction:
+            # The optimum has moved from where the curvature was taken.
+            continue
         stricter = max(finer, key=lambda difference: difference.shifts.max()).accuracy
-        # Sobol's rules are already far finer for the log-likelihood's sake than the curvature needs.
-        if search.curvature_holds(search.objective.accuracy if stricter.rule.method == "sobol" else stricter):
+        if stricter.rule.sampled:
+            # The log-likelihood takes far more points than the curvature can need.
+            stricter = stricter.with_points(4 * search.objective.accuracy.rule.count)
+        if search.curvature_holds(stricter):
             break
         if search.objective.accuracy == taken_on:
             search.use(stricter)
@@ -119,9 +131,7 @@ def _approach(search: Search, wanted: Integration) -> None:
     """Get near the optimum, on the coarsest rule that will give its curvature."""
     subjects = search.likelihood.subjects
     shift = SHIFT_TOLERANCE * max(subjects / CURVATURE_SUBJECTS, 1) ** 0.5
-    # Sampling error is noise, which tells on the curvature far less than a grid's bias does.
-    sampled = search.objective.accuracy.rule.method == "sobol"
-    value = CURVATURE_ERROR * max(subjects, 250) * (3 if sampled else 1)
+    value = CURVATURE_ERROR * max(subjects, 250)
     search.evaluate()
     for _ in range(MAX_STEPS // STEPS_BETWEEN_CHECKS):
         search.repivot()
@@ -131,6 +141,9 @@ def _approach(search: Search, wanted: Integration) -> None:
             search.climb(NEAR, STEPS_BETWEEN_CHECKS // 4)
         # Far from the optimum, a rule need only be good enough to point the way.
         distance = search.ascent.remaining
+        if search.objective.accuracy.rule.sampled:
+            # Sampling error is noise. It moves the optimum as far in any cohort, but hardly the curvature.
+            shift, value = SHIFT_TOLERANCE, np.inf
         Refinement(search, max(shift, distance / 4), value + distance**2 / 4, ROUGH).run(wanted)
         if max(distance, search.ascent.remaining) < 2 * ROUGH:
             return
@@ -178,7 +191,7 @@ def _estimate(
         if is_smoothing(penalty.source.name)
     }
     integration = IntegrationReport(
-        objective.accuracy,
+        _finest(search, differences),
         exact_gradient=not search.likelihood.hold_nodes,
         refined=wanted == Integration(),
         fixed_rule=wanted.method is not None,

@@ -6,13 +6,36 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.data.layout import Layout
 from jmjax.infer.chart import Chart
-from jmjax.infer.likelihood import Likelihood
+from jmjax.infer.likelihood import Likelihood, in_free
 from jmjax.infer.smoothing import Penalty
 from jmjax.integrate.accuracy import Accuracy
+from jmjax.integrate.rules import Rule
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.parameters import Parameters
 
 DIFFERENCE_STEP = 1e-5
+
+
+@dataclass(frozen=True)
+class Correction:
+    """What a finer rule adds to the likelihood under `rule`, to first order about one point.
+
+    It is linear in the covariance, not in its factor, so a singular covariance stays a stationary point.
+    """
+
+    rule: Rule
+    finer: Rule
+    about: Parameters
+    value: float
+    gradient: Parameters
+
+    def __call__(self, layout: Layout, free: Float[Array, " free"]) -> tuple[float, Float[Array, " free"]]:
+        at, slope = layout.parameters(free), self.gradient
+        rise = slope.coefficients @ (at.coefficients - self.about.coefficients)
+        rise += (slope.covariance * (at.covariance - self.about.covariance)).sum()
+        return self.value + rise, in_free(layout, free, slope)
 
 
 @dataclass
@@ -23,6 +46,24 @@ class Objective:
     centre: Float[Array, " free"]
     scale: Float[Array, "free free"]
     penalties: list[Penalty]
+    correction: Correction | None = None
+
+    def correct(self, x: Float[Array, " free"], finer: Accuracy) -> None:
+        """Keep to this rule, but take on the value and gradient that a finer one has at `x`."""
+        layout, free = self.likelihood.layout, self.free(x)
+        before, after = (self.likelihood.at(free, each) for each in (self.accuracy, finer))
+        slope = Parameters(
+            (after.gradient - before.gradient)[: len(layout.coefficients)],
+            after.covariance_gradient - before.covariance_gradient,
+        )
+        self.correction = Correction(
+            self.accuracy.rule, finer.rule, layout.parameters(free), after.value - before.value, slope
+        )
+
+    def _correction(self, free: Float[Array, " free"], accuracy: Accuracy) -> tuple[float, Array]:
+        if self.correction is None or self.correction.rule != accuracy.rule:
+            return 0.0, 0.0
+        return self.correction(self.likelihood.layout, free)
 
     def point(self, x: Float[Array, " free"]) -> Float[Array, " free"]:
         return self.centre + self.scale @ x
@@ -52,9 +93,10 @@ class Objective:
     def unpenalised(
         self, x: Float[Array, " free"], accuracy: Accuracy
     ) -> tuple[float, Float[Array, " free"]]:
-        at = self.likelihood.at(self.free(x), accuracy)
-        log_prior, gradient = self.chart.pull(self.point(x), at.gradient)
-        return at.value + log_prior, gradient @ self.scale
+        free = self.free(x)
+        at, (rise, slope) = self.likelihood.at(free, accuracy), self._correction(free, accuracy)
+        log_prior, gradient = self.chart.pull(self.point(x), at.gradient + slope)
+        return at.value + rise + log_prior, gradient @ self.scale
 
     @np.errstate(all="ignore")
     def __call__(self, x: Float[Array, " free"]) -> tuple[float, Float[Array, " free"]]:
@@ -70,8 +112,10 @@ class Objective:
     ) -> Float[Array, "direction free"]:
         moved = self.point(x) + DIFFERENCE_STEP * directions @ self.scale.T
         here = self.unpenalised(x, accuracy)[1]
-        in_free = self.likelihood.gradients(
-            [self.chart.free(point) for point in moved], accuracy, self.free(x)
+        frees = [self.chart.free(point) for point in moved]
+        found = self.likelihood.gradients(frees, accuracy, self.free(x))
+        corrected = (
+            own + self._correction(free, accuracy)[1] for own, free in zip(found, frees, strict=True)
         )
-        gradients = np.array([self.chart.pull(*pair)[1] for pair in zip(moved, in_free, strict=True)])
+        gradients = np.array([self.chart.pull(*pair)[1] for pair in zip(moved, corrected, strict=True)])
         return (here - gradients @ self.scale) / DIFFERENCE_STEP

@@ -1,6 +1,6 @@
 """Refining the integration over time and over the random effects, until neighbouring rules agree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
@@ -8,9 +8,17 @@ from jaxtyping import Float
 from jmjax.infer.estimate import Failure
 from jmjax.infer.search import STEPS_BETWEEN_CHECKS, Search
 from jmjax.integrate.accuracy import Accuracy
-from jmjax.integrate.rules import Rule
+from jmjax.integrate.rules import MAX_NODES, Rule
 from jmjax.kernels.arrays import Array
 from jmjax.spec.integration import Integration
+
+# Sampling error falls about as the number of points to this power.
+CONVERGENCE = 0.8
+# So four times the points have less than this share of the change that they make.
+ERROR_LEFT = 0.5
+# A Newton step of this many tolerances needs no checking: its own error is a few hundredths of it.
+LAST_SHIFT = 2.5
+MAX_CORRECTIONS = 4
 
 
 @dataclass(frozen=True)
@@ -34,11 +42,21 @@ class Difference:
         )
 
 
+@dataclass(frozen=True)
+class Tolerances:
+    shift: float
+    value: float
+
+    def excess(self, difference: Difference) -> float:
+        ratios = [difference.shifts.max() / self.shift, difference.error / self.value]
+        return float(np.nan_to_num(np.max(ratios), nan=np.inf))
+
+
 class Refinement:
     """`shift` and `value` are the tolerances. After each change of rule, it climbs to within `nearness`."""
 
     def __init__(self, search: Search, shift: float, value: float, nearness: float) -> None:
-        self._search, self._shift, self._value, self._nearness = search, shift, value, nearness
+        self._search, self._tolerances, self._nearness = search, Tolerances(shift, value), nearness
         self._reported = search.reported()
 
     @np.errstate(all="ignore")
@@ -46,16 +64,26 @@ class Refinement:
         search = self._search
         before, after = (search.likelihood.at(search.free, a) for a in (search.objective.accuracy, other))
         changes = after.by_lane[:, 0] - before.by_lane[:, 0]
-        # Subjects' errors may cancel by luck. Sobol's next rule has under half of the error seen.
-        error = max(abs(changes.sum()), np.linalg.norm(changes)) / (2 if other.rule.method == "sobol" else 1)
+        # Subjects' errors may cancel by luck.
+        error = max(abs(changes.sum()), np.linalg.norm(changes))
         objective, x = search.objective, search.ascent.x
         gradient = objective.unpenalised(x, other)[1] - objective.unpenalised(x, objective.accuracy)[1]
         shifts = self._reported.shift(search.ascent.inverse, gradient)
         return Difference(other, changes.sum(), gradient, float(error), shifts)
 
-    def _excess(self, difference: Difference) -> float:
-        ratios = [difference.shifts.max() / self._shift, difference.error / self._value]
-        return float(np.nan_to_num(np.max(ratios), nan=np.inf))
+    @np.errstate(all="ignore")
+    def _sampling_error(self, fine: Accuracy) -> Difference:
+        """What `fine` changes, with the errors that it still has, which a quarter of its points show."""
+        search, objective, x = self._search, self._search.objective, self._search.ascent.x
+        rules = fine.with_points(fine.rule.count // 4), fine
+        before, after = (search.likelihood.at(search.free, each) for each in rules)
+        changes = after.by_lane[:, 0] - before.by_lane[:, 0]
+        # Subjects' errors are independent, so the sum only guards against a bias.
+        error = max(abs(changes.sum()) / 2, np.linalg.norm(changes))
+        noise = (after.gradient - before.gradient) @ search.chart.tangent(objective.point(x), objective.scale)
+        (here, slope), (value, gradient) = (objective.unpenalised(x, a) for a in (objective.accuracy, fine))
+        shifts = self._reported.shift(search.ascent.inverse, noise)
+        return Difference(fine, value - here, gradient - slope, ERROR_LEFT * float(error), shifts)
 
     def _adopt(self, accuracy: Accuracy) -> None:
         self._search.use(accuracy)
@@ -69,7 +97,7 @@ class Refinement:
     def _over_time(self) -> Difference:
         """What a coarser rule changes, which bounds the error of the rule that it settles on."""
         objective = self._search.objective
-        while self._excess(difference := self._compare(objective.accuracy.coarser_time())) > 1:
+        while self._tolerances.excess(difference := self._compare(objective.accuracy.coarser_time())) > 1:
             if (finer := objective.accuracy.finer_time()) is None:
                 raise difference.failure("time")
             self._adopt(finer)
@@ -80,21 +108,55 @@ class Refinement:
         objective = self._search.objective
         differences: dict[int, Difference] = {}
         unchecked = list(range(len(objective.accuracy.rule.sizes)))
-        while True:
+        while not objective.accuracy.rule.sampled:
             rule = objective.accuracy.rule
             finer = {axis: found for axis in range(len(rule.sizes)) if (found := rule.finer(axis))}
             if len(finer) == len(rule.sizes):
                 differences |= {k: self._compare(objective.accuracy.with_rule(finer[k])) for k in unchecked}
-                if sum(map(self._excess, differences.values())) <= 1:
+                if sum(map(self._tolerances.excess, differences.values())) <= 1:
                     return list(differences.values())
-                unchecked = [max(differences, key=lambda axis: self._excess(differences[axis]))]
-                self._adopt(objective.accuracy.with_rule(finer[unchecked[0]]))
+                unchecked = [max(differences, key=lambda axis: self._tolerances.excess(differences[axis]))]
+                rule = finer[unchecked[0]]
+                rule = Rule.first_sampled(rule.dimension) if rule.costly else rule
+                self._adopt(objective.accuracy.with_rule(rule))
             elif rule.method == "principal":
-                self._adopt(objective.accuracy.with_rule(Rule("sobol", rule.dimension, (2048,))))
-                differences, unchecked = {}, [0]
+                self._adopt(objective.accuracy.with_rule(Rule.first_sampled(rule.dimension)))
             else:
                 raise (
                     differences[0].failure("the random effects")
                     if differences
                     else self._search.not_converged()
                 )
+        return [self._over_points()]
+
+    def _over_points(self) -> Difference:
+        """The search stays on a few points. More of them correct its gradient, and give the last step."""
+        search, objective = self._search, self._search.objective
+        fine = objective.accuracy.with_points(4 * objective.accuracy.rule.count)
+        for _ in range(MAX_CORRECTIONS):
+            # The log-likelihood needs the most points, so it waits until the estimates have settled.
+            for tolerances in (replace(self._tolerances, value=np.inf), self._tolerances):
+                found = self._enough_points(fine, tolerances)
+                fine = found.accuracy
+                if (
+                    self._reported.shift(search.ascent.inverse, found.gradient).max()
+                    > LAST_SHIFT * self._tolerances.shift
+                ):
+                    break
+            else:
+                return found
+            objective.correct(search.ascent.x, fine)
+            self._adopt(objective.accuracy)
+        # So few points do not even point the way.
+        if (finer := objective.accuracy.rule.finer()) is None:
+            raise search.not_converged()
+        self._adopt(objective.accuracy.with_rule(finer))
+        return self._over_points()
+
+    def _enough_points(self, fine: Accuracy, tolerances: Tolerances) -> Difference:
+        while (excess := tolerances.excess(found := self._sampling_error(fine))) > 1:
+            if fine.rule.count >= MAX_NODES:
+                raise found.failure("the random effects")
+            doublings = int(np.clip(np.ceil(np.log2(excess) / CONVERGENCE), 1, 4))
+            fine = fine.with_points(min(fine.rule.count << doublings, MAX_NODES))
+        return found

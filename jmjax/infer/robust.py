@@ -29,7 +29,7 @@ def sandwich(dataset: Dataset, estimate: Estimate, progress: Progress) -> Estima
     normal, layout = _normal(dataset.design.layout, estimate)
     likelihood = likelihood_to_maximise(dataset, progress, exact_gradient=estimate.integration.exact_gradient)
     likelihood.use(layout)
-    accuracy = estimate.integration.accuracy
+    accuracy = estimate.integration.accuracy.for_subjects()
     # Along the columns of the root, the information with its penalty is the identity.
     points = [normal.mean + sign * STEP * column for column in normal.root.T for sign in (1, -1)]
     values = likelihood.by_subject_at(points, accuracy)

@@ -10,6 +10,7 @@ from jmjax.kernels.joint import JointKernel
 from jmjax.spec.integration import MAX_TIME_NODES, Integration
 
 GENEROUS_SIZES = {1: 65, 2: 25, 3: 13, 4: 9, 5: 6}
+SUBJECT_POINTS = 2048
 _time_rule = functools.lru_cache(maxsize=64)(TimeRule.gauss)
 
 
@@ -49,6 +50,15 @@ class Accuracy:
 
     def with_rule(self, rule: Rule) -> "Accuracy":
         return replace(self, rule=rule)
+
+    def with_points(self, count: int) -> "Accuracy":
+        return self.with_rule(replace(self.rule, sizes=(count,)))
+
+    def for_subjects(self) -> "Accuracy":
+        """Enough for each subject's own effects or scores. Only the log-likelihood's sum needs more."""
+        return (
+            self.with_points(min(self.rule.count, SUBJECT_POINTS)) if self.rule.method == "skewed" else self
+        )
 
     def coarser_time(self) -> "Accuracy":
         """A check on the time rule that runs on the same compiled kernel."""

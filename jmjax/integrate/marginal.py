@@ -4,12 +4,12 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Float
 
 from jmjax.integrate.mode import expand, find_mode
-from jmjax.integrate.node_sum import node_sum
-from jmjax.integrate.rules import Nodes
+from jmjax.integrate.node_sum import Summand, node_sum
+from jmjax.integrate.rules import Grid, Nodes
+from jmjax.integrate.sobol import probe, sampled_mean
 from jmjax.kernels.arrays import Array, cholesky, diagonal, eigh, matmul, transpose
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, Contributions, JointKernel, Parameters
@@ -20,6 +20,23 @@ from jmjax.kernels.terms import NumericalTerm, RowDensity, Term
 class _StandardNormal(RowDensity):
     def __call__(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]:
         return -(predictor**2) / 2
+
+
+class _OnGrid(Summand):
+    terms: tuple[Term, ...]
+    peak: Float[Array, " subject"]
+    grid: Grid
+
+    @property
+    def blocks(self) -> Array:
+        return len(self.grid.points) if self.grid.blocks is None else self.grid.blocks
+
+    def __call__(self, block: Array) -> Float[Array, " subject"]:
+        x = jnp.asarray(self.grid.points)[block]
+        log_share = jnp.asarray(self.grid.log_weights)[block][:, None] - self.peak
+        for term in self.terms:
+            log_share += term.log_density(x[..., None])
+        return jnp.exp(log_share).sum(0)
 
 
 def log_marginal(
@@ -38,7 +55,7 @@ def log_marginal(
     """
     given = kernel.contributions(parameters, batch, time_rules)
     integrals = [
-        component.log_weight + _log_integral(component, given, nodes, hold_nodes)
+        component.log_weight + _log_integral(component, given, nodes, batch.serial, hold_nodes)
         for component in kernel.components(parameters, batch)
     ]
     return given.constant + functools.reduce(jnp.logaddexp, integrals)
@@ -52,34 +69,47 @@ def in_standard_effects(
     return tuple(term.substitute(u.mean, spread) for term in given.terms)
 
 
-def _log_integral(component: Component, given: Contributions, nodes: Nodes, hold_nodes: bool) -> Array:
+def _log_integral(
+    component: Component, given: Contributions, nodes: Nodes, serial: Array, hold_nodes: bool
+) -> Float[Array, " subject"]:
     u = component.covariance.condition(component.mean, given.factor, given.projection)
     if len(u.mean) == 0:
         return u.log_evidence + sum(term.log_density(u.mean) for term in given.terms)
 
-    terms = in_standard_effects(u, given, nodes.ridge)
+    terms = in_standard_effects(u, given, None if isinstance(nodes, Grid) else nodes.ridge)
     held = jax.lax.stop_gradient(terms) if hold_nodes else terms
     mode = find_mode(held)
     peak, _, curvature = expand(held, mode)
-    axes = _axes(curvature, nodes)
-    if axes is not None:
-        curvature = matmul(transpose(axes), matmul(curvature, axes))
-    root = transpose(cholesky(curvature)[1])
-    log_volume = jnp.log(diagonal(root)).sum(0)
-    if axes is not None:
-        root = matmul(axes, root)
+    root, log_volume = _root(curvature, nodes)
+
+    def centred(root: Array) -> tuple[Term, ...]:
+        prior = NumericalTerm(mode, transpose(root), _StandardNormal())
+        return (prior, *(term.substitute(mode, root) for term in terms))
 
     # Scaled by the peak, no node's share can overflow.
     peak = jax.lax.stop_gradient(peak)
-    prior = NumericalTerm(mode, transpose(root), _StandardNormal())
-    centred = (prior, *(term.substitute(mode, root) for term in terms))
-    return u.log_evidence + log_volume + peak + jnp.log(node_sum(centred, peak, nodes))
+    if isinstance(nodes, Grid):
+        total = node_sum(_OnGrid(centred(root), peak, nodes), peak)
+    else:
+        skew: Array = 0.0
+        if nodes.skewed:
+            widths, skew = probe(jax.lax.stop_gradient(centred(root)), peak)
+            root, log_volume = root * widths, log_volume + jnp.log(widths).sum(0)
+        total = sampled_mean(centred(root), peak, skew, nodes, serial)
+    return u.log_evidence + log_volume + peak + jnp.log(total)
 
 
-def _axes(curvature: Float[Array, "u u subject"], nodes: Nodes) -> Float[Array, "u u subject"] | None:
-    """How each subject's grid is turned. Any turn gives the same integral, so it counts as a constant."""
+def _root(
+    curvature: Float[Array, "u u subject"], nodes: Nodes
+) -> tuple[Float[Array, "u u subject"], Float[Array, " subject"]]:
+    """A root of the inverse curvature, whose columns are the rule's axes, and its log determinant."""
+    if not isinstance(nodes, Grid):
+        # Lower triangular, so that the first marker depends on the first axes alone, and so on.
+        root = transpose(cholesky(curvature[::-1, ::-1])[1])[::-1, ::-1]
+        return root, jnp.log(diagonal(root)).sum(0)
     if nodes.principal:
-        return eigh(jax.lax.stop_gradient(curvature))[1][:, ::-1]
-    if nodes.rotations is not None:
-        return nodes.rotations[..., np.arange(curvature.shape[-1]) % nodes.rotations.shape[-1]]
-    return None
+        # Any turn gives the same integral, so it counts as a constant.
+        axes = eigh(jax.lax.stop_gradient(curvature))[1][:, ::-1]
+        curvature = matmul(transpose(axes), matmul(curvature, axes))
+    root = transpose(cholesky(curvature)[1])
+    return matmul(axes, root) if nodes.principal else root, jnp.log(diagonal(root)).sum(0)

@@ -21,6 +21,8 @@ from jmjax.runtime.fusing import in_one_piece
 Array: TypeAlias = Any
 
 SWEEP_BLOCK = 4
+# With no more columns than this, a piece of its own costs a product more to compile than it saves.
+FEW_COLUMNS = 2
 
 
 class HostModule(eqx.Module):
@@ -49,10 +51,14 @@ def matvec(
     return (matrix * vector).sum(1)
 
 
+def _group(rows: int) -> int:
+    return max(size for size in range(1, 9) if rows % size == 0) if rows > 12 else 1
+
+
 def sum_rows(values: Float[Array, "*leading row subject"]) -> Float[Array, "*leading subject"]:
     """XLA's CPU backend vectorises a sum across subjects only if it is short, so this goes in stages."""
     *leading, rows, subjects = values.shape
-    group = max(size for size in range(1, 9) if rows % size == 0) if rows > 12 else 1
+    group = _group(rows)
     if group == 1:
         return values.sum(-2)
     groups = values.reshape(*leading, rows // group, group, subjects)
@@ -63,6 +69,54 @@ def sum_rows(values: Float[Array, "*leading row subject"]) -> Float[Array, "*lea
 # A piece of its own, or the stages would be merged again.
 _stage = jax.custom_jvp(in_one_piece(lambda groups: groups.sum(-2)))
 _stage.defjvps(lambda change, *_: change.sum(-2))
+
+
+@jax.custom_jvp
+def gram(
+    columns: Float[Array, "n row subject"], weights: Float[Array, "row subject"]
+) -> Float[Array, "n n subject"]:
+    """`columns @ diag(weights) @ columns'`. Each row's products are summed as they are made."""
+    size, rows, subjects = columns.shape
+    group = _group(rows)
+    if size <= FEW_COLUMNS:
+        return sum_rows(columns[:, None] * columns * weights)
+    left, right = (
+        x.reshape(size, -1, group if group > 1 else rows, subjects) for x in (columns * weights, columns)
+    )
+    return sum_rows(_products(left, right))
+
+
+_products = in_one_piece(lambda left, right: (left[:, None] * right).sum(-2))
+
+
+@gram.defjvp
+def _gram_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (columns, weights), (d_columns, d_weights) = primals, tangents
+    half = ((d_columns * weights + columns * d_weights / 2)[:, None] * columns).sum(-2)
+    return gram(*primals), half + transpose(half)
+
+
+@jax.custom_jvp
+def combine(
+    columns: Float[Array, "n row subject"], weights: Float[Array, "n k subject"]
+) -> Float[Array, "k row subject"]:
+    """`weights' @ columns`. Its gradient in the weights is a sum over rows, which is staged."""
+    return (columns[:, None] * weights[:, :, None]).sum(0)
+
+
+_combine_groups = in_one_piece(lambda groups, weights: (groups[:, None] * weights[..., None, :]).sum(0))
+
+
+@combine.defjvp
+def _combine_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (columns, weights), (d_columns, d_weights) = primals, tangents
+    size, rows, subjects = columns.shape
+    plain, group = combine.fun, _group(rows)
+    if size <= FEW_COLUMNS or group == 1:
+        return combine(*primals), plain(d_columns, weights) + plain(columns, d_weights)
+    repeated = jnp.repeat(d_weights[:, :, None], rows // group, 2)
+    moved = _combine_groups(columns.reshape(size, -1, group, subjects), repeated)
+    return combine(*primals), plain(d_columns, weights) + moved.reshape(-1, rows, subjects)
 
 
 def finite_exp(x: Float[Array, "*any"]) -> Float[Array, "*any"]:

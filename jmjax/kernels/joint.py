@@ -31,6 +31,8 @@ class Batch(eqx.Module):
     # Zero. A likelihood's gradient in it, times the covariance, is the posterior mean of `b`.
     prior_mean: Float[Array, "b subject"]
     unseen: UnseenData | None = None
+    # A number that no other lane of the cohort has, from which sampling takes its randomness.
+    serial: Float[Array, " subject"] | None = None
 
 
 class Contributions(eqx.Module):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, matmul, matvec, sum_rows
+from jmjax.kernels.arrays import Array, combine, gram, matmul, matvec, sum_rows
 
 
 class GaussianFactor(eqx.Module):
@@ -94,8 +94,7 @@ class NumericalTerm(Term):
     def substitute(
         self, centre: Float[Array, "u subject"], root: Float[Array, "u z subject"]
     ) -> "NumericalTerm":
-        loading = (self.loading[:, None] * root[:, :, None]).sum(0)
-        return NumericalTerm(self.predictor(centre), loading, self.density)
+        return NumericalTerm(self.predictor(centre), combine(self.loading, root), self.density)
 
     def derivatives(self, predictor: Float[Array, "row subject"]) -> tuple[Array, Array, Array]:
         """Each row's density, with its first two derivatives."""
@@ -107,8 +106,7 @@ class NumericalTerm(Term):
 
     def expand(self, u: Float[Array, "u subject"]) -> Expansion:
         value, first, second = self.derivatives(self.predictor(u))
-        hessian = sum_rows(self.loading[:, None] * self.loading * second)
-        return sum_rows(value), sum_rows(self.loading * first), hessian
+        return sum_rows(value), sum_rows(self.loading * first), gram(self.loading, second)
 
 
 class Density(eqx.Module):

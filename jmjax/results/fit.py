@@ -60,7 +60,7 @@ class Fit(Result):
             dataset, integration = apply(self.design, visits, subjects, tables), self.estimate.integration
             with Progress(None) as progress:
                 likelihood = Likelihood(dataset, progress, exact_gradient=integration.exact_gradient)
-                accuracy = integration.accuracy.for_kernel(likelihood.kernel)
+                accuracy = integration.accuracy.for_kernel(likelihood.kernel).for_subjects()
                 ids, effects = dataset.cohort.ids, likelihood.random_effects([self.estimate.free], accuracy)
         if effects is None:
             raise DataError("This fit holds no subjects. Pass the tables: random_effects(visits, subjects).")

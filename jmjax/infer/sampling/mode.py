@@ -18,7 +18,7 @@ STEPS = 200
 # Only differences in the log-likelihood shape a posterior, so its level may be this far off.
 LEVEL_TOLERANCE = 0.5
 # Criteria report the level. Sobol's error falls too slowly to ask as much of it.
-CRITERION_TOLERANCES = {"gauss_hermite": 0.05, "principal": 0.05, "sobol": 0.25}
+CRITERION_TOLERANCES = {"gauss_hermite": 0.05, "principal": 0.05, "skewed": 0.1}
 
 
 def find_mode(
@@ -34,7 +34,7 @@ def find_mode(
     accuracy, wanted = Accuracy.first(likelihood.kernel, Integration()), Integration()
     if not (marginal or likelihood.has_divisors):
         wanted = replace(wanted, method="gauss_hermite")
-        if accuracy.rule.method == "sobol":
+        if accuracy.rule.sampled:
             accuracy = accuracy.with_rule(Rule.first(accuracy.rule.dimension, 0))
     search = Search(start, likelihood, accuracy, chart)
     progress.begin("compiling and starting")
@@ -45,6 +45,8 @@ def find_mode(
     progress.begin("checking the integration")
     tolerance = CRITERION_TOLERANCES[accuracy.rule.method] if level else LEVEL_TOLERANCE
     tolerance *= max(likelihood.subjects / 2000, 1)
-    Refinement(search, SHIFT_TOLERANCE, tolerance, ROUGH).run(wanted)
+    for found in Refinement(search, SHIFT_TOLERANCE, tolerance, ROUGH).run(wanted)[1]:
+        if found.accuracy.rule.sampled:
+            search.use(found.accuracy)
     _, finer = check_unseen(search, SHIFT_TOLERANCE, tolerance)
     return find_mode(replace(start, dataset=finer), chart, progress, marginal, level) if finer else search

@@ -14,7 +14,7 @@ from jmjax.results.storage.forms import require
 from jmjax.spec.integration import MAX_TIME_NODES
 
 RULES = {
-    "method": {"gauss_hermite", "principal", "sobol"},
+    "method": {"gauss_hermite", "principal", "sobol", "skewed"},
     "dimensions": int,
     "nodes": [int],
     "time_nodes": [int],
@@ -53,7 +53,7 @@ def describe_rules(accuracy: Accuracy) -> dict[str, Any]:
 def rebuild_rules(saved: dict[str, Any], layout: Layout) -> Accuracy:
     rule, in_time = Rule(saved["method"], saved["dimensions"], (*saved["nodes"],)), (*saved["time_nodes"],)
     axes = rule.dimension if rule.method == "principal" else min(rule.dimension, 1)
-    largest = MAX_NODES if rule.method == "sobol" else MAX_HERMITE_SIZE
+    largest = MAX_NODES if rule.sampled else MAX_HERMITE_SIZE
     require(
         rule.dimension <= len(layout.effects)
         and (len(rule.sizes), len(in_time)) == (axes, len(layout.events))

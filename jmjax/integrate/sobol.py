@@ -1,0 +1,140 @@
+"""Importance sampling at Sobol points, for more dimensions than a grid can cover.
+
+Each axis has its own distribution: nearly logistic, so that its tails cover a sparse marker's posterior, and
+as wide and as skewed as the subject's integrand is along it. Each subject has its own random digital shift
+of the points. So no subject's integral is biased, and their errors are independent.
+"""
+
+import functools
+import math
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int, UInt32
+
+from jmjax.integrate.node_sum import Summand, node_sum
+from jmjax.kernels.arrays import Array, identity
+from jmjax.kernels.terms import Term
+from jmjax.runtime.fusing import in_one_piece
+
+BITS = 18
+# A block is this many points and their mirror images.
+PAIR_BITS = 2
+BLOCK = 2 << PAIR_BITS
+# Tukey's lambda is 2**-ROOTS. At 0 it is the logistic, but square roots are far quicker than logarithms.
+ROOTS = 5
+# The integrand is probed this many standard deviations to either side of the mode.
+PROBE = 2.0
+MOST_SKEW = 0.75
+
+
+class SobolPoints(eqx.Module):
+    """The start of the sequence, which the kernel generates as it goes."""
+
+    directions: UInt32[Array, "bit u"]
+    # How many blocks are in use, as data. Or else `fixed_blocks`: a loop that JAX can reverse twice.
+    blocks: Int[Array, ""] | None
+    fixed_blocks: int | None = eqx.field(static=True)
+    # Whether each axis is fitted to the subject. That counts as a constant, so the gradient is then an
+    # estimate of the integral's, instead of the derivative of the rule's own value.
+    skewed: bool = eqx.field(static=True)
+    # Sampling error puts a kink where a covariance turns singular. This share of each variance, added,
+    # rounds it off; it shrinks with the number of points, so refinement sees its effect too.
+    ridge: Float[Array, ""]
+
+    @classmethod
+    def of(cls, dimension: int, count: int, skewed: bool, padded: bool) -> "SobolPoints":
+        blocks = count // BLOCK
+        lengths = (np.array(blocks, np.int32), None) if padded else (None, blocks)
+        return cls(_directions(dimension), *lengths, skewed, np.array(0.1 / count))
+
+    def uniform(self, block: Array, shifts: UInt32[Array, "u subject"]) -> Float[Array, "pair u subject"]:
+        index = jnp.asarray(block, np.uint32) << PAIR_BITS | np.arange(BLOCK // 2, dtype=np.uint32)
+        bits = index[:, None] >> np.arange(BITS, dtype=np.uint32) & 1
+        points = jnp.bitwise_xor.reduce(bits[..., None] * self.directions, 1)
+        # Only signed integers convert quickly.
+        return (((points[..., None] ^ shifts) >> 1).astype(np.int32).astype(float) + 0.5) / 2**31
+
+
+@functools.cache
+def _directions(dimension: int) -> UInt32[Array, "bit u"]:
+    from scipy.stats.qmc import Sobol
+
+    sequence = Sobol(dimension, bits=32, scramble=False)
+    points = [sequence.reset().fast_forward(2**bit).random()[0] for bit in range(BITS)]
+    return (np.array(points) * 2**32).astype(np.uint32)
+
+
+def _shifts(serial: Float[Array, " subject"], dimension: int) -> UInt32[Array, "u subject"]:
+    """A hash of each subject and axis, by MurmurHash3's finaliser. `jax.random` is slow to compile."""
+    state = serial.astype(np.uint32) * dimension + np.arange(1, dimension + 1, dtype=np.uint32)[:, None]
+    for multiplier in (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35):
+        state *= np.uint32(multiplier)
+        state ^= state >> 15
+    return state
+
+
+# A piece of its own, or XLA would work it out again for each row that reads it.
+@in_one_piece
+def _draw(
+    uniform: Float[Array, "pair u subject"], skew: Float[Array, "u subject"] | float
+) -> tuple[Float[Array, "node u subject"], Float[Array, "node subject"]]:
+    """Points of a generalised lambda distribution, and the inverse of its density at them."""
+    power, dimension = 0.5**ROOTS, uniform.shape[1]
+    # A skewed posterior is wider than its axes show. But widening costs more with each further dimension.
+    width = (1 + 0.55 / max(dimension, 4) ** 0.5) * math.sqrt(2 * math.pi) / 4 / 0.5**power
+    below = jnp.stack([uniform, 1 - uniform])
+    root = functools.reduce(lambda x, _: jnp.sqrt(x), range(ROOTS), below)
+    tail, slope = (root - 0.5**power) * (width / power), root / below * (width / math.sqrt(2 * math.pi))
+    x = ((1 - skew) * tail - (1 + skew) * tail[::-1]).reshape(-1, *uniform.shape[1:])
+    slopes = ((1 - skew) * slope + (1 + skew) * slope[::-1]).reshape(x.shape)
+    return x, math.prod(slopes[:, k] for k in range(dimension))
+
+
+class _AtPoints(Summand):
+    points: SobolPoints
+    shifts: UInt32[Array, "u subject"]
+
+    @property
+    def blocks(self) -> Array:
+        return self.points.fixed_blocks or self.points.blocks
+
+
+class _Weights(_AtPoints):
+    peak: Float[Array, " subject"]
+    skew: Float[Array, "u subject"] | float
+    terms: tuple[Term, ...]
+
+    def __call__(self, block: Array) -> Float[Array, " subject"]:
+        x, weights = _draw(self.points.uniform(block, self.shifts), self.skew)
+        return (weights * jnp.exp(sum((term.log_density(x) for term in self.terms), -self.peak))).sum(0)
+
+
+class _NormalWeights(_AtPoints):
+    def __call__(self, block: Array) -> Float[Array, " subject"]:
+        x, weights = _draw(self.points.uniform(block, self.shifts), 0.0)
+        return (weights * jnp.exp(-(x**2).sum(1) / 2)).sum(0)
+
+
+def probe(
+    terms: tuple[Term, ...], peak: Float[Array, " subject"]
+) -> tuple[Float[Array, "u subject"], Float[Array, "u subject"]]:
+    """Each axis's width and skew, from how far the integrand falls to either side of its peak at zero."""
+    axes = PROBE * identity(len(terms[0].zero))
+    falls = peak - sum(term.log_density(np.concatenate([axes, -axes])) for term in terms)
+    above, below = jnp.split(jnp.clip(2 * falls / PROBE**2, 1 / 16, 16) ** -0.5, 2)
+    return (above + below) / 2, MOST_SKEW * jnp.tanh(1.8 * (above - below) / (above + below))
+
+
+def sampled_mean(
+    terms: tuple[Term, ...],
+    peak: Float[Array, " subject"],
+    skew: Float[Array, "u subject"] | float,
+    points: SobolPoints,
+    serial: Float[Array, " subject"],
+) -> Float[Array, " subject"]:
+    """The integral of `exp(terms - peak)` over that of a normal by the same points, so errors cancel."""
+    shifts = _shifts(serial, len(terms[0].zero))
+    total = node_sum(_Weights(points, shifts, peak, skew, terms), peak)
+    return total / node_sum(_NormalWeights(points, shifts), peak)
