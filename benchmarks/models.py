@@ -76,6 +76,29 @@ def pbc_binary_slopes() -> Model:
     return _current_values({name: lines[name] | {"family": "bernoulli"} for name in names}, "pspline")
 
 
+def pbc_five_types(binary_slopes: bool) -> Model:
+    """Two Gaussian markers, a count and two binary ones. Death and transplant each read all five."""
+    markers = _lines({"bili": "log(bili)", "albumin": "albumin", "platelet": "platelet"})
+    markers["platelet"]["family"] = "poisson"
+    for name in ("hepato", "ascites"):
+        formula = f"{name} ~ year + ({'year' if binary_slopes else 1} | id)"
+        markers[name] = {"formula": formula, "family": "bernoulli"}
+    model = _current_values(markers, "pspline")
+    model["events"]["transplant"] = {
+        "formula": model["events"]["death"]["formula"].replace("'dead'", "'transplant'")
+    }
+    return model
+
+
+def sparse_binary(markers: int) -> Model:
+    flags = (f"flag{k + 1}" for k in range(markers))
+    return {
+        "time": "year",
+        "markers": {name: {"formula": f"{name} ~ year + (1 | id)", "family": "bernoulli"} for name in flags},
+        "events": {"death": {"formula": "Surv(years, dead) ~ value(flag1)", "baseline": "weibull"}},
+    }
+
+
 def nafld_spline() -> Model:
     model = NAFLD.model
     model["events"]["event"]["baseline"] = "pspline"

@@ -51,12 +51,15 @@ def jm_calls(bench: Bench, case: OneMarker, *cohorts: Path) -> Result | None:
     return bench.ask(["Rscript", WORKERS / "jm.R"], *formulas, *cohorts)
 
 
-def jmbayes2_sample(bench: Bench, model: Model, cohort: Path, seed: int, lme_optimiser: str) -> Result | None:
+def jmbayes2_sample(
+    bench: Bench, model: Model, cohort: Path, seed: int, lme_optimiser: str, iterations: int = 0
+) -> Result | None:
+    """With no `iterations`, its chains have their default length."""
     if not r_version("JMbayes2"):
         return None
     if not r_version("posterior"):
         raise MeasurementError("R needs the package posterior, to measure JMbayes2's draws")
-    arguments = [cohort, cores(), seed, model["time"], lme_optimiser]
+    arguments = [cohort, cores(), seed, model["time"], lme_optimiser, iterations]
     for name, marker in model["markers"].items():
         arguments += [name, marker.get("family", "gaussian"), marker["formula"]]
     for name, event in model["events"].items():

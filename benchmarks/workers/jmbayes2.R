@@ -1,6 +1,7 @@
 # Time JMbayes2 at its defaults, with the fits that it starts from, on a model written as jmjax writes it.
-# Arguments: ANSWER COHORT CORES SEED TIME LME_OPTIMISER, then NAME KIND FORMULA for each marker and event.
-# KIND is gaussian, bernoulli or event. Events share their covariates and take every marker's current value.
+# Arguments: ANSWER COHORT CORES SEED TIME LME_OPTIMISER ITERATIONS (0: the default), then NAME KIND FORMULA
+# for each marker and event. KIND is gaussian, bernoulli, poisson or event.
+# Events share their covariates and take every marker's current value.
 
 suppressPackageStartupMessages(library(JMbayes2))
 script <- sub("^--file=", "", grep("^--file=", commandArgs(), value = TRUE))
@@ -11,7 +12,9 @@ cores <- as.integer(arguments[3])
 seed <- as.integer(arguments[4])
 time <- arguments[5]
 control <- lmeControl(opt = arguments[6])
-parts <- matrix(arguments[-(1:6)], nrow = 3)
+iterations <- as.integer(arguments[7])
+lengths <- if (iterations) list(n_iter = iterations, n_burnin = iterations %/% 2L)
+parts <- matrix(arguments[-(1:7)], nrow = 3)
 kinds <- setNames(parts[2, ], parts[1, ])
 formulas <- setNames(lapply(parts[3, ], as.formula, env = globalenv()), parts[1, ])
 markers <- names(kinds)[kinds != "event"]
@@ -21,6 +24,12 @@ cohort <- read_cohort(arguments[2], time)
 # The chains' processes inherit this. They fill the cores already, and more threads would only slow them.
 Sys.setenv(OMP_NUM_THREADS = 1, OPENBLAS_NUM_THREADS = 1)
 
+# From its own start, mixed_model stops with an error on counts as large as platelets.
+count_start <- function(fixed, random) {
+  logged <- lme(update(fixed, log(. + 0.5) ~ .), cohort$visits, random, na.action = na.omit, control = control)
+  list(betas = fixef(logged), D = unclass(getVarCov(logged))[, , drop = FALSE])
+}
+
 # jm reads the formulas back from the calls, so these must hold their values.
 fit_marker <- function(name) {
   fixed <- formulas[[name]]
@@ -28,7 +37,10 @@ fit_marker <- function(name) {
   fixed[[3]] <- fixed[[3]][[2]]
   eval(switch(kinds[[name]],
     gaussian = bquote(lme(.(fixed), cohort$visits, .(random), na.action = na.omit, control = control)),
-    bernoulli = bquote(mixed_model(.(fixed), .(random), data = cohort$visits, family = binomial()))
+    bernoulli = bquote(mixed_model(.(fixed), .(random), data = cohort$visits, family = binomial())),
+    poisson = bquote(mixed_model(.(fixed), .(random), data = cohort$visits, family = poisson(),
+      initial_values = .(count_start(fixed, random))
+    ))
   ))
 }
 
@@ -51,7 +63,7 @@ start <- proc.time()
 mixed <- lapply(markers, fit_marker)
 cox <- eval(bquote(coxph(.(survival), data = at_risk)))
 # Left alone, jm keeps one core idle.
-fit <- jm(cox, mixed, time_var = time, functional_forms = forms, cores = cores, seed = seed)
+fit <- jm(cox, mixed, time_var = time, functional_forms = forms, control = lengths, cores = cores, seed = seed)
 report <- summary(fit)
 call_seconds <- (proc.time() - start)[["elapsed"]]
 print(report)
