@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from jmjax import datasets
     from jmjax.data.reshaping import onset, transitions
     from jmjax.infer.bound import BoundModel
+    from jmjax.kernels.nonlinear.ode import ODE
     from jmjax.model import JointModel
     from jmjax.results.averaging import average
     from jmjax.results.comparator import ComparatorFit
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "LKJ",
+    "ODE",
     "BoundModel",
     "ComparatorFit",
     "DataError",
@@ -54,6 +56,7 @@ __all__ = [
     "transitions",
 ]
 _MODULES = {
+    "ODE": "kernels.nonlinear.ode",
     "ComparatorFit": "results.comparator",
     "average": "results.averaging",
     "cross_validate": "study.cross_validation",

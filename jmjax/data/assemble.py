@@ -106,7 +106,10 @@ def _hazard(
         effect = link.frailty and 1.0 * np.array(
             [name == risk.atoms[own[0]].effect for name in layout.effects]
         )
-        return Reader(placements[slot], steady, link.name, link.frailty, effect)
+        is_data = not any(a.effect or a.fixed or a.borrowed for a in risk.atoms if a.slot == slot)
+        return Reader(
+            placements[slot], steady, link.name, link.frailty, effect, is_data and slot.kind == "reading"
+        )
 
     def weights(bends: list[int]) -> Reader:
         own = [reader(Slot("bend", k), Link()) for k in bends]

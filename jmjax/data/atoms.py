@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jmjax.data.columns import Choice, Column
 from jmjax.data.expressions import Evaluator
 from jmjax.data.markers import MarkerDesign
+from jmjax.data.nonlinear import CurveReader
 from jmjax.data.predictors import Name, Predictor, Sum, Summand
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS, VALUE, Association
@@ -125,11 +126,18 @@ class Atoms:
         """Whether it is a mean that depends on more than the marker's location."""
         return call.form.inverts_link and not self.spec.has_plain_mean(call.arguments[0].name)
 
+    def _curved(self, call: Expression) -> MarkerDesign | None:
+        """The nonlinear marker that it reads."""
+        target = self.predictors.get(call.arguments[0].name)
+        return target if isinstance(target, MarkerDesign) and target.inputs else None
+
     def _is_linear(self, node: Expression) -> bool:
         """An atom has room for two coefficients, so a trajectory with loadings is read by itself first."""
         if not node.is_call(*ASSOCIATIONS) or self._needs_all(node) or self._link(node) != Link():
             return False
-        return node.form.per_effect or not self.predictors[node.arguments[0].name].sum.is_loaded
+        return node.form.per_effect or not (
+            self._curved(node) or self.predictors[node.arguments[0].name].sum.is_loaded
+        )
 
     def _linear(self, call: Expression, k: int) -> list[Atom]:
         """What an association reads."""
@@ -152,11 +160,24 @@ class Atoms:
     def _mean(self, call: Expression) -> Bend:
         marker = self.predictors[call.arguments[0].name]
         assert isinstance(marker, MarkerDesign)
-        readings = []
-        for own, role in zip(marker.sums, marker.family.roles.values(), strict=True):
-            known = [Atom(None, Factors(), call.form, self._split([(e, 0)])) for e in own.offsets]
-            readings.append(self._record(Link(), known if role.is_known else self._of_sum(own, call.form)))
+        readings = [self._location(call)]
+        for own, role in zip(marker.others, list(marker.family.roles.values())[1:], strict=True):
+            whole = own if role.is_known else replace(own, offsets=())
+            readings += [self._whole(whole, call.form)] if self._needs_all(call) else []
         return Mean(marker.family, tuple(readings))
+
+    def _location(self, call: Expression) -> Bend:
+        if marker := self._curved(call):
+            clock = str(self.spec.time)
+            return CurveReader(
+                marker, call, clock, self.evaluator, self._whole, lambda c: self._split(c).times
+            ).bend()
+        return self._record(Link(), self._linear(call, 0))
+
+    def _whole(self, own: Sum, form: Association) -> Read:
+        """With its offsets."""
+        known = [Atom(None, Factors(), form, self._split([(offset, 0)])) for offset in own.offsets]
+        return self._record(Link(), known + self._of_sum(own, form))
 
     def _record(self, link: Link, atoms: Sequence[Atom]) -> Read:
         self.found += [replace(atom, slot=Slot("reading", len(self.links))) for atom in atoms]
@@ -182,7 +203,9 @@ class Atoms:
         if (node, k) not in self._read:
             if not node.is_call(*ASSOCIATIONS):
                 self._read[node, k] = self._record(Link(), [Atom(None, self._split([(node, 0)]))])
-            elif self._needs_all(node):
+            elif self._curved(node) and not node.form.inverts_link:
+                self._read[node, k] = self._location(node)
+            elif self._curved(node) or self._needs_all(node):
                 self._read[node, k] = self._mean(node)
             else:
                 self._read[node, k] = self._record(self._link(node), self._linear(node, k))

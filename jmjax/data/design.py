@@ -33,6 +33,7 @@ from jmjax.data.follow_up import (
 from jmjax.data.further import join_all
 from jmjax.data.layout import Layout, in_order
 from jmjax.data.markers import MarkerVisits, check_varies, freeze_markers, marker_rows, read_visits
+from jmjax.data.nonlinear import check_solvable
 from jmjax.data.periods import check_at_ends, check_turns, period_ends
 from jmjax.data.pieces import change_times, changing_columns, cut
 from jmjax.data.ragged import Groups
@@ -118,6 +119,7 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> D
     dataset = read_dataset(design, cohort, follow_up, complete=True)
     for marker in dataset.markers:
         check_varies(marker)
+        check_solvable(marker)
     for risk in dataset.events:
         check_turns(risk, follow_up)
     return dataset

@@ -21,7 +21,9 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.families import Family, Gaussian, Parameter
 from jmjax.kernels.families.censored import Censored
 from jmjax.kernels.families.ordinal import Categorical
+from jmjax.kernels.nonlinear.trees import Located
 from jmjax.spec import readings
+from jmjax.spec.expressions import Expression, column
 from jmjax.spec.markers import Marker, reads
 from jmjax.spec.model import ModelSpec
 
@@ -37,10 +39,16 @@ class MarkerDesign(Predictor):
     constants: dict[str, Parameter]
     # All of them, in the family's order.
     others: tuple[Sum, ...]
+    # What a nonlinear marker's curve reads: its parameters, then the data. Its own sum is then empty.
+    inputs: dict[Expression, Sum]
 
     @property
     def sums(self) -> tuple[Sum, ...]:
-        return (self.sum, *self.others)
+        return (self.sum, *self.others, *self.inputs.values())
+
+    @cached_property
+    def located(self) -> Located | None:
+        return Located(self.spec.curve.of_inputs, len(self.inputs)) if self.spec.curve else None
 
     @property
     def is_exact(self) -> bool:
@@ -55,6 +63,7 @@ class MarkerVisits:
     # For each of the design's sums.
     columns: tuple[Columns, ...]
     response: Float[Array, " visit"]
+    time: Float[Array, " visit"]
     # On the left side's scale. A response that equals one is censored.
     limits: Float[Array, "2 visit"] | None = None
 
@@ -77,9 +86,9 @@ class MarkerVisits:
         )
         none, sides = np.zeros((0, len(censored.response))), side[side != 0]
         design = replace(design, family=Censored(design.family), others=(*design.others, Sum()))
-        return measured, replace(
-            censored, design=design, columns=(*censored.columns, Columns(none, none, sides))
-        )
+        columns = list(censored.columns)
+        columns.insert(len(design.others), Columns(none, none, sides))
+        return measured, replace(censored, design=design, columns=tuple(columns))
 
     @property
     def known(self) -> list[Float[Array, " visit"]]:
@@ -96,10 +105,22 @@ class MarkerVisits:
         """Exact for a Gaussian marker. For another family it is the stand-in that gives starting values."""
         return Regression(self.groups, *self.columns[0][:2], self.linearised[0])
 
+    def is_steady(self, columns: Columns) -> bool:
+        """Whether they are the same at all of each subject's visits."""
+        first = self.groups.spread(self.groups.first)
+        return all(np.array_equal(part, part[..., first]) for part in columns)
+
+    @cached_property
+    def steady_parameters(self) -> set[int]:
+        """The positions among the sums of a curve's parameters that need working out only once a subject."""
+        first = len(self.columns) - len(self.design.inputs)
+        own = range(first, first + len(self.design.spec.curve_parameters))
+        return {k for k in own if self.is_steady(self.columns[k])}
+
     def take(self, rows: Int[Array, " visit"], groups: Groups) -> "MarkerVisits":
         columns = tuple(own.take(rows) for own in self.columns)
         limits = None if self.limits is None else self.limits[:, rows]
-        return replace(self, groups=groups, columns=columns, response=self.response[rows], limits=limits)
+        return replace(self, groups=groups, columns=columns, response=self.response[rows], time=self.time[rows], limits=limits)
 
 
 def marker_rows(marker: Marker, cohort: Cohort, clock: str | None) -> Rows:
@@ -129,6 +150,9 @@ def freeze_markers(
         own = freeze_predictor(name, spec.link_of(name), formula, *sources[spec.owner(name)], frozen, unit)
         fixed = tuple(summand for summand in own.sum.fixed if summand.name != (name, unit))
         frozen[name] = replace(own, sum=replace(own.sum, fixed=fixed))
+    for name, marker in spec.markers.items():
+        for piece in marker.curve.data if marker.curve else ():
+            sources[name][1].number(piece, sources[name][0])
     markers = tuple(_marker(name, marker, frozen) for name, marker in spec.markers.items())
     return markers, tuple(frozen[name] for name in spec.traits)
 
@@ -141,6 +165,8 @@ def _marker(name: str, marker: Marker, frozen: dict[str, Predictor]) -> MarkerDe
     sums = {own: part.sum for own, part in parts.items()}
     sums |= {own: Sum(offsets=(expression,)) for own, expression in known.items()}
     sums |= {own: Sum((Summand((), (name, own)),)) for own in constants}
+    inputs = {column(own): sums[own] for own in marker.curve_parameters}
+    inputs |= {piece: Sum(offsets=(piece,)) for piece in (marker.curve.data if marker.curve else ())}
     return MarkerDesign(
         **vars(frozen[name]),
         spec=marker,
@@ -148,6 +174,7 @@ def _marker(name: str, marker: Marker, frozen: dict[str, Predictor]) -> MarkerDe
         parts=tuple(parts.values()),
         constants=constants,
         others=tuple(sums[own] for own, _ in roles),
+        inputs=inputs,
     )
 
 
@@ -162,7 +189,7 @@ def read_visits(design: MarkerDesign, rows: Rows, evaluator: Evaluator) -> Marke
     else:
         response = evaluator.number(parsed.response, rows, advice)
     columns = tuple(own.read(rows, evaluator) for own in design.sums)
-    visits = MarkerVisits(design, Groups.of(rows.subject, len(rows.cohort.ids)), columns, response, limits)
+    visits = MarkerVisits(design, Groups.of(rows.subject, len(rows.cohort.ids)), columns, response, rows.time, limits)
     outside = ~design.family.allows(response, *visits.known)
     if outside.any():
         refuse(

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
@@ -33,7 +34,11 @@ class Stacks(NamedTuple):
         forms: dict[Hashable, list[MarkerVisits]] = {}
         for marker in (marker for marker in markers if not marker.design.is_exact):
             design = marker.design
-            form = (design.family, *((own.is_constant, bool(own.random)) for own in design.others))
+            form = (
+                design.family,
+                design.located,
+                *((s.is_constant, bool(s.random)) for s in design.sums[1:]),
+            )
             forms.setdefault(form, []).append(marker)
         return cls([marker for marker in markers if marker.design.is_exact], list(forms.values()))
 
@@ -102,7 +107,9 @@ def wire_numerical(markers: Markers, layout: Layout, selected: list[int], dimens
         return StackedSum(stack(_weights(sums, layout), 1), stack(selection), _loadings(sums, layout))
 
     by_parameter = zip(*(marker.design.sums for marker in markers), strict=True)
-    return NumericalMarkers(markers[0].design.family, tuple(map(stacked, by_parameter)))
+    return NumericalMarkers(
+        markers[0].design.family, tuple(map(stacked, by_parameter)), markers[0].design.located
+    )
 
 
 def exact_data(markers: Markers, who: Int[Array, " lane"], own: Bool[Array, " lane"]) -> GaussianData:
@@ -140,5 +147,8 @@ def numerical_data(
         sums.append([None if k and of.is_constant else data(columns) for k, (of, columns) in each])
         responses.append(response)
         observed.append(real)
-    stacked = (each[0] and SumData(*map(stack, zip(*each, strict=True))) for each in zip(*sums, strict=True))
+    stacked = [each[0] and SumData(*map(stack, zip(*each, strict=True))) for each in zip(*sums, strict=True)]
+    for k in set.intersection(*(marker.steady_parameters for marker in markers)):
+        # Padding comes first, so the last visit stands for all.
+        stacked[k] = jax.tree.map(lambda values: values[:, :, -1:], stacked[k])
     return VisitData(tuple(stacked), stack(responses), stack(observed), constant)

@@ -46,7 +46,8 @@ class Trajectory:
     ) -> list[Float[Array, "#time #subject #draw"]]:
         """What the family's methods take. With no `b`, the random effects are zero."""
         each = zip(self.marker.sums, self.columns, strict=True)
-        return [self._sum(own, columns, coefficients, b) for own, columns in each]
+        sums = [self._sum(own, columns, coefficients, b) for own, columns in each]
+        return self.marker.located(sums) if self.marker.located else sums
 
     def mean(
         self, coefficients: Float[Array, "#draw coefficient"], b: Float[Array, "draw b #subject"]

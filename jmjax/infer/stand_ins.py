@@ -15,6 +15,7 @@ from jmjax.data.predictors import Columns, Name, Predictor, Sum
 from jmjax.data.ragged import NEGLIGIBLE
 from jmjax.data.regression import Regression
 from jmjax.errors import DataError
+from jmjax.infer.curve_start import CurveRows, start_curve
 from jmjax.infer.inversion import inverse
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families import Parameter
@@ -107,14 +108,36 @@ def _of_marker(marker: MarkerVisits, found: Mapping[str, StandIn]) -> Iterator[S
     rows = marker.regression if plain else _own_rows(design, marker, marker.columns[0], response, found)
     if design.is_exact and plain:
         _check_noisy(marker)
-    location = StandIn.fitted(design, rows, design.family.prior_unit(response), noise)
+    unit, of_curve = design.family.prior_unit(response), design.parts[: len(design.spec.curve_parameters)]
+    location, *others = (
+        _of_curve(marker, unit, found) if of_curve else [StandIn.fitted(design, rows, unit, noise)]
+    )
+    yield from others
     starts, roles = design.family.start(marker.response, location.noise, *marker.known), design.family.roles
     yield replace(location, constants={name: (roles[name], starts[name]) for name in design.constants})
-    for part in design.parts:
+    for part in design.parts[len(of_curve) :]:
         name, columns = part.name.removeprefix(f"{design.name}."), marker.columns[design.sums.index(part.sum)]
         yield StandIn.flat(
             part, _own_rows(part, marker, columns, starts[name] - columns.offset, found), roles[name]
         )
+
+
+def _of_curve(marker: MarkerVisits, unit: float, found: Mapping[str, StandIn]) -> Iterator[StandIn]:
+    """The marker's, which has no columns, and then each parameter's."""
+    design, (response, noise), curve = marker.design, marker.linearised, marker.design.spec.curve
+    assert curve is not None
+    inputs, count = marker.columns[-len(design.inputs) :], len(curve.links)
+    each = list(zip(design.parts[:count], inputs, strict=False))
+    parts = [_own_rows(part, marker, columns, -columns.offset, found) for part, columns in each]
+    for (part, _), rows in zip(each, parts, strict=True):
+        _least_squares(part, rows)
+    data = np.reshape([columns.offset for columns in inputs[count:]], (-1, len(response)))
+    start = start_curve(design.name, CurveRows(curve, data, response), marker.time, parts, noise)
+    centred = replace(marker.regression, response=response - response.mean())
+    yield StandIn(design, centred, unit, False, np.zeros(0), np.zeros((0, 0)), start.noise)
+    for k, ((part, _), rows) in enumerate(zip(each, parts, strict=True)):
+        fixed, own = start.coefficients[k], replace(rows, response=start.coefficients[k] @ rows.fixed)
+        yield StandIn(part, own, start.units[k], False, fixed, start.covariances[k], start.noises[k])
 
 
 def _of_trait(trait: Predictor, anchor: MarkerVisits) -> StandIn:

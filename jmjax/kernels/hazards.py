@@ -20,9 +20,10 @@ from jmjax.kernels.baselines import KernelBaseline
 from jmjax.kernels.baselines.accelerated import Accelerated
 from jmjax.kernels.baselines.discrete import PeriodDensity, Periods, log_chance
 from jmjax.kernels.bends import Bend
-from jmjax.kernels.curves import Curve
+from jmjax.kernels.curves import Constant, Curve
 from jmjax.kernels.frailties import Frailty
 from jmjax.kernels.intensity import Cure, Effects, Intensity, Law, Linear, Reading, Warp
+from jmjax.kernels.nonlinear.trees import with_time_rule
 from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.terms import CoupledTerm, Density, NumericalTerm, RowDensity, Term
 
@@ -139,6 +140,8 @@ class Reader(eqx.Module):
     frailty: Frailty | None = None
     # Picks the frailty's effect.
     effect: Float[Array, " b"] | None = None
+    # It reads no coefficient and no effect.
+    is_data: bool = eqx.field(static=True, default=False)
 
 
 class CureModel(eqx.Module):
@@ -253,8 +256,15 @@ class Hazard(eqx.Module):
                 on_curves = on_curves[:1] + (on_curves[1:] * u[:, None, None]).sum(0)
             return (on_curves[:, :, :, None] * (1.0 if steady else shapes)).sum(1)
 
-        def read(reader: Reader, shapes: Array = curves) -> Linear:
+        # A bend may divide by a covariate, so that keeps its value at unused nodes.
+        kept = jnp.where(
+            used, curves, np.array([isinstance(c, Constant) for c in self.curves])[:, None, None, None]
+        )
+
+        def read(reader: Reader, shapes: Array = kept) -> Linear:
             found = path(reader.placement, reader.steady, shapes=shapes) * (-1 if self.accelerated else 1)
+            if reader.is_data:
+                return Linear(jax.lax.stop_gradient(found[0]), found[:0])
             return Linear(found[0], found[1:])
 
         free, by_stratum = self.baseline_weights @ parameters.with_unit, self._by_stratum(data)
@@ -277,7 +287,10 @@ class Hazard(eqx.Module):
             exposure if data.shares is None else exposure * data.shares[:, None],
             Linear(jnp.where(used, offset, 0.0), main[1:]),
             tuple(Reading(read(r), r.link, r.frailty, _table(r, parameters, subjects)) for r in self.readers),
-            tuple(bend.weighed(path(weights.placement, weights.steady)) for weights, bend in self.bends),
+            tuple(
+                with_time_rule(bend, rule.weights).weighed(path(weights.placement, weights.steady))
+                for weights, bend in self.bends
+            ),
             tuple(warps),
             data.restarts,
             baseline.link if isinstance(baseline, Periods) else None,

@@ -14,6 +14,8 @@ from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, sum_rows
 from jmjax.kernels.families import Family
+from jmjax.kernels.nonlinear.trees import Located
+from jmjax.kernels.nonlinear.visits import CurveTerm, CurveVisits
 from jmjax.kernels.terms import CoupledTerm, Density, GaussianFactor, NumericalTerm, RowDensity, Term
 
 
@@ -99,6 +101,9 @@ class StackedSum(eqx.Module):
         if data is None:
             return Predictors(weights[:, :1, None] * jnp.ones(subjects), None)
         offset, random = (data.fixed * weights[..., None, None]).sum(1), data.random
+        if data.fixed.shape[1] == 1:
+            # It is all data, and has no gradient to accumulate.
+            offset = data.fixed[:, 0]
         if self.loadings is not None:
             random = random * (self.loadings @ coefficients)[..., None, None]
         return Predictors(
@@ -140,6 +145,7 @@ class CoupledVisits(Density):
 class NumericalMarkers(eqx.Module):
     family: Family
     sums: tuple[StackedSum, ...]
+    located: Located | None = None
 
     def term(
         self, coefficients: Float[Array, " coefficient"], data: VisitData
@@ -149,6 +155,8 @@ class NumericalMarkers(eqx.Module):
         location, *others = (
             s.at(coefficients, d, subjects) for s, d in zip(self.sums, data.sums, strict=True)
         )
+        if self.located:
+            return CurveTerm(CurveVisits(measurements, (location, *others), self.located))
         if any(each.loading is not None for each in others):
             coupled = CoupledVisits(self.family, data.response, data.observed, (location, *others))
             return CoupledTerm(coupled), data.constant

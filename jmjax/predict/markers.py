@@ -21,7 +21,8 @@ POPULATION_POINTS = 2048
 def population_mean(trajectory: Trajectory, draw: Draws) -> Float[Array, "time subject"]:
     """Over the distribution of the random effects, at one draw of the parameters."""
     layout, marker, coefficients = trajectory.layout, trajectory.marker, draw.coefficients[None]
-    if any(own.random for own in marker.others) and not marker.family.location_is_mean:
+    through_curve = any(own.random for own in marker.inputs.values())
+    if through_curve or (any(own.random for own in marker.others) and not marker.family.location_is_mean):
         read = sorted({k for own in marker.sums for k in layout.effects_in(own)})
         b = np.zeros((POPULATION_POINTS, len(layout.effects), 1))
         root = np.linalg.qr(draw.factor[read].T, mode="r")

@@ -163,7 +163,8 @@ def _is_nested(small: Fit, large: Fit) -> bool:
         if set(part.parsed.offsets) != set(outer.spec.parts[name].parsed.offsets):
             return False
     if any(
-        marker.distribution != outer.spec.markers[name].distribution
+        marker.distribution != (other := outer.spec.markers[name]).distribution
+        or (marker.curve and marker.curve.meaning) != (other.curve and other.curve.meaning)
         for name, marker in inner.spec.markers.items()
     ):
         return False

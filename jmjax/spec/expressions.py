@@ -107,9 +107,12 @@ def operate(symbol: str, left: Expression, right: Expression) -> Expression:
     return Expression("operator", symbol, (left, right), text=f"({left.text} {symbol} {right.text})")
 
 
-def parse_expression(text: str, response: bool = False) -> Expression:
-    """Parse arithmetic, comparisons and listed calls. With `response`, the whole may be `Surv(...)`."""
-    parser = _Parser(text.strip())
+def parse_expression(text: str, response: bool = False, free_calls: bool = False) -> Expression:
+    """Parse arithmetic, comparisons and listed calls. With `response`, the whole may be `Surv(...)`.
+
+    With `free_calls`, any other name may be called too, and it is for the caller to know it.
+    """
+    parser = _Parser(text.strip(), free_calls)
     try:
         tree = ast.parse(parser.source, mode="eval").body
         return parser.convert(tree, 0, response)
@@ -125,8 +128,8 @@ def parse_expression(text: str, response: bool = False) -> Expression:
 class _Parser:
     """Python's grammar reads the text, with a stand-in for each backticked name."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text
+    def __init__(self, text: str, free_calls: bool) -> None:
+        self.text, self.free_calls = text, free_calls
         self.backticked: dict[str, str] = {}
         self.source = _QUOTED.sub(self._stand_in, text)
 
@@ -151,6 +154,9 @@ class _Parser:
                 return Expression("constant", _constant(node, shown), text=shown)
             case ast.Call(func=ast.Name(id=name), keywords=[]) if response and name in RESPONSES:
                 return Expression("call", name, below(*node.args), text=shown)
+            case ast.Call(func=ast.Name(id=name), args=[_, *_]) if self.free_calls and name not in FUNCTIONS:
+                named = {str(keyword.arg): _constant(keyword.value, shown) for keyword in node.keywords}
+                return Expression("call", name, below(*node.args), tuple(sorted(named.items())), shown)
             case ast.Call() if name := _dotted_name(node.func):
                 options = _options(name, node, shown)
                 if name in ASSOCIATIONS:

@@ -56,16 +56,22 @@ class Formula:
         return [call for factor in (self.response, *self.factors()) for call in factor.calls(*names)]
 
 
-@functools.lru_cache(maxsize=512)
-def parse_formula(text: str) -> Formula:
+def split_formula(text: str) -> tuple[str, str]:
+    """Its left and right sides."""
     if len(text) > MAX_LENGTH:
         raise ModelError(f"A formula has {len(text):,} characters; the limit is {MAX_LENGTH:,}.")
     tildes = [token.source_start or 0 for token in _tokens(text) if _has_operator(token, "~")]
     if len(tildes) != 1 or not text[: tildes[0]].strip():
         raise ModelError(f"{text!r} needs one ~, with the response on its left.")
     split = text.index("~", tildes[0])
-    response = parse_expression(text[:split], response=True)
-    fixed, random = _cut_bars(text[split + 1 :])
+    return text[:split], text[split + 1 :]
+
+
+@functools.lru_cache(maxsize=512)
+def parse_formula(text: str) -> Formula:
+    left, right = split_formula(text)
+    response = parse_expression(left, response=True)
+    fixed, random = _cut_bars(right)
     terms = _terms(fixed)
     apart = [term[0] for term in terms if len(term) == 1 and term[0].is_call("offset", "strata")]
     formula = Formula(

@@ -12,6 +12,7 @@ from jmjax.kernels.families.monotone import MONOTONE
 from jmjax.kernels.families.ordinal import Categorical
 from jmjax.spec.expressions import HISTORY, RESPONSES, Expression, column, constant
 from jmjax.spec.formula import Formula, parse_formula
+from jmjax.spec.nonlinear import Nonlinear, find_curve
 from jmjax.spec.parts import as_list, check_choice, check_knots, check_text, is_number, refuse_unknown
 
 MAX_CATEGORIES = 50
@@ -46,7 +47,7 @@ def _check_predictor(formula: Formula, text: str) -> None:
 
 def _by_parameter(argument: str, given: Any) -> dict[str, Any]:
     if given is not None and not (isinstance(given, Mapping) and all(isinstance(k, str) for k in given)):
-        raise ModelError(f"{argument}= must map parameters' names to text; got {given!r}.")
+        raise ModelError(f"{argument}= must map parameters' names to values; got {given!r}.")
     return dict(given or {})
 
 
@@ -80,7 +81,9 @@ class Marker:
     Args:
         formula: of the family's location. It may read a trait or another marker with `value()`.
         family, link: the distribution, and its location's link.
-        formulas, links: for other parameters, by name: `formulas={"sigma": "~ age + (1 | id)"}`.
+        formulas, links: for other parameters, by name: `formulas={"sigma": "~ age + (1 | id)"}`. Names that
+            the family lacks are the parameters of a curve, which is then the right side of `formula`.
+        start: values from which to search for a curve's parameters, if the default search fails.
         trials: of a binomial family, a number or a column.
         levels: of an ordinal family, from lowest to highest. Numbers and ordered categories need none.
         nonproportional: of an ordinal family, a formula whose effects differ between the thresholds.
@@ -93,6 +96,7 @@ class Marker:
     link: str | None
     formulas: Mapping[str, str]
     links: Mapping[str, str]
+    start: Mapping[str, float]
     trials: int | str | None
     levels: tuple[str | float, ...] | None
     nonproportional: str | None
@@ -109,6 +113,7 @@ class Marker:
         link: str | None = None,
         formulas: Mapping[str, str] | None = None,
         links: Mapping[str, str] | None = None,
+        start: Mapping[str, float] | None = None,
         trials: int | str | None = None,
         levels: Sequence[str | float] | None = None,
         nonproportional: str | None = None,
@@ -122,6 +127,7 @@ class Marker:
         check_choice("family", family, FAMILIES)
         self.formula, self.family, self.link = formula, family, link
         self.formulas, self.links = _by_parameter("formulas", formulas), _by_parameter("links", links)
+        self.start = {n: float(x) if is_number(x) else x for n, x in _by_parameter("start", start).items()}
         self.trials = trials
         self.levels = None if levels is None else _check_levels(levels)
         self.nonproportional, self.lower_limit, self.upper_limit = nonproportional, lower_limit, upper_limit
@@ -170,11 +176,29 @@ class Marker:
         return replace(MONOTONE[str(self.link)], ends=ends, **knots)
 
     @functools.cached_property
+    def curve(self) -> Nonlinear | None:
+        others = list(self._on_scale.roles)[1:]
+        return find_curve(self.formula, self.formulas, others, self.links, self.start)
+
+    @property
+    def curve_parameters(self) -> Mapping[str, str]:
+        """With their links."""
+        return self.curve.links if self.curve else {}
+
+    @property
+    def _family_links(self) -> dict[str, str]:
+        return {name: link for name, link in self.links.items() if name not in self.curve_parameters}
+
+    @property
+    def _main(self) -> Formula:
+        return self.curve.formula if self.curve else parse_formula(self.formula)
+
+    @functools.cached_property
     def distribution(self) -> Family:
         """The family, with this marker's choices."""
         family = self._on_scale
         chosen = {
-            **self.links,
+            **self._family_links,
             next(iter(family.roles)): family.link if self.is_monotone else self.link or family.link,
         }
         changed = [(name, link) for name, link in chosen.items() if link != family.roles[name].link]
@@ -187,7 +211,7 @@ class Marker:
         texts = {name: "~ 1" for name, p in others if p.link not in ("identity", "log")} | dict(self.formulas)
         if self.nonproportional is not None:
             texts |= {name: self.nonproportional for name, _ in others if name.startswith("above[")}
-        return {name: texts[name] for name, _ in others if name in texts}
+        return {name: texts[name] for name in (*self.curve_parameters, *dict(others)) if name in texts}
 
     @functools.cached_property
     def own_formulas(self) -> dict[str, Formula]:
@@ -208,13 +232,13 @@ class Marker:
         if self.nonproportional is not None:
             beside += parse_right_side(self.nonproportional, "nonproportional=").factors()
         beside += [*self.known.values(), *filter(None, self.limits)]
-        parsed = replace(parse_formula(self.formula), beside=tuple(beside))
+        parsed = replace(self._main, beside=(*self._main.beside, *beside))
         return replace(parsed, response=column(f"missing({self.misses})")) if self.misses else parsed
 
     @property
     def misses(self) -> str | None:
         """The column whose empty cells it models, if its left side is `missing(column)`."""
-        left = parse_formula(self.formula).response
+        left = self._main.response
         return left.arguments[0].name if left.is_call("missing") else None
 
     @property
@@ -223,7 +247,7 @@ class Marker:
         return next(node.name for node in self.parsed.response.walk() if node.kind == "column")
 
     def _check_scale(self) -> None:
-        family, limits, left = FAMILIES[self.family], self.limits, parse_formula(self.formula).response
+        family, limits, left = FAMILIES[self.family], self.limits, self._main.response
         ends = [limit.name for limit in limits if limit and limit.kind == "constant"]
         for wrong, message in (
             (
@@ -255,7 +279,7 @@ class Marker:
             own = parse_right_side(self.nonproportional, "nonproportional=")
             if own.random or own.offsets or () not in own.terms or len(own.terms) < 2:
                 raise ModelError("nonproportional= takes fixed terms only, as in '~ sex + year'.")
-            for term in (term for term in own.terms if term and term in parse_formula(self.formula).terms):
+            for term in (term for term in own.terms if term and term in self._main.terms):
                 raise ModelError(
                     f"{':'.join(factor.text for factor in term)} has an effect at each threshold from "
                     "nonproportional=, so take it out of the main formula."
@@ -266,11 +290,12 @@ class Marker:
         location, *others = roles
         # Thresholds, and the shape of a link, are the same for all.
         unknowns = [name for name in others if name in self._on_scale.parameters and not roles[name].is_known]
+        unknowns += self.curve_parameters
         for name in (*self.formulas, *self.links):
             if name not in unknowns:
                 hint = " The main formula and link= are the location's." * (name == location)
                 raise ModelError(unknown(f"{self.family} parameter", name, unknowns) + hint)
-        for name, link in {**self.links, location: self.link}.items():
+        for name, link in {**self._family_links, location: self.link}.items():
             estimated = list(MONOTONE) * (self.family == "gaussian" and name == location)
             if link is not None:
                 check_choice(
@@ -282,13 +307,13 @@ class Marker:
             )
 
     def _check_formula(self) -> None:
-        parsed, formula = parse_formula(self.formula), self.formula
+        parsed, formula = self._main, self.formula
         if parsed.response.is_call(*RESPONSES) or not parsed.response.columns():
             raise ModelError(f"The left side of the marker {formula!r} must be a measured column.")
         texts = [formula, *self.own_texts.values()]
         for each, text in zip([parsed, *self.own_formulas.values()], texts, strict=True):
             _check_predictor(each, text)
-            if not each.terms and not each.random:
+            if not (each.terms or each.random or (self.curve and text == formula)):
                 raise ModelError(f"{text!r} has no terms. Write ~ 1 for an intercept alone.")
         if self.misses and (self.family != "bernoulli" or parsed.response.arguments[0].kind != "column"):
             raise ModelError(f"{parsed.response.text} takes a marker's plain column, and family='bernoulli'.")

@@ -75,12 +75,19 @@ class ModelSpec:
     def link_of(self, predictor: str) -> str:
         if predictor in self.traits:
             return "identity"
-        family = self.markers[self.owner(predictor)].distribution
-        return family.link if predictor in self.markers else family.roles[predictor.rpartition(".")[2]].link
+        marker, own = self.markers[self.owner(predictor)], predictor.rpartition(".")[2]
+        if predictor in self.markers:
+            return marker.distribution.link
+        return marker.curve_parameters.get(own) or marker.distribution.roles[own].link
 
     def trajectory(self, predictor: str) -> Iterator[Expression]:
         """The factors of its terms, and of those of what it reads."""
         formula = self.predictors[predictor]
+        if predictor in self.markers and (curve := self.markers[predictor].curve):
+            yield from curve.data
+            for own in (f"{predictor}.{name}" for name in curve.links):
+                yield from (*self.trajectory(own), *self.predictors[own].offsets)
+            return
         yield from formula.trajectory()
         for call in formula.calls("value"):
             yield from self.predictors[call.arguments[0].name].trajectory()
@@ -253,6 +260,8 @@ class ModelSpec:
             check_choice(
                 f"marker's column in {marker.column}:", marker.misses, self.measured - {marker.column}
             )
+        for own in marker.curve_parameters.keys() & {self.id, self.time}:
+            raise ModelError(f"{own!r} is the id or the time, so it cannot be a parameter of {name!r}.")
         for factor in marker.parsed.factors():
             for own in factor.columns(stop_at=("first",)) & {marker.column, marker.misses}:
                 raise ModelError(f"{name!r} has its own response, {own!r}, on its right side.")

@@ -36,6 +36,10 @@ def check_readings(
             target = each.arguments[0]
             if target.kind != "column" or target.name not in predictors:
                 raise ModelError(f"In {each.text}: " + unknown("trait or marker", target.text, predictors))
+            if target.name in markers and markers[target.name].curve:
+                raise ModelError(
+                    f"{name!r} cannot read the nonlinear marker {target.name!r}. Read one of its parameters."
+                )
             if reads(predictors[target.name]):
                 raise ModelError(
                     f"{name!r} reads {target.name!r}, which reads {reads(predictors[target.name])[0].text} "

@@ -3,6 +3,7 @@
 from typing import Any
 
 from jmjax.errors import ModelError
+from jmjax.kernels.nonlinear.shapes import SHAPES
 from jmjax.spec.expressions import FUNCTIONS, RESPONSES
 
 # A study's workers get a copy.
@@ -17,7 +18,7 @@ def register(name: str, value: Any) -> None:
         raise ModelError(
             f"jm.register takes a name of letters, digits and _, then its meaning; got {name!r}."
         )
-    if name in (*FUNCTIONS, *RESPONSES):
+    if name in (*SHAPES, *FUNCTIONS, *RESPONSES):
         raise ModelError(f"{name!r} is one of jmjax's own names. Choose another.")
     if not callable(value):
         raise ModelError(f"jm.register({name!r}, ...) takes a function; got {value!r}.")

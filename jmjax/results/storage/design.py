@@ -34,6 +34,7 @@ MARKER = {
     "link?": str,
     "formulas?": {str: str},
     "links?": {str: str},
+    "start?": {str: float},
     "trials?": (int, str),
     "levels?": [(float, str)],
     "nonproportional?": str,
