@@ -120,7 +120,14 @@ class MarkerVisits:
     def take(self, rows: Int[Array, " visit"], groups: Groups) -> "MarkerVisits":
         columns = tuple(own.take(rows) for own in self.columns)
         limits = None if self.limits is None else self.limits[:, rows]
-        return replace(self, groups=groups, columns=columns, response=self.response[rows], time=self.time[rows], limits=limits)
+        return replace(
+            self,
+            groups=groups,
+            columns=columns,
+            response=self.response[rows],
+            time=self.time[rows],
+            limits=limits,
+        )
 
 
 def marker_rows(marker: Marker, cohort: Cohort, clock: str | None) -> Rows:
@@ -189,7 +196,9 @@ def read_visits(design: MarkerDesign, rows: Rows, evaluator: Evaluator) -> Marke
     else:
         response = evaluator.number(parsed.response, rows, advice)
     columns = tuple(own.read(rows, evaluator) for own in design.sums)
-    visits = MarkerVisits(design, Groups.of(rows.subject, len(rows.cohort.ids)), columns, response, rows.time, limits)
+    visits = MarkerVisits(
+        design, Groups.of(rows.subject, len(rows.cohort.ids)), columns, response, rows.time, limits
+    )
     outside = ~design.family.allows(response, *visits.known)
     if outside.any():
         refuse(
