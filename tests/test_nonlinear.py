@@ -44,7 +44,9 @@ def test_every_form_of_two_curves_equals_brute_force(register):
         links={"rate": "log"},
         lower_limit=1.0,
     )
-    count = jm.Marker("n ~ 2 * saturating(year, half)", "poisson", formulas={"half": OWN}, links={"half": "log"})
+    count = jm.Marker(
+        "n ~ 2 * saturating(year, half)", "poisson", formulas={"half": OWN}, links={"half": "log"}
+    )
     terms = {
         "value(size)": 0.2,
         "slope(size)": 0.3,
@@ -155,9 +157,15 @@ def test_curves_start_themselves_in_any_unit_of_time(curve, unit):
     visits = pd.DataFrame({"id": np.arange(150).repeat(12), "year": np.tile(TIMES, 150)})
     visits = visits[visits["year"] <= random.exponential(8, 150).repeat(12)]
     first = truth[0] * np.exp(0.1 * random.normal(size=150))[visits["id"]]
-    visits["y"] = function(visits["year"].to_numpy(), first, *truth[1:]) + 0.1 * random.normal(size=len(first))
-    marker = jm.Marker("y ~ " + curve.format(width=0.2 * unit), formulas=dict.fromkeys(names, "~ 1") | {"a": OWN})
-    dataset = freeze(jm.JointModel({"y": marker}, time="year").spec, visits.assign(year=visits["year"] * unit), None)
+    visits["y"] = function(visits["year"].to_numpy(), first, *truth[1:]) + 0.1 * random.normal(
+        size=len(first)
+    )
+    marker = jm.Marker(
+        "y ~ " + curve.format(width=0.2 * unit), formulas=dict.fromkeys(names, "~ 1") | {"a": OWN}
+    )
+    dataset = freeze(
+        jm.JointModel({"y": marker}, time="year").spec, visits.assign(year=visits["year"] * unit), None
+    )
     own, *parts = stand_ins(dataset)
     found = [np.exp(p.start[0]) if p.predictor.link == "log" else p.start[0] for p in parts]
     assert found == pytest.approx(np.array(truth) * float(unit) ** np.array(powers), rel=0.06)
@@ -167,7 +175,9 @@ def test_curves_start_themselves_in_any_unit_of_time(curve, unit):
 def test_a_registered_curve_is_recovered_saved_and_predicted(register, tmp_path):
     register("falling", lambda t, base, rate: base * jnp.exp(-rate * t))
     formulas = {"base": "~ 1", "rate": "~ drug + (1 | id)"}
-    marker = jm.Marker("y ~ falling(year, base, rate)", formulas=formulas, links={"rate": "log"}, start={"rate": 1})
+    marker = jm.Marker(
+        "y ~ falling(year, base, rate)", formulas=formulas, links={"rate": "log"}, start={"rate": 1}
+    )
     model = joint({"y": marker}, "slope(y)")
     truth = {
         "y": {"sigma": 0.5},
@@ -179,7 +189,9 @@ def test_a_registered_curve_is_recovered_saved_and_predicted(register, tmp_path)
     planned = pd.DataFrame({"id": range(128), "drug": [0, 1] * 64})
     visits, subjects, _ = model.simulate(truth, planned, visit_times=[0, 1, 2, 4], follow_up=5, seed=3)
     fit = model.fit(visits, subjects)
-    errors = [(row.estimate - truth[row.part][row.term]) / row.std_error for row in fit.summary().itertuples()]
+    errors = [
+        (row.estimate - truth[row.part][row.term]) / row.std_error for row in fit.summary().itertuples()
+    ]
     assert np.abs(errors).max() < 3
     assert "Parameter y.rate (log link)" in str(fit)
 
@@ -188,7 +200,7 @@ def test_a_registered_curve_is_recovered_saved_and_predicted(register, tmp_path)
     with pytest.raises(jm.JmjaxError, match=r"jm\.register\('falling'"):
         jm.load(tmp_path / "fit.jmjax")
     register("falling", function)
-    mean = jm.load(tmp_path / "fit.jmjax").mean_trajectory(planned[:1], times=[3])
+    mean = jm.load(tmp_path / "fit.jmjax").mean_trajectory(subjects=planned[:1], times=[3])
     at, z = fit.parameters, np.linspace(-6, 6, 201)
     rates = np.exp(at["y.rate"]["Intercept"] + at["ranef"]["sd(y.rate:Intercept)"] * z)
     expected = at["y.base"]["Intercept"] * np.average(np.exp(-3 * rates), weights=stats.norm.pdf(z))

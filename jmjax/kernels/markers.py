@@ -156,7 +156,8 @@ class NumericalMarkers(eqx.Module):
             s.at(coefficients, d, subjects) for s, d in zip(self.sums, data.sums, strict=True)
         )
         if self.located:
-            return CurveTerm(CurveVisits(measurements, (location, *others), self.located))
+            visits = CurveVisits(self.family, data.response, data.observed, (location, *others), self.located)
+            return CurveTerm(visits), data.constant
         if any(each.loading is not None for each in others):
             coupled = CoupledVisits(self.family, data.response, data.observed, (location, *others))
             return CoupledTerm(coupled), data.constant

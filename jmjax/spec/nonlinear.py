@@ -23,6 +23,7 @@ from jmjax.spec.registry import ADVICE, REGISTERED
 
 ARITHMETIC = ("+", "-", "*", "/", "**")
 MAX_PARAMETERS = 20
+BAR = re.compile(r"\|\s*(`[^`]*`|[\w.]+)\s*\)")
 WORD, CALLED = re.compile(r"\w+"), re.compile(r"(\w+)\s*\(")
 
 
@@ -136,9 +137,7 @@ class Nonlinear:
 
     def _check(self, node: Expression) -> None:
         whole = self.expression.text
-        if node.is_call(*ASSOCIATIONS, *SPLINES, "C", "offset", "strata", "count") or (
-            node.kind == "operator" and node.name == "|" and node.arguments[1].kind == "column"
-        ):
+        if node.is_call(*ASSOCIATIONS, *SPLINES, "C", "offset", "strata", "count"):
             raise ModelError(f"{node.text} belongs in a parameter's formula, not in the curve {whole!r}.")
         if node.kind == "call" and node.name in SHAPES:
             _check_call(node, SHAPES[node.name])
@@ -225,6 +224,10 @@ def find_curve(
                 "formulas={'rate': '~ 1 + (1 | id)'}."
             )
         return None
+    if BAR.search(right):
+        raise ModelError(
+            f"A random effect belongs in a parameter's formula, not in the curve {right.strip()!r}."
+        )
     curve = Nonlinear.of(formula, names, links, start)
     read = curve.expression.columns()
     for name in (name for name in formulas if name in of_family and name in read):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, cholesky, diagonal, identity, matmul, sum_rows, transpose
+from jmjax.kernels.families import Family
 from jmjax.kernels.nonlinear.trees import Located
 from jmjax.kernels.terms import CoupledTerm, Density, Expansion, Term
 
@@ -15,15 +16,20 @@ MOST_LOST = 0.75
 
 
 class CurveVisits(Density):
-    measurements: Callable[..., Float[Array, "row subject"]]
+    family: Family
+    response: Float[Array, "marker visit subject"]
+    observed: Float[Array, "marker visit subject"]
     sums: tuple[Callable[[Array], Float[Array, "marker #visit subject"]], ...]
     located: Located
 
     def predictors(self, u: Float[Array, "u #subject"]) -> list[Float[Array, "marker #visit subject"]]:
         return self.located([each(u) for each in self.sums])
 
+    def by_visit(self, *predictors: Array) -> Float[Array, "marker visit subject"]:
+        return self.observed * self.family.log_kernel(self.response, *predictors)
+
     def log_density(self, u: Float[Array, "u #subject"]) -> Float[Array, " subject"]:
-        return sum_rows(self.measurements(*self.predictors(u)))
+        return sum_rows(self.by_visit(*self.predictors(u)).reshape(-1, self.observed.shape[-1]))
 
 
 class CurveTerm(CoupledTerm):
@@ -51,7 +57,7 @@ class CurveTerm(CoupledTerm):
 
         axes = jnp.eye(len(u), dtype=u.dtype)
         (location, *others), (slopes, *_) = jax.vmap(along, out_axes=(None, 0))(axes)
-        score = jax.grad(lambda at: self.density.measurements(at, *others).sum())
+        score = jax.grad(lambda at: self.density.by_visit(at, *others).sum())
         weights = jnp.maximum(-jax.jvp(score, (location,), (jnp.ones_like(location),))[1], 0.0)
         return (slopes[:, None] * slopes * weights).sum((2, 3))
 
