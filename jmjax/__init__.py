@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from jmjax import datasets
     from jmjax.data.reshaping import onset, transitions
     from jmjax.infer.bound import BoundModel
+    from jmjax.kernels.families import Family, Parameter
     from jmjax.kernels.nonlinear.ode import ODE
     from jmjax.model import JointModel
     from jmjax.results.averaging import average
@@ -32,6 +33,7 @@ __all__ = [
     "ComparatorFit",
     "DataError",
     "Event",
+    "Family",
     "Fit",
     "FitError",
     "Horseshoe",
@@ -40,6 +42,7 @@ __all__ = [
     "Lasso",
     "Marker",
     "ModelError",
+    "Parameter",
     "Posterior",
     "Ridge",
     "Trait",
@@ -57,6 +60,8 @@ __all__ = [
 ]
 _MODULES = {
     "ODE": "kernels.nonlinear.ode",
+    "Family": "kernels.families",
+    "Parameter": "kernels.families",
     "ComparatorFit": "results.comparator",
     "average": "results.averaging",
     "cross_validate": "study.cross_validation",

@@ -217,6 +217,14 @@ def check_varies(visits: MarkerVisits) -> None:
             f"visits: {design.spec.parsed.response.text!r} is {visits.response[0]:g} in all "
             f"{len(visits.response):,} rows, so the marker {design.name!r} cannot be fitted. Remove it."
         )
+    for value in design.family.masses:
+        if np.ptp(others := visits.response[visits.response != value]) == 0 or len(others) == len(
+            visits.response
+        ):
+            raise DataError(
+                f"visits: a {design.spec.family} marker needs values of {value:g}, and others that vary. "
+                f"Choose another family for {design.spec.column!r}."
+            )
     if visits.side.all():
         raise DataError(
             f"visits: every value of {design.spec.column!r} is at or past a limit. Check their unit."

@@ -76,6 +76,15 @@ class StandIn:
         return (cross.mT @ np.linalg.solve(marginal, residual[..., None]))[..., 0].T
 
     @property
+    def residuals(self) -> Float[Array, " visit"]:
+        rows = self.rows
+        return (
+            rows.response
+            - self.coefficients @ rows.fixed
+            - (rows.groups.spread(self.effects) * rows.random).sum(0)
+        )
+
+    @property
     def start(self) -> Float[Array, " coefficient"]:
         return np.append(self.coefficients, [value for _, value in self.constants.values()])
 
@@ -114,6 +123,8 @@ def _of_marker(marker: MarkerVisits, found: Mapping[str, StandIn]) -> Iterator[S
     )
     yield from others
     starts, roles = design.family.start(marker.response, location.noise, *marker.known), design.family.roles
+    for name in (name for name, role in roles.items() if role.follows_skew):
+        starts[name] = np.copysign(roles[name].spread, np.mean(location.residuals**3))
     yield replace(location, constants={name: (roles[name], starts[name]) for name in design.constants})
     for part in design.parts[len(of_curve) :]:
         name, columns = part.name.removeprefix(f"{design.name}."), marker.columns[design.sums.index(part.sum)]

@@ -145,6 +145,18 @@ def _softplus(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
 _softplus.defjvps(lambda change, _, x: change * jax.nn.sigmoid(x))
 
 
+def log_gamma(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    """Of positive numbers, by Stirling's series at `x + 6`. JAX's own takes several times as long."""
+    if namespace(x) is np:
+        from scipy.special import gammaln
+
+        return gammaln(x)
+    z, small = x + 6, 1 / (x + 6)
+    shifts = functools.reduce(jnp.multiply, [(x + k) * small for k in range(6)])
+    series = small * horner([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360], small**2)
+    return (x - 0.5) * jnp.log(z) - z - jnp.log(shifts) + series + np.log(2 * np.pi) / 2
+
+
 def horner(coefficients: Sequence[Array], x: Array) -> Array:
     """A polynomial, from its coefficients in rising order."""
     return functools.reduce(lambda value, coefficient: value * x + coefficient, reversed(coefficients), 0.0)

@@ -130,7 +130,8 @@ def _hash(*columns: Values) -> UInt64[Array, " row"]:
 
 def _of_marker(marker: MarkerVisits) -> Array:
     """A censored value has a probability, where another has a density."""
-    hashed = _hash(marker.design.family.discrete, marker.response)
+    family = marker.design.family
+    hashed = _hash(family.discrete | np.isin(marker.response, family.masses), marker.response)
     return np.where(marker.side == 0, hashed, _hash(marker.side, marker.response))
 
 

@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from jmjax.data.design import apply
 from jmjax.data.layout import Name
+from jmjax.data.split import Given
 from jmjax.errors import DataError
 from jmjax.infer.estimate import Errors, Estimate
 from jmjax.infer.likelihood import Likelihood
@@ -93,7 +94,7 @@ class Fit(Result):
         refuse_unknown(
             "pattern_mixture", extra, ["marker", "delta", "by", "tables", "imputations", "level", "seed"]
         )
-        given = (visits, subjects, tables)
+        given = Given(visits, subjects, tables)
         return shifted_fits(self.design, self._belief, given, marker, delta, by, imputations, level, seed)
 
     @cached_property

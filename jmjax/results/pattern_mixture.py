@@ -72,7 +72,8 @@ def shifted_fits(
             for shift in shifts:
                 left = marker.family.quantile(noise, location + shift * weight[:, None], *others)
                 found.append(_refit(dataset, marker, rows, np.ravel(left), shift))
-    values, variances = np.reshape(found, (count, len(shifts), 2, -1)).transpose(2, 1, 0, 3)
+    both: Array = np.reshape(found, (count, len(shifts), 2, -1))
+    values, variances = both.transpose(2, 1, 0, 3)
     # Rubin's rules.
     total = variances.mean(1) + (1 + 1 / count) * values.var(1, ddof=1)
     tables = [wald_table(design, *pair, level) for pair in zip(values.mean(1), total, strict=True)]

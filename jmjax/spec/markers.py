@@ -7,13 +7,15 @@ from typing import Any
 
 from jmjax.errors import ModelError, unknown
 from jmjax.kernels.associations import ASSOCIATIONS
-from jmjax.kernels.families import FAMILIES, Family
+from jmjax.kernels.families import Family
+from jmjax.kernels.families.continuous import Quantile
 from jmjax.kernels.families.monotone import MONOTONE
 from jmjax.kernels.families.ordinal import Categorical
 from jmjax.spec.expressions import HISTORY, RESPONSES, Expression, column, constant
 from jmjax.spec.formula import Formula, parse_formula
 from jmjax.spec.nonlinear import Nonlinear, find_curve
 from jmjax.spec.parts import as_list, check_choice, check_knots, check_text, is_number, refuse_unknown
+from jmjax.spec.registry import ADVICE, families
 
 MAX_CATEGORIES = 50
 
@@ -85,6 +87,7 @@ class Marker:
             the family lacks are the parameters of a curve, which is then the right side of `formula`.
         start: values from which to search for a curve's parameters, if the default search fails.
         trials: of a binomial family, a number or a column.
+        quantile: of the quantile family; by default the median.
         levels: of an ordinal family, from lowest to highest. Numbers and ordered categories need none.
         nonproportional: of an ordinal family, a formula whose effects differ between the thresholds.
         lower_limit, upper_limit: a number or a column, on the raw scale. A value at or past it is censored.
@@ -98,6 +101,7 @@ class Marker:
     links: Mapping[str, str]
     start: Mapping[str, float]
     trials: int | str | None
+    quantile: float | None
     levels: tuple[str | float, ...] | None
     nonproportional: str | None
     lower_limit: float | str | None
@@ -115,6 +119,7 @@ class Marker:
         links: Mapping[str, str] | None = None,
         start: Mapping[str, float] | None = None,
         trials: int | str | None = None,
+        quantile: float | None = None,
         levels: Sequence[str | float] | None = None,
         nonproportional: str | None = None,
         lower_limit: float | str | None = None,
@@ -124,11 +129,12 @@ class Marker:
     ) -> None:
         refuse_unknown("Marker", extra, [field.name for field in fields(Marker)])
         check_text(formula, "y ~ year + (1 | id)")
-        check_choice("family", family, FAMILIES)
+        if not isinstance(family, str) or family not in families():
+            raise ModelError(unknown("family", family, families()) + ADVICE.format(name=family))
         self.formula, self.family, self.link = formula, family, link
         self.formulas, self.links = _by_parameter("formulas", formulas), _by_parameter("links", links)
         self.start = {n: float(x) if is_number(x) else x for n, x in _by_parameter("start", start).items()}
-        self.trials = trials
+        self.trials, self.quantile = trials, quantile
         self.levels = None if levels is None else _check_levels(levels)
         self.nonproportional, self.lower_limit, self.upper_limit = nonproportional, lower_limit, upper_limit
         self.knots = None if knots is None else check_knots(knots, "a link")
@@ -144,7 +150,7 @@ class Marker:
 
     @property
     def is_ordinal(self) -> bool:
-        return isinstance(FAMILIES[self.family], Categorical)
+        return isinstance(families()[self.family], Categorical)
 
     @property
     def is_monotone(self) -> bool:
@@ -164,11 +170,13 @@ class Marker:
 
     @property
     def _on_scale(self) -> Family:
-        family = FAMILIES[self.family]
+        family = families()[self.family]
         if isinstance(family, Categorical):
             return replace(
                 family, scores=_scores(self.levels or ()), shifted=self.nonproportional is not None
             )
+        if isinstance(family, Quantile):
+            return replace(family, level=float(self.quantile or 0.5))
         if not self.is_monotone:
             return family
         ends = (0.0, 1.0) if self.left_open else (float(self.lower_limit or 0), float(self.upper_limit or 0))
@@ -247,12 +255,18 @@ class Marker:
         return next(node.name for node in self.parsed.response.walk() if node.kind == "column")
 
     def _check_scale(self) -> None:
-        family, limits, left = FAMILIES[self.family], self.limits, self._main.response
+        family, limits, left = families()[self.family], self.limits, self._main.response
         ends = [limit.name for limit in limits if limit and limit.kind == "constant"]
         for wrong, message in (
             (
                 not self.is_ordinal and (self.levels or self.nonproportional is not None),
                 "levels= and nonproportional= are for the ordinal and continuation_ratio families.",
+            ),
+            (self.quantile is not None and self.family != "quantile", "quantile= is for family='quantile'."),
+            (
+                self.quantile is not None
+                and not (is_number(self.quantile) and 0.01 <= self.quantile <= 0.99),
+                f"quantile= must be from 0.01 to 0.99; got {self.quantile!r}.",
             ),
             (self.knots is not None and self.link != "ispline", "A marker's knots= are for link='ispline'."),
             (

@@ -57,9 +57,11 @@ class Scales:
             # Without an intercept, the other terms must carry the mean too.
             unit = np.sqrt(each.unit**2 + np.mean((level - centre[fixed] @ rows.fixed) ** 2))
             products[np.ix_(fixed, fixed)], spreads[fixed] = gram / unit**2, rows.fixed.std(1) / unit
-            for constant, (role, _) in each.constants.items():
+            for constant, (role, first) in each.constants.items():
                 k = layout.position[name, constant]
-                sizes[k], shapes[:, k] = unit, (role.usual, role.spread)
+                # Under a link, a scale may be in the unit of the measurements instead of the predictor's.
+                sizes[k] = unit * np.exp(first) / each.noise**0.5 if role.is_scale else 0
+                centre[k], shapes[:, k] = role.usual, (role.usual, role.spread)
                 products[k, k] = (role.link != "log") / role.spread**2
             reach = np.diag(inverse(rows.random @ rows.random.T / len(response)))
             sizes[count + np.array(layout.effects_of(name), int)] = unit * np.sqrt(reach)

@@ -4,16 +4,18 @@ Its methods take `predictors`: one array for each parameter, on its link scale, 
 broadcast against one another.
 """
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.kernels.arrays import Array, HostModule
+from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.links import LINKS
+from jmjax.runtime.precision import float64
 
 
 class Parameter(NamedTuple):
@@ -29,10 +31,14 @@ class Parameter(NamedTuple):
     is_known: bool = False
     # What is reported is its sum with those before it that have this mark, so that they rise.
     adds_to_last: bool = False
+    # The likelihood is flat in it at 0, so it starts away from there, on the side of the residuals' skew.
+    follows_skew: bool = False
     other_links: tuple[str, ...] = ()
 
 
 class Family(HostModule):
+    """A marker's distribution. Give a subclass `parameters` and `distribution`, and pass it to `register`."""
+
     # The location first. A link's name stands for `Parameter(link)`.
     parameters: ClassVar[Mapping[str, Parameter | str]]
     support: ClassVar[str] = "a finite number"
@@ -42,6 +48,8 @@ class Family(HostModule):
     # The location's inverse link is the mean, whatever the other parameters are.
     location_is_mean: ClassVar[bool] = False
 
+    # Values that have a chance of their own, beside the rest of the distribution.
+    masses: ClassVar[tuple[float, ...]] = ()
     # A value in its support, for padding.
     filler: ClassVar[float] = 1.0
 
@@ -70,12 +78,21 @@ class Family(HostModule):
         """A NumPyro distribution, from which the other methods follow unless they are given."""
         raise NotImplementedError
 
+    def _ask(self, name: str, predictors: Sequence[Array], *arguments: Array) -> Array:
+        """An attribute or method of the NumPyro distribution. NumPy arrays give a NumPy array."""
+        with float64():
+            found = getattr(self.distribution(*self.values(*predictors)), name)
+            found = found(*arguments) if arguments else found
+        return np.asarray(found) if namespace(*predictors, *arguments) is np else found
+
     def allows(self, y: Float[Array, " visit"], *known: Float[Array, " visit"]) -> Bool[Array, " visit"]:
-        return np.isfinite(y)
+        if type(self).distribution is Family.distribution:
+            return np.isfinite(y)
+        return self._ask("support", [np.array(p.usual) for p in self.roles.values()], y)
 
     def log_kernel(self, y: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
         """The log density, less `log_constant`."""
-        return self.distribution(*self.values(*predictors)).log_prob(y)
+        return self._ask("log_prob", predictors, y)
 
     def split(self, y: Float[Array, "*rows"], *others: Array) -> tuple[Array, ...]:
         """The part of `log_kernel` that the location is not in, then what `log_varying` needs for the rest.
@@ -89,8 +106,8 @@ class Family(HostModule):
 
     def log_tail(self, y: Float[Array, "*rows"], side: Array, *predictors: Array) -> Float[Array, "*rows"]:
         """The log of the chance of at most `y` where `side` is -1, and of at least `y` where it is 1."""
-        below = self.distribution(*self.values(*predictors)).cdf(y)
-        return jnp.log(jnp.maximum(jnp.where(side < 0, below, 1 - below), 1e-300))
+        below = self._ask("cdf", predictors, y)
+        return namespace(below).log((side > 0) - side * below + 1e-300)
 
     def log_constant(self, y: Float[Array, " visit"], *known: Array) -> Float[Array, " visit"]:
         """A part with no unknown in it, which is summed once on the host."""
@@ -99,13 +116,24 @@ class Family(HostModule):
     def mean(self, *predictors: Array) -> Float[Array, "*rows"]:
         if self.location_is_mean:
             return LINKS[self.link].inverse(predictors[0])
-        return self.distribution(*self.values(*predictors)).mean
+        return self._ask("mean", predictors)
 
     def variance(self, *predictors: Array) -> Float[Array, "*rows"]:
-        return self.distribution(*self.values(*predictors)).variance
+        return self._ask("variance", predictors)
 
     def quantile(self, probability: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
-        return self.distribution(*self.values(*predictors)).icdf(probability)
+        """It serves to draw measurements, so a distribution that has no quantiles gives draws instead."""
+        try:
+            return self._ask("icdf", predictors, probability)
+        except (NotImplementedError, ImportError):
+            seed, predictors = (
+                zlib.crc32(np.ascontiguousarray(probability)),
+                np.broadcast_arrays(probability, *predictors)[1:],
+            )
+            with float64():
+                return np.asarray(
+                    self.distribution(*self.values(*predictors)).sample(jax.random.key(seed)), float
+                )
 
     def mean_over(self, sd: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
         """The mean when the location's predictor is normal around the one given."""
@@ -123,7 +151,10 @@ class Family(HostModule):
         self, y: Float[Array, " visit"], *known: Array
     ) -> tuple[Float[Array, " visit"], float | None]:
         """A Gaussian stand-in for starting: a response on the link scale, and its noise variance if known."""
-        return LINKS[self.link].apply(y if self.link == "identity" else 0.95 * y + 0.05 * y.mean()), None
+        inside = np.maximum(y, 0) if self.link == "log" else y
+        return LINKS[self.link].apply(
+            y if self.link == "identity" else 0.95 * inside + 0.05 * inside.mean()
+        ), None
 
     def start(self, y: Float[Array, " visit"], noise: float, *known: Array) -> dict[str, float]:
         """Each parameter's predictor, given the stand-in's noise variance. The location's is not read."""

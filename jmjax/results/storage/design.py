@@ -36,6 +36,7 @@ MARKER = {
     "links?": {str: str},
     "start?": {str: float},
     "trials?": (int, str),
+    "quantile?": float,
     "levels?": [(float, str)],
     "nonproportional?": str,
     "lower_limit?": (float, str),

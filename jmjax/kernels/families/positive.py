@@ -1,0 +1,126 @@
+"""Families for amounts above 0, and for shares between 0 and 1."""
+
+from typing import ClassVar
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jmjax.kernels.arrays import Array, finite_exp, log_gamma, log_normal_tail, namespace
+from jmjax.kernels.families.base import Factored, Parameter
+from jmjax.kernels.families.continuous import LOG_ROOT_TWO_PI, SIGMA, normal_quantile
+from jmjax.kernels.families.tails import beta_odds, integrated_tail, log_beta_tail
+from jmjax.kernels.links import LINKS, NOISE
+
+CHANCE = Parameter("logit", other_links=("probit", "cloglog"))
+# Of a Beta distribution: the sum of its shapes.
+PRECISION = Parameter("log", 2.5, 1.5, 0.5)
+
+
+class Positive(Factored):
+    support: ClassVar[str] = "above 0"
+    log_concave: ClassVar[bool] = True
+
+    def allows(self, y: Float[Array, " visit"], *known: Array) -> Bool[Array, " visit"]:
+        return y > 0
+
+    def linearise(self, y: Float[Array, " visit"], *known: Array) -> tuple[Float[Array, " visit"], None]:
+        return np.log(y), None
+
+
+class LogNormal(Positive):
+    parameters: ClassVar = {"median": "log", "sigma": SIGMA}
+
+    def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
+        log = namespace(y).log(y)
+        return -log - others[0] - LOG_ROOT_TWO_PI, log, namespace(*others).exp(-others[0])
+
+    def log_varying(self, location: Array, *given: Array) -> Array:
+        return -(((given[0] - location) * given[1]) ** 2) / 2
+
+    def log_tail(self, y: Array, side: Array, *predictors: Array) -> Array:
+        return log_normal_tail(side * (namespace(y).log(y) - predictors[0]) / self.values(*predictors)[1])
+
+    def mean(self, *predictors: Array) -> Array:
+        return finite_exp(predictors[0] + self.values(*predictors)[1] ** 2 / 2)
+
+    def variance(self, *predictors: Array) -> Array:
+        return self.mean(*predictors) ** 2 * np.expm1(self.values(*predictors)[1] ** 2)
+
+    def quantile(self, probability: Array, *predictors: Array) -> Array:
+        return finite_exp(predictors[0] + self.values(*predictors)[1] * normal_quantile(probability))
+
+
+class Gamma(Positive):
+    parameters: ClassVar = {"mean": "log", "shape": Parameter("log", 1.5, 1.5, 0.5)}
+    location_is_mean: ClassVar[bool] = True
+
+    def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
+        log, shape = namespace(y).log(y), finite_exp(others[0])
+        return shape * (others[0] - 1) - log_gamma(shape) - log, log, shape
+
+    def log_varying(self, location: Array, *given: Array) -> Array:
+        log_ratio = given[0] - location
+        return given[1] * (1 + log_ratio - finite_exp(log_ratio))
+
+    def log_tail(self, y: Array, side: Array, *predictors: Array) -> Array:
+        steady, log, shape = self.split(y, predictors[1])
+
+        def log_density(log_ratio: Array) -> Array:
+            return steady + log + self.log_varying(0.0, log_ratio, shape)
+
+        centre = namespace(shape).log1p(1 / shape) / 2
+        return integrated_tail(log_density, log - predictors[0], side, centre, shape**-0.5)
+
+    def variance(self, *predictors: Array) -> Array:
+        mean, shape = self.values(*predictors)
+        return mean**2 / shape
+
+    def quantile(self, probability: Array, *predictors: Array) -> Array:
+        from scipy.special import gammaincinv
+
+        mean, shape = self.values(*predictors)
+        return np.maximum(mean * gammaincinv(shape, probability) / shape, 1e-300)
+
+    def start(self, y: Float[Array, " visit"], noise: float, *known: Array) -> dict[str, float]:
+        return {"shape": np.log(1 / noise + noise**-0.5 / 2)}
+
+
+def beta_shapes(link: str, location: Array, precision: Array) -> tuple[Array, Array]:
+    mean = LINKS[link].inverse(location)
+    return mean * precision + 1e-100, (1 - mean + 1e-16) * precision
+
+
+class Beta(Factored):
+    parameters: ClassVar = {"mean": CHANCE, "precision": PRECISION}
+    support: ClassVar[str] = "between 0 and 1, and neither of them"
+    location_is_mean: ClassVar[bool] = True
+    filler: ClassVar[float] = 0.5
+
+    def allows(self, y: Float[Array, " visit"], *known: Array) -> Bool[Array, " visit"]:
+        return (y > 0) & (y < 1)
+
+    def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
+        logs, precision = (namespace(y).log(y), namespace(y).log1p(-y)), finite_exp(others[0])
+        return log_gamma(precision) - logs[0] - logs[1], *logs, precision
+
+    def log_varying(self, location: Array, *given: Array) -> Array:
+        a, b = beta_shapes(self.link, location, given[2])
+        return a * given[0] + b * given[1] - log_gamma(a) - log_gamma(b)
+
+    def log_tail(self, y: Array, side: Array, *predictors: Array) -> Array:
+        shapes = beta_shapes(self.link, predictors[0], finite_exp(predictors[1]))
+        return log_beta_tail(LINKS["logit"].apply(y), side, *shapes)
+
+    def variance(self, *predictors: Array) -> Array:
+        mean, precision = self.values(*predictors)
+        return mean * (1 - mean) / (1 + precision)
+
+    def quantile(self, probability: Array, *predictors: Array) -> Array:
+        odds = beta_odds(probability, *beta_shapes(self.link, predictors[0], finite_exp(predictors[1])))
+        return LINKS["logit"].inverse(np.minimum(odds, 36))
+
+    def linearise(self, y: Float[Array, " visit"], *known: Array) -> tuple[Float[Array, " visit"], None]:
+        return LINKS[self.link].apply(0.98 * y + 0.02 * y.mean()), None
+
+    def start(self, y: Float[Array, " visit"], noise: float, *known: Array) -> dict[str, float]:
+        return {"precision": -np.log(noise * (NOISE["logit"] / NOISE[self.link]) ** 2 * np.mean(y * (1 - y)))}
