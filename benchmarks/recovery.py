@@ -38,7 +38,7 @@ def cohort_facts(settings: dict[str, Any]) -> tuple[list[tuple[str, str]], list[
     fixed = [
         name
         for name, kind in zip(layout.names, layout.kinds, strict=True)
-        if name[0] in model.spec.markers and kind not in ("scale", "shape")
+        if name[0] in model.spec.predictors and kind not in ("scale", "shape")
     ]
     fixed += [(e.name, column.name) for e in layout.events for column in e.columns if not column.penalised]
     fixed += [(event.cure_part, column.name) for event in layout.events for column in event.cure_columns]

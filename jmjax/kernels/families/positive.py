@@ -85,9 +85,9 @@ class Gamma(Positive):
         return {"shape": np.log(1 / noise + noise**-0.5 / 2)}
 
 
-def beta_shapes(link: str, location: Array, precision: Array) -> tuple[Array, Array]:
+def beta_shapes(link: str, location: Array, precision: Array) -> tuple[Array, ...]:
     mean = LINKS[link].inverse(location)
-    return mean * precision + 1e-100, (1 - mean + 1e-16) * precision
+    return tuple(namespace(mean).maximum(side, 1e-16) * precision for side in (mean, 1 - mean))
 
 
 class Beta(Factored):

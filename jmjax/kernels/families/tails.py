@@ -8,8 +8,8 @@ from jmjax.kernels.arrays import Array, log_gamma, namespace, softplus
 from jmjax.kernels.links import log_one_minus_exp
 
 # A double-exponential rule for the half line (Mori and Sugihara 2001).
-STEP = 0.25
-_T = np.arange(-2.75, 5.6, STEP)
+STEP = 0.2
+_T = np.arange(-2.8, 5.5, STEP)
 DISTANCES = np.exp(_T - np.exp(-_T))
 WEIGHTS = STEP * DISTANCES * (1 + np.exp(-_T))
 
