@@ -1,4 +1,4 @@
-"""For every family: a gradient's cost beside Poisson's, the likelihood against a grid, and a fit of the truth.
+"""For every family: a gradient's cost beside Poisson's, the likelihood on a grid, and a fit of the truth.
 
 Each is one marker with a random intercept and slope, whose value drives a Weibull hazard.
 """
