@@ -62,6 +62,7 @@ _ARGUMENTS = (
     "origin",
     "priors",
     "traits",
+    "residual_correlation",
 )
 
 
@@ -75,6 +76,8 @@ class JointModel(SimulatingModel):
             running time.
         covariance: of the random effects: `"full"`, `"blocks"` (one for each marker), a list of groups
             of markers, `"diagonal"`, or `"factor"` with `rank` factors.
+        residual_correlation: `True` correlates the noise of all Gaussian markers within a visit. Groups of
+            markers, such as `[["sbp", "dbp"]]`, correlate only those.
         missing, late_visits: `"drop"` leaves out rows with an empty covariate, or visits after the end
             of follow-up, instead of raising `DataError`.
         origin: the time from which everyone is at risk, by default the cohort's earliest start. Later
@@ -95,6 +98,7 @@ class JointModel(SimulatingModel):
         time: str | None = None,
         covariance: str | Sequence[Sequence[str]] = "full",
         rank: int | None = None,
+        residual_correlation: bool | Sequence[Sequence[str]] = False,
         missing: str = "error",
         late_visits: str = "error",
         origin: float | None = None,
@@ -114,7 +118,7 @@ class JointModel(SimulatingModel):
             None,
             _by_name("traits", traits),
         )
-        spec = ModelSpec(markers, events, *arguments)
+        spec = ModelSpec(markers, events, *arguments, residual_correlation=residual_correlation)
         self.spec = spec if priors is None else replace(spec, priors=read_priors(priors, spec.part_names))
 
     @classmethod

@@ -8,6 +8,7 @@ from jmjax.data.atoms import CLOCK, CURE, RATE, Link, Slot
 from jmjax.data.design import Dataset
 from jmjax.data.layout import UNIT, Layout
 from jmjax.data.risk_rows import RiskRows
+from jmjax.data.series import wire_series
 from jmjax.data.stacks import Stacks, picks, wire_exact, wire_numerical
 from jmjax.data.stepped import kernel_baseline
 from jmjax.kernels.arrays import Array
@@ -45,7 +46,7 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
     )
     numerical = tuple(wire_numerical(markers, layout, selected, dimension) for markers in stacks.numerical)
     exact = wire_exact(stacks.exact, layout) if stacks.exact else None
-    return JointKernel(exact, numerical, hazards, picks(selected, size))
+    return JointKernel(exact, numerical, hazards, picks(selected, size), (*map(wire_series, dataset.series),))
 
 
 def _atoms_on(risk: RiskRows, layout: Layout, effects: set[int]) -> dict[int, int]:

@@ -5,6 +5,7 @@ censored at entry. That second integral is the divisor of delayed entry.
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from jaxtyping import Bool, Float, Int
 from jmjax.data.design import Dataset
 from jmjax.data.ragged import pad
 from jmjax.data.risk_rows import RiskRows
+from jmjax.data.series import series_data
 from jmjax.data.stacks import Stacks, exact_data, numerical_data
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import Checks, EventData
@@ -96,12 +98,12 @@ def _roomier(sizes: list[int], dataset: Dataset, base: int) -> list[int]:
 def rows_needed(
     dataset: Dataset, subject: Int[Array, " lane"], own: Bool[Array, " lane"]
 ) -> Int[Array, "part lane"]:
-    """Visits for each stack of numerical markers, then pieces of time for each event.
+    """Visits for each stack of filtered markers and of numerical ones, then pieces of time for each event.
 
     With unseen times those are the common pieces; then come the alternatives, and the pieces that vary.
     """
-    families = Stacks.of(dataset.markers).numerical
-    needs = [np.max([m.groups.count for m in markers], 0)[subject] * own for markers in families]
+    stacks: list[Any] = [*dataset.series, *Stacks.of(dataset.markers).numerical]
+    needs = [np.max([each.groups.count for each in stack], 0)[subject] * own for stack in stacks]
     if not (unseen := dataset.unseen):
         needs += [np.where(own, r.groups.count[subject], r.before_entry[subject]) for r in dataset.events]
     else:
@@ -137,6 +139,10 @@ def gather_batch(
 ) -> Batch:
     """`sizes` is the room for each part of `rows_needed`."""
     gaussian, families = Stacks.of(dataset.markers)
+    series = tuple(
+        series_data(form, who, own, size) for form, size in zip(dataset.series, sizes, strict=False)
+    )
+    sizes = sizes[len(series) :]
     risks, rows, room, alternatives = dataset.events, who, sizes[len(families) :], None
     if unseen := dataset.unseen:
         (risks, varying), rows, count = unseen.split, unseen.groups.first[who], len(dataset.events)
@@ -152,6 +158,7 @@ def gather_batch(
         tuple(event_data(risk, rows, own, size) for risk, size in zip(risks, room, strict=False)),
         np.zeros((len(dataset.design.layout.effects), len(who))),
         alternatives,
+        series,
     )
 
 

@@ -1,5 +1,6 @@
 """From tables to arrays: freezing a design on the data that are fitted, and applying it to any data."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -41,6 +42,7 @@ from jmjax.data.risk import read_risk
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.rows import Rows
 from jmjax.data.scales import settle
+from jmjax.data.series import Series, check_informed, check_started, find_series
 from jmjax.data.tables import Categories, refuse
 from jmjax.data.transforms import BASES, learns
 from jmjax.data.unseen import UnseenRule, unseen_events
@@ -108,6 +110,11 @@ class Dataset:
     events: tuple[RiskRows, ...]
     unseen: Unseen | None = None
 
+    @cached_property
+    def series(self) -> list[list[Series]]:
+        """The markers that are whitened row by row, by form."""
+        return find_series(self.design.layout, self.markers, self.design.origin, self.design.span)
+
 
 def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> Dataset:
     """Learn knots, levels and baselines from these tables, and check that they can identify the model."""
@@ -120,6 +127,8 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> D
     for marker in dataset.markers:
         check_varies(marker)
         check_solvable(marker)
+    for series in itertools.chain(*dataset.series):
+        check_informed(series)
     for risk in dataset.events:
         check_turns(risk, follow_up)
     return dataset
@@ -221,6 +230,8 @@ def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, complete: 
         read_visits(m, marker_rows(m.spec, cohort, clock), evaluator) for m in design.layout.markers
     )
     dataset = Dataset(design, cohort, follow_up, markers, read_risks(design, cohort, follow_up, complete))
+    for series in itertools.chain(*dataset.series):
+        check_started(series, cohort.ids)
     return with_unseen(dataset, complete=complete) if follow_up.records else dataset
 
 

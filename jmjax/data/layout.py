@@ -1,5 +1,6 @@
 """Where each parameter lives: in the kernel's vector, in the optimiser's, and under its reported name."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,8 +19,10 @@ from jmjax.errors import ModelError, unknown
 from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.families import Parameter
 from jmjax.kernels.parameters import Parameters
+from jmjax.kernels.structured import FOLDED, Correlations, block_diagonal
 from jmjax.spec.model import RANDOM_PART, ModelSpec
 from jmjax.spec.readings import read_by
+from jmjax.spec.serial import RESIDUAL_PART
 
 # The position of the constant 1 that the kernel appends to the coefficients.
 UNIT = -1
@@ -34,7 +37,8 @@ class Layout:
     """The *free* vector is the coefficients, then the entries of `F`, where the covariance is `F @ F.T`.
 
     `F` is unconstrained, so a singular covariance is an ordinary point; each `covariance=` structure
-    is a pattern of zeros in it. The *reported* vector matches `names`.
+    is a pattern of zeros in it. It covers the first `estimated` effects. The others are in blocks, whose
+    covariances follow from coefficients. The *reported* vector matches `names`.
     """
 
     spec: ModelSpec
@@ -50,10 +54,28 @@ class Layout:
 
     @cached_property
     def constants(self) -> dict[Name, Parameter]:
-        """The families' parameters that have no formula."""
-        return {
-            (marker.name, term): role for marker in self.markers for term, role in marker.constants.items()
-        }
+        """The terms of predictors that multiply no column: those of families, processes and blocks."""
+        terms: list[tuple[str, Mapping[str, Parameter]]] = [(m.name, m.constants) for m in self.markers]
+        terms += [(each.name, block.terms) for each in self.predictors for block in each.blocks]
+        return {(part, term): role for part, own in terms for term, role in own.items()}
+
+    @cached_property
+    def folded(self) -> set[Name]:
+        """Standard deviations whose coefficients may have either sign."""
+        return {name for name, role in self.constants.items() if role.link == FOLDED.link}
+
+    @cached_property
+    def is_folded(self) -> Bool[Array, " coefficient"]:
+        return np.array([name in self.folded for name in self.coefficients], bool)
+
+    @staticmethod
+    def _correlations_of(group: Sequence[str]) -> list[Name]:
+        return [(RESIDUAL_PART, f"cor({a},{b})") for a, b in itertools.combinations(group, 2)]
+
+    @cached_property
+    def error_pairs(self) -> dict[tuple[str, ...], list[int]]:
+        """For each group of markers with correlated noise, the positions of its correlations."""
+        return {g: [self.position[name] for name in self._correlations_of(g)] for g in self.spec.correlated}
 
     @cached_property
     def coefficients(self) -> list[Name]:
@@ -64,6 +86,7 @@ class Layout:
         for event in self.events:
             names += [(event.name, term) for term in event.baseline.terms() + [c.name for c in event.columns]]
             names += [(event.cure_part, column.name) for column in event.cure_columns]
+        names += [name for group in self.spec.correlated for name in self._correlations_of(group)]
         for (part, term), count in Counter(names).items():
             if count > 1:
                 raise ModelError(
@@ -81,7 +104,12 @@ class Layout:
 
     @cached_property
     def effects(self) -> list[Name]:
-        return [(part.name, column.name) for part in self.parts for column in part.random]
+        own = [(part.name, column.name) for part in self.parts for column in part.random]
+        return own + [(p.name, c.name) for p in self.predictors for block in p.blocks for c in block.columns]
+
+    @cached_property
+    def estimated(self) -> int:
+        return sum(len(part.random) for part in self.parts)
 
     @cached_property
     def labels(self) -> list[str]:
@@ -107,7 +135,8 @@ class Layout:
         return [nested[part][term] for part, term in self.names]
 
     def effects_of(self, part: str) -> list[int]:
-        return [k for k, (owner, _) in enumerate(self.effects) if owner == part]
+        """Not those in blocks."""
+        return [k for k, (owner, _) in enumerate(self.effects[: self.estimated]) if owner == part]
 
     def coefficients_of(self, part: str) -> list[int]:
         return [k for k, (owner, _) in enumerate(self.coefficients) if owner == part]
@@ -172,7 +201,7 @@ class Layout:
     def mask(self) -> Bool[Array, "b column"]:
         """The free entries of `F`. Under `"factor"` it is the loadings beside a diagonal."""
         if not self.rank:
-            place = np.argsort(self.pivots or np.arange(len(self.effects)))
+            place = np.argsort(self.pivots or np.arange(self.estimated))
             return self.correlated & (place[:, None] >= place)
         shared = np.array([group == "all" for group in self._groups], bool)
         count = int(shared.sum())
@@ -198,7 +227,7 @@ class Layout:
 
     @cached_property
     def names(self) -> list[Name]:
-        labels = self.labels
+        labels = self.labels[: self.estimated]
         terms = [f"sd({label})" for label in labels]
         terms += [f"cor({labels[a]},{labels[b]})" for a, b in zip(*self.pairs, strict=True)]
         terms += [f"loading({labels[a]},{k + 1})" for a, k in np.argwhere(self.mask[:, : self.rank])]
@@ -206,13 +235,15 @@ class Layout:
 
     @cached_property
     def kinds(self) -> Array:
-        """For each reported term: `real`, `scale`, `shape`, `sd`, `cor` or `loading`."""
+        """For each reported term: `real`, `scale`, `shape`, `error_cor`, `sd`, `cor` or `loading`."""
         shapes = {(event.name, term) for event in self.events for term in event.baseline.positive_terms}
         shapes |= {name for name, role in self.constants.items() if role.link == "log"}
         scales = {name for name, role in self.constants.items() if role.is_scale}
         own = [
             "scale" if name in scales else "shape" if name in shapes else "real" for name in self.coefficients
         ]
+        for k in itertools.chain(*self.error_pairs.values()):
+            own[k] = "error_cor"
         return np.array(own + [term.partition("(")[0] for _, term in self.names[len(own) :]])
 
     @property
@@ -231,14 +262,31 @@ class Layout:
         """The same parameters as `free`, which is in a layout with other pivots."""
         if self.pivots == other.pivots:
             return free
-        order = list(self.pivots or range(len(self.effects)))
+        order = list(self.pivots or range(self.estimated))
         factor = np.zeros(self.mask.shape)
         factor[np.ix_(order, order)] = np.transpose(np.linalg.qr(other.factor(free)[order].T, mode="r"))
         return np.concatenate([free[: len(self.coefficients)], factor[self.mask]])
 
     def parameters(self, free: Float[Array, " free"]) -> Parameters:
         factor = self.factor(free)
-        return Parameters(free[: len(self.coefficients)], factor @ factor.T)
+        return self.reporting.parameters(free[: len(self.coefficients)], factor @ factor.T)
+
+    def whole_factors(self, free: Float[Array, "draw free"]) -> Float[Array, "draw b column"]:
+        """Of the covariance of all the effects."""
+        roots = (structure.root(free[:, own]) for structure, own in self.reporting.blocks)
+        return block_diagonal(np.where(self.mask, free[:, self._entry], 0.0), *roots)
+
+    def pull(
+        self, free: Float[Array, " free"], in_coefficients: Array, in_covariance: Float[Array, "b b"]
+    ) -> Float[Array, " free"]:
+        """A gradient in the `parameters`, as one in the free vector."""
+        first = self.estimated
+        in_factor = 2 * in_covariance[:first, :first] @ self.factor(free)
+        gradient = np.concatenate([in_coefficients, in_factor[self.mask]])
+        for structure, own in self.reporting.blocks:
+            block = slice(first, first := first + structure.size)
+            gradient[own] += structure.pull(free[own], in_covariance[block, block])
+        return gradient
 
     @property
     def rising(self) -> list[int]:
@@ -256,15 +304,25 @@ class Layout:
 
     @cached_property
     def reporting(self) -> Reporting:
-        loaded = self.mask[:, : self.rank]
+        loaded, mixed = (
+            self.mask[:, : self.rank],
+            [*map(self.baseline_of, self.events), *self.error_pairs.values()],
+        )
         return Reporting(
             self.is_logged,
             self._totals(),
             tuple(event.baseline for event in self.events if event.baseline.terms()),
-            tuple((own[0], own[-1] + 1) for own in map(self.baseline_of, self.events) if own),
+            tuple((own[0], own[-1] + 1) for own in mixed if own),
             self.pairs,
             np.nonzero(loaded),
             loaded.argmax(0) if self.rank else np.zeros(0, int),
+            self.is_folded if self.folded else None,
+            tuple(
+                (block.structure, np.array([self.position[each.name, term] for term in block.terms]))
+                for each in self.predictors
+                for block in each.blocks
+            ),
+            tuple(Correlations(len(group)) for group in self.error_pairs),
         )
 
     def to_reported(self, free: Float[Array, " free"], *, orient: bool = True) -> Float[Array, " reported"]:
@@ -275,7 +333,7 @@ class Layout:
 
     def _read_reported(self, reported: Array) -> tuple[Array, Array, Array, Array]:
         """Coefficients, standard deviations, the correlation matrix and the loadings."""
-        xp, size = namespace(reported), len(self.effects)
+        xp, size = namespace(reported), self.estimated
 
         def fill(kind: str, shape: tuple[int, int], at: tuple[Array, ...]) -> Array:
             index = np.full(shape, len(reported))
@@ -298,7 +356,7 @@ class Layout:
     def parameters_from_reported(self, reported: Float[Array, " reported"]) -> Parameters:
         """Under `"factor"` the correlations follow from the loadings, and are not read."""
         coefficients, sd, correlation, _ = self._read_reported(reported)
-        return Parameters(coefficients, correlation * sd * sd[:, None])
+        return self.reporting.parameters(coefficients, correlation * sd * sd[:, None])
 
     def standardise(self, reported: Float[Array, " reported"]) -> Standardised:
         xp = namespace(reported)

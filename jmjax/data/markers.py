@@ -1,7 +1,7 @@
 """A marker's frozen design, and its visits as arrays."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,8 +9,9 @@ from jaxtyping import Float, Int
 
 from jmjax.data.cleaning import observed
 from jmjax.data.cohort import Cohort
+from jmjax.data.columns import Column
 from jmjax.data.expressions import Evaluator
-from jmjax.data.predictors import Columns, Predictor, Sum, Summand, freeze_predictor
+from jmjax.data.predictors import Block, Columns, Predictor, Sum, Summand, freeze_predictor
 from jmjax.data.ragged import Groups
 from jmjax.data.regression import Regression
 from jmjax.data.rows import Rows
@@ -22,10 +23,13 @@ from jmjax.kernels.families import Family, Gaussian, Parameter
 from jmjax.kernels.families.censored import Censored
 from jmjax.kernels.families.ordinal import Categorical
 from jmjax.kernels.nonlinear.trees import Located
+from jmjax.kernels.processes import PROCESSES, AtKnots, Process
+from jmjax.kernels.structured import FOLDED
 from jmjax.spec import readings
 from jmjax.spec.expressions import Expression, column
 from jmjax.spec.markers import Marker, reads
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.serial import obstacle
 
 
 @dataclass(frozen=True)
@@ -34,13 +38,16 @@ class MarkerDesign(Predictor):
 
     spec: Marker
     family: Family
-    # The family's other parameters: those with a formula, and those that are one term of this part.
+    # The family's other parameters: those with a formula, and those that are one term of this part, after
+    # which come the terms of a process in its errors.
     parts: tuple[Predictor, ...]
     constants: dict[str, Parameter]
     # All of them, in the family's order.
     others: tuple[Sum, ...]
     # What a nonlinear marker's curve reads: its parameters, then the data. Its own sum is then empty.
     inputs: dict[Expression, Sum]
+    # The markers whose noise is correlated with its own, itself among them.
+    partners: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     def sums(self) -> tuple[Sum, ...]:
@@ -51,9 +58,25 @@ class MarkerDesign(Predictor):
         return Located(self.spec.curve.of_inputs, len(self.inputs)) if self.spec.curve else None
 
     @property
+    def process(self) -> Process | None:
+        """In its errors. A shared one is a block of random effects instead."""
+        return PROCESSES[self.spec.serial] if self.spec.serial and not self.spec.shared else None
+
+    @property
     def is_exact(self) -> bool:
-        """Whether it is a Gaussian factor on the random effects, with one variance for all visits."""
-        return type(self.family) is Gaussian and not (self.family.chosen_links or self.parts)
+        """Whether it is a Gaussian factor on the random effects, with independent errors of one variance."""
+        return type(self.family) is Gaussian and not (
+            self.family.chosen_links or self.parts or self.is_filtered
+        )
+
+    @cached_property
+    def is_filtered(self) -> bool:
+        """Whether it is such a factor with other errors, which takes every row."""
+        return bool(self.parts or self.process or self.partners) and obstacle(self.spec) is None
+
+    @property
+    def is_normal(self) -> bool:
+        return self.is_exact or self.is_filtered
 
 
 @dataclass(frozen=True)
@@ -64,6 +87,8 @@ class MarkerVisits:
     columns: tuple[Columns, ...]
     response: Float[Array, " visit"]
     time: Float[Array, " visit"]
+    # The row of the cohort's visits.
+    visit: Int[Array, " visit"]
     # On the left side's scale. A response that equals one is censored.
     limits: Float[Array, "2 visit"] | None = None
 
@@ -126,6 +151,7 @@ class MarkerVisits:
             columns=columns,
             response=self.response[rows],
             time=self.time[rows],
+            visit=self.visit[rows],
             limits=limits,
         )
 
@@ -157,14 +183,26 @@ def freeze_markers(
         own = freeze_predictor(name, spec.link_of(name), formula, *sources[spec.owner(name)], frozen, unit)
         fixed = tuple(summand for summand in own.sum.fixed if summand.name != (name, unit))
         frozen[name] = replace(own, sum=replace(own.sum, fixed=fixed))
+        if name in spec.grids:
+            frozen[name] = frozen[name].with_block(_shared_process(spec, name, *sources[name]))
     for name, marker in spec.markers.items():
         for piece in marker.curve.data if marker.curve else ():
             sources[name][1].number(piece, sources[name][0])
-    markers = tuple(_marker(name, marker, frozen) for name, marker in spec.markers.items())
+    markers = tuple(_marker(spec, name, frozen) for name in spec.markers)
     return markers, tuple(frozen[name] for name in spec.traits)
 
 
-def _marker(name: str, marker: Marker, frozen: dict[str, Predictor]) -> MarkerDesign:
+def _shared_process(spec: ModelSpec, name: str, rows: Rows, evaluator: Evaluator) -> Block:
+    """Its values at the knots. One that has a beginning is zero at the first."""
+    process, grid = PROCESSES[str(spec.markers[name].serial)], evaluator.freeze(spec.grids[name], rows)
+    knots = evaluator.bases[grid].edges
+    used = np.arange(not process.stationary, len(knots))
+    columns = tuple(Column(f"serial[{k + 1}]", ((grid, k),)) for k in used.tolist())
+    return Block(columns, AtKnots(len(used), process, knots[used] - knots[0]), process.parameters)
+
+
+def _marker(spec: ModelSpec, name: str, frozen: dict[str, Predictor]) -> MarkerDesign:
+    marker, partners = spec.markers[name], next((group for group in spec.correlated if name in group), ())
     family, known = marker.distribution, marker.known
     _, *roles = family.roles.items()
     parts = {own: frozen[f"{name}.{own}"] for own in marker.own_formulas}
@@ -174,6 +212,10 @@ def _marker(name: str, marker: Marker, frozen: dict[str, Predictor]) -> MarkerDe
     sums |= {own: Sum((Summand((), (name, own)),)) for own in constants}
     inputs = {column(own): sums[own] for own in marker.curve_parameters}
     inputs |= {piece: Sum(offsets=(piece,)) for piece in (marker.curve.data if marker.curve else ())}
+    if marker.serial and not marker.shared:
+        # Beside a serial process, the noise is often zero.
+        constants = dict.fromkeys(constants, FOLDED) if not partners else constants
+        constants |= PROCESSES[marker.serial].parameters
     return MarkerDesign(
         **vars(frozen[name]),
         spec=marker,
@@ -182,6 +224,7 @@ def _marker(name: str, marker: Marker, frozen: dict[str, Predictor]) -> MarkerDe
         constants=constants,
         others=tuple(sums[own] for own, _ in roles),
         inputs=inputs,
+        partners=partners,
     )
 
 
@@ -197,7 +240,13 @@ def read_visits(design: MarkerDesign, rows: Rows, evaluator: Evaluator) -> Marke
         response = evaluator.number(parsed.response, rows, advice)
     columns = tuple(own.read(rows, evaluator) for own in design.sums)
     visits = MarkerVisits(
-        design, Groups.of(rows.subject, len(rows.cohort.ids)), columns, response, rows.time, limits
+        design,
+        Groups.of(rows.subject, len(rows.cohort.ids)),
+        columns,
+        response,
+        rows.time,
+        rows.visit,
+        limits,
     )
     outside = ~design.family.allows(response, *visits.known)
     if outside.any():

@@ -1,7 +1,7 @@
 """A linear predictor of visits: its frozen columns, the sum that they make, and its values in the data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,8 @@ from jmjax.data.expressions import Evaluator
 from jmjax.data.rows import Rows
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.families import Parameter
+from jmjax.kernels.structured import Structure
 from jmjax.spec.expressions import Expression
 from jmjax.spec.formula import Formula
 from jmjax.spec.markers import reads
@@ -62,6 +64,15 @@ class Columns(NamedTuple):
         return Columns(*(part[..., rows] for part in self))
 
 
+class Block(NamedTuple):
+    """Random effects that are independent of all others, with a covariance that a few terms give."""
+
+    columns: tuple[Column, ...]
+    structure: Structure
+    # A folded standard deviation, then what the structure's shape takes. They are terms of the part.
+    terms: Mapping[str, Parameter]
+
+
 @dataclass(frozen=True)
 class Predictor:
     """A part with a trajectory: a marker's location, another of its parameters, or a trait."""
@@ -75,6 +86,13 @@ class Predictor:
     brackets: tuple[int, ...]
     # Its own columns come first, then those of what it reads.
     sum: Sum
+    # Further random effects, which come last in the sum.
+    blocks: tuple[Block, ...] = field(default=(), kw_only=True)
+
+    def with_block(self, block: Block) -> "Predictor":
+        effects = (Summand(column.choices, (self.name, column.name)) for column in block.columns)
+        whole = replace(self.sum, random=(*self.sum.random, *effects))
+        return replace(self, sum=whole, blocks=(*self.blocks, block))
 
 
 def freeze_predictor(

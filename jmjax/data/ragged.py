@@ -47,6 +47,11 @@ class Groups:
         pivots: int,
     ) -> tuple[Float[Array, "pivot column subject"], Float[Array, "rest row"]]:
         """Gram-Schmidt in every group at once: the first rows of R, and the other columns' residuals."""
+        triangle, rotated = self.rotate(columns, pivots)
+        return triangle, rotated[pivots:]
+
+    def rotate(self, columns: Float[Array, "column row"], pivots: int) -> tuple[Array, Array]:
+        """The same, with the orthonormal directions before the residuals."""
         columns = columns.copy()
         norms = np.sqrt(self.sum(columns[:pivots] ** 2))
         triangle = np.zeros((pivots, len(columns), len(self.count)))
@@ -55,7 +60,8 @@ class Groups:
             direction = columns[k] / self.spread(np.where(length > NEGLIGIBLE * norms[k], length, np.inf))
             triangle[k, k:] = self.sum(columns[k:] * direction)
             columns[k + 1 :] -= self.spread(triangle[k, k + 1 :]) * direction
-        return triangle, columns[pivots:]
+            columns[k] = direction
+        return triangle, columns
 
 
 def pad(

@@ -8,6 +8,8 @@ from jaxtyping import Bool, Float, Int
 
 from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.baselines import Baseline
+from jmjax.kernels.parameters import Parameters
+from jmjax.kernels.structured import Correlations, Structure, block_diagonal
 
 
 class Standardised(NamedTuple):
@@ -34,18 +36,39 @@ class Reporting(HostModule):
     loadings: tuple[Int[Array, " loading"], ...]
     # Each factor's first effect.
     anchors: Int[Array, " rank"]
+    # Standard deviations of either sign. None if there are none.
+    is_folded: Bool[Array, " coefficient"] | None
+    # Each with the positions of its coefficients.
+    blocks: tuple[tuple[Structure, Int[Array, " term"]], ...]
+    # Of errors. Their spans follow the baselines'.
+    correlations: tuple[Correlations, ...]
+
+    def parameters(self, coefficients: Float[Array, " coefficient"], estimated: Array) -> Parameters:
+        """`estimated` is the covariance of the effects that are in no block."""
+        blocks = (structure.covariance(coefficients[own]) for structure, own in self.blocks)
+        return Parameters(coefficients, block_diagonal(estimated, *blocks))
+
+    def error_correlations(self) -> list[tuple[Correlations, slice]]:
+        spans = self.spans[len(self.baselines) :]
+        return [(each, slice(*span)) for each, span in zip(self.correlations, spans, strict=True)]
+
+    def log_jacobian(self, free: Float[Array, " coefficient"]) -> Array:
+        """Of the errors' correlations."""
+        return sum(each.log_jacobian(free[own]) for each, own in self.error_correlations())
 
     def _map(self, values: Array, direction: str, on_logged: str) -> Array:
         xp = namespace(values)
         values = xp.where(
             self.is_logged, getattr(xp, on_logged)(xp.where(self.is_logged, values, 1.0)), values
         )
-        for baseline, (first, last) in zip(self.baselines, self.spans, strict=True):
-            own = getattr(baseline, direction)(values[first:last])
+        for mixed, (first, last) in zip((*self.baselines, *self.correlations), self.spans, strict=True):
+            own = getattr(mixed, direction)(values[first:last])
             values = xp.concatenate([values[:first], own, values[last:]])
         return values
 
     def coefficients(self, free: Float[Array, " coefficient"]) -> Float[Array, " coefficient"]:
+        if self.is_folded is not None:
+            free = namespace(free).where(self.is_folded, abs(free), free)
         mapped = self._map(free, "to_reported", "exp")
         return mapped if self.totals is None else self.totals[0] @ mapped
 

@@ -32,7 +32,7 @@ class Stacks(NamedTuple):
     def of(cls, markers: Markers) -> "Stacks":
         markers = [block for marker in markers for block in marker.blocks]
         forms: dict[Hashable, list[MarkerVisits]] = {}
-        for marker in (marker for marker in markers if not marker.design.is_exact):
+        for marker in (marker for marker in markers if not marker.design.is_normal):
             design = marker.design
             form = (
                 design.family,
@@ -62,49 +62,55 @@ def picks(positions: Sequence[int], size: int) -> Float[Array, "pick size"]:
     return matrix
 
 
-def _loading_picks(summands: Sequence[Summand], layout: Layout, *more: int) -> Float[Array, "pick size"]:
+def _summand_picks(summands: Sequence[Summand], layout: Layout, *more: int) -> Float[Array, "pick size"]:
     return picks([*layout.loading_positions(summands), *more], len(layout.coefficients) + 1)
 
 
-def _weights(sums: Sequence[Sum], layout: Layout) -> list[Float[Array, "factor column coefficient"]]:
+def weight_picks(sums: Sequence[Sum], layout: Layout) -> list[Float[Array, "factor column coefficient"]]:
     """For each sum, with a last column of weight 1."""
     loaded, size = any(own.is_loaded for own in sums), len(layout.coefficients) + 1
     return [
         np.stack(
             [picks([*(layout.position[summand.name] for summand in own.fixed), UNIT], size)]
-            + [_loading_picks(own.fixed, layout, UNIT)] * loaded
+            + [_summand_picks(own.fixed, layout, UNIT)] * loaded
         )
         for own in sums
     ]
 
 
-def _loadings(sums: Sequence[Sum], layout: Layout) -> Float[Array, "marker effect coefficient"] | None:
+def loading_picks(sums: Sequence[Sum], layout: Layout) -> Float[Array, "marker effect coefficient"] | None:
     return (
-        stack([_loading_picks(own.random, layout) for own in sums])
+        stack([_summand_picks(own.random, layout) for own in sums])
         if any(s.is_loaded for s in sums)
         else None
     )
 
 
-def wire_exact(markers: Markers, layout: Layout) -> GaussianMarkers:
-    sums = [marker.design.sum for marker in markers]
-    weights = _weights(sums, layout)
+def residual_picks(sums: Sequence[Sum], layout: Layout) -> list[Float[Array, "factor column coefficient"]]:
+    """These give minus each column's coefficient, and 1 for the response."""
+    weights = weight_picks(sums, layout)
     for own in weights:
         own[0, :-1] *= -1
+    return weights
+
+
+def wire_exact(markers: Markers, layout: Layout) -> GaussianMarkers:
+    sums = [marker.design.sum for marker in markers]
+    weights = residual_picks(sums, layout)
     within = [own[:, m.regression.compressed.varying] for own, m in zip(weights, markers, strict=True)]
     return GaussianMarkers(
         stack(weights, 1),
         stack(within, 1),
         picks([layout.position[m.design.name, "sigma"] for m in markers], len(layout.coefficients) + 1),
         stack([picks(layout.effects_in(own), len(layout.effects)) for own in sums]),
-        _loadings(sums, layout),
+        loading_picks(sums, layout),
     )
 
 
 def wire_numerical(markers: Markers, layout: Layout, selected: list[int], dimension: int) -> NumericalMarkers:
     def stacked(sums: Sequence[Sum]) -> StackedSum:
         selection = [picks([*map(selected.index, layout.effects_in(own))], dimension) for own in sums]
-        return StackedSum(stack(_weights(sums, layout), 1), stack(selection), _loadings(sums, layout))
+        return StackedSum(stack(weight_picks(sums, layout), 1), stack(selection), loading_picks(sums, layout))
 
     by_parameter = zip(*(marker.design.sums for marker in markers), strict=True)
     return NumericalMarkers(

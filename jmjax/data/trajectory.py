@@ -74,7 +74,11 @@ class Trajectory:
         layout = self.layout
         weights = layout.weights(own.fixed, coefficients)
         if own.is_constant:
-            return weights.T[None]
+            return (
+                np.log(abs(weights.T[None]) + 1e-300)
+                if own.fixed[0].name in layout.folded
+                else weights.T[None]
+            )
         total = np.tensordot(columns.fixed, weights, (0, 1)) + columns.offset[..., None]
         if b is None or not own.random:
             return total

@@ -118,6 +118,14 @@ def _scale(call: Expression, x: Float[Array, " row"]) -> PiecewisePolynomial:
     return bases.standardised(x.mean(), x.std(ddof=1))
 
 
+def _grid(call: Expression, x: Float[Array, " row"], knots: Any) -> PiecewisePolynomial:
+    if isinstance(knots, int):
+        if np.ptp(x) == 0:
+            raise DataError("visits: all are at one time, so a shared process cannot be fitted. Remove it.")
+        knots = np.linspace(x.min(), x.max(), knots)
+    return bases.hats(np.array(knots))
+
+
 BASES: dict[str, Callable[..., PiecewisePolynomial]] = {
     "ns": _ns,
     "bs": _bs,
@@ -125,6 +133,7 @@ BASES: dict[str, Callable[..., PiecewisePolynomial]] = {
     "poly": _poly,
     "center": _center,
     "scale": _scale,
+    "grid": _grid,
 }
 
 

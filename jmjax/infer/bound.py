@@ -12,7 +12,7 @@ from jmjax.data.assemble import build_kernel
 from jmjax.data.batches import Chunk, make_chunks
 from jmjax.data.design import Dataset
 from jmjax.errors import ModelError
-from jmjax.infer.priors.assign import build_prior, smoothing_blocks
+from jmjax.infer.priors.assign import POSITIVE, build_prior, smoothing_blocks
 from jmjax.infer.priors.walls import Walls
 from jmjax.infer.start import Start
 from jmjax.integrate.accuracy import Accuracy
@@ -62,7 +62,7 @@ class BoundModel:
             steps = start.scale(layout, point)
         # On the log scale, the factor's diagonal makes `constrain` one to one.
         diagonal = ~layout.below[layout.mask]
-        self._logged = np.concatenate([np.zeros(len(layout.coefficients), bool), diagonal])
+        self._logged = np.concatenate([layout.is_folded, diagonal])
         stretch = np.where(self._logged, point, 1.0)
         self._centre = np.where(self._logged, np.log(stretch), point)
         self._scale = steps / stretch[:, None]
@@ -129,13 +129,14 @@ class BoundModel:
 
     def _log_jacobian(self, vector: Float[Array, " free"]) -> Float[Array, ""]:
         layout, free = self._layout, self._free(vector)
-        factor, positive = layout.factor(free), layout.kinds[: len(layout.coefficients)] != "real"
+        factor, positive = layout.factor(free), np.isin(layout.kinds[: len(layout.coefficients)], POSITIVE)
+        logs = jnp.where(self._logged, jnp.log(jnp.where(self._logged, free, 1.0)), free)[: len(positive)]
         log_own, log_sd = jnp.log(jnp.diagonal(factor, layout.rank)), jnp.log((factor**2).sum(1)) / 2
         # In polar form, a row of `F` is a standard deviation and a direction; the directions give the rest.
         powers = 2 + layout.below.sum(0)[layout.rank :]
         in_covariance = powers @ (log_own - log_sd) + (1 - layout.below.sum(1)) @ log_sd
         in_walls = self._walls.clip(layout.to_reported(free, orient=False))[1]
-        return free[: len(positive)] @ positive + in_covariance + in_walls
+        return logs @ positive + layout.reporting.log_jacobian(free) + in_covariance + in_walls
 
     def _log_prior(self, reported: Float[Array, " reported"]) -> Float[Array, ""]:
         coefficients = reported[: len(self._layout.coefficients)]

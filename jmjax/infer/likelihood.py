@@ -71,13 +71,6 @@ def _batch_values(
     return sign * log_marginal(kernel, parameters, batch, time_rules, rule)
 
 
-def in_free(layout: Layout, free: Float[Array, " free"], gradient: Parameters) -> Float[Array, " free"]:
-    """From a gradient in the coefficients and the symmetric covariance."""
-    return np.concatenate(
-        [gradient.coefficients, (2 * gradient.covariance @ layout.factor(free))[layout.mask]]
-    )
-
-
 @dataclass(frozen=True)
 class Evaluation:
     gradient: Float[Array, " free"]
@@ -207,5 +200,4 @@ class Likelihood:
         by_lane = np.concatenate([rows[:, count + size**2 :].reshape(-1, 1 + size) for rows in results])
         in_covariance = total[count:].reshape(size, size)
         in_covariance = (in_covariance + in_covariance.T) / 2
-        gradient = in_free(layout, free, Parameters(total[:count], in_covariance))
-        return Evaluation(gradient, in_covariance, by_lane)
+        return Evaluation(layout.pull(free, total[:count], in_covariance), in_covariance, by_lane)

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from jmjax.data.layout import Layout
 from jmjax.infer.chart import Chart
-from jmjax.infer.likelihood import Likelihood, in_free
+from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.smoothing import Penalty
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.rules import Rule
@@ -35,7 +35,7 @@ class Correction:
         at, slope = layout.parameters(free), self.gradient
         rise = slope.coefficients @ (at.coefficients - self.about.coefficients)
         rise += (slope.covariance * (at.covariance - self.about.covariance)).sum()
-        return self.value + rise, in_free(layout, free, slope)
+        return self.value + rise, layout.pull(free, *slope)
 
 
 @dataclass
@@ -52,10 +52,13 @@ class Objective:
         """Keep to this rule, but take on the value and gradient that a finer one has at `x`."""
         layout, free = self.likelihood.layout, self.free(x)
         before, after = (self.likelihood.at(free, each) for each in (self.accuracy, finer))
-        slope = Parameters(
-            (after.gradient - before.gradient)[: len(layout.coefficients)],
+        count, in_covariance = (
+            len(layout.coefficients),
             after.covariance_gradient - before.covariance_gradient,
         )
+        # A block's terms act through the covariance, and must not count twice.
+        direct = after.gradient - before.gradient - layout.pull(free, np.zeros(count), in_covariance)
+        slope = Parameters(direct[:count], in_covariance)
         self.correction = Correction(
             self.accuracy.rule, finer.rule, layout.parameters(free), after.value - before.value, slope
         )

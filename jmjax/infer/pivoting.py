@@ -18,13 +18,13 @@ def better_pivots(
     layout: Layout, free: Float[Array, " free"], variances: Float[Array, " b"]
 ) -> tuple[int, ...] | None:
     """The effects by falling share of `variances` left unexplained, or None if the present order will do."""
-    if layout.rank or not layout.effects:
+    if layout.rank or not layout.estimated:
         return None
     rest = layout.factor(free) / np.sqrt(variances)[:, None]
     if not (abs(rest).max(0) > IMBALANCE * abs(np.diag(rest)) + 1e-3).any():
         return None
     order: list[int] = []
-    for _ in layout.effects:
+    for _ in range(layout.estimated):
         lengths = np.linalg.norm(rest, axis=1)
         lengths[order] = -1
         order.append(int(lengths.argmax()))

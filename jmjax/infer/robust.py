@@ -100,6 +100,8 @@ def from_replicates(
         # The sign of each column of the factor is arbitrary.
         factor = pivoted.factor(point)
         signs = np.where((factor * pivoted.factor(normal.mean)).sum(0) < 0, -1, 1)
+        folded = np.flatnonzero(layout.is_folded)
+        point[folded] = np.copysign(point[folded], normal.mean[folded])
         point[len(layout.coefficients) :] = (factor * signs)[pivoted.mask]
     root = _root((aligned - aligned.mean(0)) / np.sqrt(len(free) - 1))
     return _with_errors(layout, estimate, np.atleast_2d(np.cov(reported.T)), root, errors)

@@ -41,7 +41,11 @@ def step_scale(
         for k in layout.effects_of(risk.design.name):
             noise[k, k] = subjects / risk.count / risk.mean_square(layout.effects[k])
     blocks += [event_information(moments, layout, parameters) for moments in hazards]
-    blocks.append(subjects * _factor_information(layout, point, inverse(parameters.covariance + noise)))
+    for group, pairs in layout.error_pairs.items():
+        visits = min(len(marker.response) for marker in dataset.markers if marker.design.name in group)
+        blocks.append(visits / 2 * np.eye(len(pairs)))
+    seen = (parameters.covariance + noise)[: layout.estimated, : layout.estimated]
+    blocks.append(subjects * _factor_information(layout, point, inverse(seen)))
     scale, first = np.zeros((layout.size, layout.size)), 0
     for block in blocks:
         scale[first : first + len(block), first : first + len(block)] = inverse_root(block)

@@ -16,10 +16,12 @@ from jmjax.data.ragged import NEGLIGIBLE
 from jmjax.data.regression import Regression
 from jmjax.errors import DataError
 from jmjax.infer.curve_start import CurveRows, start_curve
+from jmjax.infer.error_starts import block_starts, folded_start, process_starts
 from jmjax.infer.inversion import inverse
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families import Parameter
 from jmjax.kernels.parameters import Parameters
+from jmjax.kernels.structured import FOLDED
 from jmjax.spec import readings
 
 # At the start, how much random effects move a parameter that is not the location, in its prior's spreads.
@@ -95,7 +97,11 @@ class StandIn:
 
     def estimate(self, name: Name, random: bool) -> Float[Array, "#subject"]:
         columns = self.predictor.random if random else self.predictor.fixed
-        k = [column.name for column in columns].index(name[1])
+        names = [column.name for column in columns]
+        if name[1] not in names:
+            # An effect in a block.
+            return 0.0
+        k = names.index(name[1])
         return self.effects[k] if random else self.coefficients[k]
 
 
@@ -108,14 +114,33 @@ def stand_ins(dataset: Dataset) -> tuple[StandIn, ...]:
     for marker in sorted(dataset.markers, key=lambda marker: bool(readings.read_by(marker.design.spec))):
         for each in _of_marker(marker, found):
             found[each.predictor.name] = each
-    return tuple(found[predictor.name] for predictor in layout.predictors)
+    return tuple(_with_blocks(found[predictor.name], dataset) for predictor in layout.predictors)
+
+
+def _with_blocks(stand_in: StandIn, dataset: Dataset) -> StandIn:
+    """Each block starts with a share of the noise, at the visits of the first marker that reads it."""
+    constants, variance = (
+        dict(stand_in.constants),
+        min(stand_in.noise / 2, (FIRST_VARIATION * stand_in.unit) ** 2),
+    )
+    for block in stand_in.predictor.blocks:
+        names = [(stand_in.predictor.name, column.name) for column in block.columns]
+        marker, columns = next(
+            (marker, columns.random[[*map(read.index, names)]])
+            for marker in sorted(dataset.markers, key=lambda m: m.design.name != stand_in.predictor.name)
+            for own, columns in zip(marker.design.sums, marker.columns, strict=True)
+            if names[0] in (read := [summand.name for summand in own.random])
+        )
+        constants |= block_starts(block, marker, columns, variance)
+    return replace(stand_in, constants=constants)
 
 
 def _of_marker(marker: MarkerVisits, found: Mapping[str, StandIn]) -> Iterator[StandIn]:
     design, (response, noise) = marker.design, marker.linearised
     plain = all(s.name[0] == design.name for s in (*design.sum.fixed, *design.sum.random))
+    plain &= not design.blocks
     rows = marker.regression if plain else _own_rows(design, marker, marker.columns[0], response, found)
-    if design.is_exact and plain:
+    if design.is_normal and plain:
         _check_noisy(marker)
     unit, of_curve = design.family.prior_unit(response), design.parts[: len(design.spec.curve_parameters)]
     location, *others = (
@@ -125,7 +150,10 @@ def _of_marker(marker: MarkerVisits, found: Mapping[str, StandIn]) -> Iterator[S
     starts, roles = design.family.start(marker.response, location.noise, *marker.known), design.family.roles
     for name in (name for name, role in roles.items() if role.follows_skew):
         starts[name] = np.copysign(roles[name].spread, np.mean(location.residuals**3))
-    yield replace(location, constants={name: (roles[name], starts[name]) for name in design.constants})
+    constants = {name: (roles[name], starts[name]) for name in design.constants if name in roles}
+    if design.constants.get("sigma") is FOLDED:
+        constants["sigma"] = folded_start(FOLDED, location.noise / 2)
+    yield replace(location, constants=constants | process_starts(marker, location.noise / 2))
     for part in design.parts[len(of_curve) :]:
         name, columns = part.name.removeprefix(f"{design.name}."), marker.columns[design.sums.index(part.sum)]
         yield StandIn.flat(

@@ -47,7 +47,7 @@ class Start:
     @property
     def variances(self) -> Float[Array, " b"]:
         """The size that each random effect could have, whatever its unit."""
-        return np.diag(self.dataset.design.layout.parameters(self.point).covariance)
+        return (self.dataset.design.layout.factor(self.point) ** 2).sum(1)
 
     def em_step(self, point: Float[Array, " free"], at: Evaluation) -> Float[Array, " free"]:
         """One EM update of the variances, which the likelihood's gradient gives in closed form."""
@@ -124,6 +124,7 @@ def _mean_offset(risk: RiskRows) -> float:
 
 def _free(layout: Layout, coefficients: Array, covariance: Float[Array, "b b"]) -> Float[Array, " free"]:
     """The free vector with about this covariance, in the model's structure and away from its boundary."""
+    covariance = covariance[: layout.estimated, : layout.estimated]
     sd = np.sqrt(np.diag(covariance))
     correlation = covariance * layout.correlated / sd / sd[:, None]
     if layout.rank:

@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float
 
 from jmjax.data.layout import Layout, Name
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.processes import RANGE, SD
 
 # Curvature below this, where 1 was expected, means that the data say nothing in that direction.
 FLAT = 3e-5
@@ -20,6 +21,18 @@ def invert(
     flat = abs(values) < FLAT
     inverse = (vectors / np.where(flat, 1.0, abs(values))) @ vectors.T
     return inverse, vectors[:, flat], vectors[:, 0] if values[0] < -1e-3 else None
+
+
+def _label_errors(layout: Layout, labels: Array, values: Array, sizes: Array, loose: Array) -> None:
+    """The limits of serial processes, blocks of effects and residual correlations."""
+    for k, (part, term) in enumerate(layout.coefficients):
+        marker = layout.spec.markers.get(part)
+        if layout.is_folded[k] and values[k] < 0.01 * sizes[k]:
+            labels[k] = "variance of zero"
+        elif loose[k] and marker and marker.serial and term in (SD, RANGE, "sigma"):
+            labels[k] = "at or near a limit of the serial process"
+        elif loose[k] and layout.kinds[k] == "error_cor":
+            labels[k] = "perfect correlation" if abs(values[k]) > 0.999 else "not determined by the data"
 
 
 @dataclass(frozen=True)
@@ -67,6 +80,7 @@ class Reported:
             ["undefined, because a variance is zero", "perfect correlation"],
             labels[kinds == "cor"],
         )
+        _label_errors(layout, labels, values, sizes, loose)
         boundary = {name: label for name, label in zip(layout.names, labels, strict=True) if label}
         rank = min(int((abs(layout.factor(free)) > margins).any(0).sum()), len(vanished))
         return cls(values, jacobian, boundary, labels == "", loose & (labels == ""), rank)

@@ -27,6 +27,13 @@ def b_splines(knots: Float[Array, " knot"], degree: int) -> PiecewisePolynomial:
     return PiecewisePolynomial(edges, anchors, table)
 
 
+def hats(knots: Float[Array, " knot"]) -> PiecewisePolynomial:
+    """They join values at the knots by straight lines, and hold the first and the last beyond."""
+    lines = b_splines(np.pad(knots, 1, mode="edge"), 1)
+    lines.coefficients[:, 1, [0, -1]] = 0
+    return lines
+
+
 def clamped_splines(edges: Float[Array, " edge"], degree: int) -> PiecewisePolynomial:
     """R's `bs()`: the first B-spline is left out in favour of the intercept."""
     full = b_splines(np.pad(edges, degree, mode="edge"), degree)

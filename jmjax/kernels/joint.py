@@ -13,6 +13,7 @@ from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.latent import Component, DenseCovariance
 from jmjax.kernels.markers import GaussianData, GaussianMarkers, NumericalMarkers, VisitData
 from jmjax.kernels.parameters import Parameters
+from jmjax.kernels.series import SeriesData, SeriesMarkers
 from jmjax.kernels.terms import Alternatives, CoupledTerm, GaussianFactor, Term
 
 
@@ -31,6 +32,7 @@ class Batch(eqx.Module):
     # Zero. A likelihood's gradient in it, times the covariance, is the posterior mean of `b`.
     prior_mean: Float[Array, "b subject"]
     unseen: UnseenData | None = None
+    series: tuple[SeriesData, ...] = ()
     # A number that no other lane of the cohort has, from which sampling takes its randomness.
     serial: Float[Array, " subject"] | None = None
 
@@ -50,6 +52,7 @@ class JointKernel(eqx.Module):
     hazards: tuple[Hazard, ...]
     # The coordinates of `u` that are plain random effects. Each event's own follow.
     selection: Float[Array, "selected b"]
+    series: tuple[SeriesMarkers, ...] = ()
 
     @property
     def dimension(self) -> int:
@@ -72,6 +75,9 @@ class JointKernel(eqx.Module):
         factor = None
         if self.gaussian is not None and batch.gaussian is not None:
             factor = self.gaussian.factor(coefficients, batch.gaussian)
+        for form, rows in zip(self.series, batch.series, strict=True):
+            whitened = form.factor(coefficients, rows)
+            factor = whitened if factor is None else factor.times(whitened)
         each_stack = zip(self.numerical, batch.visits, strict=True)
         numerical = [markers.term(coefficients, data) for markers, data in each_stack]
         terms = [term for term, _ in numerical]

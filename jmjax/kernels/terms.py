@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, combine, gram, matmul, matvec, sum_rows
+from jmjax.kernels.structured import block_diagonal
 
 
 class GaussianFactor(eqx.Module):
@@ -33,6 +34,33 @@ class GaussianFactor(eqx.Module):
         noise = self.noise[:, None, None]
         misfit = (self.residual - self.observe(b[None])[0]) ** 2 / noise + jnp.log(noise)
         return self.constant - misfit.sum((0, 1)) / 2
+
+    def times(self, other: "GaussianFactor") -> "GaussianFactor":
+        first, second = (
+            (self, other) if self.root.shape[1] == other.root.shape[1] else (self._whole(), other._whole())
+        )
+        constant = first.constant + second.constant
+        if first.root.shape[1] == second.root.shape[1]:
+            parts = zip(jax.tree.leaves(first)[:-1], jax.tree.leaves(second)[:-1], strict=True)
+            selection, root, residual, noise = map(jnp.concatenate, parts)
+            return GaussianFactor(selection, root, residual, noise, constant)
+        root = block_diagonal(*(jnp.moveaxis(each.root, -1, 0) for each in (first, second)))
+        selection = jnp.concatenate([first.selection, second.selection], 1)
+        residual = jnp.concatenate([first.residual, second.residual], 1)
+        return GaussianFactor(selection, jnp.moveaxis(root, 0, -1), residual, first.noise, constant)
+
+    def _whole(self) -> "GaussianFactor":
+        """As one block, whose noise is 1."""
+        blocks, effects, subjects = self.residual.shape
+        size, scale = blocks * effects, self.noise[:, None, None] ** -0.5
+        root = (self.root * scale[..., None])[:, :, None] * jnp.eye(blocks)[:, None, :, None, None]
+        return GaussianFactor(
+            self.selection.reshape(1, size, self.selection.shape[-1]),
+            root.reshape(1, size, size, subjects),
+            (self.residual * scale).reshape(1, size, subjects),
+            jnp.ones(1),
+            self.constant - effects * jnp.log(self.noise).sum() / 2,
+        )
 
 
 class RowDensity(eqx.Module):

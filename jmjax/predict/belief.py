@@ -22,9 +22,7 @@ class Draws(eqx.Module):
 
     @classmethod
     def of(cls, layout: Layout, free: Float[Array, "draw free"]) -> "Draws":
-        factor = np.zeros((len(free), *layout.mask.shape))
-        factor[:, layout.mask] = free[:, len(layout.coefficients) :]
-        return cls(free[:, : len(layout.coefficients)], factor)
+        return cls(free[:, : len(layout.coefficients)], layout.whole_factors(free))
 
     def __getitem__(self, chosen: Array) -> "Draws":
         return Draws(self.coefficients[chosen], self.factor[chosen])

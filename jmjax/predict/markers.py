@@ -1,6 +1,8 @@
 """Each case's trajectory of each marker, or a measurement of it."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +16,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.forecast import Forecaster, Sample, Summary
 from jmjax.predict.points import normal_points, uniform_points
+from jmjax.predict.serial import process_at
 
 POPULATION_POINTS = 2048
 
@@ -54,13 +57,22 @@ class MarkerForecaster(Forecaster):
         self.trajectories = [
             Trajectory.at(design.layout, marker, rows, design.evaluator, self.count) for marker in markers
         ]
+        self.times = times
 
     def values_per_draw(self) -> int:
         return self.count + len(self.belief.design.layout.effects)
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[None, Summary]:
         dimension = self.kernel.dimension + len(self.belief.design.layout.effects)
-        return None, _Markers([each[who] for each in self.trajectories], self.measurement, dimension)
+        processes = {
+            marker.design.name: functools.partial(process_at, series, k, who, self.times[who].T)
+            for series in itertools.chain(*self.history.past.series)
+            for k, marker in enumerate(series.markers)
+            if marker.design.process
+        }
+        return None, _Markers(
+            [each[who] for each in self.trajectories], self.measurement, dimension, processes
+        )
 
 
 @dataclass(frozen=True)
@@ -69,9 +81,27 @@ class _Markers(Summary):
     measurement: bool
     # How many of the points' axes the random effects have used. A measurement's noise takes the next.
     used: int
+    # By marker, the mean and variance of the process in its errors.
+    processes: Mapping[str, Callable[[Sample], Float[Array, "2 time lane draw"]]]
 
     def _means(self, sample: Sample) -> Iterator[Float[Array, "time lane draw"]]:
-        return (each.mean(sample.coefficients, sample.output) for each in self.trajectories)
+        for each in self.trajectories:
+            mean, process = (
+                each.mean(sample.coefficients, sample.output),
+                self.processes.get(each.marker.name),
+            )
+            yield mean + process(sample)[0] if process else mean
+
+    def _noise(self, sample: Sample) -> Float[Array, " draw"]:
+        return uniform_points(len(sample.coefficients), self.used + 1, False)[:, -1]
+
+    def _with_process(self, trajectory: Trajectory, sample: Sample) -> Float[Array, "time lane draw"]:
+        from scipy.special import ndtri
+
+        mean, variance = self.processes[trajectory.marker.name](sample)
+        location, log_sigma = trajectory.predictors(sample.coefficients, sample.output)
+        variance += np.exp(2 * log_sigma) if self.measurement else 0
+        return location + mean + np.sqrt(variance) * ndtri(self._noise(sample))
 
     def mean(self, sample: Sample) -> Float[Array, "lane marker time"]:
         return np.stack([sample.mean(values) for values in self._means(sample)], 1)
@@ -82,9 +112,10 @@ class _Markers(Summary):
         found = []
         for trajectory in self.trajectories:
             family = trajectory.marker.family
-            if self.measurement:
-                noise = uniform_points(len(sample.coefficients), self.used + 1, False)[:, -1]
-                values = trajectory.measure(noise, sample.coefficients, sample.output)
+            if trajectory.marker.process:
+                values = self._with_process(trajectory, sample)
+            elif self.measurement:
+                values = trajectory.measure(self._noise(sample), sample.coefficients, sample.output)
             else:
                 values = trajectory.mean(sample.coefficients, sample.output)
             found.append(sample.quantiles(values, probabilities, self.measurement and family.discrete))

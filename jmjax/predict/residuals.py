@@ -5,6 +5,7 @@ measurement is left out in closed form, and another by reweighting the draws or,
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,6 +23,7 @@ from jmjax.predict.checking import AtCentre, Means, all_but, in_blocks
 from jmjax.predict.conditional import ROUND, Round
 from jmjax.predict.forecast import Forecaster, Sample, Summary
 from jmjax.predict.markers import population_mean
+from jmjax.predict.serial import left_out
 
 # Reweighting must keep this share of the effective draws.
 LEAST_EFFICIENCY = 0.6
@@ -35,16 +37,21 @@ def measurement_means(belief: Belief, dataset: Dataset) -> list[Float[Array, "4 
     """For each marker: the means given nothing, all data and the rest, then the variance given the rest."""
     belief = AtCentre(belief.design, belief)
     markers = [_Marker(belief, marker) for marker in dataset.markers]
+    results = {marker.visits.design.name: marker.results for marker in markers}
 
     def given_all(who: Int[Array, " lane"], sample: Sample) -> None:
         moments = first.moments(sample)
-        for marker in markers:
+        for marker in (marker for marker in markers if not marker.visits.design.is_filtered):
             marker.given_all(who, sample, moments)
+        for series in itertools.chain(*dataset.series):
+            found = left_out(series, who, belief.centre.coefficients, *moments)
+            for visits, (row, values) in zip(series.markers, found, strict=True):
+                results[visits.design.name][1:, row] = values
 
     first = Effects(belief, History(dataset, dataset.follow_up.end), given_all)
     first.run((), None)
     _draw_again(belief, dataset, markers)
-    return [marker.results for marker in markers]
+    return list(results.values())
 
 
 def _draw_again(belief: Belief, dataset: Dataset, markers: list["_Marker"]) -> None:

@@ -1,5 +1,6 @@
 """`compare`: fits by information criteria and likelihood-ratio tests, posteriors by cross-validation."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -168,6 +169,10 @@ def _is_nested(small: Fit, large: Fit) -> bool:
         for name, marker in inner.spec.markers.items()
     ):
         return False
+    for name, marker in inner.spec.markers.items():
+        shape = operator.attrgetter("serial", "shared", "grid")
+        if marker.serial and shape(marker) != shape(outer.spec.markers[name]):
+            return False
     if not all(_is_special_case(name, inner, outer) for name in inner.spec.events):
         return False
     fewer = len(inner.layout.names) < len(outer.layout.names)
@@ -238,6 +243,8 @@ def _test(small: Fit, large: Fit) -> dict[str, Any]:
         return {"note": "no test: fitted with priors"}
     if any(outer.names[term.penalised[0]] in added for term in smooth_terms(outer)):
         return {"note": "no test: a ps() term is added, so compare by AIC"}
+    if added & outer.folded:
+        return {"note": "no test: a serial process is added, so compare by AIC"}
     ours, theirs = small.counts.columns, large.counts.columns
     if changed := sorted(name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]):
         return {"note": f"no test: the tables differ in {', '.join(changed)}"}

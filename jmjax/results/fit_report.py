@@ -15,7 +15,7 @@ from jmjax.spec.model import RANDOM_PART
 
 
 def write(fit: Result, estimate: Estimate) -> str:
-    design, size = fit.design, len(fit.design.layout.effects)
+    design, size = fit.design, fit.design.layout.estimated
     method = f"fitted by {'penalised ' * bool(estimate.smooths)}maximum likelihood"
     notes = {
         part: _smoothness(smooth) for part, smooth in estimate.smooths.items() if part in design.spec.parts

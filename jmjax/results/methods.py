@@ -100,6 +100,8 @@ def _check(dataset: Dataset, wanted: Integration, kind: type[Method]) -> None:
             )
     for marker in (m for m in dataset.design.layout.markers if m.parts or read_by(m.spec)):
         raise ModelError(f"{asked} takes markers of one predictor, and {marker.name!r} has several.")
+    for marker in (m for m in dataset.design.layout.markers if m.spec.serial or m.partners):
+        raise ModelError(f"{asked} takes independent errors, and {marker.name!r} has correlated ones.")
     if not spec.markers:
         raise ModelError(f"{asked} needs a marker, and this model has none.")
     if kind is not MarkerOnly and not any(event.associations for event in spec.events.values()):

@@ -79,7 +79,7 @@ def with_design(design: Design, values: Nested, everywhere: bool = False) -> dic
 
 def same_model(one: ModelSpec, other: ModelSpec) -> bool:
     """As far as drawing cohorts goes, so whatever the priors."""
-    fields = ("traits", "events", "id", "time", "covariance", "rank", "origin")
+    fields = ("traits", "events", "id", "time", "covariance", "rank", "origin", "correlated")
 
     def written(spec: ModelSpec) -> dict[str, Any]:
         """A fit's model has what the other left to the data."""
@@ -197,11 +197,14 @@ def read_parameters(design: Design, given: Nested) -> Parameters:
     needed = "; ".join(f"{part}: {', '.join(terms)}" for part, terms in layout.nest(layout.names).items())
     values = layout.flatten(given, f"The terms are {needed[:2000]}.")
     for (part, term), value, kind in zip(layout.names, values, layout.kinds, strict=True):
-        if kind in ("scale", "shape") and value <= 0:
+        if kind in ("scale", "shape") and (value < 0 if (part, term) in layout.folded else value <= 0):
             raise ModelError(f"{term} of {part!r} cannot be {value!r}.")
     reported = np.array(values, float)
     if not layout.in_range(reported):
-        if not np.isfinite(layout.reporting.free_coefficients(reported[: len(layout.coefficients)])).all():
+        wrong = ~np.isfinite(layout.reporting.free_coefficients(reported[: len(layout.coefficients)]))
+        if "error_cor" in layout.kinds[np.flatnonzero(wrong)]:
+            raise ModelError("The correlations under 'residual' are not those of a positive definite matrix.")
+        if wrong.any():
             raise ModelError("Thresholds must rise, and a baseline's terms must be in their range.")
         raise ModelError(
             "The standard deviations and correlations under 'ranef' are not those of any covariance."

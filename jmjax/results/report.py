@@ -10,12 +10,14 @@ from jmjax.data.curved import CurvedTerm, smooth_terms
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
 from jmjax.data.unseen import unseen_events
+from jmjax.kernels.processes import PROCESSES
 from jmjax.results import event_report, tables
 from jmjax.results.base import Result
 from jmjax.results.counts import Counts
 from jmjax.spec.markers import Marker
 from jmjax.spec.model import RANDOM_PART
 from jmjax.spec.readings import anchor
+from jmjax.spec.serial import RESIDUAL_PART
 
 WIDTH = 100
 MAX_CORRELATION_ROWS = 6
@@ -49,7 +51,8 @@ def _heading(design: Design, part: str) -> tuple[str, str]:
         return f"Trait {part} (in the unit of {anchor(part, spec.markers)})", spec.traits[part].formula
     marker, link = spec.markers[spec.owner(part)], spec.link_of(part)
     if part in spec.markers:
-        return f"Marker {part} ({marker.family}, {marker.link or link} link{_scale(marker)})", marker.formula
+        more = _process(design, part) + _scale(marker)
+        return f"Marker {part} ({marker.family}, {marker.link or link} link{more})", marker.formula
     return f"Parameter {part} ({link} link)", marker.own_texts[part.rpartition(".")[2]]
 
 
@@ -62,6 +65,17 @@ def _scale(marker: Marker) -> str:
         if limit
     ]
     return f"; measured {' and '.join(ends)}" if ends else ""
+
+
+def _process(design: Design, name: str) -> str:
+    marker = design.spec.markers[name]
+    if not marker.serial:
+        return ""
+    title = PROCESSES[marker.serial].title
+    if not marker.shared:
+        return f", {title} errors"
+    knots = design.evaluator.bases[design.spec.grids[name]].edges
+    return f", shared {title} at {len(knots)} knots from {knots[0]:.3g} to {knots[-1]:.3g}"
 
 
 def _is_linked(design: Design) -> bool:
@@ -151,7 +165,10 @@ def body(
                 *coefficients(summary[summary["part"] == event.cure_part], boundary),
                 *curves(event.cure_part),
             ]
-    if design.layout.effects:
+    if design.spec.correlated:
+        own = summary[summary["part"] == RESIDUAL_PART]
+        yield ["Residual correlations within a visit", *coefficients(own, boundary)]
+    if design.layout.estimated:
         structure = design.spec.covariance if isinstance(design.spec.covariance, str) else "grouped"
         lines = _random_effects(design, summary[summary["part"] == RANDOM_PART], boundary)
         yield [f"Random effects ({structure} covariance)", *lines, *wrap(notes.get(RANDOM_PART, ""))]
@@ -175,13 +192,13 @@ def _random_effects(design: Design, own: pd.DataFrame, boundary: Mapping[Name, s
     layout, is_correlation = design.layout, own["term"].str.startswith("cor(")
     many = is_correlation.sum() > MAX_CORRELATION_ROWS
     yield from coefficients(own[~is_correlation] if many else own, boundary)
-    if many and len(layout.labels) <= MAX_MATRIX_SIZE:
+    if many and layout.estimated <= MAX_MATRIX_SIZE:
         yield "  Correlations; summary() gives their intervals:"
-        matrix = np.zeros((len(layout.labels),) * 2)
+        matrix = np.zeros((layout.estimated,) * 2)
         matrix[layout.pairs] = own["estimate"][is_correlation]
         rows = [
             [f"{k + 1:2} {label}", *(f"{r:.2f}" if j < k else "" for j, r in enumerate(row[:-1]))]
-            for k, (label, row) in enumerate(zip(layout.labels, matrix.T, strict=True))
+            for k, (label, row) in enumerate(zip(layout.labels, matrix.T, strict=False))
         ]
         yield from grid(["", *map(str, range(1, len(matrix)))], rows, 1, gap=" ")
     elif many:

@@ -39,7 +39,10 @@ def wald_table(
     """Wald intervals and tests: on the log scale for positive terms, and on Fisher's for correlations."""
     check_level(level)
     kinds, error = design.layout.kinds, np.sqrt(np.maximum(variance, 0))
-    positive, bounded = np.isin(kinds, ["scale", "shape", "sd"]), np.isin(kinds, ["cor", "loading"])
+    positive, bounded = (
+        np.isin(kinds, ["scale", "shape", "sd"]),
+        np.isin(kinds, ["cor", "error_cor", "loading"]),
+    )
     with np.errstate(all="ignore"):
         centre = np.select([positive, bounded], [np.log(value), np.arctanh(value)], value)
         spread = error / np.select([positive, bounded], [value, 1 - value**2], 1.0)

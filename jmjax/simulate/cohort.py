@@ -23,6 +23,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.curves import COMPARISONS
 from jmjax.kernels.families.ordinal import Categorical
 from jmjax.kernels.joint import Parameters
+from jmjax.simulate.errors import correlated_noise, serial_errors
 from jmjax.simulate.events import event_times
 from jmjax.simulate.paths import NOTHING, Paths, draw_paths
 from jmjax.simulate.recording import noticed
@@ -81,6 +82,7 @@ def draw(
     columns: dict[str, Any] = {}
     left_sides: dict[str, Array] = {}
     impossible: dict[str, Array] = {}
+    noise = correlated_noise(design, parameters.coefficients, len(cohort.time), random)
     for marker in design.layout.markers:
         for name in sorted(
             _columns_read(design, marker) & spec.measured - columns.keys()
@@ -90,7 +92,9 @@ def draw(
                 f"{marker.name!r} cannot be drawn: it reads {name!r} before that is drawn, or draws it twice."
             )
         rows = Rows.of_visits(cohort, cohort.clock, np.arange(len(cohort.time)))
-        left = left_sides[marker.name] = _measure(design, marker, rows, parameters, b, random)
+        left = left_sides[marker.name] = _measure(
+            design, marker, rows, parameters, b, noise.get(marker.name), random
+        )
         values, impossible[marker.name] = column_for(design, marker, rows, left)
         columns[marker.spec.column] = values
         name = marker.spec.misses or marker.spec.column
@@ -175,12 +179,14 @@ def _measure(
     rows: Rows,
     parameters: Parameters,
     b: Float[Array, "b subject"],
+    noise: Float[Array, "visit 1"] | None,
     random: np.random.Generator,
 ) -> Float[Array, " visit"]:
     """The marker's left side."""
     trajectory = Trajectory.at(design.layout, marker, rows, design.evaluator)
-    noise = random.uniform(size=(len(rows.subject), 1))
-    return trajectory.measure(noise, parameters.coefficients[None], b[None, :, rows.subject]).flatten()
+    noise = random.uniform(size=(len(rows.subject), 1)) if noise is None else noise
+    values = trajectory.measure(noise, parameters.coefficients[None], b[None, :, rows.subject]).flatten()
+    return values + serial_errors(design, marker, rows.cohort, parameters.coefficients, random)
 
 
 def column_for(

@@ -16,6 +16,7 @@ from jmjax.spec.formula import Formula, parse_formula
 from jmjax.spec.nonlinear import Nonlinear, find_curve
 from jmjax.spec.parts import as_list, check_choice, check_knots, check_text, is_number, refuse_unknown
 from jmjax.spec.registry import ADVICE, families
+from jmjax.spec.serial import check_serial, read_grid
 
 MAX_CATEGORIES = 50
 
@@ -92,6 +93,8 @@ class Marker:
         nonproportional: of an ordinal family, a formula whose effects differ between the thresholds.
         lower_limit, upper_limit: a number or a column, on the raw scale. A value at or past it is censored.
         knots: of `link="ispline"`.
+        serial: a process beside the random effects and the noise: `"ar1"`, `"brownian"` or `"iou"`.
+        shared, grid: whether that process is part of `value()`, and then its knots, or their number.
     """
 
     formula: str
@@ -107,6 +110,9 @@ class Marker:
     lower_limit: float | str | None
     upper_limit: float | str | None
     knots: tuple[float, ...] | None
+    serial: str | None
+    shared: bool | None
+    grid: int | list[float] | None
 
     def __init__(
         self,
@@ -125,6 +131,9 @@ class Marker:
         lower_limit: float | str | None = None,
         upper_limit: float | str | None = None,
         knots: Sequence[float] | None = None,
+        serial: str | None = None,
+        shared: bool = False,
+        grid: int | Sequence[float] | None = None,
         **extra: Any,
     ) -> None:
         refuse_unknown("Marker", extra, [field.name for field in fields(Marker)])
@@ -139,8 +148,10 @@ class Marker:
         self.nonproportional, self.lower_limit, self.upper_limit = nonproportional, lower_limit, upper_limit
         self.knots = None if knots is None else check_knots(knots, "a link")
         self._check_scale()
+        self.serial, self.shared, self.grid = serial, None if shared is False else shared, read_grid(grid)
         self._check_parameters()
         self._check_formula()
+        check_serial(self)
 
     @property
     def arguments(self) -> dict[str, Any]:

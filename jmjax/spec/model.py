@@ -6,7 +6,7 @@ from functools import cached_property
 
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS
-from jmjax.spec import processes, readings
+from jmjax.spec import processes, readings, serial
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.formula import Formula
@@ -32,12 +32,18 @@ class ModelSpec:
     origin: float | None
     priors: Choices | None = None
     traits: Mapping[str, Trait] = field(default_factory=dict)
+    residual_correlation: bool | Sequence[Sequence[str]] = False
 
     def __post_init__(self) -> None:
         self._check_names()
         object.__setattr__(self, "events", processes.with_terminal_states(self.events))
         self._check_roles()
         self._check_covariance()
+        object.__setattr__(self, "residual_correlation", self.correlated or False)
+        if self.correlated and serial.RESIDUAL_PART in self.parts:
+            raise ModelError(
+                f"{serial.RESIDUAL_PART!r} is kept for residual_correlation=. Choose another name."
+            )
         check_choice("missing=", self.missing, ["error", "drop"])
         check_choice("late_visits=", self.late_visits, ["error", "drop"])
         if self.origin is not None and not (is_number(self.origin) and self.origin >= 0):
@@ -66,7 +72,23 @@ class ModelSpec:
     def part_names(self) -> list[str]:
         """All that have terms."""
         cures = [f"{name}.cure" for name, event in self.events.items() if event.cure]
-        return [*self.predictors, *self.events, *cures, RANDOM_PART]
+        return [
+            *self.predictors,
+            *self.events,
+            *cures,
+            *[serial.RESIDUAL_PART] * bool(self.correlated),
+            RANDOM_PART,
+        ]
+
+    @cached_property
+    def correlated(self) -> list[tuple[str, ...]]:
+        """The groups of markers whose noise is correlated within a visit."""
+        return serial.correlated_groups(self.residual_correlation, self.markers)
+
+    @cached_property
+    def grids(self) -> dict[str, Expression]:
+        """By marker, the basis of its shared process."""
+        return {name: serial.grid(m, str(self.time)) for name, m in self.markers.items() if m.shared}
 
     def owner(self, predictor: str) -> str:
         """The trait or marker that it belongs to."""
@@ -95,6 +117,7 @@ class ModelSpec:
     def visit_factors(self, marker: Marker) -> Iterator[Expression]:
         """All that a marker reads at its visits, but for its left side."""
         yield from marker.parsed.factors()
+        yield from [serial.grid(marker, str(self.time))] if marker.shared else ()
         for call in marker.parsed.calls("value"):
             yield from self.trajectory(call.arguments[0].name)
 
@@ -180,7 +203,8 @@ class ModelSpec:
         return factors
 
     def calls(self, *names: str) -> list[Expression]:
-        return [call for part in self.parts.values() for call in part.parsed.calls(*names)]
+        written = [call for part in self.parts.values() for call in part.parsed.calls(*names)]
+        return written + [call for call in self.grids.values() if call.is_call(*names)]
 
     @property
     def _frail(self) -> list[str]:
@@ -271,6 +295,10 @@ class ModelSpec:
         processes.check_event(name, self.predictors, self.events)
         for factor in event.parsed.factors():
             processes.check_smooth(factor, self.link_of)
+        for call in (call for call in event.associations if call.arguments[0].name in self.predictors):
+            values = (call, *self.predictors[call.arguments[0].name].calls("value"))
+            read = [each.arguments[0].name for each in values]
+            serial.check_derivative(call, {own: self.markers[own] for own in read if own in self.markers})
         processes.check_frailty(name, self.events, self.covariance)
         if event.time_offset is not None and event.time_offset == self.time:
             raise ModelError(

@@ -55,7 +55,7 @@ class Term:
         kind, x = self._kind(design), np.float64(value)
         if kind == "shape":
             return np.log(x), 1 / x
-        return (np.arctanh(x), 1 / (1 - x**2)) if kind in ("cor", "loading") else (x, 1.0)
+        return (np.arctanh(x), 1 / (1 - x**2)) if kind in ("cor", "error_cor", "loading") else (x, 1.0)
 
     def __str__(self) -> str:
         return f"{self.term} in {self.part}"

@@ -16,11 +16,12 @@ from jmjax.kernels.arrays import Array
 from jmjax.runtime.precision import float64
 from jmjax.spec.model import RANDOM_PART
 from jmjax.spec.priors import LKJ, Choice, Horseshoe, Lasso, Ridge, Scalar, Shrinkage, match_terms
+from jmjax.spec.serial import RESIDUAL_PART
 
 SMOOTHING = "smoothing"
 CORRELATIONS = "cor"
 POSITIVE = ("scale", "shape", "sd")
-ONE_LKJ = "The correlations share one prior. Write {'ranef': {'cor': 'LKJ(2)'}}."
+ONE_LKJ = "The correlations share one prior. Write {{{!r}: {{'cor': 'LKJ(2)'}}}}."
 
 
 def chosen_priors(layout: Layout) -> dict[Name, tuple[str, Choice]]:
@@ -52,13 +53,13 @@ def _terms_for(layout: Layout, part: str, key: str | tuple[str, ...], choice: Ch
     kinds = {
         term: kind for (owner, term), kind in zip(layout.names, layout.kinds, strict=True) if owner == part
     }
-    joint = {term for term, kind in kinds.items() if kind in ("cor", "loading")}
-    if part == RANDOM_PART and (key == CORRELATIONS or isinstance(choice, LKJ)):
+    joint = {term for term, kind in kinds.items() if kind in ("cor", "error_cor", "loading")}
+    if (part == RANDOM_PART or joint) and (key == CORRELATIONS or isinstance(choice, LKJ)):
         if not joint:
             raise ModelError("This model has no correlations.")
         picked = joint if key == CORRELATIONS else set(match_terms(key, list(kinds)))
-        if not (isinstance(choice, LKJ) and {t for t in joint if kinds[t] == "cor"} <= picked <= joint):
-            raise ModelError(ONE_LKJ)
+        if not (isinstance(choice, LKJ) and {t for t in joint if kinds[t] != "loading"} <= picked <= joint):
+            raise ModelError(ONE_LKJ.format(part))
         return {CORRELATIONS: True}
     if isinstance(choice, LKJ):
         raise ModelError("LKJ is for correlations. Write {'ranef': {'cor': 'LKJ(2)'}}.")
@@ -80,7 +81,7 @@ def _terms_for(layout: Layout, part: str, key: str | tuple[str, ...], choice: Ch
     kept = {term: outright for term, outright in matched.items() if term not in unfit}
     for term in (term for term in matched if term in unfit and (matched[term] or not kept)):
         if term in joint:
-            raise ModelError(ONE_LKJ)
+            raise ModelError(ONE_LKJ.format(part))
         if term in derived:
             raise ModelError(
                 f"{term} is worked out from the baseline's other terms. Give those priors instead."
@@ -162,11 +163,13 @@ def build_prior(start: Start, for_mode: bool = False) -> Prior:
         if len(shapes := np.flatnonzero((kinds == "shape") & ~stated)):
             independent.append(Independent(shapes, distributions.LogNormal(*scales.shapes[:, shapes])))
     alone = [k for each in independent for k in each.terms if k < count]
+    alone += np.flatnonzero(kinds == "error_cor").tolist()
     whitening = scales.whitening(np.vstack([np.eye(count)[alone], *(block.root for block in shrunk)]))
-    lkj: Any = chosen.get((RANDOM_PART, CORRELATIONS), ("", LKJ(defaults.LKJ_CONCENTRATION)))[1]
-    concentration = np.float64(lkj.concentration)
+    usual = ("", LKJ(defaults.LKJ_CONCENTRATION))
+    lkjs: Any = [chosen.get((part, CORRELATIONS), usual)[1] for part in (RANDOM_PART, RESIDUAL_PART)]
+    of_effects, of_errors = (np.float64(lkj.concentration) for lkj in lkjs)
     return Prior(
-        layout.reporting, (*independent,), (*shrunk,), whitening, scales.centre, concentration, bounds
+        layout.reporting, (*independent,), (*shrunk,), whitening, scales.centre, of_effects, bounds, of_errors
     )
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jmjax.data.layout import Layout
-from jmjax.data.reporting import Standardised
-from jmjax.infer.priors.assign import CORRELATIONS, mixed_terms
+from jmjax.data.reporting import Reporting, Standardised
+from jmjax.infer.priors.assign import CORRELATIONS, POSITIVE, chosen_priors, mixed_terms
 from jmjax.infer.priors.density import Prior
 from jmjax.infer.start import Start
 from jmjax.kernels.arrays import Array
@@ -41,6 +41,7 @@ class Coordinates(eqx.Module):
     source: Int[Array, "b column"]
     entries: Int[Array, " entry"]
     below: Bool[Array, "b column"]
+    reporting: Reporting
 
     @classmethod
     def of(cls, start: Start, prior: Prior, closed: bool) -> "Coordinates":
@@ -48,7 +49,7 @@ class Coordinates(eqx.Module):
         count, mask = len(layout.coefficients), layout.mask
         source = np.where(mask, count + np.cumsum(mask).reshape(mask.shape) - 1, 0)
         deviations = np.diagonal(source, layout.rank)
-        logged = layout.kinds[:count] != "real"
+        logged = np.isin(layout.kinds[:count], POSITIVE) & ~layout.is_folded
 
         bounds = np.array([[-np.inf], [np.inf]]).repeat(layout.size, 1)
         with np.errstate(all="ignore"):
@@ -59,6 +60,9 @@ class Coordinates(eqx.Module):
             # A standard deviation may change sign, where its prior is smooth through zero.
             stated = layout.spec.priors and layout.spec.priors.get(RANDOM_PART, {}).keys() - {CORRELATIONS}
             bounds[0, deviations] = bounds[0, deviations] if stated else -np.inf
+            bounds[
+                0, [layout.position[name] for name in layout.folded - chosen_priors(layout).keys()]
+            ] = -np.inf
         finite = np.isfinite(bounds)
         step = np.linalg.norm(start.scale(layout, start.point), axis=1)
         size = np.where(finite.all(0), bounds[1] - bounds[0], step * BEND)
@@ -72,6 +76,7 @@ class Coordinates(eqx.Module):
             source,
             np.flatnonzero(mask),
             layout.below,
+            layout.reporting,
         )
 
     def constrain(self, point: Float[Array, " free"]) -> tuple[Standardised, Float[Array, ""]]:
@@ -96,6 +101,7 @@ class Coordinates(eqx.Module):
         if self.closed:
             return standardised, jnp.zeros(())
         to_values = ((self.edges > 0) * (log_slope - two * rising)).sum() + (self.logged * coefficients).sum()
+        to_values += self.reporting.log_jacobian(coefficients)
         to_unit = (self.below * (2 * log_rest + log_left)).sum()
         to_correlations = self.below.sum(0)[columns - effects :] @ log_rest.sum(1)
         return standardised, to_values + to_unit + to_correlations
@@ -107,6 +113,7 @@ class Coordinates(eqx.Module):
     def unconstrain(self, layout: Layout, free: Float[Array, " free"]) -> Float[Array, " free"]:
         """The point for these parameters, moved inside the range if need be."""
         factor, values = layout.factor(free), free.copy()
+        values[np.flatnonzero(layout.is_folded)] = abs(free[np.flatnonzero(layout.is_folded)])
         values[np.diagonal(self.source, layout.rank)] = np.linalg.norm(factor, axis=1)
         share = (values - self.edge) / self.size
         margin = np.minimum(self.margin / abs(self.size), 0.25)

@@ -63,6 +63,7 @@ class Scales:
                 sizes[k] = unit * np.exp(first) / each.noise**0.5 if role.is_scale else 0
                 centre[k], shapes[:, k] = role.usual, (role.usual, role.spread)
                 products[k, k] = (role.link != "log") / role.spread**2
+                sizes[k] *= role.spread if layout.is_folded[k] else 1
             reach = np.diag(inverse(rows.random @ rows.random.T / len(response)))
             sizes[count + np.array(layout.effects_of(name), int)] = unit * np.sqrt(reach)
             counts[name] = len(rows.groups.count)

@@ -31,6 +31,7 @@ class Prior(eqx.Module):
     concentration: Float[Array, ""]
     # The range of each coefficient and standard deviation, as reported.
     bounds: Float[Array, "2 coefficient+b"]
+    error_concentration: Float[Array, ""]
 
     @property
     def shared(self) -> list[tuple[str, str]]:
@@ -45,6 +46,8 @@ class Prior(eqx.Module):
         values = jnp.where(values < lower, lower, jnp.where(values > upper, upper, values))
         total = -((self.whitening @ (point.coefficients - self.centre)) ** 2).sum() / 2
         total += sum(each.distribution.log_prob(values[each.terms]).sum() for each in self.independent)
+        for each, own in self.reporting.error_correlations():
+            total += (self.error_concentration - 1) * each.log_determinant(point.coefficients[own])
         unexplained = jnp.diagonal(point.unit, point.unit.shape[1] - len(point.sd)) ** 2
         # A uniform prior allows a singular matrix.
         unexplained = jnp.where(self.concentration == 1, 1.0, unexplained)
@@ -53,7 +56,7 @@ class Prior(eqx.Module):
     def check_has_mode(self) -> None:
         for block in self.shrunk:
             block.check_bounded()
-        if self.concentration < 1:
+        if min(self.concentration, self.error_concentration) < 1:
             raise ModelError(
                 "An LKJ prior below 1 has no mode. Use sample(), or a concentration of 1 or more."
             )

@@ -55,6 +55,9 @@ def draw_prior(prior: Prior, layout: Layout, count: int, rng: np.random.Generato
 
     # Each piece fixes some combinations of the coefficients, and together they fix all.
     alone = [k for each in prior.independent for k in each.terms if k < size]
+    for matrix, own in prior.reporting.error_correlations():
+        values[:, own] = matrix.to_reported(matrix.draw(float(prior.error_concentration), count, rng).T).T
+        alone += range(own.start, own.stop)
     stated = np.array([prior.reporting.free_coefficients(row[:size]) for row in values])
     combinations = [np.eye(size)[alone], prior.whitening]
     targets = [

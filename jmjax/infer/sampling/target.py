@@ -98,7 +98,8 @@ class Target(eqx.Module):
     ) -> tuple[Float[Array, ""], Float[Array, " size"]]:
         def prior(vector: Array) -> tuple[Array, Parameters]:
             point, log_density, _ = self.transport(vector)
-            return log_density, Parameters(point.coefficients, point.factor @ point.factor.T)
+            reporting = self.transport.prior.reporting
+            return log_density, reporting.parameters(point.coefficients, point.factor @ point.factor.T)
 
         first, dimension = self.transport.size, self.kernel.dimension
         (value, parameters), pull_back = jax.vjp(prior, position[:first])

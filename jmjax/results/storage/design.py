@@ -42,6 +42,9 @@ MARKER = {
     "lower_limit?": (float, str),
     "upper_limit?": (float, str),
     "knots?": [float],
+    "serial?": str,
+    "shared?": bool,
+    "grid?": (int, [float]),
 }
 EVENT = {
     "formula": str,
@@ -65,6 +68,7 @@ FORM = {
         "time": (str, None),
         "covariance": (str, [[str]]),
         "rank": (int, None),
+        "residual_correlation?": [[str]],
         "missing": str,
         "late_visits": str,
         "origin": (float, None),
@@ -133,6 +137,7 @@ def _describe_model(spec: ModelSpec) -> dict[str, Any]:
         "time": spec.time,
         "covariance": spec.covariance if isinstance(spec.covariance, str) else list(spec.covariance),
         "rank": None if spec.rank is None else int(spec.rank),
+        "residual_correlation": list(map(list, spec.correlated)),
         "missing": spec.missing,
         "late_visits": spec.late_visits,
         "origin": None if spec.origin is None else float(spec.origin),

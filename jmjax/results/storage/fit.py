@@ -124,7 +124,7 @@ def _rebuild_normal(
 ) -> Approximation | None:
     if order is None:
         return None
-    require(sorted(order) in ([], list(range(len(layout.effects)))), "its random effects have no order")
+    require(sorted(order) in ([], list(range(layout.estimated))), "its random effects have no order")
     return Approximation(
         tuple(order),
         arrays.read("normal_mean", layout.size, finite=finite),
