@@ -67,7 +67,9 @@ def pbc_fit():
 
 
 @pytest.mark.quick
-def test_fit_prints_and_writes_what_python_gives(tmp_path, pbc_fit):
+def test_fit_prints_and_writes_what_python_gives(tmp_path, pbc_fit, monkeypatch):
+    # A busy machine would show progress.
+    monkeypatch.setattr("jmjax.runtime.progress.QUIET_SECONDS", float("inf"))
     out = tmp_path / "new" / "results"
     result = jmjax("fit", PBC, "--out", out)
     assert result.exit_code == 0
