@@ -7,6 +7,8 @@ import pytest
 
 import jmjax as jm
 
+pytestmark = pytest.mark.optimised
+
 MODELS = {
     "weibull": cohorts.straight_line_model(),
     "pspline": cohorts.straight_line_model(

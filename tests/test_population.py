@@ -10,6 +10,8 @@ from scipy import integrate, special, stats
 
 import jmjax as jm
 
+pytestmark = pytest.mark.optimised
+
 TIMES = [0.0, 1.5, 4.0]
 BOUNDS = ["lower", "upper"]
 

@@ -17,7 +17,7 @@ from jmjax.infer.sampling import pointwise
 from jmjax.infer.sampling.diagnostics import Diagnostics
 from jmjax.infer.sampling.smoothed import smooth
 
-pytestmark = pytest.mark.filterwarnings(r"ignore:\s*ArviZ is undergoing")
+pytestmark = [pytest.mark.optimised, pytest.mark.filterwarnings(r"ignore:\s*ArviZ is undergoing")]
 
 # A name that a tree would read as a path, and ids that are not their own positions.
 PART, ODD_ONE = "y/ml", "s 007"

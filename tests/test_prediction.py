@@ -15,6 +15,8 @@ from scipy import integrate, special, stats
 
 import jmjax as jm
 
+pytestmark = pytest.mark.optimised
+
 # Half of what is promised.
 TOLERANCE = 0.001
 
@@ -177,7 +179,6 @@ def pbc_risks(fit, visits, subjects, wanted, inflation):
         yield weights @ -np.expm1(-ratio * gained[3, horizon])
 
 
-@pytest.mark.optimised
 def test_jmbayes2s_risks_are_ours_but_for_its_uncentred_covariates(shared, pbc):
     """JMbayes2 0.6-5 fits its baseline to centred covariates, and draws `b` with uncentred ones.
 
@@ -202,7 +203,6 @@ def test_jmbayes2s_risks_are_ours_but_for_its_uncentred_covariates(shared, pbc):
         np.testing.assert_allclose(ours.loc[wanted, "risk"], exact, atol=tolerance)
 
 
-@pytest.mark.optimised
 def test_on_a_new_cohort_risks_are_calibrated_and_intervals_cover():
     visits, subjects = simulate_with_truth(4000, 12)
     table = lines().predict_risk(visits, subjects, landmark=1, times=3).merge(subjects, on="id")

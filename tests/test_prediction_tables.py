@@ -14,6 +14,8 @@ from fixed import Fixed
 import jmjax as jm
 from jmjax.runtime import compilation
 
+pytestmark = pytest.mark.optimised
+
 BOUNDS = ["lower", "upper"]
 
 

@@ -21,6 +21,8 @@ from jmjax.results.counts import Counts
 from jmjax.results.storage import archive, design
 from jmjax.results.storage.forms import conform
 
+pytestmark = pytest.mark.optimised
+
 SAVED = Path(__file__).with_name("saved")
 
 

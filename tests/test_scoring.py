@@ -16,7 +16,7 @@ from jmjax.predict import calibration, discrimination, scores
 from jmjax.predict.censoring import Window
 from jmjax.predict.metric import reach
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = [pytest.mark.optimised, pytest.mark.filterwarnings("error::RuntimeWarning")]
 TIMES = scores.grid(0, 3)
 WINDOW = {"landmark": 2, "horizon": 4}
 

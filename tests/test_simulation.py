@@ -17,6 +17,8 @@ from scipy import stats
 
 import jmjax as jm
 
+pytestmark = pytest.mark.optimised
+
 MODEL = jm.JointModel.from_dict(cohorts.straight_line_model())
 # What `cohorts.straight_lines` draws from.
 TRUTH = {
