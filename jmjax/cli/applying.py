@@ -29,7 +29,7 @@ PLOTS_WITHOUT_OUTCOMES = ("patient", "states", "mean-risk", "mean-trajectory")
 ROWS_ON_A_TERMINAL = 200
 # A call takes only one of these, so one on the command line replaces any in the config.
 _ENDS = {"times", "horizon", "within"}
-_FLAGS = ("states", "counts", "cure")
+_FLAGS = ("states", "counts", "cure", "categories")
 _TARGETS = {"markers", *_FLAGS}
 
 

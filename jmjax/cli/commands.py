@@ -123,6 +123,9 @@ def predict(
     counts: Annotated[
         bool | None, typer.Option("--counts", help="How many recurrent events to expect.")
     ] = None,
+    categories: Annotated[
+        bool | None, typer.Option("--categories", help="The chance of each category of an ordinal marker.")
+    ] = None,
     cure: Annotated[bool | None, typer.Option("--cure", help="The chance of being cured.")] = None,
     measurement: Annotated[
         bool | None, typer.Option("--measurement", help="A marker's interval is for a new measurement.")

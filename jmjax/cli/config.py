@@ -20,7 +20,7 @@ SECTIONS = {
     "fit": ("method", "std_errors", "bootstrap", "seed", "integration", "max_time"),
     "sample": ("draws", "chains", "seed", "method", "prior_only", "checkpoint", "max_time"),
     "predict": (
-        *("landmark", "times", "within", "markers", "states", "counts", "cure"),
+        *("landmark", "times", "within", "markers", "states", "counts", "cure", "categories"),
         *("measurement", "back_transform", "level", "draws"),
     ),
     "score": ("landmark", "horizon", "within", "level"),
