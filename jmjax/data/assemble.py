@@ -61,7 +61,7 @@ def _time_basis(risk: RiskRows, atoms: list[int], period: tuple[float, float] | 
     embed = picks(used.tolist(), max(len(risk.curves), 1))
     if len(used) == 0:
         return embed, embed
-    first, last = period or (risk.pieces.bounds.min(), risk.pieces.bounds.max())
+    first, last = period or (max(risk.pieces.bounds.min(), 0.0), risk.pieces.bounds.max())
     edges = np.unique(
         np.clip([first, last, *(t for k in used for t in risk.curves[k].breaks())], first, last)
     )

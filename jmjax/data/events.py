@@ -17,6 +17,7 @@ from jmjax.errors import DataError, ModelError, unknown
 from jmjax.kernels import curves
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import BASELINES, Baseline
+from jmjax.kernels.baselines.spline_laws import SPLINE_LAWS
 from jmjax.kernels.baselines.strata import Stratified
 from jmjax.kernels.bends import Bend
 from jmjax.kernels.intensity import CERTAIN
@@ -114,10 +115,17 @@ def freeze_baseline(
         )
     try:
         baseline = BASELINES[event.baseline].freeze(seen, origin, end, event.knots)
+        if event.scale == "aft":
+            log_rate = float(np.log(len(seen) / (spells.stop - spells.start).sum()))
+            if law := SPLINE_LAWS.get(type(baseline)):
+                # Under cure the law is of those who are not cured, for whom those with the event stand.
+                counted = spells.status if has_tail else np.full(len(times), spells.status.any())
+                at_risk = np.stack([spells.start + shift, times])[:, counted]
+                baseline = law.around(baseline, seen, at_risk, (origin, end), event.knots, log_rate)
+            else:
+                baseline = baseline.accelerated(log_rate)
     except DataError as error:
         raise DataError(f"In {name!r}, {error}") from None
-    if event.scale == "aft":
-        baseline = baseline.accelerated(float(np.log(len(seen) / (spells.stop - spells.start).sum())))
     return baseline, end if has_tail else None
 
 

@@ -72,19 +72,19 @@ def on_own_clock(
     return shift.subject[row], moved[row, knot]
 
 
-def cut(name: str, from_origin: bool, follow_up: FollowUp, cuts: Cuts, since: float | None = None) -> Pieces:
+def cut(name: str, from_origin: bool, follow_up: FollowUp, cuts: Cuts, since: Array = None) -> Pieces:
     """Follow-up from the origin or from `since`, cut at entry, at each row's ends and at these times."""
     outcome, everyone, origin = follow_up.outcomes[name], np.arange(len(follow_up.entry)), follow_up.origin
-    rows, since = outcome.rows, origin if since is None else since
+    rows, since = outcome.rows, np.zeros(len(everyone)) + (origin if since is None else since)
     # Where there are alternatives, these pieces follow the stand-in for the unseen time.
     window = outcome.window if follow_up.records is None else None
     end = outcome.stop if window is None else outcome.last
     cuts = [(everyone, follow_up.entry), (everyone, outcome.start), *cuts]
     cuts += [] if rows is None else [(rows.subject, rows.start), (rows.subject, rows.stop)]
     cuts += [] if window is None else [(everyone, window[0])]
-    cuts += [at_times(np.array([origin]), len(everyone))] * (since < origin)
+    cuts += [at_times(np.array([0.0, origin]), len(everyone))] if (since < origin).any() else []
     subject, time = (np.concatenate(column) for column in zip(*cuts, strict=True))
-    inside = (time > since) & (time < end[subject])
+    inside = (time > since[subject]) & (time < end[subject])
     # Complex numbers sort by subject, then time.
     keys = np.concatenate([everyone + 1j * since, subject[inside] + 1j * time[inside]])
     keys.sort(kind="stable")

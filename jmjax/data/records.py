@@ -15,7 +15,6 @@ from jmjax.data.rows import Rows
 from jmjax.data.spells import Spells, Steps
 from jmjax.data.tables import Categories, Values, is_empty, refuse
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.baselines import BASELINES
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import Expression
 from jmjax.spec.model import FROM, TO, ModelSpec
@@ -110,7 +109,7 @@ def _refuse_any(event: Event, cohort: Cohort, checks: list[tuple[Array, str, str
 def _time_checks(
     event: Event, start: Array, stop: Array, status: Array, last: str
 ) -> list[tuple[Array, str, str]]:
-    singular = (BASELINES[event.baseline].singular or event.scale == "aft") and not event.transition
+    singular = event.is_singular and not event.transition
     return [
         ((start < 0) | (stop < 0), "a time is negative", "Correct it, or count time from an earlier origin."),
         (stop < start, f"{last!r} is before the start", "Correct the times."),

@@ -77,8 +77,7 @@ def read_risk(
 
     for atom in (atom for atom in atoms if atom.slot in (CURE, CLOCK)):
         check_steady(design.name, atom, changing(atom.own) - cohort.happened.keys())
-    event = design.spec
-    since = 0.0 if event.scale == "aft" and event.clock == "forward" else origin
+    event, since = design.spec, _accelerated_since(design, cohort, evaluator)
     columns, echoes = changing(*(a.own for a in (*atoms, *carried))), []
     columns |= changing(*(a.read for a in (*atoms, *carried) if not a.form.delays[0]))
     if recalled := [*lagged, *carried]:
@@ -152,6 +151,14 @@ def read_risk(
     return risk
 
 
+def _accelerated_since(design: EventDesign, cohort: Cohort, evaluator: Evaluator) -> Array:
+    """When an accelerated clock starts, if not at the origin."""
+    if design.spec.scale != "aft" or design.spec.clock == "reset":
+        return None
+    shift = clock_shift(design.name, design.spec)
+    return 0.0 if shift is None else np.minimum(-evaluator.number(shift, Rows.of_subjects(cohort)), 0.0)
+
+
 def _curve_breaks(used: list[curves.Curve]) -> Float[Array, " break"]:
     return np.unique([time for curve in used for time in curve.breaks()])
 
@@ -175,4 +182,4 @@ def _restarts(design: EventDesign, cohort: Cohort, pieces: Pieces) -> Bool[Array
 
 
 def piece_rows(cohort: Cohort, clock: str | None, pieces: Pieces) -> Rows:
-    return Rows(cohort, pieces.subject, clock, pieces.bounds[0])
+    return Rows(cohort, pieces.subject, clock, np.maximum(pieces.bounds[0], 0.0))

@@ -26,7 +26,7 @@ def check_clock(risk: RiskRows, cohort: Cohort) -> None:
     if offset := risk.design.spec.time_offset:
         shift = risk.multipliers[[atom.slot for atom in risk.atoms].index(CLOCK)]
         clock = risk.pieces.bounds + (shift if risk.changes.any() else shift[risk.pieces.subject])
-        wrong = (clock[0] < 0) | (risk.pieces.event & (clock[1] == 0) & risk.design.baseline.singular)
+        wrong = (clock[0] < 0) | (risk.pieces.event & (clock[1] == 0) & risk.design.spec.is_singular)
         if wrong.any():
             refuse(
                 f"{cohort.source[offset]}: with {offset!r}, the time of {risk.design.name!r} is not positive",
@@ -50,7 +50,7 @@ def check_finite(risk: RiskRows, cohort: Cohort) -> None:
     (start, end), event = risk.pieces.bounds, risk.pieces.event
     long = end > start
     subject = np.concatenate([risk.pieces.subject[long], risk.pieces.subject[event]])
-    times = np.concatenate([(start + (end - start) / 1000)[long], end[event]])
+    times = np.concatenate([(start + (end - start) / 1000)[long], end[event]]).clip(0)
     for index, curve in enumerate(risk.curves):
         with np.errstate(all="ignore"):
             wrong = ~np.isfinite(curve(times))

@@ -241,6 +241,9 @@ class Hazard(eqx.Module):
             numbered = np.arange(len(self.strata)) @ self.strata
             baseline = baseline.of_stratum(jnp.tensordot(numbered, data.multipliers, 1).astype(int))
         t = clock if shift is None else clock - shift[:, None]
+        if self.accelerated and shift is not None:
+            # An offset clock has run before time 0, at the speed that it has then.
+            t = jnp.maximum(t, 0.0)
         # Unused nodes may sit where a curve is not finite, such as log(0).
         used = (weights > 0) | (_at_ends(data.events_by_piece, rule) > 0)
         curves = jnp.where(used, jnp.stack([curve(t) for curve in self.curves]), 0.0)
@@ -271,9 +274,9 @@ class Hazard(eqx.Module):
         main = path(self.placement, own=self.own_loading)
         offset = main[0] + by_stratum(lambda own: baseline.log_hazard(own, clock), free)
         subjects, warps = jnp.ones(t.shape[-1]), list[Warp]()
-        if isinstance(self.baseline, Accelerated):
+        if isinstance(law := self.baseline, Accelerated):
             warps.append(
-                Law(self.baseline, by_stratum(lambda own: own[:, None, None, None] * subjects, free))
+                Law(law, by_stratum(lambda own: law.table(own)[:, None, None, None] * subjects, free))
             )
         if self.cure is not None:
             # Times a shift are rounded, and a piece may end at the horizon itself.

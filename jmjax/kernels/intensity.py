@@ -57,10 +57,10 @@ class Warp(eqx.Module):
 
 class Law(Warp):
     baseline: Accelerated
-    free: Float[Array, "free #piece 1 subject"]
+    table: Float[Array, "entry #piece 1 subject"]
 
     def __call__(self, u: Effects, accumulated: AtEdges, t: AtEdges) -> tuple[AtEdges, AtEdges]:
-        return self.baseline.law(self.free, accumulated)
+        return self.baseline.law(self.table, accumulated)
 
 
 class Cure(Warp):
@@ -109,7 +109,8 @@ class Intensity(eqx.Module):
         if not self.warps:
             return gained[:, 0], log_rate[:, -1]
         hazard, log_slope = self._warp(u, gained, before, self.times[:, -1:])
-        return hazard[:, 1] - hazard[:, 0], log_rate[:, -1] + log_slope[:, 1]
+        # At a distant node the difference is vast rounding error, which must not pass for a gain.
+        return abs(hazard[:, 1] - hazard[:, 0]), log_rate[:, -1] + log_slope[:, 1]
 
     def by_node(
         self, u: Effects, before: Float[Array, " subject"] | float = 0.0

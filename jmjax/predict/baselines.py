@@ -41,7 +41,7 @@ def baseline_hazards(
 
     if not cumulative:
         hazards = evaluate(_hazard, seen if isinstance(seen, Periods) else each, times)
-        at_pole = (times <= 0) & (each.singular or isinstance(each, Accelerated))
+        at_pole = (times <= 0) & event.spec.is_singular
         return np.where(beyond | at_pole | (hazards == 0), np.nan, hazards)
     first = _clock_start(belief, event, each)
     edges = np.unique(np.clip([first, *times, *each.breaks()], first, max(first, times.max())))
@@ -50,10 +50,11 @@ def baseline_hazards(
 
 
 def _clock_start(belief: Belief, event: EventDesign, each: Baseline) -> float:
+    if isinstance(each, Accelerated):
+        return 0.0
     if event.spec.time_offset and each.spline and not each.singular:
         return min(each.breaks())
-    own_clock = event.spec.time_offset or event.spec.clock == "reset" or isinstance(each, Accelerated)
-    return 0.0 if own_clock else belief.design.origin
+    return 0.0 if event.spec.time_offset or event.spec.clock == "reset" else belief.design.origin
 
 
 def _hazard(
@@ -62,7 +63,7 @@ def _hazard(
     def at(own: Float[Array, " free"]) -> Float[Array, " time"]:
         log_rate = baseline.log_hazard(own, times[:, None, None])[:, 0, 0]
         if isinstance(baseline, Accelerated):
-            return log_rate + baseline.law(own, times * jnp.exp(log_rate))[1]
+            return log_rate + baseline.law(baseline.table(own), times * jnp.exp(log_rate))[1]
         if isinstance(baseline, Periods):
             chance = log_chance(period_hazard(baseline.link, log_rate))
             return jnp.where(times > baseline.ends[-1], -jnp.inf, chance)
@@ -81,6 +82,6 @@ def _accrued(
         log_rate = baseline.log_hazard(own, baseline.read_at(bounds, nodes))
         rate = period_hazard(baseline.link, log_rate) if isinstance(baseline, Periods) else jnp.exp(log_rate)
         total = jnp.cumsum((baseline.weights(own, bounds, nodes, weights) * rate).sum((1, 2)))
-        return baseline.law(own, total)[0] if isinstance(baseline, Accelerated) else total
+        return baseline.law(baseline.table(own), total)[0] if isinstance(baseline, Accelerated) else total
 
     return jax.vmap(at)(free)

@@ -14,6 +14,7 @@ from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.cox import Cox
 from jmjax.kernels.baselines.discrete import Discrete
+from jmjax.kernels.baselines.spline_laws import SplineLaw
 from jmjax.kernels.baselines.strata import Stratified, unstratified
 from jmjax.predict.baselines import baseline_hazards
 from jmjax.predict.belief import Belief
@@ -70,6 +71,8 @@ def _fitted_range(design: Design, event: EventDesign) -> tuple[float, float]:
         return design.origin, design.origin + design.span
     if isinstance(each := unstratified(event.baseline), Cox | Discrete):
         return float(each.origin), (each.times if isinstance(each, Cox) else each.ends)[-1]
+    if isinstance(each, SplineLaw):
+        return each.first * each.typical, each.last * each.typical
     if not event.baseline.spline:
         raise ModelError(
             f"The baseline of {event.name!r} runs on time plus {event.spec.time_offset!r}, whose range a "

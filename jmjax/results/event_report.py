@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from jmjax.data.events import EventDesign
+from jmjax.kernels.baselines.spline_laws import SplineLaw
 from jmjax.kernels.baselines.strata import unstratified
 from jmjax.results.counts import Counts
 from jmjax.spec.model import ModelSpec
@@ -49,6 +50,11 @@ def meaning(event: EventDesign) -> Iterator[str]:
         yield f"The baseline's clock is the time since {since}."
     if spec.time_offset:
         yield f"The baseline's clock is time plus {spec.time_offset}."
+    if spec.time_offset and spec.scale == "aft":
+        yield "Before time 0, the terms are taken to have been as they were then."
+    if isinstance(law := unstratified(event.baseline), SplineLaw):
+        since = f" since {law.first:.3g} times that" if law.first else ""
+        yield f"Intercept is the log of the time at which a hazard of {law.accrued:.3g} has accrued{since}."
     for factor in spec.parsed.strata:
         yield f"Each level of {factor.text} has its own baseline."
     if event.random:
@@ -67,6 +73,8 @@ def knots(event: EventDesign) -> str:
         return "With so few different event times, the log baseline is a straight line in time."
     if kind == "cox":
         return "The baseline jumps at each event time. It is profiled out, and adds no degrees of freedom."
+    if isinstance(baseline, SplineLaw):
+        return f"For a typical subject, the knots are at {', '.join(f'{t:.4g}' for t in baseline.knots())}."
     times = ", ".join(f"{t:.4g}" for t in baseline.breaks())
     if kind == "discrete":
         return f"The periods end at {times}."

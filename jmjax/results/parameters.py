@@ -139,7 +139,10 @@ def _borrowing(
         for fitted in lender.layout.events if lender else ():
             if event.baseline == "cox" and fitted.spec.parsed.strata != event.parsed.strata:
                 continue
-            if (fitted.name, fitted.spec.baseline, fitted.spec.knots) == (name, event.baseline, event.knots):
+            alike = all(
+                getattr(fitted.spec, key) == getattr(event, key) for key in ("baseline", "knots", "scale")
+            )
+            if fitted.name == name and alike:
                 check_reach(lenders[what], "The end of follow-up", planned.end)
                 baselines[name] = fitted
                 settled.add(what)

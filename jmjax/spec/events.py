@@ -15,6 +15,15 @@ from jmjax.spec.expressions import HISTORY, RESPONSES, Expression, column
 from jmjax.spec.formula import Formula, parse_formula
 from jmjax.spec.parts import check_choice, check_knots, check_text, is_count, refuse_unknown
 
+NOT_ACCELERATED = {
+    "piecewise": "the likelihood would jump whenever a coefficient moved an event across a knot, so it has "
+    "no smooth maximum and no standard errors. Use baseline='pspline'.",
+    "cox": "the coefficients move the events on the clock, so with a jump at each event the likelihood has "
+    "no useful maximum. Use baseline='pspline'.",
+    "discrete": "its terms belong to periods of time, which a clock at another speed does not keep. Write "
+    "each event's period as Interval(lower, upper), with baseline='pspline' or a law.",
+}
+
 
 @dataclass(init=False)
 class Event:
@@ -167,6 +176,12 @@ class Event:
         return self.scale == "aft" or self.cure is not None
 
     @property
+    def is_singular(self) -> bool:
+        """Whether its hazard may have no finite value when its clock is 0."""
+        baseline = BASELINES[self.baseline]
+        return baseline.singular or (self.scale == "aft" and not baseline.spline)
+
+    @property
     def has_zero_tail(self) -> bool:
         """Whether whoever outlasts the last event is taken to be cured."""
         return bool(self.cure and BASELINES[self.baseline].flexible and not self.recurrent)
@@ -228,11 +243,6 @@ class Event:
             ),
             (reset and self.time_offset, "A clock that is reset starts at 0, so it takes no time_offset=."),
             (
-                self.scale == "aft" and self.time_offset,
-                "scale='aft' needs the terms from the clock's zero, so it takes no time_offset=. Put visits "
-                "and Surv(entry, exit, event) on that clock instead.",
-            ),
-            (
                 self.frailty != "normal" and random != [()],
                 f"frailty={self.frailty!r} is the law of (1 | id), which must be the formula's only "
                 "random effect.",
@@ -246,10 +256,9 @@ class Event:
         ):
             if wrong:
                 raise ModelError(message)
-        if self.scale == "aft" and BASELINES[self.baseline].flexible:
+        if self.scale == "aft" and self.baseline in NOT_ACCELERATED:
             raise ModelError(
-                f"scale='aft' stretches the time that a {self.baseline} baseline's knots lie in. Choose a "
-                "law: baseline='weibull', 'lognormal', 'loglogistic', 'gompertz' or 'exponential'."
+                f"scale='aft' takes no {self.baseline} baseline: {NOT_ACCELERATED[self.baseline]}"
             )
 
 

@@ -65,7 +65,8 @@ def _terms_for(layout: Layout, part: str, key: str | tuple[str, ...], choice: Ch
         raise ModelError("LKJ is for correlations. Write {'ranef': {'cor': 'LKJ(2)'}}.")
     baseline = next((event.baseline for event in layout.events if event.name == part), None)
     fixed = baseline.terms() if baseline else []
-    penalised = dict.fromkeys(fixed if baseline and baseline.penalty_root() is not None else [], SMOOTHING)
+    root = baseline.penalty_root() if baseline else None
+    penalised = {term: SMOOTHING for k, term in enumerate(fixed) if root is not None and root[:, k].any()}
     for smooth in smooth_terms(layout, part):
         penalised |= {layout.names[k][1]: smoothing_of(smooth) for k in smooth.penalised}
     if isinstance(key, str) and key in penalised.values() and key not in kinds:

@@ -12,6 +12,7 @@ from jmjax.kernels.arrays import Array, finite_exp, log_normal_tail, namespace
 from jmjax.kernels.baselines.base import Baseline
 
 Clock: TypeAlias = Float[Array, "*times"]
+Table: TypeAlias = Float[Array, "entry *#times"]
 
 
 class Accelerated(Baseline):
@@ -30,8 +31,12 @@ class Accelerated(Baseline):
     ) -> Baseline:
         return cls.near(None, -np.log(end))
 
+    def table(self, free: Float[Array, " free"]) -> Float[Array, " entry"]:
+        """What `law` needs of the parameters, worked out once for all subjects."""
+        return free
+
     @abc.abstractmethod
-    def law(self, free: Float[Array, "free *#times"], clock: Clock) -> tuple[Clock, Clock]:
+    def law(self, table: Table, clock: Clock) -> tuple[Clock, Clock]:
         """The cumulative hazard at `V`, and the log of its derivative in `V`."""
 
     def start(self, log_rate: float) -> Float[Array, " free"]:
@@ -48,7 +53,7 @@ class ExponentialLaw(Accelerated):
     def sensitivity(self, t: Float[Array, " time"]) -> Float[Array, "free time"]:
         return -np.ones((1, len(t)))
 
-    def law(self, free: Float[Array, "free *#times"], clock: Clock) -> tuple[Clock, Clock]:
+    def law(self, table: Table, clock: Clock) -> tuple[Clock, Clock]:
         return clock, jnp.zeros_like(clock)
 
 
@@ -59,11 +64,9 @@ class GompertzLaw(Accelerated):
     def sensitivity(self, t: Float[Array, " time"]) -> Float[Array, "free time"]:
         return np.stack([-np.ones_like(t), t * np.exp(self.log_rate)])
 
-    def law(self, free: Float[Array, "free *#times"], clock: Clock) -> tuple[Clock, Clock]:
-        grown = free[1] * clock
-        small = abs(grown) < 1e-3
-        series = 1 + grown / 2 * (1 + grown / 3 * (1 + grown / 4))
-        return clock * jnp.where(small, series, (finite_exp(grown) - 1) / jnp.where(small, 1.0, grown)), grown
+    def law(self, table: Table, clock: Clock) -> tuple[Clock, Clock]:
+        grown = table[1] * clock
+        return clock * mean_growth(grown), grown
 
 
 class ShapedLaw(Accelerated):
@@ -80,10 +83,10 @@ class ShapedLaw(Accelerated):
         """The Weibull's for every law, so that the intercept's stays in step with the covariates'."""
         return np.stack([-np.ones_like(t), 1 + np.log(np.where(t > 0, t * np.exp(self.log_rate), 1.0))])
 
-    def law(self, free: Float[Array, "free *#times"], clock: Clock) -> tuple[Clock, Clock]:
+    def law(self, table: Table, clock: Clock) -> tuple[Clock, Clock]:
         log_clock = jnp.log(jnp.where(clock > 0, clock, 1.0))
-        cumulative, log_hazard = self.standard(jnp.exp(free[1]) * log_clock)
-        return jnp.where(clock > 0, cumulative, 0.0), log_hazard + free[1] - log_clock
+        cumulative, log_hazard = self.standard(jnp.exp(table[1]) * log_clock)
+        return jnp.where(clock > 0, cumulative, 0.0), log_hazard + table[1] - log_clock
 
     def to_reported(self, free: Float[Array, " free"]) -> Float[Array, " free"]:
         xp = namespace(free)
@@ -109,3 +112,10 @@ class LogNormalLaw(ShapedLaw):
     def standard(self, z: Clock) -> tuple[Clock, Clock]:
         cumulative = -log_normal_tail(z)
         return cumulative, cumulative - (z**2 + np.log(2 * np.pi)) / 2
+
+
+def mean_growth(x: Clock) -> Clock:
+    """The mean of `exp` between 0 and `x`."""
+    small = abs(x) < 1e-3
+    series = 1 + x / 2 * (1 + x / 3 * (1 + x / 4))
+    return jnp.where(small, series, (finite_exp(x) - 1) / jnp.where(small, 1.0, x))

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.curves import PiecewisePolynomial, horner
 
@@ -127,10 +126,7 @@ class Baseline(KernelBaseline):
 
     def accelerated(self, log_rate: float | None = None) -> "Baseline":
         """The law of the rescaled time. The log of events per time at risk helps to scale its steps."""
-        raise ModelError(
-            "scale='aft' needs a law for the event time. Use baseline='weibull', 'lognormal', 'loglogistic', "
-            "'gompertz' or 'exponential'."
-        )
+        raise TypeError("Only a law has a form with unit scale.")
 
     def is_consistent(self) -> bool:
         """Whether constants read from a file fit together."""

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from jmjax.kernels.baselines import BASELINES, Baseline
+from jmjax.kernels.baselines.spline_laws import SPLINE_LAWS
 from jmjax.kernels.curves import PiecewisePolynomial
 from jmjax.results.storage.forms import ANY_NUMBER, any_number, conform, require
 from jmjax.spec.parts import is_number
@@ -53,22 +54,30 @@ def rebuild_level(saved: Any) -> Any:
 
 
 def describe_baseline(baseline: Baseline) -> dict[str, Any]:
-    """Its fields, each of which is a basis, a number or an array."""
-    values = {field.name: getattr(baseline, field.name) for field in fields(baseline)}
-    return {
-        name: describe_basis(value) if isinstance(value, PiecewisePolynomial) else np.asarray(value).tolist()
-        for name, value in values.items()
-    }
+    """Its fields, each of which is a basis, a number, an array or the curve of an accelerated spline."""
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, Baseline):
+            return describe_baseline(value)
+        return describe_basis(value) if isinstance(value, PiecewisePolynomial) else np.asarray(value).tolist()
+
+    return {field.name: describe(getattr(baseline, field.name)) for field in fields(baseline)}
 
 
-def rebuild_baseline(kind: str, saved: dict[str, Any]) -> Baseline:
-    forms = {field.name: _form_of(field.type) for field in fields(BASELINES[kind])}
+def rebuild_baseline(kind: str, saved: dict[str, Any], accelerated: bool = False) -> Baseline:
+    made: Any = BASELINES[kind]
+    if accelerated:
+        # A law keeps nothing of the baseline that names it, so any event times will do.
+        made = SPLINE_LAWS.get(made) or type(made.freeze(np.array([1.0, 2.0]), 0.0, 2.0, None).accelerated())
+    forms = {field.name: _form_of(field.type) for field in fields(made)}
     conform(saved, forms, "/frozen/baselines")
-    values = {
-        name: rebuild_basis(saved[name]) if form is BASIS else np.array(saved[name], float)[()]
-        for name, form in forms.items()
-    }
-    baseline = BASELINES[kind](**values)
+
+    def rebuild(value: Any, form: Any) -> Any:
+        if form is dict:
+            return rebuild_baseline(kind, value)
+        return rebuild_basis(value) if form is BASIS else np.array(value, float)[()]
+
+    baseline = made(**{name: rebuild(saved[name], form) for name, form in forms.items()})
     require(baseline.is_consistent(), "a baseline has the wrong shape, or knots out of order")
     return baseline
 
@@ -76,4 +85,6 @@ def rebuild_baseline(kind: str, saved: dict[str, Any]) -> Baseline:
 def _form_of(annotation: Any) -> Any:
     if annotation is PiecewisePolynomial:
         return BASIS
+    if annotation is Any:
+        return dict
     return functools.reduce(lambda form, _: [form], annotation.dims, float)  # type: ignore[arg-type,return-value]

@@ -15,10 +15,9 @@ from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, Values
 from jmjax.data.transforms import BASES
 from jmjax.errors import ModelError
-from jmjax.kernels.baselines import BASELINES, Baseline
 from jmjax.kernels.baselines.strata import unstratified
 from jmjax.results.storage import constants
-from jmjax.results.storage.forms import conform, require
+from jmjax.results.storage.forms import require
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import Expression
 from jmjax.spec.markers import Marker, Trait
@@ -176,7 +175,8 @@ def rebuild(saved: dict[str, Any]) -> Design:
     markers, traits = freeze_markers(spec, lambda name: (rows, _Recalled.of(name, frozen, evaluator)))
 
     def source(name: str) -> Source:
-        baseline = _rebuild_baseline(spec.events[name], frozen["baselines"][name])
+        event = spec.events[name]
+        baseline = constants.rebuild_baseline(event.baseline, frozen["baselines"][name], event.scale == "aft")
         return Source(rows, _Recalled.of(name, frozen, evaluator), baseline, frozen["horizons"].get(name))
 
     events = freeze_events(spec, {each.name: each for each in in_order(markers, traits)}, source)
@@ -186,14 +186,6 @@ def rebuild(saved: dict[str, Any]) -> Design:
     origin, span, changing = float(frozen["origin"]), float(frozen["span"]), frozenset(frozen["changing"])
     compared = {name: tuple(levels) for name, levels in frozen["compared"].items()}
     return Design(layout, evaluator, origin, span, frozen["rounding"], changing, compared)
-
-
-def _rebuild_baseline(event: Event, saved: dict[str, Any]) -> Baseline:
-    if event.scale != "aft":
-        return constants.rebuild_baseline(event.baseline, saved)
-    log_rate = conform(saved, {"log_rate": float}, "/frozen/baselines")["log_rate"]
-    # A law keeps nothing of the baseline that names it, so any event times will do.
-    return BASELINES[event.baseline].freeze(np.array([1.0, 2.0]), 0.0, 2.0, None).accelerated(log_rate)
 
 
 def _rebuild_model(model: dict[str, Any], priors: dict[str, Any] | None) -> ModelSpec:
