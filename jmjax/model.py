@@ -236,7 +236,11 @@ class JointModel(SimulatingModel):
             FitError: the draws cannot be trusted.
         """
         refuse_unknown("sample", extra, list(signature(self.sample).parameters)[:-1])
-        self._refuse_cox("sample")
+        for name in (name for name, event in self.spec.events.items() if event.baseline == "cox"):
+            raise ModelError(
+                f"sample() needs a baseline with terms, and the cox baseline of {name!r} is profiled out. "
+                "Use baseline='pspline', which is as flexible, or fit()."
+            )
         options = Sampling(method, draws, chains, seed, prior_only)
         with _meter(progress, max_time) as meter:
             dataset = freeze(self.spec, visits, subjects, tables)
@@ -264,15 +268,7 @@ class JointModel(SimulatingModel):
     ) -> BoundModel:
         """The model on these tables, as pure JAX functions. `integration` is as in `fit`."""
         refuse_unknown("bind", extra, ["visits", "subjects", "tables", "integration"])
-        self._refuse_cox("bind")
         return BoundModel(freeze(self.spec, visits, subjects, tables), Integration.read(integration))
-
-    def _refuse_cox(self, call: str) -> None:
-        for name in (name for name, event in self.spec.events.items() if event.baseline == "cox"):
-            raise ModelError(
-                f"{call}() needs a baseline with terms, and the cox baseline of {name!r} is profiled out. "
-                "Use baseline='pspline', which is as flexible, or fit()."
-            )
 
     def __repr__(self) -> str:
         return f"JointModel({', '.join(f'{name}={getattr(self.spec, name)!r}' for name in _ARGUMENTS)})"

@@ -122,9 +122,8 @@ def test_simulated_events_fall_on_the_jumps(subjects):
 
 def test_what_has_no_meaning_is_refused(subjects):
     model = cox("Surv(stop, dead) ~ age")
-    for call in (model.sample, model.bind):
-        with pytest.raises(jm.ModelError, match="pspline"):
-            call(subjects)
+    with pytest.raises(jm.ModelError, match="pspline"):
+        model.sample(subjects)
     with pytest.raises(jm.ModelError, match="from a fit"):
         model.simulate({"death": {"age": 0.1}}, subjects[["id", "age"]], follow_up=5)
     with pytest.raises(jm.ModelError, match="Interval"):

@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jmjax.data.assemble import build_kernel
-from jmjax.data.batches import Chunk, make_chunks
+from jmjax.data.batches import make_chunks
 from jmjax.data.design import Dataset
 from jmjax.errors import ModelError
+from jmjax.infer.bound_jumps import BoundJumps
 from jmjax.infer.priors.assign import POSITIVE, build_prior, smoothing_blocks
 from jmjax.infer.priors.walls import Walls
 from jmjax.infer.start import Start
@@ -19,7 +20,7 @@ from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
 from jmjax.integrate.rules import nodes
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.joint import Batch, Parameters
+from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.runtime.precision import require_float64
 from jmjax.spec.integration import Integration
 
@@ -31,12 +32,12 @@ class BoundModel:
 
     Subjects are in the order of `ids`, and random effects in that of `effects`. `initial` holds starting
     values. Nodes are adapted again on every call, and gradients are exactly those of the values.
-    Parameters outside their range give NaN.
+    Parameters outside their range give NaN. A Cox baseline's jumps are profiled out, as in `fit`.
     """
 
     def __init__(self, dataset: Dataset, wanted: Integration) -> None:
         self._layout = layout = dataset.design.layout
-        self._kernel = build_kernel(dataset)
+        kernel = build_kernel(dataset)
         for event in layout.events if wanted.method is None else ():
             if event.spec.frailty == "positive_stable":
                 raise ModelError(
@@ -44,9 +45,10 @@ class BoundModel:
                     "so no one rule suits all parameters. Choose one: integration=201 is good to 0.0002 a "
                     "subject while its sd is 0.6 or more. fit() and sample() need none."
                 )
-        accuracy = Accuracy.generous(self._kernel, wanted)
+        accuracy = Accuracy.generous(kernel, wanted)
         self._time_rules, self._nodes = accuracy.time_rules(), nodes(accuracy.rule, padded=False)
-        self._stacks = Chunk.stacks(make_chunks(dataset))
+        self._jumps = BoundJumps(dataset, kernel, make_chunks(dataset), accuracy.time_slots)
+        self._stacks = self._jumps.stacks
 
         start = Start.of(dataset)
         self._prior = None if layout.spec.priors is None else build_prior(start)
@@ -67,6 +69,9 @@ class BoundModel:
         self._centre = np.where(self._logged, np.log(stretch), point)
         self._scale = steps / stretch[:, None]
         self._jitted_marginal, self._jitted_joint = jax.jit(self._marginal), jax.jit(self._joint)
+        total = jax.custom_jvp(lambda *given: self._marginal(*given).sum())
+        total.defjvp(self._along_profile)
+        self._jitted_profile = jax.jit(total)
         self._jitted_prior, self._jitted_jacobian = jax.jit(self._log_prior), jax.jit(self._log_jacobian)
         self._jitted_constrain, self._jitted_unconstrain = (
             jax.jit(self._constrain),
@@ -78,6 +83,8 @@ class BoundModel:
 
     def log_likelihood(self, params: Nested) -> Float[Array, ""]:
         """With the random effects integrated out, every constant and no penalty."""
+        if self._jumps.events:
+            return self._jitted_profile(self._flatten(params), self._stacks)
         return self.subject_log_likelihood(params).sum()
 
     def log_joint(self, params: Nested, b: Float[Array, "subject b"]) -> Float[Array, ""]:
@@ -156,39 +163,57 @@ class BoundModel:
         require_float64()
         return jnp.array(self._layout.flatten(params, "Start from the bound model's initial."), float)
 
-    def _log_marginal(self, parameters: Parameters, batch: Batch) -> Float[Array, " lane"]:
-        return log_marginal(self._kernel, parameters, batch, self._time_rules, self._nodes)
+    def _log_marginal(
+        self, kernel: JointKernel, parameters: Parameters, batch: Batch
+    ) -> Float[Array, " lane"]:
+        return log_marginal(kernel, parameters, batch, self._time_rules, self._nodes)
 
     def _by_subject(
-        self, of_chunk: Callable[[Batch, Array, Array], Array], reported: Array, stacks: list[Any]
-    ) -> Array:
+        self, of_chunk: Callable[..., Array], reported: Array, jumps: Array, stacks: list[Any]
+    ) -> Float[Array, " subject"]:
+        parameters = self._layout.parameters_from_reported(reported)
         allowed = self._layout.in_range(jax.lax.stop_gradient(reported))
-        total = jnp.where(allowed, jnp.zeros(len(self.ids)), jnp.nan)
+        total = self._jumps.at_events(jumps, jnp.where(allowed, jnp.zeros(len(self.ids)), jnp.nan))
 
-        def on_chunk(chunk: tuple[Batch, Array, Array]) -> Array:
-            batch, subject, sign = chunk
-            return of_chunk(jax.tree.map(lambda data: _unless(~allowed, data), batch), subject, sign)
+        def on_chunk(chunk: tuple[Any, Array, Array]) -> Array:
+            (batch, moments), subject, sign = chunk
+            batch = jax.tree.map(lambda data: _unless(~allowed, data), batch)
+            return of_chunk(self._jumps.kernel(parameters, moments), parameters, batch, subject, sign)
 
-        for stack in stacks:
+        for stack in self._jumps.measure(jumps, stacks):
             # Recomputing in the reverse pass keeps memory to one batch's.
             total = total.at[stack[1]].add(jax.lax.map(jax.checkpoint(on_chunk), stack))
         return total
 
+    def _given(self, reported: Array, jumps: Array, stacks: list[Any]) -> Float[Array, " subject"]:
+        def of_chunk(
+            kernel: JointKernel, parameters: Parameters, batch: Batch, _: Array, sign: Array
+        ) -> Array:
+            return sign * self._log_marginal(kernel, parameters, batch)
+
+        return self._by_subject(of_chunk, reported, jumps, stacks)
+
+    def _best_jumps(self, reported: Array, stacks: list[Any]) -> Float[Array, " jump"]:
+        return self._jumps.solve(lambda jumps: self._given(reported, jumps, stacks).sum())
+
     def _marginal(self, reported: Array, stacks: list[Any]) -> Float[Array, " subject"]:
-        parameters = self._layout.parameters_from_reported(reported)
-        return self._by_subject(
-            lambda batch, _, sign: sign * self._log_marginal(parameters, batch), reported, stacks
-        )
+        return self._given(reported, self._best_jumps(reported, stacks), stacks)
+
+    def _along_profile(self, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+        """The total is flat in the jumps at their best, so its slope needs none of theirs."""
+        jumps, stacks = self._best_jumps(*primals), primals[1]
+        return jax.jvp(lambda reported: self._given(reported, jumps, stacks).sum(), primals[:1], tangents[:1])
 
     def _joint(self, reported: Array, b: Array, stacks: list[Any]) -> Float[Array, ""]:
-        parameters = self._layout.parameters_from_reported(reported)
         has_divisors = any((sign < 0).any() for _, _, sign in self._stacks)
 
-        def of_chunk(batch: Batch, subject: Array, sign: Array) -> Array:
-            own = (sign > 0) * self._kernel.log_joint(parameters, batch, self._time_rules, b[subject].T)
-            return own - (sign < 0) * self._log_marginal(parameters, batch) if has_divisors else own
+        def of_chunk(
+            kernel: JointKernel, parameters: Parameters, batch: Batch, subject: Array, sign: Array
+        ) -> Array:
+            own = (sign > 0) * kernel.log_joint(parameters, batch, self._time_rules, b[subject].T)
+            return own - (sign < 0) * self._log_marginal(kernel, parameters, batch) if has_divisors else own
 
-        return self._by_subject(of_chunk, reported, stacks).sum()
+        return self._by_subject(of_chunk, reported, self._best_jumps(reported, stacks), stacks).sum()
 
 
 def _unless(unused: Bool[Array, ""], data: Float[Array, "*any subject"]) -> Float[Array, "*any subject"]:

@@ -17,16 +17,14 @@ from jaxtyping import Float
 
 from jmjax.data.batches import Chunk
 from jmjax.data.design import Dataset
-from jmjax.errors import ModelError
 from jmjax.infer.estimate import Failure
 from jmjax.infer.likelihood import Evaluation, Likelihood, Model, Subjects, flat_result, nodes_on_device
-from jmjax.infer.risk_sets import RiskSets
+from jmjax.infer.risk_sets import RiskSets, cox_events, with_moments, without_jumps
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
 from jmjax.integrate.rules import Nodes
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
-from jmjax.kernels.baselines.cox import Measured
 from jmjax.kernels.parameters import Parameters
 from jmjax.runtime.calls import Call, Packed, make_calls
 from jmjax.runtime.progress import Progress
@@ -39,13 +37,7 @@ MAX_ROUNDS, MAX_SECANTS = 200, 60
 
 
 def likelihood_to_maximise(dataset: Dataset, progress: Progress, exact_gradient: bool) -> Likelihood:
-    if not dataset.design.layout.size:
-        raise ModelError(
-            "A cox baseline has no terms, so this model has nothing to estimate. Add a covariate, or use "
-            "baseline='pspline' or 'discrete'."
-        )
-    has_cox = any(event.baseline == "cox" for event in dataset.design.spec.events.values())
-    return (Profile if has_cox else Likelihood)(dataset, progress, exact_gradient=exact_gradient)
+    return (Profile if cox_events(dataset) else Likelihood)(dataset, progress, exact_gradient=exact_gradient)
 
 
 @dataclass(frozen=True)
@@ -61,10 +53,8 @@ class _WithExposures:
         (kernel, time_rules), (batch, sign), (levels, moments) = model, subjects, jumps
 
         def each(parameters: Parameters, prior_mean: Array, moments: list[Array]) -> Array:
-            hazards: list[Any] = list(kernel.hazards)
-            for k, level, own in zip(self.events, levels, moments, strict=True):
-                hazards[k] = replace(hazards[k], baseline=Measured(hazards[k].baseline.segments, level, own))
-            measured, shifted = replace(kernel, hazards=tuple(hazards)), replace(batch, prior_mean=prior_mean)
+            measured = with_moments(kernel, self.events, levels, moments)
+            shifted = replace(batch, prior_mean=prior_mean)
             return log_marginal(measured, parameters, shifted, time_rules, rule, hold_nodes=self.hold_nodes)
 
         values, pull_back = jax.vjp(each, parameters, batch.prior_mean, moments)
@@ -111,16 +101,9 @@ class _Secants:
 class Profile(Likelihood):
     def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
         self._chunks = [Packed.of((chunk.batch, chunk.sign)).held() for chunk in chunks]
-        hazards: list[Any] = list(self.kernel.hazards)
-        self._events = tuple(k for k, r in enumerate(dataset.events) if r.design.spec.baseline == "cox")
-        self._sets = [RiskSets(dataset, k, hazards[k], chunks) for k in self._events]
-        for k in self._events:
-            # The table of jumps would give each cohort a shape of its own.
-            bare = Measured(hazards[k].baseline.segments, np.float64(0), np.zeros(0))
-            hazards[k] = replace(
-                hazards[k], baseline=bare, strata=None, baseline_weights=hazards[k].baseline_weights[:1]
-            )
-        self.kernel = replace(self.kernel, hazards=tuple(hazards))
+        self._events = cox_events(dataset)
+        self._sets = [RiskSets(dataset, k, self.kernel.hazards[k], chunks) for k in self._events]
+        self.kernel = without_jumps(self.kernel, self._events)
         self._roots = np.sqrt(np.concatenate([own.events for own in self._sets]))
         self._firsts = np.cumsum([0, *(len(own.events) for own in self._sets)])
         self._warm = self._roots * np.concatenate([own.start for own in self._sets])

@@ -5,19 +5,46 @@ from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jmjax.data.assemble import atom_positions
 from jmjax.data.atoms import RATE
 from jmjax.data.batches import Chunk
 from jmjax.data.design import Dataset
 from jmjax.data.tables import refuse
-from jmjax.kernels.arrays import Array
+from jmjax.errors import ModelError
+from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.baselines.base import distinct
-from jmjax.kernels.baselines.cox import MOMENTS, Jumps, just_before
+from jmjax.kernels.baselines.cox import MOMENTS, Jumps, Measured, just_before
 from jmjax.kernels.baselines.strata import unstratified, with_each
 from jmjax.kernels.hazards import Hazard
+from jmjax.kernels.joint import JointKernel
+
+
+def cox_events(dataset: Dataset) -> tuple[int, ...]:
+    if not dataset.design.layout.size:
+        raise ModelError(
+            "A cox baseline has no terms, so this model has nothing to estimate. Add a covariate, or use "
+            "baseline='pspline' or 'discrete'."
+        )
+    return tuple(k for k, risk in enumerate(dataset.events) if risk.design.spec.baseline == "cox")
+
+
+def without_jumps(kernel: JointKernel, events: Sequence[int]) -> JointKernel:
+    """The table of jumps would give each cohort a shape of its own."""
+    hazards = list(kernel.hazards)
+    for k in events:
+        hazards[k] = replace(hazards[k], strata=None, baseline_weights=hazards[k].baseline_weights[:1])
+    bare = replace(kernel, hazards=tuple(hazards))
+    return with_moments(bare, events, np.zeros(len(events)), np.zeros((len(events), 0)))
+
+
+def with_moments(kernel: JointKernel, events: Sequence[int], levels: Array, moments: Array) -> JointKernel:
+    hazards: list[Any] = list(kernel.hazards)
+    for k, level, own in zip(events, levels, moments, strict=True):
+        hazards[k] = replace(hazards[k], baseline=Measured(hazards[k].baseline.segments, level, own))
+    return replace(kernel, hazards=tuple(hazards))
 
 
 class RiskSets:
@@ -35,16 +62,16 @@ class RiskSets:
         self._times = distinct(stop[event])
         thresholds, width = just_before(self._times), len(self._times) + 1
         first, last = (stratum * width + np.searchsorted(thresholds, t, "right") for t in (start, stop))
-        keys, self._jump, counts = np.unique(last[event], return_inverse=True, return_counts=True)
-        self.events, self._lane = counts * 1.0, lane[event]
+        keys, self.jump, counts = np.unique(last[event], return_inverse=True, return_counts=True)
+        self.events, self.lane = counts * 1.0, lane[event]
         self._first, self._last = (np.searchsorted(keys, key, "right") for key in (first, last))
         self._stratum, self._time = keys // width, keys % width - 1
         segments = cast(Jumps, hazard.baseline).segments
         self._powers = segments.powers(thresholds[self._time], MOMENTS)
 
         at_risk = self._covering(sign)
-        if (alone := at_risk[self._jump] < 0.5).any():
-            subjects = np.concatenate([chunk.subject for chunk in chunks])[self._lane[alone]]
+        if (alone := at_risk[self.jump] < 0.5).any():
+            subjects = np.concatenate([chunk.subject for chunk in chunks])[self.lane[alone]]
             refuse(
                 f"{self.name!r} happens when nobody is yet at risk, where a cox hazard is not finite,",
                 dataset.cohort.ids[np.unique(subjects)],
@@ -71,19 +98,27 @@ class RiskSets:
 
     def level(self, coefficients: Float[Array, " coefficient"]) -> float:
         """Less the mean predictor at the events. Jumps are relative to it, and so move little."""
-        return -np.append(coefficients, 1.0)[self._positions].prod(0) @ self._means
+        return -namespace(coefficients).append(coefficients, 1.0)[self._positions].prod(0) @ self._means
 
     def level_gradient(self, coefficients: Float[Array, " coefficient"]) -> Float[Array, " coefficient"]:
         slopes = np.append(coefficients, 1.0)[self._positions[::-1]] * self._means
         size = len(coefficients) + 1
         return -np.bincount(self._positions.ravel() % size, slopes.ravel(), size)[:-1]
 
+    def running_sums(self, log_jumps: Float[Array, " jump"], count: int) -> Float[Array, "moment 1+jump"]:
+        xp, powers = namespace(log_jumps), self._powers[:count]
+        return xp.hstack([np.zeros((len(powers), 1)), xp.cumsum(xp.exp(log_jumps) * powers, 1)])
+
+    def cells_of(self, chunk: int) -> list[Int[Array, "piece lane"]]:
+        """How many jumps come before each cell's start, and before its end."""
+        own = slice(*self._firsts[chunk : chunk + 2])
+        return [passed[own].reshape(self._shapes[chunk]) for passed in (self._first, self._last)]
+
     def moments(
         self, log_jumps: Float[Array, " jump"], count: int
     ) -> list[Float[Array, "moment piece lane"]]:
         """For each chunk."""
-        sums = np.zeros((min(count, MOMENTS), 1 + len(log_jumps)))
-        np.cumsum(np.exp(log_jumps) * self._powers[:count], 1, out=sums[:, 1:])
+        sums = self.running_sums(log_jumps, count)
         cells = sums.take(self._last, 1) - sums.take(self._first, 1)
         return [
             cells[:, a : a + p * n].reshape(-1, p, n)
@@ -102,7 +137,7 @@ class RiskSets:
         return np.cumsum(changes[::-1])[-2::-1]
 
     def at_events(self, log_jumps: Float[Array, " jump"], lanes: int) -> Float[Array, " lane"]:
-        return np.bincount(self._lane, log_jumps[self._jump], lanes)
+        return np.bincount(self.lane, log_jumps[self.jump], lanes)
 
     def block_shares(self, log_jumps: Float[Array, " jump"]) -> Float[Array, " jump"]:
         return np.exp(log_jumps) / np.bincount(self.block, np.exp(log_jumps))[self.block]
