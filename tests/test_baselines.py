@@ -8,7 +8,7 @@ import pytest
 from scipy import interpolate, optimize, stats
 
 import jmjax as jm
-from jmjax.kernels.baselines import BASELINES
+from jmjax.kernels.baselines import BASELINES, accelerated_law
 
 KNOTS = [1.0, 3.0]
 
@@ -150,7 +150,7 @@ def test_a_law_whose_best_fit_is_its_weibull_limit_says_so(baseline, subjects):
     ],
 )
 def test_accelerated_laws(baseline, second, law):
-    accelerated = BASELINES[baseline].freeze(np.array([1.0, 2.0]), 0.0, 3.0, None).accelerated()
+    accelerated = accelerated_law(baseline, False)(np.float64(0))
     free = accelerated.from_reported(np.array([0.3, second][: 1 + bool(second)]))
     clock = np.array([0, 1e-4, 0.3, 1, 5, 30])
     with jax.enable_x64():

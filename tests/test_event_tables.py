@@ -250,7 +250,6 @@ def test_impossible_histories_are_refused(name):
         ("x", {"transition": ("a", "b")}, "cannot be recurrent"),
         ("x", {"recurrent": False, "clock": "reset"}, "needs something to reset it"),
         ("x", {"clock": "reset", "time_offset": "age"}, "takes no time_offset"),
-        ("x", {"scale": "aft", "time_offset": "age"}, "takes no time_offset"),
         ("x", {"time_offset": "t"}, "must be another column"),
         ("x", {"frailty": "gamma"}, r"is the law of \(1 \| id\)"),
         ("x", {"cure_model": "promotion"}, "needs a formula"),

@@ -188,7 +188,7 @@ EVENT_ARGUMENTS = ["table", "recurrent", "transition", "clock", "frailty", "cure
         *((config(event={name: "x"}), name) for name in EVENT_ARGUMENTS),
         *((config(**{name: "x"}), name) for name in ("priors", "traits", "classes", "membership")),
         (config({"family": "bernoulli", "link": "probit"}), "probit"),
-        (config(event={"scale": "aft"}), "aft"),
+        (config(event={"scale": "aft", "baseline": "cox"}), "aft"),
     ],
 )
 def test_what_jmjax_does_not_fit_is_refused_before_any_data(wrong, name):

@@ -16,8 +16,9 @@ from jmjax.data.rows import Rows
 from jmjax.errors import DataError, ModelError, unknown
 from jmjax.kernels import curves
 from jmjax.kernels.associations import ASSOCIATIONS
-from jmjax.kernels.baselines import BASELINES, Baseline
-from jmjax.kernels.baselines.spline_laws import SPLINE_LAWS
+from jmjax.kernels.baselines import BASELINES, Baseline, accelerated_law
+from jmjax.kernels.baselines.accelerated import LateGompertzLaw
+from jmjax.kernels.baselines.spline_laws import SplineLaw
 from jmjax.kernels.baselines.strata import Stratified
 from jmjax.kernels.bends import Bend
 from jmjax.kernels.intensity import CERTAIN
@@ -116,14 +117,17 @@ def freeze_baseline(
     try:
         baseline = BASELINES[event.baseline].freeze(seen, origin, end, event.knots)
         if event.scale == "aft":
-            log_rate = float(np.log(len(seen) / (spells.stop - spells.start).sum()))
-            if law := SPLINE_LAWS.get(type(baseline)):
+            log_rate = np.log(len(seen) / (spells.stop - spells.start).sum())
+            law = accelerated_law(event.baseline, bool(event.time_offset))
+            if issubclass(law, SplineLaw):
                 # Under cure the law is of those who are not cured, for whom those with the event stand.
                 counted = spells.status if has_tail else np.full(len(times), spells.status.any())
                 at_risk = np.stack([spells.start + shift, times])[:, counted]
                 baseline = law.around(baseline, seen, at_risk, (origin, end), event.knots, log_rate)
             else:
-                baseline = baseline.accelerated(log_rate)
+                baseline = (
+                    LateGompertzLaw(log_rate, np.median(seen)) if law is LateGompertzLaw else law(log_rate)
+                )
     except DataError as error:
         raise DataError(f"In {name!r}, {error}") from None
     return baseline, end if has_tail else None

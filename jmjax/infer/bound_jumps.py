@@ -4,6 +4,7 @@ Breslow's steps, with Anderson's acceleration, find the jumps that maximise the 
 of any order come from the implicit function theorem.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -71,9 +72,10 @@ class BoundJumps:
         if not self.events:
             return self.start
 
-        def linear_solve(hessian: Callable[[Jumps], Jumps], right: Jumps) -> Jumps:
+        def conjugate(hessian: Callable[[Jumps], Jumps], right: Jumps) -> Jumps:
             return cg(lambda x: -hessian(x), -right, tol=TOLERANCE, maxiter=MAX_STEPS)[0]
 
+        linear_solve = functools.partial(jax.lax.custom_linear_solve, solve=conjugate, symmetric=True)
         return jax.lax.custom_root(jax.grad(log_likelihood), self.start, self._settle, linear_solve)
 
     def _settle(self, score: Callable[[Jumps], Jumps], start: Jumps) -> Jumps:

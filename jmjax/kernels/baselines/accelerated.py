@@ -22,14 +22,10 @@ class Accelerated(Baseline):
     log_rate: Float[Array, ""]
 
     @classmethod
-    def near(cls, log_rate: float | None, otherwise: float) -> "Accelerated":
-        return cls(np.float64(otherwise if log_rate is None else log_rate))
-
-    @classmethod
     def freeze(
         cls, event_times: Float[Array, " event"], origin: float, end: float, knots: Sequence[float] | None
     ) -> Baseline:
-        return cls.near(None, -np.log(end))
+        return cls(-np.log(end))
 
     def table(self, free: Float[Array, " free"]) -> Float[Array, " entry"]:
         """What `law` needs of the parameters, worked out once for all subjects."""
@@ -67,6 +63,55 @@ class GompertzLaw(Accelerated):
     def law(self, table: Table, clock: Clock) -> tuple[Clock, Clock]:
         grown = table[1] * clock
         return clock * mean_growth(grown), grown
+
+
+class LateGompertzLaw(GompertzLaw):
+    """For a clock that is only seen late, as age is. `Intercept` and `rate` then lie in a long curved valley.
+
+    `free` is the log of the time by which `milestone` has accrued, and the log hazard's rise until then.
+    """
+
+    # The median event time.
+    typical: Float[Array, ""]
+
+    @property
+    def milestone(self) -> Float[Array, ""]:
+        return namespace(self.log_rate).exp(self.log_rate) * self.typical / 5
+
+    def is_consistent(self) -> bool:
+        return bool(self.typical > 0)
+
+    @property
+    def mixed_terms(self) -> tuple[str, ...]:
+        return ("Intercept",)
+
+    @property
+    def derived_terms(self) -> tuple[str, ...]:
+        return ("rate",)
+
+    def start(self, log_rate: float) -> Float[Array, " free"]:
+        return np.array([np.log(self.typical) + self.log_rate - log_rate, 0.0])
+
+    def sensitivity(self, t: Float[Array, " time"]) -> Float[Array, "free time"]:
+        return np.stack([-np.ones_like(t), t / self.typical - 0.5])
+
+    def table(self, free: Float[Array, " free"]) -> Float[Array, " entry"]:
+        return jnp.stack([self.milestone / mean_growth(free[1]), free[1]])
+
+    def law(self, table: Table, clock: Clock) -> tuple[Clock, Clock]:
+        cumulative, log_hazard = super().law(table, clock)
+        return table[0] * cumulative, jnp.log(table[0]) + log_hazard
+
+    def to_reported(self, free: Float[Array, " free"]) -> Float[Array, " free"]:
+        xp = namespace(free)
+        return xp.stack(
+            [free[0] + xp.log(mean_growth(free[1]) / self.milestone), xp.expm1(free[1]) / self.milestone]
+        )
+
+    def from_reported(self, reported: Float[Array, " free"]) -> Float[Array, " free"]:
+        xp = namespace(reported)
+        rise = xp.log1p(self.milestone * reported[1])
+        return xp.stack([reported[0] - xp.log(mean_growth(rise) / self.milestone), rise])
 
 
 class ShapedLaw(Accelerated):
@@ -116,6 +161,6 @@ class LogNormalLaw(ShapedLaw):
 
 def mean_growth(x: Clock) -> Clock:
     """The mean of `exp` between 0 and `x`."""
-    small = abs(x) < 1e-3
+    xp, small = namespace(x), abs(x) < 1e-3
     series = 1 + x / 2 * (1 + x / 3 * (1 + x / 4))
-    return jnp.where(small, series, (finite_exp(x) - 1) / jnp.where(small, 1.0, x))
+    return xp.where(small, series, (finite_exp(x) - 1) / xp.where(small, 1.0, x))

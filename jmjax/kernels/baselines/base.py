@@ -124,10 +124,6 @@ class Baseline(KernelBaseline):
         """Draws from normal steps, on a scale where the likelihood is about normal."""
         return free + steps
 
-    def accelerated(self, log_rate: float | None = None) -> "Baseline":
-        """The law of the rescaled time. The log of events per time at risk helps to scale its steps."""
-        raise TypeError("Only a law has a form with unit scale.")
-
     def is_consistent(self) -> bool:
         """Whether constants read from a file fit together."""
         return True

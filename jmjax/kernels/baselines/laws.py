@@ -9,13 +9,6 @@ from jaxtyping import Float
 
 from jmjax.kernels import bases
 from jmjax.kernels.arrays import Array, log_normal_tail, namespace
-from jmjax.kernels.baselines.accelerated import (
-    ExponentialLaw,
-    GompertzLaw,
-    LogLogisticLaw,
-    LogNormalLaw,
-    WeibullLaw,
-)
 from jmjax.kernels.baselines.base import AtNodes, Baseline, OnLogTime, linear_steps
 from jmjax.kernels.baselines.splines import LogLinear
 
@@ -34,9 +27,6 @@ class Exponential(LogLinear):
 
     def terms(self) -> list[str]:
         return ["Intercept"]
-
-    def accelerated(self, log_rate: float | None = None) -> Baseline:
-        return ExponentialLaw.near(log_rate, 0.0)
 
 
 class Gompertz(Baseline):
@@ -61,9 +51,6 @@ class Gompertz(Baseline):
 
     def log_hazard(self, free: Float[Array, " free"], t: AtNodes) -> AtNodes:
         return free[0] + free[1] * t
-
-    def accelerated(self, log_rate: float | None = None) -> Baseline:
-        return GompertzLaw.near(log_rate, -np.log(self.end))
 
 
 class Weibull(OnLogTime):
@@ -98,9 +85,6 @@ class Weibull(OnLogTime):
         xp = namespace(reported)
         log_shape = xp.log(reported[1])
         return xp.stack([reported[0] + log_shape + (reported[1] - 1) * self.log_typical_time, log_shape])
-
-    def accelerated(self, log_rate: float | None = None) -> Baseline:
-        return WeibullLaw.near(log_rate, -self.log_typical_time)
 
 
 class Humped(OnLogTime):
@@ -183,9 +167,6 @@ class LogLogistic(Humped):
             moved[:, 1] = (shape * free[1] - linear_steps(-shape * fall)) / np.exp(moved[:, 2])
         return moved
 
-    def accelerated(self, log_rate: float | None = None) -> Baseline:
-        return LogLogisticLaw.near(log_rate, -self.log_typical_time)
-
 
 class LogNormal(Humped):
     """`free[1]` is the shape of the Weibull that it tends to as its own `shape` vanishes."""
@@ -220,6 +201,3 @@ class LogNormal(Humped):
         self, free: Float[Array, " free"], steps: Float[Array, "draw free"]
     ) -> Float[Array, "draw free"]:
         return free + np.column_stack([steps[:, :2], linear_steps(2 * steps[:, 2]) / 2])
-
-    def accelerated(self, log_rate: float | None = None) -> Baseline:
-        return LogNormalLaw.near(log_rate, -self.log_typical_time)

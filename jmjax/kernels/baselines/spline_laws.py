@@ -17,7 +17,7 @@ from jaxtyping import Float
 from jmjax.kernels.arrays import Array, finite_exp, namespace
 from jmjax.kernels.baselines.accelerated import Accelerated, Clock, Table, mean_growth
 from jmjax.kernels.baselines.base import Baseline
-from jmjax.kernels.baselines.splines import BSpline, MSpline, PSpline, RoystonParmar
+from jmjax.kernels.baselines.splines import PSpline, RoystonParmar, even_knots
 from jmjax.kernels.curves import horner
 
 # Between two knots.
@@ -26,6 +26,8 @@ NODES = 8
 MARGIN = 0.25
 # The spline's coordinate turns from linear to logarithmic at half this quantile of the event times.
 EARLY = 0.05
+# Coefficients can move events onto a chance bump in an unpenalised spline, so it needs this many a piece.
+TIMES_IN_PIECE = 100
 
 
 class SplineLaw(Accelerated):
@@ -34,7 +36,8 @@ class SplineLaw(Accelerated):
     takes_knots: ClassVar[bool] = True
     flexible: ClassVar[bool] = True
     spline: ClassVar[bool] = True
-    has_limit = property(lambda self: self.curve.has_limit)  # type: ignore[assignment]
+    # With no penalty, a term runs off if the clock carries the events away from its knots.
+    has_limit = property(lambda self: not isinstance(self.curve, PSpline))  # type: ignore[assignment]
 
     # A baseline on the hazard scale, whose time is `coordinate(V)`.
     curve: Any
@@ -62,12 +65,7 @@ class SplineLaw(Accelerated):
         exposure = np.diff(at_risk.clip(max=typical), axis=0).sum()
         rate = (event_times <= typical).sum() / exposure if exposure else np.log(2) / (typical - span[0])
         if not isinstance(curve, RoystonParmar):
-            times, (first, last), inner = (
-                np.log1p(2 * np.array(t, float) / early) for t in (event_times, span, knots or ())
-            )
-            if isinstance(curve, PSpline) and knots is None:
-                first, last = 0.0, (1 + MARGIN) * last
-            curve = curve.freeze(times, first, last, None if knots is None else inner.tolist())
+            curve = _in_coordinate(curve, event_times, span, knots, early / 2)
         first, last, early = np.array([*span, early / 2]) / typical
         return cls(np.float64(log_rate), curve, typical, first, last, early, rate * (typical - span[0]))
 
@@ -236,12 +234,20 @@ class CumulativeSpline(SplineLaw):
         return xp.append(reported[0], xp.log(reported[1:]))
 
 
-SPLINE_LAWS: dict[type[Baseline], type[SplineLaw]] = {
-    PSpline: HazardSpline,
-    BSpline: HazardSpline,
-    MSpline: PositiveSpline,
-    RoystonParmar: CumulativeSpline,
-}
+def _in_coordinate(
+    curve: Baseline,
+    event_times: Float[Array, " event"],
+    span: tuple[float, float],
+    knots: Sequence[float] | None,
+    early: float,
+) -> Baseline:
+    times, (first, last), inner = (np.log1p(np.array(t) / early) for t in (event_times, span, knots or ()))
+    if knots is not None:
+        return curve.freeze(times, first, last, inner.tolist())
+    if isinstance(curve, PSpline):
+        return curve.freeze(times, 0.0, (1 + MARGIN) * last, None)
+    few = not curve.breaks()[1:-1]
+    return curve.freeze(times, first, last, None if few else even_knots(times, TIMES_IN_PIECE).tolist())
 
 
 def _on_interval(

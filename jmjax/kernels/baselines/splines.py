@@ -183,7 +183,7 @@ class RoystonParmar(OnLogTime):
         cls, event_times: Float[Array, " event"], origin: float, end: float, knots: Sequence[float] | None
     ) -> Baseline:
         first, last = event_times.min(), event_times.max()
-        interior = _even_knots(event_times) if knots is None else np.array(knots, float)
+        interior = even_knots(event_times) if knots is None else np.array(knots, float)
         if first == last or ((interior <= first) | (interior >= last)).any():
             raise DataError(
                 f"the events run from {first:g} to {last:g}, and a royston_parmar baseline needs its knots "
@@ -240,9 +240,9 @@ class RoystonParmar(OnLogTime):
         return len(self.slope.coefficients) == len(self.rise.coefficients)
 
 
-def _even_knots(event_times: Float[Array, " event"]) -> Float[Array, " knot"]:
+def even_knots(event_times: Float[Array, " event"], in_piece: int = TIMES_IN_PIECE) -> Float[Array, " knot"]:
     """They share the events equally, and are fewer when those are few or coarsely timed."""
-    pieces = int(np.clip(len(np.unique(event_times)) // TIMES_IN_PIECE, 1, SPLINE_PIECES))
+    pieces = int(np.clip(len(np.unique(event_times)) // in_piece, 1, SPLINE_PIECES))
     knots = np.unique(np.quantile(event_times, np.arange(1, pieces) / pieces))
     return knots[(knots > event_times.min()) & (knots < event_times.max())]
 
@@ -252,5 +252,5 @@ def _knot_sequence(
 ) -> tuple[Float[Array, " knot"], int]:
     """With the degree, which is lower where a cubic would put a spike on each of a few times."""
     degree = 3 if knots is not None or len(np.unique(event_times)) >= 8 else 1
-    interior = _even_knots(event_times) if knots is None else knots
+    interior = even_knots(event_times) if knots is None else knots
     return np.pad([origin, *interior, end], degree, mode="edge").astype(float), degree

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jmjax.kernels.baselines import BASELINES, Baseline
-from jmjax.kernels.baselines.spline_laws import SPLINE_LAWS
+from jmjax.kernels.baselines import BASELINES, Baseline, accelerated_law
 from jmjax.kernels.curves import PiecewisePolynomial
 from jmjax.results.storage.forms import ANY_NUMBER, any_number, conform, require
+from jmjax.spec.events import Event
 from jmjax.spec.parts import is_number
 
 BASIS = {"knots": [float], "anchors": [float], "coefficients": [[[float]]]}
@@ -64,17 +64,16 @@ def describe_baseline(baseline: Baseline) -> dict[str, Any]:
     return {field.name: describe(getattr(baseline, field.name)) for field in fields(baseline)}
 
 
-def rebuild_baseline(kind: str, saved: dict[str, Any], accelerated: bool = False) -> Baseline:
-    made: Any = BASELINES[kind]
-    if accelerated:
-        # A law keeps nothing of the baseline that names it, so any event times will do.
-        made = SPLINE_LAWS.get(made) or type(made.freeze(np.array([1.0, 2.0]), 0.0, 2.0, None).accelerated())
+def rebuild_baseline(event: Event, saved: dict[str, Any], nested: bool = False) -> Baseline:
+    made: Any = BASELINES[event.baseline]
+    if event.scale == "aft" and not nested:
+        made = accelerated_law(event.baseline, bool(event.time_offset))
     forms = {field.name: _form_of(field.type) for field in fields(made)}
     conform(saved, forms, "/frozen/baselines")
 
     def rebuild(value: Any, form: Any) -> Any:
         if form is dict:
-            return rebuild_baseline(kind, value)
+            return rebuild_baseline(event, value, nested=True)
         return rebuild_basis(value) if form is BASIS else np.array(value, float)[()]
 
     baseline = made(**{name: rebuild(saved[name], form) for name, form in forms.items()})

@@ -175,8 +175,7 @@ def rebuild(saved: dict[str, Any]) -> Design:
     markers, traits = freeze_markers(spec, lambda name: (rows, _Recalled.of(name, frozen, evaluator)))
 
     def source(name: str) -> Source:
-        event = spec.events[name]
-        baseline = constants.rebuild_baseline(event.baseline, frozen["baselines"][name], event.scale == "aft")
+        baseline = constants.rebuild_baseline(spec.events[name], frozen["baselines"][name])
         return Source(rows, _Recalled.of(name, frozen, evaluator), baseline, frozen["horizons"].get(name))
 
     events = freeze_events(spec, {each.name: each for each in in_order(markers, traits)}, source)
