@@ -243,7 +243,7 @@ def every_other_event():
             death + "strata(age > 50)", terminal=False, cure="~ sex + ranef(bili)", cure_model="promotion"
         ),
     }
-    laws = ("exponential", "weibull", "gompertz", "lognormal")
+    laws = ("exponential", "weibull", "gompertz", "lognormal", "mspline", "royston_parmar")
     events |= {law: jm.Event(death + "strata(sex)", law, scale="aft", terminal=False) for law in laws}
     return jm.JointModel(histories.BILI, events, time="year", late_visits="drop")
 
