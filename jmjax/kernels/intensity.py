@@ -24,6 +24,8 @@ Effects: TypeAlias = Float[Array, "u #subject"]
 AtEdges: TypeAlias = Float[Array, "piece edge subject"]
 # A cumulative hazard that nobody survives.
 CERTAIN = 60.0
+# Below the cap of `finite_exp` in either precision.
+ABSURD = 1e12
 
 
 class Linear(eqx.Module):
@@ -109,8 +111,9 @@ class Intensity(eqx.Module):
         if not self.warps:
             return gained[:, 0], log_rate[:, -1]
         hazard, log_slope = self._warp(u, gained, before, self.times[:, -1:])
-        # At a distant node the difference is vast rounding error, which must not pass for a gain.
-        return abs(hazard[:, 1] - hazard[:, 0]), log_rate[:, -1] + log_slope[:, 1]
+        # A difference of two capped hazards is only rounding, and would make an absurd point look likely.
+        accrued = hazard[:, 1] - jnp.where(hazard[:, 1] > ABSURD, 0.0, hazard[:, 0])
+        return accrued, log_rate[:, -1] + log_slope[:, 1]
 
     def by_node(
         self, u: Effects, before: Float[Array, " subject"] | float = 0.0
