@@ -57,8 +57,8 @@ class Transport(eqx.Module):
     def blank(cls, chart: PriorChart, size: int) -> "Transport":
         """In the shapes that `at` will give."""
         rows = sum(len(block.root) for block in chart.prior.shrunk)
-        shapes = size, (size, rows), (size, size - rows), (rows, rows), rows
-        return cls(chart.coordinates, chart.prior, *map(np.zeros, shapes))
+        shapes = (size,), (size, rows), (size, size - rows), (rows, rows), (rows,)
+        return cls(chart.coordinates, chart.prior, *(np.zeros(shape) for shape in shapes))
 
     @classmethod
     def at(cls, search: Search) -> "Transport":
