@@ -12,6 +12,8 @@ from scipy.special import softmax
 import jmjax as jm
 from jmjax.predict import mixture
 
+pytestmark = pytest.mark.optimised
+
 ASKED = {"landmark": 2, "times": [3, 4]}
 
 

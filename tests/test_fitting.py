@@ -275,6 +275,8 @@ SETTINGS_PROGRAM = """
 import os, jax, numpy, pandas
 before = dict(jax.config.values), dict(os.environ), numpy.geterr()
 import jmjax as jm
+
+pytestmark = pytest.mark.optimised
 subjects = pandas.DataFrame({"id": [1, 2, 3], "stop": [1.0, 2.0, 3.0], "dead": [1, 0, 1]})
 model = jm.JointModel(events={"death": jm.Event("Surv(stop, dead) ~ 1", baseline="exponential")})
 rate = numpy.exp(model.fit(subjects=subjects).parameters["death"]["Intercept"])
