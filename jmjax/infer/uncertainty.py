@@ -29,7 +29,13 @@ def _label_errors(layout: Layout, labels: Array, values: Array, sizes: Array, lo
         marker = layout.spec.markers.get(part)
         if layout.is_folded[k] and values[k] < 0.01 * sizes[k]:
             labels[k] = "variance of zero"
-        elif loose[k] and marker and marker.serial and term in (SD, RANGE, "sigma"):
+        elif (
+            marker
+            and marker.serial
+            and term in (SD, RANGE, "sigma")
+            and loose[k - (term == RANGE) : k + 1].any()
+        ):
+            # A range follows its standard deviation, and may run off with it.
             labels[k] = "at or near a limit of the serial process"
         elif loose[k] and layout.kinds[k] == "error_cor":
             labels[k] = "perfect correlation" if abs(values[k]) > 0.999 else "not determined by the data"

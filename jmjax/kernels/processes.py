@@ -122,5 +122,5 @@ class AtKnots(Structure):
 
     def shape(self, *others: Float[Array, "*draw 1 1"]) -> Float[Array, "*#draw size size"]:
         # A long range makes it singular to rounding.
-        ridge = 1e-12 * np.diag(self.times ** (not self.process.stationary))
+        ridge = 1e-12 * np.eye(self.size) * (1.0 if self.process.stationary else self.times)
         return self.process.covariance(self.times[:, None], self.times, *others) + ridge
