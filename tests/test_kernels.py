@@ -3,9 +3,10 @@
 import jax
 import numpy as np
 import pytest
+from scipy import special
 
 from jmjax.kernels import arrays
-from jmjax.kernels.arrays import softplus
+from jmjax.kernels.arrays import log_gamma, log_normal_tail, softplus
 
 pytestmark = pytest.mark.quick
 
@@ -46,3 +47,18 @@ def test_softplus_is_exact_to_rounding():
     x = np.concatenate([np.linspace(-40, 40, 801), [-700.0, 700.0, 1e10]])
     np.testing.assert_allclose(jax.jit(softplus)(x), np.logaddexp(0, x), rtol=2e-15)
     assert jax.grad(jax.grad(softplus))(0.0) == 0.25
+
+
+def test_log_gamma_and_its_derivatives_equal_scipys():
+    x = np.logspace(-16, 12, 57)
+    slope = jax.grad(log_gamma)
+    found = jax.jit(jax.vmap(lambda x: (log_gamma(x), slope(x), jax.grad(slope)(x))))(x)
+    expected = special.gammaln(x), special.digamma(x), special.polygamma(1, x)
+    np.testing.assert_allclose(found, expected, rtol=1e-11, atol=1e-11)
+
+
+def test_the_normal_tail_keeps_its_digits_on_both_sides():
+    z = np.linspace(-30, 60, 181)
+    found = jax.jit(jax.vmap(jax.value_and_grad(log_normal_tail)))(z)
+    slope = -np.exp(-(z**2 + np.log(2 * np.pi)) / 2 - special.log_ndtr(-z))
+    np.testing.assert_allclose(found, (special.log_ndtr(-z), slope), rtol=1e-9)

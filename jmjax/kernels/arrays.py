@@ -146,15 +146,42 @@ _softplus.defjvps(lambda change, _, x: change * jax.nn.sigmoid(x))
 
 
 def log_gamma(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
-    """Of positive numbers, by Stirling's series at `x + 6`. JAX's own takes several times as long."""
-    if namespace(x) is np:
-        from scipy.special import gammaln
+    """Of positive numbers."""
+    from scipy.special import gammaln
 
-        return gammaln(x)
-    z, small = x + 6, 1 / (x + 6)
-    shifts = functools.reduce(jnp.multiply, [(x + k) * small for k in range(6)])
-    series = small * horner([1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360], small**2)
-    return (x - 0.5) * jnp.log(z) - z - jnp.log(shifts) + series + np.log(2 * np.pi) / 2
+    return gammaln(x) if namespace(x) is np else _log_gamma(x)
+
+
+# Bernoulli's numbers, each over its index.
+_STIRLING = np.array([1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760])
+
+
+# Pieces of their own: a sum that took in so long an expression would not vectorise.
+@jax.custom_jvp
+@in_one_piece
+def _log_gamma(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    """By Stirling's series at `x + 6`. JAX's own takes several times as long."""
+    small, pair = 1 / (x + 6), x * (x + 5)
+    shifts = (pair * small**2) * ((pair + 4) * small**2) * ((pair + 6) * small**2)
+    series = small * horner(list(_STIRLING / np.arange(1, 12, 2)), small**2)
+    return (x - 0.5) * jnp.log(x + 6) - x - jnp.log(shifts) + series + (np.log(2 * np.pi) / 2 - 6)
+
+
+@jax.custom_jvp
+@in_one_piece
+def _digamma(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    small, pair = 1 / (x + 6), x * (x + 5)
+    shifts = (2 * x + 5) * (1 / pair + (2 * pair + 10) / ((pair + 4) * (pair + 6)))
+    return jnp.log(x + 6) - small / 2 - small**2 * horner(list(_STIRLING), small**2) - shifts
+
+
+@in_one_piece
+def _trigamma(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    return jax.jvp(_digamma.fun, (x,), (jnp.ones_like(x),))[1]
+
+
+_log_gamma.defjvps(lambda change, _, x: change * _digamma(x))
+_digamma.defjvps(lambda change, _, x: change * _trigamma(x))
 
 
 def horner(coefficients: Sequence[Array], x: Array) -> Array:
