@@ -73,7 +73,8 @@ def test_every_form_of_two_curves_equals_brute_force(register):
     visits["size"] = 0.8 + 1.5 * np.exp(-visits["year"]) + 0.4 * random.normal(size=33)
     visits["n"] = random.poisson(1 + visits["year"])
     with jax.enable_x64(True):
-        bound = joint({"size": size, "n": count}, " + ".join(terms)).bind(visits, subjects)
+        model = joint({"size": size, "n": count}, " + ".join(terms))
+        bound = model.bind(visits, subjects, integration={"method": "gauss_hermite", "nodes": 11})
         found = np.asarray(bound.subject_log_likelihood(parameters))
 
     z = np.array(np.meshgrid(*[np.linspace(-5.5, 5.5, 27)] * 2)).reshape(2, -1)

@@ -10,6 +10,7 @@ from jmjax.kernels.joint import JointKernel
 from jmjax.spec.integration import MAX_TIME_NODES, Integration
 
 GENEROUS_SIZES = {1: 65, 2: 25, 3: 13, 4: 9, 5: 6}
+NONLINEAR_SIZES = {1: 101, 2: 45}
 SUBJECT_POINTS = 2048
 _time_rule = functools.lru_cache(maxsize=64)(TimeRule.gauss)
 
@@ -25,6 +26,8 @@ class Accuracy:
     def first(cls, kernel: JointKernel, wanted: Integration) -> "Accuracy":
         """Where refinement starts, or what the user fixed."""
         rule = Rule.first(kernel.dimension, kernel.marker_dimension)
+        if kernel.is_nonlinear and kernel.dimension > 1:
+            rule = Rule.first_sampled(kernel.dimension)
         if wanted.method is not None and kernel.dimension:
             rule = _fixed_rule(kernel.dimension, wanted)
         counts = tuple(wanted.time_nodes or hazard.first_time_nodes for hazard in kernel.hazards)
@@ -34,7 +37,7 @@ class Accuracy:
     def generous(cls, kernel: JointKernel, wanted: Integration) -> "Accuracy":
         """For use at any parameters, with no refinement to fall back on."""
         if wanted.method is None:
-            size = GENEROUS_SIZES.get(kernel.dimension)
+            size = (NONLINEAR_SIZES if kernel.is_nonlinear else GENEROUS_SIZES).get(kernel.dimension)
             wanted = replace(wanted, method="gauss_hermite" if size else "sobol", nodes=size or 8192)
         accuracy = cls.first(kernel, wanted)
         return accuracy if wanted.time_nodes else accuracy.finer_time() or accuracy

@@ -23,7 +23,7 @@ from jmjax.kernels.bends import Bend
 from jmjax.kernels.curves import Constant, Curve
 from jmjax.kernels.frailties import Frailty
 from jmjax.kernels.intensity import Cure, Effects, Intensity, Law, Linear, Reading, Warp
-from jmjax.kernels.nonlinear.trees import with_time_rule
+from jmjax.kernels.nonlinear.trees import sharpness, with_time_rule
 from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.terms import CoupledTerm, Density, NumericalTerm, RowDensity, Term
 
@@ -177,8 +177,12 @@ class Hazard(eqx.Module):
         if own := self.baseline.first_time_nodes:
             return own
         if len(self.baseline.breaks()) >= 4:
-            return 5 if self.graded else 4
-        return 11
+            return (5 if self.graded else 4) * self.sharpness
+        return 11 * self.sharpness
+
+    @property
+    def sharpness(self) -> int:
+        return sharpness(self.bends) if self.bends else 1
 
     @property
     def accelerated(self) -> bool:

@@ -65,6 +65,11 @@ class JointKernel(eqx.Module):
         read = (own.selection.sum((0, 1)) for markers in self.numerical for own in markers.sums)
         return int(np.count_nonzero(sum(read)))
 
+    @property
+    def is_nonlinear(self) -> bool:
+        """Whether a marker has a curve, which can leave a subject's effects far from normal."""
+        return any(markers.located for markers in self.numerical)
+
     def components(self, parameters: Parameters, batch: Batch) -> tuple[Component, ...]:
         return (Component(0.0, batch.prior_mean, DenseCovariance(parameters.covariance)),)
 

@@ -130,7 +130,8 @@ class Grid:
         inside += ((self.own_breaks > landmark[:, None]) & (self.own_breaks < last[:, None])).sum(1)
         least = np.searchsorted(self.breaks, design.origin + design.span) + self.own_breaks.shape[1]
         self.pieces = round_up(max(inside.max(), least * roomy) + times.shape[1])
-        self.rule, self.partial_sums = _time_rule(GRADED_TIME_NODES if hazards[0].graded else TIME_NODES)
+        count = GRADED_TIME_NODES if hazards[0].graded else TIME_NODES
+        self.rule, self.partial_sums = _time_rule(count * min(max(h.sharpness for h in hazards), 2))
 
     def pieces_of(
         self, who: Int[Array, " lane"]

@@ -98,6 +98,8 @@ def _invert(
 ) -> Float[Array, " subject"]:
     """Find the piece in which the hazard accrued reaches `needed`, then the time in it."""
 
+    if hazard.sharpness > 1:
+        rule = TimeRule.gauss(*[TIME_NODES * hazard.sharpness] * 2)
     whole = hazard.intensity(parameters, data, rule)
     total = jnp.cumsum(whole.by_piece(u)[0] * (1.0 if data.survived is None else data.survived), 0)
     before = jnp.concatenate([jnp.zeros_like(total[:1]), total[:-1]])

@@ -14,6 +14,7 @@ from jaxtyping import Float
 from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.bends import AtNodes, Bend
 from jmjax.kernels.curves import Curve
+from jmjax.kernels.nonlinear.shapes import bent_cable, change_points
 from jmjax.runtime.compilation import executable
 from jmjax.runtime.precision import float64
 
@@ -151,3 +152,15 @@ def with_time_rule(bend: Bend, weights: Float[Array, " node"]) -> Bend:
         )
 
     return jax.tree.map(follow, bend, is_leaf=lambda node: isinstance(node, Accrual))
+
+
+def sharpness(tree: Any) -> int:
+    """How many times the usual nodes over time its corners need, since they come at no known time."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Call | Derivative))
+
+    def of(node: Call | Derivative) -> int:
+        if isinstance(node, Derivative):
+            return min(sharpness(node.inner) ** 2, 4)
+        return max(sharpness(node.arguments), 1 + (node.function in (bent_cable, change_points)))
+
+    return max((of(node) for node in nodes if isinstance(node, Call | Derivative)), default=1)
