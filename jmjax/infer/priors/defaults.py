@@ -46,7 +46,7 @@ class Scales:
         layout = start.dataset.design.layout
         count, parameters = len(layout.coefficients), _markers_alone(start)
         products, centre, spreads = np.zeros((count, count)), parameters.coefficients.copy(), np.zeros(count)
-        sizes, counts = np.zeros(count + len(layout.effects)), {}
+        sizes, counts = np.zeros(count + layout.estimated), {}
         shapes = np.array([np.zeros(count), np.ones(count)])
         for each in start.stand_ins:
             name, rows, response = each.predictor.name, each.rows, each.rows.response
