@@ -132,6 +132,26 @@ def test_residual_correlations_have_an_lkj_prior():
         assert stats.kstest(drawn, stats.beta(3, 3, -1, 2).cdf).pvalue > 0.001
 
 
+def test_default_priors_follow_the_units(cohort):
+    markers = {
+        "a": jm.Marker("a ~ t + (1 | id)", serial="iou"),
+        "c": jm.Marker("c ~ t + (1 | id)", serial="brownian", shared=True),
+    }
+    model, (visits, subjects) = jm.JointModel(markers, time="t", residual_correlation=True), cohort
+    years, days = (
+        model.sample(own, subjects, prior_only=True, draws=500, seed=0).summary().set_index(["part", "term"])
+        for own in (visits, visits.assign(t=365 * visits["t"], a=1000 * visits["a"]))
+    )
+    expected = {
+        ("a", "serial_sd"): 1000 / 365**0.5,
+        ("a", "serial_range"): 365,
+        ("c", "serial_sd"): 365**-0.5,
+    }
+    for name, ratio in expected.items():
+        assert days["upper"][name] / years["upper"][name] == pytest.approx(ratio)
+    assert years["std_error"]["residual", "cor(a,c)"] == pytest.approx(0.2**0.5, rel=0.05)
+
+
 def pair(family="gaussian", **options):
     return jm.JointModel({"a": jm.Marker("a ~ t"), "b": jm.Marker("b ~ t", family)}, time="t", **options)
 

@@ -113,7 +113,7 @@ class Dataset:
     @cached_property
     def series(self) -> list[list[Series]]:
         """The markers that are whitened row by row, by form."""
-        return find_series(self.design.layout, self.markers, self.design.origin, self.design.span)
+        return find_series(self.design.layout, self.markers, self.design.origin)
 
 
 def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> Dataset:

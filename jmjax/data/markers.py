@@ -116,6 +116,13 @@ class MarkerVisits:
         return measured, replace(censored, design=design, columns=tuple(columns))
 
     @property
+    def gaps(self) -> Float[Array, " visit"]:
+        """Since the subject's last measurement, or 0 at their first."""
+        gaps = np.diff(self.time, prepend=0.0)
+        gaps[self.groups.first[self.groups.count > 0]] = 0
+        return gaps
+
+    @property
     def known(self) -> list[Float[Array, " visit"]]:
         roles = self.design.family.roles.values()
         return [own.offset for role, own in zip(roles, self.columns, strict=False) if role.is_known]

@@ -29,7 +29,6 @@ class Series:
     layout: Layout
     markers: Sequence[MarkerVisits]
     origin: float
-    span: float
 
     @cached_property
     def order(self) -> Int[Array, " row"]:
@@ -80,8 +79,10 @@ class Series:
                 # A process with no range reads the constant.
                 at = ([layout.position.get((designs[k].name, term), -1) for k in own] for term in (SD, RANGE))
                 serial.append(Serial(process, picks(own, len(designs)), *(picks(k, width) for k in at)))
+        gaps = np.concatenate([marker.gaps for marker in self.markers])
+        usual_gap = np.median(gaps[gaps > 0], keepdims=True) if gaps.any() else np.ones(1)
         pairs = layout.error_pairs.get(designs[0].partners)
-        return Errors(tuple(serial), None if pairs is None else picks(pairs, width), np.array([self.span]))
+        return Errors(tuple(serial), None if pairs is None else picks(pairs, width), usual_gap)
 
     def wire(self) -> SeriesMarkers:
         layout, designs = self.layout, [marker.design for marker in self.markers]
@@ -128,9 +129,7 @@ def gather(values: Float[Array, "*any row"], rows: Int[Array, "slot lane"]) -> F
     )
 
 
-def find_series(
-    layout: Layout, markers: Sequence[MarkerVisits], origin: float, span: float
-) -> list[list[Series]]:
+def find_series(layout: Layout, markers: Sequence[MarkerVisits], origin: float) -> list[list[Series]]:
     """By form."""
     groups: dict[Hashable, list[MarkerVisits]] = {}
     for marker in (marker for marker in markers if marker.design.is_filtered):
@@ -138,7 +137,7 @@ def find_series(
     forms: dict[Hashable, list[Series]] = {}
     for own in groups.values():
         form = tuple((marker.design.process, marker.design.sum.is_loaded) for marker in own)
-        forms.setdefault(form, []).append(Series(layout, own, origin, span))
+        forms.setdefault(form, []).append(Series(layout, own, origin))
     return list(forms.values())
 
 

@@ -16,9 +16,7 @@ Starts = dict[str, tuple[Parameter, float]]
 
 def usual_range(marker: MarkerVisits) -> float:
     """Between the usual gap and the usual length of a subject's visits: what the data can tell apart."""
-    gaps = np.diff(marker.time, prepend=0.0)
-    gaps[marker.groups.first[marker.groups.count > 0]] = 0
-    if not gaps.any():
+    if not (gaps := marker.gaps).any():
         return float(np.ptp(marker.time) or 1.0)
     lengths = marker.groups.sum(gaps)
     return float(np.sqrt(np.median(gaps[gaps > 0]) * np.median(lengths[lengths > 0])))

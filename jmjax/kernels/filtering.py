@@ -4,6 +4,7 @@ The state holds each marker's serial process and, if the markers' noise is corre
 So a marker that is empty at a visit is just a row less. It runs under NumPy or JAX, with lanes last.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,9 @@ from jmjax.kernels.arrays import Array, HostModule, finite_exp, namespace
 from jmjax.kernels.processes import Process, Step
 from jmjax.kernels.structured import Correlations
 
-# Where `sigma` vanishes, the noise keeps this share of the process's variance, or rounding would take over.
-LEAST_NOISE = 1e-7
+# Where `sigma` vanishes, the noise keeps this share of what the process adds between visits. A measurement
+# with no error at all would leave the gradient to rounding.
+LEAST_NOISE = 1e-4
 
 
 class Timing(NamedTuple):
@@ -108,8 +110,7 @@ class Serial(HostModule):
 class Errors(HostModule):
     serial: tuple[Serial, ...]
     correlations: Float[Array, "pair coefficient"] | None
-    # Of follow-up. It gives a process that grows a typical variance.
-    span: Float[Array, " 1"]
+    usual_gap: Float[Array, " 1"]
 
     def state_space(
         self,
@@ -126,7 +127,8 @@ class Errors(HostModule):
                 xp.tensordot(picks, coefficients, 1)[:, None] for picks in (each.sd, each.log_range)
             )
             own = xp.tensordot(each.markers, timing.marker, 1) * sd
-            floor += LEAST_NOISE * (own**2 * each.process.covariance(self.span, self.span, log_range)).sum(0)
+            covariance = functools.partial(each.process.covariance, self.usual_gap, log_range=log_range)
+            floor += LEAST_NOISE * (own**2 * (covariance(self.usual_gap) - covariance(0.0))).sum(0)
             steps, nothing = each.process.step(timing.gap, log_range), xp.zeros(own.shape)
             reads = [own, nothing][: len(steps)]
             fields = [*zip(*steps, strict=True), reads, reads, each.process.first(log_range)]
@@ -141,7 +143,7 @@ class Errors(HostModule):
             noise = zero
         elif self.serial:
             # It fades where the noise is larger, and leaves a minimum at zero.
-            noise = noise + 4 * floor**2 / (4 * floor + noise + 1e-100)
+            noise = noise + floor * xp.exp(-noise / (4 * floor + 1e-100))
         *step, reading, signal, first = (xp.concatenate(f).swapaxes(0, 1) for f in zip(*runs, strict=True))
         rows = Row(Step(*step), reading, signal, noise, timing.starts_visit, timing.observed)
         carries = any(each.process.derivatives for each in self.serial)
