@@ -24,7 +24,7 @@ cohort <- read_cohort(arguments[2], time)
 # The chains' processes inherit this. They fill the cores already, and more threads would only slow them.
 Sys.setenv(OMP_NUM_THREADS = 1, OPENBLAS_NUM_THREADS = 1)
 
-# From its own start, mixed_model stops with an error on counts as large as platelets.
+# From its own start, mixed_model stops far from the optimum on counts as large as platelets.
 count_start <- function(fixed, random) {
   logged <- lme(update(fixed, log(. + 0.5) ~ .), cohort$visits, random, na.action = na.omit, control = control)
   list(betas = fixef(logged), D = unclass(getVarCov(logged))[, , drop = FALSE])

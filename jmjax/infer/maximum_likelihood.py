@@ -96,9 +96,8 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
         search.take_curvature()
         taken_on, correction = search.objective.accuracy, search.objective.correction
         progress.begin("checking the integration")
-        coarser, finer = Refinement(search, SHIFT_TOLERANCE, _value_tolerance(subjects), LAST_STEP).run(
-            wanted
-        )
+        refinement = Refinement(search, SHIFT_TOLERANCE, _value_tolerance(subjects), LAST_STEP)
+        coarser, finer = refinement.run(wanted)
         if not finer:
             if search.objective.accuracy == taken_on:
                 break
@@ -108,7 +107,6 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
             continue
         stricter = max(finer, key=lambda difference: difference.shifts.max()).accuracy
         if stricter.rule.sampled:
-            # The log-likelihood takes far more points than the curvature can need.
             stricter = stricter.with_points(4 * search.objective.accuracy.rule.count)
         if search.curvature_holds(stricter):
             break
@@ -116,7 +114,7 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
             search.use(stricter)
     else:
         raise search.not_converged()
-    ascent = search.ascent
+    ascent, finer = search.ascent, refinement.finish(finer)
     if ascent.remaining > SHIFT_TOLERANCE:
         raise search.not_converged()
     # The finer rules are already paid for, and their optimum is one short Newton step away.
@@ -143,7 +141,7 @@ def _approach(search: Search, wanted: Integration) -> None:
         distance = search.ascent.remaining
         if search.objective.accuracy.rule.sampled:
             # Sampling error is noise. It moves the optimum as far in any cohort, but hardly the curvature.
-            shift, value = SHIFT_TOLERANCE, np.inf
+            shift = SHIFT_TOLERANCE
         Refinement(search, max(shift, distance / 4), value + distance**2 / 4, ROUGH).run(wanted)
         if max(distance, search.ascent.remaining) < 2 * ROUGH:
             return

@@ -26,7 +26,6 @@ class Correction:
     """
 
     rule: Rule
-    finer: Rule
     about: Parameters
     value: float
     gradient: Parameters
@@ -60,7 +59,7 @@ class Objective:
         direct = after.gradient - before.gradient - layout.pull(free, np.zeros(count), in_covariance)
         slope = Parameters(direct[:count], in_covariance)
         self.correction = Correction(
-            self.accuracy.rule, finer.rule, layout.parameters(free), after.value - before.value, slope
+            self.accuracy.rule, layout.parameters(free), after.value - before.value, slope
         )
 
     def _correction(self, free: Float[Array, " free"], accuracy: Accuracy) -> tuple[float, Array]:

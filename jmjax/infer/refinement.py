@@ -13,7 +13,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.spec.integration import Integration
 
 # Sampling error falls about as the number of points to this power.
-CONVERGENCE = 0.8
+CONVERGENCE = 0.7
 # So four times the points have less than this share of the change that they make.
 ERROR_LEFT = 0.5
 # A Newton step of this many tolerances needs no checking: its own error is a few hundredths of it.
@@ -133,17 +133,11 @@ class Refinement:
         """The search stays on a few points. More of them correct its gradient, and give the last step."""
         search, objective = self._search, self._search.objective
         fine = objective.accuracy.with_points(4 * objective.accuracy.rule.count)
+        tolerances = replace(self._tolerances, value=np.inf)
         for _ in range(MAX_CORRECTIONS):
-            # The log-likelihood needs the most points, so it waits until the estimates have settled.
-            for tolerances in (replace(self._tolerances, value=np.inf), self._tolerances):
-                found = self._enough_points(fine, tolerances)
-                fine = found.accuracy
-                if (
-                    self._reported.shift(search.ascent.inverse, found.gradient).max()
-                    > LAST_SHIFT * self._tolerances.shift
-                ):
-                    break
-            else:
+            found = self._enough_points(fine, tolerances)
+            fine, step = found.accuracy, self._reported.shift(search.ascent.inverse, found.gradient)
+            if step.max() <= LAST_SHIFT * tolerances.shift:
                 return found
             objective.correct(search.ascent.x, fine)
             self._adopt(objective.accuracy)
@@ -153,10 +147,14 @@ class Refinement:
         self._adopt(objective.accuracy.with_rule(finer))
         return self._over_points()
 
+    def finish(self, finer: list[Difference]) -> list[Difference]:
+        """Sampling needs the most points for the log-likelihood's value, so `run` leaves that until now."""
+        return [self._enough_points(d.accuracy, self._tolerances) if d.accuracy.rule.sampled else d for d in finer]
+
     def _enough_points(self, fine: Accuracy, tolerances: Tolerances) -> Difference:
         while (excess := tolerances.excess(found := self._sampling_error(fine))) > 1:
             if fine.rule.count >= MAX_NODES:
                 raise found.failure("the random effects")
-            doublings = int(np.clip(np.ceil(np.log2(excess) / CONVERGENCE), 1, 4))
+            doublings = int(np.clip(np.ceil(np.log2(excess) / CONVERGENCE), 1, 5))
             fine = fine.with_points(min(fine.rule.count << doublings, MAX_NODES))
         return found

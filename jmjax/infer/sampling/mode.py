@@ -45,7 +45,8 @@ def find_mode(
     progress.begin("checking the integration")
     tolerance = CRITERION_TOLERANCES[accuracy.rule.method] if level else LEVEL_TOLERANCE
     tolerance *= max(likelihood.subjects / 2000, 1)
-    for found in Refinement(search, SHIFT_TOLERANCE, tolerance, ROUGH).run(wanted)[1]:
+    refinement = Refinement(search, SHIFT_TOLERANCE, tolerance, ROUGH)
+    for found in refinement.finish(refinement.run(wanted)[1]):
         if found.accuracy.rule.sampled:
             search.use(found.accuracy)
     _, finer = check_unseen(search, SHIFT_TOLERANCE, tolerance)
