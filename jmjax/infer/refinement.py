@@ -149,7 +149,9 @@ class Refinement:
 
     def finish(self, finer: list[Difference]) -> list[Difference]:
         """Sampling needs the most points for the log-likelihood's value, so `run` leaves that until now."""
-        return [self._enough_points(d.accuracy, self._tolerances) if d.accuracy.rule.sampled else d for d in finer]
+        return [
+            self._enough_points(d.accuracy, self._tolerances) if d.accuracy.rule.sampled else d for d in finer
+        ]
 
     def _enough_points(self, fine: Accuracy, tolerances: Tolerances) -> Difference:
         while (excess := tolerances.excess(found := self._sampling_error(fine))) > 1:

@@ -28,6 +28,8 @@ SMOOTHING_ROUNDS = 30
 CURVATURE_ROUNDS = 6
 # Half of this is the error that it allows in a standard error.
 CURVATURE_TOLERANCE = 0.02
+# With sampling, the check seeks out the worst terms, along this many directions.
+SAMPLED_CURVATURE_TOLERANCE, PROBES = 0.04, 3
 # A typical change in the log hazard at the events, since the start, that no real effect gives.
 RUNAWAY = 25.0
 # Distances from the optimum, in standard errors.
@@ -192,11 +194,26 @@ class Search:
         raise self.not_converged()
 
     def curvature_holds(self, accuracy: Accuracy) -> bool:
-        """Whether a finer rule agrees with the information along its least certain direction."""
-        direction = np.linalg.eigh(self.ascent.inverse)[1][:, -1]
-        there = self.objective.curvature(self.ascent.x, direction[None], accuracy)[0]
-        error = (there - direction @ self.information) @ direction
-        return abs(error) < CURVATURE_TOLERANCE / (direction @ self.ascent.inverse @ direction)
+        """Whether a finer rule agrees with the information, along the directions where it is least likely to."""
+        inverse = self.ascent.inverse
+
+        def errors(directions: Float[Array, "direction free"]) -> Float[Array, "direction free"]:
+            return (
+                self.objective.curvature(self.ascent.x, directions, accuracy) - directions @ self.information
+            )
+
+        directions, tolerance = np.linalg.eigh(inverse)[1].T[-1:], CURVATURE_TOLERANCE
+        if accuracy.rule.sampled:
+            # A few subjects can cause most of the noise, in any direction. Random ones show which terms it hits.
+            random = np.random.default_rng(0).standard_normal((PROBES, len(inverse)))
+            reported, probes = self.reported(), random @ np.linalg.cholesky(inverse).T
+            hit = sum(reported.shift(inverse, error) ** 2 for error in errors(probes))
+            worst = [k for k in np.argsort(-hit)[:PROBES] if reported.interior[k]]
+            directions, tolerance = reported.jacobian[worst] @ inverse, SAMPLED_CURVATURE_TOLERANCE
+            sizes = (directions * reported.jacobian[worst]).sum(1)
+        else:
+            sizes = 1 / (directions @ inverse * directions).sum(1)
+        return bool((abs((errors(directions) * directions).sum(1)) < tolerance * sizes).all())
 
     def not_converged(self) -> Failure:
         return Failure(
