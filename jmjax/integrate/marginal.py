@@ -10,11 +10,14 @@ from jmjax.integrate.mode import expand, find_mode
 from jmjax.integrate.node_sum import Summand, node_sum
 from jmjax.integrate.rules import Grid, Nodes
 from jmjax.integrate.sobol import probe, sampled_mean
-from jmjax.kernels.arrays import Array, cholesky, diagonal, eigh, matmul, transpose
+from jmjax.kernels.arrays import Array, cholesky, diagonal, eigh, matmul, matvec, transpose
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, Contributions, JointKernel, Parameters
 from jmjax.kernels.latent import Component, Conditional
 from jmjax.kernels.terms import NumericalTerm, RowDensity, Term
+
+# Nodes follow half of the mode's motion along an axis whose log width, or skew, is this large.
+NORMAL_ENOUGH = 0.15
 
 
 class _StandardNormal(RowDensity):
@@ -82,21 +85,41 @@ def _log_integral(
     peak, _, curvature = expand(held, mode)
     root, log_volume = _root(curvature, nodes)
 
-    def centred(root: Array) -> tuple[Term, ...]:
+    def centred(mode: Array, root: Array) -> tuple[Term, ...]:
         prior = NumericalTerm(mode, transpose(root), _StandardNormal())
         return (prior, *(term.substitute(mode, root) for term in terms))
 
     # Scaled by the peak, no node's share can overflow.
     peak = jax.lax.stop_gradient(peak)
     if isinstance(nodes, Grid):
-        total = node_sum(_OnGrid(centred(root), peak, nodes), peak)
+        total = node_sum(_OnGrid(centred(mode, root), peak, nodes), peak)
     else:
         skew: Array = 0.0
         if nodes.skewed:
-            widths, skew = probe(jax.lax.stop_gradient(centred(root)), peak)
-            root, log_volume = root * widths, log_volume + jnp.log(widths).sum(0)
-        total = sampled_mean(centred(root), peak, skew, nodes, serial)
+            widths, skew = probe(jax.lax.stop_gradient(centred(mode, root)), peak)
+            if not all(term.concave for term in terms):
+                mode, root = _steadied(mode, root, curvature, jnp.log(widths) ** 2 + skew**2)
+            root = root * widths
+            log_volume = jnp.log(diagonal(root)).sum(0)
+        total = sampled_mean(centred(mode, root), peak, skew, nodes, serial)
     return u.log_evidence + log_volume + peak + jnp.log(total)
+
+
+def _steadied(
+    mode: Float[Array, "u subject"],
+    root: Float[Array, "u u subject"],
+    curvature: Float[Array, "u u subject"],
+    departure: Float[Array, "u subject"],
+) -> tuple[Float[Array, "u subject"], Float[Array, "u u subject"]]:
+    """The same mode and root, which in derivatives stay put along the axes that depart far from a normal.
+
+    Nodes may move in any way without bias. Following the mode takes the noise out of a normal's gradient,
+    but a mode that is about to split moves wildly.
+    """
+    held_mode, held_root, curvature = jax.lax.stop_gradient((mode, root, curvature))
+    share = 1 / (1 + departure / NORMAL_ENOUGH**2)
+    damped = matmul(held_root * share, matmul(transpose(held_root), curvature))
+    return held_mode + matvec(damped, mode - held_mode), held_root + matmul(damped, root - held_root) * share
 
 
 def _root(

@@ -1,4 +1,4 @@
-"""Rules for an expectation over a standard normal: Laplace, Gauss-Hermite and Sobol."""
+"""Rules for an expectation over a standard normal: Laplace, Gauss-Hermite, and `integrate.sobol`'s points."""
 
 import functools
 import math
