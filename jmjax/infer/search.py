@@ -194,7 +194,7 @@ class Search:
         raise self.not_converged()
 
     def curvature_holds(self, accuracy: Accuracy) -> bool:
-        """Whether a finer rule agrees with the information, along the directions where it is least likely to."""
+        """Whether a finer rule agrees with the information, where it is least likely to."""
         inverse = self.ascent.inverse
 
         def errors(directions: Float[Array, "direction free"]) -> Float[Array, "direction free"]:
@@ -204,7 +204,7 @@ class Search:
 
         directions, tolerance = np.linalg.eigh(inverse)[1].T[-1:], CURVATURE_TOLERANCE
         if accuracy.rule.sampled:
-            # A few subjects can cause most of the noise, in any direction. Random ones show which terms it hits.
+            # A few subjects can cause most of the noise. Random directions show which terms it hits.
             random = np.random.default_rng(0).standard_normal((PROBES, len(inverse)))
             reported, probes = self.reported(), random @ np.linalg.cholesky(inverse).T
             hit = sum(reported.shift(inverse, error) ** 2 for error in errors(probes))

@@ -45,14 +45,15 @@ class SobolPoints(eqx.Module):
 
     @classmethod
     def of(cls, dimension: int, count: int, skewed: bool, padded: bool) -> "SobolPoints":
-        blocks = count // BLOCK
-        lengths = (np.array(blocks, np.int32), None) if padded else (None, blocks)
-        return cls(_directions(dimension), *lengths, skewed, np.array(0.1 / count))
+        blocks, ridge = count // BLOCK, np.array(0.1 / count)
+        if padded:
+            return cls(_directions(dimension), np.array(blocks, np.int32), None, skewed, ridge)
+        return cls(_directions(dimension), None, blocks, skewed, ridge)
 
     def uniform(self, block: Array, shifts: UInt32[Array, "u subject"]) -> Float[Array, "pair u subject"]:
         index = jnp.asarray(block, np.uint32) << PAIR_BITS | np.arange(BLOCK // 2, dtype=np.uint32)
         bits = index[:, None] >> np.arange(BITS, dtype=np.uint32) & 1
-        points = jnp.bitwise_xor.reduce(bits[..., None] * self.directions, 1)
+        points = jnp.bitwise_xor.reduce(bits[..., None] * self.directions, axis=1)
         # Only signed integers convert quickly.
         return (((points[..., None] ^ shifts) >> 1).astype(np.int32).astype(float) + 0.5) / 2**31
 
