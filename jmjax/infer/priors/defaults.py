@@ -59,11 +59,13 @@ class Scales:
             products[np.ix_(fixed, fixed)], spreads[fixed] = gram / unit**2, rows.fixed.std(1) / unit
             for constant, (role, first) in each.constants.items():
                 k = layout.position[name, constant]
-                # Under a link, a scale may be in the unit of the measurements instead of the predictor's.
-                sizes[k] = unit * np.exp(first) / each.noise**0.5 if role.is_scale else 0
+                if layout.is_folded[k]:
+                    sizes[k] = unit * role.spread
+                elif role.is_scale:
+                    # Under a link, it may be in the unit of the measurements instead of the predictor's.
+                    sizes[k] = unit * np.exp(first) / each.noise**0.5
                 centre[k], shapes[:, k] = role.usual, (role.usual, role.spread)
                 products[k, k] = (role.link != "log") / role.spread**2
-                sizes[k] *= role.spread if layout.is_folded[k] else 1
             reach = np.diag(inverse(rows.random @ rows.random.T / len(response)))
             sizes[count + np.array(layout.effects_of(name), int)] = unit * np.sqrt(reach)
             counts[name] = len(rows.groups.count)
