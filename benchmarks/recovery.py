@@ -42,6 +42,7 @@ def cohort_facts(settings: dict[str, Any]) -> tuple[list[tuple[str, str]], list[
     ]
     fixed += [(e.name, column.name) for e in layout.events for column in e.columns if not column.penalised]
     fixed += [(event.cure_part, column.name) for event in layout.events for column in event.cure_columns]
+    fixed += [layout.names[k] for pairs in layout.error_pairs.values() for k in pairs]
     return fixed, events
 
 
