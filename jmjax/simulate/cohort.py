@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from jaxtyping import Bool, Float
 
 from jmjax.data.cohort import Cohort
@@ -217,5 +216,6 @@ def column_for(
 def as_values(column: Array) -> Values:
     if column.dtype != object:
         return column.astype(float)
-    codes, levels = pd.factorize(column)
-    return Categories(codes, tuple(levels))
+    filled, codes = column.astype(bool) | (column == 0), np.full(len(column), -1)
+    levels, codes[filled] = np.unique(column[filled].astype(str), return_inverse=True)
+    return Categories(codes, tuple(levels.tolist()))

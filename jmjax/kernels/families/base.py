@@ -127,7 +127,7 @@ class Family(HostModule):
             return self._ask("icdf", predictors, probability)
         except (NotImplementedError, ImportError):
             seed, predictors = (
-                zlib.crc32(np.ascontiguousarray(probability)),
+                zlib.crc32(np.asarray(probability).tobytes()),
                 np.broadcast_arrays(probability, *predictors)[1:],
             )
             with float64():

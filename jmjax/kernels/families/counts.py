@@ -118,7 +118,7 @@ class BetaBinomial(Factored, Binomial):
 
 
 class Poisson(Family):
-    parameters: ClassVar = {"mean": "log"}
+    parameters: ClassVar[dict[str, Parameter | str]] = {"mean": "log"}
     support: ClassVar[str] = "a whole number, 0 or more"
     discrete: ClassVar[bool] = True
     log_concave: ClassVar[bool] = True
