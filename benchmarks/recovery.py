@@ -12,6 +12,7 @@ from benchmarks.bench import REPOSITORY
 from benchmarks.report import Section, Target, verdict
 from jmjax import run_study
 from jmjax.cli.studying import read_study
+from jmjax.data.curved import smooth_terms
 from jmjax.data.design import freeze
 from jmjax.study.plan import SIMULATION_OPTIONS
 
@@ -40,6 +41,8 @@ def cohort_facts(settings: dict[str, Any]) -> tuple[list[tuple[str, str]], list[
         for name, kind in zip(layout.names, layout.kinds, strict=True)
         if name[0] in model.spec.predictors and kind not in ("scale", "shape")
     ]
+    shrunk = {layout.names[k] for term in smooth_terms(layout) for k in term.penalised}
+    fixed = [name for name in fixed if name not in shrunk]
     fixed += [(e.name, column.name) for e in layout.events for column in e.columns if not column.penalised]
     fixed += [(event.cure_part, column.name) for event in layout.events for column in event.cure_columns]
     fixed += [layout.names[k] for pairs in layout.error_pairs.values() for k in pairs]

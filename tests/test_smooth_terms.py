@@ -156,7 +156,7 @@ def test_the_penalty_bridges_fewer_visit_times_than_columns():
 @pytest.mark.parametrize(
     ("marker", "terms", "error", "message"),
     [
-        ("year + (ps(year) | id)", "1", jm.ModelError, "is a fixed term"),
+        ("year + (1 | id)", "(ps(year) | id)", jm.ModelError, "is a fixed term"),
         ("year", "ps(age):ps(year)", jm.ModelError, "may hold one ps"),
         ("year", "ps(age, 2)", jm.ModelError, "df must be a whole number from 3"),
         ("year", "ps(age > 50)", jm.DataError, "at least 3 different values"),

@@ -20,6 +20,7 @@ from jmjax.data.cleaning import (
     rounding_slack,
 )
 from jmjax.data.cohort import Cohort
+from jmjax.data.components import learn_components
 from jmjax.data.drift import check_not_time
 from jmjax.data.events import Source, freeze_baseline, freeze_events
 from jmjax.data.expressions import MAX_LEVELS, Evaluator, check_compared_text
@@ -140,8 +141,14 @@ def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evalu
         if cohort.source[name] not in cohort.tables:
             check_not_time(name, cohort)
     cohort = with_happened(spec, cohort, follow_up)
+    # In a simulation, a fit has lent them.
+    unlearnt = set(spec.calls("fpca")) - evaluator.bases.keys()
     _freeze_shared_bases(spec, cohort, evaluator)
     markers, traits = freeze_markers(spec, lambda name: (measuring_rows(spec, name, cohort), evaluator))
+    for marker in markers:
+        for call in unlearnt.intersection(marker.spec.parsed.calls("fpca")):
+            rows = marker_rows(marker.spec, cohort, spec.time)
+            evaluator.bases[call] = learn_components(call, marker, rows, evaluator)
     _freeze_bases_of_readings(spec, cohort, evaluator)
 
     def source(name: str) -> Source:

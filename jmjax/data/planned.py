@@ -252,7 +252,7 @@ def design_of(
     """
     for call in spec.calls(*BASES):
         measured = call.columns() & spec.measured or (call.calls(*ASSOCIATIONS) and learns(call))
-        if measured and call not in bases:
+        if (measured or call.is_call("fpca")) and call not in bases:
             raise ModelError(
                 f"{call.text} needs measurements to learn from. Simulate from a fit, or write numbers."
             )

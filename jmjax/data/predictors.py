@@ -1,6 +1,7 @@
 """A linear predictor of visits: its frozen columns, the sum that they make, and its values in the data."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from jmjax.data.rows import Rows
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families import Parameter
-from jmjax.kernels.structured import Structure
+from jmjax.kernels.structured import FOLDED, Structure
 from jmjax.spec.expressions import Expression
 from jmjax.spec.formula import Formula
 from jmjax.spec.markers import reads
@@ -111,7 +112,9 @@ def freeze_predictor(
         else [call.text]
         for call in reads(formula)
     }
-    random, brackets = freeze_random(name, formula, rows, evaluator)
+    every, brackets = freeze_random(name, formula, rows, evaluator)
+    random = tuple(column for column in every if not column.penalised)
+    brackets = tuple(k for k, column in zip(brackets, every, strict=True) if not column.penalised)
     columns = expand_terms(formula.terms, evaluator, rows, labels)
     plain = [c for c in columns if not any(factor in labels for factor, _ in c.choices)]
     fixed = [Summand(c.choices, (name, c.name)) for c in plain]
@@ -126,7 +129,19 @@ def freeze_predictor(
             fixed += [Summand(own + s.choices, s.name, loading) for s in read.fixed]
             effects += [Summand(own + s.choices, s.name, loading) for s in read.random]
     kept = tuple(column for column in columns if column.name != unit)
-    return Predictor(name, link, kept, random, brackets, Sum(tuple(fixed), tuple(effects), formula.offsets))
+    own_sum = Sum(tuple(fixed), tuple(effects), formula.offsets)
+    return functools.reduce(
+        Predictor.with_block, _bends(every), Predictor(name, link, kept, random, brackets, own_sum)
+    )
+
+
+def _bends(random: Sequence[Column]) -> Iterator[Block]:
+    """The second differences of each subject's own `ps()` share one variance (Durban and others 2005)."""
+    curves: dict[str, list[Column]] = {}
+    for column in (column for column in random if column.penalised):
+        ((basis, k),) = (choice for choice in column.choices if choice[0].is_call("ps"))
+        curves.setdefault(column.name.replace(f"{basis.text}[{k + 1}]", basis.text), []).append(column)
+    return (Block(tuple(own), Structure(len(own)), {f"sd({name})": FOLDED}) for name, own in curves.items())
 
 
 def freeze_random(

@@ -11,10 +11,12 @@ from jmjax.kernels import bases
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.curves import PiecewisePolynomial
 from jmjax.spec.expressions import Expression
+from jmjax.spec.formula import misplaced_components
 from jmjax.spec.parts import MAX_KNOTS, check_knots
 
 MAX_DEGREE = 7
 PENALISED_DF = 10
+MAX_COMPONENTS, COMPONENT_DF, MAX_COMPONENT_DF = 8, 5, 15
 
 
 def _whole(call: Expression, name: str, value: Any, least: int, most: int) -> int:
@@ -102,6 +104,33 @@ def _ps(call: Expression, x: Float[Array, " row"], df: Any, knots: Any, boundary
     return PiecewisePolynomial(splines.edges, splines.anchors, table)
 
 
+def _fpca(
+    call: Expression,
+    x: Float[Array, " row"],
+    components: Any,
+    df: Any,
+    knots: Any,
+    boundary: Any,
+    of: Any = None,
+) -> PiecewisePolynomial:
+    """Its knots and its number of columns. `data.components` then learns the columns from the response."""
+    if of is None:
+        raise misplaced_components(call)
+    count, distinct = _whole(call, "components", components, 1, MAX_COMPONENTS), np.unique(x)
+    _require_distinct(call, x, count + 1)
+    if df is None and knots is None:
+        df = min(max(COMPONENT_DF, count + 2), len(distinct) - 1)
+    # Quantiles of the distinct values never coincide, however regular the visits.
+    edges = _edges(call, distinct, 1, df, knots, boundary)
+    if not count <= len(edges) - 1 <= MAX_COMPONENT_DF:
+        raise ModelError(
+            f"In {call.text}, df must be from {count} to {MAX_COMPONENT_DF}. It is one more than the knots."
+        )
+    _require_distinct(call, x, len(edges))
+    splines = bases.orthonormal_splines(edges)
+    return PiecewisePolynomial(edges, splines.anchors, splines.coefficients[:count])
+
+
 def _poly(call: Expression, x: Float[Array, " row"], degree: Any, raw: Any) -> PiecewisePolynomial:
     if not isinstance(raw, bool):
         raise ModelError(f"In {call.text}, raw must be True or False.")
@@ -130,6 +159,7 @@ BASES: dict[str, Callable[..., PiecewisePolynomial]] = {
     "ns": _ns,
     "bs": _bs,
     "ps": _ps,
+    "fpca": _fpca,
     "poly": _poly,
     "center": _center,
     "scale": _scale,
@@ -144,6 +174,6 @@ def learns(expression: Expression) -> bool:
         placed = (call.name == "ps" or options.get("knots") is not None) and options.get(
             "boundary"
         ) is not None
-        if not (placed or options.get("raw")):
+        if call.name == "fpca" or not (placed or options.get("raw")):
             return True
     return False

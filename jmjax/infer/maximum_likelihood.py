@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.data.components import learnt_freedom
 from jmjax.data.design import Dataset
 from jmjax.infer.chart import Chart, PriorChart
 from jmjax.infer.estimate import Approximation, Estimate, Failure, IntegrationReport, Smooth, smooth_key
@@ -205,7 +206,8 @@ def _estimate(
         boundary=reported.boundary,
         log_likelihood=float(objective.log_likelihood(search.ascent.x, search.ascent.value)),
         log_evidence=float(log_evidence),
-        degrees_of_freedom=float(freedom.sum()),
+        degrees_of_freedom=float(freedom.sum())
+        + learnt_freedom(layout, search.start.dataset.design.evaluator),
         smooths=smooths,
         spreads=search.start.spreads(layout.parameters(search.free)),
         integration=integration,

@@ -189,7 +189,9 @@ def _of_trait(trait: Predictor, anchor: MarkerVisits) -> StandIn:
     both = np.vstack([fixed[beside], fixed[np.array(of_trait, bool)]])
     norms = np.linalg.norm(both, axis=1) + 1e-300
     explained = (np.linalg.lstsq(both.T / norms, response)[0] / norms)[: beside.sum()] @ fixed[beside]
-    rows = Regression(anchor.groups, both[beside.sum() :], random[effects], response - explained)
+    rows = Regression(
+        anchor.groups, both[beside.sum() :], random[effects][: len(trait.random)], response - explained
+    )
     return StandIn.fitted(trait, rows, anchor.design.family.prior_unit(response), noise)
 
 

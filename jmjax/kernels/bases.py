@@ -65,6 +65,20 @@ def natural_splines(edges: Float[Array, " edge"]) -> PiecewisePolynomial:
     return PiecewisePolynomial(cubic.edges, cubic.anchors, np.tensordot(rotation[:, 2:].T, table, 1))
 
 
+def orthonormal_splines(edges: Float[Array, " edge"]) -> PiecewisePolynomial:
+    """The constant 1 and the natural splines, made orthonormal in the mean between the boundary knots."""
+    natural = natural_splines(edges)
+    table = np.pad(natural.coefficients, ((1, 0), (0, 0), (0, 0)))
+    table[0, 0] = 1
+    nodes, weights = np.polynomial.legendre.leggauss(4)
+    halves = np.diff(edges)[:, None] / 2
+    values = PiecewisePolynomial(edges, natural.anchors, table)(
+        (edges[:-1, None] + halves * (1 + nodes)).ravel()
+    )
+    root = np.linalg.cholesky(values * (halves * weights).ravel() @ values.T / np.ptp(edges))
+    return PiecewisePolynomial(edges, natural.anchors, np.tensordot(np.linalg.inv(root), table, 1))
+
+
 def natural_slopes(edges: Float[Array, " edge"]) -> PiecewisePolynomial:
     """A basis for the slopes of natural cubic splines. It is positive and sums to one."""
     quadratic = b_splines(np.pad(edges, 2, mode="edge"), 2)

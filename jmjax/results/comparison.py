@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pandas as pd
 
+from jmjax.data.components import components_of
 from jmjax.data.curved import smooth_terms
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
@@ -244,7 +245,9 @@ def _test(small: Fit, large: Fit) -> dict[str, Any]:
     if any(outer.names[term.penalised[0]] in added for term in smooth_terms(outer)):
         return {"note": "no test: a ps() term is added, so compare by AIC"}
     if added & outer.folded:
-        return {"note": "no test: a serial process is added, so compare by AIC"}
+        return {"note": "no test: a serial process or a subject's own ps() is added, so compare by AIC"}
+    if components_of(outer).keys() - components_of(inner).keys():
+        return {"note": "no test: fpca() is added, so compare by AIC"}
     ours, theirs = small.counts.columns, large.counts.columns
     if changed := sorted(name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]):
         return {"note": f"no test: the tables differ in {', '.join(changed)}"}

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jmjax.data.components import components_of
 from jmjax.data.curved import CurvedTerm, curved_terms
 from jmjax.data.design import Design
 from jmjax.errors import ModelError, unknown
@@ -60,6 +61,32 @@ class Effects:
             columns = dict(zip(["estimate", "lower", "upper"], self._combine(weights, level), strict=True))
             labels = {"part": own.part, "term": own.name, "variable": own.basis.arguments[0].text, "at": x}
             tables.append(pd.DataFrame(labels | columns))
+        return pd.concat(tables, ignore_index=True)
+
+    def principal_components(
+        self, marker: str | None = None, *, at: Any = None, **extra: Any
+    ) -> pd.DataFrame:
+        """The curves that `fpca()` learnt: `marker, component, sd, share, at, value`.
+
+        `sd` is that of the subjects' scores, and `share` its part of the variance between their trajectories.
+
+        Args:
+            marker: by default, every marker that has them.
+            at: values of their variable. By default, 101 between the boundary knots.
+        """
+        refuse_unknown("principal_components", extra, ["marker", "at"])
+        layout, tables = self.design.layout, []
+        if not (calls := components_of(layout)):
+            raise ModelError("This model has no components. Write (0 + fpca(time, 2) | id) in a marker.")
+        if marker is not None:
+            check_choice("marker with fpca()", marker, calls)
+        deviations = cast("Result", self)._moments()[0][layout.kinds == "sd"]
+        for name in calls if marker is None else [marker]:
+            basis, own = self.design.evaluator.bases[calls[name]], deviations[layout.effects_of(name)]
+            x = np.linspace(basis.edges[0], basis.edges[-1], POINTS) if at is None else _points(at)
+            for k, (sd, value) in enumerate(zip(own, basis(x), strict=True)):
+                labels = {"marker": name, "component": k + 1, "sd": sd, "share": sd**2 / (own @ own or 1)}
+                tables.append(pd.DataFrame(labels | {"at": x, "value": value}))
         return pd.concat(tables, ignore_index=True)
 
     def plot_effect(self, part: str | None = None, term: str | None = None, **options: Any) -> "Figure":

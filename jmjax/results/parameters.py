@@ -46,7 +46,9 @@ def _learnt(design: Design) -> dict[str, list[Name]]:
         for call in filter(learns, own.parsed.calls(*BASES)):
             # On a left side or in an offset, it is in no term's name.
             terms = [name for name in names if call.text in name[1]]
-            found.setdefault(call.text, []).extend(terms or [name for name in names if name[0] == part])
+            if call.is_call("fpca"):
+                terms = [name for name in terms if f"{part}:{call.text}" in name[1]]
+            found.setdefault(call.label, []).extend(terms or [name for name in names if name[0] == part])
     for event in design.layout.events:
         # A spline's outer knots are learnt whatever its knots=, as is the end of the last period.
         if (
@@ -131,9 +133,9 @@ def _borrowing(
     bases = {
         call: lender.evaluator.bases[call]
         for call in spec.calls(*BASES)
-        if (lender := lenders.get(call.text)) and call in lender.evaluator.bases
+        if (lender := lenders.get(call.label)) and call in lender.evaluator.bases
     }
-    baselines, settled = dict[str, EventDesign](), {call.text for call in bases}
+    baselines, settled = dict[str, EventDesign](), {call.label for call in bases}
     for name, event in spec.events.items():
         lender = lenders.get(what := f"the baseline of {name!r}")
         for fitted in lender.layout.events if lender else ():

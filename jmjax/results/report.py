@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from jmjax.data.components import components_of
 from jmjax.data.curved import CurvedTerm, smooth_terms
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
@@ -137,6 +138,12 @@ def body(
         for term in (term for term in smooth if term.part == part):
             yield from wrap(
                 f"{term.name} {describe(term)}. Its [1] is the trend; effect_curve() gives the whole."
+            )
+        if call := components_of(design.layout).get(part):
+            shares = ", ".join(f"{x:.1%}" for x in result.principal_components(part, at=[0])["share"])
+            yield from wrap(
+                f"{call.text} splits the variance between subjects as {shares}. Intervals take its curves as "
+                "known; principal_components() gives them."
             )
 
     for kind in (kind for kind in tables.RATIOS if tables.ratio_columns(design, kind)):

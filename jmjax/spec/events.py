@@ -201,6 +201,10 @@ class Event:
         for factor in (parsed.response, *parsed.offsets, *parsed.strata, *random):
             for call in factor.calls(*ASSOCIATIONS):
                 raise ModelError(f"{factor.text}: an association such as {call.text} must be in a term.")
+        for call in (call for factor in random for call in factor.calls("ps")):
+            raise ModelError(
+                f"In an event, {call.text} is a fixed term. For a frailty, write ns(x, 3) instead."
+            )
         if len(parsed.strata) > 1:
             raise ModelError(f"{self.formula!r} has several strata(). Combine their columns in one.")
 

@@ -12,7 +12,7 @@ from jmjax.kernels.associations import ASSOCIATIONS, Association
 
 MAX_DEPTH = 40
 # The functions that give several columns.
-SPLINES = ("ns", "bs", "ps", "poly")
+SPLINES = ("ns", "bs", "ps", "poly", "fpca")
 
 HISTORY = ("first", "last")
 RESPONSES = ("Surv", "Interval")
@@ -24,6 +24,7 @@ FUNCTIONS: dict[str, dict[str, Any]] = {
     "ns": {"df": None, "knots": None, "boundary": None},
     "bs": {"df": None, "knots": None, "degree": 3, "boundary": None},
     "ps": {"df": None, "knots": None, "boundary": None},
+    "fpca": {"components": 2, "df": None, "knots": None, "boundary": None},
     "poly": {"degree": 1, "raw": False},
     "C": {"reference": None},
     **{name: {} for name in ("I", "log", "exp", "sqrt", "center", "scale", "offset", *HISTORY)},
@@ -72,6 +73,12 @@ class Expression:
     def key(self) -> str:
         """Of a call in `HAPPENED`, however its event's name was quoted."""
         return f"{self.name}({self.arguments[0].name})"
+
+    @property
+    def label(self) -> str:
+        """Its text, which for `fpca()` goes on to the left side that it is learnt from."""
+        owner = dict(self.options).get("of")
+        return f"{self.text} of {owner.text}" if owner else self.text
 
     def walk(self, stop_at: tuple[str, ...] = ()) -> Iterator["Expression"]:
         """This node and those below it, not looking inside calls of `stop_at`."""

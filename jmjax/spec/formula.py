@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from formulaic import SimpleFormula
 from formulaic.parser import DefaultFormulaParser
@@ -13,7 +13,7 @@ from formulaic.parser.algos.tokenize import tokenize
 from formulaic.parser.types import Token
 
 from jmjax.errors import ModelError
-from jmjax.spec.expressions import HISTORY, Expression, column, parse_expression
+from jmjax.spec.expressions import HISTORY, RESPONSES, Expression, column, parse_expression
 
 MAX_LENGTH = 20_000
 MAX_TERMS = 2_000
@@ -88,7 +88,24 @@ def parse_formula(text: str) -> Formula:
     for call in formula.calls(*HISTORY):
         if call.arguments[0].calls(*HISTORY):
             raise ModelError(f"In {call.text}, first() and last() cannot hold one another.")
-    return formula
+    return _with_components(formula) if formula.calls("fpca") else formula
+
+
+def misplaced_components(call: Expression) -> ModelError:
+    return ModelError(
+        f"{call.text} is all that differs between subjects. Write it once, in a marker's main formula, as "
+        f"(0 + {call.text} | id), with no other random effect, value() or ranef()."
+    )
+
+
+def _with_components(formula: Formula) -> Formula:
+    """`fpca()` is marked with the left side, so that equal calls in two markers differ."""
+    call, *others = formula.calls("fpca", "value", "ranef")
+    measured = formula.response.columns() and not formula.response.is_call(*RESPONSES)
+    if others or not measured or [bar.terms for bar in formula.random] != [((call,),)]:
+        raise misplaced_components(formula.calls("fpca")[0])
+    marked = replace(call, options=(*call.options, ("of", formula.response)))
+    return replace(formula, random=(replace(formula.random[0], terms=((marked,),)),))
 
 
 @contextlib.contextmanager
@@ -134,8 +151,6 @@ def _cut_bars(text: str) -> tuple[str, tuple[RandomTerms, ...]]:
             terms = _terms(text[starts[opened[0]] + 1 : starts[index]])
             if not terms:
                 raise ModelError(f"In {text.strip()!r}, a bracket of random effects has no terms.")
-            for call in (call for term in terms for factor in term for call in factor.calls("ps")):
-                raise ModelError(f"{call.text} is a fixed term. For random effects, write ns(x, 3) instead.")
             random.append(RandomTerms(terms, tokens[index + 1].token, symbol == "||"))
             kept.append(text[resume : starts[max(opened[0] - 1, 0)]])
             resume = starts[index + 2] + 1

@@ -9,6 +9,10 @@ from jmjax.spec.model import RANDOM_PART, ModelSpec
 
 def is_steady(spec: ModelSpec, part: str, term: str) -> bool:
     """Not if it hangs on knots, a centre or a scale that each fit learns from its own cohort."""
+    effects = (each for formula in spec.predictors.values() for bar in formula.random for each in bar.terms)
+    # Such as `sd(ps(year))`, or `ranef(y)[fpca(year, 2)[1]]`.
+    if any(learns(factor) and factor.text in term for each in effects for factor in each):
+        return False
     if part == RANDOM_PART:
         return not any(
             f"{name}:" in term

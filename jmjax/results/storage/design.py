@@ -114,7 +114,7 @@ def describe(design: Design, subjects: int) -> dict[str, Any]:
         "rounding": design.slack,
         "changing": sorted(design.changing),
         "compared": design.compared,
-        "bases": {call.text: constants.describe_basis(evaluator.bases[call]) for call in spec.calls(*BASES)},
+        "bases": {call.label: constants.describe_basis(evaluator.bases[call]) for call in spec.calls(*BASES)},
         "levels": levels,
         "indicators": {e.name: sorted(factor.text for factor in e.indicators) for e in layout.events},
         "baselines": {e.name: constants.describe_baseline(unstratified(e.baseline)) for e in layout.events},
@@ -159,7 +159,7 @@ def rebuild(saved: dict[str, Any]) -> Design:
     """The formulas are parsed and expanded again, as at fitting, and must give the same terms."""
     spec, frozen = _rebuild_model(saved["model"], saved["priors"]), saved["frozen"]
     calls = spec.calls(*BASES)
-    require(frozen["bases"].keys() == {call.text for call in calls}, "its bases are not its formulas'")
+    require(frozen["bases"].keys() == {call.label for call in calls}, "its bases are not its formulas'")
     same_parts = frozen["baselines"].keys() == frozen["indicators"].keys() == spec.events.keys()
     require(same_parts and frozen["levels"].keys() == spec.parts.keys(), "its parts are not its model's")
     with_tail = {name for name, event in spec.events.items() if event.has_zero_tail}
@@ -170,7 +170,7 @@ def rebuild(saved: dict[str, Any]) -> Design:
     )
     read = spec.covariates | spec.measured
     require(frozen["compared"].keys() <= read - {spec.time}, "its compared columns are not its model's")
-    evaluator = Evaluator({call: constants.rebuild_basis(frozen["bases"][call.text]) for call in calls})
+    evaluator = Evaluator({call: constants.rebuild_basis(frozen["bases"][call.label]) for call in calls})
     rows = Rows(cast(Any, None), np.zeros(1, int), spec.time)
     markers, traits = freeze_markers(spec, lambda name: (rows, _Recalled.of(name, frozen, evaluator)))
 
