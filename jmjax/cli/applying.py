@@ -73,7 +73,7 @@ class Job:
         named = [name for name in map(self.options.get, ("landmark", "by")) if isinstance(name, str)]
         optional = set() if outcomes else spec.outcome_columns - spec.covariates - {spec.time}
         if not outcomes and "visits" not in self.paths:
-            optional |= {str(spec.time), *spec.measured}
+            optional |= {str(spec.time), *spec.measured, *spec.limit_columns}
         optional.update(self.options.get("at", ()))
         try:
             tables = read_tables(self.paths, spec, named, optional - set(named))

@@ -115,7 +115,10 @@ def join_new(
     if "subjects" in frames and not len(frames.get("visits", ())):
         frames.pop("visits", None)
         if spec.markers:
-            frames["visits"] = pd.DataFrame(columns=sorted({spec.id, str(spec.time), *spec.measured}))
+            limits = spec.limit_columns.difference(frames["subjects"].columns)
+            frames["visits"] = pd.DataFrame(
+                columns=sorted({spec.id, str(spec.time), *spec.measured, *limits})
+            )
     cohort = join_all(
         Reading.of(spec, present | also), frames.get("visits"), frames.get("subjects"), tables, False
     )

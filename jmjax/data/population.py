@@ -36,7 +36,7 @@ def read_populations(
         )
     frames = _frames(design, given)
     if not frames:
-        for name in sorted(spec.covariates - {spec.time, *(at or ())} | {by} - {None}):  # type: ignore[type-var]
+        for name in sorted(spec.covariates - {spec.time, *spec.limit_columns, *(at or ())} | {by} - {None}):  # type: ignore[type-var]
             raise DataError(f"This needs {name!r}. Give the tables to average over, or a value in at=.")
         frames = {"subjects": pd.DataFrame({spec.id: [1]})}
     choices = _read_at(design, {} if at is None else at)
@@ -97,7 +97,7 @@ def _check_steady(design: Design, choices: Mapping[str, Any]) -> None:
     spec = design.spec
     current = {name for _, factor in spec.factors() for name in factor.columns(stop_at=("first",))}
     latest = {name for call in spec.calls("last") for name in call.columns()}
-    for name in sorted((current & design.changing | latest & {spec.time}) - set(choices)):
+    for name in sorted((current & design.changing | latest & {spec.time}) - {*choices, *spec.limit_columns}):
         raise ModelError(
             f"{name!r} changes over time, and the model does not say how. Hold it at a value with at=, model "
             "it as a marker, or use survival_check for the course that it took."

@@ -16,6 +16,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.spec.expressions import column
 from jmjax.spec.markers import MAX_CATEGORIES, Marker
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.parts import is_number
 
 LINK_KNOTS = 3
 
@@ -36,7 +37,9 @@ def settle(spec: ModelSpec, cohort: Cohort) -> ModelSpec:
 def _levels(marker: Marker, values: Values, ids: Array) -> list[Any]:
     where = f"visits: {marker.column!r}"
     if isinstance(values, Categories) and values.ordered:
-        levels = [values.levels[code] for code in np.unique(values.codes)]
+        # They may be intervals, as from `pandas.cut`.
+        used = (values.levels[code] for code in np.unique(values.codes))
+        levels = [level if is_number(level) else str(level) for level in used]
     else:
         advice = "List the categories from lowest to highest, as in levels=['none', 'mild', 'severe']."
         levels = [

@@ -63,13 +63,14 @@ class PriorChart(Chart):
 
     def __init__(self, start: Start, prior: Prior, closed: bool) -> None:
         layout = start.dataset.design.layout
-        for part, term in (
-            layout.names[k] for k in mixed_terms(layout) if np.isfinite(prior.bounds[:, k]).any()
-        ):
-            raise ModelError(
-                f"The prior of {term} in {part!r} must allow every value, because {term} moves with the "
-                "baseline's shape. Use an unbounded distribution, such as Normal."
-            )
+        for k in mixed_terms(layout):
+            (part, term), (lower, upper), rises = layout.names[k], prior.bounds[:, k], k in layout.rising
+            if lower > (0 if rises else -np.inf) or upper < np.inf:
+                raise ModelError(
+                    f"The prior of {term} in {part!r} must allow every {'positive ' * rises}value, because "
+                    f"{term} moves with {'the thresholds below it' if rises else 'the shape of the baseline'}. "
+                    "Use an unbounded distribution, such as Normal."
+                )
         self.prior, self.coordinates = prior, Coordinates.of(start, prior, closed)
         self.blocks = list(prior.shrunk)
         self._compiled = executable(_pull, start.point, start.point, self.coordinates, prior)

@@ -123,10 +123,30 @@ class Average(Scoring, ScorePlotting):
                 answers.append((member._markers(asked, own, measurement, back_transform), weight))
         return _mix(answers, request.probabilities)
 
+    def _categories(self, request: Request, markers: str | Sequence[str] | None) -> Quantiles:
+        """Each marker is averaged over the models in which it is ordinal."""
+        asked, answers, levels = self._for_members(request), [], dict[str, object]()
+        for member, weight in self._used:
+            own = {
+                name: marker.levels
+                for name, marker in member.design.spec.markers.items()
+                if marker.is_ordinal and (markers is None or name in as_list(markers))
+            }
+            for name in (name for name in own if levels.setdefault(name, own[name]) != own[name]):
+                raise ModelError(f"The models have different levels for {name!r}, which cannot be averaged.")
+            if own:
+                answers.append((member._categories(asked, list(own)), weight))
+        if not levels or set(as_list(markers) if markers is not None else ()) - levels.keys():
+            raise ModelError(
+                "Only a marker that is ordinal in some model has categories. Use predict_markers."
+            )
+        return _mix(answers, request.probabilities)
+
     def _choose(self, markers: Any, back_transform: bool) -> list[str]:
         scales: dict[str, set[object]] = {}
         for name, marker in (pair for design in self._designs for pair in design.spec.markers.items()):
-            scales.setdefault(name, set()).add(marker.column if back_transform else marker.parsed.response)
+            side = marker.column if back_transform else marker.parsed.response
+            scales.setdefault(name, set()).add((side, marker.codes))
         if not scales:
             raise ModelError("No model with any weight has markers, so there are no trajectories.")
         names = as_list(markers) or [markers]
@@ -172,7 +192,7 @@ def _mix(answers: list[tuple[Quantiles, float]], wanted: Sequence[float]) -> Qua
     _, part, *_, column = tables[0].columns
     stacked = pd.concat(tables, ignore_index=True)
     member = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
-    row = stacked.groupby(["id", part, "landmark", "time"], sort=False).ngroup().to_numpy()
+    row = stacked.groupby(list(stacked.columns[:-1]), sort=False).ngroup().to_numpy()
     first = np.unique(row, return_index=True)[1]
     # A model without a row has no weight in it, and borrows another's numbers.
     source, weights = np.tile(first[:, None], len(tables)), np.zeros((len(first), len(tables)))

@@ -17,7 +17,7 @@ from jmjax.results import tables
 from jmjax.results.checks import Checks
 from jmjax.results.counts import Counts
 from jmjax.results.effects import Effects
-from jmjax.results.forecasts import Quantiles, Request, Tabulate, marker_table
+from jmjax.results.forecasts import Quantiles, Request, Tabulate, category_table, marker_table
 from jmjax.results.parameters import with_design
 from jmjax.results.plotting import Plotting
 from jmjax.results.population import Population
@@ -65,6 +65,9 @@ class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating,
 
     def _events(self, tabulate: Tabulate, request: Request) -> Quantiles:
         return tabulate(self._belief, request)
+
+    def _categories(self, request: Request, markers: str | Sequence[str] | None) -> Quantiles:
+        return category_table(self._belief, request, markers)
 
     def _markers(
         self, request: Request, markers: str | Sequence[str] | None, measurement: bool, back_transform: bool

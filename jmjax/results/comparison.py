@@ -161,9 +161,8 @@ def _is_nested(small: Fit, large: Fit) -> bool:
     inner, outer = small.design, large.design
     if small.counts.outcomes != large.counts.outcomes or inner.origin != outer.origin:
         return False
-    for name, part in inner.spec.parts.items():
-        if set(part.parsed.offsets) != set(outer.spec.parts[name].parsed.offsets):
-            return False
+    if _given(inner) != _given(outer):
+        return False
     if any(
         marker.distribution != (other := outer.spec.markers[name]).distribution
         or (marker.curve and marker.curve.meaning) != (other.curve and other.curve.meaning)
@@ -179,6 +178,14 @@ def _is_nested(small: Fit, large: Fit) -> bool:
     fewer = len(inner.layout.names) < len(outer.layout.names)
     within = _terms(inner) - _taken_by_strata(inner, outer) <= _terms(outer)
     return fewer and within and _same_bases(inner, outer)
+
+
+def _given(design: Design) -> set[tuple[str, Any]]:
+    """What enters a part with no coefficient: offsets, and a family's known parameters."""
+    spec = design.spec
+    formulas = spec.predictors | {name: event.parsed for name, event in spec.events.items()}
+    known = {(name, pair) for name, marker in spec.markers.items() for pair in marker.known.items()}
+    return {(name, offset) for name, formula in formulas.items() for offset in formula.offsets} | known
 
 
 def _is_special_case(name: str, inner: Design, outer: Design) -> bool:
@@ -210,6 +217,10 @@ def _terms(design: Design) -> set[Name]:
         plain = ["Intercept", *unstratified(event.baseline).terms()[1:]]
         for k, term in zip(design.layout.baseline_of(event), plain, strict=False):
             names[k] = event.name, term
+    # A constant `sigma` is a special case of its formula.
+    for marker in design.layout.markers:
+        for part in (part.name for part in marker.parts if (part.name, "Intercept") in names):
+            names[names.index((part, "Intercept"))] = marker.name, part.rpartition(".")[2]
     return set(names)
 
 
@@ -244,6 +255,8 @@ def _test(small: Fit, large: Fit) -> dict[str, Any]:
         return {"note": "no test: fitted with priors"}
     if any(outer.names[term.penalised[0]] in added for term in smooth_terms(outer)):
         return {"note": "no test: a ps() term is added, so compare by AIC"}
+    if any(marker.spec.family == "quantile" for marker in outer.markers):
+        return {"note": "no test: a quantile's likelihood is only a working one"}
     if added & outer.folded:
         return {"note": "no test: a serial process or a subject's own ps() is added, so compare by AIC"}
     if components_of(outer).keys() - components_of(inner).keys():
@@ -259,12 +272,14 @@ def _test(small: Fit, large: Fit) -> dict[str, Any]:
             return {"note": "no test: a cure fraction is added, so compare by AIC"}
         if event.spec.parsed.strata != before.parsed.strata and event.baseline.penalty_root() is not None:
             return {"note": "no test: a P-spline is stratified, so compare by AIC"}
-        # A coefficient that reads only the new effects means nothing when their variance is zero.
-        for part, columns in ((event.name, event.columns), (event.cure_part, event.cure_columns)):
-            new = (factor for own in columns if (part, own.name) in added for factor, _ in own.choices)
-            read = {call.arguments[0].name for factor in new for call in factor.calls(*ASSOCIATIONS)}
-            if read & {owner for owner, _ in effects}:
-                return {"note": "no test: add the random effect and its association one at a time"}
+    # A coefficient that reads only the new effects means nothing when their variance is zero.
+    readers = [(each.name, each.fixed) for each in outer.predictors]
+    readers += [pair for e in outer.events for pair in ((e.name, e.columns), (e.cure_part, e.cure_columns))]
+    for part, columns in readers:
+        new = (factor for own in columns if (part, own.name) in added for factor, _ in own.choices)
+        read = {call.arguments[0].name for factor in new for call in factor.calls(*ASSOCIATIONS)}
+        if read & {owner for owner, _ in effects}:
+            return {"note": "no test: add the random effect and its association one at a time"}
     statistic = 2 * (large.estimate.log_evidence - small.estimate.log_evidence)
     if statistic < -2 * SLACK:
         return {"note": "no test: the larger model fits worse, so it may be at a local optimum"}

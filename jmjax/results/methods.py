@@ -99,7 +99,8 @@ def _check(dataset: Dataset, wanted: Integration, kind: type[Method]) -> None:
                 f"{asked} fits Cox's model, and {name!r} is in discrete time. Use method='joint'."
             )
     for marker in (m for m in dataset.design.layout.markers if m.parts or read_by(m.spec)):
-        raise ModelError(f"{asked} takes markers of one predictor, and {marker.name!r} has several.")
+        has = read_by(marker.spec)[0].text if read_by(marker.spec) else f"the part {marker.parts[0].name!r}"
+        raise ModelError(f"{asked} takes markers of one formula, and {marker.name!r} has {has}.")
     for marker in (m for m in dataset.design.layout.markers if m.spec.serial or m.partners):
         raise ModelError(f"{asked} takes independent errors, and {marker.name!r} has correlated ones.")
     if not spec.markers:

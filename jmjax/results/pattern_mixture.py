@@ -87,6 +87,8 @@ def _choose(design: Design, name: str) -> MarkerDesign:
     (marker,) = choose_markers(design, name)
     if marker.spec.misses or marker.spec.column in spec.missing_flags:
         raise ModelError(f"This model already says why {name!r} is missing. Fit it without missing().")
+    if marker.process or marker.partners:
+        raise ModelError(f"pattern_mixture imputes independent errors, and {name!r} has correlated ones.")
     return marker
 
 

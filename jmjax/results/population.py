@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from jmjax.comparators.naive import marker_alone
+from jmjax.comparators.naive import markers_alone, needed_by
 from jmjax.data.design import Design, apply
 from jmjax.data.history import check_reach, read_times
 from jmjax.data.inverse import undo_left_side
@@ -233,20 +233,21 @@ def _read_times(design: Design, times: Any, from_origin: bool = True) -> Float[A
 
 
 def _fit_alone(design: Design, visits: Any, subjects: Any, markers: list[MarkerDesign]) -> dict[str, Belief]:
-    beliefs: dict[str, Belief] = {}
-    for marker in markers:
-        alone = marker_alone(design, marker)
+    beliefs: dict[frozenset[str], Belief] = {}
+    needs = {marker.name: needed_by(design.spec, marker.name) for marker in markers}
+    for name, parts in needs.items():
+        if parts in beliefs:
+            continue
+        alone = markers_alone(design, parts)
         try:
             with Progress(None) as progress:
                 estimate, _ = maximise(apply(alone, visits, subjects), Integration(), progress)
             if estimate.problem:
                 raise FitError(estimate.problem)
         except (DataError, FitError) as error:
-            raise type(error)(
-                f"The naive model of {marker.name!r} failed; naive=False skips it. {error}"
-            ) from None
-        beliefs[marker.name] = NormalBelief(alone, estimate.free, estimate.approximation)
-    return beliefs
+            raise type(error)(f"The naive model of {name!r} failed; naive=False skips it. {error}") from None
+        beliefs[parts] = NormalBelief(alone, estimate.free, estimate.approximation)
+    return {name: beliefs[parts] for name, parts in needs.items()}
 
 
 def _labels(own: dict[str, Any], covariates: dict[str, Any]) -> dict[str, Any]:

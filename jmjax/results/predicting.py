@@ -1,7 +1,6 @@
 """Dynamic predictions as tables."""
 
 import abc
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ from jmjax.results.forecasts import (
     Quantiles,
     Request,
     Tabulate,
-    category_table,
     count_table,
     cure_table,
     risk_table,
@@ -116,9 +114,7 @@ class Predictor(abc.ABC):
         """
         refuse_unknown("predict_categories", extra, [*_ARGUMENTS, "markers"])
         request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws), tables)
-        return with_interval(
-            *self._events(functools.partial(category_table, names=markers), request), "estimate"
-        )
+        return with_interval(*self._categories(request, markers), "estimate")
 
     def predict_counts(
         self,
@@ -187,6 +183,9 @@ class Predictor(abc.ABC):
 
     @abc.abstractmethod
     def _events(self, tabulate: Tabulate, request: Request) -> Quantiles: ...
+
+    @abc.abstractmethod
+    def _categories(self, request: Request, markers: str | Sequence[str] | None) -> Quantiles: ...
 
     @abc.abstractmethod
     def _markers(

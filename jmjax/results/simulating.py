@@ -125,11 +125,19 @@ class Simulator:
             return None, subjects, further
         # A missed visit's row stays only for the covariates on it.
         if set(planned.schedule.columns) - {spec.id, spec.time, *spec.measured}:
+            if self.options.missed and spec.missing_flags:
+                raise ModelError(
+                    "With covariates in visit_times, missed= leaves empty cells that missing() would take for "
+                    "its own. Leave missed= out."
+                )
             kept = drawn.held
             measured = {name: pd.Series(v).where(drawn.attended).to_numpy() for name, v in measured.items()}
         else:
             kept = drawn.held & drawn.attended
-        return planned.visits(spec, kept, measured), subjects, further
+        visits: Any = planned.visits(spec, kept, measured)
+        for marker in (marker for marker in spec.markers.values() if marker.codes):
+            visits[marker.column] = pd.Categorical(visits[marker.column], marker.codes, ordered=True)
+        return visits, subjects, further
 
 
 def read_values(spec: ModelSpec, given: Any) -> Nested:

@@ -164,6 +164,11 @@ class Marker:
         return isinstance(families()[self.family], Categorical)
 
     @property
+    def codes(self) -> tuple[str | float, ...] | None:
+        """The levels that 1, 2, 3 and so on stand for, unless they stand for themselves."""
+        return self.levels if self.levels and _scores(self.levels) != self.levels else None
+
+    @property
     def is_monotone(self) -> bool:
         """Whether its link is estimated."""
         return self.family == "gaussian" and isinstance(self.link, str) and self.link in MONOTONE

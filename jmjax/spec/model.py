@@ -1,5 +1,6 @@
 """A whole model without data, checked for what can be checked without it."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -151,6 +152,16 @@ class ModelSpec:
         return beside | {name for _, factor in self.factors() for name in factor.columns()}
 
     @property
+    def limit_columns(self) -> set[str]:
+        """The covariates that are nothing but detection limits, which only a measurement needs."""
+        limits = Counter(limit for m in self.markers.values() for limit in m.limits if limit)
+        others = [
+            *(Counter(f for _, f in self.factors()) - limits),
+            *(m.parsed.response for m in self.markers.values()),
+        ]
+        return {c for limit in limits for c in limit.columns()}.difference(*(f.columns() for f in others))
+
+    @property
     def measured(self) -> set[str]:
         return {marker.column for marker in self.markers.values()}
 
@@ -197,7 +208,8 @@ class ModelSpec:
         for call in (call for event in self.events.values() for call in event.associations):
             form, target = ASSOCIATIONS[call.name], call.arguments[0].name
             if form.inverts_link and not self.has_plain_mean(target):
-                factors += self.visit_factors(self.markers[target])
+                marker = self.markers[target]
+                factors += Counter(self.visit_factors(marker)) - Counter(filter(None, marker.limits))
             elif not form.per_effect:
                 factors += self.trajectory(target)
         return factors

@@ -1,10 +1,13 @@
 """Which terms mean the same in every fit, and so have a true value to be compared with."""
 
+import re
 from collections.abc import Iterable
 
 from jmjax.data.transforms import learns
 from jmjax.spec.formula import Term
+from jmjax.spec.markers import reads
 from jmjax.spec.model import RANDOM_PART, ModelSpec
+from jmjax.spec.readings import anchor
 
 
 def is_steady(spec: ModelSpec, part: str, term: str) -> bool:
@@ -15,26 +18,29 @@ def is_steady(spec: ModelSpec, part: str, term: str) -> bool:
         return False
     if part == RANDOM_PART:
         return not any(
-            f"{name}:" in term
-            and (learns(m.parsed.response) or any(_learnt(b.terms) for b in m.parsed.random))
-            for name, m in spec.markers.items()
+            re.search(rf"[(,]{re.escape(name)}:", term)
+            and (_has_learnt_unit(spec, name) or any(_learnt(b.terms) for b in formula.random))
+            for name, formula in spec.predictors.items()
         )
-    if part not in spec.parts:
+    if part not in spec.parts and part not in spec.predictors:
         cure = (
             spec.events[part.removesuffix(".cure")].cure_formula
             if part.removesuffix(".cure") in spec.events
             else None
         )
         return not (cure and _learnt(cure.terms))
-    parsed, event = spec.parts[part].parsed, spec.events.get(part)
+    event = spec.events.get(part)
+    parsed = event.parsed if event else spec.predictors[part]
     learnt = _learnt(parsed.terms)
-    if learns(parsed.response) or any(len(product) > 1 for product in learnt):
+    if learns(parsed.response) or _has_learnt_unit(spec, part) or any(len(product) > 1 for product in learnt):
         return False
-    if event and any(
-        call.text in term and learns(spec.parts[call.arguments[0].name].parsed.response)
-        for call in event.associations
-    ):
-        return False
+    for call in event.associations if event else reads(parsed):
+        target, is_level = call.arguments[0].name, term.startswith("Intercept")
+        if _has_learnt_unit(spec, target) and (call.text in term or (is_level and not event)):
+            return False
+        # A trait has no intercept to take up a learnt centre, so what reads it does.
+        if is_level and target in spec.traits and _learnt(spec.predictors[target].terms):
+            return False
     if event and event.baseline == "royston_parmar" and term.startswith("Intercept"):
         return False
     if event and event.baseline == "discrete" and term.startswith("period["):
@@ -43,6 +49,13 @@ def is_steady(spec: ModelSpec, part: str, term: str) -> bool:
         # A spline's boundary knots come from the cohort.
         return not learnt and event.baseline == "piecewise" and event.knots is not None
     return not any(term.startswith("Intercept") or factor.text in term for (factor,) in learnt)
+
+
+def _has_learnt_unit(spec: ModelSpec, part: str) -> bool:
+    if part not in spec.predictors:
+        return False
+    marker = spec.markers[anchor(part, spec.markers) if part in spec.traits else spec.owner(part)]
+    return learns(marker.parsed.response) or (marker.is_monotone and bool(marker.left_open))
 
 
 def _learnt(terms: Iterable[Term]) -> list[Term]:

@@ -52,6 +52,11 @@ def draw_prior(prior: Prior, layout: Layout, count: int, rng: np.random.Generato
             )
     # Vague priors such as Gamma(0.001, 0.001) underflow to 0, which has no logarithm.
     values = np.clip(values, np.where(prior.bounds[0] == 0, 1 / HUGE, -HUGE), HUGE)
+    for marker in layout.markers:
+        if own := [k for k in layout.rising if layout.names[k][0] == marker.name]:
+            # One entry holds every default, which is the same for all of a marker's thresholds.
+            alike = any(set(own) <= set(each.terms.tolist()) for each in prior.independent)
+            values[:, own] = np.sort(values[:, own]) if alike else _in_order(marker.name, values[:, own], rng)
 
     # Each piece fixes some combinations of the coefficients, and together they fix all.
     alone = [k for each in prior.independent for k in each.terms if k < size]
@@ -81,6 +86,16 @@ def draw_prior(prior: Prior, layout: Layout, count: int, rng: np.random.Generato
         np.hstack(shared),
         np.full(count, np.nan),
     )
+
+
+def _in_order(part: str, drawn: Float[Array, "draw threshold"], rng: np.random.Generator) -> Array:
+    """Each row that does not rise is dealt again from the columns."""
+    values = drawn.copy()
+    for _ in range(MAX_ROUNDS):
+        if not (wrong := (np.diff(values) <= 0).any(1)).any():
+            return values
+        values[wrong] = np.take_along_axis(drawn, rng.integers(len(drawn), size=values[wrong].shape), 0)
+    raise ModelError(f"The priors of {part!r} hardly ever put its thresholds in order. Give them all one.")
 
 
 def _draw_units(layout: Layout, concentration: float, count: int, rng: np.random.Generator) -> Array:
