@@ -8,7 +8,9 @@ import scales
 from scipy import integrate, special
 
 import jmjax as jm
+from jmjax.comparators.naive import needed_by
 from jmjax.data.design import freeze
+from jmjax.study.meaning import is_steady
 
 GRADES = ["none", "mild", "bad"]
 ITEMS = jm.JointModel(
@@ -179,3 +181,59 @@ def test_a_wrong_marker_is_refused_by_name(arguments, message):
     arguments = {"formula": "y ~ t + value(cog)"} | arguments
     with pytest.raises(jm.ModelError, match=message):
         jm.JointModel({"y": jm.Marker(**arguments)}, traits={"cog": jm.Trait("~ (1 | id)")}, time="t")
+
+
+def graded(formulas=None, trait="~ year + (1 | id)", **options):
+    markers = {
+        "speed": jm.Marker("speed ~ value(cog)", lower_limit="least", formulas=formulas),
+        "grade": jm.Marker("grade ~ value(cog)", "ordinal", levels=GRADES),
+    }
+    return jm.JointModel(markers, traits={"cog": jm.Trait(trait)}, time="year", **options)
+
+
+@pytest.fixture(scope="module")
+def graded_fit(items):
+    return graded().fit(*items)
+
+
+def test_thresholds_have_a_prior_that_keeps_them_in_order(items):
+    visits, subjects = items
+    visits = visits.assign(y=pd.cut(visits["score"], [-1, 10, 18, 24, 30]))
+    marker = {"y": jm.Marker("y ~ year", "ordinal")}
+    plain, shrunk = (jm.JointModel(marker, time="year", priors=p) for p in (None, {}))
+    found, usual = (model.fit(visits, subjects).summary() for model in (shrunk, plain))
+    assert (abs(found["estimate"] - usual["estimate"]) < 0.3 * usual["std_error"]).all()
+    drawn = shrunk.sample(visits, subjects, prior_only=True).draws["y"]
+    assert (drawn["threshold[2]"] < drawn["threshold[3]"]).all()
+
+
+def test_an_average_keeps_each_categorys_chance(graded_fit, items):
+    # With no measurement, no limit is needed.
+    asked = {"subjects": items[1][["id"]].head(2), "times": [1], "level": None}
+    alone = graded_fit.predict_categories(**asked)
+    assert list(alone["category"]) == 2 * GRADES
+    assert alone["estimate"].sum() == pytest.approx(2)
+    pd.testing.assert_frame_equal(jm.average(graded_fit, graded_fit).predict_categories(**asked), alone)
+
+
+def test_the_naive_model_of_an_item_keeps_its_trait_and_the_other_items():
+    assert needed_by(ITEMS.spec, "recall") == {"cog", "speed", "recall", "grade", "score"}
+
+
+def test_only_terms_that_hang_on_nothing_learnt_have_a_truth():
+    death = {"death": jm.Event("Surv(years, dead) ~ value(speed.sigma)")}
+    spec = graded(formulas={"sigma": "~ ns(year, 2)"}, trait="~ center(x) + (1 | id)", events=death).spec
+    assert is_steady(spec, "death", "value(speed.sigma)")
+    assert is_steady(spec, "grade", "value(cog)")
+    assert not is_steady(spec, "speed.sigma", "ns(year, 2)[1]")
+    assert not is_steady(spec, "grade", "Intercept")
+
+
+def test_a_shift_in_the_empty_cells_moves_the_mean_by_their_share(items):
+    visits, subjects = items
+    fit = jm.JointModel({"y": jm.Marker("recall ~ (1 | id)")}, time="year").fit(visits, subjects)
+    table = fit.pattern_mixture(visits, subjects, marker="y", delta=[0, 2])
+    (usual, shifted), fitted = table[table["term"] == "Intercept"].itertuples(), fit.summary().iloc[0]
+    assert usual.estimate == pytest.approx(fitted.estimate, abs=0.3 * fitted.std_error)
+    assert usual.std_error == pytest.approx(fitted.std_error, rel=0.1)
+    assert shifted.estimate - usual.estimate == pytest.approx(2 * visits["recall"].isna().mean(), rel=0.1)

@@ -68,7 +68,7 @@ class PriorChart(Chart):
             if lower > (0 if rises else -np.inf) or upper < np.inf:
                 raise ModelError(
                     f"The prior of {term} in {part!r} must allow every {'positive ' * rises}value, because "
-                    f"{term} moves with {'the thresholds below it' if rises else 'the shape of the baseline'}. "
+                    f"{term} moves with {'the thresholds below' if rises else 'the shape of the baseline'}. "
                     "Use an unbounded distribution, such as Normal."
                 )
         self.prior, self.coordinates = prior, Coordinates.of(start, prior, closed)

@@ -127,8 +127,8 @@ class Simulator:
         if set(planned.schedule.columns) - {spec.id, spec.time, *spec.measured}:
             if self.options.missed and spec.missing_flags:
                 raise ModelError(
-                    "With covariates in visit_times, missed= leaves empty cells that missing() would take for "
-                    "its own. Leave missed= out."
+                    "With covariates in visit_times, missed= leaves empty cells that missing() would take "
+                    "for its own. Leave missed= out."
                 )
             kept = drawn.held
             measured = {name: pd.Series(v).where(drawn.attended).to_numpy() for name, v in measured.items()}
