@@ -229,6 +229,13 @@ def test_only_terms_that_hang_on_nothing_learnt_have_a_truth():
     assert not is_steady(spec, "grade", "Intercept")
 
 
+def test_the_simpler_methods_do_not_take_a_limit_for_a_measurement(items):
+    marker = {"y": jm.Marker("log(speed) ~ year", lower_limit=2.5)}
+    model = jm.JointModel(marker, time="year")
+    found, joint = (model.fit(*items, method=method).summary() for method in ("marker_only", "joint"))
+    np.testing.assert_allclose(found["estimate"], joint["estimate"], atol=1e-3)
+
+
 def test_a_shift_in_the_empty_cells_moves_the_mean_by_their_share(items):
     visits, subjects = items
     fit = jm.JointModel({"y": jm.Marker("recall ~ (1 | id)")}, time="year").fit(visits, subjects)

@@ -48,9 +48,11 @@ class Method(abc.ABC):
         return ModelError(f"method={self.name!r} is not defined for this model: {reason}")
 
     def require_gaussian(self, names: set[str]) -> None:
-        for marker in self.layout.markers:
-            if marker.name in names and not marker.is_exact:
+        for marker in (marker for marker in self.layout.markers if marker.name in names):
+            spec = marker.spec
+            if any(spec.limits) or not marker.is_exact:
+                kind = f"is {spec.family}" if spec.family != "gaussian" else "has limits or a link"
                 raise self.refuse(
-                    f"{marker.name!r} is {marker.spec.family}, and it needs Gaussian markers. "
+                    f"{marker.name!r} {kind}, and it needs plain Gaussian markers. "
                     "Use 'two_stage' or 'joint'."
                 )

@@ -123,7 +123,7 @@ class MixedModel:
         self.dataset = replace(dataset, design=replace(design, layout=self.layout), events=())
         size = len(self.layout.effects)
         self.closed_form = (
-            all(marker.is_exact for marker in self.layout.markers)
+            all(marker.is_exact and not any(marker.spec.limits) for marker in self.layout.markers)
             and size <= MAX_EFFECTS
             and len(dataset.cohort.ids) * (2 * size) ** 2 <= MAX_ENTRIES
         )

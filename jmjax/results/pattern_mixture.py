@@ -27,6 +27,7 @@ from jmjax.results.forecasts import choose_markers
 from jmjax.results.tables import check_level, wald_table
 from jmjax.runtime.progress import Progress
 from jmjax.simulate.cohort import as_values, column_for
+from jmjax.spec.expressions import HISTORY
 from jmjax.spec.integration import Integration
 from jmjax.spec.parts import check_whole
 
@@ -107,6 +108,11 @@ def _empty_cells(
     visit = np.flatnonzero(empty & np.isin(place + 1j * cohort.time, listed.subject + 1j * listed.time))
     if not len(visit):
         raise DataError(f"visits: {column!r} is never empty within follow-up. Give each missed visit a row.")
+    read = {name for factor in spec.visit_factors(marker.spec) for name in factor.columns(stop_at=HISTORY)}
+    for name in sorted(read & cohort.changing):
+        if (lacking := visit[is_empty(cohort.by_visit[name][visit])]).size:
+            problem = f"visits: {name!r} is empty where {column!r} is to be imputed,"
+            refuse(problem, cohort.ids_at(lacking), "Fill in what it would have been.")
     if by is None:
         return visit, np.ones(len(visit))
     where, ids = f"{listed.source[by]}: {by!r}", cohort.ids_at(visit)

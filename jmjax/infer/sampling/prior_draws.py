@@ -53,10 +53,11 @@ def draw_prior(prior: Prior, layout: Layout, count: int, rng: np.random.Generato
     # Vague priors such as Gamma(0.001, 0.001) underflow to 0, which has no logarithm.
     values = np.clip(values, np.where(prior.bounds[0] == 0, 1 / HUGE, -HUGE), HUGE)
     for marker in layout.markers:
-        if own := [k for k in layout.rising if layout.names[k][0] == marker.name]:
+        if cuts := [k for k in layout.rising if layout.names[k][0] == marker.name]:
             # One entry holds every default, which is the same for all of a marker's thresholds.
-            alike = any(set(own) <= set(each.terms.tolist()) for each in prior.independent)
-            values[:, own] = np.sort(values[:, own]) if alike else _in_order(marker.name, values[:, own], rng)
+            alike = any(set(cuts) <= set(each.terms.tolist()) for each in prior.independent)
+            drawn = values[:, cuts]
+            values[:, cuts] = np.sort(drawn) if alike else _in_order(marker.name, drawn, rng)
 
     # Each piece fixes some combinations of the coefficients, and together they fix all.
     alone = [k for each in prior.independent for k in each.terms if k < size]
