@@ -9,6 +9,8 @@ from scipy import optimize, stats
 from scipy.special import expit, log_expit, logsumexp
 
 import jmjax as jm
+from jmjax.data.batches import make_chunks
+from jmjax.data.design import freeze
 
 SUBJECTS, VISITS = 150, 4
 FLAGS = ["flag1", "flag2", "flag3"]
@@ -71,6 +73,17 @@ def test_ids_and_row_order_change_nothing(fit):
     shuffled = visits().sample(frac=1, random_state=0).assign(id=lambda rows: (rows["id"] * 7) % 151)
     again = model().fit(shuffled)
     np.testing.assert_allclose(again.summary()["estimate"], fit.summary()["estimate"], rtol=1e-6)
+
+
+def test_subjects_with_equal_totals_keep_their_points_in_any_row_order():
+    spec, rows = jm.JointModel.from_dict(cohorts.sparse_binary_model()).spec, cohorts.sparse_binary(60, 0)
+    lanes = []
+    for table in (rows, rows[::-1]):
+        dataset = freeze(spec, table, None)
+        (chunk,) = make_chunks(dataset)
+        lanes.append(dict(zip(dataset.cohort.ids[chunk.subject], chunk.batch.serial, strict=True)))
+    assert lanes[0] == lanes[1]
+    assert len(set(lanes[0].values())) == 60
 
 
 def test_a_saved_fit_keeps_its_rule(fit, tmp_path):

@@ -21,6 +21,7 @@ from jmjax.kernels.hazards import Checks, EventData
 from jmjax.kernels.joint import Batch, UnseenData
 
 FEW_SUBJECTS = 64
+FEW_EFFECTS = 5
 # Where the usual subjects already need this share of the room that the others do, one class serves all.
 ALIKE = 0.8
 
@@ -58,18 +59,14 @@ def make_chunks(
     own = np.arange(len(subject)) < len(everyone)
     rows = rows_needed(dataset, subject, own)
     size_class = size_classes(rows, dataset)
-    # An order that depends on the data alone keeps results the same under any ids or row order.
-    keys = [m.groups.sum(m.response) for m in dataset.markers] + [
-        o.stop for o in dataset.follow_up.outcomes.values()
-    ]
-    order = np.lexsort([*(key[subject] for key in keys), own])
+    effects, has_visits = len(dataset.design.layout.effects), bool(Stacks.of(dataset.markers).numerical)
+    order = np.lexsort([*(key[subject] for key in _sort_keys(dataset, has_visits)), own])
     serial = order.argsort() * 1.0
 
-    chunks, effects = [], len(dataset.design.layout.effects)
-    # Each visit of a numerical marker has a loading on every effect.
-    widest = batch_width(effects, len(subject)) >> (
-        5 < effects < 23 and bool(Stacks.of(dataset.markers).numerical)
-    )
+    chunks, widest = [], batch_width(effects, len(subject))
+    if has_visits and effects > FEW_EFFECTS:
+        # Each visit of a numerical marker has a loading on every effect.
+        widest = min(widest, batch_width(1, len(subject)) // 2)
     for level in np.unique(size_class):
         members = order[size_class[order] == level]
         sizes = [round_up(count) for count in rows[:, members].max(1)]
@@ -86,6 +83,21 @@ def make_chunks(
             batch = replace(gather_batch(dataset, who, mine, sizes), serial=serial[chosen])
             chunks.append(Chunk(batch, who, np.where(mine, 1.0, -1.0) * (np.arange(width) < len(real))))
     return chunks
+
+
+def _sort_keys(dataset: Dataset, thorough: bool) -> list[Float[Array, " subject"]]:
+    """An order that depends on the data alone keeps results the same under any ids or row order.
+
+    Discrete responses often tie, so a `thorough` order falls back on the covariates.
+    """
+    keys = []
+    for marker in dataset.markers if thorough else ():
+        for fixed, *_ in marker.columns:
+            keys += [*marker.groups.sum(fixed), *marker.groups.sum(fixed * marker.response)]
+    if thorough and not dataset.unseen:
+        keys += [row for risk in dataset.events for row in risk.final_multipliers]
+    keys += [marker.groups.sum(marker.response) for marker in dataset.markers]
+    return keys + [outcome.stop for outcome in dataset.follow_up.outcomes.values()]
 
 
 def _roomier(sizes: list[int], dataset: Dataset, base: int) -> list[int]:
