@@ -23,6 +23,7 @@ from jmjax.kernels.bends import Bend
 from jmjax.kernels.curves import Constant, Curve
 from jmjax.kernels.frailties import Frailty
 from jmjax.kernels.intensity import Cure, Effects, Intensity, Law, Linear, Reading, Warp
+from jmjax.kernels.nonlinear.hazard import InGroups, suits_groups
 from jmjax.kernels.nonlinear.trees import sharpness, with_time_rule
 from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.terms import CoupledTerm, Density, NumericalTerm, RowDensity, Term
@@ -214,6 +215,8 @@ class Hazard(eqx.Module):
 
     def term(self, parameters: Parameters, data: EventData, rule: TimeRule) -> Term:
         intensity, events = self.intensity(parameters, data, rule), data.events_by_piece
+        if self.bends and data.survived is None and data.window is None and suits_groups(intensity):
+            return CoupledTerm(InGroups.of(intensity, _at_ends(events, rule)))
         if self.bends or self.accumulates or data.window is not None:
             return CoupledTerm(_observed(intensity, data))
         exposure, linear = intensity.exposure, intensity.linear

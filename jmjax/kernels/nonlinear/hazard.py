@@ -1,0 +1,63 @@
+"""The likelihood of a hazard that reads a curve, laid out so that its gradient vectorises.
+
+The gradient in each of a curve's parameters is a sum over the nodes of time, and XLA's CPU backend vectorises
+only a short sum. So the nodes are dealt into groups, each with a copy of what is the same at all times.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Float
+
+from jmjax.kernels.arrays import Array, finite_exp
+from jmjax.kernels.bends import AtNodes, Bend, Spline
+from jmjax.kernels.intensity import Effects, Intensity, Linear, Reading
+from jmjax.kernels.nonlinear.trees import OfTime
+from jmjax.kernels.terms import Density
+
+GROUP = 8
+
+
+def suits_groups(intensity: Intensity) -> bool:
+    """Whether it reads a curve, and its likelihood is a plain sum over its nodes."""
+    kinds = set(map(type, jax.tree.leaves(intensity.bends, lambda node: isinstance(node, OfTime | Spline))))
+    plain = not (intensity.warps or intensity.link or any(each.frailty for each in intensity.readings))
+    return plain and OfTime in kinds and Spline not in kinds
+
+
+class InGroups(Density):
+    # Each leaf has the groups first.
+    parts: tuple[Linear, tuple[Reading, ...], tuple[AtNodes, ...], AtNodes, AtNodes]
+    bends: tuple[Bend, ...]
+    # XLA cannot see that these are 1, so it does not join the sums on either side of them.
+    ones: Float[Array, "group subject"]
+
+    @classmethod
+    def of(cls, intensity: Intensity, events: Float[Array, "piece node subject"]) -> "InGroups":
+        shape = intensity.exposure.shape
+        rows = shape[0] * shape[1]
+        count = -(-rows // GROUP)
+        size = -(-rows // count)
+
+        def deal(values: Array, padding: str = "edge") -> Array:
+            *leading, pieces, nodes, subjects = values.shape
+            if pieces * nodes == 1:
+                return jnp.broadcast_to(values, (count, *values.shape))
+            flat = jnp.broadcast_to(values, (*leading, *shape)).reshape(*leading, rows, subjects)
+            flat = jnp.pad(flat, [(0, 0)] * len(leading) + [(0, count * size - rows), (0, 0)], padding)
+            return jnp.moveaxis(flat.reshape(*leading, count, 1, size, subjects), -4, 0)
+
+        weights, bends = zip(*intensity.bends, strict=True)
+        dealt = jax.tree.map(deal, (intensity.linear, intensity.readings, weights))
+        exposure, events = deal(intensity.exposure, "constant"), deal(events, "constant")
+        return cls((*dealt, exposure, events), bends, 1 + 0 * jax.lax.stop_gradient(events[:, 0, 0]))
+
+    def log_density(self, u: Effects) -> Float[Array, " subject"]:
+        def of_group(ones: Array, parts: tuple) -> Array:
+            (linear, readings, weights, exposure, events), own = parts, ones * u
+            values = tuple(reading(own) for reading in readings)
+            log_rate = sum(
+                (w * bend(values) for w, bend in zip(weights, self.bends, strict=True)), linear(own)
+            )
+            return ones * (events * log_rate - exposure * finite_exp(log_rate)).sum((0, 1))
+
+        return jax.vmap(of_group)(self.ones, self.parts).sum(0)
