@@ -13,6 +13,7 @@ from jmjax.data.risk_rows import RiskRows
 from jmjax.data.stacks import picks
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.links import LINKS
+from jmjax.kernels.nonlinear.trees import reads_curve
 from jmjax.kernels.parameters import Parameters
 
 POINTS_AT_ONCE = 2**16
@@ -82,8 +83,18 @@ class SampledMoments(HazardMoments):
         count, features = len(self.risk.atoms), self.features.copy()
         points = np.random.default_rng(0).standard_normal((len(layout.effects), len(products)))
         features[-count:] = weigh_atoms(self.risk, layout, parameters, features[-count:], points)
+        for row, atom in zip(features[-count:], self.risk.atoms, strict=True):
+            # Under its prior a curve may have no variance at all, from values that nobody lives to reach.
+            if atom.slot.kind == "bend" and reads_curve(self.risk.design.bends[atom.slot.number]):
+                row[:] = row.clip(*_usual_range(row))
         columns = self._gather(layout, len(features) - count).T @ features
         return columns * products @ columns.T
+
+
+def _usual_range(values: Float[Array, " point"]) -> Float[Array, " 2"]:
+    """Of those that are not zero, as most are in an interaction with a rare category."""
+    low, high = np.nanquantile(values[values != 0] if values.any() else values, [0.05, 0.95])
+    return np.array([min(2 * low - high, 0), max(2 * high - low, 0)])
 
 
 def weigh_atoms(

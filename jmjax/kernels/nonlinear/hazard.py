@@ -11,7 +11,7 @@ from jaxtyping import Float
 from jmjax.kernels.arrays import Array, finite_exp
 from jmjax.kernels.bends import AtNodes, Bend, Spline
 from jmjax.kernels.intensity import Effects, Intensity, Linear, Reading
-from jmjax.kernels.nonlinear.trees import OfTime
+from jmjax.kernels.nonlinear.trees import reads_curve
 from jmjax.kernels.terms import Density
 
 GROUP = 8
@@ -19,9 +19,8 @@ GROUP = 8
 
 def suits_groups(intensity: Intensity) -> bool:
     """Whether it reads a curve, and its likelihood is a plain sum over its nodes."""
-    kinds = set(map(type, jax.tree.leaves(intensity.bends, lambda node: isinstance(node, OfTime | Spline))))
     plain = not (intensity.warps or intensity.link or any(each.frailty for each in intensity.readings))
-    return plain and OfTime in kinds and Spline not in kinds
+    return plain and reads_curve(intensity.bends) and not any(isinstance(b, Spline) for _, b in intensity.bends)
 
 
 class InGroups(Density):

@@ -85,6 +85,10 @@ class OfTime(Bend):
         return self.curve(readings[self.clock] + 1e-30)
 
 
+def reads_curve(tree: Any) -> bool:
+    return OfTime in map(type, jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, OfTime)))
+
+
 class OverTime(Bend):
     """Reads its `inner` curve at other times, with every other reading held."""
 
