@@ -9,15 +9,17 @@ from jaxtyping import Float
 from jmjax.integrate.mode import expand, find_mode
 from jmjax.integrate.node_sum import Summand, node_sum
 from jmjax.integrate.rules import Grid, Nodes
-from jmjax.integrate.sobol import probe, sampled_mean
+from jmjax.integrate.sobol import STRETCH, pilot, probe, sampled_mean
 from jmjax.kernels.arrays import Array, cholesky, diagonal, eigh, matmul, matvec, transpose
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, Contributions, JointKernel, Parameters
 from jmjax.kernels.latent import Component, Conditional
+from jmjax.kernels.nonlinear.visits import CurveTerm
 from jmjax.kernels.terms import NumericalTerm, RowDensity, Term
 
 # Nodes follow half of the mode's motion along an axis whose log width, or skew, is this large.
 NORMAL_ENOUGH = 0.15
+FAR_FROM_NORMAL = 0.1
 
 
 class _StandardNormal(RowDensity):
@@ -94,14 +96,22 @@ def _log_integral(
     if isinstance(nodes, Grid):
         total = node_sum(_OnGrid(centred(mode, root), peak, nodes), peak)
     else:
-        skew: Array = 0.0
+        skew, stretch = 0.0, None
         if nodes.skewed:
             widths, skew = probe(jax.lax.stop_gradient(centred(mode, root)), peak)
             if not all(term.concave for term in terms):
                 mode, root = _steadied(mode, root, curvature, jnp.log(widths) ** 2 + skew**2)
             root = root * widths
+            if any(isinstance(term, CurveTerm) for term in terms):
+                # The further from a normal, the more its moments say that its mode and axes do not.
+                departure = (jnp.log(widths) ** 2 + skew**2).sum(0)
+                share = departure**2 / (departure**2 + FAR_FROM_NORMAL**2)
+                mean, spread = pilot(jax.lax.stop_gradient(centred(mode, root)), peak, nodes, serial)
+                mode = mode + matvec(root, share * mean)
+                root = (1 - share) * root + share * matmul(root, spread)
+                skew, stretch = (1 - share) * skew, share * STRETCH
             log_volume = jnp.log(diagonal(root)).sum(0)
-        total = sampled_mean(centred(mode, root), peak, skew, nodes, serial)
+        total = sampled_mean(centred(mode, root), peak, skew, nodes, serial, stretch)
     return u.log_evidence + log_volume + peak + jnp.log(total)
 
 

@@ -9,12 +9,13 @@ import functools
 import math
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, UInt32
 
 from jmjax.integrate.node_sum import Summand, node_sum
-from jmjax.kernels.arrays import Array, identity
+from jmjax.kernels.arrays import Array, cholesky, identity
 from jmjax.kernels.terms import Term
 from jmjax.runtime.fusing import in_one_piece
 
@@ -27,6 +28,8 @@ ROOTS = 5
 # The integrand is probed this many standard deviations to either side of the mode.
 PROBE = 2.0
 MOST_SKEW = 0.75
+# For a curve's posterior, which can have a cliff beside its mode and a long tail on the other side.
+PILOT_ROUNDS, PILOT_BLOCKS, PILOT_WIDTH, TEMPERING, STRETCH = 3, 12, 0.85, 0.7, 0.04
 
 
 class SobolPoints(eqx.Module):
@@ -93,6 +96,15 @@ def _draw(
     return x, math.prod(slopes[:, k] for k in range(dimension))
 
 
+@in_one_piece
+def _stretched(
+    x: Float[Array, "node u subject"], weights: Float[Array, "node subject"], stretch: Array
+) -> tuple[Float[Array, "node u subject"], Float[Array, "node subject"]]:
+    """Heavier tails in every direction."""
+    gain = stretch * (x**2).sum(1)
+    return x * (1 + gain[:, None]), weights * (1 + gain) ** (x.shape[1] - 1) * (1 + 3 * gain)
+
+
 class _AtPoints(Summand):
     points: SobolPoints
     shifts: UInt32[Array, "u subject"]
@@ -106,9 +118,12 @@ class _Weights(_AtPoints):
     peak: Float[Array, " subject"]
     skew: Float[Array, "u subject"] | float
     terms: tuple[Term, ...]
+    stretch: Float[Array, " subject"] | None
 
     def __call__(self, block: Array) -> Float[Array, " subject"]:
         x, weights = _draw(self.points.uniform(block, self.shifts), self.skew)
+        if self.stretch is not None:
+            x, weights = _stretched(x, weights, self.stretch)
         return (weights * jnp.exp(sum((term.log_density(x) for term in self.terms), -self.peak))).sum(0)
 
 
@@ -128,14 +143,46 @@ def probe(
     return (above + below) / 2, MOST_SKEW * jnp.tanh(1.8 * (above - below) / (above + below))
 
 
+def pilot(
+    terms: tuple[Term, ...],
+    peak: Float[Array, " subject"],
+    points: SobolPoints,
+    serial: Float[Array, " subject"],
+) -> tuple[Float[Array, "u subject"], Float[Array, "u u subject"]]:
+    """Roughly, the integrand's mean and a lower root of its covariance, from a few rounds of sampling."""
+    zero = terms[0].zero
+    shifts, unit = _shifts(serial + 2**26, len(zero)), identity(len(zero)) + 0 * zero
+
+    def improve(count: Array, before: tuple[Array, Array]) -> tuple[Array, Array]:
+        def add(block: Array, sums: Array) -> Array:
+            drawn = _draw(points.uniform(count * PILOT_BLOCKS + block, shifts), 0.0)
+            x, weights = _stretched(*drawn, 3 * STRETCH)
+            x = before[0] + (before[1] * x[:, None]).sum(2)
+            # Tempered, so that no one point decides.
+            weights = (weights * jnp.exp(sum((term.log_density(x) for term in terms), -peak))) ** TEMPERING
+            x = jnp.concatenate([x, jnp.ones_like(x[:, :1])], 1)
+            return sums + (weights[:, None, None] * x[:, None] * x[:, :, None]).sum(0)
+
+        sums = jax.lax.fori_loop(
+            0, PILOT_BLOCKS, add, jnp.zeros((len(zero) + 1,) * 2 + peak.shape, peak.dtype)
+        )
+        moments = sums / (sums[-1, -1] + jnp.finfo(peak.dtype).tiny)
+        mean = moments[-1, :-1]
+        return mean, cholesky(moments[:-1, :-1] - mean * mean[:, None] + unit / 5)[0]
+
+    mean, root = in_one_piece(lambda: jax.lax.fori_loop(0, PILOT_ROUNDS, improve, (zero, unit)))()
+    return mean, PILOT_WIDTH * root
+
+
 def sampled_mean(
     terms: tuple[Term, ...],
     peak: Float[Array, " subject"],
     skew: Float[Array, "u subject"] | float,
     points: SobolPoints,
     serial: Float[Array, " subject"],
+    stretch: Float[Array, " subject"] | None = None,
 ) -> Float[Array, " subject"]:
     """The integral of `exp(terms - peak)` over that of a normal by the same points, so errors cancel."""
     shifts = _shifts(serial, len(terms[0].zero))
-    total = node_sum(_Weights(points, shifts, peak, skew, terms), peak)
+    total = node_sum(_Weights(points, shifts, peak, skew, terms, stretch), peak)
     return total / node_sum(_NormalWeights(points, shifts), peak)

@@ -20,7 +20,9 @@ GROUP = 8
 def suits_groups(intensity: Intensity) -> bool:
     """Whether it reads a curve, and its likelihood is a plain sum over its nodes."""
     plain = not (intensity.warps or intensity.link or any(each.frailty for each in intensity.readings))
-    return plain and reads_curve(intensity.bends) and not any(isinstance(b, Spline) for _, b in intensity.bends)
+    return (
+        plain and reads_curve(intensity.bends) and not any(isinstance(b, Spline) for _, b in intensity.bends)
+    )
 
 
 class InGroups(Density):
