@@ -19,6 +19,8 @@ ERROR_LEFT = 0.5
 # A Newton step of this many tolerances needs no checking: its own error is a few hundredths of it.
 LAST_SHIFT = 2.5
 MAX_CORRECTIONS = 4
+# A correction has no upper bound, so a climb may run off along it: this many times as far as was expected.
+RUNAWAY = 5.0
 
 
 @dataclass(frozen=True)
@@ -139,8 +141,15 @@ class Refinement:
             fine, step = found.accuracy, self._reported.shift(search.ascent.inverse, found.gradient)
             if step.max() <= LAST_SHIFT * tolerances.shift:
                 return found
-            objective.correct(search.ascent.x, fine)
+            x, inverse = search.ascent.x.copy(), search.ascent.inverse.copy()
+            objective.correct(x, fine)
             self._adopt(objective.accuracy)
+            moved = search.ascent.x - x
+            if moved @ np.linalg.solve(inverse, moved) > RUNAWAY**2 * (
+                1 + found.gradient @ inverse @ found.gradient
+            ):
+                search.ascent.x, search.ascent.inverse = x, inverse
+                break
         # So few points do not even point the way.
         if (finer := objective.accuracy.rule.finer()) is None:
             raise search.not_converged()

@@ -28,6 +28,8 @@ class Accuracy:
         rule = Rule.first(kernel.dimension, kernel.marker_dimension)
         if kernel.is_nonlinear and kernel.dimension > 1:
             rule = Rule.first_sampled(kernel.dimension)
+            # With more room to bend, a posterior needs more points for a smooth search.
+            rule = (kernel.dimension > 2 and rule.finer()) or rule
         if wanted.method is not None and kernel.dimension:
             rule = _fixed_rule(kernel.dimension, wanted)
         counts = tuple(wanted.time_nodes or hazard.first_time_nodes for hazard in kernel.hazards)

@@ -19,7 +19,8 @@ from jmjax.kernels.terms import NumericalTerm, RowDensity, Term
 
 # Nodes follow half of the mode's motion along an axis whose log width, or skew, is this large.
 NORMAL_ENOUGH = 0.15
-FAR_FROM_NORMAL = 0.1
+# A curve's points go half way to its moments when the sum of those squares is this large.
+FAR_FROM_NORMAL = 0.05
 
 
 class _StandardNormal(RowDensity):
@@ -104,9 +105,9 @@ def _log_integral(
             root = root * widths
             if any(isinstance(term, CurveTerm) for term in terms):
                 # The further from a normal, the more its moments say that its mode and axes do not.
-                departure = (jnp.log(widths) ** 2 + skew**2).sum(0)
-                share = departure**2 / (departure**2 + FAR_FROM_NORMAL**2)
                 mean, spread = pilot(jax.lax.stop_gradient(centred(mode, root)), peak, nodes, serial)
+                departure = (jnp.log(widths) ** 2 + skew**2 + mean**4).sum(0)
+                share = departure**2 / (departure**2 + FAR_FROM_NORMAL**2)
                 mode = mode + matvec(root, share * mean)
                 root = (1 - share) * root + share * matmul(root, spread)
                 skew, stretch = (1 - share) * skew, share * STRETCH
