@@ -61,7 +61,7 @@ EVENT = {
 FORM = {
     "model": {
         "markers": {str: MARKER},
-        "traits?": {str: {"formula": str}},
+        "traits": {str: {"formula": str}},
         "events": {str: EVENT},
         "id": str,
         "time": (str, None),
@@ -190,7 +190,7 @@ def rebuild(saved: dict[str, Any]) -> Design:
 def _rebuild_model(model: dict[str, Any], priors: dict[str, Any] | None) -> ModelSpec:
     parts: dict[str, Any] = {
         "markers": {name: Marker(**marker) for name, marker in model["markers"].items()},
-        "traits": {name: Trait(**trait) for name, trait in model.get("traits", {}).items()},
+        "traits": {name: Trait(**trait) for name, trait in model["traits"].items()},
         "events": {name: Event(**event) for name, event in model["events"].items()},
     }
     # Priors are only reported from here on, so their text is enough.

@@ -19,4 +19,9 @@ def _from_first(description: dict[str, Any]) -> None:
         own |= {"subjects": own.get("events"), "in_intervals": 0}
 
 
-UPGRADES = (_from_first,)
+def _from_second(description: dict[str, Any]) -> None:
+    """A marker was a formula and a family, and read no trait."""
+    _within(description, "model")["traits"] = {}
+
+
+UPGRADES = (_from_first, _from_second)
