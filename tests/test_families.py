@@ -119,3 +119,11 @@ def test_values_that_do_not_suit_a_family_are_refused(family, values, arguments,
     model = jm.JointModel({"y": jm.Marker("y ~ 1", family, **arguments)}, time="t")
     with pytest.raises(jm.DataError, match=message):
         model.fit(pd.DataFrame({"id": range(4), "t": 0, "y": values}))
+
+
+def test_a_family_at_its_limit_is_labelled_and_gives_the_simpler_fit():
+    visits = pd.DataFrame({"id": range(60), "t": 0, "y": [2, 3, 4] * 20})
+    fit = jm.JointModel({"y": jm.Marker("y ~ 1", "negative_binomial")}, time="t").fit(visits)
+    assert fit.boundary == {("y", "shape"): "at or near a limit of the family"}
+    assert fit.log_likelihood == pytest.approx(stats.poisson.logpmf(visits["y"], 3).sum(), abs=1e-3)
+    assert fit.summary()["std_error"][0] == pytest.approx(180**-0.5, rel=1e-3)

@@ -79,9 +79,14 @@ class Reported:
         for event in (event for event in layout.events if event.baseline.has_limit):
             own = np.array(layout.baseline_of(event))
             labels[own[loose[own]]] = "at or near a limit of the baseline's family"
-        # As when `df` is infinite, or a link is flat in one stretch.
-        shapes = [layout.position[name] for name, role in layout.constants.items() if not role.adds_to_last]
-        labels[[k for k in shapes if loose[k] and kinds[k] == "shape"]] = "at or near a limit of the family"
+        for name, role in layout.constants.items():
+            # As when `df` is infinite, or a link is flat in one stretch.
+            k, is_shape = (
+                layout.position[name],
+                role.link == "log" and not (role.is_scale or role.adds_to_last),
+            )
+            if is_shape and (loose[k] or values[k] > role.limit / 3):
+                labels[k] = "at or near a limit of the family"
         labels[perfect & (kinds == "loading")] = "no variance of its own"
         labels[kinds == "sd"] = np.where(vanished, "variance of zero", labels[kinds == "sd"])
         labels[kinds == "cor"] = np.select(

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.kernels.arrays import Array, HostModule, namespace
+from jmjax.kernels.arrays import Array, HostModule, namespace, softplus
 from jmjax.kernels.links import LINKS
 from jmjax.runtime.precision import float64
 
@@ -34,6 +34,11 @@ class Parameter(NamedTuple):
     # The likelihood is flat in it at 0, so it starts away from there, on the side of the residuals' skew.
     follows_skew: bool = False
     other_links: tuple[str, ...] = ()
+    # By this value the family is a simpler one for any data, and further on its density would lose digits.
+    limit: float = np.inf
+
+    def levelled(self, log_value: Array) -> Array:
+        return log_value - softplus(3 * (log_value - np.log(self.limit))) / 3
 
 
 class Family(HostModule):

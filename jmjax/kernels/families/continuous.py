@@ -12,7 +12,7 @@ from jmjax.kernels.families.tails import beta_odds, bisect, integrated_tail, log
 from jmjax.kernels.links import LINKS
 
 SIGMA = Parameter("log", information=2.0, is_scale=True)
-DF = Parameter("log", 2.0, 1.0, 0.05)
+DF = Parameter("log", 2.0, 1.0, 0.05, limit=1e4)
 LOG_ROOT_TWO_PI = np.log(2 * np.pi) / 2
 normal_quantile = LINKS["probit"].apply
 
@@ -48,14 +48,24 @@ class Gaussian(Factored):
         return super().start(y, noise * (abs(y).mean() ** 2 if self.link == "log" else 1))
 
 
-class StudentT(Family):
+class StudentT(Factored):
     parameters: ClassVar = {"mean": "identity", "sigma": SIGMA, "df": DF}
     location_is_mean: ClassVar[bool] = True
+
+    def values(self, *predictors: Array) -> list[Array]:
+        return super().values(*predictors[:2], DF.levelled(predictors[2]))
 
     def distribution(self, *values: Array) -> Array:
         from numpyro.distributions import StudentT
 
         return StudentT(values[2], *values[:2], validate_args=False)
+
+    def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
+        centre, sigma, df = self.values(np.zeros(()), *others)
+        return self._ask("log_prob", (centre, *others), centre), y, sigma**-2 / df, (df + 1) / 2
+
+    def log_varying(self, location: Array, *given: Array) -> Array:
+        return -given[2] * namespace(location).log1p((given[0] - location) ** 2 * given[1])
 
     def log_tail(self, y: Array, side: Array, *predictors: Array) -> Array:
         mean, sigma, df = self.values(*predictors)
@@ -81,7 +91,7 @@ class SkewT(Factored):
 
     def _shapes(self, *others: Array) -> tuple[Array, ...]:
         """`sigma`, the two shapes, and the standard variable's mode."""
-        _, sigma, df, skew = self.values(others[0], *others)
+        _, sigma, df, skew = self.values(others[0], others[0], DF.levelled(others[1]), others[2])
         a, b = (df * LINKS["logit"].inverse(sign * skew) for sign in (1, -1))
         return sigma, a, b, (a - b) * (df / (2 * a + 1) / (2 * b + 1)) ** 0.5
 

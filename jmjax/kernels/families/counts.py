@@ -10,6 +10,7 @@ from jmjax.kernels.families.base import Factored, Family, Parameter
 from jmjax.kernels.families.positive import CHANCE, PRECISION, beta_shapes
 from jmjax.kernels.links import LINKS, NOISE, log_chance
 
+DISPERSION = Parameter("log", 1.0, 1.5, 0.2, limit=1e6)
 TRIALS = Parameter(is_known=True)
 
 
@@ -88,13 +89,13 @@ class Binomial(Family):
 class BetaBinomial(Factored, Binomial):
     parameters: ClassVar = {
         "chance": CHANCE,
-        "precision": PRECISION._replace(information=0.1),
+        "precision": DISPERSION._replace(usual=PRECISION.usual, information=0.1),
         "trials": TRIALS,
     }
     log_concave: ClassVar[bool] = False
 
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
-        precision, trials = finite_exp(others[0]), others[1]
+        precision, trials = finite_exp(DISPERSION.levelled(others[0])), others[1]
         return log_gamma(precision) - log_gamma(precision + trials), y, trials - y, precision
 
     def log_varying(self, location: Array, *given: Array) -> Array:
@@ -155,11 +156,11 @@ class Poisson(Family):
 class NegativeBinomial(Factored, Poisson):
     """Its variance is `mean + mean**2 / shape`."""
 
-    parameters: ClassVar = {"mean": "log", "shape": Parameter("log", 1.0, 1.5, 0.2)}
+    parameters: ClassVar = {"mean": "log", "shape": DISPERSION}
 
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
-        shape = finite_exp(others[0])
-        return log_gamma(y + shape) - log_gamma(shape) - y * others[0], y, y + shape, others[0]
+        shape = finite_exp(log_shape := DISPERSION.levelled(others[0]))
+        return log_gamma(y + shape) - log_gamma(shape) - y * log_shape, y, y + shape, log_shape
 
     def log_varying(self, location: Array, *given: Array) -> Array:
         return given[0] * location - given[1] * softplus(location - given[2])
@@ -171,7 +172,7 @@ class NegativeBinomial(Factored, Poisson):
     def quantile(self, probability: Array, *predictors: Array) -> Array:
         from scipy.stats import nbinom
 
-        mean, shape = self.values(*predictors)
+        mean, shape = self.values(predictors[0], DISPERSION.levelled(predictors[1]))
         return np.maximum(nbinom.ppf(probability, shape, shape / (shape + np.minimum(mean, 1e12))), 0)
 
     def linearise(self, y: Float[Array, " visit"], *known: Array) -> tuple[Float[Array, " visit"], None]:
