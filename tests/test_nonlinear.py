@@ -201,7 +201,7 @@ def test_a_registered_curve_is_recovered_saved_and_predicted(register, tmp_path)
     with pytest.raises(jm.JmjaxError, match=r"jm\.register\('falling'"):
         jm.load(tmp_path / "fit.jmjax")
     register("falling", function)
-    mean = jm.load(tmp_path / "fit.jmjax").mean_trajectory(subjects=planned[:1], times=[3])
+    mean = jm.load(tmp_path / "fit.jmjax").mean_trajectory(subjects=planned[:1], times=[3], level=None)
     at, z = fit.parameters, np.linspace(-6, 6, 201)
     rates = np.exp(at["y.rate"]["Intercept"] + at["ranef"]["sd(y.rate:Intercept)"] * z)
     expected = at["y.base"]["Intercept"] * np.average(np.exp(-3 * rates), weights=stats.norm.pdf(z))
