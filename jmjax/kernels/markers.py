@@ -95,11 +95,11 @@ class StackedSum(eqx.Module):
     loadings: Float[Array, "marker effect coefficient"] | None
 
     def at(
-        self, coefficients: Float[Array, " coefficient"], data: SumData | None, subjects: int
+        self, coefficients: Float[Array, " coefficient"], data: SumData | None, ones: Float[Array, " subject"]
     ) -> Predictors:
         weights = picked(self.weights, coefficients)
         if data is None:
-            return Predictors(weights[:, :1, None] * jnp.ones(subjects), None)
+            return Predictors(weights[:, :1, None] * ones, None)
         offset, random = (data.fixed * weights[..., None, None]).sum(1), data.random
         if data.fixed.shape[1] == 1:
             # It is all data, and has no gradient to accumulate.
@@ -151,10 +151,9 @@ class NumericalMarkers(eqx.Module):
         self, coefficients: Float[Array, " coefficient"], data: VisitData
     ) -> tuple[Term, Float[Array, " subject"]]:
         """With the rest of the log density, which is the same for any random effects."""
-        subjects, size = len(data.constant), self.sums[0].selection.shape[-1]
-        location, *others = (
-            s.at(coefficients, d, subjects) for s, d in zip(self.sums, data.sums, strict=True)
-        )
+        # Made from data: XLA gives up, with a message, on moving a plain broadcast through a long density.
+        ones, size = 1 + 0 * data.constant, self.sums[0].selection.shape[-1]
+        location, *others = (s.at(coefficients, d, ones) for s, d in zip(self.sums, data.sums, strict=True))
         if self.located:
             visits = CurveVisits(self.family, data.response, data.observed, (location, *others), self.located)
             return CurveTerm(visits), data.constant
