@@ -109,7 +109,7 @@ def _empty_cells(
     if not len(visit):
         raise DataError(f"visits: {column!r} is never empty within follow-up. Give each missed visit a row.")
     read = {name for factor in spec.visit_factors(marker.spec) for name in factor.columns(stop_at=HISTORY)}
-    for name in sorted(read & cohort.changing):
+    for name in sorted(read & cohort.by_visit.keys()):
         if (lacking := visit[is_empty(cohort.by_visit[name][visit])]).size:
             problem = f"visits: {name!r} is empty where {column!r} is to be imputed,"
             refuse(problem, cohort.ids_at(lacking), "Fill in what it would have been.")
@@ -128,7 +128,9 @@ def _draws(
     belief: Belief, dataset: Dataset, count: int, random: np.random.Generator
 ) -> Iterator[tuple[Float[Array, "1 coefficient"], Float[Array, "b subject"]]]:
     """Parameters, and everybody's random effects given those and all of their data."""
-    draws, history = belief.draws(max(256, 1 << count.bit_length())), History(dataset, dataset.follow_up.end)
+    # The belief's design has further coefficients for a Cox baseline.
+    past = read_dataset(belief.design, dataset.cohort, dataset.follow_up, complete=True)
+    draws, history = belief.draws(max(256, 1 << count.bit_length())), History(past, past.follow_up.end)
     for k in random.choice(len(draws.coefficients), count, replace=False):
         b = np.zeros((len(belief.design.layout.effects), len(dataset.cohort.ids)))
         chance = random.uniform(size=b.shape[1])

@@ -86,6 +86,11 @@ def like_dataset(dataset: Dataset, seed: Seed) -> tuple[pd.DataFrame, dict[str, 
             f"{risk.design.name!r} is recorded inside its periods, and simulated cohorts have it only at "
             "their ends, so they would not be like it. Use 'piecewise', or the bootstrap over subjects."
         )
+    for flag in (flag for flag in spec.missing_flags.values() if is_empty(cohort.by_visit[flag]).any()):
+        raise ModelError(
+            f"Covariates change between visits, and in a simulated cohort {flag} would count those changes "
+            "as visits, so it would not be like this one. Use the bootstrap over subjects, or residuals."
+        )
     constant = {name: _column(values) for name, values in cohort.by_subject.items()}
     subjects = pd.DataFrame({spec.id: cohort.ids, **constant})
     subjects = subjects.assign(**_starting_points(dataset))

@@ -135,7 +135,8 @@ class Simulator:
         else:
             kept = drawn.held & drawn.attended
         visits: Any = planned.visits(spec, kept, measured)
-        for marker in (marker for marker in spec.markers.values() if marker.codes):
+        # The order is kept, unless that would change a covariate's reference.
+        for marker in (m for m in spec.markers.values() if m.codes and m.column not in spec.covariates):
             visits[marker.column] = pd.Categorical(visits[marker.column], marker.codes, ordered=True)
         return visits, subjects, further
 

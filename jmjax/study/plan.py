@@ -188,7 +188,9 @@ def _check_categories(scenario: Scenario, table: pd.DataFrame) -> None:
     for part in set(parts) & scenario.model.spec.parts.keys():
         contrasts = [term for term in scenario.values.get(part, ()) if "[T." in term]
         fitted = {term for owner, term in zip(parts, terms, strict=True) if owner == part}
-        if any("[T." in term for term in fitted) and (lost := [t for t in contrasts if t not in fitted]):
+        expected = contrasts * any("[T." in term for term in fitted)
+        expected += [term for term in scenario.values.get(part, ()) if term.startswith("threshold[")]
+        if lost := [term for term in expected if term not in fitted]:
             raise DataError(f"A category is missing from this cohort, so {part!r} has no {lost[0]}.")
 
 
