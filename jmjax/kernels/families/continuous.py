@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, log_normal_tail, namespace, normal_tail, softplus
-from jmjax.kernels.families.base import Factored, Family, Parameter
+from jmjax.kernels.families.base import Factored, Parameter
 from jmjax.kernels.families.tails import beta_odds, bisect, integrated_tail, log_beta, log_beta_tail
 from jmjax.kernels.links import LINKS
 
