@@ -28,8 +28,8 @@ SMOOTHING_ROUNDS = 30
 CURVATURE_ROUNDS = 6
 # Half of this is the error that it allows in a standard error.
 CURVATURE_TOLERANCE = 0.02
-# With sampling, the check seeks out the worst terms, along this many directions.
-SAMPLED_CURVATURE_TOLERANCE, PROBES = 0.04, 3
+# With sampling, the check seeks out the worst terms along a few random directions, and then tries those.
+SAMPLED_CURVATURE_TOLERANCE, PROBES, MOST_SUSPECTS = 0.04, 3, 20
 # A typical change in the log hazard at the events, since the start, that no real effect gives.
 RUNAWAY = 25.0
 # Distances from the optimum, in standard errors.
@@ -207,8 +207,10 @@ class Search:
             # A few subjects can cause most of the noise. Random directions show which terms it hits.
             random = np.random.default_rng(0).standard_normal((PROBES, len(inverse)))
             reported, probes = self.reported(), random @ np.linalg.cholesky(inverse).T
-            hit = sum(reported.shift(inverse, error) ** 2 for error in errors(probes))
-            worst = [k for k in np.argsort(-hit)[:PROBES] if reported.interior[k]]
+            hit = np.mean([reported.shift(inverse, error) ** 2 for error in errors(probes)], 0) ** 0.5
+            # That bounds a variance's error, and is mostly several times as large.
+            count = np.clip((hit > 2 * SAMPLED_CURVATURE_TOLERANCE).sum(), PROBES, MOST_SUSPECTS)
+            worst = [k for k in np.argsort(-hit)[:count] if reported.interior[k]]
             directions, tolerance = reported.jacobian[worst] @ inverse, SAMPLED_CURVATURE_TOLERANCE
             sizes = (directions * reported.jacobian[worst]).sum(1)
         else:
