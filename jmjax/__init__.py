@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from jmjax.results.posterior import Posterior
     from jmjax.results.storage import load
     from jmjax.spec.events import Event
-    from jmjax.spec.markers import Marker, Trait
+    from jmjax.spec.markers import Marker
+    from jmjax.spec.predictors import Trait
     from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge
     from jmjax.spec.registry import register
     from jmjax.study.cross_validation import cross_validate

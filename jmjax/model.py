@@ -25,9 +25,10 @@ from jmjax.runtime.progress import Progress
 from jmjax.spec.events import Event
 from jmjax.spec.fitting import Fitting
 from jmjax.spec.integration import Integration
-from jmjax.spec.markers import Marker, Trait
+from jmjax.spec.markers import Marker
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.parts import is_number, refuse_unknown
+from jmjax.spec.predictors import Trait
 from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge, read_priors
 from jmjax.spec.sampling import Sampling
 

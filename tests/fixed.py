@@ -17,7 +17,7 @@ from jmjax.results.simulating import Simulating
 class Fixed(Predictor, Population, Simulating):
     design: object
     free: object
-    _events, _markers = Result._events, Result._markers
+    _events, _markers, _categories = Result._events, Result._markers, Result._categories
 
     @classmethod
     def at(cls, model, parameters, visits, subjects, tables=None):

@@ -6,7 +6,7 @@ import pytest
 from scipy import special
 
 from jmjax.kernels import arrays
-from jmjax.kernels.arrays import log_gamma, log_normal_tail, softplus
+from jmjax.kernels.special import log_gamma, log_normal_tail, softplus
 
 pytestmark = pytest.mark.quick
 

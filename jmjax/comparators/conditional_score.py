@@ -18,7 +18,8 @@ from jmjax.data.design import Dataset
 from jmjax.data.markers import MarkerVisits, marker_rows
 from jmjax.data.risk_rows import RiskRows
 from jmjax.infer.estimate import Failure
-from jmjax.kernels.arrays import Array, finite_exp
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.special import finite_exp
 from jmjax.runtime.progress import Progress
 
 # The share of pairs, by the size of their error, that give the starting value.

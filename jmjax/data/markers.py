@@ -27,8 +27,9 @@ from jmjax.kernels.processes import PROCESSES, AtKnots, Process
 from jmjax.kernels.structured import FOLDED
 from jmjax.spec import readings
 from jmjax.spec.expressions import Expression, column
-from jmjax.spec.markers import Marker, reads
+from jmjax.spec.markers import Marker
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.predictors import reads
 from jmjax.spec.serial import obstacle
 
 

@@ -17,7 +17,7 @@ from jmjax.kernels.families import Parameter
 from jmjax.kernels.structured import FOLDED, Structure
 from jmjax.spec.expressions import Expression
 from jmjax.spec.formula import Formula
-from jmjax.spec.markers import reads
+from jmjax.spec.predictors import reads
 
 # A part, and one of its terms.
 Name = tuple[str, str]

@@ -14,9 +14,10 @@ from jmjax.data.tables import Categories, Values, loosely, numbers, parse_number
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
 from jmjax.spec.expressions import column
-from jmjax.spec.markers import MAX_CATEGORIES, Marker
+from jmjax.spec.markers import Marker
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.parts import is_number
+from jmjax.spec.scales import MAX_CATEGORIES
 
 LINK_KNOTS = 3
 

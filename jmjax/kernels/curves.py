@@ -13,7 +13,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, HostModule, horner, namespace
+from jmjax.kernels.arrays import Array, HostModule, namespace
+from jmjax.kernels.special import horner
 
 
 class Curve(HostModule):

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, HostModule, finite_exp, namespace
+from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.processes import Process, Step
+from jmjax.kernels.special import finite_exp
 from jmjax.kernels.structured import Correlations
 
 # Where `sigma` vanishes, the noise keeps this share of what the process adds between visits. A measurement

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, finite_exp
+from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import KernelBaseline
 from jmjax.kernels.baselines.accelerated import Accelerated
 from jmjax.kernels.baselines.discrete import PeriodDensity, Periods, log_chance
@@ -26,6 +26,7 @@ from jmjax.kernels.intensity import Cure, Effects, Intensity, Law, Linear, Readi
 from jmjax.kernels.nonlinear.hazard import InGroups, suits_groups
 from jmjax.kernels.nonlinear.trees import sharpness, with_time_rule
 from jmjax.kernels.parameters import Parameters
+from jmjax.kernels.special import finite_exp
 from jmjax.kernels.terms import CoupledTerm, Density, NumericalTerm, RowDensity, Term
 
 

@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, finite_exp
+from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.accelerated import Accelerated
 from jmjax.kernels.baselines.discrete import period_hazard
 from jmjax.kernels.bends import AtNodes, Bend
 from jmjax.kernels.frailties import Frailty
 from jmjax.kernels.links import LINKS
+from jmjax.kernels.special import finite_exp
 
 Effects: TypeAlias = Float[Array, "u #subject"]
 AtEdges: TypeAlias = Float[Array, "piece edge subject"]

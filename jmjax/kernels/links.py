@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jmjax.kernels.arrays import Array, finite_exp, log_normal_tail, namespace, normal_tail, softplus
+from jmjax.kernels.arrays import Array, namespace
+from jmjax.kernels.special import finite_exp, log_normal_tail, normal_tail, softplus
 
 
 class Link(NamedTuple):

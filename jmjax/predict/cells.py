@@ -14,11 +14,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jmjax.kernels import bases
-from jmjax.kernels.arrays import Array, finite_exp
+from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.laws import Exponential
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.intensity import Effects, Intensity
 from jmjax.kernels.joint import Parameters
+from jmjax.kernels.special import finite_exp
 from jmjax.predict.accumulated import Accumulation, accumulated
 
 # From what each cohort has accumulated, and a cell: that again, and the hazard accrued.

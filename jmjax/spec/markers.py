@@ -1,4 +1,4 @@
-"""`Marker` and `Trait`: what is measured at visits, and latent trajectories that markers measure."""
+"""`Marker`: what is measured at visits."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -6,69 +6,23 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from jmjax.errors import ModelError, unknown
-from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.families import Family
-from jmjax.kernels.families.continuous import Quantile
 from jmjax.kernels.families.monotone import MONOTONE
 from jmjax.kernels.families.ordinal import Categorical
 from jmjax.spec.expressions import HISTORY, RESPONSES, Expression, column, constant
 from jmjax.spec.formula import Formula, parse_formula
 from jmjax.spec.nonlinear import Nonlinear, find_curve
-from jmjax.spec.parts import as_list, check_choice, check_knots, check_text, is_number, refuse_unknown
+from jmjax.spec.parts import check_choice, check_knots, check_text, is_number, refuse_unknown
+from jmjax.spec.predictors import check_predictor, parse_right_side
 from jmjax.spec.registry import ADVICE, families
+from jmjax.spec.scales import check_levels, check_scale, family_on_scale, scores_of
 from jmjax.spec.serial import check_serial, read_grid
-
-MAX_CATEGORIES = 50
-
-
-def parse_right_side(text: str, owner: str) -> Formula:
-    if not isinstance(text, str) or not text.lstrip().startswith("~"):
-        raise ModelError(f"{owner} must be a formula with no left side, such as '~ age'; got {text!r}.")
-    return replace(parse_formula("0" + text), response=constant(0))
-
-
-def reads(formula: Formula) -> list[Expression]:
-    """The calls by which it reads a trait or another marker."""
-    return [call for factor in formula.trajectory() for call in factor.calls(*ASSOCIATIONS)]
-
-
-def _check_predictor(formula: Formula, text: str) -> None:
-    for call in formula.calls("count"):
-        raise ModelError(f"{call.text} belongs in an event's formula, not in {text!r}.")
-    if formula.strata:
-        raise ModelError(f"strata() belongs in an event's formula, not in {text!r}.")
-    plain = {factor for term in formula.terms for factor in term}
-    elsewhere = (formula.response, *formula.offsets, *(f for b in formula.random for t in b.terms for f in t))
-    for call in formula.calls(*ASSOCIATIONS):
-        if not call.is_call("value", "ranef") or any(value for _, value in call.options):
-            raise ModelError(f"{call.text} belongs in an event's formula, not in {text!r}.")
-        if any(call in factor.walk() for factor in (*elsewhere, *(plain - {call}))):
-            raise ModelError(f"In {text!r}, {call.text} must be a factor of a fixed term, by itself.")
-    if any(sum(factor.is_call(*ASSOCIATIONS) for factor in term) > 1 for term in formula.terms):
-        raise ModelError(f"In {text!r}, a term may hold only one value() or ranef().")
 
 
 def _by_parameter(argument: str, given: Any) -> dict[str, Any]:
     if given is not None and not (isinstance(given, Mapping) and all(isinstance(k, str) for k in given)):
         raise ModelError(f"{argument}= must map parameters' names to values; got {given!r}.")
     return dict(given or {})
-
-
-def _check_levels(given: Any) -> tuple[str | float, ...]:
-    levels = as_list(given)
-    usable = all(is_number(level) or (isinstance(level, str) and level.strip()) for level in levels)
-    if not (
-        usable
-        and 2 <= len({str(level).strip().casefold() for level in levels}) == len(levels) <= MAX_CATEGORIES
-    ):
-        raise ModelError(f"levels= must list from 2 to {MAX_CATEGORIES} different categories; got {given!r}.")
-    return tuple(levels)
-
-
-def _scores(levels: Sequence[Any]) -> tuple[float, ...]:
-    """Rising numbers stand for themselves, and other levels for 1, 2, 3 and so on."""
-    numeric = all(map(is_number, levels)) and list(levels) == sorted(levels)
-    return tuple(map(float, levels if numeric else range(1, len(levels) + 1)))
 
 
 def number_or_column(argument: str, given: Any) -> Expression:
@@ -144,10 +98,10 @@ class Marker:
         self.formulas, self.links = _by_parameter("formulas", formulas), _by_parameter("links", links)
         self.start = {n: float(x) if is_number(x) else x for n, x in _by_parameter("start", start).items()}
         self.trials, self.quantile = trials, quantile
-        self.levels = None if levels is None else _check_levels(levels)
+        self.levels = None if levels is None else check_levels(levels)
         self.nonproportional, self.lower_limit, self.upper_limit = nonproportional, lower_limit, upper_limit
         self.knots = None if knots is None else check_knots(knots, "a link")
-        self._check_scale()
+        check_scale(self, self._main)
         self.serial, self.shared, self.grid = serial, None if shared is False else shared, read_grid(grid)
         self._check_parameters()
         self._check_formula()
@@ -166,7 +120,7 @@ class Marker:
     @property
     def codes(self) -> tuple[str | float, ...] | None:
         """The levels that 1, 2, 3 and so on stand for, unless they stand for themselves."""
-        return self.levels if self.levels and _scores(self.levels) != self.levels else None
+        return self.levels if self.levels and scores_of(self.levels) != self.levels else None
 
     @property
     def is_monotone(self) -> bool:
@@ -184,24 +138,9 @@ class Marker:
         given = {"lower_limit": self.lower_limit, "upper_limit": self.upper_limit}
         return [None if limit is None else number_or_column(name, limit) for name, limit in given.items()]
 
-    @property
-    def _on_scale(self) -> Family:
-        family = families()[self.family]
-        if isinstance(family, Categorical):
-            return replace(
-                family, scores=_scores(self.levels or ()), shifted=self.nonproportional is not None
-            )
-        if isinstance(family, Quantile):
-            return replace(family, level=float(self.quantile or 0.5))
-        if not self.is_monotone:
-            return family
-        ends = (0.0, 1.0) if self.left_open else (float(self.lower_limit or 0), float(self.upper_limit or 0))
-        knots: dict[str, Any] = {} if self.knots is None else {"knots": self.knots}
-        return replace(MONOTONE[str(self.link)], ends=ends, **knots)
-
     @functools.cached_property
     def curve(self) -> Nonlinear | None:
-        others = list(self._on_scale.roles)[1:]
+        others = list(family_on_scale(self).roles)[1:]
         return find_curve(self.formula, self.formulas, others, self.links, self.start)
 
     @property
@@ -220,7 +159,7 @@ class Marker:
     @functools.cached_property
     def distribution(self) -> Family:
         """The family, with this marker's choices."""
-        family = self._on_scale
+        family = family_on_scale(self)
         chosen = {
             **self._family_links,
             next(iter(family.roles)): family.link if self.is_monotone else self.link or family.link,
@@ -270,56 +209,13 @@ class Marker:
         """The measurement: the left side's first column. Others, as in `dose / weight`, may be covariates."""
         return next(node.name for node in self.parsed.response.walk() if node.kind == "column")
 
-    def _check_scale(self) -> None:
-        family, limits, left = families()[self.family], self.limits, self._main.response
-        ends = [limit.name for limit in limits if limit and limit.kind == "constant"]
-        for wrong, message in (
-            (
-                not self.is_ordinal and (self.levels or self.nonproportional is not None),
-                "levels= and nonproportional= are for the ordinal and continuation_ratio families.",
-            ),
-            (self.quantile is not None and self.family != "quantile", "quantile= is for family='quantile'."),
-            (
-                self.quantile is not None
-                and not (is_number(self.quantile) and 0.01 <= self.quantile <= 0.99),
-                f"quantile= must be from 0.01 to 0.99; got {self.quantile!r}.",
-            ),
-            (self.knots is not None and self.link != "ispline", "A marker's knots= are for link='ispline'."),
-            (
-                any(limits) and family.discrete,
-                f"Limits are for continuous families, and {self.family} is not one.",
-            ),
-            (ends != sorted(set(ends)), "lower_limit= must be below upper_limit=."),
-            (
-                (self.is_ordinal or self.is_monotone) and left.kind != "column",
-                f"The link of this marker is its own transformation, so {left.text} must be a plain column.",
-            ),
-            (
-                self.is_monotone and len(ends) < sum(map(bool, limits)),
-                "The limits of an estimated link are the ends of its scale, so they must be numbers.",
-            ),
-            (
-                self.knots and len(ends) == 2 and not ends[0] < self.knots[0] <= self.knots[-1] < ends[1],
-                f"The knots of a link must lie inside its scale, {ends}.",
-            ),
-        ):
-            if wrong:
-                raise ModelError(message)
-        if self.nonproportional is not None:
-            own = parse_right_side(self.nonproportional, "nonproportional=")
-            if own.random or own.offsets or () not in own.terms or len(own.terms) < 2:
-                raise ModelError("nonproportional= takes fixed terms only, as in '~ sex + year'.")
-            for term in (term for term in own.terms if term and term in self._main.terms):
-                raise ModelError(
-                    f"{':'.join(factor.text for factor in term)} has an effect at each threshold from "
-                    "nonproportional=, so take it out of the main formula."
-                )
-
     def _check_parameters(self) -> None:
-        roles = self._on_scale.roles
+        roles = family_on_scale(self).roles
         location, *others = roles
         # Thresholds, and the shape of a link, are the same for all.
-        unknowns = [name for name in others if name in self._on_scale.parameters and not roles[name].is_known]
+        unknowns = [
+            name for name in others if name in family_on_scale(self).parameters and not roles[name].is_known
+        ]
         unknowns += self.curve_parameters
         for name in (*self.formulas, *self.links):
             if name not in unknowns:
@@ -342,36 +238,10 @@ class Marker:
             raise ModelError(f"The left side of the marker {formula!r} must be a measured column.")
         texts = [formula, *self.own_texts.values()]
         for each, text in zip([parsed, *self.own_formulas.values()], texts, strict=True):
-            _check_predictor(each, text)
+            check_predictor(each, text)
             if not (each.terms or each.random or (self.curve and text == formula)):
                 raise ModelError(f"{text!r} has no terms. Write ~ 1 for an intercept alone.")
         if self.misses and (self.family != "bernoulli" or parsed.response.arguments[0].kind != "column"):
             raise ModelError(f"{parsed.response.text} takes a marker's plain column, and family='bernoulli'.")
         if self.column not in self.parsed.response.columns(stop_at=HISTORY):
             raise ModelError(f"The left side of {formula!r} must read {self.column!r} at the visit itself.")
-
-
-@dataclass(init=False)
-class Trait:
-    """A latent trajectory that markers measure with `value()`: `Trait("~ year + (year | id)")`.
-
-    It has no intercept, since each marker has its own. It is in the unit of the first marker that reads no
-    other trait, whose loading is 1.
-    """
-
-    formula: str
-
-    def __init__(self, /, formula: str, **extra: Any) -> None:
-        refuse_unknown("Trait", extra, ["formula"])
-        self.formula = formula
-        _check_predictor(self.parsed, formula)
-        for call in reads(self.parsed):
-            raise ModelError(f"A trait reads only covariates and time, and {formula!r} has {call.text}.")
-        if self.parsed.offsets:
-            raise ModelError(f"A trait takes no offset(), as {formula!r} has. Give it to the markers.")
-        if not self.parsed.random:
-            raise ModelError(f"The trait {formula!r} is the same for all. Add (1 | id) or more.")
-
-    @property
-    def parsed(self) -> Formula:
-        return parse_right_side(self.formula, "A trait")

@@ -11,8 +11,9 @@ from jmjax.spec import processes, readings, serial
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.formula import Formula
-from jmjax.spec.markers import Marker, Trait
+from jmjax.spec.markers import Marker
 from jmjax.spec.parts import check_choice, is_count, is_number
+from jmjax.spec.predictors import Trait
 from jmjax.spec.priors import Choices
 
 RANDOM_PART = "ranef"

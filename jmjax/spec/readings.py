@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from jmjax.errors import ModelError, unknown
 from jmjax.spec.expressions import Expression, call, column
 from jmjax.spec.formula import Formula
-from jmjax.spec.markers import Marker, Trait, reads
+from jmjax.spec.markers import Marker
+from jmjax.spec.predictors import Trait, reads
 
 
 def read_by(marker: Marker) -> list[Expression]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from jmjax.data.transforms import learns
 from jmjax.spec.formula import Term
-from jmjax.spec.markers import reads
 from jmjax.spec.model import RANDOM_PART, ModelSpec
+from jmjax.spec.predictors import reads
 from jmjax.spec.readings import anchor
 
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, finite_exp, log_normal_tail, namespace
+from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.baselines.base import Baseline
+from jmjax.kernels.special import finite_exp, log_normal_tail
 
 Clock: TypeAlias = Float[Array, "*times"]
 Table: TypeAlias = Float[Array, "entry *#times"]

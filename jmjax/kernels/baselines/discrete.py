@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.errors import DataError
-from jmjax.kernels.arrays import Array, finite_exp, namespace
+from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.baselines.base import TIE, AtNodes, Baseline, distinct
+from jmjax.kernels.special import finite_exp
 from jmjax.kernels.terms import RowDensity
 
 MAX_PERIODS = 200

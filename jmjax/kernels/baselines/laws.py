@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.kernels import bases
-from jmjax.kernels.arrays import Array, log_normal_tail, namespace
+from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.baselines.base import AtNodes, Baseline, OnLogTime, linear_steps
 from jmjax.kernels.baselines.splines import LogLinear
+from jmjax.kernels.special import log_normal_tail
 
 # Nearer to its Weibull limit, a log-normal baseline's `Intercept` would be too large to keep its digits.
 LEAST_SHAPE = 1e-4

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, finite_exp, namespace
+from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.baselines.accelerated import Accelerated, Clock, Table, mean_growth
 from jmjax.kernels.baselines.base import Baseline
 from jmjax.kernels.baselines.splines import PSpline, RoystonParmar, even_knots
 from jmjax.kernels.curves import horner
+from jmjax.kernels.special import finite_exp
 
 # Between two knots.
 NODES = 8

@@ -13,8 +13,9 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.kernels.arrays import Array, HostModule, namespace, softplus
+from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.links import LINKS
+from jmjax.kernels.special import softplus
 from jmjax.runtime.precision import float64
 
 

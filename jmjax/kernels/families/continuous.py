@@ -6,10 +6,11 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, log_normal_tail, namespace, normal_tail, softplus
+from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.families.base import Factored, Parameter
 from jmjax.kernels.families.tails import beta_odds, bisect, integrated_tail, log_beta, log_beta_tail
 from jmjax.kernels.links import LINKS
+from jmjax.kernels.special import log_normal_tail, normal_tail, softplus
 
 SIGMA = Parameter("log", information=2.0, is_scale=True)
 DF = Parameter("log", 2.0, 1.0, 0.05, limit=1e4)

@@ -5,10 +5,11 @@ from typing import ClassVar
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.kernels.arrays import Array, finite_exp, log_gamma, softplus
+from jmjax.kernels.arrays import Array
 from jmjax.kernels.families.base import Factored, Family, Parameter
 from jmjax.kernels.families.positive import CHANCE, PRECISION, beta_shapes
 from jmjax.kernels.links import LINKS, NOISE, log_chance
+from jmjax.kernels.special import finite_exp, log_gamma, softplus
 
 DISPERSION = Parameter("log", 1.0, 1.5, 0.2, limit=1e6)
 TRIALS = Parameter(is_known=True)

@@ -12,11 +12,12 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, log_normal_tail, namespace, normal_tail, softplus
+from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.bases import b_splines, integrals
 from jmjax.kernels.curves import PiecewisePolynomial
 from jmjax.kernels.families.base import Factored, Parameter
 from jmjax.kernels.links import LINKS
+from jmjax.kernels.special import log_normal_tail, normal_tail, softplus
 
 # The Beta density may be infinite at 0 and 1, so the ends lie this share of the range inside them.
 MARGIN = 0.02

@@ -8,9 +8,10 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.kernels.arrays import Array, finite_exp, namespace, normal_tail, softplus
+from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.families.base import Factored, Family, Parameter
 from jmjax.kernels.links import LINKS, NOISE, log_chance, log_one_minus_exp
+from jmjax.kernels.special import finite_exp, normal_tail, softplus
 
 # Stands for the cuts below the lowest category and above the highest.
 FAR = 1e4

@@ -5,11 +5,12 @@ from typing import ClassVar
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.kernels.arrays import Array, finite_exp, log_gamma, log_normal_tail, namespace
+from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.families.base import Factored, Parameter
 from jmjax.kernels.families.continuous import LOG_ROOT_TWO_PI, SIGMA, normal_quantile
 from jmjax.kernels.families.tails import beta_odds, integrated_tail, log_beta_tail
 from jmjax.kernels.links import LINKS, NOISE
+from jmjax.kernels.special import finite_exp, log_gamma, log_normal_tail
 
 CHANCE = Parameter("logit", other_links=("probit", "cloglog"))
 # Of a Beta distribution: the sum of its shapes.

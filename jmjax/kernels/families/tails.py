@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jmjax.kernels.arrays import Array, log_gamma, namespace, softplus
+from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.links import log_one_minus_exp
+from jmjax.kernels.special import log_gamma, softplus
 
 # A double-exponential rule for the half line (Mori and Sugihara 2001).
 STEP = 0.2

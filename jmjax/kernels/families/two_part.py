@@ -7,9 +7,10 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.kernels.arrays import Array, namespace, softplus
+from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.families.base import Factored, Family, Parameter
 from jmjax.kernels.links import LINKS, NOISE, log_one_minus_exp
+from jmjax.kernels.special import softplus
 
 SHARE = Parameter("logit", 0.0, NOISE["logit"], 0.15)
 share = LINKS["logit"].inverse

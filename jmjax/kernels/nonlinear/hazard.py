@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array, finite_exp
+from jmjax.kernels.arrays import Array
 from jmjax.kernels.bends import AtNodes, Bend, Spline
 from jmjax.kernels.intensity import Effects, Intensity, Linear, Reading
 from jmjax.kernels.nonlinear.trees import reads_curve
+from jmjax.kernels.special import finite_exp
 from jmjax.kernels.terms import Density
 
 GROUP = 8

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmjax.kernels.arrays import Array, namespace, softplus
+from jmjax.kernels.arrays import Array, namespace
+from jmjax.kernels.special import softplus
 
 # Far from any data. Products of a few such exponentials, and their derivatives, are still finite.
 LARGEST_POWER = 60.0

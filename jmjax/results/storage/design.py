@@ -20,8 +20,9 @@ from jmjax.results.storage import constants
 from jmjax.results.storage.forms import require
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import Expression
-from jmjax.spec.markers import Marker, Trait
+from jmjax.spec.markers import Marker
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.predictors import Trait
 from jmjax.spec.priors import Scalar
 
 # Their covariance is built before its size can be checked against the file's.
