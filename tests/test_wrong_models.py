@@ -173,8 +173,7 @@ def test_a_wrong_model_is_told_what_to_write(pbc, wrong, advice):
 
 MARKER_TERMS = ["by_class(year)", "value(bili)"]
 HAZARD_TERMS = ["count(death)", "value(bili.sigma)"]
-FAMILIES = ["student_t", "lognormal", "gamma", "beta", "binomial", "negative_binomial", "ordinal"]
-MARKER_ARGUMENTS = ["formulas", "links", "trials", "quantile", "serial", "lower_limit", "upper_limit"]
+MARKER_ARGUMENTS = ["formulas", "links", "trials", "quantile", "serial", "levels"]
 EVENT_ARGUMENTS = ["table", "recurrent", "transition", "clock", "frailty", "cure"]
 
 
@@ -183,11 +182,11 @@ EVENT_ARGUMENTS = ["table", "recurrent", "transition", "clock", "frailty", "cure
     [
         *((in_marker(term), term.partition("(")[0]) for term in MARKER_TERMS),
         *((in_hazard(term), "") for term in HAZARD_TERMS),
-        *((config({"family": family}), family) for family in FAMILIES),
+        (config({"family": "binomial"}), "needs trials="),
         *((config({name: "x"}), name) for name in MARKER_ARGUMENTS),
         *((config(event={name: "x"}), name) for name in EVENT_ARGUMENTS),
         *((config(**{name: "x"}), name) for name in ("priors", "traits", "classes", "membership")),
-        (config({"family": "bernoulli", "link": "probit"}), "probit"),
+        (config({"family": "poisson", "link": "probit"}), "probit"),
         (config(event={"scale": "aft", "baseline": "cox"}), "aft"),
     ],
 )
