@@ -2,6 +2,7 @@
 
 Without LLVM's optimisations a kernel compiles five times as fast and runs eight times as slowly, which suits
 most tests. Those marked `optimised`, or all with `--optimised`, get the machine code that users get.
+In a module with that mark, `optimised(False)` takes it from one test.
 """
 
 import contextlib
@@ -39,7 +40,8 @@ def compile_hastily(hasty):
 @contextlib.contextmanager
 def compiling_for(node):
     before = jax.config.values[SWITCH]
-    compile_hastily(not (node.config.getoption("optimised") or node.get_closest_marker("optimised")))
+    mark = node.get_closest_marker("optimised")
+    compile_hastily(not (node.config.getoption("optimised") or (mark and all(mark.args))))
     try:
         yield
     finally:

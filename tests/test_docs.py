@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # These sample at full length or repeat many fits, or share a compiled model with those that do.
-BUSY = ("README", "checking", "comparing", "fitting", "power", "sampling")
+BUSY = ("README", "checking", "comparing", "fitting", "power", "sampling", "validating")
 
 
 def examples(page):

@@ -71,6 +71,7 @@ def test_each_marker_keeps_its_own_schedule():
     assert (kept["z"].notna() == (kept["t"] < 2)).all()
 
 
+@pytest.mark.optimised
 def test_bands_cover_new_cohorts_despite_heavy_dropout():
     fit = model().fit(*cohorts.straight_lines(20_000, 0))
     tables = [

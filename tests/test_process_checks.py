@@ -136,6 +136,7 @@ def z_score(values):
 
 
 @pytest.mark.parametrize("kind", ["attacks", "illness"])
+@pytest.mark.optimised
 def test_the_true_model_has_calibrated_residuals_and_curves(kind, request):
     truth, given = request.getfixturevalue(kind)
     table = truth.event_residuals(**given).merge(given["subjects"][["id", "arm"]])
@@ -201,6 +202,7 @@ def seen(illness):
     return illness[0].score(**illness[1], **WINDOW)
 
 
+@pytest.mark.optimised
 def test_transitions_are_scored_among_those_who_can_still_make_them(illness, seen):
     table, subjects = seen, illness[1]["subjects"]
     alive, well = subjects.query("end > 1.5"), subjects.query("onset > 1.5")
@@ -215,6 +217,7 @@ def test_transitions_are_scored_among_those_who_can_still_make_them(illness, see
     assert scores(table, "auc", "landmark_cox").loc["late", "lower"] > 0.65
 
 
+@pytest.mark.optimised
 def test_scores_with_unseen_times_estimate_those_with_the_times_seen(illness, seen):
     given = illness[1]
     blurred = illness_death("Interval(lower, upper)", *given.values())
@@ -232,6 +235,7 @@ def test_scores_with_unseen_times_estimate_those_with_the_times_seen(illness, se
         assert curve.between(filled["lower"], filled["upper"]).all()
 
 
+@pytest.mark.optimised
 def test_events_in_discrete_time_have_exact_residuals_and_curves():
     """A frailty ties a repeating event to two rivals, which take their turns after it."""
     rng, count, terms = np.random.default_rng(0), 1500, {"flare": -0.5, "death": -1.2, "cure": -1.0}
@@ -356,6 +360,7 @@ def test_a_nonlinear_term_is_averaged_over_the_random_effects(attacks):
         assert found[name, "risk_difference", "total"] == pytest.approx(expected, abs=0.008)
 
 
+@pytest.mark.optimised
 def test_mean_risks_of_transitions_match_integration(illness):
     truth, _ = illness
     table = truth.treatment_effects(treatment="arm", values=[0, 1], times=3, level=None)

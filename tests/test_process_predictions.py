@@ -176,6 +176,7 @@ def test_gap_times_counts_and_a_death_that_follows_them_match_simulation():
     )
 
 
+@pytest.mark.optimised
 def test_two_clocks_and_accelerated_counts_match_simulation():
     lesions, fevers = "log(count(lesion) + 1)", "log(count(fever) + 1)"
     events = {

@@ -409,6 +409,7 @@ def test_a_file_that_is_or_expands_past_the_limit_is_refused(fit, path, monkeypa
 @pytest.mark.parametrize(
     "saved", sorted(SAVED.glob("format-*/*.jmjax")), ids=lambda p: f"{p.parent.name}-{p.stem}"
 )
+@pytest.mark.optimised(False)
 def test_files_of_every_format_still_open_whole(saved):
     def read(name):
         return pd.read_csv(saved.with_name(f"{name}.csv"))
