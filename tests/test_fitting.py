@@ -275,8 +275,6 @@ SETTINGS_PROGRAM = """
 import os, jax, numpy, pandas
 before = dict(jax.config.values), dict(os.environ), numpy.geterr()
 import jmjax as jm
-
-pytestmark = pytest.mark.optimised
 subjects = pandas.DataFrame({"id": [1, 2, 3], "stop": [1.0, 2.0, 3.0], "dead": [1, 0, 1]})
 model = jm.JointModel(events={"death": jm.Event("Surv(stop, dead) ~ 1", baseline="exponential")})
 rate = numpy.exp(model.fit(subjects=subjects).parameters["death"]["Intercept"])
@@ -321,6 +319,7 @@ def test_hazard_that_orders_the_events_exactly_is_refused():
     assert ("death", "x") in raised.value.parameters
 
 
+@pytest.mark.optimised
 def test_standard_errors_when_a_noisy_marker_drives_the_hazard():
     """Here a rule that is good enough for the estimates is 3% off in the curvature."""
     rng = np.random.default_rng(2)

@@ -55,6 +55,7 @@ def test_log_frailties_rise_and_stay_finite(law):
 
 
 @pytest.mark.parametrize("law", LAWS)
+@jax.enable_x64(True)
 def test_derivatives_are_right_and_finite_at_no_variance(law):
     frailty = FRAILTIES[law]
 

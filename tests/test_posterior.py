@@ -296,6 +296,7 @@ def late():
     return model, tables, model.sample(*tables, draws=50, chains=2, seed=0)
 
 
+@pytest.mark.optimised(False)
 def test_pointwise_values_are_the_bound_models_in_any_blocks(late, monkeypatch):
     model, tables, posterior = late
     whole = posterior.to_datatree()["log_likelihood"]["joint"]

@@ -64,7 +64,7 @@ def main():
         table.to_csv(FOLDER / f"{name}.csv", index=False)
     for name, each in MODELS.items():
         sampled = name == "posterior"
-        result = each.sample(visits, subjects, draws=50, seed=0) if sampled else each.fit(visits, subjects)
+        result = each.sample(visits, subjects, draws=300, seed=0) if sampled else each.fit(visits, subjects)
         answers = {"summary": result.summary()}
         if sampled:
             answers["hazard_ratios"] = result.hazard_ratios("sd")
