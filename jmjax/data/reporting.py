@@ -46,7 +46,7 @@ class Reporting(HostModule):
     def parameters(self, coefficients: Float[Array, " coefficient"], estimated: Array) -> Parameters:
         """`estimated` is the covariance of the effects that are in no block."""
         blocks = (structure.covariance(coefficients[own]) for structure, own in self.blocks)
-        return Parameters(coefficients, block_diagonal(estimated, *blocks))
+        return Parameters(coefficients, block_diagonal(estimated, *blocks) if self.blocks else estimated)
 
     def error_correlations(self) -> list[tuple[Correlations, slice]]:
         spans = self.spans[len(self.baselines) :]

@@ -8,10 +8,10 @@ import abc
 from dataclasses import fields
 from typing import ClassVar, NamedTuple
 
-import equinox as eqx
 import numpy as np
 
 from jmjax.errors import ModelError
+from jmjax.kernels.arrays import HostModule
 from jmjax.kernels.curves import ONE, ZERO, Constant, Curve, Time, apply, delay, integrate
 
 
@@ -26,7 +26,7 @@ class Memory(NamedTuple):
     weight: Curve
 
 
-class Association(eqx.Module):
+class Association(HostModule):
     """A form's fields are the arguments that a formula may give it."""
 
     # Reads the random effects themselves, with a coefficient for each, instead of the trajectory.

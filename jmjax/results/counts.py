@@ -132,7 +132,11 @@ def _of_marker(marker: MarkerVisits) -> Array:
     """A censored value has a probability, where another has a density."""
     family = marker.design.family
     hashed = _hash(family.discrete | np.isin(marker.response, family.masses), marker.response)
-    return np.where(marker.side == 0, hashed, _hash(marker.side, marker.response))
+    return (
+        hashed
+        if marker.limits is None
+        else np.where(marker.side == 0, hashed, _hash(marker.side, marker.response))
+    )
 
 
 def _by_subject(groups: Groups, hashed: UInt64[Array, " row"]) -> UInt64[Array, " subject"]:

@@ -1,6 +1,7 @@
 """Expressions inside a formula, parsed into plain data. Nothing is ever evaluated as Python."""
 
 import ast
+import functools
 import re
 import sys
 from collections.abc import Iterator
@@ -67,7 +68,7 @@ class Expression:
     @property
     def form(self) -> Association:
         """Of a call that is an association."""
-        return ASSOCIATIONS[self.name](**dict(self.options))
+        return _form(self.name, self.options)
 
     @property
     def key(self) -> str:
@@ -94,6 +95,12 @@ class Expression:
         return {
             node.name for node in self.walk((*stop_at, *ASSOCIATIONS, *HAPPENED)) if node.kind == "column"
         }
+
+
+@functools.lru_cache(maxsize=256)
+def _form(name: str, options: tuple[tuple[str, Any], ...]) -> Association:
+    """One object for equal calls, since modules are slow to make and to compare."""
+    return ASSOCIATIONS[name](**dict(options))
 
 
 def column(name: str) -> Expression:

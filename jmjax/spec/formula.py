@@ -53,7 +53,13 @@ class Formula:
 
     def calls(self, *names: str) -> list[Expression]:
         """Every call of these functions, on either side and at any depth."""
-        return [call for factor in (self.response, *self.factors()) for call in factor.calls(*names)]
+        return [call for call in self._every_call if call.name in names]
+
+    @functools.cached_property
+    def _every_call(self) -> list[Expression]:
+        return [
+            node for side in (self.response, *self.factors()) for node in side.walk() if node.kind == "call"
+        ]
 
 
 def split_formula(text: str) -> tuple[str, str]:
