@@ -1,7 +1,9 @@
 """Special functions under NumPy or JAX, in forms that stay finite and that vectorise on a CPU."""
 
 import functools
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,43 +40,50 @@ def _softplus(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
 _softplus.defjvps(lambda change, _, x: change * jax.nn.sigmoid(x))
 
 
-def log_gamma(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
-    """Of positive numbers."""
+def log_gamma(*over: Array, under: Sequence[Array] = ()) -> Array:
+    """The log of a product of gamma functions of positive numbers, divided by the product of more."""
     from scipy.special import gammaln
 
-    return gammaln(x) if namespace(x) is np else _log_gamma(x)
+    if namespace(*over, *under) is np:
+        return sum(map(gammaln, over)) - sum(map(gammaln, under))
+    return _log_gamma(over, tuple(under))[0]
 
 
 # Bernoulli's numbers, each over its index.
 _STIRLING = np.array([1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760])
 
 
+def _stirling(x: Array) -> tuple[Array, Array, Array]:
+    """`exp(first) / second` is the gamma function, from the series at `x + 6`. The last is the digamma."""
+    small, pair, log = 1 / (x + 6), x * (x + 5), jnp.log(x + 6)
+    series = small * horner(list(_STIRLING / np.arange(1, 12, 2)), small**2)
+    shifts = (pair * small**2) * ((pair + 4) * small**2) * ((pair + 6) * small**2)
+    slope = log - small / 2 - small**2 * horner(list(_STIRLING), small**2)
+    slope -= (2 * x + 5) * (1 / pair + (2 * pair + 10) / ((pair + 4) * (pair + 6)))
+    return (x - 0.5) * log - x + series + (np.log(2 * np.pi) / 2 - 6), shifts, slope
+
+
 # Pieces of their own: a sum that took in so long an expression would not vectorise.
 @jax.custom_jvp
 @in_one_piece
-def _log_gamma(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
-    """By Stirling's series at `x + 6`. JAX's own takes several times as long."""
-    small, pair = 1 / (x + 6), x * (x + 5)
-    shifts = (pair * small**2) * ((pair + 4) * small**2) * ((pair + 6) * small**2)
-    series = small * horner(list(_STIRLING / np.arange(1, 12, 2)), small**2)
-    return (x - 0.5) * jnp.log(x + 6) - x - jnp.log(shifts) + series + (np.log(2 * np.pi) / 2 - 6)
-
-
-@jax.custom_jvp
-@in_one_piece
-def _digamma(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
-    small, pair = 1 / (x + 6), x * (x + 5)
-    shifts = (2 * x + 5) * (1 / pair + (2 * pair + 10) / ((pair + 4) * (pair + 6)))
-    return jnp.log(x + 6) - small / 2 - small**2 * horner(list(_STIRLING), small**2) - shifts
+def _log_gamma(over: tuple[Array, ...], under: tuple[Array, ...]) -> tuple[Array, list[Array]]:
+    """With its gradient. Logarithms take most of the time, so the factors and the gradient share theirs."""
+    top, bottom = [_stirling(x) for x in over], [_stirling(x) for x in under]
+    shifts = math.prod(each[1] for each in top) / math.prod(each[1] for each in bottom)
+    value = sum(each[0] for each in top) - sum(each[0] for each in bottom) - jnp.log(shifts)
+    return value, [each[2] for each in top] + [-each[2] for each in bottom]
 
 
 @in_one_piece
-def _trigamma(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
-    return jax.jvp(_digamma.fun, (x,), (jnp.ones_like(x),))[1]
+def _trigamma(x: Array) -> Array:
+    return jax.jvp(lambda x: _stirling(x)[2], (x,), (jnp.ones_like(x),))[1]
 
 
-_log_gamma.defjvps(lambda change, _, x: change * _digamma(x))
-_digamma.defjvps(lambda change, _, x: change * _trigamma(x))
+@_log_gamma.defjvp
+def _log_gamma_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    (value, slopes), changes = _log_gamma(*primals), jax.tree.leaves(tangents)
+    bends = [*map(_trigamma, primals[0]), *(-_trigamma(x) for x in primals[1])]
+    return (value, slopes), (sum(map(jnp.multiply, slopes, changes)), list(map(jnp.multiply, bends, changes)))
 
 
 def horner(coefficients: Sequence[Array], x: Array) -> Array:

@@ -64,7 +64,7 @@ class Binomial(Family):
         return y * log_chance(self.link, location, 1.0) + (trials - y) * log_chance(self.link, location, 0.0)
 
     def log_constant(self, y: Float[Array, " visit"], *known: Array) -> Float[Array, " visit"]:
-        return log_gamma(known[0] + 1) - log_gamma(y + 1) - log_gamma(known[0] - y + 1)
+        return log_gamma(known[0] + 1, under=[y + 1, known[0] - y + 1])
 
     def mean(self, *predictors: Array) -> Array:
         return LINKS[self.link].inverse(predictors[0]) * predictors[-1]
@@ -97,11 +97,11 @@ class BetaBinomial(Factored, Binomial):
 
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
         precision, trials = finite_exp(DISPERSION.levelled(others[0])), others[1]
-        return log_gamma(precision) - log_gamma(precision + trials), y, trials - y, precision
+        return log_gamma(precision, under=[precision + trials]), y, trials - y, precision
 
     def log_varying(self, location: Array, *given: Array) -> Array:
         a, b = beta_shapes(self.link, location, given[2])
-        return log_gamma(a + given[0]) - log_gamma(a) + log_gamma(b + given[1]) - log_gamma(b)
+        return log_gamma(a + given[0], b + given[1], under=(a, b))
 
     def variance(self, *predictors: Array) -> Array:
         _, precision, trials = self.values(*predictors)
@@ -161,7 +161,7 @@ class NegativeBinomial(Factored, Poisson):
 
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
         shape = finite_exp(log_shape := DISPERSION.levelled(others[0]))
-        return log_gamma(y + shape) - log_gamma(shape) - y * log_shape, y, y + shape, log_shape
+        return log_gamma(y + shape, under=[shape]) - y * log_shape, y, y + shape, log_shape
 
     def log_varying(self, location: Array, *given: Array) -> Array:
         return given[0] * location - given[1] * softplus(location - given[2])

@@ -106,7 +106,7 @@ class Beta(Factored):
 
     def log_varying(self, location: Array, *given: Array) -> Array:
         a, b = beta_shapes(self.link, location, given[2])
-        return a * given[0] + b * given[1] - log_gamma(a) - log_gamma(b)
+        return a * given[0] + b * given[1] - log_gamma(a, b)
 
     def log_tail(self, y: Array, side: Array, *predictors: Array) -> Array:
         shapes = beta_shapes(self.link, predictors[0], finite_exp(predictors[1]))

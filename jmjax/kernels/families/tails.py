@@ -30,7 +30,7 @@ def integrated_tail(
 
 
 def log_beta(a: Array, b: Array) -> Array:
-    return log_gamma(a) + log_gamma(b) - log_gamma(a + b)
+    return log_gamma(a, b, under=[a + b])
 
 
 def log_beta_tail(odds: Array, side: Array, a: Array, b: Array) -> Array:
