@@ -75,7 +75,7 @@ class JointModel(SimulatingModel):
         traits: latent trajectories, by name, which markers and events read with `value()`.
         id, time: the columns that identify a subject and time a visit. On a right side, `time` is the
             running time.
-        covariance: of the random effects: `"full"`, `"blocks"` (one for each marker), a list of groups
+        covariance: of the random effects: `"full"`, `"blocks"` (one for each part), a list of groups
             of markers, `"diagonal"`, or `"factor"` with `rank` factors.
         residual_correlation: `True` correlates the noise of all Gaussian markers within a visit. Groups of
             markers, such as `[["sbp", "dbp"]]`, correlate only those.

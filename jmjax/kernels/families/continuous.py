@@ -86,7 +86,7 @@ def _as_odds(t: Array, df: Array) -> Array:
 
 
 class SkewT(Factored):
-    """Jones and Faddy's (2003), whose tails have `df / (1 + exp(+-skew))` times 2 degrees of freedom."""
+    """Jones and Faddy's, whose tails have `df / (1 + exp(+-skew))` times 2 degrees of freedom."""
 
     parameters: ClassVar = {"mode": "identity", "sigma": SIGMA, "df": DF, "skew": Parameter(information=0.1)}
 
@@ -224,7 +224,7 @@ class ContaminatedNormal(Factored):
 
 
 class Quantile(Factored):
-    """The asymmetric Laplace with its kink rounded off: the extended log-F (Fasiolo and others 2021).
+    """The asymmetric Laplace with its kink rounded off: the extended log-F.
 
     A kink could not be integrated accurately. Its `mean` is the quantile that is modelled.
     """

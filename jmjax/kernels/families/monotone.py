@@ -1,4 +1,4 @@
-"""A bounded score that is Gaussian after a rising link, which is estimated (Proust-Lima and others 2013).
+"""A bounded score that is Gaussian after a rising link, which is estimated.
 
 The link takes the score's ends to 0 and 1. A value at an end is censored there.
 """

@@ -8,7 +8,7 @@ from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.links import log_one_minus_exp
 from jmjax.kernels.special import log_gamma, softplus
 
-# A double-exponential rule for the half line (Mori and Sugihara 2001).
+# A double-exponential rule for the half line.
 STEP = 0.2
 _T = np.arange(-2.8, 5.5, STEP)
 DISTANCES = np.exp(_T - np.exp(-_T))
