@@ -1,6 +1,6 @@
 """Functional principal components of a marker's trajectories, from sparse and irregular measurements.
 
-They are the loadings of a reduced-rank mixed model on natural splines (James, Hastie and Sugar 2000). Unlike
+They are the loadings of a reduced-rank mixed model on natural splines. Unlike
 a smoothed covariance, its likelihood allows for dropout that depends on earlier measurements.
 """
 

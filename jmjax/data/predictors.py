@@ -136,7 +136,7 @@ def freeze_predictor(
 
 
 def _bends(random: Sequence[Column]) -> Iterator[Block]:
-    """The second differences of each subject's own `ps()` share one variance (Durban and others 2005)."""
+    """The second differences of each subject's own `ps()` share one variance."""
     curves: dict[str, list[Column]] = {}
     for column in (column for column in random if column.penalised):
         ((basis, k),) = (choice for choice in column.choices if choice[0].is_call("ps"))

@@ -95,7 +95,7 @@ class Correlations(HostModule):
         return _log_unexplained(free).sum()
 
     def log_jacobian(self, free: Float[Array, " pair"]) -> Float[Array, ""]:
-        """Of `to_reported` (Lewandowski, Kurowicka and Joe 2009)."""
+        """Of `to_reported`."""
         return _log_unexplained(free) @ (self.size - self.pairs[0]) / 2
 
     def draw(self, concentration: float, count: int, rng: np.random.Generator) -> Float[Array, "draw pair"]:

@@ -1,4 +1,4 @@
-"""What a subject's residuals say about their errors, by Kalman smoothing (de Jong 1989)."""
+"""What a subject's residuals say about their errors, by Kalman smoothing."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

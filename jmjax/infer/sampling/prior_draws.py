@@ -100,7 +100,7 @@ def _in_order(part: str, drawn: Float[Array, "draw threshold"], rng: np.random.G
 
 
 def _draw_units(layout: Layout, concentration: float, count: int, rng: np.random.Generator) -> Array:
-    """Under LKJ the factor's rows are independent directions (Lewandowski, Kurowicka and Joe 2009)."""
+    """Under LKJ the factor's rows are independent directions."""
     below = layout.below
     rows = rng.standard_normal((count, *below.shape)) * below
     own = np.sqrt(rng.chisquare(2 * concentration + below.sum(0)[layout.rank :], (count, len(below))))

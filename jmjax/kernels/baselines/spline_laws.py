@@ -1,4 +1,4 @@
-"""Accelerated failure time with a spline for the law of the clock (Crowther, Royston and Clements 2023).
+"""Accelerated failure time with a spline for the law of the clock.
 
 A spline could take up any stretch of the clock, which is the intercept's job. So its level is not free: it
 makes a fixed hazard accrue by `V = 1`. That hazard is the cohort's by its median event time, which keeps the

@@ -37,7 +37,7 @@ def biexponential(t: Array, first: Array, fast: Array, second: Array, slow: Arra
 
 
 def tumour_growth(t: Array, base: Array, shrinkage: Array, growth: Array) -> Array:
-    """Regression and regrowth, as in Stein and others (2008)."""
+    """Regression and regrowth."""
     return base * (exp(-shrinkage * t) + (exp(growth * t) - 1))
 
 
@@ -65,7 +65,7 @@ def change_points(t: Array, level: Array, slope: Array, *turns: Array, width: fl
 
 
 def bent_cable(t: Array, level: Array, slope: Array, change: Array, at: Array, width: Array) -> Array:
-    """Two lines joined by a parabola (Chiu, Lockhart and Routledge 2006)."""
+    """Two lines joined by a parabola."""
     return level + slope * t + change * _rounded(t - at, width, lambda x: (x + 1) ** 2 / 4)
 
 

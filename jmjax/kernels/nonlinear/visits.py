@@ -63,6 +63,6 @@ class CurveTerm(CoupledTerm):
 
 
 def _most_eigenvalue(matrix: Float[Array, "n n subject"]) -> Float[Array, " subject"]:
-    """A bound from its traces (Wolkowicz and Styan 1980), which is exact for two rows."""
+    """A bound from its traces, which is exact for two rows."""
     size, mean = len(matrix), diagonal(matrix).mean(0)
     return mean + jnp.sqrt((size - 1) * jnp.maximum((matrix**2).sum((0, 1)) / size - mean**2, 0.0))
