@@ -1,5 +1,6 @@
 """Accelerated failure time with splines and on the age scale, against SciPy and simulation."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -123,3 +124,14 @@ def test_gompertz_ages_are_recovered_predicted_and_simulated():
 def test_steps_are_refused(baseline, reason):
     with pytest.raises(jm.ModelError, match=reason):
         jm.Event("Surv(t, hit) ~ x", baseline, scale="aft")
+
+
+def test_absurdly_steep_splines_do_not_look_likely(pbc):
+    death = jm.Event("Surv(years, status == 'dead') ~ 1", "royston_parmar", scale="aft", time_offset="age")
+    with float64():
+        bound = jm.JointModel(events={"death": death}).bind(pbc[1])
+        steep = {term: 1e9 if term.startswith("slope") else x for term, x in bound.initial["death"].items()}
+        value = jax.jit(bound.log_likelihood)
+        for sign in (1, -1):
+            shifted = steep | {"Intercept": steep["Intercept"] + sign}
+            assert not value({"death": shifted}) > value(bound.initial)

@@ -91,7 +91,9 @@ class SplineLaw(Accelerated):
     def table(self, free: Float[Array, " free"]) -> Float[Array, " entry"]:
         table = self.shape_table(jnp.insert(free[1:], self.held, 0.0))
         ends = self.shape(table[:, None], jnp.stack([self.first, jnp.ones_like(self.first)]))[0]
-        return jnp.append(table, jnp.log(self.accrued / (ends[1] - ends[0])))
+        # Scaled down without limit, a hazard that has been capped would make an absurd point look likely.
+        shown = jnp.where(ends[1] < 1e30, ends[1] - ends[0], 1e30)
+        return jnp.append(table, jnp.log(self.accrued / shown))
 
     def law(self, table: Table, clock: Clock) -> tuple[Clock, Clock]:
         table = table.reshape(len(table), *[1] * (clock.ndim + 1 - table.ndim), *table.shape[1:])
