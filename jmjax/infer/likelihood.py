@@ -130,6 +130,12 @@ class Likelihood:
         """`near` is the point whose gradient they will be differenced with."""
         return np.array([evaluation.gradient for evaluation in self._evaluate(points, accuracy)])
 
+    def information(
+        self, free: Float[Array, " free"], accuracy: Accuracy
+    ) -> Float[Array, "free free"] | None:
+        """The observed information in closed form, or None where the gradient is to be differenced."""
+        return None
+
     def by_subject(
         self, points: Sequence[Parameters], accuracy: Accuracy
     ) -> Iterator[Float[Array, " subject"]]:

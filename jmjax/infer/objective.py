@@ -105,6 +105,25 @@ class Objective:
         (value, gradient), (penalty, slope) = self.unpenalised(x, self.accuracy), self.penalty(x)
         return value - penalty, gradient - slope
 
+    def whole_information(self, x: Float[Array, " free"]) -> Float[Array, "free free"]:
+        """The observed information, with no penalty."""
+        point, free = self.point(x), self.free(x)
+        found = self.likelihood.information(free, self.accuracy)
+        if found is None:
+            columns = self.information(x, range(len(x)))
+            return (columns + columns.T) / 2
+        tangent = self.chart.tangent(point, self.scale)
+        found = tangent.T @ found @ tangent
+        if not self.chart.flat or self.correction:
+            # What the prior, the chart's bends and the correction add, with the likelihood's gradient held.
+            held = self.likelihood.at(free, self.accuracy).gradient
+            here, *moved = (
+                self.chart.pull(at, held + self._correction(self.chart.free(at), self.accuracy)[1])[1]
+                for at in (point, *(point + DIFFERENCE_STEP * self.scale.T))
+            )
+            found += (here - np.array(moved)) @ self.scale / DIFFERENCE_STEP
+        return (found + found.T) / 2
+
     def information(self, x: Array, columns: Sequence[int]) -> Float[Array, "free column"]:
         """Columns of the observed information, with no penalty, by differencing the compiled gradient."""
         return self.curvature(x, np.eye(len(x))[list(columns)], self.accuracy).T

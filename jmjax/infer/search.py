@@ -175,10 +175,9 @@ class Search:
             self.repivot()
             self.climb(NEAR)
             self.progress.begin("standard errors")
-            columns = objective.information(ascent.x, range(self.layout.size))
-            if not np.isfinite(columns).all():
+            information = objective.whole_information(ascent.x)
+            if not np.isfinite(information).all():
                 break
-            information = (columns + columns.T) / 2
             ascent.inverse, self._flat, uphill = invert(information + objective.precision())
             self._check_determined()
             if uphill is not None:
