@@ -21,6 +21,7 @@ from jmjax.results.counts import Counts
 from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
 from jmjax.results.simulating import SimulatingModel
+from jmjax.runtime.devices import using
 from jmjax.runtime.progress import Progress
 from jmjax.spec.events import Event
 from jmjax.spec.fitting import Fitting
@@ -155,6 +156,8 @@ class JointModel(SimulatingModel):
         bootstrap: int | None = None,
         seed: int | Sequence[int] | None = None,
         integration: Any = None,
+        devices: Any = None,
+        precision: str | None = None,
         max_time: float | None = None,
         progress: bool | None = None,
         **extra: Any,
@@ -174,6 +177,9 @@ class JointModel(SimulatingModel):
             seed: repeats a bootstrap. By default one is chosen, and kept as `fit.errors.seed`.
             integration: fixes the rule instead of refining it: `"laplace"`, a number of Gauss-Hermite
                 nodes, or `{"method": "gauss_hermite" or "sobol", "nodes": ..., "time_nodes": ...}`.
+            devices: `"all"`, a count, `"cpu"`, `"gpu"`, `"tpu"` or a list of JAX devices, over which the
+                subjects are spread. By default, JAX's default device.
+            precision: `"float64"` (the default) or `"float32"`.
             max_time: the budget in seconds, by default an hour.
             progress: whether to report on standard error. By default, only once a fit is slow.
 
@@ -183,7 +189,7 @@ class JointModel(SimulatingModel):
         """
         refuse_unknown("fit", extra, list(signature(JointModel.fit).parameters)[1:-1] if extra else [])
         wanted, options = Integration.read(integration), Fitting.read(method, std_errors, bootstrap, seed)
-        with _meter(progress, max_time) as meter:
+        with using(devices, precision), _meter(progress, max_time) as meter:
             dataset = freeze(self.spec, visits, subjects, tables)
             if options.method != "joint":
                 from jmjax.results.methods import fit_comparator
@@ -217,6 +223,8 @@ class JointModel(SimulatingModel):
         method: str = "nuts",
         prior_only: bool = False,
         checkpoint: str | PathLike[str] | None = None,
+        devices: Any = None,
+        precision: str | None = None,
         max_time: float | None = None,
         progress: bool | None = None,
         **extra: Any,
@@ -224,7 +232,7 @@ class JointModel(SimulatingModel):
         """Draws from the exact posterior, until R-hat is at most 1.01 and every effective sample size is 400.
 
         Args:
-            visits, subjects, tables, max_time, progress: as in `fit`.
+            visits, subjects, tables, devices, precision, max_time, progress: as in `fit`.
             draws: a fixed number for each chain instead, whatever the diagnostics say.
             chains: how many. They run on the cores, or side by side on an accelerator.
             seed: repeats a run. By default one is chosen, and kept as `posterior.seed`.
@@ -243,7 +251,7 @@ class JointModel(SimulatingModel):
                 "Use baseline='pspline', which is as flexible, or fit()."
             )
         options = Sampling(method, draws, chains, seed, prior_only)
-        with _meter(progress, max_time) as meter:
+        with using(devices, precision), _meter(progress, max_time) as meter:
             dataset = freeze(self.spec, visits, subjects, tables)
             start, names = Start.of(dataset), dataset.design.layout.names
             prior = build_prior(start)

@@ -6,9 +6,9 @@ import subprocess
 import sys
 import time
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,6 +21,7 @@ from jmjax.cli.commands import app
 from jmjax.cli.studying import read_study
 from jmjax.runtime import compilation, lockstep
 from jmjax.runtime.calls import make_in_batches, this_thread
+from jmjax.runtime.devices import placed, placement
 from jmjax.study.plan import Plan
 from jmjax.study.workers import run_each
 
@@ -244,10 +245,10 @@ def test_batched_replicates_share_calls_and_give_the_same_results(whole, monkeyp
     assert compilation._entry.cache_info().misses == before
 
 
-def test_an_accelerator_batches_by_default(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert list(run_each(lambda k: hasattr(this_thread, "ask"), range(2))) == [True, True]
-    assert list(run_each(lambda k: hasattr(this_thread, "ask"), range(2), batched=False)) == [False, False]
+def test_an_accelerator_batches_by_default():
+    with placed(replace(placement(), wide=True)):
+        assert list(run_each(lambda k: hasattr(this_thread, "ask"), range(2))) == [True, True]
+        assert list(run_each(lambda k: hasattr(this_thread, "ask"), range(2), batched=False)) == [False] * 2
 
 
 def test_an_error_in_a_worker_reaches_the_caller():

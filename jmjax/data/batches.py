@@ -19,6 +19,7 @@ from jmjax.data.stacks import Stacks, exact_data, numerical_data
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import Checks, EventData
 from jmjax.kernels.joint import Batch, UnseenData
+from jmjax.runtime.devices import accelerated
 
 FEW_SUBJECTS = 64
 FEW_EFFECTS = 5
@@ -176,7 +177,7 @@ def gather_batch(
 
 def batch_width(effects: int, subjects: int) -> int:
     """On a CPU, as many subjects as keep a batch's square matrices in cache. An accelerator wants more."""
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu = not accelerated()
     room, most = (2**16, 128) if on_cpu else (2**24, min(2**14, 1 << max(subjects - 1, 127).bit_length()))
     return int(np.clip(2 ** np.floor(np.log2(room / max(effects, 1) ** 2)), 16, most))
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.runtime.devices import placement
 from jmjax.runtime.fusing import in_one_piece
 
 # NumPy on the host or JAX in a kernel: designs and parameter maps run on both.
@@ -136,7 +137,7 @@ def eigh(
     stacked = jnp.moveaxis(matrix, -1, 0)
     # On a CPU, JAX hands a batch of all but tiny matrices to XLA's threads and waits. With a kernel running
     # on each of those threads, it waits for ever.
-    if len(matrix) > 3 and jax.default_backend() == "cpu":
+    if len(matrix) > 3 and placement().on_cpu:
         values, vectors = jax.lax.map(jnp.linalg.eigh, stacked)
     else:
         values, vectors = jnp.linalg.eigh(stacked)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmjax.runtime.compilation import executable, on_device
+from jmjax.runtime.devices import Placement, accelerated, placement
 from jmjax.runtime.fusing import in_one_piece
 from jmjax.runtime.precision import float64
 from jmjax.runtime.threads import map_on_cores
@@ -57,12 +58,12 @@ class Packed(NamedTuple):
 
     def held(self) -> "Packed":
         """On the device, unless that is the host."""
-        return self if jax.default_backend() == "cpu" else Packed(self.form, *on_device(self.numbers))
+        return self if placement().on_cpu else Packed(self.form, *on_device(self.numbers))
 
 
 def stacks(trees: Iterable[Any]) -> Iterator[tuple[Packed, int]]:
     """Runs of trees as the rows of one array, for a call to go through, and how many are filled."""
-    height = STACKED if jax.default_backend() == "cpu" else 1
+    height = 1 if accelerated() else STACKED
     for form, same in itertools.groupby(map(Packed.of, trees), lambda packed: packed.form):
         while rows := [packed.numbers for packed in itertools.islice(same, height)]:
             numbers = _aligned(height, len(rows[0]))
@@ -80,7 +81,13 @@ class Common:
     """An argument that is large, and the same for many cohorts. A batch has one copy."""
 
     def __init__(self, tree: Any) -> None:
-        self.tree, self.leaves = tree, on_device(tree)
+        self.tree, self._copies = tree, dict[Any, list[Any]]()
+
+    @property
+    def leaves(self) -> list[Any]:
+        if (device := placement().devices[0]) not in self._copies:
+            self._copies[device] = on_device(self.tree)
+        return self._copies[device]
 
 
 class Call(NamedTuple):
@@ -103,11 +110,15 @@ class Call(NamedTuple):
 
     @property
     def arguments(self) -> list[Any]:
-        return [_limits(self.rows), self.stack.numbers, *(packed.numbers for packed in self.own)]
+        return [
+            _limits(self.rows, placement().devices[0]),
+            self.stack.numbers,
+            *(packed.numbers for packed in self.own),
+        ]
 
 
 @functools.cache
-def _limits(rows: range) -> Any:
+def _limits(rows: range, device: Any) -> Any:
     return on_device(np.array([rows.start, rows.stop], np.int32))[0]
 
 
@@ -117,7 +128,7 @@ def make_calls(calls: Sequence[Call], before: Callable[[int], None]) -> list[Any
     def make(index: int) -> Any:
         before(index)
         call = calls[index]
-        return np.asarray(_compiled(*call.kind, 0)(*call.common.leaves, *call.arguments))
+        return np.asarray(_compiled(*call.kind, 0, placement())(*call.common.leaves, *call.arguments))
 
     if hasattr(this_thread, "ask"):
         before(0)
@@ -140,7 +151,7 @@ def make_in_batches(calls: Sequence[Call]) -> list[Any]:
             padded = chosen + chosen[-1:] * (width - len(chosen))
             arguments = [array for index in padded for array in calls[index].arguments]
             with float64():
-                batch = np.asarray(_compiled(*kind, width)(*first.common.leaves, *arguments))
+                batch = np.asarray(_compiled(*kind, width, placement())(*first.common.leaves, *arguments))
             results.update(zip(chosen, batch, strict=False))
     return [results[index] for index in range(len(calls))]
 
@@ -174,7 +185,12 @@ class _OnPacked:
 
 @functools.lru_cache(maxsize=16)
 def _compiled(
-    function: Callable[..., Any], common: Common, forms: tuple[Form, ...], height: int, width: int
+    function: Callable[..., Any],
+    common: Common,
+    forms: tuple[Form, ...],
+    height: int,
+    width: int,
+    where: Placement,
 ) -> Any:
     """For a batch of `width` calls, or with 0 for a lone one."""
     *own, row = (form.ends[-1:] for form in forms)

@@ -13,6 +13,7 @@ import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
 
+from jmjax.runtime.devices import Placement, carried, placement
 from jmjax.runtime.fusing import mark_pieces
 from jmjax.runtime.precision import float64
 from jmjax.runtime.threads import cores
@@ -39,8 +40,9 @@ _cache_users, _cache_before = 0, dict[str, Any]()
 def executable(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
     """`function` compiled for arguments like these. It takes their leaves, to spare flattening them."""
     leaves, structure = jax.tree.flatten(arguments)
+    shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
     with _lock:
-        own, compiled = _entry(function, structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
+        own, compiled = _entry(function, structure, shapes, placement())
     with own:
         return compiled()
 
@@ -50,7 +52,7 @@ def compiling_ahead(*calls: tuple[Any, ...]) -> Iterator[None]:
     """Meanwhile, spare cores work on these calls of `executable`. One that fails does so again when made."""
     with ThreadPoolExecutor(thread_name_prefix="jmjax") as pool:
         for call in calls if cores() > 1 else ():
-            pool.submit(executable, *call)
+            pool.submit(carried(executable), *call)
         yield
 
 
@@ -65,7 +67,9 @@ def _entry(*key: Any) -> tuple[threading.Lock, Callable[[], Callable[..., Any]]]
     return threading.Lock(), functools.cache(functools.partial(_compile, *key))
 
 
-def _compile(function: Callable[..., Any], structure: Any, shapes: tuple[Any, ...]) -> Callable[..., Any]:
+def _compile(
+    function: Callable[..., Any], structure: Any, shapes: tuple[Any, ...], where: Placement
+) -> Callable[..., Any]:
     def lower() -> Any:
         def on_leaves(*leaves: Any) -> Any:
             return function(*structure.unflatten(leaves))
@@ -74,7 +78,7 @@ def _compile(function: Callable[..., Any], structure: Any, shapes: tuple[Any, ..
 
     with float64(), _disk_cache():
         lowered = lower()
-        if jax.default_backend() != "cpu":
+        if not where.on_cpu:
             return lowered.compile()
         mark_pieces(lowered.compiler_ir())
         try:

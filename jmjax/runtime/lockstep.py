@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from jmjax.runtime.calls import BATCH, Call, make_in_batches, this_thread
+from jmjax.runtime.devices import carried
 
 Outcome = TypeVar("Outcome")
 
@@ -25,7 +26,7 @@ class _Member:
         # What it is waiting for.
         self.calls: Sequence[Call] = []
         self._asked, self._answers = SimpleQueue[Sequence[Call]](), SimpleQueue[list[Any] | None]()
-        threading.Thread(target=self._run, args=(task, index), name="jmjax", daemon=True).start()
+        threading.Thread(target=carried(self._run), args=(task, index), name="jmjax", daemon=True).start()
 
     def _run(self, task: Callable[[int], Any], index: int) -> None:
         this_thread.ask = self._ask

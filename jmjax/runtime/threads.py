@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from jmjax.runtime.devices import carried
 from jmjax.runtime.precision import float64
 
 Item = TypeVar("Item")
@@ -47,7 +48,7 @@ def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> l
             waiting.clear()
             raise
 
-    helpers = [_pool(os.getpid()).submit(work) for _ in range(min(cores(), len(items)) - 1)]
+    helpers = [_pool(os.getpid()).submit(carried(work)) for _ in range(min(cores(), len(items)) - 1)]
     work()
     for helper in helpers:
         helper.result()

@@ -17,6 +17,7 @@ import jax
 
 from jmjax.errors import JmjaxError, ModelError
 from jmjax.runtime import threads
+from jmjax.runtime.devices import accelerated
 from jmjax.runtime.lockstep import in_lockstep
 from jmjax.spec.parts import check_whole
 from jmjax.spec.registry import REGISTERED
@@ -50,7 +51,7 @@ def run_each(
         check_whole("workers", workers, 1, MAX_WORKERS)
     if not isinstance(batched, bool | None):
         raise ModelError(f"batched must be true or false; got {batched!r}.")
-    alone, on_cpu = workers in (None, 1), jax.default_backend() == "cpu"
+    alone, on_cpu = workers in (None, 1), not accelerated()
     if batched and not alone:
         raise ModelError("Batched replicates run in one process. Leave out workers, or batched.")
     if batched or (batched is None and alone and not on_cpu):

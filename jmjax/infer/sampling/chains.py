@@ -20,6 +20,7 @@ from jmjax.infer.sampling.target import Target
 from jmjax.infer.sampling.transport import Draw
 from jmjax.kernels.arrays import Array
 from jmjax.runtime.compilation import executable, on_device
+from jmjax.runtime.devices import accelerated
 from jmjax.runtime.progress import OutOfTime, Progress
 from jmjax.runtime.threads import map_on_cores
 from jmjax.spec.sampling import Sampling
@@ -29,7 +30,7 @@ ADVICE = "Give the terms at fault stronger priors, or simplify the model."
 
 
 def side_by_side() -> bool:
-    return jax.default_backend() != "cpu"
+    return accelerated()
 
 
 def stepping(target: Target, chains: int) -> tuple[Any, ...]:
