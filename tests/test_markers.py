@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scales
-from scipy import integrate, special
+from scipy import integrate, special, stats
 
 import jmjax as jm
 from jmjax.comparators.naive import needed_by
@@ -84,6 +84,125 @@ def test_the_likelihood_of_a_traits_items_equals_brute_force(items):
     for subject in subjects.head(8).itertuples():
         density = items_given_effects(visits[visits["id"] == subject.id], subject, first, second)
         assert found[subject.Index] == pytest.approx(np.log(density @ weights), abs=1e-6)
+
+
+def spread_given_effects(visits, subject, first, second):
+    def mean(t):
+        return 1 + 0.3 * t + first
+
+    def log_sigma(t):
+        return -0.5 + 0.2 * subject.x - 0.1 * t + second
+
+    def log_hazard(t):
+        return -1.5 + 0.4 * mean(t) + 0.8 * log_sigma(t)
+
+    rows = [stats.norm.pdf(row.y, mean(row.year), np.exp(log_sigma(row.year))) for row in visits.itertuples()]
+    return np.prod(rows, 0) * scales.outcome(log_hazard, subject.years, subject.dead)
+
+
+def hurdle_given_effects(visits, subject, first, second):
+    def rate(t):
+        return np.exp(0.6 + 0.1 * t + first)
+
+    def zero(t):
+        return special.expit(-0.4 + 0.2 * t + second)
+
+    def above(t):
+        return (1 - zero(t)) / stats.poisson.sf(0, rate(t))
+
+    def log_hazard(t):
+        return -2 + 0.1 * above(t) * rate(t) - 0.5 * special.logit(zero(t))
+
+    rows = [
+        above(row.year) * stats.poisson.pmf(row.y, rate(row.year)) if row.y else zero(row.year)
+        for row in visits.itertuples()
+    ]
+    return np.prod(rows, 0) * scales.outcome(log_hazard, subject.years, subject.dead)
+
+
+def reader_given_effects(visits, subject, first, second):
+    def true(t):
+        return 1 - 0.3 * t + first
+
+    def score(t):
+        return 0.3 + 0.25 * true(t) + second
+
+    link, density = scales.spline_link((0, 30), [10, 22], [2, 0.4, 1.5, 3]), 1.0
+    for row in visits.itertuples():
+        density *= scales.limited(row.cd4, true(row.year), 0.6)
+        density *= scales.limited(row.y, score(row.year), 0.2, 0, 30, link)
+    return density * scales.outcome(lambda t: -1 - 1.5 * score(t), subject.years, subject.dead)
+
+
+# The markers, the hazard's terms, the parameters, and the density given two random effects.
+READINGS = {
+    "random sigma": (
+        {"y": jm.Marker("y ~ year + (1 | id)", formulas={"sigma": "~ x + year + (1 | id)"})},
+        "value(y) + value(y.sigma)",
+        {
+            "y": {"Intercept": 1.0, "year": 0.3},
+            "y.sigma": {"Intercept": -0.5, "x": 0.2, "year": -0.1},
+            "death": {"Intercept": -1.5, "value(y)": 0.4, "value(y.sigma)": 0.8},
+            "ranef": {
+                "sd(y:Intercept)": 0.5,
+                "sd(y.sigma:Intercept)": 0.4,
+                "cor(y:Intercept,y.sigma:Intercept)": 0.3,
+            },
+        },
+        spread_given_effects,
+    ),
+    "random hurdle": (
+        {"y": jm.Marker("y ~ year + (1 | id)", "hurdle_poisson", formulas={"zero": "~ year + (1 | id)"})},
+        "expected(y) + value(y.zero)",
+        {
+            "y": {"Intercept": 0.6, "year": 0.1},
+            "y.zero": {"Intercept": -0.4, "year": 0.2},
+            "death": {"Intercept": -2.0, "expected(y)": 0.1, "value(y.zero)": -0.5},
+            "ranef": {
+                "sd(y:Intercept)": 0.4,
+                "sd(y.zero:Intercept)": 1.1,
+                "cor(y:Intercept,y.zero:Intercept)": -0.5,
+            },
+        },
+        hurdle_given_effects,
+    ),
+    "I-spline link on a noisy covariate": (
+        {
+            "cd4": jm.Marker("cd4 ~ year + (1 | id)"),
+            "y": jm.Marker(
+                "y ~ value(cd4) + (1 | id)", link="ispline", lower_limit=0, upper_limit=30, knots=[10, 22]
+            ),
+        },
+        "value(y)",
+        {
+            "cd4": {"Intercept": 1.0, "year": -0.3, "sigma": 0.6},
+            "y": {"Intercept": 0.3, "value(cd4)": 0.25, "sigma": 0.2}
+            | {"slope[2]": 2.0, "slope[3]": 0.4, "slope[4]": 1.5, "slope[5]": 3.0},
+            "death": {"Intercept": -1.0, "value(y)": -1.5},
+            "ranef": {"sd(cd4:Intercept)": 0.8, "sd(y:Intercept)": 0.2},
+        },
+        reader_given_effects,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", READINGS)
+def test_the_likelihood_of_what_a_hazard_reads_equals_brute_force(name):
+    markers, terms, truth, given_effects = READINGS[name]
+    death = jm.Event(f"Surv(years, dead) ~ {terms}", "exponential")
+    model = jm.JointModel(markers, {"death": death}, time="year")
+    visits, subjects = cohort(model, truth, 16)
+    assert 4 < subjects["dead"].sum() < 14
+    assert name == "random sigma" or (visits["y"] == 0).any()
+    with jax.enable_x64(True):
+        found = model.bind(visits, subjects).subject_log_likelihood(truth)
+    *effects, weights = scales.grid(*[*truth["ranef"].values(), 0][:3], size=101)
+    expected = [
+        np.log(given_effects(visits[visits["id"] == subject.id], subject, *effects) @ weights)
+        for subject in subjects.itertuples()
+    ]
+    print(abs(found - np.array(expected)).max())
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def family_of(**arguments):
