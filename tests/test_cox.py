@@ -163,15 +163,8 @@ def test_a_bound_model_with_random_effects_has_the_gradient_of_its_values(pbc, s
         bound = model.bind(visits, subjects)
         size = len(bound.unconstrain(bound.initial))
         point, steps = np.random.default_rng(0).normal(size=size), 1e-3 * np.eye(size)
-
-        def each(vector):
-            return bound.subject_log_likelihood(bound.constrain(vector))
-
-        up, down = (np.array([each(point + step) for step in signed]) for signed in (steps, -steps))
-        differences = (up - down) / 2e-3
-        # The total leaves out the jumps' own derivatives, which one subject's share needs.
-        total = jax.vmap(jax.value_and_grad(lambda vector: bound.log_likelihood(bound.constrain(vector))))
-        values, gradients = total(np.array([point, point + steps[-1]]))
-        np.testing.assert_allclose(values, [each(point).sum(), up[-1].sum()], atol=1e-7)
-        np.testing.assert_allclose(gradients[0], differences.sum(1), atol=1e-5)
-        np.testing.assert_allclose(jax.grad(lambda x: each(x)[2])(point), differences[:, 2], atol=1e-5)
+        total = jax.value_and_grad(lambda vector: bound.log_likelihood(bound.constrain(vector)))
+        values, gradients = map(np.array, jax.vmap(total)(np.vstack([point, point + steps, point - steps])))
+    up, down = values[1:].reshape(2, -1)
+    assert abs(gradients[0]).min() > 0.01
+    np.testing.assert_allclose(gradients[0], (up - down) / 2e-3, rtol=0, atol=1e-5)

@@ -106,6 +106,23 @@ def test_a_users_family_is_simulated_fitted_and_saved_by_its_name(tmp_path):
     np.testing.assert_allclose(estimates, [2, 3], atol=0.4)
 
 
+class Unordered(Gumbel):
+    def distribution(self, mode, spread):
+        from numpyro import distributions
+
+        return type("Bare", (distributions.Gumbel,), {"icdf": distributions.Distribution.icdf})(mode, spread)
+
+
+def test_a_family_with_no_quantiles_is_simulated_and_fitted_but_has_no_residuals_at_a_limit():
+    jm.register("unordered", Unordered)
+    model = jm.JointModel({"y": jm.Marker("y ~ 1", "unordered", lower_limit=0.5)}, time="t")
+    visits = model.simulate({"y": {"Intercept": 2, "spread": 3}}, 100, visit_times=range(4), seed=1)[0]
+    fit = model.fit(visits)
+    np.testing.assert_allclose(fit.summary()["estimate"], [2, 3], atol=0.4)
+    with pytest.raises(jm.ModelError, match="icdf, which that of Unordered lacks"):
+        fit.marker_residuals(visits)
+
+
 @pytest.mark.parametrize(
     ("family", "values", "arguments", "message"),
     [

@@ -11,6 +11,7 @@ from scipy.special import expit, log_expit, logsumexp
 import jmjax as jm
 from jmjax.data.batches import make_chunks
 from jmjax.data.design import freeze
+from jmjax.integrate import directions
 
 SUBJECTS, VISITS = 150, 4
 FLAGS = ["flag1", "flag2", "flag3"]
@@ -94,3 +95,11 @@ def test_a_saved_fit_keeps_its_rule(fit, tmp_path):
         fit.random_effects().select_dtypes(float),
         atol=1e-9,
     )
+
+
+@pytest.mark.parametrize("dimension", [1, 2, 300])
+def test_sobols_directions_are_scipys_with_or_without_its_table(dimension, monkeypatch, tmp_path):
+    read = directions.directions.__wrapped__(dimension, 14)
+    monkeypatch.setattr(directions, "TABLE", tmp_path / "absent.npz")
+    np.testing.assert_array_equal(read, directions.directions.__wrapped__(dimension, 14), strict=True)
+    assert (read[1] / 2**32 == stats.qmc.Sobol(dimension, scramble=False).random(4)[2]).all()

@@ -201,7 +201,6 @@ def test_the_likelihood_of_what_a_hazard_reads_equals_brute_force(name):
         np.log(given_effects(visits[visits["id"] == subject.id], subject, *effects) @ weights)
         for subject in subjects.itertuples()
     ]
-    print(abs(found - np.array(expected)).max())
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 

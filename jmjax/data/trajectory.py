@@ -58,11 +58,9 @@ class Trajectory:
     def measure(
         self, probability: Array, coefficients: Float[Array, "#draw coefficient"], b: Array
     ) -> Float[Array, "time subject draw"]:
-        """A measurement's quantiles."""
+        """A measurement for each uniform number."""
         shape = (*self.columns[0].offset.shape, len(b))
-        return np.broadcast_to(
-            self.marker.family.quantile(probability, *self.predictors(coefficients, b)), shape
-        )
+        return np.broadcast_to(self.marker.family.draw(probability, *self.predictors(coefficients, b)), shape)
 
     def loadings(self, coefficients: Float[Array, " coefficient"]) -> Float[Array, "effect time subject"]:
         """Of the location, on the effects that its sum reads."""

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int, UInt32
 
+from jmjax.integrate.directions import directions
 from jmjax.integrate.node_sum import Summand, node_sum
 from jmjax.kernels.arrays import Array, cholesky, identity
 from jmjax.kernels.terms import Term
@@ -50,8 +51,8 @@ class SobolPoints(eqx.Module):
     def of(cls, dimension: int, count: int, skewed: bool, padded: bool) -> "SobolPoints":
         blocks, ridge = count // BLOCK, np.array(0.1 / count)
         if padded:
-            return cls(_directions(dimension), np.array(blocks, np.int32), None, skewed, ridge)
-        return cls(_directions(dimension), None, blocks, skewed, ridge)
+            return cls(directions(dimension, BITS), np.array(blocks, np.int32), None, skewed, ridge)
+        return cls(directions(dimension, BITS), None, blocks, skewed, ridge)
 
     def uniform(self, block: Array, shifts: UInt32[Array, "u subject"]) -> Float[Array, "pair u subject"]:
         index = jnp.asarray(block, np.uint32) << PAIR_BITS | np.arange(BLOCK // 2, dtype=np.uint32)
@@ -59,15 +60,6 @@ class SobolPoints(eqx.Module):
         points = jnp.bitwise_xor.reduce(bits[..., None] * self.directions, axis=1)
         # Only signed integers convert quickly.
         return (((points[..., None] ^ shifts) >> 1).astype(np.int32).astype(float) + 0.5) / 2**31
-
-
-@functools.cache
-def _directions(dimension: int) -> UInt32[Array, "bit u"]:
-    from scipy.stats.qmc import Sobol
-
-    sequence = Sobol(dimension, bits=32, scramble=False)
-    points = [sequence.reset().fast_forward(2**bit).random()[0] for bit in range(BITS)]
-    return (np.array(points) * 2**32).astype(np.uint32)
 
 
 def _shifts(serial: Float[Array, " subject"], dimension: int) -> UInt32[Array, "u subject"]:

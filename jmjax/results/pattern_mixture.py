@@ -71,7 +71,7 @@ def shifted_fits(
             # Every shift gets the same draws, so that their differences are not lost in noise.
             noise = random.uniform(size=(len(visit), 1))
             for shift in shifts:
-                left = marker.family.quantile(noise, location + shift * weight[:, None], *others)
+                left = marker.family.draw(noise, location + shift * weight[:, None], *others)
                 found.append(_refit(dataset, marker, rows, np.ravel(left), shift))
     both: Array = np.reshape(found, (count, len(shifts), 2, -1))
     values, variances = both.transpose(2, 1, 0, 3)

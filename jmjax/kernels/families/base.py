@@ -13,10 +13,19 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.links import LINKS
 from jmjax.kernels.special import softplus
 from jmjax.runtime.precision import float64
+
+# What a NumPyro distribution may lack, by its name there.
+NEEDS = {
+    "cdf": "Limits need",
+    "icdf": "The residuals of a marker with limits need",
+    "mean": "Predictions need",
+    "variance": "Residuals need",
+}
 
 
 class Parameter(NamedTuple):
@@ -87,8 +96,14 @@ class Family(HostModule):
     def _ask(self, name: str, predictors: Sequence[Array], *arguments: Array) -> Array:
         """An attribute or method of the NumPyro distribution. NumPy arrays give a NumPy array."""
         with float64():
-            found = getattr(self.distribution(*self.values(*predictors)), name)
-            found = found(*arguments) if arguments else found
+            law = self.distribution(*self.values(*predictors))
+            try:
+                found = getattr(law, name)(*arguments) if arguments else getattr(law, name)
+            except (NotImplementedError, ImportError) as error:
+                raise ModelError(
+                    f"{NEEDS.get(name, 'A family needs')} its distribution's {name}, which that of "
+                    f"{type(self).__name__} lacks. Write it in a subclass of {type(law).__name__}."
+                ) from error
         return np.asarray(found) if namespace(*predictors, *arguments) is np else found
 
     def allows(self, y: Float[Array, " visit"], *known: Float[Array, " visit"]) -> Bool[Array, " visit"]:
@@ -128,13 +143,16 @@ class Family(HostModule):
         return self._ask("variance", predictors)
 
     def quantile(self, probability: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
-        """It serves to draw measurements, so a distribution that has no quantiles gives draws instead."""
+        return self._ask("icdf", predictors, probability)
+
+    def draw(self, uniform: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
+        """Measurements. If the distribution has no quantiles, the uniform numbers only seed its sampler."""
         try:
-            return self._ask("icdf", predictors, probability)
-        except (NotImplementedError, ImportError):
+            return self.quantile(uniform, *predictors)
+        except ModelError:
             seed, predictors = (
-                zlib.crc32(np.asarray(probability).tobytes()),
-                np.broadcast_arrays(probability, *predictors)[1:],
+                zlib.crc32(np.asarray(uniform).tobytes()),
+                np.broadcast_arrays(uniform, *predictors)[1:],
             )
             with float64():
                 return np.asarray(
