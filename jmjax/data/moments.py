@@ -18,6 +18,7 @@ from jmjax.kernels.parameters import Parameters
 
 POINTS_AT_ONCE = 2**16
 SAMPLED_POINTS = 4096
+GOLDEN = 0.6180339887
 # Pieces, a time in each, and its weight.
 Points = tuple[Array, Array, Array]
 
@@ -29,7 +30,9 @@ class HazardMoments:
     They are for the terms of one part: the event, or with the slot `CURE` its odds of cure.
     """
 
+    # Of the pilot, in a large cohort. The count of events is always the whole cohort's.
     risk: RiskRows
+    events: int
     slot: Slot
     over_subjects: Float[Array, "feature feature"]
     at_events: Float[Array, "feature feature"]
@@ -133,33 +136,42 @@ def weigh_atoms(
     return own
 
 
-def moments_of(risk: RiskRows) -> list[HazardMoments]:
-    """In the order of the layout's parts."""
+def moments_of(
+    risk: RiskRows, whole: tuple[RiskRows, Float[Array, " subject"]] | None = None
+) -> list[HazardMoments]:
+    """In the order of the layout's parts. If `risk` is a pilot's, `whole` has the cohort's, and its lots."""
+    source, lots = whole or (risk, None)
+    sets, events = _points(source, lots), source.count
+
+    def exact(slot: Slot) -> HazardMoments:
+        return HazardMoments(risk, events, slot, *(_mean_products(source, slot, points) for points in sets))
+
+    bent = any(atom.slot.kind == "bend" and atom.column is not None for atom in risk.atoms)
+    return [
+        _sampled(risk, events, _points(risk, None)) if bent else exact(RATE),
+        *(exact(CURE) for _ in risk.design.cure_columns[:1]),
+    ]
+
+
+def _points(risk: RiskRows, lots: Float[Array, " subject"] | None) -> list[Points]:
+    """Over subjects' time at risk, and at the events."""
     start, stop = risk.pieces.bounds
     length = (stop - start) * risk.pieces.at_risk + 1e-300
     share = length / risk.groups.spread(risk.groups.sum(length))
     if risk.design.spec.has_rows or risk.design.spec.transition:
         share *= risk.pieces.at_risk
     # Scattered through each piece, so that functions of time differ even if all follow-up is equal.
-    order = np.lexsort((*risk.multiplier_columns(np.arange(len(stop))), stop))
-    scatter = 0.02 + 0.96 * (np.argsort(order) * 0.6180339887 % 1)
-    last = order[risk.ends_in_event[order]]
-    sets = [
-        (order, (start + scatter * (stop - start))[order], share[order]),
-        (last, stop[last], np.ones(len(last))),
-    ]
-
-    def exact(slot: Slot) -> HazardMoments:
-        return HazardMoments(risk, slot, *(_mean_products(risk, slot, points) for points in sets))
-
-    bent = any(atom.slot.kind == "bend" and atom.column is not None for atom in risk.atoms)
-    return [
-        _sampled(risk, sets) if bent else exact(RATE),
-        *(exact(CURE) for _ in risk.design.cure_columns[:1]),
-    ]
+    order = np.arange(len(stop))
+    if lots is None:
+        order = np.lexsort((share.astype(np.float32), start, *risk.multiplier_columns(order), stop))
+        scatter = np.argsort(order) * GOLDEN
+    else:
+        scatter = (order - risk.groups.spread(risk.groups.first)) * GOLDEN + risk.groups.spread(lots)
+    time, last = start + (0.02 + 0.96 * (scatter % 1)) * (stop - start), order[risk.ends_in_event[order]]
+    return [(order, time[order], share[order]), (last, stop[last], np.ones(len(last)))]
 
 
-def _sampled(risk: RiskRows, sets: list[Points]) -> SampledMoments:
+def _sampled(risk: RiskRows, events: int, sets: list[Points]) -> SampledMoments:
     features = []
     for piece, time, weight in sets:
         chosen = np.searchsorted(
@@ -167,7 +179,7 @@ def _sampled(risk: RiskRows, sets: list[Points]) -> SampledMoments:
         )
         features.append(_features(risk, RATE, piece[chosen], time[chosen]))
     over_subjects, at_events = np.repeat(np.eye(2), SAMPLED_POINTS, 1) / SAMPLED_POINTS
-    return SampledMoments(risk, RATE, over_subjects, at_events, np.hstack(features))
+    return SampledMoments(risk, events, RATE, over_subjects, at_events, np.hstack(features))
 
 
 def _mean_products(risk: RiskRows, slot: Slot, points: Points) -> Float[Array, "feature feature"]:

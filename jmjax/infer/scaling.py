@@ -20,30 +20,32 @@ FIRST_SMOOTHING = 100.0
 
 
 def step_scale(
-    dataset: Dataset,
+    subjects: int,
+    pilot: Dataset,
     stand_ins: Sequence[StandIn],
     hazards: Sequence[HazardMoments],
     layout: Layout,
     point: Float[Array, " free"],
 ) -> Float[Array, "free free"]:
     """A block-diagonal root of a rough inverse information: one unit is about one standard error."""
-    subjects, parameters = len(dataset.cohort.ids), layout.parameters(point)
+    sampled, parameters = len(pilot.cohort.ids), layout.parameters(point)
     blocks, noise = [], np.zeros_like(parameters.covariance)
     for each in stand_ins:
         own = np.ix_(*[layout.effects_of(each.predictor.name)] * 2)
         information, precision = _predictor_information(each, layout, parameters)
+        information *= subjects / sampled
         if any(column.penalised for column in each.predictor.fixed):
             columns = each.rows.fixed / each.unit
             _penalise(information, layout, each.predictor.name, (columns**2).mean(1), columns.mean(1))
         blocks.append(information)
-        noise[own] = inverse(precision / subjects) - parameters.covariance[own]
-    for risk in dataset.events:
-        for k in layout.effects_of(risk.design.name):
-            noise[k, k] = subjects / risk.count / risk.mean_square(layout.effects[k])
+        noise[own] = inverse(precision / sampled) - parameters.covariance[own]
+    for moments in hazards:
+        for k in layout.effects_of(moments.part):
+            noise[k, k] = subjects / moments.events / moments.risk.mean_square(layout.effects[k])
     blocks += [event_information(moments, layout, parameters) for moments in hazards]
     for group, pairs in layout.error_pairs.items():
-        visits = min(len(marker.response) for marker in dataset.markers if marker.design.name in group)
-        blocks.append(visits / 2 * np.eye(len(pairs)))
+        visits = min(len(marker.response) for marker in pilot.markers if marker.design.name in group)
+        blocks.append(visits * (subjects / sampled) / 2 * np.eye(len(pairs)))
     seen = (parameters.covariance + noise)[: layout.estimated, : layout.estimated]
     blocks.append(subjects * _factor_information(layout, point, inverse(seen)))
     scale, first = np.zeros((layout.size, layout.size)), 0
@@ -59,7 +61,7 @@ def event_information(
     # Information is the sum of products at the events; time at risk fills in where they are few.
     products = 0.7 * moments.at_events + 0.3 * moments.over_subjects
     products = moments.of_columns(products, layout, parameters)
-    information = products[1:, 1:] * moments.risk.count / (4 if moments.slot == CURE else 1)
+    information = products[1:, 1:] * moments.events / (4 if moments.slot == CURE else 1)
     _penalise(information, layout, moments.part, np.diag(products)[1:], products[0, 1:])
     if moments.slot == CURE:
         return information

@@ -51,7 +51,7 @@ class Search:
         chart = self.chart
         point, scale, covariance = chart.place(self.start, self.layout, free)
         self._first_steps = chart.tangent(point, scale)
-        found = penalties(self.start.dataset, chart.blocks, point, scale, weighed=not chart.flat)
+        found = penalties(self.start, chart.blocks, point, scale, weighed=not chart.flat)
         self.objective = Objective(self.likelihood, accuracy, chart, point, scale, found)
         self.ascent = Ascent(np.zeros(len(point)), covariance)
 
@@ -237,7 +237,7 @@ class Search:
         for moments in (each for each in self.start.moments if each.part in layout.spec.events):
             event, own = moments.risk.design, layout.coefficients_of(moments.part)
             # The step's length is a cheap bound on the change.
-            if np.linalg.norm(self.ascent.x[own]) < RUNAWAY * moments.risk.count**0.5:
+            if np.linalg.norm(self.ascent.x[own]) < RUNAWAY * moments.events**0.5:
                 continue
             change = (free - self.start.point)[own]
             products = moments.of_columns(moments.at_events, layout, layout.parameters(free))[1:, 1:]

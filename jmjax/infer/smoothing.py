@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.data.design import Dataset
 from jmjax.infer.priors.assign import is_smoothing
 from jmjax.infer.priors.shrinkage import LaplaceBlock, NormalBlock, Shrunk
 from jmjax.infer.scaling import FIRST_SMOOTHING
+from jmjax.infer.start import Start
 from jmjax.kernels.arrays import Array
 
 LEAST_SMOOTHING = 1e-2
@@ -145,10 +145,10 @@ def _lasso(precision: Float[Array, "n n"], linear: Float[Array, " n"], rate: flo
 
 
 def penalties(
-    dataset: Dataset, blocks: list[Shrunk], centre: Array, scale: Float[Array, "free free"], weighed: bool
+    start: Start, blocks: list[Shrunk], centre: Array, scale: Float[Array, "free free"], weighed: bool
 ) -> list[Penalty]:
-    layout, found = dataset.design.layout, []
-    counts = {risk.design.name: risk.count for risk in dataset.events}
+    layout, found = start.dataset.design.layout, []
+    counts = {moments.risk.design.name: moments.events for moments in start.moments}
     for source in blocks:
         block, fixed = layout.coefficients_of(source.part), getattr(source, "fixed", None)
         root = source.root[:, block] @ scale[np.ix_(block, block)]
@@ -158,6 +158,6 @@ def penalties(
         if fixed is not None:
             smoothing = float(fixed if isinstance(source, NormalBlock) else fixed**2 / 2)
         kind = LassoPenalty if isinstance(source, LaplaceBlock) else Penalty
-        infinite = 1e7 * counts.get(source.part, len(dataset.cohort.ids))
+        infinite = 1e7 * counts.get(source.part, start.subjects)
         found.append(kind(source, block, root, origin, infinite, smoothing, weighed))
     return found

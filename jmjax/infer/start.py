@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
+from jmjax.data import pilot as pilots
 from jmjax.data.atoms import CURE
 from jmjax.data.columns import check_independent
 from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout, Name
 from jmjax.data.moments import HazardMoments, moments_of
 from jmjax.data.risk_rows import RiskRows
+from jmjax.errors import DataError
 from jmjax.infer.likelihood import Evaluation
 from jmjax.infer.scaling import event_information, step_scale
 from jmjax.infer.stand_ins import StandIn, stand_ins
@@ -23,24 +25,60 @@ FIRST_FRAILTY = 0.3
 
 @dataclass(frozen=True)
 class Start:
+    """Of a large cohort, the stand-ins are those of a pilot. What is said of the hazards holds for all."""
+
     dataset: Dataset
+    pilot: Dataset
     stand_ins: tuple[StandIn, ...]
     moments: tuple[HazardMoments, ...]
     point: Float[Array, " free"]
+    subjects: int
+    # For each marker.
+    measurements: tuple[int, ...]
+    # The dataset's subjects who are in the pilot, in rising order, and how many each stands for.
+    chosen: Int[Array, " chosen"]
+    weights: Float[Array, " chosen"]
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Start":
         """Least squares for each marker, constant hazards and no association."""
+        subjects, size = len(dataset.cohort.ids), pilots.PILOT_SUBJECTS
+        lots = pilots.lots(dataset.cohort) if subjects > size else None
+        while lots is not None and size < subjects:
+            chance = pilots.chances(dataset, size)
+            chosen = np.flatnonzero(lots < chance)
+            pilot = pilots.subsample(dataset, chosen[lots[chosen].argsort()])
+            try:
+                found = stand_ins(pilot)
+            except DataError:
+                # Those who tell two columns apart may all have been left out.
+                size *= 8
+                continue
+            return cls._from(dataset, pilot, found, lots, chosen, 1 / chance[chosen])
+        return cls._from(dataset, dataset, stand_ins(dataset), None, np.arange(subjects), np.ones(subjects))
+
+    @classmethod
+    def _from(
+        cls,
+        dataset: Dataset,
+        pilot: Dataset,
+        found: tuple[StandIn, ...],
+        lots: Float[Array, " subject"] | None,
+        chosen: Int[Array, " chosen"],
+        weights: Float[Array, " chosen"],
+    ) -> "Start":
         layout = dataset.design.layout
         coefficients, covariance = np.zeros(len(layout.coefficients)), np.zeros((len(layout.effects),) * 2)
-        found = stand_ins(dataset)
         for each in found:
             coefficients[layout.coefficients_of(each.predictor.name)] = each.start
             covariance[np.ix_(*[layout.effects_of(each.predictor.name)] * 2)] = each.covariance
-        for risk in dataset.events:
-            _start_event(dataset, risk, coefficients, covariance)
-        moments = tuple(each for risk in dataset.events for each in moments_of(risk))
-        start = cls(dataset, found, moments, _free(layout, coefficients, covariance))
+        moments: list[HazardMoments] = []
+        for risk, whole in zip(pilot.events, dataset.events, strict=True):
+            moments += moments_of(risk, None if lots is None else (whole, lots))
+            _start_event(dataset, moments[-1], coefficients, covariance)
+        point, subjects = _free(layout, coefficients, covariance), len(dataset.cohort.ids)
+        measurements = tuple(len(marker.response) for marker in dataset.markers)
+        start = cls(dataset, pilot, found, (*moments,), point, subjects, measurements, chosen, weights)
         start._check_hazards()
         return start
 
@@ -54,19 +92,19 @@ class Start:
         layout = self.dataset.design.layout
         parameters = layout.parameters(point)
         coefficients, covariance = parameters.coefficients.copy(), parameters.covariance
-        for marker in self.dataset.markers:
+        for marker, count in zip(self.dataset.markers, self.measurements, strict=True):
             if marker.design.is_exact:
                 k = layout.position[marker.design.name, "sigma"]
-                coefficients[k] += np.log(max(1 + at.gradient[k] / len(marker.response), 0.01)) / 2
-        change = 2 * covariance @ at.covariance_gradient @ covariance / len(self.dataset.cohort.ids)
+                coefficients[k] += np.log(max(1 + at.gradient[k] / count, 0.01)) / 2
+        change = 2 * covariance @ at.covariance_gradient @ covariance / self.subjects
         return _free(layout, coefficients, covariance + change)
 
     def scale(self, layout: Layout, point: Float[Array, " free"]) -> Float[Array, "free free"]:
-        return step_scale(self.dataset, self.stand_ins, self.moments, layout, point)
+        return step_scale(self.subjects, self.pilot, self.stand_ins, self.moments, layout, point)
 
     def spreads(self, parameters: Parameters) -> dict[Name, float]:
         """The standard deviation of each hazard column, over subjects and their time at risk."""
-        layout, subjects = self.dataset.design.layout, len(self.dataset.cohort.ids)
+        layout, subjects = self.dataset.design.layout, self.subjects
         spreads: dict[Name, float] = {}
         for moments in self.moments:
             products = moments.of_all(moments.over_subjects, layout, parameters)
@@ -95,11 +133,11 @@ class Start:
 
 def _start_event(
     dataset: Dataset,
-    risk: RiskRows,
+    moments: HazardMoments,
     coefficients: Float[Array, " coefficient"],
     covariance: Float[Array, "b b"],
 ) -> None:
-    layout, event = dataset.design.layout, risk.design
+    layout, risk, event = dataset.design.layout, moments.risk, moments.risk.design
     outcome = dataset.follow_up.outcomes[event.name]
     spells, cured = outcome.spells, 0.0
     if event.spec.cure:
@@ -110,7 +148,7 @@ def _start_event(
         coefficients[[k for name, k in layout.position.items() if name == (event.cure_part, "Intercept")]] = (
             odds
         )
-    rate = risk.count / (spells.stop - spells.start).sum() / (1 - cured)
+    rate = moments.events / (spells.stop - spells.start).sum() / (1 - cured)
     offset = _mean_offset(risk) * (-1 if event.spec.scale == "aft" else 1)
     coefficients[layout.baseline_of(event)] = event.baseline.start(np.log(rate) - offset)
     for k in layout.effects_of(event.name):

@@ -1,6 +1,5 @@
 """How much data a fit saw."""
 
-import functools
 import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,10 +11,11 @@ from jaxtyping import UInt64
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset
 from jmjax.data.events import EventDesign
+from jmjax.data.fingerprints import hash_groups, hash_rows
 from jmjax.data.follow_up import Outcome
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.ragged import Groups
-from jmjax.data.tables import Categories, Values, comparable, is_empty
+from jmjax.data.tables import comparable, is_empty
 from jmjax.kernels.arrays import Array
 
 
@@ -56,17 +56,17 @@ class Counts:
     def of(cls, dataset: Dataset) -> "Counts":
         cohort, follow_up = dataset.cohort, dataset.follow_up
         late = int((follow_up.entry > follow_up.origin).sum())
-        outcomes = {m.design.name: _by_subject(m.groups, _of_marker(m)) for m in dataset.markers}
+        outcomes = {m.design.name: hash_groups(m.groups, _of_marker(m)) for m in dataset.markers}
         for event in dataset.design.layout.events:
             outcomes[event.name] = _of_event(event, follow_up.outcomes[event.name], bool(late))
         whole = np.sum(list(outcomes.values()), 0)
-        columns = {name: _hash(values) for name, values in cohort.by_subject.items()}
+        columns = {name: hash_rows(values) for name, values in cohort.by_subject.items()}
         columns |= {name: _of_changing(cohort, name) for name in cohort.changing}
         fingerprints = {name: _digest(hashed + whole) for name, hashed in columns.items()}
         for risk in dataset.events:
             if risk.part_periods:
                 shares = risk.part_periods.share[risk.pieces.event].round(9)
-                fingerprints[shares_key(risk.design.name)] = _digest(_hash(shares))
+                fingerprints[shares_key(risk.design.name)] = _digest(hash_rows(shares))
         return cls(
             len(cohort.ids),
             late,
@@ -93,55 +93,39 @@ def _of_event(event: EventDesign, outcome: Outcome, late: bool) -> UInt64[Array,
     stop, rest = outcome.stop if window is None else window.mean(0), np.zeros(len(status), np.uint64)
     if window is not None:
         # Past its last check, only a transition may have happened unseen.
-        rest += _hash(*window) * ((window[0] < window[1]) | (bool(event.spec.transition) & ~status))
+        rest += hash_rows(*window) * ((window[0] < window[1]) | (bool(event.spec.transition) & ~status))
     elif rows is not None:
         last = np.isinf(rows.next_start)
         status = np.bincount(rows.subject[last & rows.status], minlength=len(status)) > 0
         breaks = ~last & (rows.status | (rows.stop < rows.next_start))
-        np.add.at(rest, rows.subject, _hash(rows.stop, rows.next_start, rows.status) * breaks)
+        np.add.at(rest, rows.subject, hash_rows(rows.stop, rows.next_start, rows.status) * breaks)
         if rows.found is not None:
-            np.add.at(rest, rows.subject, _hash(rows.start, rows.found, event.spec.is_counted) * rows.status)
-    return _hash(late and event.bars_entry, outcome.start, stop, status) + rest
+            np.add.at(
+                rest, rows.subject, hash_rows(rows.start, rows.found, event.spec.is_counted) * rows.status
+            )
+    return hash_rows(late and event.bars_entry, outcome.start, stop, status) + rest
 
 
 def _of_changing(cohort: Cohort, name: str) -> UInt64[Array, " subject"]:
     filled = ~is_empty(cohort.by_visit[name])
     subject, time, values = cohort.subject[filled], cohort.time[filled], cohort.by_visit[name][filled]
-    hashed = _hash(time, values)
+    hashed = hash_rows(time, values)
     if cohort.source[name] in cohort.tables:
         # It may be repeated at visits, so only its own changes count.
         first = np.diff(subject, prepend=-1) != 0
-        hashed = _hash(time * ~first, values) * (first | (np.diff(comparable(values), prepend=0) != 0))
-    return _by_subject(Groups.of(subject, len(cohort.ids)), hashed)
-
-
-def _hash(*columns: Values) -> UInt64[Array, " row"]:
-    """Of each row. pandas leaves zero as zero, which a sum would not count."""
-
-    def of(values: Values) -> UInt64[Array, " row"]:
-        if isinstance(values, Categories):
-            return pd.util.hash_array(np.array([*map(str, values.levels), ""], object), categorize=False)[
-                values.codes
-            ]
-        return pd.util.hash_array(np.atleast_1d(values) + 0.0)
-
-    return functools.reduce(lambda a, b: pd.util.hash_array(~a + b), map(of, columns), np.zeros(1, np.uint64))
+        hashed = hash_rows(time * ~first, values) * (first | (np.diff(comparable(values), prepend=0) != 0))
+    return hash_groups(Groups.of(subject, len(cohort.ids)), hashed)
 
 
 def _of_marker(marker: MarkerVisits) -> Array:
     """A censored value has a probability, where another has a density."""
     family = marker.design.family
-    hashed = _hash(family.discrete | np.isin(marker.response, family.masses), marker.response)
+    hashed = hash_rows(family.discrete | np.isin(marker.response, family.masses), marker.response)
     return (
         hashed
         if marker.limits is None
-        else np.where(marker.side == 0, hashed, _hash(marker.side, marker.response))
+        else np.where(marker.side == 0, hashed, hash_rows(marker.side, marker.response))
     )
-
-
-def _by_subject(groups: Groups, hashed: UInt64[Array, " row"]) -> UInt64[Array, " subject"]:
-    running = np.append(np.uint64(0), hashed.cumsum())
-    return pd.util.hash_array(running[groups.first + groups.count] - running[groups.first])
 
 
 def _digest(hashed: UInt64[Array, " subject"]) -> int:

@@ -68,12 +68,12 @@ class Scales:
                 products[k, k] = (role.link != "log") / role.spread**2
             reach = np.diag(inverse(rows.random @ rows.random.T / len(response)))
             sizes[count + np.array(layout.effects_of(name), int)] = unit * np.sqrt(reach)
-            counts[name] = len(rows.groups.count)
+            counts[name] = start.subjects
         for moments in start.moments:
             name = moments.part
             own = layout.coefficients_of(name)
             products[np.ix_(own, own)] = moments.of_columns(moments.over_subjects, layout, parameters)[1:, 1:]
-            counts[name] = moments.risk.count
+            counts[name] = moments.events
             for k in layout.effects_of(name):
                 sizes[count + k] = moments.risk.mean_square(layout.effects[k]) ** -0.5
         for event in layout.events:

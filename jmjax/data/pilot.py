@@ -1,0 +1,78 @@
+"""A subsample that stands for a large cohort where fitting starts. It is chosen from the data alone."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float, Int
+
+from jmjax.data.cohort import Cohort
+from jmjax.data.design import Dataset, read_dataset
+from jmjax.data.expressions import MAX_LEVELS
+from jmjax.data.fingerprints import hash_subjects
+from jmjax.data.ragged import Groups
+from jmjax.data.tables import Categories
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.families.ordinal import Categorical
+
+PILOT_SUBJECTS = 20_000
+# How many subjects of each rare kind it has, on average. With very many kinds it is the smaller.
+FEWEST_OF_A_KIND, ENOUGH_OF_A_KIND = 12, 100
+
+
+def lots(cohort: Cohort) -> Float[Array, " subject"]:
+    """A uniform number for each subject, from their data. Subjects with equal data get different ones."""
+    hashed = hash_subjects(cohort)
+    copy = pd.Series(hashed).groupby(hashed, sort=False).cumcount().to_numpy(np.uint64)
+    return (pd.util.hash_array(~hashed + copy) >> np.uint64(11)) / 2.0**53
+
+
+def chances(dataset: Dataset, size: int) -> Float[Array, " subject"]:
+    """Of being in a pilot of about `size`: those whose lot is below it are. Rare kinds have more."""
+    subjects = len(dataset.cohort.ids)
+    chance = np.full(subjects, size / subjects)
+    kinds = [np.packbits(kind) for kind in _kinds(dataset)]
+    counts = np.array([np.bitwise_count(kind).sum() for kind in kinds], int)
+    enough = max(min(ENOUGH_OF_A_KIND, size / 100), FEWEST_OF_A_KIND)
+    rare = np.flatnonzero((counts > 0) & (counts * size < enough * subjects))
+    for k in rare:
+        wanted = np.clip(size / 4 / len(rare), FEWEST_OF_A_KIND, enough)
+        chance = np.maximum(chance, np.unpackbits(kinds[k], count=subjects) * (wanted / counts[k]))
+    return np.minimum(chance, 1)
+
+
+def subsample(dataset: Dataset, chosen: Int[Array, " chosen"]) -> Dataset:
+    cohort, follow_up = dataset.cohort.take(chosen), dataset.follow_up.take(chosen)
+    return read_dataset(dataset.design, cohort, follow_up, complete=True)
+
+
+def _kinds(dataset: Dataset) -> Iterator[Bool[Array, " subject"]]:
+    """Groups of subjects without whom some term could not be estimated."""
+    cohort = dataset.cohort
+
+    def among(groups: Groups, flagged: Bool[Array, " row"]) -> Bool[Array, " subject"]:
+        found, filled = np.zeros(len(groups.count), bool), groups.count > 0
+        found[filled] = np.logical_or.reduceat(flagged, groups.first[filled])
+        return found
+
+    for name, values in sorted((cohort.by_visit | cohort.by_subject).items()):
+        if isinstance(values, Categories) and len(values.levels) <= MAX_LEVELS:
+            flags = (values.codes == code for code in range(len(values.levels)))
+            yield from flags if name in cohort.by_subject else map(cohort.has_any, flags)
+    for marker in dataset.markers:
+        family, side = marker.design.family, marker.side
+        special = [
+            *(family.scores if isinstance(family, Categorical) else family.masses),
+            *[0] * family.discrete,
+        ]
+        marked = [(marker.response, value) for value in special] + [(side, 0), (side, 1)]
+        columns = (column for own in marker.columns for column in (*own.fixed, *own.random))
+        for values, value in marked:
+            yield from (among(marker.groups, values == value), among(marker.groups, values != value))
+        for column in columns:
+            yield from (among(marker.groups, column != value) for value in (0, 1))
+    for risk in dataset.events:
+        yield risk.status
+        for multiplier in risk.multipliers:
+            flags = (multiplier != value for value in (0, 1))
+            yield from (among(risk.groups, flag) for flag in flags) if risk.changes.any() else flags
