@@ -22,6 +22,7 @@ from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
 from jmjax.results.simulating import SimulatingModel
 from jmjax.runtime.devices import using
+from jmjax.runtime.precision import refuse_float32
 from jmjax.runtime.progress import Progress
 from jmjax.spec.events import Event
 from jmjax.spec.fitting import Fitting
@@ -252,6 +253,7 @@ class JointModel(SimulatingModel):
             )
         options = Sampling(method, draws, chains, seed, prior_only)
         with using(devices, precision), _meter(progress, max_time) as meter:
+            refuse_float32("sample()", "rounding in the log density would decide which draws are accepted")
             dataset = freeze(self.spec, visits, subjects, tables)
             start, names = Start.of(dataset), dataset.design.layout.names
             prior = build_prior(start)

@@ -94,3 +94,6 @@ class Estimate:
     errors: Errors = Errors()
     # Those that were profiled out, which take the place of the design's.
     baselines: dict[str, Baseline] = field(default_factory=dict)
+    precision: str = "float64"
+    # In float32, the most that rounding had moved an estimate before the last step, in standard errors.
+    rounding_error: float | None = None

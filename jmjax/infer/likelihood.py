@@ -21,6 +21,7 @@ from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.runtime.calls import STACKED, Call, Common, Packed, make_calls, stacks
+from jmjax.runtime.precision import real
 from jmjax.runtime.progress import Progress
 from jmjax.runtime.threads import cores
 
@@ -32,8 +33,12 @@ Model = tuple[JointKernel, tuple[TimeRule, ...]]
 Subjects = tuple[Batch, Float[Array, " subject"]]
 
 
-@functools.lru_cache(maxsize=16)
 def nodes_on_device(rule: Rule) -> Common:
+    return _nodes_in(rule, real())
+
+
+@functools.lru_cache(maxsize=16)
+def _nodes_in(rule: Rule, precision: object) -> Common:
     return Common(nodes(rule))
 
 
@@ -95,6 +100,10 @@ class Likelihood:
     ) -> None:
         """`among` lists some subjects, in rising order, to take instead of all."""
         self.layout = dataset.design.layout
+        # Makes the same likelihood for another device or precision.
+        self.anew = functools.partial(
+            type(self), dataset, progress, exact_gradient=exact_gradient, among=among
+        )
         self.kernel = build_kernel(dataset)
         self.progress = progress
         chunks = make_chunks(dataset, among)
@@ -116,6 +125,11 @@ class Likelihood:
     def use(self, layout: Layout) -> None:
         """Read free vectors in this layout from now on."""
         self.layout, self._recent = layout, {}
+
+    def follow(self, other: "Likelihood") -> None:
+        """Go on from where the same likelihood has got to in another precision."""
+        if self.layout is not other.layout:
+            self.use(other.layout)
 
     def at(self, free: Float[Array, " free"], accuracy: Accuracy) -> Evaluation:
         """Recent results are kept, since refinement comes back to the rules that it has just tried."""

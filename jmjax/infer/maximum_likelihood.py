@@ -27,6 +27,7 @@ from jmjax.infer.uncertainty import invert
 from jmjax.infer.unseen import check_unseen
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
+from jmjax.runtime.precision import real
 from jmjax.runtime.progress import OutOfTime, Progress
 from jmjax.spec.integration import Integration
 
@@ -60,7 +61,7 @@ def maximise(
         advice = "Raise max_time=, or simplify the model."
         failure = Failure(f"The fit passed its budget of {progress.max_time:g} s. {advice}")
     except Failure as error:
-        failure = error
+        failure = search.rounding.suspect(error) if search.rounding else error
     return _estimate(search, wanted, [], failure), None
 
 
@@ -118,6 +119,8 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
     ascent, finer = search.ascent, refinement.finish(finer)
     if ascent.remaining > SHIFT_TOLERANCE:
         raise search.not_converged()
+    if search.rounding:
+        search.rounding.settle(search.objective, ascent, search.reported())
     # The finer rules are already paid for, and their optimum is one short Newton step away.
     gradient = ascent.gradient + sum(difference.gradient for difference in finer)
     step = ascent.inverse @ gradient
@@ -213,4 +216,6 @@ def _estimate(
         integration=integration,
         problem=str(failure) if failure else None,
         at_fault=failure.at_fault(layout.names) if failure else [],
+        precision=real().name,
+        rounding_error=search.rounding.error if search.rounding else None,
     )

@@ -46,6 +46,8 @@ class Objective:
     scale: Float[Array, "free free"]
     penalties: list[Penalty]
     correction: Correction | None = None
+    # Where rounding calls for central differences, their step in standard errors.
+    central_step: float | None = None
 
     def correct(self, x: Float[Array, " free"], finer: Accuracy) -> None:
         """Keep to this rule, but take on the value and gradient that a finer one has at `x`."""
@@ -131,7 +133,18 @@ class Objective:
     def curvature(
         self, x: Array, directions: Float[Array, "direction free"], accuracy: Accuracy
     ) -> Float[Array, "direction free"]:
-        moved = self.point(x) + DIFFERENCE_STEP * directions @ self.scale.T
+        if self.central_step is None:
+            return self.differences(x, directions, accuracy, DIFFERENCE_STEP)
+        lengths = np.linalg.norm(directions, axis=1, keepdims=True)
+        up, down = (
+            self.differences(x, directions / lengths, accuracy, s * self.central_step) for s in (1, -1)
+        )
+        return lengths * (up + down) / 2
+
+    def differences(
+        self, x: Array, directions: Float[Array, "direction free"], accuracy: Accuracy, step: float
+    ) -> Float[Array, "direction free"]:
+        moved = self.point(x) + step * directions @ self.scale.T
         here = self.unpenalised(x, accuracy)[1]
         frees = [self.chart.free(point) for point in moved]
         found = self.likelihood.gradients(frees, accuracy, self.free(x))
@@ -139,4 +152,4 @@ class Objective:
             own + self._correction(free, accuracy)[1] for own, free in zip(found, frees, strict=True)
         )
         gradients = np.array([self.chart.pull(*pair)[1] for pair in zip(moved, corrected, strict=True)])
-        return (here - gradients @ self.scale) / DIFFERENCE_STEP
+        return (here - gradients @ self.scale) / step

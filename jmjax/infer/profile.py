@@ -27,12 +27,15 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.parameters import Parameters
 from jmjax.runtime.calls import Call, Packed, make_calls
+from jmjax.runtime.precision import real
 from jmjax.runtime.progress import Progress
 
 # The share of its first error that is left of the jumps while climbing, and in a difference.
 LOOSE, IN_DIFFERENCE = 0.15, 2e-3
 # In standard errors.
 EXACT, PROBE = 1e-8, 1e-5
+# In float32, as shares of the jumps.
+SINGLE_EXACT, SINGLE_PROBE = 2e-6, 2e-3
 MAX_ROUNDS, MAX_SECANTS = 200, 60
 
 
@@ -108,6 +111,9 @@ class Profile(Likelihood):
         self._firsts = np.cumsum([0, *(len(own.events) for own in self._sets)])
         self._warm = self._roots * np.concatenate([own.start for own in self._sets])
         self._secants = self._no_secants()
+        self._exact, self._probe = EXACT, PROBE
+        if real() == np.float32:
+            self._exact, self._probe = np.linalg.norm(self._roots) * np.array([SINGLE_EXACT, SINGLE_PROBE])
         # From the last information: steps in the free vector, what they do to the jumps, and its secants.
         self._slopes: tuple[Array, Array, Array, _Secants] | None = None
 
@@ -118,6 +124,10 @@ class Profile(Likelihood):
     def use(self, layout: Any) -> None:
         super().use(layout)
         self._secants, self._slopes = self._no_secants(), None
+
+    def follow(self, other: Any) -> None:
+        super().follow(other)
+        self._warm = other._warm
 
     def _evaluate(self, points: Sequence[Array], accuracy: Accuracy) -> Iterator[Evaluation]:
         return (self._solve(free, accuracy, LOOSE) for free in points)
@@ -133,10 +143,10 @@ class Profile(Likelihood):
         for free in points:
             moved = self._visit(free, base.jumps, accuracy)
             residual = moved.residual - base.residual
-            while np.linalg.norm(left := secants.unexplored(residual)) > IN_DIFFERENCE * PROBE:
+            while np.linalg.norm(left := secants.unexplored(residual)) > IN_DIFFERENCE * self._probe:
                 if len(secants.reads) > MAX_ROUNDS + 2 * len(points):
                     raise _unsettled()
-                probe = base.jumps + PROBE * left / np.linalg.norm(left)
+                probe = base.jumps + self._probe * left / np.linalg.norm(left)
                 secants.learn(base, self._visit(near, probe, accuracy), linear=True)
             changes.append((moved.state - base.state, residual))
         found = np.array([change + secants(residual) for change, residual in changes])
@@ -160,7 +170,7 @@ class Profile(Likelihood):
         """From the last jumps, until this share of their error is left."""
         size, now = len(self._roots), self._visit(free, self._warm, accuracy)
         error = float(np.linalg.norm(now.residual))
-        tolerance = max(share * min(error, 10), EXACT)
+        tolerance = max(share * min(error, 10), self._exact)
         for _ in range(MAX_ROUNDS):
             if not error > tolerance:
                 break

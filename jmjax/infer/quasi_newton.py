@@ -25,11 +25,14 @@ class Ascent:
     inverse: Float[Array, "free free"]
     value: float = -np.inf
     gradient: Float[Array, " free"] = None
+    # What rounding may add to the distance from the optimum, and to a value.
+    blur: float = 0.0
+    value_blur: float = 0.0
 
     @property
     def remaining(self) -> float:
         """The distance to the optimum, in standard errors."""
-        return float(np.sqrt(abs(self.gradient @ self.inverse @ self.gradient)))
+        return max(float(np.sqrt(abs(self.gradient @ self.inverse @ self.gradient))) - self.blur, 0.0)
 
     def climb(
         self, objective: Callable[[Array], tuple[float, Array]], tolerance: float, reach: float, steps: int
@@ -52,9 +55,11 @@ class Ascent:
                 continue
             promised, gained, slope_after = self.gradient @ step, value - self.value, gradient @ step
             # Near the optimum, slopes judge a step better than values do (Hager and Zhang 2005).
-            by_slopes = (
-                slope_after > -0.8 * promised and gained > -0.01 - 0.1 * promised**0.5 and promised < 1
+            near, most_lost = (
+                promised < 1 + 10 * self.value_blur,
+                0.01 + self.value_blur + 0.1 * promised**0.5,
             )
+            by_slopes = near and slope_after > -0.8 * promised and gained > -most_lost
             if gained > 1e-4 * promised or by_slopes:
                 self._learn(step, self.gradient - gradient)
                 self.x, self.value, self.gradient = self.x + step, value, gradient

@@ -12,6 +12,7 @@ from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.objective import Objective
 from jmjax.infer.pivoting import better_pivots
 from jmjax.infer.quasi_newton import Ascent
+from jmjax.infer.rounding import Rounding
 from jmjax.infer.smoothing import penalties
 from jmjax.infer.start import Start
 from jmjax.infer.uncertainty import Reported, invert
@@ -45,6 +46,7 @@ class Search:
         self.information: Array = None
         self._flat = np.zeros((self.layout.size, 0))
         self._reported: tuple[object, Reported] | None = None
+        self.rounding = Rounding.if_any(likelihood)
         self._centre_on(start.point, accuracy)
 
     def _centre_on(self, free: Float[Array, " free"], accuracy: Accuracy) -> None:
@@ -114,6 +116,8 @@ class Search:
             self._check_bounded()
             return self.objective(x)
 
+        if self.rounding:
+            self.rounding.allow_for(self.objective, self.ascent)
         # A standard error is about 1 / sqrt(subjects) of a parameter's natural range.
         self.ascent.climb(watched, tolerance, reach=2 * max(self.likelihood.subjects, 25) ** 0.5, steps=steps)
 
@@ -176,6 +180,8 @@ class Search:
             self.climb(NEAR)
             self.progress.begin("standard errors")
             information = objective.whole_information(ascent.x)
+            if self.rounding:
+                information = self.rounding.mend(objective, ascent.x, information)
             if not np.isfinite(information).all():
                 break
             ascent.inverse, self._flat, uphill = invert(information + objective.precision())
@@ -185,6 +191,8 @@ class Search:
                 ascent.x = ascent.x + np.copysign(1.0, uphill @ ascent.gradient) * uphill
                 self.evaluate()
                 continue
+            if self.rounding:
+                self.rounding.allow_for(objective, ascent)
             exact, distance = ascent.inverse, ascent.remaining
             self.climb(LAST_STEP)
             if distance < 0.02 and ascent.remaining < 0.01:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, cholesky, identity, matmul, matvec, sweep, transpose
+from jmjax.kernels.special import is_single
 from jmjax.kernels.terms import Term
 from jmjax.runtime.fusing import in_one_piece
 
@@ -33,6 +34,8 @@ def find_mode(terms: tuple[Term, ...]) -> Float[Array, "u subject"]:
     zero = terms[0].zero
     # Convergence is quadratic, so the step that follows leaves an error near rounding.
     tolerance = jnp.sqrt(jnp.finfo(zero.dtype).eps) / 100
+    # A step that promises less than this is taken on trust, since rounding may hide its gain.
+    sure = 1e-2 if is_single(zero) else 1e-4
 
     def unfinished(state: tuple[Array, ...]) -> Array:
         *_, gain, count = state
@@ -42,7 +45,7 @@ def find_mode(terms: tuple[Term, ...]) -> Float[Array, "u subject"]:
         z, best, step, gain, count = state
         value, gradient, curvature = expand(terms, z + step)
         newton = matvec(sweep(curvature)[0], gradient)
-        uphill = (value >= best) | (gain < 1e-4)
+        uphill = (value >= best) | (gain < sure)
         return (
             jnp.where(uphill, z + step, z),
             jnp.where(uphill, value, best),

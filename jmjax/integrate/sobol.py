@@ -17,6 +17,7 @@ from jaxtyping import Float, Int, UInt32
 from jmjax.integrate.directions import directions
 from jmjax.integrate.node_sum import Summand, node_sum
 from jmjax.kernels.arrays import Array, cholesky, identity
+from jmjax.kernels.special import is_single
 from jmjax.kernels.terms import Term
 from jmjax.runtime.fusing import in_one_piece
 
@@ -59,7 +60,9 @@ class SobolPoints(eqx.Module):
         bits = index[:, None] >> np.arange(BITS, dtype=np.uint32) & 1
         points = jnp.bitwise_xor.reduce(bits[..., None] * self.directions, axis=1)
         # Only signed integers convert quickly.
-        return (((points[..., None] ^ shifts) >> 1).astype(np.int32).astype(float) + 0.5) / 2**31
+        # In float32, more bits would round some points to 1.
+        kept = 23 if is_single(self.ridge) else 31
+        return (((points[..., None] ^ shifts) >> 32 - kept).astype(np.int32).astype(float) + 0.5) / 2.0**kept
 
 
 def _shifts(serial: Float[Array, " subject"], dimension: int) -> UInt32[Array, "u subject"]:
@@ -143,7 +146,7 @@ def pilot(
 ) -> tuple[Float[Array, "u subject"], Float[Array, "u u subject"]]:
     """Roughly, the integrand's mean and a lower root of its covariance, from a few rounds of sampling."""
     zero = terms[0].zero
-    shifts, unit = _shifts(serial + 2**26, len(zero)), identity(len(zero)) + 0 * zero
+    shifts, unit = _shifts(serial.astype(np.uint32) + 2**26, len(zero)), identity(len(zero)) + 0 * zero
 
     def improve(count: Array, before: tuple[Array, Array]) -> tuple[Array, Array]:
         def add(block: Array, sums: Array) -> Array:

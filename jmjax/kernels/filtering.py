@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.processes import Process, Step
-from jmjax.kernels.special import finite_exp
+from jmjax.kernels.special import finite_exp, is_single
 from jmjax.kernels.structured import Correlations
 
 # Where `sigma` vanishes, the noise keeps this share of what the process adds between visits. A measurement
@@ -144,7 +144,9 @@ class Errors(HostModule):
             noise = zero
         elif self.serial:
             # It fades where the noise is larger, and leaves a minimum at zero.
-            noise = noise + floor * xp.exp(-noise / (4 * floor + 1e-100))
+            noise = noise + floor * xp.exp(
+                -noise / (4 * floor + (1e-6 * noise if is_single(noise) else 1e-100))
+            )
         *step, reading, signal, first = (xp.concatenate(f).swapaxes(0, 1) for f in zip(*runs, strict=True))
         rows = Row(Step(*step), reading, signal, noise, timing.starts_visit, timing.observed)
         carries = any(each.process.derivatives for each in self.serial)

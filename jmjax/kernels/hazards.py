@@ -26,7 +26,7 @@ from jmjax.kernels.intensity import Cure, Effects, Intensity, Law, Linear, Readi
 from jmjax.kernels.nonlinear.hazard import InGroups, suits_groups
 from jmjax.kernels.nonlinear.trees import sharpness, with_time_rule
 from jmjax.kernels.parameters import Parameters
-from jmjax.kernels.special import finite_exp
+from jmjax.kernels.special import at_least, finite_exp, is_single, slight
 from jmjax.kernels.terms import CoupledTerm, Density, NumericalTerm, RowDensity, Term
 
 
@@ -44,7 +44,7 @@ class Checks(eqx.Module):
             return jnp.where(piece[1], 0.0, total + piece[0]), total + piece[0]
 
         within = jax.lax.scan(step, jnp.zeros_like(accrued[0]), (accrued, closes), unroll=12)[1]
-        within = jnp.where(closes, jnp.maximum(within, 1e-100), 1.0)
+        within = jnp.where(closes, at_least(within, 1e-100), 1.0)
         if not self.counted:
             return (self.found * log_chance(within)).sum(0)
         return (self.found * jnp.log(within) - closes * within - jax.lax.lgamma(self.found + 1)).sum(0)
@@ -129,7 +129,7 @@ class Observed(Density):
             return total
         if self.checks is not None:
             return total + self.checks.log_density(self.window * accrued)
-        within = jnp.maximum((self.window * accrued).sum(0), 1e-100)
+        within = at_least((self.window * accrued).sum(0), 1e-100)
         return total + self.window.max(0) * jnp.log(-jnp.expm1(-within))
 
 
@@ -288,7 +288,8 @@ class Hazard(eqx.Module):
             )
         if self.cure is not None:
             # Times a shift are rounded, and a piece may end at the horizon itself.
-            horizon = None if self.cure.horizon is None else self.cure.horizon * (1 + 1e-12) * subjects
+            margin = 1e-6 if is_single(clock) else 1e-12
+            horizon = None if self.cure.horizon is None else self.cure.horizon * (1 + margin) * subjects
             # The odds may change from piece to piece, but never within one.
             warps.append(Cure(read(self.cure.odds, shapes=1.0), self.cure.promotion, horizon))
         exposure = by_stratum(lambda own: baseline.weights(own, bounds, clock, weights), free)
@@ -331,4 +332,4 @@ def _table(reader: Reader, parameters: Parameters, subjects: Array) -> Float[Arr
     if reader.frailty is None:
         return None
     variance = reader.effect @ parameters.covariance @ reader.effect
-    return reader.frailty.given(jnp.sqrt(variance + 1e-100))[:, None] * subjects
+    return reader.frailty.given(jnp.sqrt(variance + slight(1e-100, variance)))[:, None] * subjects

@@ -19,7 +19,7 @@ from jmjax.kernels.baselines.discrete import period_hazard
 from jmjax.kernels.bends import AtNodes, Bend
 from jmjax.kernels.frailties import Frailty
 from jmjax.kernels.links import LINKS
-from jmjax.kernels.special import finite_exp
+from jmjax.kernels.special import finite_exp, slight
 
 Effects: TypeAlias = Float[Array, "u #subject"]
 AtEdges: TypeAlias = Float[Array, "piece edge subject"]
@@ -101,7 +101,9 @@ class Intensity(eqx.Module):
     def log_rate(self, u: Effects) -> Float[Array, "piece node subject"]:
         readings = tuple(reading(u) for reading in self.readings)
         predictor = sum((weight * bend(readings) for weight, bend in self.bends), self.linear(u))
-        return jnp.log(period_hazard(self.link, predictor) + 1e-100) if self.link == "logit" else predictor
+        if self.link != "logit":
+            return predictor
+        return jnp.log(period_hazard(self.link, predictor) + slight(1e-100, predictor))
 
     def by_piece(
         self, u: Effects, before: Float[Array, " subject"] | float = 0.0

@@ -46,8 +46,7 @@ class DenseCovariance(eqx.Module):
     ) -> Conditional:
         cross = jnp.einsum("ab,ubs->uas", self.matrix, projection)
         prior_mean, prior = matvec(projection, mean), matmul(projection, transpose(cross))
-        limits = jnp.finfo(prior.dtype)
-        resolution = 100 * limits.eps * diagonal(prior) + limits.eps**2
+        resolution = 100 * jnp.finfo(prior.dtype).eps * diagonal(prior) + np.finfo(float).eps ** 2
         if factor is None or factor.residual.size == 0:
             log_evidence = jnp.zeros(mean.shape[-1]) if factor is None else factor.constant
             return Conditional(log_evidence, prior_mean, prior, resolution)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jmjax.kernels.arrays import Array, namespace
-from jmjax.kernels.special import finite_exp, log_normal_tail, normal_tail, softplus
+from jmjax.kernels.special import at_least, finite_exp, log_normal_tail, normal_tail, softplus
 
 
 class Link(NamedTuple):
@@ -18,7 +18,7 @@ class Link(NamedTuple):
 def log_one_minus_exp(x: Array) -> Array:
     """`log(1 - exp(-x))`, which stays finite as `x` falls to zero or below."""
     xp = namespace(x)
-    return xp.log(-xp.expm1(-xp.maximum(x, 1e-30)))
+    return xp.log(-xp.expm1(-at_least(x, 1e-30)))
 
 
 def _probit(p: Array) -> Array:

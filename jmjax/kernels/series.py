@@ -13,6 +13,7 @@ from jaxtyping import Float
 from jmjax.kernels.arrays import Array, cholesky, diagonal, identity, matvec, transpose
 from jmjax.kernels.filtering import Errors, Row, State, Timing, noise_sd
 from jmjax.kernels.markers import picked
+from jmjax.kernels.special import is_single
 from jmjax.kernels.terms import GaussianFactor
 
 
@@ -73,7 +74,7 @@ class SeriesMarkers(eqx.Module):
         # A subject with few visits has directions that are zero.
         absent = (directions**2).sum(1) == 0
         precision = products[:-1, :-1] + identity(size) * absent
-        lower, inverse = cholesky(precision, 1e-13 * diagonal(precision))
+        lower, inverse = cholesky(precision, (1e-6 if is_single(precision) else 1e-13) * diagonal(precision))
         pulled, root = matvec(inverse, products[:-1, -1]), data.root
         if self.loadings is not None:
             root = root * (self.loadings @ coefficients)[:, None, :, None]

@@ -14,6 +14,19 @@ from jmjax.kernels.arrays import Array, namespace
 from jmjax.runtime.fusing import in_one_piece
 
 
+def is_single(x: Float[Array, "*any"]) -> bool:
+    return getattr(x, "dtype", None) == np.float32
+
+
+def slight(amount: float, beside: Float[Array, "*any"]) -> float:
+    """An amount that keeps a number from 0. In float32 it is more, so that its inverse cube is finite."""
+    return max(amount, 1e-12) if is_single(beside) else amount
+
+
+def at_least(x: Float[Array, "*any"], amount: float) -> Float[Array, "*any"]:
+    return namespace(x).maximum(x, slight(amount, x))
+
+
 def finite_exp(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
     """`exp`, capped far past any rate that data allow: at a distant node, infinity times no weight is NaN."""
     xp, cap = namespace(x), np.log(jnp.finfo(x.dtype).max) / 3

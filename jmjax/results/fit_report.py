@@ -36,6 +36,7 @@ def write(fit: Result, estimate: Estimate) -> str:
         *([report.priors(design)] if design.spec.priors is not None else []),
         *([std_errors(estimate.errors)] if estimate.errors.kind != "model" else []),
         ["Integration", *_integration(design, estimate)],
+        *([_precision(estimate.rounding_error)] if estimate.precision == "float32" else []),
     ]
     return report.join(sections)
 
@@ -52,6 +53,13 @@ def std_errors(errors: Errors, caveat: str = "") -> list[str]:
         text += f" with seed {', '.join(map(str, errors.seed))}; {errors.failed:,} failed."
     failures = f"Failed fits are left out, which may understate the errors. Most often: {errors.reason}"
     return ["Standard errors", *wrap(f"{text} {caveat}"), *wrap(failures * bool(errors.failed))]
+
+
+def _precision(error: float | None) -> list[str]:
+    text = "The search ran in float32."
+    if error is not None:
+        text += f" Its last step, in float64, undid rounding of at most {error:.3f} standard errors."
+    return ["Precision", *wrap(text)]
 
 
 def _smoothness(smooth: Smooth) -> str:

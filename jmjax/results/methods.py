@@ -19,6 +19,8 @@ from jmjax.results.comparator import ComparatorFit
 from jmjax.results.counts import Counts
 from jmjax.results.fit import Fit
 from jmjax.results.replicating import replicate
+from jmjax.runtime.devices import placed, placement
+from jmjax.runtime.precision import refuse_float32
 from jmjax.runtime.progress import OutOfTime, Progress
 from jmjax.spec.fitting import Fitting
 from jmjax.spec.integration import Integration
@@ -41,7 +43,9 @@ def other_errors(
     """A joint fit's estimate, with the sandwich or a bootstrap in place of the curvature."""
     try:
         if options.std_errors == "sandwich":
-            return robust.sandwich(dataset, fit.estimate, progress)
+            # The scores are differences of each subject's log-likelihood, too slight for float32.
+            with placed(placement().in_float64()):
+                return robust.sandwich(dataset, fit.estimate, progress)
         draw: Draw = (
             _simulator(dataset, fit)
             if options.std_errors == "parametric_bootstrap"
@@ -92,6 +96,7 @@ def fit_comparator(
 
 def _check(dataset: Dataset, wanted: Integration, kind: type[Method]) -> None:
     spec, asked = dataset.design.spec, f"method={kind.name!r}"
+    refuse_float32(asked, "it works on the host, where nothing would be gained")
     if kind is not MarkerOnly:
         spec.require_plain_events(asked)
         for name in (name for name, event in spec.events.items() if event.baseline == "discrete"):

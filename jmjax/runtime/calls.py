@@ -15,7 +15,7 @@ import numpy as np
 from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.devices import Placement, accelerated, placement
 from jmjax.runtime.fusing import in_one_piece
-from jmjax.runtime.precision import float64
+from jmjax.runtime.precision import float64, real, rounded
 from jmjax.runtime.threads import map_on_cores
 
 STACKED, BATCH = 4, 32
@@ -31,6 +31,8 @@ class Form:
 
     structure: Any
     shapes: tuple[tuple[tuple[int, ...], Any], ...]
+    # The type that they are packed in.
+    real: Any
 
     @property
     def ends(self) -> list[int]:
@@ -38,7 +40,9 @@ class Form:
 
     def unpack(self, numbers: Any) -> Any:
         parts = zip(itertools.pairwise(self.ends), self.shapes, strict=True)
-        return self.structure.unflatten(numbers[a:b].reshape(s).astype(kind) for (a, b), (s, kind) in parts)
+        return self.structure.unflatten(
+            numbers[a:b].reshape(s).astype(jax.dtypes.canonicalize_dtype(kind)) for (a, b), (s, kind) in parts
+        )
 
 
 _form = functools.lru_cache(maxsize=1024)(Form)
@@ -53,8 +57,8 @@ class Packed(NamedTuple):
     @classmethod
     def of(cls, tree: Any) -> "Packed":
         leaves, structure = jax.tree.flatten(tree)
-        form = _form(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
-        return cls(form, np.concatenate([np.zeros(0), *leaves], axis=None))
+        form = _form(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), real())
+        return cls(form, np.concatenate([np.zeros(0), *leaves], axis=None, dtype=form.real))
 
     def held(self) -> "Packed":
         """On the device, unless that is the host."""
@@ -73,15 +77,15 @@ def stacks(trees: Iterable[Any]) -> Iterator[tuple[Packed, int]]:
 
 def _aligned(*shape: int) -> Any:
     """Zeros that start on a multiple of 64 bytes, which XLA reads in place."""
-    room = np.zeros(math.prod(shape) + 8)
-    return room[-room.ctypes.data % 64 // 8 :][: math.prod(shape)].reshape(shape)
+    room = np.zeros(math.prod(shape) + 16, real())
+    return room[-room.ctypes.data % 64 // room.itemsize :][: math.prod(shape)].reshape(shape)
 
 
 class Common:
     """An argument that is large, and the same for many cohorts. A batch has one copy."""
 
     def __init__(self, tree: Any) -> None:
-        self.tree, self._copies = tree, dict[Any, list[Any]]()
+        self.tree, self._copies = rounded(tree), dict[Any, list[Any]]()
 
     @property
     def leaves(self) -> list[Any]:
@@ -135,7 +139,8 @@ def make_calls(calls: Sequence[Call], before: Callable[[int], None]) -> list[Any
         results = this_thread.ask(calls)
     else:
         results = map_on_cores(make, range(len(calls)))
-    return [result[call.rows.start : call.rows.stop] for call, result in zip(calls, results, strict=True)]
+    pairs = zip(calls, results, strict=True)
+    return [np.asarray(result[call.rows.start : call.rows.stop], float) for call, result in pairs]
 
 
 def make_in_batches(calls: Sequence[Call]) -> list[Any]:
@@ -196,6 +201,6 @@ def _compiled(
     *own, row = (form.ends[-1:] for form in forms)
     arguments = [
         np.zeros(2, np.int32),
-        *(jax.ShapeDtypeStruct(s, np.float64) for s in [[height, *row], *own]),
+        *(jax.ShapeDtypeStruct(s, forms[-1].real) for s in [[height, *row], *own]),
     ]
     return executable(_OnPacked(function, forms, width > 0), common.tree, [arguments] * max(width, 1))

@@ -15,7 +15,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jmjax.runtime.devices import Placement, carried, placement
 from jmjax.runtime.fusing import mark_pieces
-from jmjax.runtime.precision import float64
+from jmjax.runtime.precision import float64, tracing
 from jmjax.runtime.threads import cores
 
 CACHE_VARIABLE = "JMJAX_CACHE_DIR"
@@ -76,7 +76,7 @@ def _compile(
 
         return jax.jit(on_leaves).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
 
-    with float64(), _disk_cache():
+    with tracing([kind for _, kind in shapes]), _disk_cache():
         lowered = lower()
         if not where.on_cpu:
             return lowered.compile()

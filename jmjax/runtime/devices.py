@@ -46,6 +46,12 @@ class Placement:
     def mesh(self) -> Mesh:
         return Mesh(np.array(self.devices), (AXIS,))
 
+    def in_float64(self) -> "Placement":
+        """A TPU leaves that to the host."""
+        if self.precision == "float32" and self.devices[0].platform == "tpu":
+            return Placement(_named("cpu"))
+        return replace(self, precision="float64")
+
     def each(self) -> list["Placement"]:
         """One for each device, for work that needs no sum across them."""
         return [replace(self, devices=(device,), wide=self.accelerated) for device in self.devices]

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.baselines.base import TIE, AtNodes, Baseline, distinct
-from jmjax.kernels.special import finite_exp
+from jmjax.kernels.special import at_least, finite_exp
 from jmjax.kernels.terms import RowDensity
 
 MAX_PERIODS = 200
@@ -25,7 +25,7 @@ def period_hazard(link: str, predictor: Float[Array, "*any"]) -> Float[Array, "*
 
 def log_chance(hazard: Float[Array, "*any"]) -> Float[Array, "*any"]:
     """Of an event while this much hazard accrues."""
-    return jnp.log(-jnp.expm1(-jnp.maximum(hazard, 1e-100)))
+    return jnp.log(-jnp.expm1(-at_least(hazard, 1e-100)))
 
 
 class PeriodDensity(RowDensity):

@@ -19,7 +19,7 @@ from jmjax.kernels.baselines.accelerated import Accelerated, Clock, Table, mean_
 from jmjax.kernels.baselines.base import Baseline
 from jmjax.kernels.baselines.splines import PSpline, RoystonParmar, even_knots
 from jmjax.kernels.curves import horner
-from jmjax.kernels.special import finite_exp
+from jmjax.kernels.special import at_least, finite_exp, is_single
 
 # Between two knots.
 NODES = 8
@@ -92,7 +92,8 @@ class SplineLaw(Accelerated):
         table = self.shape_table(jnp.insert(free[1:], self.held, 0.0))
         ends = self.shape(table[:, None], jnp.stack([self.first, jnp.ones_like(self.first)]))[0]
         # Scaled down without limit, a hazard that has been capped would make an absurd point look likely.
-        shown = jnp.where(ends[1] < 1e30, ends[1] - ends[0], 1e30)
+        most = 1e12 if is_single(ends) else 1e30
+        shown = jnp.where(ends[1] < most, ends[1] - ends[0], most)
         return jnp.append(table, jnp.log(self.accrued / shown))
 
     def law(self, table: Table, clock: Clock) -> tuple[Clock, Clock]:
@@ -225,7 +226,7 @@ class CumulativeSpline(SplineLaw):
         start, polynomial = _on_interval(rise.edges, rise.anchors, table, x)
         log_cumulative = horner(polynomial, x - start)
         slope = horner([power * own for power, own in enumerate(polynomial)][1:], x - start)
-        log_hazard = log_cumulative + jnp.log(jnp.maximum(slope, 1e-30)) - log_clock
+        log_hazard = log_cumulative + jnp.log(at_least(slope, 1e-30)) - log_clock
         return jnp.where(clock > 0, finite_exp(log_cumulative), 0.0), log_hazard
 
     def to_reported(self, free: Float[Array, " free"]) -> Float[Array, " free"]:

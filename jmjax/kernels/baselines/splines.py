@@ -11,6 +11,7 @@ from jmjax.kernels import bases
 from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.baselines.base import AtNodes, Baseline, OnLogTime, linear_steps, on_pieces
 from jmjax.kernels.curves import PiecewisePolynomial
+from jmjax.kernels.special import at_least, slight
 
 PSPLINE_PIECES = 8
 PIECEWISE_PIECES = 6
@@ -145,7 +146,7 @@ class MSpline(Baseline):
         xp, level = namespace(free), free.max()
         relative = on_pieces(self.basis, xp.exp(free - level) / self.areas, t)
         # Where a weight vanishes, rounding can leave the sum below zero.
-        return level + xp.log(xp.maximum(relative, 1e-30 / self.areas.sum()))
+        return level + xp.log(xp.maximum(relative, slight(1e-30, relative) / self.areas.sum()))
 
     def breaks(self) -> list[float]:
         return self.basis.breaks()
@@ -210,7 +211,7 @@ class RoystonParmar(OnLogTime):
         xp, x = namespace(free), self.log_time(t)
         slopes = xp.exp(free[1:])
         relative = on_pieces(self.slope, slopes, x) / self._at(self.slope, slopes, 0.0)
-        return free[0] + on_pieces(self.rise, slopes, x) - x + xp.log(xp.maximum(relative, 1e-30))
+        return free[0] + on_pieces(self.rise, slopes, x) - x + xp.log(at_least(relative, 1e-30))
 
     def power(self, free: Float[Array, " free"], t: AtNodes) -> Float[Array, ""]:
         return namespace(free).exp(free[1])

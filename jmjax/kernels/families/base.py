@@ -16,8 +16,8 @@ from jaxtyping import Bool, Float
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.links import LINKS
-from jmjax.kernels.special import softplus
-from jmjax.runtime.precision import float64
+from jmjax.kernels.special import slight, softplus
+from jmjax.runtime.precision import float64, tracing
 
 # What a NumPyro distribution may lack, by its name there.
 NEEDS = {
@@ -95,7 +95,7 @@ class Family(HostModule):
 
     def _ask(self, name: str, predictors: Sequence[Array], *arguments: Array) -> Array:
         """An attribute or method of the NumPyro distribution. NumPy arrays give a NumPy array."""
-        with float64():
+        with tracing([getattr(x, "dtype", None) for x in (*predictors, *arguments)]):
             law = self.distribution(*self.values(*predictors))
             try:
                 found = getattr(law, name)(*arguments) if arguments else getattr(law, name)
@@ -128,7 +128,7 @@ class Family(HostModule):
     def log_tail(self, y: Float[Array, "*rows"], side: Array, *predictors: Array) -> Float[Array, "*rows"]:
         """The log of the chance of at most `y` where `side` is -1, and of at least `y` where it is 1."""
         below = self._ask("cdf", predictors, y)
-        return namespace(below).log((side > 0) - side * below + 1e-300)
+        return namespace(below).log((side > 0) - side * below + slight(1e-300, below))
 
     def log_constant(self, y: Float[Array, " visit"], *known: Array) -> Float[Array, " visit"]:
         """A part with no unknown in it, which is summed once on the host."""

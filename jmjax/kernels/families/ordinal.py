@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.families.base import Factored, Family, Parameter
 from jmjax.kernels.links import LINKS, NOISE, log_chance, log_one_minus_exp
-from jmjax.kernels.special import finite_exp, normal_tail, softplus
+from jmjax.kernels.special import at_least, finite_exp, is_single, normal_tail, softplus
 
 # Stands for the cuts below the lowest category and above the highest.
 FAR = 1e4
@@ -115,11 +115,10 @@ class Ordinal(Categorical):
         if self.link == "cloglog":
             return log_one_minus_exp(finite_exp(high) - finite_exp(low)) - finite_exp(low)
         near, far = (xp.where(high + low > 0, a, -b) for a, b in ((low, high), (high, low)))
-        between = xp.maximum(
-            normal_tail(xp.minimum(near, 30)) - normal_tail(far - xp.maximum(near - 30, 0)), 1e-300
-        )
         # Further out than this, the chance would round to zero.
-        return xp.log(between) - (xp.maximum(near, 30) ** 2 - 900) / 2
+        edge = 6 if is_single(near) else 30
+        between = normal_tail(xp.minimum(near, edge)) - normal_tail(far - xp.maximum(near - edge, 0))
+        return xp.log(at_least(between, 1e-300)) - (xp.maximum(near, edge) ** 2 - edge**2) / 2
 
     def start(self, y: Float[Array, " visit"], noise: float, *known: Array) -> dict[str, float]:
         gaps = np.log(np.maximum(-np.diff(LINKS[self.link].apply(self._shares_above(y))), 1e-3))

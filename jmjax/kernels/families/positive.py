@@ -10,7 +10,7 @@ from jmjax.kernels.families.base import Factored, Parameter
 from jmjax.kernels.families.continuous import LOG_ROOT_TWO_PI, SIGMA, normal_quantile
 from jmjax.kernels.families.tails import beta_odds, integrated_tail, log_beta_tail
 from jmjax.kernels.links import LINKS, NOISE
-from jmjax.kernels.special import finite_exp, log_gamma, log_normal_tail
+from jmjax.kernels.special import at_least, finite_exp, log_gamma, log_normal_tail
 
 CHANCE = Parameter("logit", other_links=("probit", "cloglog"))
 # Of a Beta distribution: the sum of its shapes.
@@ -88,7 +88,7 @@ class Gamma(Positive):
 
 def beta_shapes(link: str, location: Array, precision: Array) -> tuple[Array, ...]:
     mean = LINKS[link].inverse(location)
-    return tuple(namespace(mean).maximum(side, 1e-16) * precision for side in (mean, 1 - mean))
+    return tuple(at_least(side, 1e-16) * precision for side in (mean, 1 - mean))
 
 
 class Beta(Factored):

@@ -15,6 +15,7 @@ from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.bends import AtNodes, Bend
 from jmjax.kernels.curves import Curve
 from jmjax.kernels.nonlinear.shapes import bent_cable, change_points
+from jmjax.kernels.special import slight
 from jmjax.runtime.compilation import executable
 from jmjax.runtime.precision import float64
 
@@ -82,7 +83,7 @@ class OfTime(Bend):
 
     def __call__(self, readings: tuple[AtNodes, ...]) -> AtNodes:
         # Unused nodes are at time 0, where a logarithm or a root's slope is not finite.
-        return self.curve(readings[self.clock] + 1e-30)
+        return self.curve(readings[self.clock] + slight(1e-30, readings[self.clock]))
 
 
 def reads_curve(tree: Any) -> bool:

@@ -35,6 +35,7 @@ FORM = {
         "estimate_error": (ANY_NUMBER, None),
         "log_likelihood_error": (ANY_NUMBER, None),
     },
+    "float32?": {"rounding_error": (ANY_NUMBER, None)},
     # Only a fit with other standard errors than the model's says which.
     "std_errors?": {
         "kind": set(STD_ERRORS),
@@ -75,6 +76,8 @@ def describe(fit: Fit) -> tuple[dict[str, Any], dict[str, Array]]:
             "log_likelihood_error": any_number(report.log_likelihood_error),
         },
     }
+    if estimate.precision == "float32":
+        description["float32"] = {"rounding_error": any_number(estimate.rounding_error)}
     if estimate.errors != Errors():
         description["std_errors"] = asdict(estimate.errors)
     return description, arrays
@@ -105,6 +108,8 @@ def rebuild(saved: dict[str, Any], arrays: Arrays, design: Design, counts: Count
         errors=Errors(**{**own, "seed": tuple(own["seed"])})
         if (own := saved.get("std_errors"))
         else Errors(),
+        precision="float32" if (single := saved.get("float32")) else "float64",
+        rounding_error=optional_float(single["rounding_error"]) if single else None,
     )
     if converged:
         interior = [name not in estimate.boundary for name in layout.names]
