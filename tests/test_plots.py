@@ -13,7 +13,7 @@ from matplotlib.text import Text
 
 import jmjax as jm
 from jmjax.plots import markers
-from jmjax.results import plotting
+from jmjax.results import diagnostic_plots
 
 pytestmark = [pytest.mark.optimised, pytest.mark.filterwarnings("error")]
 
@@ -213,7 +213,7 @@ def test_a_posterior_is_checked_and_shows_its_chains(posterior, tables):
 
 
 def test_a_large_cohort_is_sampled_for_the_page_and_says_so(fit, tables, monkeypatch):
-    monkeypatch.setattr(plotting, "PAGE_SUBJECTS", 200)
+    monkeypatch.setattr(diagnostic_plots, "PAGE_SUBJECTS", 200)
     pages = [fit.plot_diagnostics(*(t.sample(frac=1, random_state=k) for t in tables)) for k in range(2)]
     assert pages[0].subfigs[1].get_suptitle() == "Events, in 200 of 312 subjects"
     first, second = (titled(page, DEATH)[0].lines[0].get_xydata() for page in pages)

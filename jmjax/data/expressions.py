@@ -80,7 +80,7 @@ class Evaluator:
         if expression.is_call("I", *HISTORY):
             return operands[0]
         if expression.is_call("C"):
-            return _as_categories(expression, operands[0], rows)
+            return as_categories(expression, operands[0], rows)
         if name in ("==", "!=") and all(isinstance(operand, Categories) for operand in operands):
             return curves.OPERATIONS[name](operands[0].recode(operands[1].levels), operands[1].codes) * 1.0
         return self._calculate(expression, operands, rows)
@@ -155,7 +155,7 @@ def _finite(
     return values
 
 
-def _as_categories(expression: Expression, values: Values, rows: Rows) -> Categories:
+def as_categories(expression: Expression, values: Values, rows: Rows) -> Categories:
     if isinstance(values, Categories):
         return values
     distinct, codes = np.unique(_finite(expression, values, rows), return_inverse=True)
@@ -163,7 +163,7 @@ def _as_categories(expression: Expression, values: Values, rows: Rows) -> Catego
 
 
 def _among(levels: tuple[Any, ...], expression: Expression, values: Values, rows: Rows) -> Categories:
-    found = _as_categories(expression, values, rows)
+    found = as_categories(expression, values, rows)
     codes = found.recode(levels)
     if rows.idle is not None:
         codes = np.where(rows.idle, codes.clip(0), codes)

@@ -19,7 +19,7 @@ from jmjax.data.scales import read_levels, read_limited
 from jmjax.data.tables import refuse
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.families import Family, Gaussian, Parameter
+from jmjax.kernels.families import Family, Parameter
 from jmjax.kernels.families.censored import Censored
 from jmjax.kernels.families.ordinal import Categorical
 from jmjax.kernels.nonlinear.trees import Located
@@ -30,7 +30,7 @@ from jmjax.spec.expressions import Expression, column
 from jmjax.spec.markers import Marker
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.predictors import reads
-from jmjax.spec.serial import obstacle
+from jmjax.spec.serial import is_linear_gaussian, obstacle
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,7 @@ class MarkerDesign(Predictor):
     @property
     def is_exact(self) -> bool:
         """Whether it is a Gaussian factor on the random effects, with independent errors of one variance."""
-        return type(self.family) is Gaussian and not (
-            self.family.chosen_links or self.parts or self.is_filtered
-        )
+        return is_linear_gaussian(self.family) and not (self.parts or self.is_filtered)
 
     @cached_property
     def is_filtered(self) -> bool:
@@ -182,15 +180,15 @@ def freeze_markers(
     frozen: dict[str, Predictor] = {}
     # What is read reads nothing, and comes first.
     for name, formula in sorted(spec.predictors.items(), key=lambda pair: bool(reads(pair[1]))):
-        # Other terms hold the level of a trait, and that of what a threshold adds.
-        unit = (
-            "Intercept"
-            if name in spec.traits or name.rpartition(".")[2].startswith("above[")
-            else units.get(name)
+        frozen[name] = freeze_predictor(
+            name,
+            spec.link_of(name),
+            formula,
+            *sources[spec.owner(name)],
+            frozen,
+            units.get(name),
+            spec.has_level(name),
         )
-        own = freeze_predictor(name, spec.link_of(name), formula, *sources[spec.owner(name)], frozen, unit)
-        fixed = tuple(summand for summand in own.sum.fixed if summand.name != (name, unit))
-        frozen[name] = replace(own, sum=replace(own.sum, fixed=fixed))
         if name in spec.grids:
             frozen[name] = frozen[name].with_block(_shared_process(spec, name, *sources[name]))
     for name, marker in spec.markers.items():

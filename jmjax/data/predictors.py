@@ -103,7 +103,8 @@ def freeze_predictor(
     rows: Rows,
     evaluator: Evaluator,
     readable: Mapping[str, Predictor],
-    unit: str | None = None,
+    unit: str | None,
+    has_level: bool,
 ) -> Predictor:
     """The column named `unit` has the coefficient 1: it is a trait's loading on its anchor."""
     labels = {
@@ -116,6 +117,7 @@ def freeze_predictor(
     random = tuple(column for column in every if not column.penalised)
     brackets = tuple(k for k, column in zip(brackets, every, strict=True) if not column.penalised)
     columns = expand_terms(formula.terms, evaluator, rows, labels)
+    columns = tuple(column for column in columns if has_level or column.choices)
     plain = [c for c in columns if not any(factor in labels for factor, _ in c.choices)]
     fixed = [Summand(c.choices, (name, c.name)) for c in plain]
     effects = [Summand(c.choices, (name, c.name)) for c in random]

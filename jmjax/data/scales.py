@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 
 from jmjax.data.cleaning import observed
 from jmjax.data.cohort import Cohort
-from jmjax.data.expressions import Evaluator
+from jmjax.data.expressions import Evaluator, as_categories
 from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, Values, loosely, numbers, parse_numbers, refuse
 from jmjax.errors import DataError
@@ -75,10 +75,8 @@ def read_levels(marker: Marker, rows: Rows) -> Int[Array, " visit"]:
     def keys(levels: tuple[Any, ...]) -> list[Any]:
         return [loosely(x) if np.isnan(n) else n for x, n in zip(levels, parse_numbers(levels), strict=True)]
 
-    values, levels = rows.column(marker.column), marker.levels or ()
-    if not isinstance(values, Categories):
-        distinct, codes = np.unique(values, return_inverse=True)
-        values = Categories(codes, tuple(distinct.tolist()))
+    values = as_categories(column(marker.column), rows.column(marker.column), rows)
+    levels = marker.levels or ()
     place = {key: k for k, key in enumerate(keys(levels))}
     found = np.array([place.get(key, -1) for key in keys(values.levels)], int)[values.codes]
     if (wrong := found < 0).any():
@@ -112,9 +110,10 @@ def left_side_at(marker: Marker, raw: Float[Array, " visit"], rows: Rows, evalua
     return evaluator.number(marker.parsed.response, replace(rows, cohort=cohort))
 
 
-def left_limits(marker: Marker, rows: Rows, evaluator: Evaluator) -> Float[Array, "2 visit"]:
+def _left_limits(
+    marker: Marker, raw: Float[Array, "2 visit"], rows: Rows, evaluator: Evaluator
+) -> Float[Array, "2 visit"]:
     """On the left side's scale, where a falling transformation swaps them."""
-    raw = raw_limits(marker, rows, evaluator)
     ends = [
         left_side_at(marker, end, rows, evaluator)
         for end, given in zip(raw, marker.limits, strict=True)
@@ -130,10 +129,9 @@ def left_limits(marker: Marker, rows: Rows, evaluator: Evaluator) -> Float[Array
 def read_limited(marker: Marker, rows: Rows, evaluator: Evaluator) -> tuple[Array, Float[Array, "2 visit"]]:
     """The left side, with each value that is past a limit put on it; and the limits."""
     advice = "Write a value past its limit as the limit itself, or as any number beyond."
-    raw, (lower, upper) = (
-        evaluator.number(column(marker.column), rows, advice),
-        raw_limits(marker, rows, evaluator),
-    )
+    raw = evaluator.number(column(marker.column), rows, advice)
+    lower, upper = limits = raw_limits(marker, rows, evaluator)
     # A limit and a value on it may have been rounded differently, as in a column of single precision.
     raw = np.select([np.isclose(raw, lower, 1e-7, 0), np.isclose(raw, upper, 1e-7, 0)], [lower, upper], raw)
-    return left_side_at(marker, raw.clip(lower, upper), rows, evaluator), left_limits(marker, rows, evaluator)
+    response = left_side_at(marker, raw.clip(lower, upper), rows, evaluator)
+    return response, _left_limits(marker, limits, rows, evaluator)

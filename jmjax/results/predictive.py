@@ -14,6 +14,7 @@ from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.predict.checking import measured_at
 from jmjax.predict.product_limit import AtRisk
+from jmjax.results import labels
 from jmjax.results.replicating import replicate
 from jmjax.results.tables import check_level
 from jmjax.runtime.progress import Progress
@@ -76,9 +77,9 @@ class Predictive:
         from jmjax.plots.canvas import draw
         from jmjax.plots.predictive import predictive
 
-        result, table = cast("Result", self), self.predictive_check(visits, subjects, **options)
-        scales = result._scales(None) if self.design.spec.markers else {}
-        return draw(predictive(table, result._clock, scales, options.get("level", 0.95)))
+        table = self.predictive_check(visits, subjects, **options)
+        scales = labels.scales(self.design, None) if self.design.spec.markers else {}
+        return draw(predictive(table, labels.clock(self.design.spec), scales, options.get("level", 0.95)))
 
 
 class _Summaries:

@@ -173,7 +173,7 @@ class Marker:
         _, *others = self.distribution.roles.items()
         texts = {name: "~ 1" for name, p in others if p.link not in ("identity", "log")} | dict(self.formulas)
         if self.nonproportional is not None:
-            texts |= {name: self.nonproportional for name, _ in others if name.startswith("above[")}
+            texts |= {name: self.nonproportional for name, role in others if role.shifts_threshold}
         return {name: texts[name] for name in (*self.curve_parameters, *dict(others)) if name in texts}
 
     @functools.cached_property

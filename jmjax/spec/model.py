@@ -104,6 +104,13 @@ class ModelSpec:
             return marker.distribution.link
         return marker.curve_parameters.get(own) or marker.distribution.roles[own].link
 
+    def has_level(self, predictor: str) -> bool:
+        """Other terms hold the level of a trait, and that of what adds to a threshold."""
+        if predictor in self.parts:
+            return predictor in self.markers
+        role = self.markers[self.owner(predictor)].distribution.roles.get(predictor.rpartition(".")[2])
+        return not (role and role.shifts_threshold)
+
     def trajectory(self, predictor: str) -> Iterator[Expression]:
         """The factors of its terms, and of those of what it reads."""
         formula = self.predictors[predictor]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jmjax.errors import ModelError
-from jmjax.kernels.families import Gaussian
+from jmjax.kernels.families import Family, Gaussian
 from jmjax.kernels.processes import PROCESSES
 from jmjax.spec.expressions import Expression, column
 from jmjax.spec.parts import as_list, check_choice, check_knots, check_whole, is_count
@@ -25,12 +25,15 @@ def read_grid(knots: Any) -> int | list[float] | None:
     return list(check_knots(knots, "a shared process"))
 
 
+def is_linear_gaussian(family: Family) -> bool:
+    return type(family) is Gaussian and not family.chosen_links
+
+
 def obstacle(marker: "Marker") -> str | None:
     """What keeps its likelihood from being a normal density that is linear in the random effects."""
-    family = marker.distribution
     if marker.family != "gaussian":
         return f"is {marker.family}"
-    if type(family) is not Gaussian or family.chosen_links or marker.curve:
+    if not is_linear_gaussian(marker.distribution) or marker.curve:
         return "is not linear"
     if any(marker.limits):
         return "has a detection limit"

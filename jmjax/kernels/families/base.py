@@ -41,6 +41,8 @@ class Parameter(NamedTuple):
     is_known: bool = False
     # What is reported is its sum with those before it that have this mark, so that they rise.
     adds_to_last: bool = False
+    # It adds to a threshold, which holds its level. Its formula is `nonproportional=`.
+    shifts_threshold: bool = False
     # The likelihood is flat in it at 0, so it starts away from there, on the side of the residuals' skew.
     follows_skew: bool = False
     other_links: tuple[str, ...] = ()

@@ -32,9 +32,8 @@ class Categorical(Factored):
 
     def declared(self) -> dict[str, Any]:
         cuts = range(1, len(self.scores))
-        shifts = {
-            f"above[{k}]": Parameter(spread=NOISE["logit"], information=0.1) for k in cuts if self.shifted
-        }
+        shift = Parameter(spread=NOISE["logit"], information=0.1, shifts_threshold=True)
+        shifts = {f"above[{k}]": shift for k in cuts if self.shifted}
         return {**self.parameters, **{f"threshold[{k}]": self.threshold for k in cuts[1:]}, **shifts}
 
     @abc.abstractmethod
