@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from jmjax.runtime import calls, fusing, threads
-from jmjax.runtime.calls import Call, Common, Packed, make_calls, stacks
+from jmjax.runtime.calls import Common
+from jmjax.runtime.chunks import hold
 from jmjax.runtime.compilation import executable
 from jmjax.runtime.fusing import in_one_piece
 from jmjax.runtime.lockstep import in_lockstep
@@ -60,15 +61,15 @@ def test_a_piece_that_xla_refuses_is_compiled_as_usual(monkeypatch):
         assert executable(in_one_piece(needs_lapack), x, x)(x, x).tolist() == [2, 4]
 
 
-def power(base, times, start):
+def power(base, times, _, start):
     """A loop whose length differs between the calls of a batch."""
-    return jax.lax.fori_loop(0, times, lambda _, value: value * base, start)
+    return None, jax.lax.fori_loop(0, times, lambda _, value: value * base, start)
 
 
 def ask(base, start, times):
-    [(stack, _)] = stacks(np.array([[-1.0], [start], [-1.0]]))
-    call = Call(power, base, (Packed.of(np.array(times, np.int32)),), stack, range(1, 2))
-    return make_calls([call], lambda started: None)[0].item()
+    chunks = hold(np.array([[-1.0], [start], [-1.0]]))
+    (found,) = chunks.run(power, base, [np.array(times, np.int32)], chunks.share(()), keep=1)
+    return found[0][1]
 
 
 @pytest.mark.quick

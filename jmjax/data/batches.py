@@ -19,12 +19,16 @@ from jmjax.data.stacks import Stacks, exact_data, numerical_data
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import Checks, EventData
 from jmjax.kernels.joint import Batch, UnseenData
-from jmjax.runtime.devices import accelerated
+from jmjax.runtime.devices import accelerated, placement
 
 FEW_SUBJECTS = 64
 FEW_EFFECTS = 5
 # Where the usual subjects already need this share of the room that the others do, one class serves all.
 ALIKE = 0.8
+# A lane's gradient works on about this many square matrices, and for each row this many numbers and loadings.
+SQUARES, ROW_NUMBERS, ROW_LOADINGS = 24, 1024, 32
+# The share of an accelerator's memory for those. Past `WIDEST` lanes it is no busier.
+WORKING_SHARE, NARROWEST, FINELY_FROM, WIDEST = 0.25, 64, 2**14, 2**18
 
 
 @dataclass(frozen=True)
@@ -64,10 +68,10 @@ def make_chunks(
     order = np.lexsort([*(key[subject] for key in _sort_keys(dataset, has_visits)), own])
     serial = order.argsort() * 1.0
 
-    chunks, widest = [], batch_width(effects, len(subject))
+    chunks, widest = [], batch_width(effects)
     if has_visits and effects > FEW_EFFECTS:
         # Each visit of a numerical marker has a loading on every effect.
-        widest = min(widest, batch_width(1, len(subject)) // 2)
+        widest = min(widest, batch_width(1) // 2)
     for level in np.unique(size_class):
         members = order[size_class[order] == level]
         sizes = [round_up(count) for count in rows[:, members].max(1)]
@@ -75,6 +79,8 @@ def make_chunks(
             sizes = _roomier(sizes, dataset, 4 if level else 2)
         # Alternatives multiply a lane's rows, and a batch should stay in cache.
         width = max(widest >> 2 * (level + bool(dataset.unseen)), 4)
+        if accelerated():
+            width = device_width(effects, len(members), sum(sizes) * _alternatives(sizes, dataset))
         if snug:
             width = min(width, 8 * -(-len(members) // (8 * -(-len(members) // width))))
         for first in range(0, len(members), width):
@@ -84,6 +90,10 @@ def make_chunks(
             batch = replace(gather_batch(dataset, who, mine, sizes), serial=serial[chosen])
             chunks.append(Chunk(batch, who, np.where(mine, 1.0, -1.0) * (np.arange(width) < len(real))))
     return chunks
+
+
+def _alternatives(sizes: list[int], dataset: Dataset) -> int:
+    return sizes[-len(dataset.events) - 1] if dataset.unseen else 1
 
 
 def _sort_keys(dataset: Dataset, thorough: bool) -> list[Float[Array, " subject"]]:
@@ -175,11 +185,22 @@ def gather_batch(
     )
 
 
-def batch_width(effects: int, subjects: int) -> int:
-    """On a CPU, as many subjects as keep a batch's square matrices in cache. An accelerator wants more."""
-    on_cpu = not accelerated()
-    room, most = (2**16, 128) if on_cpu else (2**24, min(2**14, 1 << max(subjects - 1, 127).bit_length()))
-    return int(np.clip(2 ** np.floor(np.log2(room / max(effects, 1) ** 2)), 16, most))
+def batch_width(effects: int) -> int:
+    """On a CPU, as many subjects as keep a batch's square matrices in cache."""
+    return int(np.clip(2 ** np.floor(np.log2(2**16 / max(effects, 1) ** 2)), 16, 128))
+
+
+def device_width(effects: int, lanes: int, rows: int) -> int:
+    """On accelerators, an even share for each, in as few batches as their memory allows."""
+    where = placement()
+    lane_bytes = 8 * (SQUARES * effects**2 + rows * (ROW_NUMBERS + ROW_LOADINGS * effects) + ROW_NUMBERS)
+    most = int(np.clip(WORKING_SHARE * where.memory / lane_bytes, 1, WIDEST))
+    share = -(-lanes // len(where.devices))
+    if share <= min(most, NARROWEST):
+        return min(most, NARROWEST)
+    even = -(-share // -(-share // most))
+    # A large cohort has no like to share a shape with.
+    return min(round_up(even) if even < FINELY_FROM else 1024 * -(-even // 1024), most)
 
 
 def round_up(count: int) -> int:

@@ -1,11 +1,11 @@
 """A cohort's log-likelihood and gradient on the host, from one compiled function of one batch."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -20,17 +20,20 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
-from jmjax.runtime.calls import STACKED, Call, Common, Packed, make_calls, stacks
+from jmjax.runtime.calls import Common
+from jmjax.runtime.chunks import Gathered, hold
+from jmjax.runtime.packing import Packed
 from jmjax.runtime.precision import real
 from jmjax.runtime.progress import Progress
-from jmjax.runtime.threads import cores
 
-# How many chunks' results are held at once, which bounds memory when differencing a large cohort.
-CHUNKS_AT_ONCE = 2048
 REMEMBERED = 12
+# Up to this many, gradients in the prior means are kept, which spares `random_effects` an evaluation.
+FEW_MEANS = 2**16
 
 Model = tuple[JointKernel, tuple[TimeRule, ...]]
 Subjects = tuple[Batch, Float[Array, " subject"]]
+# A chunk's log-likelihood and gradient; then each lane's share, and its gradient in the prior mean.
+Shares = tuple[tuple[Float[Array, ""], Parameters], tuple[Array, ...]]
 
 
 def nodes_on_device(rule: Rule) -> Common:
@@ -44,13 +47,9 @@ def _nodes_in(rule: Rule, precision: object) -> Common:
 
 @dataclass(frozen=True)
 class BatchGradient:
-    """One flat result, since each array that leaves the device has a cost of its own."""
-
     hold_nodes: bool
 
-    def __call__(
-        self, rule: Nodes, parameters: Parameters, model: Model, subjects: Subjects
-    ) -> Float[Array, " result"]:
+    def __call__(self, rule: Nodes, parameters: Parameters, model: Model, subjects: Subjects) -> Shares:
         (kernel, time_rules), (batch, sign) = model, subjects
 
         def each(parameters: Parameters, prior_mean: Array) -> Array:
@@ -59,34 +58,35 @@ class BatchGradient:
 
         values, pull_back = jax.vjp(each, parameters, batch.prior_mean)
         gradient, in_mean = pull_back(sign)
-        return flat_result(gradient, values * sign, in_mean)
-
-
-def flat_result(
-    gradient: Parameters, values: Float[Array, " subject"], in_mean: Float[Array, "b subject"]
-) -> Float[Array, " result"]:
-    by_lane = jnp.concatenate([values[None], in_mean]).T
-    return jnp.concatenate([gradient.coefficients, gradient.covariance.ravel(), by_lane.ravel()])
+        return ((values * sign).sum(), gradient), (values * sign, in_mean)
 
 
 def _batch_values(
     rule: Nodes, parameters: Parameters, model: Model, subjects: Subjects
-) -> Float[Array, " subject"]:
+) -> tuple[None, Float[Array, " subject"]]:
     (kernel, time_rules), (batch, sign) = model, subjects
-    return sign * log_marginal(kernel, parameters, batch, time_rules, rule)
+    return None, sign * log_marginal(kernel, parameters, batch, time_rules, rule)
+
+
+@dataclass(frozen=True)
+class _Summed:
+    function: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> tuple[Any, None]:
+        return self.function(*arguments), None
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    value: float
     gradient: Float[Array, " free"]
     covariance_gradient: Float[Array, "b b"]
-    # Each lane's share of the log-likelihood, then its gradient in the prior mean.
-    by_lane: Float[Array, "lane 1+b"]
+    # The lanes' part of `Shares`, as far as it was kept. It stays on an accelerator until it is read.
+    lanes: Gathered | list[Array]
 
     @property
-    def value(self) -> float:
-        with np.errstate(all="ignore"):
-            return float(self.by_lane[:, 0].sum())
+    def values(self) -> Float[Array, " lane"]:
+        return self.lanes[0]
 
 
 class Likelihood:
@@ -120,7 +120,8 @@ class Likelihood:
         self._lay_out(dataset, chunks)
 
     def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
-        self._stacks = list(stacks((chunk.batch, chunk.sign) for chunk in chunks))
+        self._chunks = hold([(chunk.batch, chunk.sign) for chunk in chunks])
+        self._keep = 2 if len(self._sign) * len(self.layout.effects) <= FEW_MEANS else 1
 
     def use(self, layout: Layout) -> None:
         """Read free vectors in this layout from now on."""
@@ -134,7 +135,7 @@ class Likelihood:
     def at(self, free: Float[Array, " free"], accuracy: Accuracy) -> Evaluation:
         """Recent results are kept, since refinement comes back to the rules that it has just tried."""
         key = (free.tobytes(), accuracy)
-        found = self._recent.pop(key, None) or next(self._evaluate([free], accuracy))
+        found = self._recent.pop(key, None) or next(self._evaluate([free], accuracy, self._keep))
         self._recent = dict(list(self._recent.items())[-REMEMBERED:]) | {key: found}
         return found
 
@@ -142,7 +143,7 @@ class Likelihood:
         self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy, near: Array = None
     ) -> Float[Array, "point free"]:
         """`near` is the point whose gradient they will be differenced with."""
-        return np.array([evaluation.gradient for evaluation in self._evaluate(points, accuracy)])
+        return np.array([evaluation.gradient for evaluation in self._evaluate(points, accuracy, 0)])
 
     def information(
         self, free: Float[Array, " free"], accuracy: Accuracy
@@ -154,8 +155,8 @@ class Likelihood:
         self, points: Sequence[Parameters], accuracy: Accuracy
     ) -> Iterator[Float[Array, " subject"]]:
         """At each point, each subject's log-likelihood."""
-        for results in self._call(_batch_values, points, accuracy):
-            yield np.bincount(self._subject, np.concatenate(results, axis=None))
+        for found in self.over_chunks(_batch_values, points, accuracy, keep=1, count=len(points)):
+            yield np.bincount(self._subject, found[0])
 
     def by_subject_at(
         self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy
@@ -170,54 +171,53 @@ class Likelihood:
         self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy
     ) -> Float[Array, "subject b"]:
         """Each subject's posterior mean, averaged over the points."""
-        found = [self.at(points[0], accuracy)] if len(points) == 1 else self._evaluate(points, accuracy)
+        kept = len(points) == 1 and self._keep > 1
+        found = [self.at(points[0], accuracy)] if kept else self._evaluate(points, accuracy, 2)
         total: Array = sum(
-            at.by_lane[:, 1:] @ self.layout.parameters(free).covariance
+            at.lanes[1].T @ self.layout.parameters(free).covariance
             for free, at in zip(points, found, strict=True)
         )
         own = self._sign > 0
         return total[own][np.argsort(self._subject[own])] / len(points)
 
+    def total(self, function: Callable[..., Any], parameters: Any, accuracy: Accuracy) -> Any:
+        """The sum over the chunks of `function(rule, parameters, model, subjects)`, a tree of arrays."""
+        return next(self.over_chunks(_Summed(function), [parameters], accuracy)).total
+
+    def over_chunks(
+        self,
+        function: Callable[..., tuple[Any, Any]],
+        points: Iterable[Any],
+        accuracy: Accuracy,
+        count: int = 1,
+        **options: Any,
+    ) -> Iterator[Gathered]:
+        """`Chunks.run` of `function(rule, point, model, subjects)` at `count` points."""
+
+        def report(done: int) -> None:
+            self.progress.update(done, count * (count > 1))
+
+        rule, model = nodes_on_device(accuracy.rule), self._model(accuracy)
+        return self._chunks.run(function, rule, points, model, report=report, **options)
+
     def _model(self, accuracy: Accuracy) -> Packed:
         key = accuracy.time_nodes, accuracy.time_slots
         if key not in self._models:
-            self._models[key] = Packed.of((self.kernel, accuracy.time_rules())).held()
+            self._models[key] = self._chunks.share((self.kernel, accuracy.time_rules()))
         return self._models[key]
 
-    def _call(
-        self, function: Callable[..., Array], points: Sequence[Parameters], accuracy: Accuracy
-    ) -> Iterator[list[Array]]:
-        """At each point, arrays with a row for each chunk."""
-        rule, model = nodes_on_device(accuracy.rule), self._model(accuracy)
-        # Several chunks in a call spare its overhead, if that leaves enough calls to share out evenly.
-        most = STACKED if cores() == 1 else max(len(points) * len(self._stacks) // (2 * cores()), 1)
-        parts = [
-            (stack, range(count)[k : k + most])
-            for stack, count in self._stacks
-            for k in range(0, count, most)
-        ]
-
-        def report(started: int) -> None:
-            self.progress.update(first + started // len(parts), len(points) * (len(points) > 1))
-
-        step = max(CHUNKS_AT_ONCE // (STACKED * len(parts)), 1)
-        for first in range(0, len(points), step):
-            group = map(Packed.of, points[first : first + step])
-            results = make_calls(
-                [Call(function, rule, (at, model), *part) for at in group for part in parts], report
-            )
-            yield from (results[k : k + len(parts)] for k in range(0, len(results), len(parts)))
-
-    def _evaluate(self, points: Sequence[Array], accuracy: Accuracy) -> Iterator[Evaluation]:
-        parameters = [self.layout.parameters(free) for free in points]
-        return map(self._gather, points, self._call(BatchGradient(self.hold_nodes), parameters, accuracy))
+    def _evaluate(self, points: Sequence[Array], accuracy: Accuracy, keep: int) -> Iterator[Evaluation]:
+        function, parameters = BatchGradient(self.hold_nodes), map(self.layout.parameters, points)
+        found = self.over_chunks(function, parameters, accuracy, len(points), keep=keep, often=True)
+        return map(self._gather, points, found)
 
     @np.errstate(all="ignore")
-    def _gather(self, free: Float[Array, " free"], results: list[Array]) -> Evaluation:
-        layout = self.layout
-        count, size = len(layout.coefficients), len(layout.effects)
-        total = np.concatenate([rows[:, : count + size**2] for rows in results]).sum(0)
-        by_lane = np.concatenate([rows[:, count + size**2 :].reshape(-1, 1 + size) for rows in results])
-        in_covariance = total[count:].reshape(size, size)
+    def _gather(self, free: Float[Array, " free"], found: Gathered) -> Evaluation:
+        value, (in_coefficients, in_covariance) = found.total
+        if found.summed.form.real == np.float32 and found.keep:
+            # A line search needs more digits of it than a sum in float32 has.
+            value = found[0].sum()
         in_covariance = (in_covariance + in_covariance.T) / 2
-        return Evaluation(layout.pull(free, total[:count], in_covariance), in_covariance, by_lane)
+        return Evaluation(
+            float(value), self.layout.pull(free, in_coefficients, in_covariance), in_covariance, found
+        )

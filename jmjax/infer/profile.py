@@ -11,14 +11,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.batches import Chunk
 from jmjax.data.design import Dataset
 from jmjax.infer.estimate import Failure
-from jmjax.infer.likelihood import Evaluation, Likelihood, Model, Subjects, flat_result, nodes_on_device
+from jmjax.infer.likelihood import Evaluation, Likelihood, Model, Shares, Subjects
 from jmjax.infer.risk_sets import RiskSets, cox_events, with_moments, without_jumps
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
@@ -26,7 +25,6 @@ from jmjax.integrate.rules import Nodes
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.parameters import Parameters
-from jmjax.runtime.calls import Call, Packed, make_calls
 from jmjax.runtime.precision import real
 from jmjax.runtime.progress import Progress
 
@@ -52,7 +50,7 @@ class _WithExposures:
 
     def __call__(
         self, rule: Nodes, parameters: Parameters, model: Model, subjects: Subjects, jumps: tuple[Array, Any]
-    ) -> Float[Array, " result"]:
+    ) -> Shares:
         (kernel, time_rules), (batch, sign), (levels, moments) = model, subjects, jumps
 
         def each(parameters: Parameters, prior_mean: Array, moments: list[Array]) -> Array:
@@ -62,13 +60,14 @@ class _WithExposures:
 
         values, pull_back = jax.vjp(each, parameters, batch.prior_mean, moments)
         gradient, in_mean, in_moments = pull_back(sign)
-        return jnp.concatenate([flat_result(gradient, values * sign, in_mean), *in_moments], axis=None)
+        return ((values * sign).sum(), gradient), (values * sign, in_mean, *in_moments)
 
 
 @dataclass(frozen=True)
 class _Visit(Evaluation):
     """Log jumps and their steps are times the root of their events, so one unit is about a standard error."""
 
+    lanes: list[Array]
     jumps: Float[Array, " jump"]
     # The step to Breslow's estimate.
     residual: Float[Array, " jump"]
@@ -103,7 +102,7 @@ class _Secants:
 
 class Profile(Likelihood):
     def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
-        self._chunks = [Packed.of((chunk.batch, chunk.sign)).held() for chunk in chunks]
+        super()._lay_out(dataset, chunks)
         self._events = cox_events(dataset)
         self._sets = [RiskSets(dataset, k, self.kernel.hazards[k], chunks) for k in self._events]
         self.kernel = without_jumps(self.kernel, self._events)
@@ -129,8 +128,8 @@ class Profile(Likelihood):
         super().follow(other)
         self._warm = other._warm
 
-    def _evaluate(self, points: Sequence[Array], accuracy: Accuracy) -> Iterator[Evaluation]:
-        return (self._solve(free, accuracy, LOOSE) for free in points)
+    def _evaluate(self, points: Sequence[Array], accuracy: Accuracy, keep: int) -> Iterator[Evaluation]:
+        return (self._solve(free, accuracy, LOOSE, keep) for free in points)
 
     def gradients(
         self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy, near: Array = None
@@ -163,12 +162,12 @@ class Profile(Likelihood):
         self, points: Sequence[Array], accuracy: Accuracy
     ) -> Iterator[Float[Array, " subject"]]:
         for free in points:
-            yield np.bincount(self._subject, self._solve(free, accuracy, 0).by_lane[:, 0])
+            yield np.bincount(self._subject, self._solve(free, accuracy, 0).values)
 
     @np.errstate(all="ignore")
-    def _solve(self, free: Float[Array, " free"], accuracy: Accuracy, share: float) -> _Visit:
+    def _solve(self, free: Float[Array, " free"], accuracy: Accuracy, share: float, keep: int = 1) -> _Visit:
         """From the last jumps, until this share of their error is left."""
-        size, now = len(self._roots), self._visit(free, self._warm, accuracy)
+        size, now = len(self._roots), self._visit(free, self._warm, accuracy, keep)
         error = float(np.linalg.norm(now.residual))
         tolerance = max(share * min(error, 10), self._exact)
         for _ in range(MAX_ROUNDS):
@@ -177,7 +176,7 @@ class Profile(Likelihood):
             if len(self._secants.reads) > MAX_SECANTS + self.layout.size:
                 self._secants = self._no_secants()
             step = self._secants(now.residual)[:size]
-            after = self._visit(free, now.jumps + step, accuracy)
+            after = self._visit(free, now.jumps + step, accuracy, keep)
             if len(self._secants.reads) and not np.linalg.norm(after.residual) < 2 * error:
                 self._secants = self._no_secants()
                 continue
@@ -186,12 +185,15 @@ class Profile(Likelihood):
                 self._secants.learn(now, after)
             now, error = after, float(np.linalg.norm(after.residual))
         if not error <= max(tolerance, 1e-4):
-            return replace(now, by_lane=now.by_lane * np.nan)
+            return replace(now, value=np.nan, lanes=[own * np.nan for own in now.lanes])
         step, gradient, in_covariance = np.split(self._secants(now.residual), [size, size + len(free)])
-        now.by_lane[0, 0] += now.residual @ step / 2
+        rise = now.residual @ step / 2
+        now.values[0] += rise
         self._warm = now.jumps + step
         in_covariance = now.covariance_gradient + in_covariance.reshape(now.covariance_gradient.shape)
-        return _Visit(now.gradient + gradient, in_covariance, now.by_lane, self._warm, 0 * step)
+        return _Visit(
+            now.value + rise, now.gradient + gradient, in_covariance, now.lanes, self._warm, 0 * step
+        )
 
     def _log_jumps(self, jumps: Float[Array, " jump"]) -> list[Float[Array, " own"]]:
         return [jumps[a:b] / self._roots[a:b] for a, b in itertools.pairwise(self._firsts)]
@@ -200,31 +202,30 @@ class Profile(Likelihood):
         return np.array([own.level(free[: len(self.layout.coefficients)]) for own in self._sets])
 
     @np.errstate(all="ignore")
-    def _visit(self, free: Float[Array, " free"], jumps: Float[Array, " jump"], accuracy: Accuracy) -> _Visit:
+    def _visit(
+        self, free: Float[Array, " free"], jumps: Float[Array, " jump"], accuracy: Accuracy, keep: int = 1
+    ) -> _Visit:
         log_jumps, levels = self._log_jumps(jumps), self._levels(free)
         slots = [accuracy.time_slots[k] for k in self._events]
         moments = list(map(RiskSets.moments, self._sets, log_jumps, slots))
-        by_chunk = list(zip(*moments, strict=True))
-        function, rule = _WithExposures(self.hold_nodes, self._events), nodes_on_device(accuracy.rule)
-        shared = Packed.of(self.layout.parameters(free)), self._model(accuracy)
-        calls = [
-            Call.once(function, rule, *shared, chunk, Packed.of((levels, list(own))))
-            for chunk, own in zip(self._chunks, by_chunk, strict=True)
-        ]
-        results = make_calls(calls, lambda _: self.progress.update(0, 0))
-        in_moments = []
-        for sent in reversed(moments):
-            in_moments.append([result[0, -given.size :] for result, given in zip(results, sent, strict=True)])
-            results = [result[:, : -given.size] for result, given in zip(results, sent, strict=True)]
-        at, residuals = self._gather(free, results), []
-        for own, logs, gradients in zip(self._sets, log_jumps, reversed(in_moments), strict=True):
-            at.by_lane[:, 0] += own.at_events(logs, len(at.by_lane))
-            expected, count = own.expected(logs, gradients), len(self.layout.coefficients)
+        (found,) = self.over_chunks(
+            _WithExposures(self.hold_nodes, self._events),
+            [self.layout.parameters(free)],
+            accuracy,
+            keep=2 + len(moments),
+            beside=[(levels, list(own)) for own in zip(*moments, strict=True)],
+        )
+        at, lanes, residuals = self._gather(free, found), [found[k] for k in range(keep)], []
+        value = at.value
+        for k, (own, logs) in enumerate(zip(self._sets, log_jumps, strict=True)):
+            at_events = own.at_events(logs, len(self._sign))
+            value, lanes[0] = value + at_events.sum(), lanes[0] + at_events
+            expected, count = own.expected(logs, found.by_chunk(2 + k)), len(self.layout.coefficients)
             at.gradient[:count] += (own.events - expected).sum() * own.level_gradient(free[:count])
             # Where few have entered, the divisors can take all of the exposure for a while.
             residuals.append(-np.log(np.maximum(expected / own.events, 1e-3)))
         residual = self._roots * np.concatenate(residuals)
-        return _Visit(at.gradient, at.covariance_gradient, at.by_lane, jumps, residual)
+        return _Visit(value, at.gradient, at.covariance_gradient, lanes, jumps, residual)
 
     def baselines(self, free: Float[Array, " free"], accuracy: Accuracy) -> dict[str, Baseline]:
         """With the jumps at these parameters, and their errors if the information has been taken."""

@@ -65,7 +65,7 @@ class Refinement:
     def _compare(self, other: Accuracy) -> Difference:
         search = self._search
         before, after = (search.likelihood.at(search.free, a) for a in (search.objective.accuracy, other))
-        changes = after.by_lane[:, 0] - before.by_lane[:, 0]
+        changes = after.values - before.values
         # Subjects' errors may cancel by luck.
         error = max(abs(changes.sum()), np.linalg.norm(changes))
         objective, x = search.objective, search.ascent.x
@@ -79,7 +79,7 @@ class Refinement:
         search, objective, x = self._search, self._search.objective, self._search.ascent.x
         rules = fine.with_points(fine.rule.count // 4), fine
         before, after = (search.likelihood.at(search.free, each) for each in rules)
-        changes = after.by_lane[:, 0] - before.by_lane[:, 0]
+        changes = after.values - before.values
         # Subjects' errors are independent, so the sum only guards against a bias.
         error = max(abs(changes.sum()) / 2, np.linalg.norm(changes))
         noise = (after.gradient - before.gradient) @ search.chart.tangent(objective.point(x), objective.scale)

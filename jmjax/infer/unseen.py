@@ -23,7 +23,7 @@ def check_unseen(search: Search, shift: float, value: float) -> tuple[list[Diffe
     )
     coarser.use(search.layout)
     before, after = (each.at(search.free, accuracy) for each in (search.likelihood, coarser))
-    point, changes = objective.point(search.ascent.x), after.by_lane[:, 0] - before.by_lane[:, 0]
+    point, changes = objective.point(search.ascent.x), after.values - before.values
     gradient = (after.gradient - before.gradient) @ search.chart.tangent(point, objective.scale)
     shifts = search.reported().shift(search.ascent.inverse, gradient)
     difference = Difference(

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jmjax.data.batches import batch_width, gather_batch, round_up, rows_needed, size_classes
+from jmjax.data.batches import batch_width, device_width, gather_batch, round_up, rows_needed, size_classes
 from jmjax.data.history import History
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import TimeRule
@@ -18,9 +18,11 @@ from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.conditional import BLOCK, Reader, Round, draw_given_history
 from jmjax.predict.incidence import build_forecasting_kernel
 from jmjax.predict.points import normal_points, weighted_quantiles
+from jmjax.runtime.calls import Common
 from jmjax.runtime.compilation import executable, on_device
+from jmjax.runtime.devices import accelerated
 from jmjax.runtime.progress import Progress
-from jmjax.runtime.threads import map_on_cores
+from jmjax.runtime.threads import map_on_devices
 
 DEFAULT_DRAWS = 1024
 # By the dimension left for numerical integration, the points that give a risk to about 0.001.
@@ -28,10 +30,10 @@ POINTS_AT_ESTIMATE = (BLOCK, 128, 512, 1024, 1024, 4096, 4096, 8192)
 # Up to this many cases go in narrow batches with room to spare, so that the next patient needs no compiling.
 FEW_CASES, NARROW, ROOMY_VISITS = 32, 8, 32
 # Draws x values x cases that one batch may hold.
-CELLS_AT_ONCE = 2**23
+CELLS_AT_ONCE, CELLS_ON_ACCELERATOR = 2**23, 2**26
 
-# Each point's coefficients, a round like the others, and every round's leaves.
-Plan: TypeAlias = tuple[Array, Round, list[list[Array]]]
+# Each point's coefficients, and the rounds.
+Plan: TypeAlias = tuple[Array, list[Common]]
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class Forecaster(abc.ABC):
     ) -> Forecast:
         """Of these cases, in rising order."""
         rules = tuple(TimeRule.gauss(h.first_time_nodes, h.first_time_nodes) for h in self.kernel.hazards)
-        shared = on_device((self.kernel, rules))
+        shared = Common((self.kernel, rules))
         tasks = list(self._tasks(cases, max(len(plan[0]) for plan in plans)))
 
         def forecast(numbered: tuple[int, tuple[Array, int, list[int]]]) -> Forecast:
@@ -115,9 +117,11 @@ class Forecaster(abc.ABC):
             data = on_device((batch, reader))
 
             def sample(plan: Plan) -> Sample:
-                coefficients, example, rounds = plan
-                function = executable(draw_given_history, example, self.kernel, rules, batch, reader)
-                results = zip(*(function(*leaves, *shared, *data) for leaves in rounds), strict=True)
+                coefficients, rounds = plan
+                function = executable(draw_given_history, rounds[0].tree, self.kernel, rules, batch, reader)
+                results = zip(
+                    *(function(*each.leaves(), *shared.leaves(), *data) for each in rounds), strict=True
+                )
                 log_weights, output = (_join(parts, len(coefficients)) for parts in results)
                 weights = np.exp(log_weights - log_weights.max(0))
                 return Sample(coefficients, np.ascontiguousarray((weights / weights.sum(0)).T), output)
@@ -131,7 +135,7 @@ class Forecaster(abc.ABC):
 
         with Progress(None) as progress:
             progress.begin("predicting")
-            parts = map_on_cores(forecast, list(enumerate(tasks)))
+            parts = map_on_devices(forecast, list(enumerate(tasks)))
         return Forecast.joined(parts, [who[:real] for who, real, _ in tasks])
 
     def _points_at_estimate(self) -> int:
@@ -143,13 +147,16 @@ class Forecaster(abc.ABC):
         whole = len(draws.coefficients) == 1
         rounds = Round.split(draws, *normal_points(count, self.kernel.dimension, plain, whole))
         coefficients = np.repeat(draws.coefficients, count // len(draws.coefficients), 0)
-        return coefficients, rounds[0], [on_device(each) for each in rounds]
+        return coefficients, list(map(Common, rounds))
 
     def _widths(self, draws: int) -> tuple[int, int]:
         """The most lanes in a batch, and the fewest."""
         effects, cases = len(self.belief.design.layout.effects), len(self.history.landmark)
-        widest = NARROW if self.few else batch_width(effects, cases)
-        while widest > NARROW and widest * draws * self.values_per_draw() > CELLS_AT_ONCE:
+        widest = NARROW if self.few else batch_width(effects)
+        cells = CELLS_AT_ONCE
+        if accelerated() and not self.few:
+            widest, cells = device_width(effects, cases, BLOCK * self.values_per_draw()), CELLS_ON_ACCELERATOR
+        while widest > NARROW and widest * draws * self.values_per_draw() > cells:
             widest //= 4
         return max(widest, NARROW), NARROW
 

@@ -1,10 +1,8 @@
 """Many calls of one compiled function: spread over the cores, or in batches with other replicates."""
 
 import functools
-import itertools
-import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,72 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmjax.runtime.compilation import executable, on_device
-from jmjax.runtime.devices import Placement, accelerated, placement
-from jmjax.runtime.fusing import in_one_piece
-from jmjax.runtime.precision import float64, real, rounded
-from jmjax.runtime.threads import map_on_cores
+from jmjax.runtime.devices import Placement, placed, placement
+from jmjax.runtime.packing import Form, Packed, over_rows
+from jmjax.runtime.precision import float64, rounded
+from jmjax.runtime.threads import map_on_cores, map_on_devices
 
-STACKED, BATCH = 4, 32
+BATCH = 32
 # A batch is narrower if its arguments would hold more numbers than this.
 BATCH_NUMBERS = 2**22
 # A replicate in lockstep sets `ask`, which takes its calls and returns their results.
 this_thread = threading.local()
 
-
-@dataclass(frozen=True, eq=False)
-class Form:
-    """A tree of arrays without their values. Equal forms are one object, which is quick to look up."""
-
-    structure: Any
-    shapes: tuple[tuple[tuple[int, ...], Any], ...]
-    # The type that they are packed in.
-    real: Any
-
-    @property
-    def ends(self) -> list[int]:
-        return [0, *itertools.accumulate(math.prod(shape) for shape, _ in self.shapes)]
-
-    def unpack(self, numbers: Any) -> Any:
-        parts = zip(itertools.pairwise(self.ends), self.shapes, strict=True)
-        return self.structure.unflatten(
-            numbers[a:b].reshape(s).astype(jax.dtypes.canonicalize_dtype(kind)) for (a, b), (s, kind) in parts
-        )
+# The forms of what is summed and of what is kept for each row, then all their numbers. One flat array, since
+# each that leaves the device has a cost of its own.
+Returned = tuple[Form, Form, Any]
 
 
-_form = functools.lru_cache(maxsize=1024)(Form)
-
-
-class Packed(NamedTuple):
-    """A tree as one array, because each argument of a call costs as much as a subject's gradient does."""
-
-    form: Form
-    numbers: Any
-
-    @classmethod
-    def of(cls, tree: Any) -> "Packed":
-        leaves, structure = jax.tree.flatten(tree)
-        form = _form(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), real())
-        return cls(form, np.concatenate([np.zeros(0), *leaves], axis=None, dtype=form.real))
-
-    def held(self) -> "Packed":
-        """On the device, unless that is the host."""
-        return self if placement().on_cpu else Packed(self.form, *on_device(self.numbers))
-
-
-def stacks(trees: Iterable[Any]) -> Iterator[tuple[Packed, int]]:
-    """Runs of trees as the rows of one array, for a call to go through, and how many are filled."""
-    height = 1 if accelerated() else STACKED
-    for form, same in itertools.groupby(map(Packed.of, trees), lambda packed: packed.form):
-        while rows := [packed.numbers for packed in itertools.islice(same, height)]:
-            numbers = _aligned(height, len(rows[0]))
-            numbers[: len(rows)] = rows
-            yield Packed(form, numbers).held(), len(rows)
-
-
-def _aligned(*shape: int) -> Any:
-    """Zeros that start on a multiple of 64 bytes, which XLA reads in place."""
-    room = np.zeros(math.prod(shape) + 16, real())
-    return room[-room.ctypes.data % 64 // room.itemsize :][: math.prod(shape)].reshape(shape)
+def is_in_lockstep() -> bool:
+    return hasattr(this_thread, "ask")
 
 
 class Common:
@@ -87,38 +37,31 @@ class Common:
     def __init__(self, tree: Any) -> None:
         self.tree, self._copies = rounded(tree), dict[Any, list[Any]]()
 
-    @property
-    def leaves(self) -> list[Any]:
-        if (device := placement().devices[0]) not in self._copies:
-            self._copies[device] = on_device(self.tree)
-        return self._copies[device]
+    def leaves(self, sharding: Any = None) -> list[Any]:
+        if (key := sharding or placement().devices[0]) not in self._copies:
+            self._copies[key] = on_device(self.tree, sharding)
+        return self._copies[key]
 
 
 class Call(NamedTuple):
-    """Of `function(common, *own, tree)` for some trees of a stack. Each gives one row of the result."""
+    """Of `over_rows`, for some rows of its stacks."""
 
     function: Callable[..., Any]
     common: Common
     own: tuple[Packed, ...]
-    stack: Packed
+    stacks: tuple[Packed, ...]
     rows: range
-
-    @classmethod
-    def once(cls, function: Callable[..., Any], common: Common, *own: Packed) -> "Call":
-        return cls(function, common, own[:-1], Packed(own[-1].form, own[-1].numbers[None]), range(1))
+    where: Placement
 
     @property
     def kind(self) -> tuple[Any, ...]:
-        forms = (*(packed.form for packed in self.own), self.stack.form)
-        return self.function, self.common, forms, len(self.stack.numbers)
+        own, stacks = (tuple(packed.form for packed in each) for each in (self.own, self.stacks))
+        return self.function, self.common, own, stacks, len(self.stacks[0].numbers), self.where
 
     @property
     def arguments(self) -> list[Any]:
-        return [
-            _limits(self.rows, placement().devices[0]),
-            self.stack.numbers,
-            *(packed.numbers for packed in self.own),
-        ]
+        limits = _limits(self.rows, self.where.devices[0])
+        return [limits, *(packed.numbers for packed in (*self.own, *self.stacks))]
 
 
 @functools.cache
@@ -126,81 +69,87 @@ def _limits(rows: range, device: Any) -> Any:
     return on_device(np.array([rows.start, rows.stop], np.int32))[0]
 
 
-def make_calls(calls: Sequence[Call], before: Callable[[int], None]) -> list[Any]:
-    """Their results, in order. `before` is told how many have been started."""
+def make_calls(
+    calls: Sequence[Call], before: Callable[[int], None], after: Callable[[int, Returned], None]
+) -> None:
+    """`before` is told how many have been started. `after` is handed the results in order, as they come."""
+    if is_in_lockstep():
+        before(0)
+        for index, result in enumerate(this_thread.ask(calls)):
+            after(index, result)
+        return
+    early, turn, handed = dict[int, Returned](), threading.Lock(), 0
 
-    def make(index: int) -> Any:
+    def make(index: int) -> None:
+        nonlocal handed
         before(index)
         call = calls[index]
-        return np.asarray(_compiled(*call.kind, 0, placement())(*call.common.leaves, *call.arguments))
+        summed, kept, numbers = _compiled(*call.kind, 0)(*call.common.leaves(), *call.arguments)
+        early[index] = summed, kept, np.asarray(numbers, float)
+        with turn:
+            while handed in early:
+                after(handed, early.pop(handed))
+                handed += 1
 
-    if hasattr(this_thread, "ask"):
-        before(0)
-        results = this_thread.ask(calls)
-    else:
-        results = map_on_cores(make, range(len(calls)))
-    pairs = zip(calls, results, strict=True)
-    return [np.asarray(result[call.rows.start : call.rows.stop], float) for call, result in pairs]
+    map_on_cores(make, range(len(calls)))
 
 
-def make_in_batches(calls: Sequence[Call]) -> list[Any]:
+def make_in_batches(calls: Sequence[Call]) -> list[Returned]:
     """A batch's width follows from the shapes alone, so no result depends on which calls go beside it."""
-    by_kind: dict[Any, list[int]] = {}
+    by_place: dict[Placement, dict[Any, list[int]]] = {}
     for index, call in enumerate(calls):
-        by_kind.setdefault(call.kind, []).append(index)
-    results: dict[int, Any] = {}
-    for kind, indices in by_kind.items():
-        first = calls[indices[0]]
-        width = min(max(BATCH_NUMBERS // sum(array.size for array in first.arguments), 1), BATCH)
-        for chosen in (indices[k : k + width] for k in range(0, len(indices), width)):
-            padded = chosen + chosen[-1:] * (width - len(chosen))
-            arguments = [array for index in padded for array in calls[index].arguments]
-            with float64():
-                batch = np.asarray(_compiled(*kind, width, placement())(*first.common.leaves, *arguments))
-            results.update(zip(chosen, batch, strict=False))
+        by_place.setdefault(call.where, {}).setdefault(call.kind, []).append(index)
+    results: dict[int, Returned] = {}
+
+    def make(where: Placement) -> None:
+        with placed(where), float64():
+            for indices in by_place[where].values():
+                results.update(zip(indices, _in_batches([calls[k] for k in indices]), strict=True))
+
+    map_on_devices(make, list(by_place))
     return [results[index] for index in range(len(calls))]
+
+
+def _in_batches(calls: list[Call]) -> list[Returned]:
+    first, results = calls[0], []
+    width = min(max(BATCH_NUMBERS // sum(array.size for array in first.arguments), 1), BATCH)
+    for chosen in (calls[k : k + width] for k in range(0, len(calls), width)):
+        padded = chosen + chosen[-1:] * (width - len(chosen))
+        arguments = [array for call in padded for array in call.arguments]
+        summed, kept, numbers = _compiled(*first.kind, width)(*first.common.leaves(), *arguments)
+        results += [(summed, kept, own) for own in np.asarray(numbers, float)[: len(chosen)]]
+    return results
 
 
 @dataclass(frozen=True)
 class _OnPacked:
     function: Callable[..., Any]
-    forms: tuple[Form, ...]
     batched: bool
 
-    def __call__(self, common: Any, calls: list[list[Any]]) -> Any:
-        @in_one_piece
-        def of_row(common: Any, *numbers: Any) -> Any:
-            return self.function(common, *map(Form.unpack, self.forms, numbers))
-
-        def one(limits: Any, stack: Any, *own: Any) -> Any:
-            def fill(row: Any, results: Any) -> Any:
-                return jax.lax.dynamic_update_index_in_dim(results, of_row(common, *own, stack[row]), row, 0)
-
-            if len(stack) == 1:
-                return of_row(common, *own, stack[0])[None]
-            like = of_row.eval_shape(common, *own, stack[0])
-            return jax.lax.fori_loop(
-                limits[0], limits[1], fill, jnp.zeros((len(stack), *like.shape), like.dtype)
-            )
+    def __call__(self, common: Any, calls: list[Any]) -> Returned:
+        def one(limits: Any, own: list[Packed], stacks: list[Packed]) -> Returned:
+            total, rows = over_rows(self.function, common, own, stacks, limits)
+            return total.form, rows.form, jnp.concatenate([total.numbers, rows.numbers], axis=None)
 
         if self.batched:
-            return jax.vmap(one)(*map(jnp.stack, zip(*calls, strict=True)))
+            return jax.vmap(one)(*jax.tree.map(lambda *leaves: jnp.stack(leaves), *calls))
         return one(*calls[0])
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=64)
 def _compiled(
     function: Callable[..., Any],
     common: Common,
-    forms: tuple[Form, ...],
+    own: tuple[Form, ...],
+    stacks: tuple[Form, ...],
     height: int,
-    width: int,
     where: Placement,
+    width: int,
 ) -> Any:
     """For a batch of `width` calls, or with 0 for a lone one."""
-    *own, row = (form.ends[-1:] for form in forms)
-    arguments = [
-        np.zeros(2, np.int32),
-        *(jax.ShapeDtypeStruct(s, forms[-1].real) for s in [[height, *row], *own]),
-    ]
-    return executable(_OnPacked(function, forms, width > 0), common.tree, [arguments] * max(width, 1))
+
+    def like(forms: tuple[Form, ...], *rows: int) -> list[Packed]:
+        return [Packed(form, jax.ShapeDtypeStruct((*rows, form.ends[-1]), form.real)) for form in forms]
+
+    arguments = np.zeros(2, np.int32), like(own), like(stacks, height)
+    return executable(_OnPacked(function, width > 0), common.tree, [arguments] * max(width, 1))

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import platformdirs
 from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import NamedSharding
 
 from jmjax.runtime.devices import Placement, carried, placement
 from jmjax.runtime.fusing import mark_pieces
@@ -38,13 +39,20 @@ _cache_users, _cache_before = 0, dict[str, Any]()
 
 
 def executable(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
-    """`function` compiled for arguments like these. It takes their leaves, to spare flattening them."""
+    """`function` compiled for arguments like these. It takes their leaves, to spare flattening them.
+
+    An argument that is laid out over a mesh must be so in every call.
+    """
     leaves, structure = jax.tree.flatten(arguments)
-    shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    shapes = tuple((leaf.shape, leaf.dtype, _over_mesh(leaf)) for leaf in leaves)
     with _lock:
         own, compiled = _entry(function, structure, shapes, placement())
     with own:
         return compiled()
+
+
+def _over_mesh(leaf: Any) -> NamedSharding | None:
+    return sharding if isinstance(sharding := getattr(leaf, "sharding", None), NamedSharding) else None
 
 
 @contextlib.contextmanager
@@ -56,10 +64,10 @@ def compiling_ahead(*calls: tuple[Any, ...]) -> Iterator[None]:
         yield
 
 
-def on_device(tree: Any) -> list[Any]:
+def on_device(tree: Any, sharding: NamedSharding | None = None) -> list[Any]:
     """The leaves of arguments that an executable takes again and again."""
     with float64():
-        return jax.device_put(jax.tree.leaves(tree))
+        return jax.device_put(jax.tree.leaves(tree), sharding)
 
 
 @functools.lru_cache(maxsize=64)
@@ -74,13 +82,16 @@ def _compile(
         def on_leaves(*leaves: Any) -> Any:
             return function(*structure.unflatten(leaves))
 
-        return jax.jit(on_leaves).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+        return jax.jit(on_leaves).lower(
+            *(jax.ShapeDtypeStruct(s, kind, sharding=at) for s, kind, at in shapes)
+        )
 
-    with tracing([kind for _, kind in shapes]), _disk_cache():
+    with tracing([kind for _, kind, _ in shapes]), _disk_cache():
         lowered = lower()
         if not where.on_cpu:
             return lowered.compile()
-        mark_pieces(lowered.compiler_ir())
+        if len(where.devices) == 1:
+            mark_pieces(lowered.compiler_ir())
         try:
             return _with_options(lowered)
         except jax.errors.JaxRuntimeError:

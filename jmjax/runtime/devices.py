@@ -1,7 +1,6 @@
 """Where work runs, and in which precision: a setting that lasts for one call of jmjax's."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -20,6 +19,8 @@ Result = TypeVar("Result")
 
 PRECISIONS = ("float64", "float32")
 PLATFORMS = ("cpu", "gpu", "tpu")
+# For a device that does not say, such as a CPU.
+UNSTATED_MEMORY = 2**30
 # The name of the mesh's one axis.
 AXIS = "devices"
 
@@ -41,6 +42,13 @@ class Placement:
     def accelerated(self) -> bool:
         """Whether work goes to the devices in a few wide calls, and not to the cores in many narrow ones."""
         return self.wide or len(self.devices) > 1 or not self.on_cpu
+
+    @property
+    def memory(self) -> int:
+        """The bytes that JAX may use on each device. What is free would vary, and the shapes with it."""
+        return min(
+            (device.memory_stats() or {}).get("bytes_limit", UNSTATED_MEMORY) for device in self.devices
+        )
 
     @property
     def mesh(self) -> Mesh:
@@ -90,7 +98,6 @@ def carried(
     """The function in this thread's placement, or in `where`, since other threads inherit none."""
     chosen = where or placement()
 
-    @functools.wraps(function)
     def in_place(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         with placed(chosen):
             return function(*arguments, **options)

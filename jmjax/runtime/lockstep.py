@@ -5,14 +5,14 @@ Each runs on a thread, which only keeps its place: one runs at a time, until it 
 
 import itertools
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from jmjax.runtime.calls import BATCH, Call, make_in_batches, this_thread
-from jmjax.runtime.devices import carried
+from jmjax.runtime.devices import Placement, carried, placement
 
 Outcome = TypeVar("Outcome")
 
@@ -21,12 +21,15 @@ MAX_HELD = 16 * BATCH
 
 
 class _Member:
-    def __init__(self, task: Callable[[int], Any], index: int) -> None:
+    def __init__(self, task: Callable[[int], Any], index: int, where: Placement) -> None:
+        self.where = where
         self.outcome: Future[Any] = Future()
         # What it is waiting for.
         self.calls: Sequence[Call] = []
         self._asked, self._answers = SimpleQueue[Sequence[Call]](), SimpleQueue[list[Any] | None]()
-        threading.Thread(target=carried(self._run), args=(task, index), name="jmjax", daemon=True).start()
+        threading.Thread(
+            target=carried(self._run, where), args=(task, index), name="jmjax", daemon=True
+        ).start()
 
     def _run(self, task: Callable[[int], Any], index: int) -> None:
         this_thread.ask = self._ask
@@ -56,11 +59,14 @@ class _Member:
 
 def in_lockstep(task: Callable[[int], Outcome], indices: Iterable[int]) -> Iterator[Outcome]:
     """`task(index)` for each index, in order. When one ends, however it does, the next takes its place."""
+    places = placement().each()
     waiting, held, running = iter(indices), deque[_Member](), list[_Member]()
     try:
         while True:
-            for index in itertools.islice(waiting, min(BATCH - len(running), MAX_HELD - len(held))):
-                running.append(_Member(task, index))
+            room = min(BATCH * len(places) - len(running), MAX_HELD * len(places) - len(held))
+            for index in itertools.islice(waiting, room):
+                load = Counter(member.where for member in running)
+                running.append(_Member(task, index, min(places, key=load.__getitem__)))
                 held.append(running[-1])
             if not running:
                 return

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from jmjax.runtime.devices import carried
+from jmjax.runtime.devices import Placement, carried, placed, placement
 from jmjax.runtime.precision import float64
 
 Item = TypeVar("Item")
@@ -33,7 +33,19 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Results in order, so that sums do not depend on the number of cores."""
+    """Results in order, so that sums do not depend on the number of cores. Accelerators take turns."""
+    where = placement()
+    return _map(function, items, [where] * (1 if where.accelerated else cores()))
+
+
+def map_on_devices(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """As `map_on_cores`, but accelerators share the items, and each item sees only its own device."""
+    where = placement()
+    return _map(function, items, where.each()) if where.accelerated else map_on_cores(function, items)
+
+
+def _map(function: Callable[[Item], Result], items: Sequence[Item], places: list[Placement]) -> list[Result]:
+    """With a thread for each place, since a loop on a device holds the thread that started it."""
     results: dict[int, Result] = {}
     waiting = list(range(len(items)))
     queue = iter(waiting)
@@ -48,8 +60,9 @@ def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> l
             waiting.clear()
             raise
 
-    helpers = [_pool(os.getpid()).submit(carried(work)) for _ in range(min(cores(), len(items)) - 1)]
-    work()
+    helpers = [_pool(os.getpid()).submit(carried(work, where)) for where in places[1 : len(items)]]
+    with placed(places[0]):
+        work()
     for helper in helpers:
         helper.result()
     return [results[index] for index in range(len(items))]

@@ -8,20 +8,22 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.assemble import build_kernel
-from jmjax.data.batches import gather_batch, round_up, rows_needed, size_classes
+from jmjax.data.batches import device_width, gather_batch, round_up, rows_needed, size_classes
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset, Design, read_risks
 from jmjax.data.follow_up import FollowUp
 from jmjax.kernels.arrays import Array, matvec
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
-from jmjax.runtime.calls import Call, Common, Packed, make_calls, stacks
+from jmjax.runtime.calls import Common
+from jmjax.runtime.chunks import hold
+from jmjax.runtime.devices import accelerated
 
 LANES, TIME_NODES, MAX_STEPS, HALVINGS = 128, 15, 100, 36
 # In the logarithm of the hazard accrued.
 TOLERANCE = 1e-9
-# How many subjects' chunks are held at once.
-AT_ONCE = 128 * LANES
+# How many chunks are held at once.
+AT_ONCE = 128
 
 # A chunk's time at risk, its random effects, and the cumulative hazard at which each event happens.
 Drawn = tuple[tuple[EventData, ...], Float[Array, "b subject"], Float[Array, "event subject"]]
@@ -53,15 +55,12 @@ def event_times(
         dataset, (0.0, max(design.origin + design.span, follow_up.end.max())) if roomy else None
     )
     needed = random.exponential(size=(len(dataset.events), count))
-    rows, model = (
-        rows_needed(dataset, np.arange(count), np.ones(count, bool)),
-        Packed.of((parameters, kernel)),
-    )
+    rows = rows_needed(dataset, np.arange(count), np.ones(count, bool))
     times, size_class = np.empty_like(needed), size_classes(rows, dataset)
 
-    def chunk(members: Array, sizes: list[int]) -> Drawn:
-        who = np.pad(members, (0, LANES - len(members)), mode="edge")
-        return gather_batch(dataset, who, np.ones(LANES, bool), sizes).events, b[:, who], needed[:, who]
+    def chunk(members: Array, sizes: list[int], lanes: int) -> Drawn:
+        who = np.pad(members, (0, lanes - len(members)), mode="edge")
+        return gather_batch(dataset, who, np.ones(lanes, bool), sizes).events, b[:, who], needed[:, who]
 
     for level in np.unique(size_class):
         members = np.flatnonzero(size_class == level)
@@ -72,20 +71,21 @@ def event_times(
                 k * 4 ** int(np.ceil(np.log(max(n / k, 1)) / np.log(4)))
                 for n, k in zip(rows[:, members].max(1), least, strict=True)
             ]
-        for some in (members[k : k + AT_ONCE] for k in range(0, len(members), AT_ONCE)):
-            chunks = stacks(chunk(some[k : k + LANES], sizes) for k in range(0, len(some), LANES))
-            calls = [Call(_invert_all, _rule(), (model,), stack, range(filled)) for stack, filled in chunks]
-            times[:, some] = np.hstack([*np.concatenate(make_calls(calls, lambda _: None))])[:, : len(some)]
+        lanes = device_width(len(b), len(members), sum(sizes)) if accelerated() else LANES
+        for some in (members[k : k + AT_ONCE * lanes] for k in range(0, len(members), AT_ONCE * lanes)):
+            chunks = hold([chunk(some[k : k + lanes], sizes, lanes) for k in range(0, len(some), lanes)])
+            (found,) = chunks.run(_invert_all, _rule(), [parameters], chunks.share(kernel), keep=1)
+            times[:, some] = found[0][:, : len(some)]
     return times
 
 
 def _invert_all(
-    rule: TimeRule, model: tuple[Parameters, JointKernel], drawn: Drawn
-) -> Float[Array, "event subject"]:
-    (parameters, kernel), (events, b, needed) = model, drawn
+    rule: TimeRule, parameters: Parameters, kernel: JointKernel, drawn: Drawn
+) -> tuple[None, Float[Array, "event subject"]]:
+    events, b, needed = drawn
     u = matvec(kernel.projection(parameters, events, b.shape[-1]), b)
     each = zip(kernel.hazards, events, needed, strict=True)
-    return jnp.stack([_invert(hazard, parameters, rule, data, u, own) for hazard, data, own in each])
+    return None, jnp.stack([_invert(hazard, parameters, rule, data, u, own) for hazard, data, own in each])
 
 
 def _invert(
