@@ -67,7 +67,7 @@ def measure(bench: Bench) -> Section:
         Target(f"{work}, peak memory", size, "", size, f"under {most} GiB", verdict(peak < most))
     )
     section.notes = [
-        "One marker and two competing Weibull hazards, with text ids. A fit reads the Parquet files, compiles, "
+        "One marker and two competing Weibull hazards, with text ids. A fit reads the files, compiles, "
         "and gives standard errors. Memory is the process's largest resident size."
     ]
     return section
