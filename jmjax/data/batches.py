@@ -11,11 +11,12 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jmjax.data.blocks import in_blocks, lexsort
 from jmjax.data.design import Dataset
 from jmjax.data.ragged import pad
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.series import series_data
-from jmjax.data.stacks import Stacks, exact_data, numerical_data
+from jmjax.data.stacks import exact_data, numerical_data
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import Checks, EventData
 from jmjax.kernels.joint import Batch, UnseenData
@@ -29,6 +30,7 @@ ALIKE = 0.8
 SQUARES, ROW_NUMBERS, ROW_LOADINGS = 24, 1024, 32
 # The share of an accelerator's memory for those. Past `WIDEST` lanes it is no busier.
 WORKING_SHARE, NARROWEST, FINELY_FROM, WIDEST = 0.25, 64, 2**14, 2**18
+LANES_AT_ONCE = 8192
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,10 @@ def make_chunks(
     own = np.arange(len(subject)) < len(everyone)
     rows = rows_needed(dataset, subject, own)
     size_class = size_classes(rows, dataset)
-    effects, has_visits = len(dataset.design.layout.effects), bool(Stacks.of(dataset.markers).numerical)
-    order = np.lexsort([*(key[subject] for key in _sort_keys(dataset, has_visits)), own])
-    serial = order.argsort() * 1.0
+    effects, has_visits = len(dataset.design.layout.effects), bool(dataset.stacks.numerical)
+    order = lexsort([*(key[subject] for key in _sort_keys(dataset, has_visits)), own])
+    serial = np.empty(len(order))
+    serial[order] = np.arange(len(order))
 
     chunks, widest = [], batch_width(effects)
     if has_visits and effects > FEW_EFFECTS:
@@ -83,17 +86,36 @@ def make_chunks(
             width = device_width(effects, len(members), sum(sizes) * _alternatives(sizes, dataset))
         if snug:
             width = min(width, 8 * -(-len(members) // (8 * -(-len(members) // width))))
-        for first in range(0, len(members), width):
-            real = members[first : first + width]
-            chosen = np.pad(real, (0, width - len(real)), mode="edge")
-            who, mine = subject[chosen], own[chosen]
-            batch = replace(gather_batch(dataset, who, mine, sizes), serial=serial[chosen])
-            chunks.append(Chunk(batch, who, np.where(mine, 1.0, -1.0) * (np.arange(width) < len(real))))
+        lanes = np.pad(members, (0, -len(members) % width), mode="edge")
+        sign = np.where(own[lanes], 1.0, -1.0) * (np.arange(len(lanes)) < len(members))
+        chunks += _cut(dataset, subject[lanes], own[lanes], sign, serial[lanes], sizes, width)
     return chunks
 
 
 def _alternatives(sizes: list[int], dataset: Dataset) -> int:
     return sizes[-len(dataset.events) - 1] if dataset.unseen else 1
+
+
+def _cut(
+    dataset: Dataset, who: Array, own: Array, sign: Array, serial: Array, sizes: list[int], width: int
+) -> list[Chunk]:
+    """Many chunks are gathered at once, since a small one takes longer to ask for than to copy."""
+
+    def gather(lanes: slice) -> list[Chunk]:
+        whole = replace(gather_batch(dataset, who[lanes], own[lanes], sizes), serial=serial[lanes])
+        leaves, structure = jax.tree.flatten(whole)
+        return [
+            Chunk(
+                structure.unflatten(leaf[..., part] for leaf in leaves), who[lanes][part], sign[lanes][part]
+            )
+            for part in (slice(k, k + width) for k in range(0, lanes.stop - lanes.start, width))
+        ]
+
+    together = width * max(LANES_AT_ONCE // max(sum(sizes) // 16, 1) // width, 1)
+    if len(who) > together:
+        # Works out whatever the dataset remembers, before several threads each would.
+        gather(slice(0, width))
+    return [chunk for part in in_blocks(gather, len(who), together) for chunk in part]
 
 
 def _sort_keys(dataset: Dataset, thorough: bool) -> list[Float[Array, " subject"]]:
@@ -125,7 +147,7 @@ def rows_needed(
 
     With unseen times those are the common pieces; then come the alternatives, and the pieces that vary.
     """
-    stacks: list[Any] = [*dataset.series, *Stacks.of(dataset.markers).numerical]
+    stacks: list[Any] = [*dataset.series, *dataset.stacks.numerical]
     needs = [np.max([each.groups.count for each in stack], 0)[subject] * own for stack in stacks]
     if not (unseen := dataset.unseen):
         needs += [np.where(own, r.groups.count[subject], r.before_entry[subject]) for r in dataset.events]
@@ -148,7 +170,7 @@ def size_classes(rows: Int[Array, "part lane"], dataset: Dataset) -> Int[Array, 
         work += rows[-len(dataset.events) - 1] * rows[-len(dataset.events) :].sum(0)
     # Rows at risk have a long tail, and each is a piece with all its time nodes.
     usual = 8 if any(risk.design.spec.has_rows for risk in dataset.events) else 32
-    usual *= max(len(Stacks.of(dataset.markers).numerical), 1)
+    usual *= max(len(dataset.stacks.numerical), 1)
     level = np.ceil(np.log(np.maximum(work / max(usual, 2 * np.median(work)), 1)) / np.log(4)).astype(int)
     # Each class is compiled, which for a handful of subjects takes longer than padding them would.
     below = level.max() - 1
@@ -161,7 +183,7 @@ def gather_batch(
     dataset: Dataset, who: Int[Array, " lane"], own: Bool[Array, " lane"], sizes: list[int]
 ) -> Batch:
     """`sizes` is the room for each part of `rows_needed`."""
-    gaussian, families = Stacks.of(dataset.markers)
+    gaussian, families = dataset.stacks
     series = tuple(
         series_data(form, who, own, size) for form, size in zip(dataset.series, sizes, strict=False)
     )

@@ -26,7 +26,8 @@ _STARTS_LIKE_A_NUMBER = r"^[-+<>=~≤≥$€£(\x{2212}\s]*[.,]?\d"
 
 
 def typed_frame(table: pa.Table, rows: np.ndarray, id: str, point_is_default: bool) -> pd.DataFrame:
-    table = pa.table({name: _tidy(table[name]) for name in table.column_names})
+    tidy_ids = _is_tidy(table[id])
+    table = pa.table({n: table[n] if n == id and tidy_ids else _tidy(table[n]) for n in table.column_names})
     filled = reduce(pc.or_, map(pc.is_valid, table.columns))
     if not pc.any(filled).as_py():
         raise DataError("The table has no rows of data.")
@@ -60,7 +61,7 @@ def typed_frame(table: pa.Table, rows: np.ndarray, id: str, point_is_default: bo
     for name in readings:
         if pa.types.is_floating(columns[name].type):
             columns[name] = _integers_if_whole(columns[name])
-    return pa.table(columns).to_pandas()
+    return pa.table(columns).to_pandas(split_blocks=True)
 
 
 def name_key(name: str) -> str:
@@ -76,15 +77,25 @@ def _contains(cells: pa.ChunkedArray, text: str) -> bool:
 
 
 def _all_match(cells: pa.ChunkedArray, pattern: str) -> bool:
-    return all(
-        pc.all(pc.match_substring_regex(chunk, pattern), min_count=0).as_py() for chunk in cells.chunks
-    )
+    """The first few cells mostly settle it."""
+    parts = [cells[:100], *cells.chunks]
+    return all(pc.all(pc.match_substring_regex(part, pattern), min_count=0).as_py() for part in parts)
 
 
 def _integers_if_whole(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
     with suppress(pa.ArrowInvalid):
         return numbers.cast(pa.int64())
     return numbers
+
+
+def _is_tidy(cells: pa.ChunkedArray) -> bool:
+    """Quick for text that comes in runs, as ids do."""
+    if not _is_text(cells) or cells.null_count:
+        return False
+    firsts = pa.chunked_array(
+        [*cells[:1].chunks, *cells[1:].filter(pc.not_equal(cells[1:], cells[:-1])).chunks], cells.type
+    )
+    return firsts.equals(_tidy(firsts))
 
 
 def _tidy(cells: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -123,6 +134,8 @@ def _number_readings(cells: pa.ChunkedArray) -> dict[str, pa.ChunkedArray]:
     """The column as numbers, under each decimal mark that suits every cell; under "" if it has no mark."""
     readings = {}
     with suppress(pa.ArrowInvalid):
+        # A cast goes through every cell before it fails.
+        cells[:100].cast(pa.float64())
         readings["."] = cells.cast(pa.float64())
     for mark, pattern in _NUMBER.items():
         if readings and not (_contains(cells, ".") or _contains(cells, ",")):

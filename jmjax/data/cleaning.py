@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jmjax.data.blocks import BLOCK, by_rows
 from jmjax.data.cohort import Cohort
 from jmjax.data.follow_up import FollowUp, at_rest
 from jmjax.data.tables import is_empty, refuse
@@ -127,8 +128,10 @@ def check_has_times(cohort: Cohort) -> None:
 
 
 def handle_late_visits(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, slack: float) -> Cohort:
-    late = timed_rows(spec, cohort) & (cohort.time > follow_up.end[cohort.subject] + slack)
-    late &= ~at_rest(spec, follow_up)[cohort.subject]
+    latest = np.where(at_rest(spec, follow_up), np.inf, follow_up.end + slack)
+    late = by_rows(lambda rows: cohort.time[rows] > latest[cohort.subject[rows]], len(cohort.time))
+    if late.any():
+        late &= timed_rows(spec, cohort)
     if late.any() and spec.late_visits != "drop":
         refuse(
             f"visits: {spec.time!r} is after the end of follow-up",
@@ -146,17 +149,29 @@ def rounding_slack(cohort: Cohort, follow_up: FollowUp) -> float:
 
 
 def _last_place(times: Float[Array, " row"]) -> float:
-    times = times[np.isfinite(times)]
-    return next((10.0**-k for k in range(5) if np.allclose(times, times.round(k), rtol=1e-7, atol=0)), 0.0)
+    def is_round(places: int) -> bool:
+        blocks = (times[k : k + BLOCK] for k in range(0, len(times), BLOCK))
+        return all(
+            np.allclose(each, each.round(places), rtol=1e-7, atol=0, equal_nan=True) for each in blocks
+        )
+
+    return next((10.0**-k for k in range(5) if is_round(k)), 0.0)
 
 
 def check_overlap(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> None:
     timed = timed_rows(spec, cohort) & ~np.isnan(cohort.time)
     if not spec.events or not timed.any():
         return
-    time, subject, slack = cohort.time[timed], cohort.subject[timed], ROUNDING * follow_up.span
-    last = np.max([outcome.last for outcome in follow_up.outcomes.values()], 0)
-    if not ((time >= follow_up.entry[subject] - slack) & (time <= last[subject] + slack)).any():
+    slack, last = ROUNDING * follow_up.span, np.max([o.last for o in follow_up.outcomes.values()], 0)
+
+    def overlap(rows: slice) -> bool:
+        time, subject = cohort.time[rows], cohort.subject[rows]
+        return (
+            timed[rows] & (time >= follow_up.entry[subject] - slack) & (time <= last[subject] + slack)
+        ).any()
+
+    if not any(overlap(slice(k, k + BLOCK)) for k in range(0, len(timed), BLOCK)):
+        time, subject = cohort.time[timed], cohort.subject[timed]
         refuse(
             f"visits: {spec.time!r} runs from {time.min():g} to {time.max():g} and time at risk from "
             f"{follow_up.entry.min():g} to {last.max():g}; they never overlap",

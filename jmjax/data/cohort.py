@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jmjax.data.blocks import BLOCK, take
 from jmjax.data.ragged import Groups
 from jmjax.data.spells import Steps
 from jmjax.data.tables import Categories, Table, Values, comparable, is_empty, numbers, pick, refuse
@@ -162,15 +163,16 @@ def _check_columns(spec: ModelSpec, tables: dict[str, Table], elsewhere: set[str
             if name not in tables["visits"]:
                 raise _not_in_visits(name, tables)
     available = {name for table in tables.values() for name in table.frame.columns}
+    known = {name for table in tables.values() for name in table.headings}
     for name in sorted(spec.columns - available - elsewhere - {spec.time} | spec.outcome_columns - available):
-        raise MissingColumnError(f"{' and '.join(tables)}: " + unknown("column", name, available | elsewhere))
+        raise MissingColumnError(f"{' and '.join(tables)}: " + unknown("column", name, known | elsewhere))
 
 
 def _not_in_visits(name: str, tables: dict[str, Table]) -> MissingColumnError:
     swapped = "subjects" in tables and name in tables["subjects"]
     return MissingColumnError(
         "visits: "
-        + unknown("column", name, tables["visits"].frame.columns)
+        + unknown("column", name, tables["visits"].headings)
         + " It is in subjects: give the tables in the order (visits, subjects)." * swapped
     )
 
@@ -196,25 +198,41 @@ def _with_visits(spec: ModelSpec, cohort: Cohort, visits: Table, roster: Table, 
             visits.ids[subject < 0],
             "Add those subjects, or remove their visits.",
         )
-    time = np.full(len(subject), np.nan)
+    time: Values = np.broadcast_to(np.nan, len(subject))
     if spec.time is not None and spec.time in visits:
-        time = numbers(visits[spec.time], f"visits: {spec.time!r}", cohort.ids[subject])
+        time = visits[spec.time]
+        if isinstance(time, Categories):
+            time = numbers(time, f"visits: {spec.time!r}", cohort.ids[subject])
     if np.isinf(time).any():
         refuse(f"visits: {spec.time!r} is infinite", visits.ids[np.isinf(time)], "Correct those times.")
     order = _by_subject_then_time(subject, time)
-    columns = {name: visits[name][order] for name in wanted if name in visits}
-    source = dict.fromkeys(columns, "visits")
-    return replace(cohort, subject=subject[order], time=time[order], by_visit=columns, source=source)
+    # Copies, since the user may go on to change the table.
+    columns = {name: _in_order(visits[name], order) for name in wanted if name in visits}
+    subject, source = subject if order is None else take(subject, order), dict.fromkeys(columns, "visits")
+    return replace(cohort, subject=subject, time=take(time, order), by_visit=columns, source=source)
+
+
+def _in_order(values: Values, order: Int[Array, " visit"] | None) -> Values:
+    if isinstance(values, Categories):
+        return replace(values, codes=take(values.codes, order))
+    return take(values, order)
 
 
 def _by_subject_then_time(
     subject: Int[Array, " visit"], time: Float[Array, " visit"]
-) -> Int[Array, " visit"]:
-    """Most tables come sorted, which is much quicker to confirm than to bring about."""
-    step = np.diff(subject)
-    if ((step > 0) | ((step == 0) & (np.diff(time) >= 0))).all():
-        return np.arange(len(subject))
-    return np.lexsort((time, subject))
+) -> Int[Array, " visit"] | None:
+    """None if they are sorted. Most tables are, which is much quicker to confirm than to bring about."""
+    if ((subject[1:] > subject[:-1]) | ((subject[1:] == subject[:-1]) & (time[1:] >= time[:-1]))).all():
+        return None
+    # Sorting whole numbers is many times quicker than finding their order, so each carries its row.
+    order = np.sort(subject * len(subject) + np.arange(len(subject))) % len(subject)
+
+    def by_time(groups: Groups, who: slice, rows: slice) -> None:
+        own = order[rows]
+        own[:] = own[np.lexsort((time[own], subject[own]))]
+
+    Groups.of(subject, 0).in_blocks(by_time, BLOCK // 16)
+    return order
 
 
 def _with_subjects(cohort: Cohort, subjects: Table, wanted: list[str]) -> Cohort:

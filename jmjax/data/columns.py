@@ -10,6 +10,7 @@ import pandas as pd
 from formulaic import ModelSpec as FormulaicSpec
 from jaxtyping import Float
 
+from jmjax.data.blocks import BLOCK, in_blocks
 from jmjax.data.expressions import Evaluator
 from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories
@@ -109,12 +110,16 @@ def products(
 ) -> Float[Array, "column row"]:
     """For each list of choices, the product of those factors' columns."""
     factor = functools.cache(lambda expression: evaluator.factor(expression, rows))
-    listed = list(choices)
-    matrix = np.ones((len(listed), len(rows.subject)))
-    for product, chosen in zip(matrix, listed, strict=True):
-        for expression, k in chosen:
-            values = factor(expression)
-            product *= values.codes == k if isinstance(values, Categories) else values[k]
+    listed = [[(factor(expression), k) for expression, k in chosen] for chosen in choices]
+    matrix = np.empty((len(listed), len(rows.subject)))
+
+    def fill(part: slice) -> None:
+        matrix[:, part] = 1
+        for product, chosen in zip(matrix[:, part], listed, strict=True):
+            for values, k in chosen:
+                product *= values.codes[part] == k if isinstance(values, Categories) else values[k, part]
+
+    in_blocks(fill, len(rows.subject), BLOCK // 4)
     return matrix
 
 

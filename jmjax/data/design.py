@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jmjax.data.cleaning import (
     check_has_times,
@@ -34,16 +34,17 @@ from jmjax.data.follow_up import (
 )
 from jmjax.data.further import join_all
 from jmjax.data.layout import Layout, in_order
-from jmjax.data.markers import MarkerVisits, check_varies, freeze_markers, marker_rows, read_visits
+from jmjax.data.markers import MarkerVisits, check_varies, freeze_markers, marker_rows, read_markers
 from jmjax.data.nonlinear import check_solvable
 from jmjax.data.periods import check_at_ends, check_turns, period_ends
 from jmjax.data.pieces import change_times, changing_columns, cut
 from jmjax.data.ragged import Groups
 from jmjax.data.risk import read_risk
 from jmjax.data.risk_rows import RiskRows
-from jmjax.data.rows import Rows
+from jmjax.data.rows import Rows, SharedRows
 from jmjax.data.scales import settle
 from jmjax.data.series import Series, check_informed, check_started, find_series
+from jmjax.data.stacks import Stacks
 from jmjax.data.tables import Categories, refuse
 from jmjax.data.transforms import BASES, learns
 from jmjax.data.unseen import UnseenRule, unseen_events
@@ -112,6 +113,10 @@ class Dataset:
     unseen: Unseen | None = None
 
     @cached_property
+    def stacks(self) -> Stacks:
+        return Stacks.of(self.markers)
+
+    @cached_property
     def series(self) -> list[list[Series]]:
         """The markers that are whitened row by row, by form."""
         return find_series(self.design.layout, self.markers, self.design.origin)
@@ -144,7 +149,10 @@ def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evalu
     # In a simulation, a fit has lent them.
     unlearnt = set(spec.calls("fpca")) - evaluator.bases.keys()
     _freeze_shared_bases(spec, cohort, evaluator)
-    markers, traits = freeze_markers(spec, lambda name: (measuring_rows(spec, name, cohort), evaluator))
+    shared = SharedRows(cohort, spec.time)
+    markers, traits = freeze_markers(
+        spec, lambda name: (shared.at(_measuring(spec, name, cohort)), evaluator)
+    )
     for marker in markers:
         for call in unlearnt.intersection(marker.spec.parsed.calls("fpca")):
             rows = marker_rows(marker.spec, cohort, spec.time)
@@ -233,9 +241,7 @@ def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, complete: 
         design.evaluator,
         with_happened(design.spec, cohort, follow_up),
     )
-    markers = tuple(
-        read_visits(m, marker_rows(m.spec, cohort, clock), evaluator) for m in design.layout.markers
-    )
+    markers = read_markers(design.layout.markers, cohort, clock, evaluator)
     dataset = Dataset(design, cohort, follow_up, markers, read_risks(design, cohort, follow_up, complete))
     for series in itertools.chain(*dataset.series):
         check_started(series, cohort.ids)
@@ -309,11 +315,10 @@ def _freeze_bases_of_readings(spec: ModelSpec, cohort: Cohort, evaluator: Evalua
         evaluator.bases[basis] = BASES[basis.name](basis, values, **dict(basis.options))
 
 
-def measuring_rows(spec: ModelSpec, name: str, cohort: Cohort) -> Rows:
+def _measuring(spec: ModelSpec, name: str, cohort: Cohort) -> Bool[Array, " visit"]:
     """A marker's visits, or those of all the markers that measure a trait."""
     markers = items(name, spec.markers) if name in spec.traits else [name]
-    visits = np.any([observed(spec.markers[each], cohort) for each in markers], 0)
-    return Rows.of_visits(cohort, spec.time, np.flatnonzero(visits))
+    return np.any([observed(spec.markers[each], cohort) for each in markers], 0)
 
 
 def _freeze_shared_bases(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator) -> None:

@@ -144,8 +144,8 @@ def _as_numbers(
 def _finite(
     expression: Expression, values: Float[Array, "*column row"], rows: Rows
 ) -> Float[Array, "*column row"]:
-    usable = np.abs(values) < LARGEST
-    if not usable.all():
+    if not -LARGEST < values.min(initial=0) <= values.max(initial=0) < LARGEST:
+        usable = np.abs(values) < LARGEST
         hint = ": log() needs numbers above 0, as in log(x + 1)" if expression.calls("log") else ""
         refuse(
             f"{_where(expression, rows)} is not a finite number below {LARGEST:g}",

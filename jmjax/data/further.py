@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
+from jmjax.data.blocks import BLOCK
 from jmjax.data.cohort import Cohort, Listed, check_agreement, join, wrap_tables
 from jmjax.data.expressions import Evaluator
 from jmjax.data.rows import Rows
@@ -26,6 +28,10 @@ def join_all(spec: ModelSpec, visits: Any, subjects: Any, tables: Any, needed: b
     cohort = join(spec, main, {name for table in further.values() for name in table.frame.columns})
     for name, table in further.items():
         cohort = _attach(spec, cohort, name, table, main.get("subjects") or main["visits"], needed)
+    if len(cohort.time) > BLOCK:
+        # Arrow keeps the memory of tables that are gone, where NumPy cannot use it.
+        del main, further
+        pa.default_memory_pool().release_unused()
     return cohort
 
 

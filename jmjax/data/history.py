@@ -91,7 +91,9 @@ def check_reach(
 def as_frames(spec: ModelSpec, visits: Any, subjects: Any, also: Iterable[str]) -> dict[str, pd.DataFrame]:
     given = {"visits": visits, "subjects": subjects}
     wanted = spec.columns.union(also)
-    return {name: as_frame(name, table, wanted) for name, table in given.items() if table is not None}
+    return {
+        name: as_frame(name, table, wanted, spec.id) for name, table in given.items() if table is not None
+    }
 
 
 def join_new(

@@ -1,6 +1,6 @@
 """A marker's frozen design, and its visits as arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -13,8 +13,8 @@ from jmjax.data.columns import Column
 from jmjax.data.expressions import Evaluator
 from jmjax.data.predictors import Block, Columns, Predictor, Sum, Summand, freeze_predictor
 from jmjax.data.ragged import Groups
-from jmjax.data.regression import Regression
-from jmjax.data.rows import Rows
+from jmjax.data.regression import Regression, compress_together
+from jmjax.data.rows import Rows, SharedRows
 from jmjax.data.scales import read_levels, read_limited
 from jmjax.data.tables import refuse
 from jmjax.errors import DataError
@@ -129,7 +129,7 @@ class MarkerVisits:
     @cached_property
     def linearised(self) -> tuple[Float[Array, " visit"], float | None]:
         response, noise = self.design.family.linearise(self.response, *self.known)
-        return response - self.columns[0].offset, noise
+        return (response - self.columns[0].offset if self.design.sum.offsets else response), noise
 
     @cached_property
     def regression(self) -> Regression:
@@ -163,7 +163,7 @@ class MarkerVisits:
 
 
 def marker_rows(marker: Marker, cohort: Cohort, clock: str | None) -> Rows:
-    return Rows.of_visits(cohort, clock, np.flatnonzero(observed(marker, cohort)))
+    return Rows.of_flagged(cohort, clock, observed(marker, cohort))
 
 
 def freeze_markers(
@@ -234,7 +234,20 @@ def _marker(spec: ModelSpec, name: str, frozen: dict[str, Predictor]) -> MarkerD
     )
 
 
-def read_visits(design: MarkerDesign, rows: Rows, evaluator: Evaluator) -> MarkerVisits:
+def read_markers(
+    designs: Sequence[MarkerDesign], cohort: Cohort, clock: str | None, evaluator: Evaluator
+) -> tuple[MarkerVisits, ...]:
+    """Those with the same visits and terms share their columns."""
+    shared, known = SharedRows(cohort, clock), dict[Hashable, Columns]()
+    markers = tuple(read_visits(d, shared.at(observed(d.spec, cohort)), evaluator, known) for d in designs)
+    compress_together(m.regression for m in markers if m.design.is_exact and m.limits is None)
+    return markers
+
+
+def read_visits(
+    design: MarkerDesign, rows: Rows, evaluator: Evaluator, known: dict[Hashable, Columns] | None = None
+) -> MarkerVisits:
+    """`known` keeps the columns that have been read."""
     parsed, column = design.spec.parsed, design.spec.column
     advice = f"Correct or empty those cells. For two categories, write a comparison: {column} == 'yes' ~ ..."
     limits = None
@@ -244,16 +257,13 @@ def read_visits(design: MarkerDesign, rows: Rows, evaluator: Evaluator) -> Marke
         response, limits = read_limited(design.spec, rows, evaluator)
     else:
         response = evaluator.number(parsed.response, rows, advice)
-    columns = tuple(own.read(rows, evaluator) for own in design.sums)
-    visits = MarkerVisits(
-        design,
-        Groups.of(rows.subject, len(rows.cohort.ids)),
-        columns,
-        response,
-        rows.time,
-        rows.visit,
-        limits,
-    )
+    known, columns = {} if known is None else known, []
+    for own in design.sums:
+        key = (id(rows), own.offsets, *(tuple(s.choices for s in side) for side in (own.fixed, own.random)))
+        if key not in known:
+            known[key] = own.read(rows, evaluator)
+        columns.append(known[key])
+    visits = MarkerVisits(design, rows.groups, tuple(columns), response, rows.time, rows.visit, limits)
     outside = ~design.family.allows(response, *visits.known)
     if outside.any():
         refuse(
@@ -280,7 +290,7 @@ def check_varies(visits: MarkerVisits) -> None:
                 f"visits: a {design.spec.family} marker needs values of {value:g}, and others that vary. "
                 f"Choose another family for {design.spec.column!r}."
             )
-    if visits.side.all():
+    if visits.limits is not None and visits.side.all():
         raise DataError(
             f"visits: every value of {design.spec.column!r} is at or past a limit. Check their unit."
         )

@@ -49,9 +49,12 @@ class Sum:
         return any(summand.loading for summand in (*self.fixed, *self.random))
 
     def read(self, rows: Rows, evaluator: Evaluator) -> "Columns":
-        matrix = products((summand.choices for summand in (*self.fixed, *self.random)), evaluator, rows)
+        fixed, random = ([summand.choices for summand in side] for side in (self.fixed, self.random))
+        # Random effects mostly vary the first fixed terms, whose columns then serve both.
+        every, first = (fixed, 0) if random == fixed[: len(random)] else (fixed + random, len(fixed))
+        matrix = products(every, evaluator, rows)
         offset = sum((evaluator.number(term, rows) for term in self.offsets), np.zeros(len(rows.subject)))
-        return Columns(matrix[: len(self.fixed)], matrix[len(self.fixed) :], offset)
+        return Columns(matrix[: len(fixed)], matrix[first : first + len(random)], offset)
 
 
 class Columns(NamedTuple):

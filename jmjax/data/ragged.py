@@ -1,11 +1,14 @@
 """Rows grouped by subject: least squares within each group, and padding to a rectangle."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jmjax.data.blocks import Result
 from jmjax.kernels.arrays import Array
+from jmjax.runtime.threads import map_on_cores
 
 # A column that shrinks below this share of its length when projected is rounding error.
 NEGLIGIBLE = 1e-11
@@ -27,8 +30,10 @@ class Groups:
         return Groups.of(self.spread(np.arange(len(self.count)))[kept], len(self.count))
 
     def sum(self, values: Float[Array, "*column row"]) -> Float[Array, "*column subject"]:
-        totals = np.zeros((*values.shape[:-1], len(self.count)))
         filled = self.count > 0
+        if filled.all():
+            return np.add.reduceat(values, self.first, axis=-1).astype(float, copy=False)
+        totals = np.zeros((*values.shape[:-1], len(self.count)))
         totals[..., filled] = np.add.reduceat(values, self.first[filled], axis=-1)
         return totals
 
@@ -40,6 +45,20 @@ class Groups:
         count = self.count[chosen]
         place = np.repeat(np.arange(len(chosen)), count)
         return place, np.arange(len(place)) + (self.first[chosen] - np.cumsum(count) + count)[place]
+
+    def in_blocks(self, function: Callable[["Groups", slice, slice], Result], size: int) -> list[Result]:
+        """Of runs of groups with about `size` rows: those groups alone, their subjects and their rows."""
+        rows = int(self.count.sum())
+        if rows <= size:
+            return [function(self, slice(None), slice(None))]
+        cuts = np.unique([*np.searchsorted(self.first, np.arange(0, rows, max(size, 1))), len(self.first)])
+
+        def of_block(k: int) -> Result:
+            who = slice(cuts[k], cuts[k + 1])
+            first, count = self.first[who], self.count[who]
+            return function(Groups(first - first[0], count), who, slice(first[0], first[-1] + count[-1]))
+
+        return map_on_cores(of_block, range(len(cuts) - 1))
 
     def triangulate(
         self,

@@ -1,11 +1,13 @@
 """A linear mixed model's rows, and the few for each subject that hold all that they say."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
+from jmjax.data.blocks import BLOCK
 from jmjax.data.ragged import NEGLIGIBLE, Groups
 from jmjax.kernels.arrays import Array
 
@@ -29,9 +31,44 @@ class Regression:
 
     @cached_property
     def compressed(self) -> Compressed:
-        effects = len(self.random)
-        triangle, rest = self.groups.triangulate(np.vstack([self.random, self.fixed, self.response]), effects)
-        left, whole = (np.einsum("cv,cv->c", block, block) for block in (rest[:-1], self.fixed))
-        varying = [*np.flatnonzero(left > NEGLIGIBLE**2 * whole).tolist(), len(self.fixed)]
-        within, _ = self.groups.triangulate(rest[varying], len(varying))
-        return Compressed(triangle[:, :effects], triangle[:, effects:], within, varying)
+        return _compress(self, [self.response])[0]
+
+
+def compress_together(regressions: Iterable[Regression]) -> None:
+    """Those that have the very same rows and columns share the work on them."""
+    alike: dict[tuple[int, ...], list[Regression]] = {}
+    for each in regressions:
+        alike.setdefault((id(each.groups), id(each.fixed), id(each.random)), []).append(each)
+    for same in (same for same in alike.values() if len(same) > 1):
+        for each, found in zip(same, _compress(same[0], [each.response for each in same]), strict=True):
+            vars(each)["compressed"] = found
+
+
+def _compress(shared: Regression, responses: Sequence[Float[Array, " visit"]]) -> list[Compressed]:
+    effects, columns, subjects = len(shared.random), len(shared.fixed), len(shared.groups.count)
+    root = np.empty((effects, effects, subjects))
+    between = np.empty((len(responses), effects, columns + 1, subjects))
+
+    def rotate(groups: Groups, who: slice, rows: slice) -> tuple[slice, Bool[Array, " column"], Array, Array]:
+        fixed = shared.fixed[:, rows]
+        stacked = np.vstack([shared.random[:, rows], fixed, *(each[rows] for each in responses)])
+        triangle, rest = groups.triangulate(stacked, effects)
+        root[..., who], between[:, :, :-1, who], of_responses = np.split(
+            triangle, [effects, effects + columns], 1
+        )
+        between[:, :, -1, who] = of_responses.swapaxes(0, 1)
+        left, whole = (np.einsum("cv,cv->c", block, block) for block in (rest[:columns], fixed))
+        varies = left > NEGLIGIBLE**2 * whole
+        triangle, rest = groups.triangulate(np.vstack([rest[:columns][varies], rest[columns:]]), varies.sum())
+        return who, varies, triangle, np.sqrt(groups.sum(rest**2))
+
+    found = shared.groups.in_blocks(rotate, 2 * BLOCK // (effects + columns + len(responses)))
+    varies = np.any([own for _, own, *_ in found], 0)
+    within = np.zeros((len(responses), varies.sum() + 1, varies.sum() + 1, subjects))
+    for who, own, triangle, residual in found:
+        place = np.flatnonzero(own[varies])
+        within[:, place[:, None], place, who] = triangle[:, : len(place)]
+        within[:, place, -1, who] = triangle[:, len(place) :].swapaxes(0, 1)
+        within[:, -1, -1, who] = residual
+    varying = [*np.flatnonzero(varies).tolist(), columns]
+    return [Compressed(root, between[k], within[k], varying) for k in range(len(responses))]

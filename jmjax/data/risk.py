@@ -113,8 +113,8 @@ def read_risk(
         rows = replace(rows, idle=idle | never[pieces.subject] if changes.any() else never)
     through = through or cohort
     multipliers = products((a.own.covariates for a in (*atoms, *carried)), evaluator, rows)
-    present = (() if atom in lagged else atom.read.covariates for atom in atoms)
-    multipliers[: len(atoms)] *= products(present, evaluator, replace(rows, cohort=through))
+    present = {k: a.read.covariates for k, a in enumerate(atoms) if a.read.covariates and a not in lagged}
+    multipliers[list(present)] *= products(present.values(), evaluator, replace(rows, cohort=through))
     if recalled:
         past = piece_rows(through, clock, recall.history)
         levels = products((atom.read.covariates for atom in recalled), evaluator, past)

@@ -120,7 +120,7 @@ class RiskRows:
         return float(np.mean(values**2)) or 1.0
 
     def multiplier_columns(self, piece: Int[Array, "*pieces"]) -> Float[Array, "atom *pieces"]:
-        return self.multipliers[:, piece if self.changes.any() else self.pieces.subject[piece]]
+        return self.multipliers.take(piece if self.changes.any() else self.pieces.subject[piece], 1)
 
     @property
     def final_multipliers(self) -> Float[Array, "atom subject"]:

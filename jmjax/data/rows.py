@@ -1,11 +1,13 @@
 """Places where formulas are evaluated: visits, subjects, or moments between visits."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cohort import Cohort
+from jmjax.data.ragged import Groups
 from jmjax.data.tables import Values, comparable, is_empty, pick, refuse
 from jmjax.kernels.arrays import Array
 
@@ -31,6 +33,13 @@ class Rows:
         return cls(cohort, cohort.subject[visit], clock, cohort.time[visit], visit)
 
     @classmethod
+    def of_flagged(cls, cohort: Cohort, clock: str | None, flagged: Bool[Array, " visit"]) -> "Rows":
+        """If that is every visit, nothing is copied."""
+        if flagged.all():
+            return cls(cohort, cohort.subject, clock, cohort.time, np.arange(len(flagged)))
+        return cls.of_visits(cohort, clock, np.flatnonzero(flagged))
+
+    @classmethod
     def at_times(cls, cohort: Cohort, times: Float[Array, "subject time"]) -> "Rows":
         """Every subject at their first time, then at their second, and so on."""
         return cls(cohort, np.tile(np.arange(len(times)), times.shape[1]), cohort.clock, times.T.ravel())
@@ -38,6 +47,10 @@ class Rows:
     @property
     def ids(self) -> Array:
         return self.cohort.ids[self.subject]
+
+    @cached_property
+    def groups(self) -> Groups:
+        return Groups.of(self.subject, len(self.cohort.ids))
 
     def where(self, columns: set[str]) -> str:
         """The tables that these columns came from."""
@@ -51,7 +64,8 @@ class Rows:
         if name == self.clock:
             return self.time
         if name in cohort.by_visit and self.visit is not None and history is None:
-            return cohort.by_visit[name][self.visit]
+            values = cohort.by_visit[name]
+            return values if self.subject is cohort.subject else values[self.visit]
         if name in cohort.by_subject and not (history == "last" and name in cohort.by_visit):
             return cohort.by_subject[name][self.subject]
         return self._from_history(name, cohort.by_visit[name], history)
@@ -88,3 +102,16 @@ class Rows:
                 "subject",
             )
         return pick(values, visit)
+
+
+class SharedRows:
+    """Markers that are measured at the same visits get the very same `Rows`."""
+
+    def __init__(self, cohort: Cohort, clock: str | None) -> None:
+        self.cohort, self._clock, self._found = cohort, clock, dict[bytes, Rows]()
+
+    def at(self, flagged: Bool[Array, " visit"]) -> Rows:
+        key = np.packbits(flagged).tobytes()
+        if key not in self._found:
+            self._found[key] = Rows.of_flagged(self.cohort, self._clock, flagged)
+        return self._found[key]

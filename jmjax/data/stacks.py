@@ -121,9 +121,15 @@ def wire_numerical(markers: Markers, layout: Layout, selected: list[int], dimens
 def exact_data(markers: Markers, who: Int[Array, " lane"], own: Bool[Array, " lane"]) -> GaussianData:
     compressed = [(marker.regression.compressed, marker.groups.count) for marker in markers]
     parts = [(each.root, each.between, each.within, count) for each, count in compressed]
-    return GaussianData(
-        *(stack([array[..., who] * own for array in arrays]) for arrays in zip(*parts, strict=True))
-    )
+
+    def gather(arrays: Sequence[Array]) -> Array:
+        # Markers may share an array.
+        taken = {key: array.take(who, -1) for key, array in {id(array): array for array in arrays}.items()}
+        stacked = stack([taken[id(array)] for array in arrays])
+        stacked[..., ~own] = 0
+        return stacked
+
+    return GaussianData(*map(gather, zip(*parts, strict=True)))
 
 
 def numerical_data(

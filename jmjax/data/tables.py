@@ -1,5 +1,6 @@
 """One input table: typed columns, and errors that name the table, the column and the subjects."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -8,6 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 from pandas.api.types import infer_dtype
 
+from jmjax.data.blocks import BLOCK, take
 from jmjax.errors import DataError, MissingColumnError, unknown
 from jmjax.kernels.arrays import Array
 
@@ -93,14 +95,16 @@ class Table:
 
     @classmethod
     def wrap(cls, name: str, table: Any, id_column: str, wanted: frozenset[str]) -> "Table":
-        frame = as_frame(name, table, wanted)
+        frame = as_frame(name, table, wanted, id_column)
         if id_column not in frame.columns:
             raise MissingColumnError(
                 f"{name} needs the id column. " + unknown("column", id_column, frame.columns)
             )
-        codes, given = _factorize(name, frame[id_column])
+        codes, given = _factorize_runs(name, frame[id_column])
         keys = given if given.dtype.kind in "iuf" else _as_text(given)
-        if keys.dtype.kind not in "iuf" and (keys.has_duplicates or "" in keys):
+        if keys.dtype.kind not in "iuf" and (
+            (keys == "").any() or (not keys.equals(given) and keys.has_duplicates)
+        ):
             # Ids that differ only by the spaces around them are one, and spaces alone are none.
             merged, keys = _factorize(name, keys.where(keys != "").to_series())
             given = given[(merged >= 0) & ~pd.Index(merged).duplicated()]
@@ -117,6 +121,11 @@ class Table:
         return self.given_ids.to_numpy()[self.id_codes]
 
     @property
+    def headings(self) -> list[str]:
+        """With a file's columns that were not read."""
+        return list(self.frame.attrs.get("file_columns", self.frame.columns))
+
+    @property
     def repeats_ids(self) -> bool:
         return len(self.keys) < len(self.id_codes)
 
@@ -127,7 +136,7 @@ class Table:
             known = _as_text(known)
         elif own.dtype.kind in "iuf" and known.dtype.kind not in "iuf":
             own = _as_text(own)
-        return known.get_indexer(own)[self.id_codes]
+        return self.id_codes if known.equals(own) else take(known.get_indexer(own), self.id_codes)
 
     def __contains__(self, column: str) -> bool:
         return column in self.frame.columns
@@ -175,7 +184,12 @@ def loosely(level: Any) -> str:
     return str(level).strip().casefold()
 
 
-def as_frame(name: str, table: Any, wanted: frozenset[str]) -> pd.DataFrame:
+def as_frame(name: str, table: Any, wanted: frozenset[str], id: str) -> pd.DataFrame:
+    """Of a file, only the `wanted` columns are read."""
+    if isinstance(table, str | os.PathLike):
+        from jmjax.data.read import read_table
+
+        return read_table(table, wanted, id)
     return _with_plain_columns(name, _to_pandas(name, table, wanted), wanted)
 
 
@@ -184,7 +198,10 @@ def _to_pandas(name: str, table: Any, wanted: frozenset[str]) -> pd.DataFrame:
         return table
     frame = table.to_pandas() if hasattr(table, "to_pandas") else None
     if not isinstance(frame, pd.DataFrame):
-        raise DataError(f"{name} must be a pandas, polars or Arrow table, not {type(table).__name__}.")
+        raise DataError(
+            f"{name} must be a pandas, polars or Arrow table, not {type(table).__name__}. A file's path will "
+            "also do."
+        )
     # A dictionary's order is an accident of row order, and must not pick the reference level.
     in_order = {
         column: pd.Categorical(cells.cat.reorder_categories(sorted(cells.cat.categories)))
@@ -211,6 +228,16 @@ def _factorize(table: str, series: pd.Series) -> tuple[Int[Array, " row"], pd.In
         raise DataError(f"{table}: {series.name!r} must hold one number or one text in each cell.") from error
     plain = distinct.tolist() if isinstance(series.dtype, pd.CategoricalDtype) else distinct
     return codes, pd.Index(plain).infer_objects()
+
+
+def _factorize_runs(table: str, series: pd.Series) -> tuple[Int[Array, " row"], pd.Index]:
+    """A subject's rows mostly follow one another, and comparing text is quicker than looking it up."""
+    if len(series) <= BLOCK or not isinstance(series.dtype, pd.StringDtype):
+        return _factorize(table, series)
+    differs = pd.array(series.array[1:] != series.array[:-1]).to_numpy(bool, na_value=True)
+    first = np.flatnonzero(np.append(True, differs))
+    codes, distinct = _factorize(table, series[np.append(True, differs)])
+    return np.repeat(codes, np.diff(first, append=len(series))), distinct
 
 
 def _as_text(ids: pd.Index) -> pd.Index:

@@ -64,5 +64,7 @@ def _map(function: Callable[[Item], Result], items: Sequence[Item], places: list
     with placed(places[0]):
         work()
     for helper in helpers:
-        helper.result()
+        # One that has not begun has nothing left to do, and may be queued behind this very thread.
+        if not helper.cancel():
+            helper.result()
     return [results[index] for index in range(len(items))]

@@ -238,7 +238,7 @@ def _plain(name: str, value: Any, model: JointModel) -> Any:
     """An option as JSON, in which 5 and 5.0 agree. A table becomes a digest."""
     if not hasattr(value, "columns"):
         return [float(item) if is_number(item) else item for item in as_list(value)]
-    frame = as_frame(name, value, model.spec.columns)
+    frame = as_frame(name, value, model.spec.columns, model.spec.id)
     levels = {
         str(column): list(cells.cat.categories) for column, cells in frame.select_dtypes("category").items()
     }
