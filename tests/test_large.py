@@ -27,7 +27,7 @@ def tables():
     visits, subjects = (table.to_pandas() for table in biobank.simulate(np.arange(SUBJECTS), 3, random))
     visits["dose"] = np.where(visits.index > len(visits) - 2000, random.random(len(visits)), 0.0)
     visits.loc[random.random(len(visits)) < 0.2, "y3"] = np.nan
-    visits = visits[~visits["id"].isin(subjects["id"][[0, 9000, SUBJECTS - 1]])]
+    visits.loc[visits["id"].isin(subjects["id"][[0, 9000, SUBJECTS - 1]]), ["y1", "y2", "y3"]] = np.nan
     assert len(visits) > blocks.BLOCK
     return visits, subjects
 
@@ -71,7 +71,8 @@ def test_chunks_that_are_gathered_together_are_as_if_gathered_alone(dataset):
     chunks = make_chunks(dataset)
     assert sorted(np.concatenate([c.subject[c.sign > 0] for c in chunks])) == list(range(SUBJECTS))
     for chunk in chunks[::60] + chunks[-1:]:
-        alone = gather_batch(dataset, chunk.subject, np.ones(len(chunk.subject), bool), [1])
+        room = [chunk.batch.events[0].bounds.shape[1]]
+        alone = gather_batch(dataset, chunk.subject, np.ones(len(chunk.subject), bool), room)
         jax.tree.map(
             np.testing.assert_array_equal,
             (alone.gaussian, alone.events),

@@ -591,7 +591,7 @@ REFUSED = {
         ["subjects has several levels"]),
     "no rows": ({}, lambda v, s: (v[:0], s[:0]), ["subjects has no rows"]),
     "no visits": ({}, lambda v, s: (None, s), ["needs a table of visits"]),
-    "a path": ({}, lambda v, s: ("visits.csv", s), ["visits must be a pandas, polars or Arrow table"]),
+    "a list": ({}, lambda v, s: ([v], s), ["visits must be a pandas, polars or Arrow table"]),
     "a column for a table": ({}, lambda v, s: (v, pl.Series([1])), ["subjects must be a pandas"]),
 }  # fmt: skip
 
