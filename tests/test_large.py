@@ -7,7 +7,7 @@ import pytest
 
 import jmjax as jm
 from benchmarks import biobank
-from jmjax.data import blocks
+from jmjax.data import blocks, fingerprints
 from jmjax.data.batches import gather_batch, make_chunks
 from jmjax.data.design import freeze
 from jmjax.results import counts
@@ -62,7 +62,7 @@ def test_shuffled_files_give_the_same_chunks_and_counts(tables, dataset, tmp_pat
         for pair in zip(*(jax.tree.leaves(chunk.batch) for chunk in (ours, theirs)), strict=True):
             assert np.allclose(*pair, rtol=1e-9, atol=1e-9)
     in_blocks = counts.Counts.of(read)
-    monkeypatch.setattr(counts, "BLOCK", 2**40)
+    monkeypatch.setattr(fingerprints, "BLOCK", 2**40)
     whole = counts.Counts.of(dataset)
     assert (in_blocks.outcomes, in_blocks.columns) == (whole.outcomes, whole.columns)
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -53,11 +54,15 @@ class Cohort:
     def changing(self) -> set[str]:
         return self.by_visit.keys() - self.by_subject.keys()
 
+    @cached_property
+    def groups(self) -> Groups:
+        return Groups.of(self.subject, len(self.ids))
+
     def ids_at(self, visits: Array) -> Array:
         return self.ids[self.subject[visits]]
 
     def has_any(self, visits: Bool[Array, " visit"]) -> Bool[Array, " subject"]:
-        return np.bincount(self.subject[visits], minlength=len(self.ids)) > 0
+        return self.groups.any(visits)
 
     def without_visits(self, flagged: Bool[Array, " visit"], reason: str | None = None) -> "Cohort":
         """With a `reason`, the report counts them."""
@@ -80,7 +85,7 @@ class Cohort:
 
     def take(self, chosen: Int[Array, " subject"]) -> "Cohort":
         """Those subjects, in that order. One who is chosen twice becomes two."""
-        subject, visit = Groups.of(self.subject, len(self.ids)).rows_of(chosen)
+        subject, visit = self.groups.rows_of(chosen)
         return replace(
             self,
             ids=self.ids[chosen],

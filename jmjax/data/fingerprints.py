@@ -1,11 +1,13 @@
 """Hashes of data that owe nothing to ids or to the order of rows."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
 from jaxtyping import UInt64
 
+from jmjax.data.blocks import BLOCK, by_rows
 from jmjax.data.cohort import Cohort
 from jmjax.data.ragged import Groups
 from jmjax.data.tables import Categories, Values
@@ -25,23 +27,28 @@ def hash_rows(*columns: Values) -> UInt64[Array, " row"]:
     return functools.reduce(lambda a, b: pd.util.hash_array(~a + b), map(of, columns), np.zeros(1, np.uint64))
 
 
-def hash_groups(groups: Groups, hashed: UInt64[Array, " row"]) -> UInt64[Array, " subject"]:
-    running = np.append(np.uint64(0), hashed.cumsum())
-    return pd.util.hash_array(running[groups.first + groups.count] - running[groups.first])
+def hash_groups(
+    groups: Groups, of_rows: Callable[[slice], UInt64[Array, " row"]]
+) -> UInt64[Array, " subject"]:
+    def of_block(groups: Groups, who: slice, rows: slice) -> UInt64[Array, " subject"]:
+        running = np.append(np.uint64(0), of_rows(rows).cumsum())
+        return pd.util.hash_array(running[groups.first + groups.count] - running[groups.first])
+
+    return np.concatenate(groups.in_blocks(of_block, BLOCK // 4))
 
 
 def hash_subjects(cohort: Cohort) -> UInt64[Array, " subject"]:
     """Of all that the cohort holds of each."""
 
-    def in_order(columns: dict[str, Values]) -> list[Values]:
+    def of_rows(columns: dict[str, Values], rows: slice) -> UInt64[Array, " row"]:
         # Not every NaN has the same bits.
-        own = (columns[name] for name in sorted(columns))
-        return [v if isinstance(v, Categories) else np.where(np.isnan(v), np.inf, v) for v in own]
+        own = (columns[name][rows] for name in sorted(columns))
+        return hash_rows(*(v if isinstance(v, Categories) else np.where(np.isnan(v), np.inf, v) for v in own))
 
     count = len(cohort.ids)
-    hashed = hash_rows(np.zeros(count), *in_order(cohort.by_subject))
-    tables = [(table.subject, table.columns) for _, table in sorted(cohort.tables.items())]
-    for subject, columns in [(cohort.subject, cohort.by_visit | {"": cohort.time}), *tables]:
-        own = hash_groups(Groups.of(subject, count), hash_rows(*in_order(columns)))
+    hashed = by_rows(functools.partial(of_rows, {"": np.zeros(count)} | cohort.by_subject), count)
+    tables = [(Groups.of(table.subject, count), table.columns) for _, table in sorted(cohort.tables.items())]
+    for groups, columns in [(cohort.groups, cohort.by_visit | {"": cohort.time}), *tables]:
+        own = hash_groups(groups, functools.partial(of_rows, columns))
         hashed = pd.util.hash_array(~hashed + own)
     return hashed

@@ -96,7 +96,7 @@ class MarkerVisits:
         """-1 for a value at its lower limit, 1 at its upper, and otherwise 0."""
         if self.limits is None:
             return np.zeros(len(self.response))
-        return 1.0 * (self.response >= self.limits[1]) - (self.response <= self.limits[0])
+        return side_of(self.response, self.limits)
 
     @cached_property
     def blocks(self) -> tuple["MarkerVisits", ...]:
@@ -160,6 +160,10 @@ class MarkerVisits:
             visit=self.visit[rows],
             limits=limits,
         )
+
+
+def side_of(response: Float[Array, " visit"], limits: Float[Array, "2 visit"]) -> Float[Array, " visit"]:
+    return 1.0 * (response >= limits[1]) - (response <= limits[0])
 
 
 def marker_rows(marker: Marker, cohort: Cohort, clock: str | None) -> Rows:

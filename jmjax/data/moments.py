@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from jmjax.data.assemble import atom_positions
 from jmjax.data.atoms import CLOCK, CURE, RATE, Slot
+from jmjax.data.blocks import in_blocks
 from jmjax.data.layout import Layout
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.stacks import picks
@@ -16,7 +17,7 @@ from jmjax.kernels.links import LINKS
 from jmjax.kernels.nonlinear.trees import reads_curve
 from jmjax.kernels.parameters import Parameters
 
-POINTS_AT_ONCE = 2**16
+POINTS_AT_ONCE = 2**13
 SAMPLED_POINTS = 4096
 GOLDEN = 0.6180339887
 # Pieces, a time in each, and its weight.
@@ -183,12 +184,13 @@ def _sampled(risk: RiskRows, events: int, sets: list[Points]) -> SampledMoments:
 
 
 def _mean_products(risk: RiskRows, slot: Slot, points: Points) -> Float[Array, "feature feature"]:
-    total, (piece, time, weight) = 0.0, points
-    for first in range(0, len(time), POINTS_AT_ONCE):
-        part = slice(first, first + POINTS_AT_ONCE)
-        features = _features(risk, slot, piece[part], time[part])
-        total += (features * weight[part]) @ features.T
-    return total / weight.sum()
+    piece, time, weight = points
+
+    def of_block(part: slice) -> Float[Array, "feature feature"]:
+        features = _features(risk, slot, piece[part], time[part]) * np.sqrt(weight[part])
+        return features @ features.T
+
+    return sum(in_blocks(of_block, len(time), POINTS_AT_ONCE)) / weight.sum()
 
 
 def _features(risk: RiskRows, slot: Slot, piece: Array, t: Array) -> Float[Array, "feature point"]:

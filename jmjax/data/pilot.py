@@ -10,7 +10,6 @@ from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset, read_dataset
 from jmjax.data.expressions import MAX_LEVELS
 from jmjax.data.fingerprints import hash_subjects
-from jmjax.data.ragged import Groups
 from jmjax.data.tables import Categories
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families.ordinal import Categorical
@@ -48,31 +47,30 @@ def subsample(dataset: Dataset, chosen: Int[Array, " chosen"]) -> Dataset:
 
 def _kinds(dataset: Dataset) -> Iterator[Bool[Array, " subject"]]:
     """Groups of subjects without whom some term could not be estimated."""
-    cohort = dataset.cohort
-
-    def among(groups: Groups, flagged: Bool[Array, " row"]) -> Bool[Array, " subject"]:
-        found, filled = np.zeros(len(groups.count), bool), groups.count > 0
-        found[filled] = np.logical_or.reduceat(flagged, groups.first[filled])
-        return found
-
+    cohort, of_columns = dataset.cohort, dict[int, list[Array]]()
     for name, values in sorted((cohort.by_visit | cohort.by_subject).items()):
         if isinstance(values, Categories) and len(values.levels) <= MAX_LEVELS:
             flags = (values.codes == code for code in range(len(values.levels)))
             yield from flags if name in cohort.by_subject else map(cohort.has_any, flags)
     for marker in dataset.markers:
-        family, side = marker.design.family, marker.side
+        family = marker.design.family
         special = [
             *(family.scores if isinstance(family, Categorical) else family.masses),
             *[0] * family.discrete,
         ]
-        marked = [(marker.response, value) for value in special] + [(side, 0), (side, 1)]
-        columns = (column for own in marker.columns for column in (*own.fixed, *own.random))
+        marked = [(marker.response, value) for value in special]
+        marked += [(marker.side, 0), (marker.side, 1)] if marker.limits is not None else []
         for values, value in marked:
-            yield from (among(marker.groups, values == value), among(marker.groups, values != value))
-        for column in columns:
-            yield from (among(marker.groups, column != value) for value in (0, 1))
+            yield from (marker.groups.any(values == value), marker.groups.any(values != value))
+        yield marker.groups.count > 0
+        for own in marker.columns:
+            # Markers may share their columns.
+            if id(own) not in of_columns:
+                columns = (*own.fixed, *own.random)
+                of_columns[id(own)] = [marker.groups.any(c != value) for c in columns for value in (0, 1)]
+            yield from of_columns[id(own)]
     for risk in dataset.events:
         yield risk.status
         for multiplier in risk.multipliers:
             flags = (multiplier != value for value in (0, 1))
-            yield from (among(risk.groups, flag) for flag in flags) if risk.changes.any() else flags
+            yield from map(risk.groups.any, flags) if risk.changes.any() else flags

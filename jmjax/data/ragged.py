@@ -37,6 +37,12 @@ class Groups:
         totals[..., filled] = np.add.reduceat(values, self.first[filled], axis=-1)
         return totals
 
+    def any(self, flagged: Bool[Array, " row"]) -> Bool[Array, " subject"]:
+        found = self.count > 0
+        if not flagged.all():
+            found[found] = flagged.any() and np.logical_or.reduceat(flagged, self.first[found])
+        return found
+
     def spread(self, values: Float[Array, "*column subject"]) -> Float[Array, "*column row"]:
         return np.repeat(values, self.count, axis=-1)
 

@@ -50,7 +50,8 @@ class Rows:
 
     @cached_property
     def groups(self) -> Groups:
-        return Groups.of(self.subject, len(self.cohort.ids))
+        cohort = self.cohort
+        return cohort.groups if self.subject is cohort.subject else Groups.of(self.subject, len(cohort.ids))
 
     def where(self, columns: set[str]) -> str:
         """The tables that these columns came from."""

@@ -1,5 +1,6 @@
 """How much data a fit saw."""
 
+import functools
 import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,8 +14,7 @@ from jmjax.data.design import Dataset
 from jmjax.data.events import EventDesign
 from jmjax.data.fingerprints import hash_groups, hash_rows
 from jmjax.data.follow_up import Outcome
-from jmjax.data.markers import MarkerVisits
-from jmjax.data.ragged import Groups
+from jmjax.data.markers import MarkerVisits, side_of
 from jmjax.data.tables import comparable, is_empty
 from jmjax.kernels.arrays import Array
 
@@ -56,7 +56,9 @@ class Counts:
     def of(cls, dataset: Dataset) -> "Counts":
         cohort, follow_up = dataset.cohort, dataset.follow_up
         late = int((follow_up.entry > follow_up.origin).sum())
-        outcomes = {m.design.name: hash_groups(m.groups, _of_marker(m)) for m in dataset.markers}
+        outcomes = {
+            m.design.name: hash_groups(m.groups, functools.partial(_of_marker, m)) for m in dataset.markers
+        }
         for event in dataset.design.layout.events:
             outcomes[event.name] = _of_event(event, follow_up.outcomes[event.name], bool(late))
         whole = np.sum(list(outcomes.values()), 0)
@@ -107,25 +109,29 @@ def _of_event(event: EventDesign, outcome: Outcome, late: bool) -> UInt64[Array,
 
 
 def _of_changing(cohort: Cohort, name: str) -> UInt64[Array, " subject"]:
-    filled = ~is_empty(cohort.by_visit[name])
-    subject, time, values = cohort.subject[filled], cohort.time[filled], cohort.by_visit[name][filled]
-    hashed = hash_rows(time, values)
-    if cohort.source[name] in cohort.tables:
+    def of_rows(rows: slice) -> UInt64[Array, " row"]:
+        filled = ~is_empty(values := cohort.by_visit[name][rows])
+        if cohort.source[name] not in cohort.tables:
+            return hash_rows(cohort.time[rows], values) * filled
         # It may be repeated at visits, so only its own changes count.
-        first = np.diff(subject, prepend=-1) != 0
-        hashed = hash_rows(time * ~first, values) * (first | (np.diff(comparable(values), prepend=0) != 0))
-    return hash_groups(Groups.of(subject, len(cohort.ids)), hashed)
+        subject, time, values = cohort.subject[rows][filled], cohort.time[rows][filled], values[filled]
+        first, hashed = np.diff(subject, prepend=-1) != 0, np.zeros(len(filled), np.uint64)
+        changed = first | (np.diff(comparable(values), prepend=0) != 0)
+        hashed[filled] = hash_rows(time * ~first, values) * changed
+        return hashed
+
+    return hash_groups(cohort.groups, of_rows)
 
 
-def _of_marker(marker: MarkerVisits) -> Array:
+def _of_marker(marker: MarkerVisits, rows: slice) -> UInt64[Array, " row"]:
     """A censored value has a probability, where another has a density."""
-    family = marker.design.family
-    hashed = hash_rows(family.discrete | np.isin(marker.response, family.masses), marker.response)
-    return (
-        hashed
-        if marker.limits is None
-        else np.where(marker.side == 0, hashed, hash_rows(marker.side, marker.response))
-    )
+    family, response = marker.design.family, marker.response[rows]
+    # One flag for all gives the same hashes, with less work.
+    hashed = hash_rows(family.discrete | (bool(family.masses) and np.isin(response, family.masses)), response)
+    if marker.limits is None:
+        return hashed
+    side = side_of(response, marker.limits[:, rows])
+    return np.where(side == 0, hashed, hash_rows(side, response))
 
 
 def _digest(hashed: UInt64[Array, " subject"]) -> int:
