@@ -30,7 +30,7 @@ ALIKE = 0.8
 SQUARES, ROW_NUMBERS, ROW_LOADINGS = 24, 1024, 32
 # The share of an accelerator's memory for those. Past `WIDEST` lanes it is no busier.
 WORKING_SHARE, NARROWEST, FINELY_FROM, WIDEST = 0.25, 64, 2**14, 2**18
-LANES_AT_ONCE = 8192
+LANES_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -99,23 +99,23 @@ def _alternatives(sizes: list[int], dataset: Dataset) -> int:
 def _cut(
     dataset: Dataset, who: Array, own: Array, sign: Array, serial: Array, sizes: list[int], width: int
 ) -> list[Chunk]:
-    """Many chunks are gathered at once, since a small one takes longer to ask for than to copy."""
+    """Gathered in blocks of many narrow chunks, or of part of a wide one, which the cores share."""
 
-    def gather(lanes: slice) -> list[Chunk]:
-        whole = replace(gather_batch(dataset, who[lanes], own[lanes], sizes), serial=serial[lanes])
-        leaves, structure = jax.tree.flatten(whole)
-        return [
-            Chunk(
-                structure.unflatten(leaf[..., part] for leaf in leaves), who[lanes][part], sign[lanes][part]
-            )
-            for part in (slice(k, k + width) for k in range(0, lanes.stop - lanes.start, width))
-        ]
+    def gather(lanes: slice) -> Batch:
+        return replace(gather_batch(dataset, who[lanes], own[lanes], sizes), serial=serial[lanes])
 
-    together = width * max(LANES_AT_ONCE // max(sum(sizes) // 16, 1) // width, 1)
-    if len(who) > together:
-        # Works out whatever the dataset remembers, before several threads each would.
-        gather(slice(0, width))
-    return [chunk for part in in_blocks(gather, len(who), together) for chunk in part]
+    size = max(LANES_AT_ONCE // max(sum(sizes) // 16, 1), 4)
+    leaves, structure = jax.tree.flatten(gather(slice(0, size)))
+    if len(who) > size:
+        leaves = [np.empty((*leaf.shape[:-1], len(who)), leaf.dtype) for leaf in leaves]
+
+        def fill(lanes: slice) -> None:
+            for leaf, values in zip(leaves, jax.tree.leaves(gather(lanes)), strict=True):
+                leaf[..., lanes] = values
+
+        in_blocks(fill, len(who), size)
+    parts = (slice(k, k + width) for k in range(0, len(who), width))
+    return [Chunk(structure.unflatten(leaf[..., p] for leaf in leaves), who[p], sign[p]) for p in parts]
 
 
 def _sort_keys(dataset: Dataset, thorough: bool) -> list[Float[Array, " subject"]]:

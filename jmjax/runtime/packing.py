@@ -13,6 +13,10 @@ import numpy as np
 
 from jmjax.runtime.fusing import in_one_piece
 from jmjax.runtime.precision import real
+from jmjax.runtime.threads import map_on_cores
+
+# The numbers in a row that is worth copying on a core of its own.
+WORTH_A_THREAD = 2**18
 
 
 @jax.tree_util.register_static
@@ -72,8 +76,16 @@ class Packed(NamedTuple):
 
 
 def stack_into(rows: Sequence[Any], trees: Sequence[Any]) -> None:
-    for row, tree in zip(rows, trees, strict=False):
-        np.concatenate([np.zeros(0), *jax.tree.leaves(tree)], axis=None, out=row)
+    def fill(k: int) -> None:
+        leaves = jax.tree.leaves(trees[k])
+        for end, leaf in zip(itertools.accumulate(leaf.size for leaf in leaves), leaves, strict=True):
+            rows[k][end - leaf.size : end].reshape(leaf.shape)[...] = leaf
+
+    if len(rows[0]) > WORTH_A_THREAD:
+        map_on_cores(fill, range(len(trees)))
+    else:
+        for k in range(len(trees)):
+            fill(k)
 
 
 def aligned(*shape: int) -> Any:
