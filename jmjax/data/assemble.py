@@ -17,6 +17,7 @@ from jmjax.kernels.bends import gather_splines
 from jmjax.kernels.curves import ONE
 from jmjax.kernels.hazards import CureModel, Hazard, Reader
 from jmjax.kernels.joint import JointKernel
+from jmjax.kernels.sparse import wiring
 
 
 def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) -> JointKernel:
@@ -45,7 +46,7 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
         for risk, start, basis in zip(dataset.events, starts, bases, strict=False)
     )
     numerical = tuple(wire_numerical(markers, layout, selected, dimension) for markers in stacks.numerical)
-    exact = wire_exact(stacks.exact, layout) if stacks.exact else None
+    exact = wire_exact(stacks.exact, layout, not dataset.series) if stacks.exact else None
     return JointKernel(exact, numerical, hazards, picks(selected, size), (*map(wire_series, dataset.series),))
 
 
@@ -124,9 +125,9 @@ def _hazard(
         curves,
         risk.graded,
         picks(layout.baseline_of(design), width).reshape(len(strata) or 1, terms, width),
-        np.stack([picks(positions, width) for positions in atom_positions(risk, layout)]),
+        wiring(np.stack([picks(positions, width) for positions in atom_positions(risk, layout)])),
         placements[RATE],
-        projected,
+        wiring(projected),
         own_loading,
         tuple(reader(Slot("reading", k), link) for k, link in enumerate(design.links)),
         tuple((weights(positions), bend) for positions, bend in gather_splines(design.bends)),

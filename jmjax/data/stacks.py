@@ -20,6 +20,7 @@ from jmjax.kernels.markers import (
     SumData,
     VisitData,
 )
+from jmjax.kernels.sparse import wiring
 
 Markers = Sequence[MarkerVisits]
 
@@ -94,15 +95,16 @@ def residual_picks(sums: Sequence[Sum], layout: Layout) -> list[Float[Array, "fa
     return weights
 
 
-def wire_exact(markers: Markers, layout: Layout) -> GaussianMarkers:
+def wire_exact(markers: Markers, layout: Layout, alone: bool) -> GaussianMarkers:
     sums = [marker.design.sum for marker in markers]
     weights = residual_picks(sums, layout)
     within = [own[:, m.regression.compressed.varying] for own, m in zip(weights, markers, strict=True)]
+    sigmas = picks([layout.position[m.design.name, "sigma"] for m in markers], len(layout.coefficients) + 1)
+    selection = stack([picks(layout.effects_in(own), len(layout.effects)) for own in sums])
     return GaussianMarkers(
-        stack(weights, 1),
-        stack(within, 1),
-        picks([layout.position[m.design.name, "sigma"] for m in markers], len(layout.coefficients) + 1),
-        stack([picks(layout.effects_in(own), len(layout.effects)) for own in sums]),
+        *map(wiring, (stack(weights, 1), stack(within, 1), sigmas)),
+        # Factors that are joined to another are dense.
+        wiring(selection) if alone else selection,
         loading_picks(sums, layout),
     )
 

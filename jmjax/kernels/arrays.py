@@ -20,6 +20,7 @@ from jmjax.runtime.fusing import in_one_piece
 Array: TypeAlias = Any
 
 SWEEP_BLOCK = 4
+LARGEST_SWEPT, LARGEST_HALF = 48, 25
 # With no more columns than this, a piece of its own costs a product more to compile than it saves.
 FEW_COLUMNS = 2
 
@@ -196,6 +197,9 @@ def invert(
     if size <= 2 * SWEEP_BLOCK:
         inverse, rows = sweep(matrix)
         return inverse, jnp.log(diagonal(rows)).sum(0)
+    if size > LARGEST_SWEPT:
+        inverse, log_determinant = _invert_by_halves(jnp.moveaxis(matrix, -1, 0))
+        return jnp.moveaxis(inverse, 0, -1), log_determinant
     blocks = -(-size // SWEEP_BLOCK)
     width = -(-size // blocks)
     position = np.arange(blocks * width)
@@ -215,6 +219,21 @@ def invert(
 
     swept, log_determinants = jax.lax.scan(step, padded, np.arange(0, len(position), width, dtype=np.uint32))
     return -swept[:size, :size], log_determinants.sum(0)
+
+
+def _invert_by_halves(
+    matrix: Float[Array, "subject n n"],
+) -> tuple[Float[Array, "subject n n"], Float[Array, " subject"]]:
+    """By Schur complements. At this size a library's matrix products beat sweeps, and LAPACK too."""
+    size, half = matrix.shape[-1], matrix.shape[-1] // 2
+    if size <= LARGEST_HALF:
+        inverse, log_determinant = in_one_piece(invert)(jnp.moveaxis(matrix, 0, -1))
+        return jnp.moveaxis(inverse, -1, 0), log_determinant
+    first, log_first = _invert_by_halves(matrix[:, :half, :half])
+    solved = first @ matrix[:, :half, half:]
+    second, log_second = _invert_by_halves(matrix[:, half:, half:] - matrix[:, half:, :half] @ solved)
+    corner = -solved @ second
+    return jnp.block([[first - corner @ solved.mT, corner], [corner.mT, second]]), log_first + log_second
 
 
 def _solve(matrix: Array, vectors: Array) -> tuple[Array, Array, tuple[Array, Array]]:

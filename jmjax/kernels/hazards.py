@@ -26,6 +26,7 @@ from jmjax.kernels.intensity import Cure, Effects, Intensity, Law, Linear, Readi
 from jmjax.kernels.nonlinear.hazard import InGroups, suits_groups
 from jmjax.kernels.nonlinear.trees import sharpness, with_time_rule
 from jmjax.kernels.parameters import Parameters
+from jmjax.kernels.sparse import apply
 from jmjax.kernels.special import at_least, finite_exp, is_single, slight
 from jmjax.kernels.terms import CoupledTerm, Density, NumericalTerm, RowDensity, Term
 
@@ -212,7 +213,7 @@ class Hazard(eqx.Module):
         return picks[0] * picks[1] * (-1 if self.accelerated else 1)
 
     def projection(self, parameters: Parameters, data: EventData) -> Float[Array, "own b subject"]:
-        return jnp.tensordot(self.projected * self._weights(parameters), data.multipliers[:, -1], 1)
+        return apply(self.projected * self._weights(parameters), data.multipliers[:, -1])
 
     def term(self, parameters: Parameters, data: EventData, rule: TimeRule) -> Term:
         intensity, events = self.intensity(parameters, data, rule), data.events_by_piece

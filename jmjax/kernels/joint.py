@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, matvec
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
-from jmjax.kernels.latent import Component, DenseCovariance
+from jmjax.kernels.latent import Component, DenseCovariance, FactorCovariance
 from jmjax.kernels.markers import GaussianData, GaussianMarkers, NumericalMarkers, VisitData
 from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.series import SeriesData, SeriesMarkers
@@ -53,6 +53,8 @@ class JointKernel(eqx.Module):
     # The coordinates of `u` that are plain random effects. Each event's own follow.
     selection: Float[Array, "selected b"]
     series: tuple[SeriesMarkers, ...] = ()
+    # Whether the parameters' covariance is given as the loadings, beside each effect's own variance.
+    factored: bool = eqx.field(static=True, default=False)
 
     @property
     def dimension(self) -> int:
@@ -71,7 +73,11 @@ class JointKernel(eqx.Module):
         return any(markers.located for markers in self.numerical)
 
     def components(self, parameters: Parameters, batch: Batch) -> tuple[Component, ...]:
-        return (Component(0.0, batch.prior_mean, DenseCovariance(parameters.covariance)),)
+        given = parameters.covariance
+        covariance = (
+            FactorCovariance(given[:, :-1], given[:, -1]) if self.factored else DenseCovariance(given)
+        )
+        return (Component(0.0, batch.prior_mean, covariance),)
 
     def contributions(
         self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...], with_events: bool = True

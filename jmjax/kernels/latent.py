@@ -1,5 +1,7 @@
 """The distribution of a subject's random effects `b`, as a weighted sum of Gaussian components."""
 
+from dataclasses import replace
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -13,8 +15,10 @@ from jmjax.kernels.arrays import (
     inverse_products,
     matmul,
     matvec,
+    sum_rows,
     transpose,
 )
+from jmjax.kernels.sparse import apply
 from jmjax.kernels.terms import GaussianFactor
 
 
@@ -35,8 +39,22 @@ class Conditional(eqx.Module):
         return cholesky(covariance, self.resolution)[0]
 
 
+def _prior(
+    mean: Float[Array, "b subject"],
+    projection: Float[Array, "u b subject"],
+    cross: Float[Array, "u b subject"],
+) -> Conditional:
+    """`cross` is the covariance of `u` with `b`."""
+    covariance = matmul(projection, transpose(cross))
+    resolution = 100 * jnp.finfo(covariance.dtype).eps * diagonal(covariance) + np.finfo(float).eps ** 2
+    return Conditional(jnp.zeros(mean.shape[-1]), matvec(projection, mean), covariance, resolution)
+
+
 class DenseCovariance(eqx.Module):
     matrix: Float[Array, "b b"]
+
+    def times(self, vectors: Float[Array, "k b subject"]) -> Float[Array, "k b subject"]:
+        return jnp.einsum("ab,kbs->kas", self.matrix, vectors)
 
     def condition(
         self,
@@ -44,33 +62,94 @@ class DenseCovariance(eqx.Module):
         factor: GaussianFactor | None,
         projection: Float[Array, "u b subject"],
     ) -> Conditional:
-        cross = jnp.einsum("ab,ubs->uas", self.matrix, projection)
-        prior_mean, prior = matvec(projection, mean), matmul(projection, transpose(cross))
-        resolution = 100 * jnp.finfo(prior.dtype).eps * diagonal(prior) + np.finfo(float).eps ** 2
+        cross = self.times(projection)
+        prior = _prior(mean, projection, cross)
         if factor is None or factor.residual.size == 0:
-            log_evidence = jnp.zeros(mean.shape[-1]) if factor is None else factor.constant
-            return Conditional(log_evidence, prior_mean, prior, resolution)
+            return prior if factor is None else replace(prior, log_evidence=factor.constant)
 
-        size, subjects = factor.root.shape[0] * factor.root.shape[1], mean.shape[-1]
-        selected = jnp.einsum("mea,ab,nfb->menf", factor.selection, self.matrix, factor.selection)
+        marginal = self.marginal(factor)
+        size, subjects = len(marginal), mean.shape[-1]
+        cross = jnp.broadcast_to(cross, (*cross.shape[:2], subjects))
+        seen = factor.observe(jnp.concatenate([mean[None], cross]))
+        vectors = jnp.concatenate([factor.residual - seen[:1], seen[1:]]).reshape(-1, size, subjects)
+        products, log_determinant = inverse_products(marginal, vectors)
+        log_evidence = factor.constant - (products[0, 0] + log_determinant) / 2
+        return Conditional(
+            log_evidence, prior.mean + products[0, 1:], prior.covariance - products[1:, 1:], prior.resolution
+        )
+
+    def marginal(self, factor: GaussianFactor) -> Float[Array, "row row subject"]:
+        """The covariance of the factor's residuals."""
+        size, subjects = factor.root.shape[0] * factor.root.shape[1], factor.root.shape[-1]
+        selected = apply(factor.selection, jnp.moveaxis(apply(factor.selection, self.matrix), -1, 0))
         half = (
             (selected[:, :, :, None, :, None] * factor.root)
             .sum(4)
             .reshape(*selected.shape[:2], size, subjects)
         )
         marginal = (factor.root[:, :, :, None] * half[:, None]).sum(2).reshape(size, size, subjects)
-        marginal += identity(size) * jnp.repeat(factor.noise, factor.root.shape[1])[:, None]
-
-        cross = jnp.broadcast_to(cross, (*cross.shape[:2], subjects))
-        seen = factor.observe(jnp.concatenate([mean[None], cross]))
-        vectors = jnp.concatenate([factor.residual - seen[:1], seen[1:]]).reshape(-1, size, subjects)
-        products, log_determinant = inverse_products(marginal, vectors)
-        log_evidence = factor.constant - (products[0, 0] + log_determinant) / 2
-        return Conditional(log_evidence, prior_mean + products[0, 1:], prior - products[1:, 1:], resolution)
+        return marginal + identity(size) * jnp.repeat(factor.noise, factor.root.shape[1])[:, None]
 
     def log_density(self, deviation: Float[Array, "b subject"]) -> Float[Array, " subject"]:
         squares = (deviation * jnp.linalg.solve(self.matrix, deviation)).sum(0)
         return -(squares + jnp.linalg.slogdet(self.matrix)[1] + len(deviation) * np.log(2 * np.pi)) / 2
+
+
+class FactorCovariance(eqx.Module):
+    """`loadings @ loadings' + diag(own)`, at a cost that is linear in the effects.
+
+    Given the common factors, a Gaussian factor's blocks are independent, if no effect is in two of them.
+    """
+
+    loadings: Float[Array, "b rank"]
+    own: Float[Array, " b"]
+
+    def times(self, vectors: Float[Array, "k b subject"]) -> Float[Array, "k b subject"]:
+        common = jnp.einsum("br,kbs->krs", self.loadings, vectors)
+        return jnp.einsum("br,krs->kbs", self.loadings, common) + self.own[:, None] * vectors
+
+    def by_block(
+        self, factor: GaussianFactor, residual: Float[Array, "block effect subject"]
+    ) -> tuple[Float[Array, "1+effect 1+effect block subject"], Float[Array, "block subject"]]:
+        """`inverse_products` of each block's residual and root, given the common factors."""
+        blocks, effects, subjects = residual.shape
+        root, own = factor.root.transpose(1, 2, 0, 3), apply(factor.selection, self.own).T[..., None]
+        marginal = (root[:, None] * (root * own)).sum(2) + identity(effects)[..., None] * factor.noise[
+            :, None
+        ]
+        vectors = jnp.concatenate([residual.swapaxes(0, 1)[None], transpose(root)])
+        products, log_determinant = inverse_products(
+            *(each.reshape(len(each), effects, -1) for each in (marginal, vectors))
+        )
+        return products.reshape(1 + effects, -1, blocks, subjects), log_determinant.reshape(blocks, -1)
+
+    def condition(
+        self,
+        mean: Float[Array, "b subject"],
+        factor: GaussianFactor | None,
+        projection: Float[Array, "u b subject"],
+    ) -> Conditional:
+        assert factor is not None, "Only Gaussian markers make this form worth having."
+        prior = _prior(mean, projection, self.own[:, None] * projection)
+        products, log_determinants = self.by_block(factor, factor.residual - factor.observe(mean[None])[0])
+        shift, precision = products[0, 1:], products[1:, 1:]
+        loadings = apply(factor.selection, self.loadings)
+        cross = apply(factor.selection, transpose(projection * self.own[:, None])).transpose(2, 1, 0, 3)
+        pulled = (cross[:, None] * precision).sum(2)
+
+        # What each block says of the common factors. These products are over all subjects at once.
+        pairs = loadings[:, :, None, :, None] * loadings[:, None, :, None]
+        common = jnp.einsum("mefkl,efms->kls", pairs, precision) + identity(loadings.shape[-1])
+        vectors = jnp.einsum("mek,vems->vks", loadings, jnp.concatenate([shift[None], -pulled]))
+        vectors = vectors.at[1:].add(jnp.einsum("bk,ubs->uks", self.loadings, projection))
+        shared, log_determinant = inverse_products(common, vectors)
+        deviance = sum_rows(products[0, 0] + log_determinants) - shared[0, 0] + log_determinant
+        return Conditional(
+            factor.constant - deviance / 2,
+            prior.mean + sum_rows((cross * shift).sum(1)) + shared[0, 1:],
+            prior.covariance - sum_rows((cross[:, None] * pulled).sum(2)) + shared[1:, 1:],
+            prior.resolution,
+        )
 
 
 class Component(eqx.Module):
@@ -78,4 +157,4 @@ class Component(eqx.Module):
 
     log_weight: Float[Array, "#subject"] | float
     mean: Float[Array, "b subject"]
-    covariance: DenseCovariance
+    covariance: DenseCovariance | FactorCovariance

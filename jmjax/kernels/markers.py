@@ -1,7 +1,7 @@
 """Markers of one form, stacked and padded so that twenty compile like one.
 
 Coefficients and random effects are picked out by 0/1 matrices: the gradient of an index is a
-scatter, which is slow to compile.
+scatter, which is slow to compile. Only large ones are `Sparse`.
 """
 
 import functools
@@ -16,14 +16,13 @@ from jmjax.kernels.arrays import Array, sum_rows
 from jmjax.kernels.families import Family
 from jmjax.kernels.nonlinear.trees import Located
 from jmjax.kernels.nonlinear.visits import CurveTerm, CurveVisits
+from jmjax.kernels.sparse import Wiring
 from jmjax.kernels.terms import CoupledTerm, Density, GaussianFactor, NumericalTerm, RowDensity, Term
 
 
-def picked(
-    picks: Float[Array, "factor *shape coefficient"], coefficients: Float[Array, " coefficient"]
-) -> Float[Array, "*shape"]:
-    """A coefficient, times a loading if there is a second factor."""
-    return functools.reduce(operator.mul, [each @ coefficients for each in picks])
+def picked(picks: Wiring, coefficients: Float[Array, " coefficient"]) -> Float[Array, "*shape"]:
+    """A coefficient, times a loading if `picks` has a second factor along its first axis."""
+    return functools.reduce(operator.mul, picks @ coefficients)
 
 
 class GaussianData(eqx.Module):
@@ -51,7 +50,7 @@ class GaussianMarkers(eqx.Module):
         def residuals(rows: Array, weights: Array) -> Array:
             return (rows * picked(weights, coefficients)[:, None, :, None]).sum(2)
 
-        log_noise = 2 * self.log_sigma @ coefficients
+        log_noise = 2 * (self.log_sigma @ coefficients)
         squares = (residuals(data.within, self.within_weights) ** 2).sum(1)
         deviance = (
             squares * jnp.exp(-log_noise)[:, None]

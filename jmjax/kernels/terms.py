@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, combine, gram, matmul, matvec, sum_rows
+from jmjax.kernels.sparse import apply
 from jmjax.kernels.structured import block_diagonal
 
 
@@ -27,7 +28,7 @@ class GaussianFactor(eqx.Module):
     constant: Float[Array, " subject"]
 
     def observe(self, b: Float[Array, "k b subject"]) -> Float[Array, "k block effect subject"]:
-        effects = jnp.einsum("meb,kbs->kmes", self.selection, b)
+        effects = jnp.moveaxis(apply(self.selection, b.swapaxes(0, 1)), 2, 0)
         return (self.root * effects[:, :, None]).sum(3)
 
     def log_density(self, b: Float[Array, "b subject"]) -> Float[Array, " subject"]:
