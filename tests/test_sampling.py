@@ -3,7 +3,13 @@
 Tests share a few models, since each new shape must be compiled.
 """
 
+import dataclasses
 import functools
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import cohorts
 import jax
@@ -15,8 +21,19 @@ import pytest
 from scipy import interpolate, special, stats
 
 import jmjax as jm
-from jmjax.infer.sampling import chains, nuts
+from jmjax.data.design import freeze
+from jmjax.infer.chart import PriorChart
+from jmjax.infer.priors.assign import build_prior
+from jmjax.infer.sampling import chains
+from jmjax.infer.sampling.block import advance, statistic
+from jmjax.infer.sampling.nuts import State
+from jmjax.infer.sampling.spread import Spread
+from jmjax.infer.sampling.target import Target
+from jmjax.infer.sampling.transport import Transport
+from jmjax.infer.start import Start
 from jmjax.runtime import threads
+from jmjax.runtime.compilation import executable
+from jmjax.runtime.devices import using
 
 pytestmark = pytest.mark.optimised
 
@@ -162,9 +179,44 @@ def test_a_variance_near_zero_matches_brute_force():
     assert np.mean(draws["ranef", "sd(flag:Intercept)"] < 0.1) > 0.05
 
 
-def test_chains_side_by_side_draw_from_the_same_posterior(monkeypatch):
-    monkeypatch.setattr(chains, "side_by_side", lambda: True)
-    draws = sample_late_entry(2.0, draws=700, seed=4)
+def density_by_subject(start, transport, devices):
+    """The sampler's density and its gradients, at effects that depend on the subject alone."""
+    with using(devices):
+        target = Target.of(start.dataset, transport)
+        spread, (lanes,) = Spread.of(target), target.subjects
+        serial, real = lanes.batch.serial.ravel(), lanes.weight.ravel() > 0
+        position = np.append(np.cos(np.arange(transport.size)), np.sin(serial) * real)
+        state = State(position, np.zeros(()), position)
+        function = executable(spread.mapped(with_density), *spread.shapes(state, target))
+        found = spread.receive(function(*spread.send(state), *spread.send(target)))
+    head, tail = np.split(found.gradient, [transport.size])
+    return np.concatenate([[found.log_density], head, tail[real][serial[real].argsort()]])
+
+
+def with_density(state, target):
+    return State(state.position, *target.value_and_gradient(state.position))
+
+
+def on_three_devices(path):
+    jax.config.update("jax_num_cpu_devices", 3)
+    model, *tables = late_entry_case(2.0)
+    start = Start.of(freeze(model.spec, *tables, None))
+    size = start.dataset.design.layout.size
+    blank = Transport.blank(PriorChart(start, build_prior(start), closed=False), size)
+    transport = dataclasses.replace(blank, on_rest=np.eye(size) / 3)
+    densities = [density_by_subject(start, transport, devices) for devices in (1, 3)]
+    path.write_bytes(pickle.dumps((densities, sample_late_entry(2.0, draws=700, seed=4, devices=3))))
+
+
+def test_several_devices_give_the_same_density_and_posterior(tmp_path):
+    """Their chains run side by side, as on one accelerator."""
+    path = tmp_path / "found"
+    code = f"import pathlib, test_sampling; test_sampling.on_three_devices(pathlib.Path({str(path)!r}))"
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, env=environment, check=True)
+    (alone, spread), draws = pickle.loads(path.read_bytes())
+    assert np.isfinite(alone).all() and (alone != 0).all()
+    np.testing.assert_allclose(spread, alone, rtol=1e-10, atol=1e-10)
     posteriors.check(draws, *late_entry_posterior(2.0))
     assert len(np.unique(draws["flag", "t"][:, -1])) == 4
 
@@ -344,23 +396,15 @@ def test_bad_options_are_refused(options, message):
 
 def diverge_above(monkeypatch, largest):
     """Report a divergence from every transition whose step is above `largest`."""
-    build = chains.executable
-    flag, step = (
-        chains.STATISTICS.index(name) - len(chains.STATISTICS) for name in ("diverging", "step_size")
-    )
+    receive = Spread.receive
 
-    def executable(*arguments):
-        compiled = build(*arguments)
+    def with_divergences(self, tree):
+        block = receive(self, tree)
+        records = np.array(block.records)
+        statistic(records, "diverging")[:] += statistic(records, "step_size") > largest
+        return dataclasses.replace(block, records=records)
 
-        def transition(*leaves):
-            state, record = compiled(*leaves)
-            record = np.array(record)
-            record[:, flag] += record[:, step] > largest
-            return state, record
-
-        return transition
-
-    monkeypatch.setattr(chains, "executable", executable)
+    monkeypatch.setattr(Spread, "receive", with_divergences)
 
 
 def test_divergences_shrink_the_step_and_their_draws_are_not_kept(monkeypatch):
@@ -389,7 +433,7 @@ def test_the_transition_lowers_for_cuda_and_tpu(monkeypatch, case):
         pass
 
     def export(function, *arguments):
-        assert function is nuts.transition
+        assert function is advance
         leaves, structure = jax.tree.flatten(arguments)
         flat = jax.jit(lambda *leaves: jax.tree.leaves(function(*structure.unflatten(leaves))))
         with jax.enable_x64(True):

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,23 +10,26 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.infer.sampling import schedule
+from jmjax.infer.sampling.block import STATISTICS, Block, Orders, advance, statistic
 from jmjax.infer.sampling.checkpoint import Checkpoint
 from jmjax.infer.sampling.diagnostics import MAX_R_HAT, MIN_ESS, Diagnostics
 from jmjax.infer.sampling.metric import Metric, Moments
-from jmjax.infer.sampling.nuts import State, Statistics, transition
+from jmjax.infer.sampling.nuts import State
 from jmjax.infer.sampling.samples import Samples
 from jmjax.infer.sampling.schedule import BLOCK, DRAWING, FINISHED, Run
+from jmjax.infer.sampling.spread import Spread
 from jmjax.infer.sampling.target import Target
 from jmjax.infer.sampling.transport import Draw
 from jmjax.kernels.arrays import Array
-from jmjax.runtime.compilation import executable, on_device
+from jmjax.runtime.compilation import executable
 from jmjax.runtime.devices import accelerated
 from jmjax.runtime.progress import OutOfTime, Progress
 from jmjax.runtime.threads import map_on_cores
 from jmjax.spec.sampling import Sampling
 
-STATISTICS = [field.name for field in fields(Statistics)]
 ADVICE = "Give the terms at fault stronger priors, or simplify the model."
+# On the cores, a call goes on for about this long, so that an interrupt or the budget is soon noticed.
+SECONDS_IN_CALL = 0.3
 
 
 def side_by_side() -> bool:
@@ -34,14 +37,16 @@ def side_by_side() -> bool:
 
 
 def stepping(target: Target, chains: int) -> tuple[Any, ...]:
-    """The transition, and arguments in its shapes."""
+    """The function that makes a block's transitions, and arguments in its shapes."""
     # Before any other thread does: two that import one package can each find it half made.
     import blackjax  # noqa: F401
 
     count = chains if side_by_side() else 1
     state = State(np.zeros((count, target.size)), np.zeros(count), np.zeros((count, target.size)))
-    metric = Metric.unit(target.transport.size, target.size)
-    return transition, state, np.zeros((count, 2), np.uint32), np.ones(count), metric, target
+    metric, spread = Metric.unit(target.transport.size, target.size), Spread.of(target)
+    block = Block.begin(state, 1.0, metric, target.transport.widths)
+    orders = Orders(np.zeros((BLOCK, count, 2), np.uint32), np.zeros(2, np.int32), np.array(DRAWING))
+    return spread.mapped(advance), *spread.shapes(block, orders, metric, target)
 
 
 class Chains:
@@ -56,7 +61,9 @@ class Chains:
         everyone = np.arange(options.chains)
         self._groups = [everyone] if side_by_side() else list(everyone[:, None])
         progress.begin("compiling the sampler")
-        self._transition, self._target = executable(*stepping(target, options.chains)), on_device(target)
+        self._transitions, self._spread = executable(*stepping(target, options.chains)), Spread.of(target)
+        self._target = self._spread.send(target)
+        self._in_call = BLOCK if side_by_side() else 1
 
     def complete(self, checkpoint: Checkpoint) -> Samples:
         run = self.run = checkpoint.resume(self.run, self._axes)
@@ -87,23 +94,25 @@ class Chains:
         return jax.tree.map(lambda leaf: leaf[chains], self.run.state)
 
     def _advance(self, count: int) -> None:
-        run, shared = self.run, [*on_device(self.run.metric), *self._target]
+        run, spread = self.run, self._spread
+        shared = [*spread.send(run.metric), *self._target]
         # Keys depend on the seed and the iteration alone, so that a resumed run draws the same.
         rng = np.random.default_rng([self._seed, 1, run.iteration])
-        keys = rng.integers(0, 2**32, (count, self._options.chains, 2), np.uint32)
+        keys = rng.integers(0, 2**32, (BLOCK, self._options.chains, 2), np.uint32)
 
         def of_group(chains: Array) -> tuple[State, Array, Array, Moments]:
-            state, steps = self._state_of(chains), np.full(len(chains), run.step)
-            records, moments = [], Moments.none(run.metric)
-            for k in range(count):
+            block = Block.begin(self._state_of(chains), run.step, run.metric, self._widths)
+            leaves, done = spread.send(block), 0
+            while done < count:
                 self._progress.update()
-                state, record = self._transition(*jax.tree.leaves(state), keys[k, chains], steps, *shared)
-                records.append(np.asarray(record))
-                if run.stage != DRAWING:
-                    steps = schedule.tune(steps, _statistic(records[-1], "acceptance_rate"), k)
-                if run.stage == schedule.LEARNING or (run.stage == DRAWING and k % 4 == 0):
-                    moments += Moments.of(run.metric, np.asarray(state.position), np.asarray(state.gradient))
-            return state, np.stack(records, 1), steps, moments
+                began, limits = time.monotonic(), np.int32([done, done := min(done + self._in_call, count)])
+                orders = spread.send(Orders(keys[:, chains], limits, np.array(run.stage)))
+                leaves = jax.block_until_ready(jax.tree.leaves(self._transitions(*leaves, *orders, *shared)))
+                if not side_by_side():
+                    pace = (time.monotonic() - began) / (done - limits[0])
+                    self._in_call = int(np.clip(SECONDS_IN_CALL / (pace + 1e-9), 1, BLOCK))
+            block = spread.receive(jax.tree.unflatten(jax.tree.structure(block), leaves))
+            return block.state, block.records[:, :count], block.steps, block.moments
 
         states, records, steps, moments = zip(*map_on_cores(of_group, self._groups), strict=True)
         run.state = jax.tree.map(lambda *leaves: np.concatenate(leaves), *states)
@@ -115,7 +124,7 @@ class Chains:
 
     def _decide(self) -> None:
         run, draws = self.run, self._options.draws
-        if _statistic(run.records, "diverging").any():
+        if statistic(run.records, "diverging").any():
             if run.restarts < schedule.MAX_RESTARTS:
                 run.restart(draws)
             else:
@@ -134,7 +143,7 @@ class Chains:
     def _samples(self) -> Samples:
         run, draws = self.run, self._draws()
         diagnostics = Diagnostics.of(draws.values)
-        statistics: dict[str, Any] = {name: _statistic(run.records, name) for name in STATISTICS}
+        statistics: dict[str, Any] = {name: statistic(run.records, name) for name in STATISTICS}
         statistics |= {name: statistics[name].astype(int) for name in ("n_steps", "tree_depth")}
         diverging = statistics["diverging"] = statistics["diverging"] > 0
         samples = Samples(
@@ -158,10 +167,6 @@ class Chains:
 def out_of_time(progress: Progress, resumable: bool = True) -> str:
     budget = f"Sampling passed its budget of {progress.max_time:g} s. Raise max_time=, or simplify the model."
     return budget + " With checkpoint=, the next call goes on from where this one stopped." * resumable
-
-
-def _statistic(records: Float[Array, "*any record"], name: str) -> Float[Array, "*any"]:
-    return records[..., STATISTICS.index(name) - len(STATISTICS)]
 
 
 def _unusual(values: Float[Array, "chain draw term"], chosen: Array) -> Float[Array, " term"]:

@@ -39,10 +39,11 @@ class Moments(eqx.Module):
 
     @classmethod
     def of(cls, metric: Metric, positions: Float[Array, "draw size"], gradients: Array) -> "Moments":
-        both = np.stack(
+        xp = namespace(positions)
+        both = xp.stack(
             [metric.times(positions - metric.centre, inverse=True), metric.times(gradients, transposed=True)]
         )
-        head, tail = np.split(both, [len(metric.dense)], axis=2)
+        head, tail = xp.split(both, [len(metric.dense)], axis=2)
         return cls(np.float64(len(positions)), both.sum(1), head.swapaxes(1, 2) @ head, (tail**2).sum(1))
 
     @classmethod

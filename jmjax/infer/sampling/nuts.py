@@ -50,6 +50,33 @@ def _split_integrator(
     return one_step
 
 
+def _momenta(target: Target) -> Any:
+    """Standard normal ones. Each device has its own subjects' effects, and a copy of the parameters."""
+    from blackjax.mcmc import metrics
+
+    head = target.transport.size
+
+    def sample(key: Array, position: Array) -> Array:
+        if target.axis is None:
+            return jax.random.normal(key, position.shape)
+        own = jax.random.fold_in(key, jax.lax.axis_index(target.axis))
+        shared = jax.random.normal(jax.random.fold_in(key, jax.lax.axis_size(target.axis)), (head,))
+        return jnp.concatenate([shared, jax.random.normal(own, (len(position) - head,))])
+
+    def counted_once(vector: Array) -> Array:
+        return vector if target.axis is None else vector.at[:head].multiply(target.is_first)
+
+    def energy(momentum: Array, position: Array = None) -> Array:
+        return target.total(momentum @ counted_once(momentum)) / 2
+
+    def is_turning(left: Array, right: Array, total: Array, *_: Any, **__: Any) -> Array:
+        span = counted_once(total - (left + right) / 2)
+        return target.total(jnp.array([left @ span, right @ span])).min() <= 0
+
+    unscaled: Any = None
+    return metrics.Metric(sample, energy, is_turning, unscaled)
+
+
 def _transition(
     state: State, key: UInt32[Array, " 2"], step: Array, metric: Metric, target: Target
 ) -> tuple[State, Draw, Statistics]:
@@ -57,15 +84,13 @@ def _transition(
 
     def value_and_gradient(x: Array) -> tuple[Array, Array]:
         value, gradient = target.value_and_gradient(metric.centre + metric.times(x))
-        # Where the density overflows, a trajectory ends as divergent.
-        finite = jnp.isfinite(value) & jnp.isfinite(gradient).all()
-        return jnp.where(finite, value, -jnp.inf), metric.times(gradient, transposed=True)
+        return value, metric.times(gradient, transposed=True)
 
     x = metric.times(state.position - metric.centre, inverse=True)
     before = hmc.HMCState(x, state.log_density, metric.times(state.gradient, transposed=True))
     key = jax.random.wrap_key_data(key, impl="threefry2x32")
     kernel = nuts.build_kernel(_split_integrator)
-    after, info = kernel(key, before, value_and_gradient, step, jnp.ones_like(x), MAX_DOUBLINGS)
+    after, info = kernel(key, before, value_and_gradient, step, _momenta(target), MAX_DOUBLINGS)
     position = metric.centre + metric.times(after.position)
     statistics = Statistics(
         info.is_divergent,

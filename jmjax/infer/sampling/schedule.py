@@ -9,7 +9,7 @@ from jaxtyping import Float
 from jmjax.infer.sampling.diagnostics import Diagnostics
 from jmjax.infer.sampling.metric import Metric, Moments
 from jmjax.infer.sampling.nuts import State
-from jmjax.kernels.arrays import Array
+from jmjax.kernels.arrays import Array, namespace
 
 # Iterations between decisions.
 BLOCK = 20
@@ -94,9 +94,10 @@ class Run:
             self.until += min(BLOCK * math.ceil(more / BLOCK), MAX_DRAWS - self.drawn)
 
 
-def tune(steps: Float[Array, " chain"], acceptance: Float[Array, " chain"], count: int) -> Array:
+def tune(steps: Float[Array, " chain"], acceptance: Float[Array, " chain"], count: Array) -> Array:
     """One step of Robbins-Monro, on the `count`-th iteration of a block."""
-    return np.minimum(steps * np.exp((acceptance - TARGET_ACCEPTANCE) * 3 / (count + 3)), MAX_STEP)
+    xp = namespace(steps)
+    return xp.minimum(steps * xp.exp((acceptance - TARGET_ACCEPTANCE) * 3 / (count + 3)), MAX_STEP)
 
 
 def _steady(step: float) -> float:

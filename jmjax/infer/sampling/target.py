@@ -1,8 +1,9 @@
 """The density that NUTS moves in: of the transported parameters, and of each subject's `z`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import equinox as eqx
@@ -24,6 +25,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.runtime.compilation import executable
+from jmjax.runtime.devices import placement
 from jmjax.runtime.threads import map_on_cores
 from jmjax.spec.integration import Integration
 
@@ -35,6 +37,15 @@ class Lanes(eqx.Module):
     weight: Float[Array, "chunk lane"]
     frozen: Frozen | None = None
 
+    @classmethod
+    def stacks(cls, chunks: list[Chunk], sign: int, devices: int) -> Iterator["Lanes"]:
+        """Of the lanes with this sign, in as many chunks for each device."""
+        for batch, _, signs in Chunk.stacks([chunk for chunk in chunks if (chunk.sign == sign).any()]):
+            weight = np.pad(signs * (signs == sign), ((0, -len(signs) % devices), (0, 0)))
+            if len(weight) > len(signs):
+                batch = jax.tree.map(itemgetter(np.arange(len(weight)) % len(signs)), batch)
+            yield cls(batch, weight)
+
 
 class Target(eqx.Module):
     transport: Transport
@@ -44,27 +55,21 @@ class Target(eqx.Module):
     # Delayed entry divides by integrals, which cannot be sampled.
     divisors: tuple[Lanes, ...]
     rule: Nodes | None
+    # Inside `shard_map`, the axis of the devices. The lanes and their `z` are then one device's.
+    axis: str | None = eqx.field(static=True, default=None)
 
     @classmethod
     def of(cls, dataset: Dataset, transport: Transport, accuracy: Accuracy | None = None) -> "Target":
         """With nothing frozen yet, but in its final shapes."""
+        devices = len(placement().devices)
         kernel, chunks = build_kernel(dataset), make_chunks(dataset, snug=True)
         accuracy, count = (
             accuracy or Accuracy.first(kernel, Integration()),
             len(dataset.design.layout.coefficients),
         )
-        subjects = [
-            Lanes(
-                batch,
-                np.maximum(sign, 0),
-                Frozen.blank(kernel, count, *sign.shape) if kernel.dimension else None,
-            )
-            for batch, _, sign in Chunk.stacks([chunk for chunk in chunks if chunk.sign.max() > 0])
-        ]
-        divisors = [
-            Lanes(batch, np.minimum(sign, 0))
-            for batch, _, sign in Chunk.stacks([chunk for chunk in chunks if chunk.sign.min() < 0])
-        ]
+        subjects, divisors = (list(Lanes.stacks(chunks, sign, devices)) for sign in (1, -1))
+        if kernel.dimension:
+            subjects = [replace(s, frozen=Frozen.blank(kernel, count, *s.weight.shape)) for s in subjects]
         rule = nodes(accuracy.rule) if divisors else None
         return cls(transport, kernel, accuracy.time_rules(), (*subjects,), (*divisors,), rule)
 
@@ -93,9 +98,20 @@ class Target(eqx.Module):
     def size(self) -> int:
         return self.transport.size + self.kernel.dimension * sum(lanes.weight.size for lanes in self.subjects)
 
+    @property
+    def is_first(self) -> Float[Array, ""]:
+        """1 on the one device that counts what all have a copy of."""
+        return jnp.ones(()) * (self.axis is None or jax.lax.axis_index(self.axis) == 0)
+
+    def total(self, shares: Any) -> Any:
+        """Over the devices. All that NUTS decides on is such a sum, so they stay in step."""
+        return shares if self.axis is None else jax.lax.psum(shares, self.axis)
+
     def value_and_gradient(
         self, position: Float[Array, " size"]
     ) -> tuple[Float[Array, ""], Float[Array, " size"]]:
+        """Where either overflows, the value is minus infinity, which ends a trajectory as divergent."""
+
         def prior(vector: Array) -> tuple[Array, Parameters]:
             point, log_density, _ = self.transport(vector)
             reporting = self.transport.prior.reporting
@@ -103,7 +119,7 @@ class Target(eqx.Module):
 
         first, dimension = self.transport.size, self.kernel.dimension
         (value, parameters), pull_back = jax.vjp(prior, position[:first])
-        total, in_z = (value, jax.tree.map(jnp.zeros_like, parameters)), []
+        total, in_z = (self.is_first * value, jax.tree.map(jnp.zeros_like, parameters)), []
         for lanes in self.subjects:
             chunks, width = lanes.weight.shape
             z = position[first : (first := first + chunks * dimension * width)].reshape(
@@ -113,7 +129,10 @@ class Target(eqx.Module):
             in_z.append(gradient.ravel())
         for lanes in self.divisors:
             total, _ = _accumulate(self._of_divisors, parameters, total, None, lanes)
-        return total[0], jnp.concatenate([*pull_back((jnp.ones(()), total[1])), *in_z])
+        (head,), tail = pull_back((self.is_first, total[1])), jnp.concatenate([np.zeros(0), *in_z])
+        finite = jnp.isfinite(total[0]) & jnp.isfinite(head).all() & jnp.isfinite(tail).all()
+        sums = self.total(jnp.append(head, jnp.where(finite, total[0], -jnp.inf)))
+        return sums[-1], jnp.concatenate([sums[:-1], tail])
 
     def _of_subjects(self, parameters: Parameters, z: Array, chunk: Lanes) -> Float[Array, ""]:
         densities = log_joint(self.kernel, parameters, chunk.batch, self.time_rules, chunk.frozen, z)
