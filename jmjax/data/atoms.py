@@ -11,7 +11,7 @@ from jmjax.data.nonlinear import CurveReader
 from jmjax.data.predictors import Name, Predictor, Sum, Summand
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS, VALUE, Association
-from jmjax.kernels.bends import Bend, Combine, Mean, Number, Read, Through
+from jmjax.kernels.bends import Bend, Combine, Mean, Number, Read, Through, fold
 from jmjax.kernels.curves import Time
 from jmjax.kernels.frailties import FRAILTIES, Frailty
 from jmjax.spec.expressions import HISTORY, Expression
@@ -105,10 +105,7 @@ class Atoms:
             self.found += [replace(a, column=column, own=own, slot=slot, borrowed=borrowed) for a in read]
         elif slot == RATE:
             self.found.append(Atom(column, own, slot=Slot("bend", len(self.bends)), borrowed=borrowed))
-            bend, *others = (self._bend(*choice) for choice in reads)
-            for other in others:
-                bend = Combine("*", (bend, other))
-            self.bends.append(bend)
+            self.bends.append(fold("*", [self._bend(*choice) for choice in reads]))
         else:
             raise ModelError(f"cure= can read only normal random effects, and {reads[0][0].text} is not one.")
 
@@ -127,9 +124,13 @@ class Atoms:
         return call.form.inverts_link and not self.spec.has_plain_mean(call.arguments[0].name)
 
     def _curved(self, call: Expression) -> MarkerDesign | None:
-        """The nonlinear marker that it reads."""
+        """The marker whose trajectory it reads, if that has a curve in it."""
         target = self.predictors.get(call.arguments[0].name)
-        return target if isinstance(target, MarkerDesign) and target.inputs else None
+        return (
+            target
+            if isinstance(target, MarkerDesign) and target.curves and not call.form.per_effect
+            else None
+        )
 
     def _is_linear(self, node: Expression) -> bool:
         """An atom has room for two coefficients, so a trajectory with loadings is read by itself first."""
@@ -167,12 +168,16 @@ class Atoms:
         return Mean(marker.family, tuple(readings))
 
     def _location(self, call: Expression) -> Bend:
-        if marker := self._curved(call):
-            clock = str(self.spec.time)
-            return CurveReader(
-                marker, call, clock, self.evaluator, self._whole, lambda c: self._split(c).times
-            ).bend()
-        return self._record(Link(), self._linear(call, 0))
+        marker, clock = self._curved(call), str(self.spec.time)
+        bends = [
+            CurveReader(own, call, clock, self.evaluator, self._whole, lambda c: self._split(c).times).bend(
+                weight
+            )
+            for weight, own in (marker.curves if marker else ())
+        ]
+        if (linear := self._linear(call, 0)) or not bends:
+            bends.append(self._record(Link(), linear))
+        return fold("+", bends)
 
     def _whole(self, own: Sum, form: Association) -> Read:
         """With its offsets."""

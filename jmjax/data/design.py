@@ -43,7 +43,7 @@ from jmjax.data.risk import read_risk
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.rows import Rows, SharedRows
 from jmjax.data.scales import settle
-from jmjax.data.series import Series, check_informed, check_started, find_series
+from jmjax.data.series import Series, about_curves, check_informed, check_started, find_series
 from jmjax.data.stacks import Stacks
 from jmjax.data.tables import Categories, refuse
 from jmjax.data.transforms import BASES, learns
@@ -120,6 +120,10 @@ class Dataset:
     def series(self) -> list[list[Series]]:
         """The markers that are whitened row by row, by form."""
         return find_series(self.design.layout, self.markers, self.design.origin)
+
+    @property
+    def every_series(self) -> list[Series]:
+        return [*itertools.chain(*self.series), *about_curves(self.design.layout, self.markers).values()]
 
 
 def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> Dataset:
@@ -242,8 +246,9 @@ def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, complete: 
         with_happened(design.spec, cohort, follow_up),
     )
     markers = read_markers(design.layout.markers, cohort, clock, evaluator)
+    markers = tuple(replace(m, origin=design.origin) if m.design.process else m for m in markers)
     dataset = Dataset(design, cohort, follow_up, markers, read_risks(design, cohort, follow_up, complete))
-    for series in itertools.chain(*dataset.series):
+    for series in dataset.every_series:
         check_started(series, cohort.ids)
     return with_unseen(dataset, complete=complete) if follow_up.records else dataset
 

@@ -19,9 +19,11 @@ from jmjax.data.scales import read_levels, read_limited
 from jmjax.data.tables import refuse
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.bends import Bend, Combine, Read, fold
 from jmjax.kernels.families import Family, Parameter
 from jmjax.kernels.families.censored import Censored
 from jmjax.kernels.families.ordinal import Categorical
+from jmjax.kernels.nonlinear.serial import WithProcess
 from jmjax.kernels.nonlinear.trees import Located
 from jmjax.kernels.processes import PROCESSES, AtKnots, Process
 from jmjax.kernels.structured import FOLDED
@@ -45,18 +47,36 @@ class MarkerDesign(Predictor):
     constants: dict[str, Parameter]
     # All of them, in the family's order.
     others: tuple[Sum, ...]
-    # What a nonlinear marker's curve reads: its parameters, then the data. Its own sum is then empty.
+    # What a nonlinear marker's curve reads: its parameters, then the data. The curve adds to its own sum.
     inputs: dict[Expression, Sum]
+    # The markers that `weights` multiply.
+    followed: tuple["MarkerDesign", ...] = field(default=(), kw_only=True)
     # The markers whose noise is correlated with its own, itself among them.
     partners: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
+    def curves(self) -> list[tuple[Sum | None, "MarkerDesign"]]:
+        """The nonlinear markers in its location: itself, or those that it reads, with their weights."""
+        return [(None, self)] if self.inputs else [(self.weights[m.name], m) for m in self.followed]
+
+    @property
+    def bent(self) -> tuple[Sum, ...]:
+        """Of each of those: any weight, then the inputs."""
+        return tuple(own for weight, m in self.curves for own in (weight, *m.inputs.values()) if own)
+
+    @property
     def sums(self) -> tuple[Sum, ...]:
-        return (self.sum, *self.others, *self.inputs.values())
+        return (self.sum, *self.others, *self.bent)
 
     @cached_property
     def located(self) -> Located | None:
-        return Located(self.spec.curve.of_inputs, len(self.inputs)) if self.spec.curve else None
+        if self.spec.curve:
+            return Located(self.spec.curve.of_inputs, len(self.inputs))
+        terms, first = list[Bend](), 0
+        for curve in filter(None, (marker.spec.curve for marker in self.followed)):
+            terms.append(Combine("*", (Read(first), curve.of_inputs_from(first + 1))))
+            first += 1 + len(curve.links) + len(curve.data)
+        return Located(fold("+", terms), first) if terms else None
 
     @property
     def process(self) -> Process | None:
@@ -66,12 +86,13 @@ class MarkerDesign(Predictor):
     @property
     def is_exact(self) -> bool:
         """Whether it is a Gaussian factor on the random effects, with independent errors of one variance."""
-        return is_linear_gaussian(self.family) and not (self.parts or self.is_filtered)
+        return is_linear_gaussian(self.family) and not (self.parts or self.followed or self.is_filtered)
 
     @cached_property
     def is_filtered(self) -> bool:
         """Whether it is such a factor with other errors, which takes every row."""
-        return bool(self.parts or self.process or self.partners) and obstacle(self.spec) is None
+        dependent = bool(self.parts or self.process or self.partners)
+        return dependent and not self.curves and obstacle(self.spec) is None
 
     @property
     def is_normal(self) -> bool:
@@ -90,6 +111,8 @@ class MarkerVisits:
     visit: Int[Array, " visit"]
     # On the left side's scale. A response that equals one is censored.
     limits: Float[Array, "2 visit"] | None = None
+    # When a process in its errors begins.
+    origin: float = 0.0
 
     @property
     def side(self) -> Float[Array, " visit"]:
@@ -101,18 +124,28 @@ class MarkerVisits:
     @cached_property
     def blocks(self) -> tuple["MarkerVisits", ...]:
         """What the kernel takes as markers. Apart from the censored values, a Gaussian one stays exact."""
+        design = self.design
+        if design.process and design.curves:
+            terms = [Sum((Summand((), (design.name, term)),)) for term in design.process.parameters]
+            gaps, first = self.gaps, self.groups.first[self.groups.count > 0]
+            gaps[first] = np.maximum(self.time[first] - self.origin, 0)
+            return (self._as(WithProcess(design.process, "sigma" in design.constants), terms, gaps),)
         if self.limits is None:
             return (self,)
-        design, side = self.design, self.side
+        side = self.side
         measured, censored = (
             replace(self.take(np.flatnonzero(rows), self.groups.among(rows)), limits=None)
             for rows in (side == 0, side != 0)
         )
-        none, sides = np.zeros((0, len(censored.response))), side[side != 0]
-        design = replace(design, family=Censored(design.family), others=(*design.others, Sum()))
-        columns = list(censored.columns)
-        columns.insert(len(design.others), Columns(none, none, sides))
-        return measured, replace(censored, design=design, columns=tuple(columns))
+        return measured, censored._as(Censored(design.family), [], side[side != 0])
+
+    def _as(self, family: Family, constants: list[Sum], known: Float[Array, " visit"]) -> "MarkerVisits":
+        """In a family with further parameters: some that need no data, then one that is known."""
+        design, none, added = self.design, np.zeros((0, len(known))), (*constants, Sum())
+        columns, end = list(self.columns), 1 + len(design.others)
+        columns[end:end] = [Columns(none, none, known)] * len(added)
+        design = replace(design, family=family, others=(*design.others, *added))
+        return replace(self, design=design, columns=tuple(columns))
 
     @property
     def gaps(self) -> Float[Array, " visit"]:
@@ -182,6 +215,7 @@ def freeze_markers(
             )
     units = {readings.anchor(name, spec.markers): f"value({name})" for name in spec.traits}
     frozen: dict[str, Predictor] = {}
+    curves = {name for name, marker in spec.markers.items() if marker.curve}
     # What is read reads nothing, and comes first.
     for name, formula in sorted(spec.predictors.items(), key=lambda pair: bool(reads(pair[1]))):
         frozen[name] = freeze_predictor(
@@ -192,6 +226,7 @@ def freeze_markers(
             frozen,
             units.get(name),
             spec.has_level(name),
+            curves,
         )
         if name in spec.grids:
             frozen[name] = frozen[name].with_block(_shared_process(spec, name, *sources[name]))
@@ -234,6 +269,7 @@ def _marker(spec: ModelSpec, name: str, frozen: dict[str, Predictor]) -> MarkerD
         constants=constants,
         others=tuple(sums[own] for own, _ in roles),
         inputs=inputs,
+        followed=tuple(_marker(spec, target, frozen) for target in frozen[name].weights),
         partners=partners,
     )
 

@@ -10,7 +10,7 @@ from jmjax.data.markers import MarkerDesign, MarkerVisits
 from jmjax.data.predictors import Sum
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import Area, Association, Average, Change, Curvature, Memory, Slope, Value
-from jmjax.kernels.bends import Bend, Combine, Read
+from jmjax.kernels.bends import Bend, Read, fold
 from jmjax.kernels.curves import Curve
 from jmjax.kernels.nonlinear.trees import Accrual, Derivative, Gain, OfTime
 from jmjax.spec.expressions import HISTORY, Expression, column
@@ -37,7 +37,8 @@ class CurveReader:
     read: Callable[[Sum, Association], Read]
     times: Callable[[Sequence[Choice]], tuple[Choice, ...]]
 
-    def bend(self) -> Bend:
+    def bend(self, weight: Sum | None) -> Bend:
+        """Of the curve, times any `weight`."""
         form, now, curve = self.call.form, self._now, self.marker.spec.curve
         assert curve is not None
         if isinstance(form, Curvature) and curve.expression.calls("bent_cable"):
@@ -45,6 +46,7 @@ class CurveReader:
                 f"{self.call.text} jumps at the ends of a bent cable. Use change_points() instead."
             )
         inner = curve.bend(functools.cache(self._input))
+        inner = fold("*", [self._expanded(weight), inner]) if weight else inner
         if isinstance(form, Slope | Curvature):
             return Derivative(inner if isinstance(form, Slope) else Derivative(inner, now), now)
         if not isinstance(form, Change | Area | Average):
@@ -86,7 +88,7 @@ class CurveReader:
             part = replace(
                 Sum() if times else rest, fixed=steady(own.fixed, times), random=steady(own.random, times)
             )
-            terms.append(_fold("*", [self.read(part, self._form), *map(self._along, times)]))
+            terms.append(fold("*", [self.read(part, self._form), *map(self._along, times)]))
         if any(
             self.evaluator.curve(*choice).breaks()
             for times in [*every, [(e, 0) for e in timed]]
@@ -94,14 +96,10 @@ class CurveReader:
         ):
             # Only so that the time at risk is cut at its knots.
             self.read(own, self._form)
-        return _fold("+", terms)
+        return fold("+", terms)
 
     def _along(self, choice: Choice) -> Bend:
         return OfTime(self.evaluator.curve(*choice), self._now)
-
-
-def _fold(operation: str, bends: Sequence[Bend]) -> Bend:
-    return functools.reduce(lambda left, right: Combine(operation, (left, right)), bends)
 
 
 def check_solvable(visits: MarkerVisits) -> None:

@@ -1,7 +1,7 @@
 """A linear predictor of visits: its frozen columns, the sum that they make, and its values in the data."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -92,6 +92,8 @@ class Predictor:
     sum: Sum
     # Further random effects, which come last in the sum.
     blocks: tuple[Block, ...] = field(default=(), kw_only=True)
+    # By nonlinear marker that it reads, what multiplies that curve.
+    weights: Mapping[str, Sum] = field(default_factory=dict, kw_only=True)
 
     def with_block(self, block: Block) -> "Predictor":
         effects = (Summand(column.choices, (self.name, column.name)) for column in block.columns)
@@ -108,6 +110,7 @@ def freeze_predictor(
     readable: Mapping[str, Predictor],
     unit: str | None,
     has_level: bool,
+    curves: Collection[str],
 ) -> Predictor:
     """The column named `unit` has the coefficient 1: it is a trait's loading on its anchor."""
     labels = {
@@ -124,10 +127,13 @@ def freeze_predictor(
     plain = [c for c in columns if not any(factor in labels for factor, _ in c.choices)]
     fixed = [Summand(c.choices, (name, c.name)) for c in plain]
     effects = [Summand(c.choices, (name, c.name)) for c in random]
+    weights: dict[str, Sum] = {}
     for column in (column for column in columns if column not in plain):
         ((call, k),) = (choice for choice in column.choices if choice[0] in labels)
         own, read = tuple(c for c in column.choices if c[0] != call), readable[call.arguments[0].name].sum
         loading = None if column.name == unit else (name, column.name)
+        if (target := call.arguments[0].name) in curves:
+            weights[target] = Sum((*weights.get(target, Sum()).fixed, Summand(own, (name, column.name))))
         if call.is_call("ranef"):
             effects.append(Summand(own, read.random[k].name, loading))
         else:
@@ -136,7 +142,9 @@ def freeze_predictor(
     kept = tuple(column for column in columns if column.name != unit)
     own_sum = Sum(tuple(fixed), tuple(effects), formula.offsets)
     return functools.reduce(
-        Predictor.with_block, _bends(every), Predictor(name, link, kept, random, brackets, own_sum)
+        Predictor.with_block,
+        _bends(every),
+        Predictor(name, link, kept, random, brackets, own_sum, weights=weights),
     )
 
 

@@ -141,6 +141,13 @@ def find_series(layout: Layout, markers: Sequence[MarkerVisits], origin: float) 
     return list(forms.values())
 
 
+def about_curves(layout: Layout, markers: Sequence[MarkerVisits]) -> dict[str, Series]:
+    """By marker. The kernel filters these for itself, at each node."""
+    return {
+        m.design.name: Series(layout, [m], m.origin) for m in markers if m.design.process and m.design.curves
+    }
+
+
 def check_started(series: Series, ids: Array) -> None:
     if (early := series.places[1] < series.start).any():
         name = series.markers[int(series.places[0, early][0])].design.name

@@ -17,6 +17,7 @@ from jmjax.data.regression import Regression
 from jmjax.errors import DataError
 from jmjax.infer.curve_start import CurveRows, start_curve
 from jmjax.infer.error_starts import block_starts, folded_start, process_starts
+from jmjax.infer.followed import with_followed
 from jmjax.infer.inversion import inverse
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families import Parameter
@@ -111,7 +112,9 @@ def stand_ins(dataset: Dataset) -> tuple[StandIn, ...]:
     found = {
         t.name: _of_trait(t, visits[readings.anchor(t.name, layout.spec.markers)]) for t in layout.traits
     }
-    for marker in sorted(dataset.markers, key=lambda marker: bool(readings.read_by(marker.design.spec))):
+    for marker in sorted(
+        dataset.markers, key=lambda m: (bool(m.design.followed), bool(readings.read_by(m.design.spec)))
+    ):
         for each in _of_marker(marker, found):
             found[each.predictor.name] = each
     return tuple(_with_blocks(found[predictor.name], dataset) for predictor in layout.predictors)
@@ -138,8 +141,10 @@ def _with_blocks(stand_in: StandIn, dataset: Dataset) -> StandIn:
 def _of_marker(marker: MarkerVisits, found: Mapping[str, StandIn]) -> Iterator[StandIn]:
     design, (response, noise) = marker.design, marker.linearised
     plain = all(s.name[0] == design.name for s in (*design.sum.fixed, *design.sum.random))
-    plain &= not design.blocks
+    plain &= not (design.blocks or design.followed)
     rows = marker.regression if plain else _own_rows(design, marker, marker.columns[0], response, found)
+    if design.followed:
+        rows = with_followed(rows, marker, lambda name, random: found[name[0]].estimate(name, random))
     if design.is_normal and plain:
         _check_noisy(marker)
     unit, of_curve = design.family.prior_unit(response), design.parts[: len(design.spec.curve_parameters)]
@@ -172,7 +177,7 @@ def _of_curve(marker: MarkerVisits, unit: float, found: Mapping[str, StandIn]) -
         _least_squares(part, rows)
     data = np.reshape([columns.offset for columns in inputs[count:]], (-1, len(response)))
     start = start_curve(design.name, CurveRows(curve, data, response), marker.time, parts, noise)
-    centred = replace(marker.regression, response=response - response.mean())
+    centred = Regression(marker.groups, *[np.zeros((0, len(response)))] * 2, response - response.mean())
     yield StandIn(design, centred, unit, False, np.zeros(0), np.zeros((0, 0)), start.noise)
     for k, ((part, _), rows) in enumerate(zip(each, parts, strict=True)):
         fixed, own = start.coefficients[k], replace(rows, response=start.coefficients[k] @ rows.fixed)

@@ -3,6 +3,7 @@
 import abc
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import equinox as eqx
@@ -50,6 +51,10 @@ class Combine(Bend):
 
     def __call__(self, readings: tuple[AtNodes, ...]) -> AtNodes:
         return OPERATIONS[self.operation](*(argument(readings) for argument in self.arguments))
+
+
+def fold(operation: str, bends: Sequence[Bend]) -> Bend:
+    return functools.reduce(lambda left, right: Combine(operation, (left, right)), bends)
 
 
 class Mean(Bend):

@@ -14,6 +14,7 @@ from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, sum_rows
 from jmjax.kernels.families import Family
+from jmjax.kernels.nonlinear.serial import SerialVisits, WithProcess
 from jmjax.kernels.nonlinear.trees import Located
 from jmjax.kernels.nonlinear.visits import CurveTerm, CurveVisits
 from jmjax.kernels.sparse import Wiring
@@ -154,7 +155,8 @@ class NumericalMarkers(eqx.Module):
         ones, size = 1 + 0 * data.constant, self.sums[0].selection.shape[-1]
         location, *others = (s.at(coefficients, d, ones) for s, d in zip(self.sums, data.sums, strict=True))
         if self.located:
-            visits = CurveVisits(self.family, data.response, data.observed, (location, *others), self.located)
+            kind = SerialVisits if isinstance(self.family, WithProcess) else CurveVisits
+            visits = kind(self.family, data.response, data.observed, (location, *others), self.located)
             return CurveTerm(visits), data.constant
         if any(each.loading is not None for each in others):
             coupled = CoupledVisits(self.family, data.response, data.observed, (location, *others))

@@ -1,7 +1,6 @@
 """Each case's trajectory of each marker, or a measurement of it."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -24,7 +23,7 @@ POPULATION_POINTS = 2048
 def population_mean(trajectory: Trajectory, draw: Draws) -> Float[Array, "time subject"]:
     """Over the distribution of the random effects, at one draw of the parameters."""
     layout, marker, coefficients = trajectory.layout, trajectory.marker, draw.coefficients[None]
-    through_curve = any(own.random for own in marker.inputs.values())
+    through_curve = any(own.random for own in marker.bent)
     if through_curve or (any(own.random for own in marker.others) and not marker.family.location_is_mean):
         read = sorted({k for own in marker.sums for k in layout.effects_in(own)})
         b = np.zeros((POPULATION_POINTS, len(layout.effects), 1))
@@ -66,7 +65,7 @@ class MarkerForecaster(Forecaster):
         dimension = self.kernel.dimension + len(self.belief.design.layout.effects)
         processes = {
             marker.design.name: functools.partial(process_at, series, k, who, self.times[who].T)
-            for series in itertools.chain(*self.history.past.series)
+            for series in self.history.past.every_series
             for k, marker in enumerate(series.markers)
             if marker.design.process
         }

@@ -15,6 +15,7 @@ from jaxtyping import Float, Int
 from jmjax.data.design import Dataset
 from jmjax.data.history import History
 from jmjax.data.markers import MarkerVisits
+from jmjax.data.series import about_curves
 from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.links import LINKS
@@ -23,7 +24,7 @@ from jmjax.predict.checking import AtCentre, Means, all_but, in_blocks
 from jmjax.predict.conditional import ROUND, Round
 from jmjax.predict.forecast import Forecaster, Sample, Summary
 from jmjax.predict.markers import population_mean
-from jmjax.predict.serial import left_out
+from jmjax.predict.serial import given_others, left_out
 
 # Reweighting must keep this share of the effective draws.
 LEAST_EFFICIENCY = 0.6
@@ -79,6 +80,7 @@ class _Marker:
     def __init__(self, belief: Belief, visits: MarkerVisits) -> None:
         self.visits, self.family, self.coefficients = visits, visits.design.family, belief.centre.coefficients
         self.trajectory = Trajectory.of_visits(belief.design.layout, visits)
+        self.series = about_curves(belief.design.layout, [visits]).get(visits.design.name)
         self.results = np.full((4, len(visits.response)), np.nan)
         self.results[0] = population_mean(self.trajectory, belief.centre[0])[0]
 
@@ -99,8 +101,12 @@ class _Marker:
             share = np.maximum(1 - leverage, 1e-12)
             self.results[1:, row] = fitted, y - (y - fitted) / share, noise / share
             return
-        predictors, weights = self.predictors(lane, row, sample), sample.weights[lane]
-        self.results[1, row] = (self.moments(row, predictors)[0] * weights).sum(1)
+        weights = sample.weights[lane]
+        if self.series:
+            *predictors, fitted = given_others(self.series, row, lane, self.coefficients, sample.output)
+        else:
+            fitted = self.moments(row, predictors := self.predictors(lane, row, sample))[0]
+        self.results[1, row] = (fitted * weights).sum(1)
         log_density, side = (
             np.asarray(self.family.log_kernel(y[:, None], *predictors)),
             self.visits.side[row, None],
@@ -117,6 +123,8 @@ class _Marker:
     def predictors(
         self, lane: Int[Array, " row"], row: Int[Array, " row"], sample: Sample
     ) -> list[Float[Array, "row #draw"]]:
+        if self.series:
+            return list(given_others(self.series, row, lane, self.coefficients, sample.output)[:2])
         found = self.trajectory[row].predictors(self.coefficients, sample.output[..., lane])
         return [np.broadcast_to(each[0], (len(row), each.shape[-1])) for each in found]
 

@@ -109,6 +109,33 @@ def process_at(
     return np.concatenate(found, -1)
 
 
+def given_others(
+    series: Series,
+    row: Int[Array, " row"],
+    lane: Int[Array, " row"],
+    coefficients: Float[Array, "1 coefficient"],
+    b: Float[Array, "draw b lane"],
+) -> Float[Array, "3 row draw"]:
+    """For rows of one marker, given each draw: the mean and log standard deviation given the subject's other
+    rows, and the mean given all."""
+    (marker,), (lanes, first, place) = series.markers, np.unique(lane, True, True)
+    who = np.searchsorted(marker.groups.first + marker.groups.count, row[first], "right")
+    rows = _Rows(series, who)
+    residuals, sigma = rows.errors(coefficients, b[..., lanes])
+    space = series.errors.state_space(
+        np.append(coefficients, 1)[:, None], series.timing(rows.places, rows.real), sigma[..., 0]
+    )
+    smoothed = smooth(space, residuals.swapaxes(1, 2))
+    # Padding comes first.
+    slot, y = row - (marker.groups.first + marker.groups.count)[who][place], marker.response[row, None]
+    precision, noise = (
+        smoothed.precision[slot, place, None],
+        residuals[slot, place] - smoothed.mean[slot, :, place],
+    )
+    found = y - smoothed.solved[slot, :, place] / precision, -np.log(precision) / 2, y - noise
+    return np.array(np.broadcast_arrays(*found))
+
+
 def left_out(
     series: Series,
     who: Int[Array, " lane"],

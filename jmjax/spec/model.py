@@ -121,7 +121,7 @@ class ModelSpec:
             return
         yield from formula.trajectory()
         for call in formula.calls("value"):
-            yield from self.predictors[call.arguments[0].name].trajectory()
+            yield from self.trajectory(call.arguments[0].name)
 
     def visit_factors(self, marker: Marker) -> Iterator[Expression]:
         """All that a marker reads at its visits, but for its left side."""

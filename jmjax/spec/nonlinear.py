@@ -128,8 +128,11 @@ class Nonlinear:
     @cached_property
     def of_inputs(self) -> Bend:
         """Of the parameters' predictors, followed by the data."""
+        return self.of_inputs_from(0)
+
+    def of_inputs_from(self, first: int) -> Bend:
         inputs = [*map(column, self.links), *self.data]
-        return self.bend(lambda node: Read(inputs.index(node)))
+        return self.bend(lambda node: Read(first + inputs.index(node)))
 
     def _is_data(self, node: Expression) -> bool:
         known = all(below.name in FUNCTIONS for below in node.walk() if below.kind == "call")

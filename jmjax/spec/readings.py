@@ -37,9 +37,14 @@ def check_readings(
             target = each.arguments[0]
             if target.kind != "column" or target.name not in predictors:
                 raise ModelError(f"In {each.text}: " + unknown("trait or marker", target.text, predictors))
-            if target.name in markers and markers[target.name].curve:
+            if (
+                target.name in markers
+                and markers[target.name].curve
+                and any(each in reads(own) for own in marker.own_formulas.values())
+            ):
                 raise ModelError(
-                    f"{name!r} cannot read the nonlinear marker {target.name!r}. Read one of its parameters."
+                    f"Only the main formula of {name!r} can read the nonlinear marker {target.name!r}. In "
+                    "formulas=, read one of that marker's parameters."
                 )
             if reads(predictors[target.name]):
                 raise ModelError(

@@ -8,6 +8,7 @@ from jmjax.kernels.families import Family, Gaussian
 from jmjax.kernels.processes import PROCESSES
 from jmjax.spec.expressions import Expression, column
 from jmjax.spec.parts import as_list, check_choice, check_knots, check_whole, is_count
+from jmjax.spec.predictors import reads
 
 if TYPE_CHECKING:
     from jmjax.spec.markers import Marker
@@ -30,14 +31,14 @@ def is_linear_gaussian(family: Family) -> bool:
 
 
 def obstacle(marker: "Marker") -> str | None:
-    """What keeps its likelihood from being a normal density that is linear in the random effects."""
+    """What keeps its errors from being normal, with a covariance that no random effect is in."""
     if marker.family != "gaussian":
         return f"is {marker.family}"
-    if not is_linear_gaussian(marker.distribution) or marker.curve:
-        return "is not linear"
+    if not is_linear_gaussian(marker.distribution):
+        return "has a link"
     if any(marker.limits):
         return "has a detection limit"
-    if any(own.random or own.calls("value", "ranef") for own in marker.own_formulas.values()):
+    if (own := marker.own_formulas.get("sigma")) and (own.random or own.calls("value", "ranef")):
         return "has random effects in sigma"
     return None
 
@@ -51,8 +52,6 @@ def check_serial(marker: "Marker") -> None:
         raise ModelError("shared=True needs a process to share. Add serial='ar1', 'brownian' or 'iou'.")
     if marker.grid is not None and not marker.shared:
         raise ModelError("A marker's grid= gives the knots of a shared process. Add serial= and shared=True.")
-    if marker.serial and marker.curve:
-        raise ModelError(f"serial= needs a linear predictor, and {marker.formula!r} is a nonlinear curve.")
     if marker.serial and not marker.shared and (reason := obstacle(marker)):
         raise ModelError(
             f"Serial errors need a plain Gaussian marker, and {marker.formula!r} {reason}. Add shared=True, "
@@ -93,7 +92,9 @@ def correlated_groups(asked: Any, markers: Mapping[str, "Marker"]) -> list[tuple
         check_choice("marker in residual_correlation=", name, markers)
         if names.count(name) > 1:
             raise ModelError(f"{name!r} is listed twice in residual_correlation=.")
-        if reason := obstacle(markers[name]):
+        read = (markers.get(call.arguments[0].name) for call in reads(markers[name].parsed))
+        bent = any(each and each.curve for each in (markers[name], *read))
+        if reason := "is not linear" if bent else obstacle(markers[name]):
             raise ModelError(
                 f"residual_correlation= needs plain Gaussian markers, and {name!r} {reason}. List the "
                 "others, as in [['a', 'b']]."

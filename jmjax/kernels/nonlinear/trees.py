@@ -67,13 +67,16 @@ class Call(Bend):
 
 
 class Located(HostModule):
-    """Gives a family its predictors, when the last `inputs` of a marker's sums go through a curve."""
+    """Gives a family its predictors, when the last `inputs` of a marker's sums go through a curve.
+
+    That is added to the first.
+    """
 
     curve: Bend
     inputs: int = eqx.field(static=True)
 
     def __call__(self, sums: Sequence[Array]) -> list[Array]:
-        return [self.curve(tuple(sums[-self.inputs :])), *sums[1 : -self.inputs]]
+        return [sums[0] + self.curve(tuple(sums[-self.inputs :])), *sums[1 : -self.inputs]]
 
 
 class OfTime(Bend):
