@@ -21,8 +21,8 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.links import LINKS
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.checking import AtCentre, Means, all_but, in_blocks
-from jmjax.predict.conditional import ROUND, Round
-from jmjax.predict.forecast import Forecaster, Sample, Summary
+from jmjax.predict.conditional import ROUND
+from jmjax.predict.forecast import Forecaster, Plan, Sample, Summary
 from jmjax.predict.markers import population_mean
 from jmjax.predict.serial import given_others, left_out
 
@@ -162,9 +162,10 @@ class Effects(Forecaster):
     def _points_at_estimate(self) -> int:
         return min(super()._points_at_estimate(), MAX_POINTS)
 
-    def _plan(self, draws: Draws, count: int) -> tuple[Array, Round, list[list[Array]]]:
+    def _plan(self, draws: Draws, count: int) -> Plan:
         plan = super()._plan(draws, count)
-        points = plan[1].points.reshape(ROUND, plan[1].points.shape[-1])[:count]
+        points = plan[1][0].tree.points
+        points = points.reshape(ROUND, points.shape[-1])[:count]
         self.probes = np.random.default_rng(0).permutation(len(points))[: 3 * (points.shape[1] + 1)]
         self.to_slopes = np.linalg.pinv(np.insert(points[self.probes], 0, 1.0, axis=1))[1:]
         return plan
