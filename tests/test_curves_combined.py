@@ -129,7 +129,10 @@ def test_predictions_and_residuals_condition_on_the_errors(fit, cohort):
         fitted = own.y(own.times[:, None]) + own.process(own.times) @ solved
         np.testing.assert_allclose(table["fitted"], np.average(fitted, 1, weights), atol=3e-3)
         rest = weights / stats.norm.pdf(solved / precision**0.5)
-        np.testing.assert_allclose(table["residual"], np.average(solved / precision, 1, rest), atol=3e-3)
+        errors = np.average(solved / precision, 1, rest)
+        variance = np.average((solved / precision - errors[:, None]) ** 2 + 1 / precision, 1, rest)
+        np.testing.assert_allclose(table["observed"] - table["left_out"], errors, atol=3e-3)
+        np.testing.assert_allclose(table["standardised"], errors / variance**0.5, atol=0.01)
 
 
 @pytest.mark.parametrize(
