@@ -13,6 +13,8 @@ from pathlib import Path
 
 # Before NumPy loads. Its idle threads spin, on cores that other workers need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Workers and child processes share a GPU, of which each would claim three quarters.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest

@@ -55,6 +55,10 @@ BackTransform = Annotated[
     bool | None, typer.Option("--back-transform", help="Give bili for a marker fitted as log(bili).")
 ]
 Level = Annotated[str | None, typer.Option(metavar="P", help="Of the intervals. [default: 0.95]")]
+Devices = Annotated[
+    str | None, typer.Option(metavar="WHICH", help="all, cpu, gpu, tpu or a count. [default: JAX's first]")
+]
+Precision = Annotated[str | None, typer.Option(metavar="NAME", help="float64 or float32. [default: float64]")]
 TableFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write a .csv or .parquet file instead of printing.")
 ]
@@ -129,4 +133,5 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "per": lambda _, text: _number_or_word(text),
     "at": _settings,
     "table": _files,
+    "devices": lambda _, text: int(text) if text.isdecimal() and len(text) < 10 else text,
 }

@@ -56,9 +56,16 @@ Plots = Annotated[bool, typer.Option(help="Whether --out gets a page of diagnost
 
 
 @app.command()
-def fit(config: ConfigPath, out: Out = None, table: a.Table = None, plots: Plots = True) -> None:
+def fit(
+    config: ConfigPath,
+    out: Out = None,
+    table: a.Table = None,
+    devices: a.Devices = None,
+    precision: a.Precision = None,
+    plots: Plots = True,
+) -> None:
     """Fit the model in a config and print the report."""
-    _run("fit", config, out, table, plots)
+    _run("fit", config, out, table, plots, devices=devices, precision=precision)
 
 
 @app.command()
@@ -70,10 +77,22 @@ def sample(
     checkpoint: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep the run's state here, and go on from it.")
     ] = None,
+    devices: a.Devices = None,
+    precision: a.Precision = None,
     plots: Plots = True,
 ) -> None:
     """Sample the posterior of the model in a config and print the report."""
-    _run("sample", config, out, table, plots, seed=seed, checkpoint=checkpoint)
+    _run(
+        "sample",
+        config,
+        out,
+        table,
+        plots,
+        seed=seed,
+        checkpoint=checkpoint,
+        devices=devices,
+        precision=precision,
+    )
 
 
 def _run(
@@ -82,12 +101,13 @@ def _run(
     from jmjax.cli.config import read_config
     from jmjax.cli.outputs import check_folder, keep_unconverged, write_results
     from jmjax.cli.tables import as_arguments, input_files, read_tables, require_rows
+    from jmjax.runtime.devices import using
 
     with errors_as_messages():
         job = read_config(config)
         paths = {**job.tables, **a.read_options(table=table).get("table", {})}
         require_rows(paths, job.model.spec)
-        arguments = {**job.options[verb], **{name: v for name, v in overrides.items() if v is not None}}
+        arguments = {**job.options[verb], **a.read_options(**overrides)}
         if out is not None:
             kept = [arguments["checkpoint"]] if "checkpoint" in arguments else []
             check_folder(out, inputs=[config, *input_files(paths), *kept], draws=verb == "sample")
@@ -103,7 +123,8 @@ def _run(
             show(str(result))
         finally:
             if out is not None:
-                write_results(out, result, tables, plots)
+                with using(arguments.get("devices")):
+                    write_results(out, result, tables, plots)
 
 
 @app.command()
@@ -133,6 +154,7 @@ def predict(
     back_transform: a.BackTransform = None,
     level: a.Level = None,
     draws: Annotated[int | None, typer.Option(metavar="N", help="How many are behind the intervals.")] = None,
+    devices: a.Devices = None,
     out: a.TableFile = None,
 ) -> None:
     """Predict each subject's risks from a saved fit, or their --markers, --states, --counts or --cure.
@@ -153,6 +175,7 @@ def score(
     horizon: a.Horizon = None,
     within: a.Within = None,
     level: a.Level = None,
+    devices: a.Devices = None,
     out: a.TableFile = None,
 ) -> None:
     """Score a saved fit's risks against the outcomes in the tables."""
@@ -221,13 +244,20 @@ def study(
     ] = None,
     replicates: Annotated[int | None, typer.Option(metavar="N", help="Instead of the config's.")] = None,
     workers: Workers = None,
+    devices: a.Devices = None,
     plots: StudyPlot = True,
 ) -> None:
     """Run the simulation study in a config and print its summary."""
     from jmjax.cli import studying
 
     with errors_as_messages():
-        studying.study(config, out, plots, shard, replicates=replicates, workers=workers)
+        studying.study(
+            config,
+            out,
+            plots,
+            shard,
+            **a.read_options(replicates=replicates, workers=workers, devices=devices),
+        )
 
 
 @app.command()
@@ -252,12 +282,23 @@ def power(
         str | None, typer.Option(metavar="NAME", help="'information' is quick. [default: simulation]")
     ] = None,
     workers: Workers = None,
+    devices: a.Devices = None,
 ) -> None:
     """Print the power of the trial in a config, and the sample size for a target."""
     from jmjax.cli import studying
 
     with errors_as_messages():
-        studying.power(config, method=method, workers=workers)
+        studying.power(config, **a.read_options(method=method, workers=workers, devices=devices))
+
+
+@app.command()
+def doctor(devices: a.Devices = None) -> None:
+    """Report the versions, devices, precision and compile cache, and check a small fit."""
+    from jmjax.cli.doctor import findings
+
+    with errors_as_messages():
+        for name, found in findings(**a.read_options(devices=devices)):
+            show(f"{name:15}{found}")
 
 
 @app.command()

@@ -17,20 +17,27 @@ EXAMPLES = ("pbc",)
 TABLES = ("visits", "subjects")
 SECTIONS = {
     "data": (*TABLES, "tables", "example"),
-    "fit": ("method", "std_errors", "bootstrap", "seed", "integration", "max_time"),
-    "sample": ("draws", "chains", "seed", "method", "prior_only", "checkpoint", "max_time"),
+    "fit": (
+        *("method", "std_errors", "bootstrap", "seed", "integration", "max_time"),
+        *("devices", "precision"),
+    ),
+    "sample": (
+        *("draws", "chains", "seed", "method", "prior_only", "checkpoint", "max_time"),
+        *("devices", "precision"),
+    ),
     "predict": (
         *("landmark", "times", "within", "markers", "states", "counts", "cure", "categories"),
-        *("measurement", "back_transform", "level", "draws"),
+        *("measurement", "back_transform", "level", "draws", "devices"),
     ),
-    "score": ("landmark", "horizon", "within", "level"),
+    "score": ("landmark", "horizon", "within", "level", "devices"),
     "study": (
         *("parameters", "subjects", "n", "visit_times", "follow_up", "dropout", "jitter", "missed"),
-        *("knots", "replicates", "methods", "scenarios", "seed", "level", "workers", "batched"),
+        *("knots", "replicates", "methods", "scenarios", "seed", "level", "workers", "batched", "devices"),
     ),
     "power": (
         *("parameters", "subjects", "n", "visit_times", "follow_up", "dropout", "jitter", "missed", "knots"),
-        *("test", "target", "alpha", "method", "replicates", "values", "horizon", "seed", "workers"),
+        *("test", "target", "alpha", "method", "replicates", "values", "horizon", "seed"),
+        *("workers", "devices"),
     ),
 }
 

@@ -70,7 +70,7 @@ def _read_tables(layers: Sequence[Any], config: Path, wanted: set[str], spec: Mo
 
 def power(config: Path, **overrides: Any) -> None:
     job = read_config(config, with_tables=False)
-    settings = {**job.options["power"], **{name: v for name, v in overrides.items() if v is not None}}
+    settings = {**job.options["power"], **overrides}
     if "parameters" not in settings:
         raise ModelError(f"{config}: A power calculation needs a section [power] with parameters.")
     _read_tables([settings], config, set(job.model.spec.columns), job.model.spec)
@@ -84,7 +84,7 @@ def study(config: Path, out: Path | None, plots: bool, shard: str | None, **over
     for name in (SUMMARY, FAILURES, REPORT, PLOT):
         if out is not None and is_among(out / name, inputs):
             raise JmjaxError(f"The results would overwrite the input {out / name}. Choose another --out.")
-    settings |= {name: value for name, value in overrides.items() if value is not None}
+    settings |= overrides
     # Ctrl-C leaves the workers' locks to loky's own process, which would report each one that it removes.
     os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
     result = run_study(**settings, folder=out, shard=shard)

@@ -20,13 +20,15 @@ from jmjax.results.forecasts import (
     state_table,
 )
 from jmjax.results.tables import check_level
+from jmjax.runtime.devices import on_its_devices
 from jmjax.spec.parts import is_number, refuse_unknown
 
 MIN_DRAWS, MAX_DRAWS = 64, 32_768
-_ARGUMENTS = ("visits", "subjects", "tables", "landmark", "times", "within", "level", "draws")
+_ARGUMENTS = ("visits", "subjects", "tables", "landmark", "times", "within", "level", "draws", "devices")
 
 
 class Predictor(abc.ABC):
+    @on_its_devices
     def predict_risk(
         self,
         visits: Any = None,
@@ -38,6 +40,7 @@ class Predictor(abc.ABC):
         within: Any = None,
         level: float | None = 0.95,
         draws: int | None = None,
+        devices: Any = None,
         **extra: Any,
     ) -> pd.DataFrame:
         """`id, event, landmark, time, risk, lower, upper`: each event's cumulative incidence.
@@ -56,11 +59,13 @@ class Predictor(abc.ABC):
             level: of the intervals, which carry the uncertainty of the parameters and of the subject's random
                 effects. None leaves them out, which is quicker.
             draws: how many are behind the intervals; 1,024 by default.
+            devices: as in `fit`. They share the batches of subjects.
         """
         refuse_unknown("predict_risk", extra, _ARGUMENTS)
         request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws), tables)
         return with_interval(*self._events(risk_table, request), "risk")
 
+    @on_its_devices
     def predict_markers(
         self,
         visits: Any = None,
@@ -75,13 +80,14 @@ class Predictor(abc.ABC):
         back_transform: bool = False,
         level: float | None = 0.95,
         draws: int | None = None,
+        devices: Any = None,
         **extra: Any,
     ) -> pd.DataFrame:
         """`id, marker, landmark, time, estimate, lower, upper`: the mean of each marker's left side.
 
         Args:
-            visits, subjects, tables, landmark, times, within, level, draws: as in `predict_risk`. Times
-                before the landmark give the fitted trajectory.
+            visits, subjects, tables, landmark, times, within, level, draws, devices: as in `predict_risk`.
+                Times before the landmark give the fitted trajectory.
             markers: only these.
             measurement: the interval is for a new measurement, not for the true trajectory.
             back_transform: undo the left side, so that `log(bili)` comes back as `bili`. The estimate is
@@ -94,6 +100,7 @@ class Predictor(abc.ABC):
         # A whole number's bounds need not hold its mean.
         return with_interval(table, quantiles, "estimate", enclose=not measurement)
 
+    @on_its_devices
     def predict_categories(
         self,
         visits: Any = None,
@@ -106,6 +113,7 @@ class Predictor(abc.ABC):
         markers: str | Sequence[str] | None = None,
         level: float | None = 0.95,
         draws: int | None = None,
+        devices: Any = None,
         **extra: Any,
     ) -> pd.DataFrame:
         """`id, marker, category, landmark, time, estimate, lower, upper`: the chance of each category.
@@ -116,6 +124,7 @@ class Predictor(abc.ABC):
         request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws), tables)
         return with_interval(*self._categories(request, markers), "estimate")
 
+    @on_its_devices
     def predict_counts(
         self,
         visits: Any = None,
@@ -127,6 +136,7 @@ class Predictor(abc.ABC):
         within: Any = None,
         level: float | None = 0.95,
         draws: int | None = None,
+        devices: Any = None,
         **extra: Any,
     ) -> pd.DataFrame:
         """`id, event, landmark, time, estimate, lower, upper`: the expected number of further events.
@@ -138,6 +148,7 @@ class Predictor(abc.ABC):
         request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws), tables)
         return with_interval(*self._events(count_table, request), "estimate")
 
+    @on_its_devices
     def predict_states(
         self,
         visits: Any = None,
@@ -149,6 +160,7 @@ class Predictor(abc.ABC):
         within: Any = None,
         level: float | None = 0.95,
         draws: int | None = None,
+        devices: Any = None,
         **extra: Any,
     ) -> pd.DataFrame:
         """`id, state, landmark, time, estimate, lower, upper`: the chance of being in each state.
@@ -160,6 +172,7 @@ class Predictor(abc.ABC):
         request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws), tables)
         return with_interval(*self._events(state_table, request), "estimate")
 
+    @on_its_devices
     def predict_cure(
         self,
         visits: Any = None,
@@ -169,6 +182,7 @@ class Predictor(abc.ABC):
         landmark: Any = None,
         level: float | None = 0.95,
         draws: int | None = None,
+        devices: Any = None,
         **extra: Any,
     ) -> pd.DataFrame:
         """`id, event, landmark, estimate, lower, upper`: the chance of being cured, given the history.

@@ -12,13 +12,15 @@ from jmjax.predict.scores import STEPS
 from jmjax.results import validation
 from jmjax.results.tables import check_level
 from jmjax.results.validation import Forecasting, Validation, Windows, read_windows
+from jmjax.runtime.devices import on_its_devices
 from jmjax.spec.parts import refuse_unknown
 
 NAME = "joint"
-_ARGUMENTS = ("visits", "subjects", "tables", "landmark", "horizon", "within")
+_ARGUMENTS = ("visits", "subjects", "tables", "landmark", "horizon", "within", "devices")
 
 
 class Scoring(Forecasting):
+    @on_its_devices
     def score(
         self,
         visits: Any = None,
@@ -29,6 +31,7 @@ class Scoring(Forecasting):
         horizon: Any = None,
         within: Any = None,
         level: float = 0.95,
+        devices: Any = None,
         **extra: Any,
     ) -> pd.DataFrame:
         """`model, event, landmark, horizon, metric, estimate, lower, upper, n_at_risk, n_events`.
@@ -43,12 +46,14 @@ class Scoring(Forecasting):
             landmark: one number or several.
             horizon, within: one number or several, on the clock or counted from the landmark.
             level: of the intervals, which take the risks as given.
+            devices: as in `predict_risk`.
         """
         refuse_unknown("score", extra, [*_ARGUMENTS, "level"])
         check_level(level)
         trials = self._trials(Given(visits, subjects, tables), read_windows(landmark, horizon, within), STEPS)
         return validation.score_table(trials, map(validation.measure, trials), level)
 
+    @on_its_devices
     def roc(
         self,
         visits: Any = None,
@@ -58,6 +63,7 @@ class Scoring(Forecasting):
         landmark: Any = None,
         horizon: Any = None,
         within: Any = None,
+        devices: Any = None,
         **extra: Any,
     ) -> pd.DataFrame:
         """`model, event, landmark, horizon, threshold, sensitivity, specificity`, of `risk >= threshold`.
@@ -69,6 +75,7 @@ class Scoring(Forecasting):
             self._trials(Given(visits, subjects, tables), read_windows(landmark, horizon, within))
         )
 
+    @on_its_devices
     def calibration(
         self,
         visits: Any = None,
@@ -81,12 +88,13 @@ class Scoring(Forecasting):
         groups: int | None = None,
         smooth: bool = False,
         level: float = 0.95,
+        devices: Any = None,
         **extra: Any,
     ) -> pd.DataFrame:
         """`model, event, landmark, horizon, predicted, observed, lower, upper, n`: a row a group of risk.
 
         Args:
-            visits, subjects, tables, landmark, horizon, within, level: as in `score`.
+            visits, subjects, tables, landmark, horizon, within, level, devices: as in `score`.
             groups: how many; by default 10, or 5 for fewer than 500 subjects.
             smooth: give the curve behind `calibration_index` instead, at the risks' percentiles.
         """

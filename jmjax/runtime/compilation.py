@@ -133,9 +133,13 @@ def _disk_cache() -> Iterator[None]:
                 _cache_before = {}
 
 
-def _cache_settings() -> dict[str, Any]:
+def cache_folder() -> str | None:
     folder = os.environ.get(CACHE_VARIABLE, platformdirs.user_cache_dir("jmjax"))
-    if jax.config.values["jax_compilation_cache_dir"] or not folder or not _usable(Path(folder)):
+    return folder if folder and _usable(Path(folder)) else None
+
+
+def _cache_settings() -> dict[str, Any]:
+    if jax.config.values["jax_compilation_cache_dir"] or not (folder := cache_folder()):
         return {}
     return {
         "jax_compilation_cache_dir": folder,

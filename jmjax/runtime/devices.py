@@ -1,6 +1,7 @@
 """Where work runs, and in which precision: a setting that lasts for one call of jmjax's."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -115,6 +116,17 @@ def using(devices: Any = None, precision: Any = None) -> AbstractContextManager[
             raise ModelError(unknown("precision", precision, PRECISIONS))
         where = replace(where, precision=precision)
     return placed(where)
+
+
+def on_its_devices(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Gives meaning to a function's keyword `devices`."""
+
+    @functools.wraps(function)
+    def in_place(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        with using(options.get("devices")):
+            return function(*arguments, **options)
+
+    return in_place
 
 
 def local_devices(platform: str | None = None) -> list[Any]:

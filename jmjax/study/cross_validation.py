@@ -23,6 +23,7 @@ from jmjax.results import report, validation
 from jmjax.results.scoring import NAME
 from jmjax.results.tables import check_level
 from jmjax.results.validation import Validation
+from jmjax.runtime.devices import on_its_devices
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import check_choice, check_whole, refuse_unknown
 from jmjax.study.folds import ALWAYS_FITTED, deal
@@ -38,6 +39,7 @@ _ARGUMENTS = (
     "folds",
     "seed",
     "method",
+    "devices",
     "progress",
 )
 # What each method passes on.
@@ -45,6 +47,7 @@ _OPTIONS = {"fit": ("integration", "max_time"), "sample": ("draws", "chains", "m
 _PRINTED = ("auc", "brier")
 
 
+@on_its_devices
 def cross_validate(
     models: Any,
     visits: Any = None,
@@ -57,6 +60,7 @@ def cross_validate(
     folds: int = 5,
     seed: int = 0,
     method: str = "fit",
+    devices: Any = None,
     progress: bool | None = None,
     **options: Any,
 ) -> "CrossValidation":
@@ -67,6 +71,7 @@ def cross_validate(
         visits, subjects, tables, landmark, horizon, within: as in `score`.
         folds, seed: the folds are balanced on the events. They depend on the ids, not on the rows' order.
         method: `"fit"` or `"sample"`.
+        devices: for each fit and its predictions, as in `fit`.
         progress, options: passed on to it: `integration`, `max_time` (for each fit), `draws`, `chains`.
 
     Raises:

@@ -27,7 +27,7 @@ ONLY_SCENARIO = "base"
 SIMULATION_OPTIONS = ("subjects", "n", "visit_times", "follow_up", "dropout", "jitter", "missed", "knots")
 MEASURED = ("estimate", "std_error", "lower", "upper", "p_value")
 # The study sets these itself.
-_NOT_OPTIONS = ("self", "visits", "subjects", "tables", "seed", "progress")
+_NOT_OPTIONS = ("self", "devices", "visits", "subjects", "tables", "seed", "progress")
 
 
 class Row(NamedTuple):

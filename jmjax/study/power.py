@@ -14,11 +14,12 @@ from jmjax.model import JointModel
 from jmjax.results import report
 from jmjax.results.fit import Fit
 from jmjax.results.simulating import Options, Simulator, read_values
+from jmjax.runtime.devices import on_its_devices
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import as_list, check_choice, check_whole, is_number, refuse_unknown
 from jmjax.study.hypothesis import Hypothesis, Parameters, read_test
 from jmjax.study.trials import Count, Information, Plan, needed_z
-from jmjax.study.workers import MAX_WORKERS
+from jmjax.study.workers import check_workers
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,6 +29,7 @@ MAX_SIZES, MAX_SCHEDULES, MAX_ROUNDS = 100, 20, 10
 ONLY_SCHEDULE = "visits"
 
 
+@on_its_devices
 def power(
     model: JointModel,
     parameters: Parameters | Fit,
@@ -49,6 +51,7 @@ def power(
     horizon: float | None = None,
     seed: int = 0,
     workers: int | None = None,
+    devices: Any = None,
     progress: bool | None = None,
     **extra: Any,
 ) -> "Power":
@@ -67,7 +70,7 @@ def power(
             significant. `"information"` scales large cohorts' standard error, which is quick.
         values, horizon: for a total effect, the reference and the treated value, and the end of the
             average. By default the treatment's two values and the longest follow-up.
-        workers: processes to fit on, as in `run_study`.
+        workers, devices: what to fit on, as in `run_study`.
 
     Raises:
         FitError: large cohorts cannot be fitted, or no size has the target. `partial` is what was tried.
@@ -78,7 +81,7 @@ def power(
     check_choice("method", method, ["simulation", "information"])
     check_whole("replicates", replicates, 1, MAX_REPLICATES)
     check_whole("seed", seed, 0, 2**63 - 1)
-    check_whole("workers", 1 if workers is None else workers, 1, MAX_WORKERS)
+    check_workers(workers, devices)
     target = 0.8 if n is None and target is None else target
     sizes, schedules = _read_sizes(n), _read_schedules(visit_times)
     _check_chances(alpha, target)

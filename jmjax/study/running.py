@@ -14,18 +14,20 @@ import pyarrow as pa
 from jmjax.errors import ModelError
 from jmjax.results.base import Result
 from jmjax.results.tables import check_level
+from jmjax.runtime.devices import on_its_devices
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import check_whole, refuse_unknown
 from jmjax.study.folder import Folder, Outline, as_table, open_together
 from jmjax.study.outcome import Study
 from jmjax.study.plan import SIMULATION_OPTIONS, Plan, Row, Scenario, read_methods, read_scenarios
-from jmjax.study.workers import run_each
+from jmjax.study.workers import check_workers, run_each
 
 MAX_REPLICATES = 10_000_000
 # A kill loses up to this many seconds' results. The gap grows with the run, so that the files stay few.
 FIRST_GAP, LONGEST_GAP = 2.0, 60.0
 
 
+@on_its_devices
 def run_study(
     model: Any,
     parameters: Mapping[str, Mapping[str, float]] | Result,
@@ -42,6 +44,7 @@ def run_study(
     shard: str | tuple[int, int] | None = None,
     workers: int | None = None,
     batched: bool | None = None,
+    devices: Any = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Study:
@@ -57,14 +60,16 @@ def run_study(
         level: of the intervals. Tests are at one less this.
         folder: keeps results as they finish. The same call goes on from what is there.
         shard: `(i, n)` or `"i/n"` runs every nth replicate, for `i` from 1 to `n`. `load_study` merges them.
-        workers: how many processes. By default, one for each core if there is enough work.
+        workers: how many processes, on the CPU. By default, one for each core if there is enough work.
         batched: whether replicates share their calls of the device. By default, only on an accelerator.
+        devices: as in `fit`. They share the replicates, or with `batched=False` each one's subjects.
         progress: whether to report on standard error. By default, only once the study is slow.
     """
     extra = {name: None for name in options if name not in SIMULATION_OPTIONS}
     refuse_unknown("run_study", extra, {*SIMULATION_OPTIONS, *list(signature(run_study).parameters)[:-1]})
     count = check_whole("replicates", replicates, 1, MAX_REPLICATES)
     check_level(level)
+    check_workers(workers, devices)
     options |= {"subjects": subjects, "visit_times": visit_times, "follow_up": follow_up}
     grid = read_scenarios(Scenario.read(model, parameters, options), scenarios)
     plan = Plan(grid, read_methods(methods), check_whole("seed", seed, 0, 2**63 - 1), float(level))

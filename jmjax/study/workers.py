@@ -4,6 +4,7 @@ A small fit spends much of its time in Python, so threads would queue for the GI
 loky's workers are fresh processes that never import the user's script, so it needs no `__main__` guard.
 """
 
+import functools
 import gc
 import os
 import signal
@@ -17,7 +18,7 @@ import jax
 
 from jmjax.errors import JmjaxError, ModelError
 from jmjax.runtime import threads
-from jmjax.runtime.devices import accelerated
+from jmjax.runtime.devices import accelerated, using
 from jmjax.runtime.lockstep import in_lockstep
 from jmjax.spec.parts import check_whole
 from jmjax.spec.registry import REGISTERED
@@ -36,6 +37,12 @@ ONE_CORE = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_TH
 _task: Any = None
 
 
+def check_workers(workers: Any, devices: Any = None) -> None:
+    several = workers is not None and check_whole("workers", workers, 1, MAX_WORKERS) > 1
+    if several and devices is not None and accelerated():
+        raise ModelError("Worker processes run on the CPU. Leave out workers, or devices.")
+
+
 def run_each(
     task: Callable[[int], Outcome],
     indices: Sequence[int],
@@ -46,9 +53,9 @@ def run_each(
 
     The task must be picklable, as closures are here. By default, workers start only for enough work on a CPU.
     On an accelerator, of which each process would claim the whole memory, the calls are batched instead.
+    Workers that are asked for there keep to the CPU.
     """
-    if workers is not None:
-        check_whole("workers", workers, 1, MAX_WORKERS)
+    check_workers(workers)
     if not isinstance(batched, bool | None):
         raise ModelError(f"batched must be true or false; got {batched!r}.")
     alone, on_cpu = workers in (None, 1), not accelerated()
@@ -56,10 +63,17 @@ def run_each(
         raise ModelError("Batched replicates run in one process. Leave out workers, or batched.")
     if batched or (batched is None and alone and not on_cpu):
         return in_lockstep(task, indices)
+    if not (alone or on_cpu):
+        task = functools.partial(_on_cpu, task)
     most = workers or (threads.cores() if on_cpu else 1)
     if most > 1 and len(indices) >= PLENTY * most:
         return _on_workers(task, indices[1:], most, meanwhile=indices[:1])
     return _here_first(task, indices, most, chosen=workers is not None)
+
+
+def _on_cpu(task: Callable[[int], Outcome], index: int) -> Outcome:
+    with using("cpu"):
+        return task(index)
 
 
 def _here_first(
@@ -87,7 +101,10 @@ def _on_workers(
     from loky import BrokenProcessPool, ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(
-        count, initializer=_start, initargs=(os.getpid(), task, REGISTERED), env=ONE_CORE
+        count,
+        initializer=_start,
+        initargs=(os.getpid(), task, REGISTERED),
+        env=ONE_CORE | {"JAX_PLATFORMS": "cpu"},
     )
     waiting, sent, together = deque[Any](), 0, 1
     try:
