@@ -33,6 +33,8 @@ CURVATURE_TOLERANCE = 0.02
 SAMPLED_CURVATURE_TOLERANCE, PROBES, MOST_SUSPECTS = 0.04, 3, 20
 # A typical change in the log hazard at the events, since the start, that no real effect gives.
 RUNAWAY = 25.0
+# Where a subject's points move from one mode to another, a sampled value jumps by up to about this.
+MODE_JUMP = 0.1
 # Distances from the optimum, in standard errors.
 ROUGH, NEAR = 0.1, 1e-3
 # From here, one Newton step with the exact curvature ends the search.
@@ -118,6 +120,8 @@ class Search:
 
         if self.rounding:
             self.rounding.allow_for(self.objective, self.ascent)
+        if self.objective.accuracy.rule.sampled:
+            self.ascent.value_blur = max(self.ascent.value_blur, MODE_JUMP)
         # A standard error is about 1 / sqrt(subjects) of a parameter's natural range.
         self.ascent.climb(watched, tolerance, reach=2 * max(self.likelihood.subjects, 25) ** 0.5, steps=steps)
 
