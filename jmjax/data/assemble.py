@@ -47,7 +47,15 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
     )
     numerical = tuple(wire_numerical(markers, layout, selected, dimension) for markers in stacks.numerical)
     exact = wire_exact(stacks.exact, layout, not dataset.series) if stacks.exact else None
-    return JointKernel(exact, numerical, hazards, picks(selected, size), (*map(wire_series, dataset.series),))
+    frailties = sum(part in layout.spec.events for part, _ in layout.effects)
+    return JointKernel(
+        exact,
+        numerical,
+        hazards,
+        picks(selected, size),
+        (*map(wire_series, dataset.series),),
+        frailties=frailties,
+    )
 
 
 def _atoms_on(risk: RiskRows, layout: Layout, effects: set[int]) -> dict[int, int]:

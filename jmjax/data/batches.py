@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float, Int
 from jmjax.data.blocks import in_blocks, lexsort
 from jmjax.data.design import Dataset
 from jmjax.data.ragged import pad
+from jmjax.data.recurrences import Apart
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.series import series_data
 from jmjax.data.stacks import exact_data, numerical_data
@@ -62,7 +63,8 @@ def make_chunks(
     """Of all subjects, or those `among`. `snug` chunks have less padding, but suit one cohort size only."""
     everyone = np.arange(len(dataset.cohort.ids)) if among is None else among
     late = np.any([np.zeros(len(everyone)), *(r.before_entry[everyone] for r in dataset.events)], 0)
-    subject = np.concatenate([everyone, everyone[late]])
+    subject, apart = np.concatenate([everyone, everyone[late]]), Apart.of(dataset)
+    dataset = apart.dataset
     own = np.arange(len(subject)) < len(everyone)
     rows = rows_needed(dataset, subject, own)
     size_class = size_classes(rows, dataset)
@@ -78,7 +80,9 @@ def make_chunks(
     for level in np.unique(size_class):
         members = order[size_class[order] == level]
         sizes = [round_up(count) for count in rows[:, members].max(1)]
-        if not snug:
+        if apart.chosen:
+            sizes = apart.shared(sizes)
+        elif not snug:
             sizes = _roomier(sizes, dataset, 4 if level else 2)
         # Alternatives multiply a lane's rows, and a batch should stay in cache.
         width = max(widest >> 2 * (level + bool(dataset.unseen)), 4)
@@ -89,7 +93,7 @@ def make_chunks(
         lanes = np.pad(members, (0, -len(members) % width), mode="edge")
         sign = np.where(own[lanes], 1.0, -1.0) * (np.arange(len(lanes)) < len(members))
         chunks += _cut(dataset, subject[lanes], own[lanes], sign, serial[lanes], sizes, width)
-    return chunks
+    return [replace(chunk, batch=apart.paired(chunk.batch)) for chunk in chunks] if apart.chosen else chunks
 
 
 def _alternatives(sizes: list[int], dataset: Dataset) -> int:

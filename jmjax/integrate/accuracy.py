@@ -25,7 +25,8 @@ class Accuracy:
     @classmethod
     def first(cls, kernel: JointKernel, wanted: Integration) -> "Accuracy":
         """Where refinement starts, or what the user fixed."""
-        rule = Rule.first(kernel.dimension, kernel.marker_dimension)
+        # A frailty is nearer to normal than a sparse marker's effect, so it takes one more to need sampling.
+        rule = Rule.first(kernel.dimension, max(kernel.marker_dimension, kernel.frailties - 1))
         if kernel.is_nonlinear and kernel.dimension > 1:
             rule = Rule.first_sampled(kernel.dimension)
             # With more room to bend, a posterior needs more points for a smooth search.

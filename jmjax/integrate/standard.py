@@ -6,12 +6,13 @@ is approximate: the density is exact.
 """
 
 import functools
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jmjax.integrate.marginal import in_standard_effects
 from jmjax.integrate.mode import find_mode
@@ -28,35 +29,65 @@ from jmjax.kernels.arrays import (
 )
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
+from jmjax.kernels.recurrences import RecurrentTerm, Regression
 from jmjax.kernels.terms import NumericalTerm, Term
+from jmjax.runtime.precision import float64
 
 
 class Frozen(eqx.Module):
     """The terms are about `shift @ u - u @ precision @ u / 2`, less `(row @ [u, 1])**2 / 2` for each row.
 
-    A row is a hazard's mean predictor, so that the effects narrow as its associations grow.
+    A row is a hazard's mean predictor, so that the effects narrow as its associations grow. Stacks of
+    recurrent events have a regression each instead, which takes far less room than their coefficients would.
     """
 
     precision: Float[Array, "u u subject"]
-    # Both are linear in the coefficients and a 1.
-    shift: Float[Array, "coefficient+1 u subject"]
-    rows: Float[Array, "coefficient+1 event u+1 subject"]
+    # Both are linear in the `followed` coefficients, the last of which is 1.
+    shift: Float[Array, "followed u subject"]
+    rows: Float[Array, "followed event u+1 subject"]
+    followed: Int[Array, " followed"]
+    regressions: tuple[Regression, ...]
 
     @classmethod
-    def blank(cls, kernel: JointKernel, coefficients: int, chunks: int, width: int) -> "Frozen":
-        size, count = kernel.dimension, coefficients + 1
-        shapes = (size, size), (count, size), (count, len(kernel.hazards), size + 1)
-        return cls(*(np.zeros((chunks, *shape, width)) for shape in shapes))
+    def blank(
+        cls,
+        kernel: JointKernel,
+        parameters: Parameters,
+        batch: Batch,
+        time_rules: tuple[TimeRule, ...],
+        followed: Int[Array, " followed"],
+    ) -> "Frozen":
+        """The shapes of what `freeze` gives."""
+        size, count, lone = kernel.dimension, len(followed), len(kernel.lone(batch.events, time_rules))
+        shapes = (size, size), (count, size), (count, lone, size + 1)
+        dense = (jax.ShapeDtypeStruct((*shape, batch.prior_mean.shape[-1]), np.float64) for shape in shapes)
 
-    def at(self, parameters: Parameters) -> tuple[Float[Array, "u subject"], Float[Array, "u u subject"]]:
+        def regressions(kernel: JointKernel, *arguments: Any) -> tuple[Regression, ...]:
+            return tuple(term.regression(term.zero) for term in kernel.recurrent(*arguments))
+
+        with float64():
+            return cls(*dense, followed, jax.eval_shape(regressions, kernel, parameters, batch, time_rules))
+
+    def at(
+        self, parameters: Parameters, recurrent: tuple[RecurrentTerm, ...]
+    ) -> tuple[Float[Array, "u subject"], Float[Array, "u u subject"]]:
         """The whole shift and precision."""
-        shift, rows = (jnp.tensordot(parameters.with_unit, each, 1) for each in (self.shift, self.rows))
+        coefficients = parameters.with_unit[self.followed] if recurrent else parameters.with_unit
+        shift, rows = (jnp.tensordot(coefficients, each, 1) for each in (self.shift, self.rows))
         squares = matmul(transpose(rows[:, :-1]), rows)
-        return shift - squares[:, -1], self.precision + squares[:, :-1]
+        shift, precision = shift - squares[:, -1], self.precision + squares[:, :-1]
+        for term, regression in zip(recurrent, self.regressions, strict=True):
+            more = term.factor(regression)
+            shift, precision = shift + more[0], precision + more[1]
+        return shift, precision
 
 
 def freeze(
-    kernel: JointKernel, parameters: Parameters, batch: Batch, time_rules: tuple[TimeRule, ...]
+    kernel: JointKernel,
+    parameters: Parameters,
+    batch: Batch,
+    time_rules: tuple[TimeRule, ...],
+    followed: Int[Array, " followed"],
 ) -> Frozen:
     given = kernel.contributions(parameters, batch, time_rules)
     component = kernel.components(parameters, batch)[0]
@@ -64,16 +95,17 @@ def freeze(
     mode = u.mean + matvec(u.spread(), find_mode(in_standard_effects(u, given)))
 
     last = len(given.terms) - (batch.unseen is not None)
-    events = slice(last - len(kernel.hazards), last)
+    events = slice(last - len(kernel.lone(batch.events, time_rules)), last)
 
     def expand(coefficients: Array) -> tuple[tuple[Array, Array], Array]:
         moved = kernel.contributions(Parameters(coefficients, parameters.covariance), batch, time_rules)
-        _, gradients, hessians = zip(*(term.expand(mode) for term in moved.terms), strict=True)
+        expansions = [term.expand(mode) for term in moved.terms if not isinstance(term, RecurrentTerm)]
+        gradient = sum((each[1] for each in expansions), jnp.zeros_like(mode))
+        hessian = sum((each[2] for each in expansions), jnp.zeros_like(u.covariance))
         rows = jnp.array([_mean_row(term, mode) for term in moved.terms[events]])
-        return (sum(gradients), rows.reshape(-1, len(mode) + 1, mode.shape[1])), -sum(hessians)
+        return (gradient, rows.reshape(-1, len(mode) + 1, mode.shape[1])), -hessian
 
-    coefficients = parameters.coefficients
-    (gradient, rows), changed, precision = jax.linearize(expand, coefficients, has_aux=True)
+    (gradient, rows), changed, precision = jax.linearize(expand, parameters.coefficients, has_aux=True)
     precision -= matmul(transpose(loadings := rows[:, :-1]), loadings)
     if not all(term.concave for term in given.terms):
         precision = _concave_part(precision, u.spread())
@@ -83,10 +115,14 @@ def freeze(
         return drift + matvec(transpose(loadings), matvec(moves[:, :-1], mode) + moves[:, -1]), moves
 
     def linear(value: Array, slopes: Array) -> Array:
-        return jnp.concatenate([slopes, (value - jnp.tensordot(coefficients, slopes, 1))[None]])
+        return jnp.concatenate(
+            [slopes, (value - jnp.tensordot(parameters.coefficients[followed[:-1]], slopes, 1))[None]]
+        )
 
-    slopes = jax.lax.map(along, jnp.eye(len(coefficients)))
-    return Frozen(precision, *map(linear, (gradient + matvec(precision, mode), rows), slopes))
+    slopes = jax.lax.map(along, jnp.eye(len(parameters.coefficients))[followed[:-1]])
+    shift, rows = map(linear, (gradient + matvec(precision, mode), rows), slopes)
+    regressions = tuple(term.regression(mode) for term in given.terms if isinstance(term, RecurrentTerm))
+    return Frozen(precision, shift, rows, followed, regressions)
 
 
 def _mean_row(term: Term, mode: Float[Array, "u subject"]) -> Float[Array, "u+1 subject"]:
@@ -118,19 +154,20 @@ def log_joint(
 ) -> Float[Array, " subject"]:
     """The log density of the data and `z`, up to a constant, with all other effects integrated out."""
     given, densities = kernel.contributions(parameters, batch, time_rules, with_events=False), []
+    recurrent = kernel.recurrent(parameters, batch, time_rules)
     for component in kernel.components(parameters, batch):
         u = component.covariance.condition(component.mean, given.factor, given.projection)
         effects, density = u.mean, component.log_weight + u.log_evidence
         if frozen is not None:
-            spread, (shift, precision) = u.spread(), frozen.at(parameters)
+            spread, (shift, precision) = u.spread(), frozen.at(parameters, recurrent)
             curvature = identity(len(z)) + matmul(transpose(spread), matmul(precision, spread))
             whiten = cholesky(curvature)[1]
             pull = matvec(transpose(spread), shift - matvec(precision, u.mean))
             w = matvec(transpose(whiten), matvec(whiten, pull) + z)
             effects += matvec(spread, w)
             density += jnp.log(diagonal(whiten)).sum(0) - (w**2).sum(0) / 2
-        density += sum(term.log_density(effects) for term in given.terms)
-        for hazard, data, rule in zip(kernel.hazards, batch.events, time_rules, strict=True):
+        density += sum(term.log_density(effects) for term in (*given.terms, *recurrent))
+        for hazard, data, rule in kernel.lone(batch.events, time_rules):
             density += hazard.log_density(parameters, data, rule, effects)
         densities.append(density)
     return given.constant + functools.reduce(jnp.logaddexp, densities)

@@ -215,6 +215,11 @@ class Hazard(eqx.Module):
     def projection(self, parameters: Parameters, data: EventData) -> Float[Array, "own b subject"]:
         return apply(self.projected * self._weights(parameters), data.multipliers[:, -1])
 
+    def on_curves(self, parameters: Parameters, data: EventData) -> Float[Array, "u curve subject"]:
+        """Each curve's weight on `u` in the last piece."""
+        placed = jnp.tensordot(self.placement[1:] * self._weights(parameters), data.multipliers[:, -1], 1)
+        return placed + self.own_loading[1:, :, None]
+
     def term(self, parameters: Parameters, data: EventData, rule: TimeRule) -> Term:
         intensity, events = self.intensity(parameters, data, rule), data.events_by_piece
         if self.bends and data.survived is None and data.window is None and suits_groups(intensity):

@@ -1,6 +1,7 @@
 """The whole model for a batch of subjects: what every method of inference starts from."""
 
 import functools
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,6 +14,7 @@ from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.latent import Component, DenseCovariance, FactorCovariance
 from jmjax.kernels.markers import GaussianData, GaussianMarkers, NumericalMarkers, VisitData
 from jmjax.kernels.parameters import Parameters
+from jmjax.kernels.recurrences import Recurrences, RecurrentTerm, recurrent_terms
 from jmjax.kernels.series import SeriesData, SeriesMarkers
 from jmjax.kernels.terms import Alternatives, CoupledTerm, GaussianFactor, Term
 
@@ -28,7 +30,8 @@ class UnseenData(eqx.Module):
 class Batch(eqx.Module):
     gaussian: GaussianData | None
     visits: tuple[VisitData, ...]
-    events: tuple[EventData, ...]
+    # Several recurrent events come as `Recurrences`.
+    events: tuple[Any, ...]
     # Zero. A likelihood's gradient in it, times the covariance, is the posterior mean of `b`.
     prior_mean: Float[Array, "b subject"]
     unseen: UnseenData | None = None
@@ -53,6 +56,7 @@ class JointKernel(eqx.Module):
     # The coordinates of `u` that are plain random effects. Each event's own follow.
     selection: Float[Array, "selected b"]
     series: tuple[SeriesMarkers, ...] = ()
+    frailties: int = eqx.field(static=True, default=0, kw_only=True)
     # Whether the parameters' covariance is given as the loadings, beside each effect's own variance.
     factored: bool = eqx.field(static=True, default=False)
 
@@ -94,16 +98,31 @@ class JointKernel(eqx.Module):
         terms = [term for term, _ in numerical]
 
         def of_events(events: tuple[EventData, ...]) -> tuple[Term, ...]:
-            each = zip(self.hazards, events, rules, strict=True)
-            return tuple(hazard.term(parameters, data, rule) for hazard, data, rule in each)
+            return tuple(
+                hazard.term(parameters, data, rule) for hazard, data, rule in self.lone(events, rules)
+            )
 
-        terms += of_events(batch.events) if with_events else ()
+        if with_events:
+            terms += (*self.recurrent(parameters, batch, rules), *of_events(batch.events))
         if batch.unseen is not None:
             each = jax.vmap(of_events)(batch.unseen.events)
             terms.append(CoupledTerm(Alternatives(batch.unseen.log_weights, each)))
         constant = sum((rest for _, rest in numerical), jnp.zeros(subjects))
         projection = self.projection(parameters, batch.events, subjects)
         return Contributions(constant, factor, tuple(terms), projection)
+
+    def lone(
+        self, events: tuple[Any, ...], rules: tuple[TimeRule, ...]
+    ) -> list[tuple[Hazard, EventData, TimeRule]]:
+        """The events that have a term each."""
+        each = zip(self.hazards, events, rules, strict=True)
+        return [event for event in each if not isinstance(event[1], Recurrences)]
+
+    def recurrent(
+        self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]
+    ) -> tuple[RecurrentTerm, ...]:
+        each = zip(self.hazards, batch.events, rules, strict=True)
+        return recurrent_terms(parameters, [event for event in each if isinstance(event[1], Recurrences)])
 
     def projection(
         self, parameters: Parameters, events: tuple[EventData, ...], subjects: int

@@ -24,6 +24,7 @@ from jmjax.integrate.standard import Frozen, freeze, log_joint
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
+from jmjax.kernels.recurrences import Recurrences
 from jmjax.runtime.compilation import executable
 from jmjax.runtime.devices import placement
 from jmjax.runtime.threads import map_on_cores
@@ -46,6 +47,9 @@ class Lanes(eqx.Module):
                 batch = jax.tree.map(itemgetter(np.arange(len(weight)) % len(signs)), batch)
             yield cls(batch, weight)
 
+    def chunk(self, index: int) -> Batch:
+        return jax.tree.map(itemgetter(index), self.batch)
+
 
 class Target(eqx.Module):
     transport: Transport
@@ -63,13 +67,24 @@ class Target(eqx.Module):
         """With nothing frozen yet, but in its final shapes."""
         devices = len(placement().devices)
         kernel, chunks = build_kernel(dataset), make_chunks(dataset, snug=True)
-        accuracy, count = (
-            accuracy or Accuracy.first(kernel, Integration()),
-            len(dataset.design.layout.coefficients),
-        )
+        accuracy, layout = accuracy or Accuracy.first(kernel, Integration()), dataset.design.layout
         subjects, divisors = (list(Lanes.stacks(chunks, sign, devices)) for sign in (1, -1))
-        if kernel.dimension:
-            subjects = [replace(s, frozen=Frozen.blank(kernel, count, *s.weight.shape)) for s in subjects]
+        stacked = [
+            k
+            for name, data in zip(layout.spec.events, chunks[0].batch.events, strict=True)
+            if isinstance(data, Recurrences)
+            for k in layout.coefficients_of(name)
+        ]
+        followed = np.delete(np.arange(len(layout.coefficients) + 1), stacked)
+
+        def with_room(lanes: Lanes) -> Lanes:
+            parameters = layout.parameters(np.zeros(layout.size))
+            one = Frozen.blank(kernel, parameters, lanes.chunk(0), accuracy.time_rules(), followed)
+            blank = jax.tree.map(lambda leaf: np.zeros((len(lanes.weight), *leaf.shape), leaf.dtype), one)
+            blank.followed[:] = followed
+            return replace(lanes, frozen=blank)
+
+        subjects = [*map(with_room, subjects)] if kernel.dimension else subjects
         rule = nodes(accuracy.rule) if divisors else None
         return cls(transport, kernel, accuracy.time_rules(), (*subjects,), (*divisors,), rule)
 
@@ -78,21 +93,21 @@ class Target(eqx.Module):
         target = cls.of(search.start.dataset, Transport.at(search), search.objective.accuracy)
         parameters = search.layout.parameters(search.free)
 
-        def frozen(lanes: Lanes, chunk: int) -> Frozen:
+        def fill(lanes: Lanes, chunk: int) -> None:
             function, *arguments = target.freezing(parameters, lanes, chunk)
             search.progress.update()
-            return executable(function, *arguments)(*jax.tree.leaves(arguments))
+            found = executable(function, *arguments)(*jax.tree.leaves(arguments))
+            for room, leaf in zip(*map(jax.tree.leaves, (lanes.frozen, found)), strict=True):
+                room[chunk] = leaf
 
-        def fill(lanes: Lanes) -> Lanes:
-            each = map_on_cores(functools.partial(frozen, lanes), range(len(lanes.weight)))
-            return replace(lanes, frozen=jax.tree.map(lambda *leaves: np.stack(leaves), *each))
-
-        return replace(target, subjects=(*map(fill, target.subjects),)) if target.kernel.dimension else target
+        for lanes in (lanes for lanes in target.subjects if lanes.frozen):
+            map_on_cores(functools.partial(fill, lanes), range(len(lanes.weight)))
+        return target
 
     def freezing(self, parameters: Parameters, lanes: Lanes, chunk: int) -> tuple[Any, ...]:
         """A function and its arguments."""
-        batch = jax.tree.map(lambda leaf: leaf[chunk], lanes.batch)
-        return freeze, self.kernel, parameters, batch, self.time_rules
+        assert lanes.frozen is not None
+        return freeze, self.kernel, parameters, lanes.chunk(chunk), self.time_rules, lanes.frozen.followed[0]
 
     @property
     def size(self) -> int:
