@@ -242,6 +242,38 @@ def recurrent():
     return Case.of(ONE_EFFECT, events, visits, subjects, {"rows": episodes(subjects)}, nodes=13)
 
 
+def recurrent_types():
+    """Enough to be stacked: two of one form whose pieces are joined, one with a knot, one in gap time."""
+    visits, subjects = people()
+    again, own = {"table": "rows", "recurrent": True}, {"terminal": False, "recurrent": True}
+    events = {
+        f"type{k}": (
+            jm.Event(f"Surv(start, stop, kind == {k}) ~ x + value(y)", "weibull", **again),
+            Process(rows_of("rows", kind(k)), oracle.weibull, X | VALUE, **own),
+        )
+        for k in (1, 2)
+    }
+    events["loaded"] = (
+        jm.Event("Surv(start, stop, kind == 2) ~ load + value(y)", "piecewise", knots=[1], **again),
+        Process(
+            rows_of("rows", kind(2)),
+            oracle.piecewise([1]),
+            VALUE | {"load": lambda at: at.load},
+            knots=(1,),
+            **own,
+        ),
+    )
+    events["gap"] = (
+        jm.Event("Surv(start, stop, kind == 1) ~ value(y) + (1 | id)", "weibull", clock="reset", **again),
+        Process(rows_of("rows", kind(1)), oracle.weibull, VALUE, reset=True, frailty="normal", **own),
+    )
+    events["death"] = (
+        jm.Event("Surv(entry, stop, cause > 0) ~ ranef(gap)", "weibull"),
+        Process(once("stop", died, "entry"), oracle.weibull, frailty_of("gap")),
+    )
+    return Case.of(TWO_EFFECTS, events, visits, subjects, {"rows": episodes(subjects)}, nodes=13)
+
+
 def informative_visits():
     """Each visit is an event, in gap time, which some never have. Nothing is terminal."""
     visits, subjects = people()
@@ -528,6 +560,7 @@ def bent():
 BUILDERS = {
     "start_stop": start_stop,
     "recurrent": recurrent,
+    "recurrent_types": recurrent_types,
     "informative_visits": informative_visits,
     "reversible": reversible,
     "markov_illness": functools.partial(illness_death, "exponential", "exponential", "piecewise", False),
