@@ -1,18 +1,20 @@
 """The likelihood and its gradient lower for accelerators, which needs no accelerator."""
 
+from dataclasses import replace
+
 import cohorts
 import jax
 import numpy as np
 import pytest
 
 import jmjax as jm
-from jmjax.data.assemble import build_kernel
-from jmjax.data.batches import make_chunks
 from jmjax.data.design import freeze
-from jmjax.infer.likelihood import BatchGradient
+from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.start import Start
 from jmjax.integrate.accuracy import Accuracy
-from jmjax.integrate.rules import nodes
+from jmjax.runtime import chunks
+from jmjax.runtime.devices import placed, placement
+from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
 
 PLATFORMS = ("cuda", "tpu")
@@ -65,13 +67,19 @@ def test_values_and_gradients_lower_for_cuda_and_tpu(model, integration):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize(("model", "hold_nodes"), [(every_kernel, False), (many_gaussian_markers, True)])
-def test_the_kernel_that_fit_compiles_lowers_too(model, hold_nodes, platform):
+def test_the_kernel_that_fit_compiles_lowers_too(model, hold_nodes, platform, monkeypatch):
     dataset = freeze(model().spec, *cohorts.awkward())
-    kernel, chunk = build_kernel(dataset), make_chunks(dataset)[0]
-    accuracy = Accuracy.first(kernel, Integration())
-    parameters = dataset.design.layout.parameters(Start.of(dataset).point)
-    arguments = (nodes(accuracy.rule), parameters, (kernel, accuracy.time_rules()), (chunk.batch, chunk.sign))
-    with jax.enable_x64(True):
-        exported = jax.export.export(jax.jit(BatchGradient(hold_nodes)), platforms=[platform])(*arguments)
+    parameters, seen = Start.of(dataset).point, []
+
+    def export(function, *arguments):
+        seen.append(jax.export.export(jax.jit(function), platforms=[platform])(*arguments))
+        raise InterruptedError
+
+    monkeypatch.setattr(chunks, "executable", export)
+    with placed(replace(placement(), wide=True)), pytest.raises(InterruptedError):
+        likelihood = Likelihood(dataset, Progress(False))
+        likelihood.hold_nodes = hold_nodes
+        likelihood.at(parameters, Accuracy.first(likelihood.kernel, Integration()))
+    (exported,) = seen
     assert exported.platforms == (platform,)
     assert not any(host_only in exported.mlir_module() for host_only in ("lapack", "callback"))

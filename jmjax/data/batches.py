@@ -31,6 +31,8 @@ ALIKE = 0.8
 SQUARES, ROW_NUMBERS, ROW_LOADINGS = 24, 1024, 32
 # The share of an accelerator's memory for those. Past `WIDEST` lanes it is no busier.
 WORKING_SHARE, NARROWEST, FINELY_FROM, WIDEST = 0.25, 64, 2**14, 2**18
+# The host holds such a batch's results on each of its cores.
+WIDEST_PASSING = 2**13
 LANES_AT_ONCE = 4096
 
 
@@ -227,6 +229,14 @@ def device_width(effects: int, lanes: int, rows: int) -> int:
     even = -(-share // -(-share // most))
     # A large cohort has no like to share a shape with.
     return min(round_up(even) if even < FINELY_FROM else 1024 * -(-even // 1024), most)
+
+
+def passing_width(effects: int, lanes: int, rows: int) -> int:
+    """For batches that are used once, on any device: one of few widths, since each is compiled."""
+    width, most = batch_width(effects), device_width(effects, lanes, rows) if accelerated() else 0
+    while 4 * width <= min(most, WIDEST_PASSING):
+        width *= 4
+    return width
 
 
 def round_up(count: int) -> int:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jmjax.data.batches import batch_width, device_width, gather_batch, round_up, rows_needed, size_classes
+from jmjax.data.batches import gather_batch, passing_width, round_up, rows_needed, size_classes
 from jmjax.data.history import History
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import TimeRule
@@ -20,7 +20,6 @@ from jmjax.predict.incidence import build_forecasting_kernel
 from jmjax.predict.points import normal_points, weighted_quantiles
 from jmjax.runtime.calls import Common
 from jmjax.runtime.compilation import executable, on_device
-from jmjax.runtime.devices import accelerated
 from jmjax.runtime.progress import Progress
 from jmjax.runtime.threads import map_on_devices
 
@@ -30,7 +29,7 @@ POINTS_AT_ESTIMATE = (BLOCK, 128, 512, 1024, 1024, 4096, 4096, 8192)
 # Up to this many cases go in narrow batches with room to spare, so that the next patient needs no compiling.
 FEW_CASES, NARROW, ROOMY_VISITS = 32, 8, 32
 # Draws x values x cases that one batch may hold.
-CELLS_AT_ONCE, CELLS_ON_ACCELERATOR = 2**23, 2**26
+CELLS_AT_ONCE = 2**23
 
 # Each point's coefficients, and the rounds.
 Plan: TypeAlias = tuple[Array, list[Common]]
@@ -152,11 +151,8 @@ class Forecaster(abc.ABC):
     def _widths(self, draws: int) -> tuple[int, int]:
         """The most lanes in a batch, and the fewest."""
         effects, cases = len(self.belief.design.layout.effects), len(self.history.landmark)
-        widest = NARROW if self.few else batch_width(effects)
-        cells = CELLS_AT_ONCE
-        if accelerated() and not self.few:
-            widest, cells = device_width(effects, cases, BLOCK * self.values_per_draw()), CELLS_ON_ACCELERATOR
-        while widest > NARROW and widest * draws * self.values_per_draw() > cells:
+        widest = NARROW if self.few else passing_width(effects, cases, BLOCK)
+        while widest > NARROW and widest * draws * self.values_per_draw() > CELLS_AT_ONCE:
             widest //= 4
         return max(widest, NARROW), NARROW
 

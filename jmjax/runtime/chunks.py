@@ -57,7 +57,7 @@ class _Task(NamedTuple):
 
 
 def hold(trees: Sequence[Any]) -> "Chunks":
-    return _Resident(trees) if placement().accelerated and not is_in_lockstep() else _InCalls(trees)
+    return _Resident(trees) if placement().accelerated and not is_in_lockstep() else InCalls(trees)
 
 
 class Chunks(abc.ABC):
@@ -117,8 +117,11 @@ def _fitting(point: Packed, most: int) -> int:
     return max(min(NUMBERS_AT_ONCE // max(len(point.numbers), 1), most), 1)
 
 
-class _InCalls(Chunks):
-    """A few chunks to a call. The cores share the calls, or other replicates' go beside them."""
+class InCalls(Chunks):
+    """A few chunks to a call. The cores share the calls, or other replicates' go beside them.
+
+    What is compiled does not depend on how many there are.
+    """
 
     def __init__(self, trees: Sequence[Any]) -> None:
         self._where = placement()

@@ -90,7 +90,7 @@ def _compile(
         lowered = lower()
         if not where.on_cpu:
             return lowered.compile()
-        if len(where.devices) == 1:
+        if not where.accelerated:
             mark_pieces(lowered.compiler_ir())
         try:
             return _with_options(lowered)

@@ -33,15 +33,15 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Results in order, so that sums do not depend on the number of cores. Accelerators take turns."""
+    """Results in order, so that sums do not depend on the number of cores. One drives accelerators."""
     where = placement()
     return _map(function, items, [where] * (1 if where.accelerated else cores()))
 
 
 def map_on_devices(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """As `map_on_cores`, but accelerators share the items, and each item sees only its own device."""
-    where = placement()
-    return _map(function, items, where.each()) if where.accelerated else map_on_cores(function, items)
+    """As `map_on_cores`, but each item sees one device, and all cores do the host's share of the work."""
+    places = placement().each()
+    return _map(function, items, places * -(-cores() // len(places)))
 
 
 def _map(function: Callable[[Item], Result], items: Sequence[Item], places: list[Placement]) -> list[Result]:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.assemble import build_kernel
-from jmjax.data.batches import device_width, gather_batch, round_up, rows_needed, size_classes
+from jmjax.data.batches import gather_batch, passing_width, round_up, rows_needed, size_classes
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset, Design, read_risks
 from jmjax.data.follow_up import FollowUp
@@ -16,8 +16,7 @@ from jmjax.kernels.arrays import Array, matvec
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.runtime.calls import Common
-from jmjax.runtime.chunks import hold
-from jmjax.runtime.devices import accelerated
+from jmjax.runtime.chunks import InCalls
 
 LANES, TIME_NODES, MAX_STEPS, HALVINGS = 128, 15, 100, 36
 # In the logarithm of the hazard accrued.
@@ -71,9 +70,9 @@ def event_times(
                 k * 4 ** int(np.ceil(np.log(max(n / k, 1)) / np.log(4)))
                 for n, k in zip(rows[:, members].max(1), least, strict=True)
             ]
-        lanes = device_width(len(b), len(members), sum(sizes)) if accelerated() else LANES
+        lanes = max(passing_width(len(b), len(members), sum(sizes)), LANES)
         for some in (members[k : k + AT_ONCE * lanes] for k in range(0, len(members), AT_ONCE * lanes)):
-            chunks = hold([chunk(some[k : k + lanes], sizes, lanes) for k in range(0, len(some), lanes)])
+            chunks = InCalls([chunk(some[k : k + lanes], sizes, lanes) for k in range(0, len(some), lanes)])
             (found,) = chunks.run(_invert_all, _rule(), [parameters], chunks.share(kernel), keep=1)
             times[:, some] = found[0][:, : len(some)]
     return times
