@@ -35,10 +35,18 @@ def simulate(subjects: int, markers: int = 1, seed: int = 0, with_lines: bool = 
     random = np.random.default_rng(seed)
     standard = random.standard_normal((subjects, 2 * markers)) @ np.linalg.cholesky(_correlation(markers)).T
     lines = standard.reshape(subjects, markers, 2) * list(SD_LINE.values()) + list(MEAN_LINE.values())
+    return from_lines(random, lines, np.full(markers, _association(markers)), with_lines)
+
+
+def from_lines(
+    random: np.random.Generator, lines: Any, associations: Any, with_lines: bool = False
+) -> Cohort:
+    """Visits and deaths, given each subject's intercept and slope in each marker."""
+    subjects, markers, _ = lines.shape
     age = random.normal(50, 10, subjects)
     placebo = random.random(subjects) < 0.5
-    level, trend = _association(markers) * lines.sum(1).T
-    level += _hazard_intercept(markers) + HAZARD["age"] * age + HAZARD["drug[T.placebo]"] * placebo
+    level, trend = (associations @ lines).T
+    level += _hazard_intercept(associations.sum()) + HAZARD["age"] * age + HAZARD["drug[T.placebo]"] * placebo
     censoring = random.uniform(*CENSORING_YEARS, subjects)
     exposure = random.exponential(size=subjects) * np.exp(-level)
     dead = _cumulative_hazard(censoring, trend) > exposure
@@ -73,7 +81,7 @@ def true_parameters(markers: int) -> Parameters:
     spread = {f"sd({name}:{term})": sd for name in names for term, sd in SD_LINE.items()}
     for a, b in combinations(range(len(effects)), 2):
         spread[f"cor({effects[a]},{effects[b]})"] = float(correlation[a, b])
-    death = HAZARD | {"Intercept": _hazard_intercept(markers)}
+    death = HAZARD | {"Intercept": _hazard_intercept(markers * _association(markers))}
     death |= {f"value({name})": _association(markers) for name in names}
     return {name: MEAN_LINE | {"sigma": SIGMA} for name in names} | {"death": death, "ranef": spread}
 
@@ -118,10 +126,10 @@ def _association(markers: int) -> float:
     return (markers * (1 + (markers - 1) * MARKER_CORRELATION)) ** -0.5
 
 
-def _hazard_intercept(markers: int) -> float:
+def _hazard_intercept(associations: float) -> float:
     """Offsets the mean that further markers add, at a typical time of death."""
     typical_value = MEAN_LINE["Intercept"] + 4.5 * MEAN_LINE["year"]
-    return HAZARD["Intercept"] - (markers * _association(markers) - 1) * typical_value
+    return HAZARD["Intercept"] - (associations - 1) * typical_value
 
 
 def _cumulative_hazard(time: Any, trend: Any) -> Any:

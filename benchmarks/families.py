@@ -93,9 +93,7 @@ def measure(name: str) -> dict[str, float | str]:
         "Gradient, CPU ms": 1000 * min(seconds),
         "Error of a log-likelihood": error,
         "Fit, CPU s": time.process_time() - start,
-        "Largest z from the truth": np.nanmax(
-            abs(estimate.values - true) / np.diag(estimate.covariance) ** 0.5
-        ),
+        "Largest z from the truth": np.nanmax(abs(estimate.values - true) / estimate.variances**0.5),
     }
 
 

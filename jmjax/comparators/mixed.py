@@ -11,6 +11,7 @@ from jmjax.comparators.newton import climb
 from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits
+from jmjax.infer.blocks import BlockDiagonal
 from jmjax.infer.estimate import Failure
 from jmjax.infer.maximum_likelihood import maximise
 from jmjax.infer.robust import resample, sandwich
@@ -157,12 +158,12 @@ class MixedModel:
         if errors is None:
             return Block(layout.names, layout.to_reported(free)), free, effects
         inverse, flat, _ = invert(information)
-        reported = Reported.at(layout, free, scale, sizes, flat, np.zeros(0, object))
+        reported = Reported.at(layout, free, BlockDiagonal([scale]), sizes, flat, np.zeros(0, object))
         if reported.undetermined.any():
             terms = ", ".join(layout.names[k][1] for k in np.flatnonzero(reported.undetermined))
             raise Failure(f"The visits do not determine {terms}. Remove terms or random effects.")
         root = inverse @ point.scores.T if errors == "sandwich" else np.linalg.cholesky(inverse)
-        variances = np.where(reported.interior, ((reported.jacobian @ root) ** 2).sum(1), np.nan)
+        variances = np.where(reported.interior, ((reported.jacobian @ (scale @ root)) ** 2).sum(1), np.nan)
         return Block(layout.names, reported.values, variances, reported.boundary), free, effects
 
     def _integrate(self, weights: Array, errors: str | None) -> tuple[Block, Array, Array]:
@@ -176,5 +177,5 @@ class MixedModel:
         effects = np.zeros((len(weights), len(self.layout.effects)))
         effects[chosen] = found
         effects[:, [("ranef", f"sd({label})") in estimate.boundary for label in self.layout.labels]] = 0
-        block = Block(self.layout.names, estimate.values, np.diag(estimate.covariance), estimate.boundary)
+        block = Block(self.layout.names, estimate.values, estimate.variances, estimate.boundary)
         return block, estimate.free, effects

@@ -45,7 +45,7 @@ class Layout:
     markers: Sequence[MarkerDesign]
     events: Sequence[EventDesign]
     traits: Sequence[Predictor] = ()
-    # The order of the random effects in which `F` is triangular, if not the model's own.
+    # The order of the random effects in which `F`, or its loadings, are triangular, if not their own.
     pivots: tuple[int, ...] = ()
 
     @cached_property
@@ -136,10 +136,18 @@ class Layout:
 
     def effects_of(self, part: str) -> list[int]:
         """Not those in blocks."""
-        return [k for k, (owner, _) in enumerate(self.effects[: self.estimated]) if owner == part]
+        return list(self._owned[0].get(part, ()))
 
     def coefficients_of(self, part: str) -> list[int]:
-        return [k for k, (owner, _) in enumerate(self.coefficients) if owner == part]
+        return list(self._owned[1].get(part, ()))
+
+    @cached_property
+    def _owned(self) -> list[dict[str, list[int]]]:
+        owned: list[dict[str, list[int]]] = [{}, {}]
+        for own, names in zip(owned, (self.effects[: self.estimated], self.coefficients), strict=True):
+            for k, (owner, _) in enumerate(names):
+                own.setdefault(owner, []).append(k)
+        return owned
 
     def baseline_of(self, event: EventDesign) -> list[int]:
         return [self.position[event.name, term] for term in event.baseline.terms()]
@@ -190,8 +198,8 @@ class Layout:
     def correlated(self) -> Bool[Array, "b b"]:
         """Which pairs of random effects may be correlated."""
         structure, groups = self.spec.covariance, self._groups
-        same = np.array([[a == b for b in groups] for a in groups], bool).reshape(len(groups), len(groups))
-        return np.eye(len(groups), dtype=bool) if structure == "diagonal" else same
+        first = np.array([*map(groups.index, groups)], int)
+        return np.eye(len(groups), dtype=bool) if structure == "diagonal" else first[:, None] == first
 
     @cached_property
     def rank(self) -> int:
@@ -203,16 +211,20 @@ class Layout:
         if not self.rank:
             place = np.argsort(self.pivots or np.arange(self.estimated))
             return self.correlated & (place[:, None] >= place)
-        shared = np.array([group == "all" for group in self._groups], bool)
-        count = int(shared.sum())
-        if self.rank >= count or (count - self.rank) ** 2 < count + self.rank:
+        return np.hstack([self._loaded(self.pivots), np.eye(self.estimated, dtype=bool)])
+
+    def _loaded(self, pivots: Sequence[int] = ()) -> Bool[Array, "b rank"]:
+        """The loadings that are free. With no `pivots`, they are those that are reported."""
+        shared = [k for k in pivots or range(self.estimated) if self._groups[k] == "all"]
+        count = len(shared)
+        if self.rank and (self.rank >= count or (count - self.rank) ** 2 < count + self.rank):
             raise ModelError(
                 f"rank={self.rank} is too high to identify with {count} correlated random effects. "
                 "Lower it, or use covariance='full'."
             )
-        loadings = np.zeros((len(shared), self.rank), bool)
+        loadings = np.zeros((self.estimated, self.rank), bool)
         loadings[shared] = np.tri(count, self.rank, dtype=bool)
-        return np.hstack([loadings, np.eye(len(shared), dtype=bool)])
+        return loadings
 
     @cached_property
     def below(self) -> Bool[Array, "b column"]:
@@ -229,8 +241,8 @@ class Layout:
     def names(self) -> list[Name]:
         labels = self.labels[: self.estimated]
         terms = [f"sd({label})" for label in labels]
-        terms += [f"cor({labels[a]},{labels[b]})" for a, b in zip(*self.pairs, strict=True)]
-        terms += [f"loading({labels[a]},{k + 1})" for a, k in np.argwhere(self.mask[:, : self.rank])]
+        terms += [f"cor({labels[a]},{labels[b]})" for a, b in np.transpose(self.pairs).tolist()]
+        terms += [f"loading({labels[a]},{k + 1})" for a, k in np.argwhere(self._loaded()).tolist()]
         return self.coefficients + [(RANDOM_PART, term) for term in terms]
 
     @cached_property
@@ -246,26 +258,39 @@ class Layout:
             own[k] = "error_cor"
         return np.array(own + [term.partition("(")[0] for _, term in self.names[len(own) :]])
 
-    @property
+    @cached_property
     def size(self) -> int:
         return len(self.coefficients) + int(self.mask.sum())
 
     @cached_property
-    def _entry(self) -> Array:
+    def entry(self) -> Array:
         """Where the free vector has each entry of `F` that the mask leaves free."""
         return len(self.coefficients) - 1 + np.cumsum(self.mask).reshape(self.mask.shape)
 
     def factor(self, free: Float[Array, " free"]) -> Float[Array, "b column"]:
-        return namespace(free).where(self.mask, free[self._entry], 0.0)
+        return namespace(free).where(self.mask, free[self.entry], 0.0)
 
     def adopt(self, other: "Layout", free: Float[Array, " free"]) -> Float[Array, " free"]:
         """The same parameters as `free`, which is in a layout with other pivots."""
         if self.pivots == other.pivots:
             return free
-        order = list(self.pivots or range(self.estimated))
-        factor = np.zeros(self.mask.shape)
-        factor[np.ix_(order, order)] = np.transpose(np.linalg.qr(other.factor(free)[order].T, mode="r"))
-        return np.concatenate([free[: len(self.coefficients)], factor[self.mask]])
+        return np.concatenate([free[: len(self.coefficients)], self.entries(other.factor(free))])
+
+    def entries(self, factor: Float[Array, "b column"]) -> Float[Array, " entry"]:
+        """The free entries for the same covariance as a factor of any rotation."""
+        turned, order = np.zeros(self.mask.shape), list(self.pivots or range(self.estimated))
+        if rank := self.rank:
+            anchors = [k for k in order if self.mask[k, 0]][:rank]
+            turned = np.hstack([factor[:, :rank] @ self.turn(factor, anchors), factor[:, rank:]])
+        else:
+            triangle = np.transpose(np.linalg.qr(factor[order].T, mode="r"))
+            turned[np.ix_(order, order)] = triangle * np.where(np.diag(triangle) < 0, -1, 1)
+        return turned[self.mask]
+
+    def turn(self, factor: Float[Array, "b column"], anchors: Sequence[int]) -> Float[Array, "rank rank"]:
+        """The rotation that makes these effects' loadings triangular, with a positive diagonal."""
+        rotation, triangle = np.linalg.qr(factor[anchors, : self.rank].T)
+        return rotation * np.where(np.diag(triangle) < 0, -1, 1)
 
     def parameters(self, free: Float[Array, " free"]) -> Parameters:
         factor = self.factor(free)
@@ -274,7 +299,7 @@ class Layout:
     def whole_factors(self, free: Float[Array, "draw free"]) -> Float[Array, "draw b column"]:
         """Of the covariance of all the effects."""
         roots = (structure.root(free[:, own]) for structure, own in self.reporting.blocks)
-        return block_diagonal(np.where(self.mask, free[:, self._entry], 0.0), *roots)
+        return block_diagonal(np.where(self.mask, free[:, self.entry], 0.0), *roots)
 
     def pull(
         self, free: Float[Array, " free"], in_coefficients: Array, in_covariance: Float[Array, "b b"]
@@ -305,7 +330,7 @@ class Layout:
     @cached_property
     def reporting(self) -> Reporting:
         loaded, mixed = (
-            self.mask[:, : self.rank],
+            self._loaded(),
             [*map(self.baseline_of, self.events), *self.error_pairs.values()],
         )
         return Reporting(
@@ -329,6 +354,8 @@ class Layout:
         xp, factor = namespace(free), self.factor(free)
         sd = xp.sqrt((factor**2).sum(1))
         unit = factor / xp.where(sd > 0, sd, 1.0)[:, None]
+        if self.rank and self.pivots:
+            unit[:, : self.rank] = unit[:, : self.rank] @ self.turn(unit, self.reporting.anchors)
         return self.reporting.terms(Standardised(free[: len(self.coefficients)], sd, unit), orient)
 
     def _read_reported(self, reported: Array) -> tuple[Array, Array, Array, Array]:
@@ -340,7 +367,7 @@ class Layout:
             index[at] = np.flatnonzero(self.kinds == kind)
             return xp.append(reported, 0.0)[index]
 
-        loadings = fill("loading", (size, self.rank), np.nonzero(self.mask[:, : self.rank]))
+        loadings = fill("loading", (size, self.rank), self.reporting.loadings)
         upper = xp.triu(loadings @ loadings.T, 1) if self.rank else fill("cor", (size, size), self.pairs)
         coefficients = self.reporting.free_coefficients(reported[: len(self.coefficients)])
         return coefficients, reported[self.kinds == "sd"], upper + upper.T + np.eye(size), loadings

@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float
 
 from jmjax.data.layout import Layout
 from jmjax.errors import ModelError
+from jmjax.infer.blocks import BlockDiagonal
 from jmjax.infer.priors.assign import mixed_terms, smoothing_blocks
 from jmjax.infer.priors.coordinates import Coordinates
 from jmjax.infer.priors.density import Prior
@@ -33,19 +34,22 @@ class Chart:
         """The log prior, and the gradient here of its sum with a function of the free vector."""
         return 0.0, gradient
 
-    def tangent(self, point: Float[Array, " free"], steps: Float[Array, "free step"]) -> Array:
+    def tangent(self, point: Float[Array, " free"], steps: BlockDiagonal) -> BlockDiagonal:
         """What each step does to the free vector."""
         return steps
 
-    def place(self, start: Start, layout: Layout, free: Float[Array, " free"]) -> tuple[Array, Array, Array]:
+    def place(
+        self, start: Start, layout: Layout, free: Float[Array, " free"]
+    ) -> tuple[Array, BlockDiagonal, Array]:
         """A point for `free`, steps of about a standard error there, and the covariance in those steps."""
-        return free, start.scale(layout, free), np.eye(len(free))
+        rough = start.rough(layout, free)
+        return free, rough.scale, rough.covariance()
 
-    def shrinking(self, point: Float[Array, " free"], steps: Array) -> Float[Array, "step step"]:
-        """The prior's information on the coefficients along these steps, which costs degrees of freedom."""
-        return np.zeros_like(steps)
+    def shrinking(self, point: Float[Array, " free"], steps: BlockDiagonal, covariance: Array) -> float:
+        """The degrees of freedom that the prior costs, given the covariance in these steps."""
+        return 0.0
 
-    def on_edge(self, point: Float[Array, " free"], steps: Array) -> Bool[Array, " free"]:
+    def on_edge(self, point: Float[Array, " free"], steps: BlockDiagonal) -> Bool[Array, " free"]:
         return np.zeros(len(point), bool)
 
 
@@ -87,35 +91,46 @@ class PriorChart(Chart):
         result = self._call(point, gradient)[len(point) :]
         return float(result[0]), result[1:]
 
-    def tangent(self, point: Float[Array, " free"], steps: Float[Array, "free step"]) -> Array:
-        return np.array([self.free(point + d) - self.free(point - d) for d in STEP * steps.T]).T / (2 * STEP)
+    def tangent(self, point: Float[Array, " free"], steps: BlockDiagonal) -> BlockDiagonal:
+        # Neither the coordinates nor the prior join two parts' coefficients, or two rows of `F`.
+        return steps.through(
+            lambda d: (self.free(point + STEP * d) - self.free(point - STEP * d)) / (2 * STEP)
+        )
 
-    def place(self, start: Start, layout: Layout, free: Float[Array, " free"]) -> tuple[Array, Array, Array]:
+    def place(
+        self, start: Start, layout: Layout, free: Float[Array, " free"]
+    ) -> tuple[Array, BlockDiagonal, Array]:
         point = self.coordinates.unconstrain(layout, free)
-        # Coefficients are bent one by one, so the steps keep their blocks.
-        count, steps = len(layout.coefficients), start.scale(layout, self.free(point))
+        count, rough = len(layout.coefficients), start.rough(layout, self.free(point))
         bent = np.append(self.coordinates.edges[:count] > 0, np.ones(len(point) - count, bool))
-        sizes = np.where(bent, 1.0, np.linalg.norm(steps, axis=1))
-        jacobian = self.tangent(point, np.diag(sizes)) / sizes
-        steps[:count] /= np.diag(jacobian)[:count, None]
-        steps[count:] = np.linalg.solve(jacobian[count:, count:], steps[count:])
-
+        sizes = np.where(bent, 1.0, rough.scale.sizes)
+        jacobian = self.tangent(point, rough.scale.map(lambda block: np.eye(len(block))).scaled(sizes))
+        steps = jacobian.map(np.linalg.solve, rough.scale).scaled(sizes)
         # A prior may say far more than the data do.
-        return point, steps, np.linalg.inv(np.eye(len(point)) + self._curvature(point, steps))
+        return point, steps, rough.covariance(self._prior_information(point, steps))
 
-    def shrinking(self, point: Float[Array, " free"], steps: Array) -> Float[Array, "step step"]:
+    def shrinking(self, point: Float[Array, " free"], steps: BlockDiagonal, covariance: Array) -> float:
         # In a bent coordinate, curvature is partly the bend's.
         straight = (self.coordinates.edges == 0) & (np.arange(len(point)) < len(self.coordinates.logged))
-        return self._curvature(point, steps * straight[:, None])
+        found = self._prior_information(point, steps.scaled(straight))
+        return sum(
+            (covariance[s, s] * block).sum() for s, block in zip(found.spans, found.blocks, strict=True)
+        )
 
-    def _curvature(self, point: Float[Array, " free"], steps: Array) -> Float[Array, "step step"]:
-        zero = np.zeros(len(point))
-        slopes = np.array([self.pull(point + d, zero)[1] for d in STEP * steps.T]) - self.pull(point, zero)[1]
-        curvature = np.nan_to_num(-slopes @ steps / STEP)
-        values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
-        return vectors * np.maximum(values, 0) @ vectors.T
+    def curvature(self, point: Float[Array, " free"], steps: BlockDiagonal, gradient: Array) -> BlockDiagonal:
+        """Along these steps, of minus the log prior and a linear function of the free vector."""
+        here = self.pull(point, gradient)[1]
+        slopes = steps.through(lambda d: (here - self.pull(point + STEP * d, gradient)[1]) / STEP)
+        return steps.map(lambda own, slope: (own.T @ slope + slope.T @ own) / 2, slopes)
 
-    def on_edge(self, point: Float[Array, " free"], steps: Array) -> Bool[Array, " free"]:
+    def _prior_information(self, point: Float[Array, " free"], steps: BlockDiagonal) -> BlockDiagonal:
+        def positive(block: Array) -> Array:
+            values, vectors = np.linalg.eigh(np.nan_to_num(block))
+            return vectors * np.maximum(values, 0) @ vectors.T
+
+        return self.curvature(point, steps, np.zeros(len(point))).map(positive)
+
+    def on_edge(self, point: Float[Array, " free"], steps: BlockDiagonal) -> Bool[Array, " free"]:
         edges = self.coordinates.edges
         distance = np.where(edges == 2, np.sin(2 * point) / 2, point)
-        return (edges > 0) & (abs(distance) < 0.01 * np.linalg.norm(steps, axis=1))
+        return (edges > 0) & (abs(distance) < 0.01 * steps.sizes)

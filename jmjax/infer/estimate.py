@@ -1,13 +1,21 @@
 """What maximum likelihood hands to the results: numbers only."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from jaxtyping import Float
+import numpy as np
+from jaxtyping import Float, Int
 
-from jmjax.data.layout import Name
+from jmjax.data.layout import Layout, Name
+from jmjax.infer.jacobian import Jacobian
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
+
+MOST_KEPT_TERMS = 1000
+
+
+def keeps_covariance(layout: Layout) -> bool:
+    return len(layout.names) <= MOST_KEPT_TERMS
 
 
 class Failure(Exception):
@@ -76,7 +84,10 @@ class Estimate:
     # None if the search stopped before it had the curvature.
     approximation: Approximation | None
     values: Float[Array, " reported"]
-    covariance: Float[Array, "reported reported"]
+    # NaN on a boundary.
+    variances: Float[Array, " reported"]
+    # None for a model with many terms: `covariance_of` then works from the approximation.
+    covariance: Float[Array, "reported reported"] | None
     boundary: dict[Name, str]
     # Of the random effects' covariance.
     covariance_rank: int
@@ -97,3 +108,16 @@ class Estimate:
     precision: str = "float64"
     # In float32, the most that rounding had moved an estimate before the last step, in standard errors.
     rounding_error: float | None = None
+
+    def covariance_of(self, layout: Layout, terms: Int[Array, " term"]) -> Float[Array, "term term"]:
+        if self.covariance is not None:
+            return self.covariance[np.ix_(terms, terms)]
+        if (normal := self.approximation) is None:
+            return np.full((len(terms),) * 2, np.nan)
+        sizes = np.sqrt(np.einsum("ij,ij->i", normal.root, normal.root))
+        jacobian = Jacobian.at(replace(layout, pivots=normal.pivots), normal.mean, sizes)
+        changes = jacobian.matrix[terms] @ normal.root
+        # A bootstrap's variances are those of its replicates, not of a straight line through them.
+        lengths = np.linalg.norm(changes, axis=1)
+        changes *= (np.sqrt(self.variances[terms]) / np.where(lengths > 0, lengths, 1.0))[:, None]
+        return changes @ changes.T

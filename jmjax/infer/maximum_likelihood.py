@@ -8,7 +8,16 @@ from jaxtyping import Float
 from jmjax.data.components import learnt_freedom
 from jmjax.data.design import Dataset
 from jmjax.infer.chart import Chart, PriorChart
-from jmjax.infer.estimate import Approximation, Estimate, Failure, IntegrationReport, Smooth, smooth_key
+from jmjax.infer.estimate import (
+    Approximation,
+    Estimate,
+    Failure,
+    IntegrationReport,
+    Smooth,
+    keeps_covariance,
+    smooth_key,
+)
+from jmjax.infer.inversion import cholesky
 from jmjax.infer.priors.assign import SMOOTHING, build_prior, is_smoothing
 from jmjax.infer.profile import likelihood_to_maximise
 from jmjax.infer.refinement import Difference, Refinement
@@ -23,7 +32,6 @@ from jmjax.infer.search import (
 )
 from jmjax.infer.smoothing import Penalty
 from jmjax.infer.start import Start
-from jmjax.infer.uncertainty import invert
 from jmjax.infer.unseen import check_unseen
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
@@ -123,7 +131,7 @@ def _run(search: Search, wanted: Integration) -> list[Difference]:
         search.rounding.settle(search.objective, ascent, search.reported())
     # The finer rules are already paid for, and their optimum is one short Newton step away.
     gradient = ascent.gradient + sum(difference.gradient for difference in finer)
-    step = ascent.inverse @ gradient
+    step = ascent.newton(gradient)
     ascent.x = ascent.x + step
     ascent.value += sum(difference.value for difference in finer) + gradient @ step / 2
     return coarser + finer
@@ -153,39 +161,45 @@ def _approach(search: Search, wanted: Integration) -> None:
 
 def _log_evidence(search: Search, inverse: Float[Array, "free free"]) -> float:
     """The objective with the penalised rows integrated out, by Laplace's approximation."""
-    penalties, roots = search.objective.penalties, [np.zeros((0, len(inverse)))]
-    for penalty in penalties:
-        roots.append(
-            np.sqrt(penalty.precisions)[:, None] * penalty.root @ np.eye(len(inverse))[penalty.block]
-        )
+    roots = [np.zeros((0, len(inverse)))]
+    for penalty in search.objective.penalties:
+        roots.append(np.zeros((len(penalty.root), len(inverse))))
+        roots[-1][:, penalty.block] = np.sqrt(penalty.precisions)[:, None] * penalty.root
     root = np.vstack(roots)
     return search.ascent.value + np.linalg.slogdet(root @ inverse @ root.T)[1] / 2
 
 
-def _smooth(penalty: Penalty, inverse: Float[Array, "free free"]) -> Smooth:
+def _lost_freedom(penalty: Penalty, inverse: Float[Array, "free free"] | None) -> float:
+    return (
+        0.0 if inverse is None else (inverse[np.ix_(penalty.block, penalty.block)] * penalty.precision).sum()
+    )
+
+
+def _smooth(penalty: Penalty, inverse: Float[Array, "free free"] | None) -> Smooth:
     """Its straight line counts in full: a baseline's two terms, or a `ps()` term's one."""
     columns = len(penalty.root) + 1 + (penalty.source.name == SMOOTHING)
-    lost = (inverse[np.ix_(penalty.block, penalty.block)] * penalty.precision).sum()
     smoothing = np.inf if penalty.smoothing > penalty.infinite / 2 else float(penalty.smoothing)
-    return Smooth(smoothing, float(columns - lost))
+    return Smooth(smoothing, float(columns - _lost_freedom(penalty, inverse)))
 
 
 def _estimate(
     search: Search, wanted: Integration, differences: list[Difference], failure: Failure | None
 ) -> Estimate:
     layout, objective, reported = search.layout, search.objective, search.reported()
-    covariance = np.full((len(layout.names),) * 2, np.nan)
-    freedom, log_evidence, approximation = np.ones(layout.size), np.nan, None
-    inverse = np.zeros((layout.size,) * 2)
-    if search.information is not None:
-        inverse = invert(search.information + objective.precision())[0]
-        jacobian = np.where(reported.interior[:, None], reported.jacobian, np.nan)
-        covariance = jacobian @ inverse @ jacobian.T
-        point = objective.point(search.ascent.x)
-        root = search.chart.tangent(point, objective.scale) @ np.linalg.cholesky(inverse)
+    inverse, variances = search.covariance, np.full(len(layout.names), np.nan)
+    covariance = np.full((len(variances),) * 2, np.nan) if keeps_covariance(layout) else None
+    freedom, log_evidence, approximation = float(layout.size), np.nan, None
+    if inverse is not None:
+        root = reported.tangent @ cholesky(inverse)
+        if covariance is None:
+            variances = reported.variances(inverse)
+        else:
+            changes = np.where(reported.interior[:, None], reported.jacobian @ root, np.nan)
+            covariance = changes @ changes.T
+            variances = np.diag(covariance)
         approximation = Approximation(layout.pivots, search.free, root)
-        from_prior = search.chart.shrinking(point, objective.scale)
-        freedom -= (inverse * (objective.precision() + from_prior)).sum(1)
+        freedom -= search.chart.shrinking(objective.point(search.ascent.x), objective.scale, inverse)
+        freedom -= sum(_lost_freedom(penalty, inverse) for penalty in objective.penalties)
         log_evidence = _log_evidence(search, inverse)
     smooths = {
         smooth_key(penalty.source.part, penalty.source.name): _smooth(penalty, inverse)
@@ -205,12 +219,12 @@ def _estimate(
         approximation=approximation,
         covariance_rank=reported.covariance_rank,
         values=reported.values,
+        variances=variances,
         covariance=covariance,
         boundary=reported.boundary,
         log_likelihood=float(objective.log_likelihood(search.ascent.x, search.ascent.value)),
         log_evidence=float(log_evidence),
-        degrees_of_freedom=float(freedom.sum())
-        + learnt_freedom(layout, search.start.dataset.design.evaluator),
+        degrees_of_freedom=float(freedom) + learnt_freedom(layout, search.start.dataset.design.evaluator),
         smooths=smooths,
         spreads=search.start.spreads(layout.parameters(search.free)),
         integration=integration,

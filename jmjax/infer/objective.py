@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.layout import Layout
-from jmjax.infer.chart import Chart
+from jmjax.infer.blocks import BlockDiagonal
+from jmjax.infer.chart import Chart, PriorChart
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.smoothing import Penalty
 from jmjax.integrate.accuracy import Accuracy
@@ -43,7 +44,7 @@ class Objective:
     accuracy: Accuracy
     chart: Chart
     centre: Float[Array, " free"]
-    scale: Float[Array, "free free"]
+    scale: BlockDiagonal
     penalties: list[Penalty]
     correction: Correction | None = None
     # Where rounding calls for central differences, their step in standard errors.
@@ -83,8 +84,15 @@ class Objective:
             gradient[penalty.block] += slope
         return value, gradient
 
-    def precision(self) -> Float[Array, "free free"]:
-        matrix = np.zeros_like(self.scale)
+    def precision(self, columns: list[int]) -> Float[Array, "column column"]:
+        """Of the penalties whose blocks are among these columns, which rise."""
+        matrix = np.zeros((len(columns),) * 2)
+        for penalty in (penalty for penalty in self.penalties if penalty.block[0] in columns):
+            matrix[np.ix_(*[np.searchsorted(columns, penalty.block)] * 2)] += penalty.precision
+        return matrix
+
+    def penalised(self, information: Float[Array, "free free"]) -> Float[Array, "free free"]:
+        matrix = information.copy()
         for penalty in self.penalties:
             matrix[np.ix_(penalty.block, penalty.block)] += penalty.precision
         return matrix
@@ -109,26 +117,34 @@ class Objective:
 
     def whole_information(self, x: Float[Array, " free"]) -> Float[Array, "free free"]:
         """The observed information, with no penalty."""
-        point, free = self.point(x), self.free(x)
+        if (found := self.closed_information(x)) is not None:
+            return found
+        columns = self.information(x, range(len(x)))
+        return (columns + columns.T) / 2
+
+    def closed_information(self, x: Float[Array, " free"]) -> Float[Array, "free free"] | None:
+        """The same, if the likelihood has it in closed form."""
+        point, free, chart = self.point(x), self.free(x), self.chart
         found = self.likelihood.information(free, self.accuracy)
         if found is None:
-            columns = self.information(x, range(len(x)))
-            return (columns + columns.T) / 2
-        tangent = self.chart.tangent(point, self.scale)
-        found = tangent.T @ found @ tangent
-        if not self.chart.flat or self.correction:
-            # What the prior, the chart's bends and the correction add, with the likelihood's gradient held.
-            held = self.likelihood.at(free, self.accuracy).gradient
-            here, *moved = (
-                self.chart.pull(at, held + self._correction(self.chart.free(at), self.accuracy)[1])[1]
-                for at in (point, *(point + DIFFERENCE_STEP * self.scale.T))
+            return None
+        slope = self._correction(free, self.accuracy)[1]
+        if np.ndim(slope):
+            steps = DIFFERENCE_STEP * np.maximum(
+                chart.tangent(point, self.scale).sizes, 1e-3 * abs(free) + 1e-100
             )
-            found += (here - np.array(moved)) @ self.scale / DIFFERENCE_STEP
-        return (found + found.T) / 2
+            for k, step in enumerate(steps):
+                moved = free + step * (np.arange(len(x)) == k)
+                found[k] += (slope - self._correction(moved, self.accuracy)[1]) / step
+        found = chart.tangent(point, self.scale).T.around(found)
+        if isinstance(chart, PriorChart):
+            held = self.likelihood.at(free, self.accuracy).gradient + slope
+            chart.curvature(point, self.scale, held).add_to(found)
+        return found
 
     def information(self, x: Array, columns: Sequence[int]) -> Float[Array, "free column"]:
         """Columns of the observed information, with no penalty, by differencing the compiled gradient."""
-        return self.curvature(x, np.eye(len(x))[list(columns)], self.accuracy).T
+        return self.curvature(x, np.equal.outer(columns, range(len(x))) * 1.0, self.accuracy).T
 
     def curvature(
         self, x: Array, directions: Float[Array, "direction free"], accuracy: Accuracy

@@ -4,35 +4,65 @@ General-purpose optimisers take neither a starting Hessian nor a stopping rule i
 their line searches stall when the gradient is not exactly the value's.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.infer.inversion import LARGE
 from jmjax.kernels.arrays import Array
 
 PATIENCE = 30
 MAX_BACKTRACKS = 25
 
 
-@dataclass
 class Ascent:
     """Updated in place, so that work cut short still leaves its best point."""
 
-    x: Float[Array, " free"]
-    # The inverse of minus the Hessian: the estimates' covariance.
-    inverse: Float[Array, "free free"]
-    value: float = -np.inf
-    gradient: Float[Array, " free"] = None
-    # What rounding may add to the distance from the optimum, and to a value.
-    blur: float = 0.0
-    value_blur: float = 0.0
+    def __init__(self, x: Float[Array, " free"], inverse: Float[Array, "free free"]) -> None:
+        self.x, self.inverse = x, inverse
+        self.value, self.gradient = -np.inf, np.zeros(len(x))
+        # What rounding may add to the distance from the optimum, and to a value.
+        self.blur = self.value_blur = 0.0
+
+    @property
+    def inverse(self) -> Float[Array, "free free"]:
+        """Of minus the Hessian: the estimates' covariance. It is replaced, and never changed in place."""
+        if len(self._left):
+            change = self._left.T @ self._right
+            change += self.settled
+            self.inverse = change
+        return self.settled
+
+    @inverse.setter
+    def inverse(self, matrix: Float[Array, "free free"]) -> None:
+        # A large one is `settled + left.T @ right`, since writing it costs far more than reading it.
+        self.settled = matrix
+        self._left = self._right = np.zeros((0, len(matrix)))
+
+    def newton(self, gradient: Float[Array, " free"]) -> Float[Array, " free"]:
+        step = self.settled @ gradient
+        return step + self._right @ gradient @ self._left if len(self._left) else step
 
     @property
     def remaining(self) -> float:
         """The distance to the optimum, in standard errors."""
-        return max(float(np.sqrt(abs(self.gradient @ self.inverse @ self.gradient))) - self.blur, 0.0)
+        return self._length(self.newton(self.gradient))
+
+    def _length(self, step: Float[Array, " free"]) -> float:
+        return max(float(np.sqrt(abs(self.gradient @ step))) - self.blur, 0.0)
+
+    def columns(self, chosen: Sequence[int]) -> Float[Array, "chosen free"]:
+        return self.settled[chosen] + self._left[:, chosen].T @ self._right
+
+    def add(self, left: Float[Array, "row free"], right: Float[Array, "row free"]) -> None:
+        """Add `left.T @ right`, which is symmetric, to the inverse."""
+        if len(self.x) < LARGE:
+            self.settled = self.settled + left.T @ right
+            return
+        self._left, self._right = np.vstack([self._left, left]), np.vstack([self._right, right])
+        if len(self._left) > len(self.x) / 8:
+            self.inverse = self.inverse
 
     def climb(
         self, objective: Callable[[Array], tuple[float, Array]], tolerance: float, reach: float, steps: int
@@ -41,9 +71,9 @@ class Ascent:
         values = [-np.inf] * PATIENCE
         for _ in range(steps):
             values.append(self.value)
-            if self.remaining < tolerance or self.value - values[-PATIENCE] < tolerance**2 / 2:
+            step = self.newton(self.gradient)
+            if self._length(step) < tolerance or self.value - values[-PATIENCE] < tolerance**2 / 2:
                 return
-            step = self.inverse @ self.gradient
             if not self._advance(objective, step * min(1.0, reach / np.linalg.norm(step))):
                 return
 
@@ -71,8 +101,8 @@ class Ascent:
         curvature = step @ change
         if curvature <= 1e-10 * np.linalg.norm(step) * np.linalg.norm(change):
             # The surface is not concave here, so look further along this line next time.
-            self.inverse = self.inverse + np.outer(step, step) / (self.gradient @ step)
+            self.add(step[None], step[None] / (self.gradient @ step))
             return
-        pulled = self.inverse @ change / curvature
-        half = np.outer(step, (1 + change @ pulled) / (2 * curvature) * step - pulled)
-        self.inverse = self.inverse + half + half.T
+        pulled = self.newton(change) / curvature
+        pair = np.array([step, (1 + change @ pulled) / (2 * curvature) * step - pulled])
+        self.add(pair, pair[::-1].copy())

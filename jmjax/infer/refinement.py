@@ -19,6 +19,8 @@ ERROR_LEFT = 0.5
 # A Newton step of this many tolerances needs no checking: its own error is a few hundredths of it.
 LAST_SHIFT = 2.5
 MAX_CORRECTIONS = 4
+# A share of the tolerance that is not worth tracing to each of many terms.
+NEGLIGIBLE = 0.25
 # A correction has no upper bound, so a climb may run off along it: this many times as far as was expected.
 RUNAWAY = 5.0
 
@@ -70,7 +72,7 @@ class Refinement:
         error = max(abs(changes.sum()), np.linalg.norm(changes))
         objective, x = search.objective, search.ascent.x
         gradient = objective.unpenalised(x, other)[1] - objective.unpenalised(x, objective.accuracy)[1]
-        shifts = self._reported.shift(search.ascent.inverse, gradient)
+        shifts = self._reported.shift(search.ascent, gradient, NEGLIGIBLE * self._tolerances.shift)
         return Difference(other, changes.sum(), gradient, float(error), shifts)
 
     @np.errstate(all="ignore")
@@ -84,7 +86,7 @@ class Refinement:
         error = max(abs(changes.sum()) / 2, np.linalg.norm(changes))
         noise = (after.gradient - before.gradient) @ search.chart.tangent(objective.point(x), objective.scale)
         (here, slope), (value, gradient) = (objective.unpenalised(x, a) for a in (objective.accuracy, fine))
-        shifts = self._reported.shift(search.ascent.inverse, noise)
+        shifts = self._reported.shift(search.ascent, noise)
         return Difference(fine, value - here, gradient - slope, ERROR_LEFT * float(error), shifts)
 
     def _adopt(self, accuracy: Accuracy) -> None:
@@ -138,10 +140,10 @@ class Refinement:
         tolerances = replace(self._tolerances, value=np.inf)
         for _ in range(MAX_CORRECTIONS):
             found = self._enough_points(fine, tolerances)
-            fine, step = found.accuracy, self._reported.shift(search.ascent.inverse, found.gradient)
+            fine, step = found.accuracy, self._reported.shift(search.ascent, found.gradient)
             if step.max() <= LAST_SHIFT * tolerances.shift:
                 return found
-            x, inverse = search.ascent.x.copy(), search.ascent.inverse.copy()
+            x, inverse = search.ascent.x.copy(), search.ascent.inverse
             objective.correct(x, fine)
             self._adopt(objective.accuracy)
             moved = search.ascent.x - x

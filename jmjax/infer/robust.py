@@ -13,7 +13,8 @@ from jmjax.data.follow_up import check_happens
 from jmjax.data.layout import Layout
 from jmjax.data.markers import check_varies
 from jmjax.errors import DataError
-from jmjax.infer.estimate import Approximation, Errors, Estimate, Failure
+from jmjax.infer.estimate import Approximation, Errors, Estimate, Failure, keeps_covariance
+from jmjax.infer.jacobian import Jacobian
 from jmjax.infer.profile import likelihood_to_maximise
 from jmjax.kernels.arrays import Array
 from jmjax.runtime.progress import Progress
@@ -41,9 +42,9 @@ def sandwich(dataset: Dataset, estimate: Estimate, progress: Progress) -> Estima
         shares, vectors = np.linalg.eigh((information + information.T) / 2)
         rows.append((vectors * np.sqrt(np.clip(1 - shares, 0, 1))).T)
     root = normal.root @ _root(np.vstack(rows))
-    moved = [[layout.to_reported(normal.mean + s * STEP * column) for column in root.T] for s in (0.1, -0.1)]
-    changes = (np.array(moved[0]) - moved[1]) / (0.2 * STEP)
-    return _with_errors(layout, estimate, changes.T @ changes, root, Errors("sandwich"))
+    jacobian = Jacobian.at(layout, normal.mean, np.linalg.norm(normal.root, axis=1))
+    spread = (jacobian @ root).T if keeps_covariance(layout) else jacobian.variances(root @ root.T)
+    return _with_errors(layout, estimate, spread, root, Errors("sandwich"))
 
 
 def bootstrap(
@@ -104,7 +105,10 @@ def from_replicates(
         point[folded] = np.copysign(point[folded], normal.mean[folded])
         point[len(layout.coefficients) :] = (factor * signs)[pivoted.mask]
     root = _root((aligned - aligned.mean(0)) / np.sqrt(len(free) - 1))
-    return _with_errors(layout, estimate, np.atleast_2d(np.cov(reported.T)), root, errors)
+    spread = (reported - reported.mean(0)) / np.sqrt(len(free) - 1)
+    return _with_errors(
+        layout, estimate, spread if keeps_covariance(layout) else (spread**2).sum(0), root, errors
+    )
 
 
 def _normal(layout: Layout, estimate: Estimate) -> tuple[Approximation, Layout]:
@@ -117,13 +121,14 @@ def _root(rows: Float[Array, "row free"]) -> Float[Array, "free free"]:
     return np.transpose(np.linalg.qr(np.vstack([rows, np.zeros((rows.shape[1],) * 2)]), mode="r"))
 
 
-def _with_errors(
-    layout: Layout, estimate: Estimate, covariance: Array, root: Array, errors: Errors
-) -> Estimate:
-    edge = np.array([name in estimate.boundary for name in layout.names])
+def _with_errors(layout: Layout, estimate: Estimate, spread: Array, root: Array, errors: Errors) -> Estimate:
+    """`spread` is rows whose cross-products are the covariance, or the variances if that is not kept."""
+    spread = np.where([name in estimate.boundary for name in layout.names], np.nan, spread)
+    covariance = spread.T @ spread if keeps_covariance(layout) else None
     return replace(
         estimate,
-        covariance=np.where(edge | edge[:, None], np.nan, covariance),
+        variances=spread if covariance is None else np.diag(covariance),
+        covariance=covariance,
         approximation=replace(_normal(layout, estimate)[0], root=root),
         errors=errors,
     )

@@ -55,7 +55,7 @@ class Rounding:
             raise _too_coarse("rounding hides where the optimum is", self._blame(objective))
         # Rounding errors fall with the step, and the others rise with its square.
         objective.central_step = float(np.clip(4 * self._size ** (1 / 3), SHORTEST_STEP, LONGEST_STEP))
-        ascent.blur = 3 * float(np.sqrt(abs(self._noise @ ascent.inverse @ self._noise)))
+        ascent.blur = 3 * float(np.sqrt(abs(self._noise @ ascent.newton(self._noise))))
         # What all subjects share, such as a log variance, is rounded the same way for each.
         magnitude = max(abs(ascent.value), 10 * self._likelihood.subjects)
         ascent.value_blur = 4 * float(np.finfo(np.float32).eps) * magnitude
@@ -82,8 +82,8 @@ class Rounding:
         """The information, taken again in float64 along the directions in which it is too slight to trust."""
         if not np.isfinite(information).all():
             return information
-        step, penalty = objective.central_step or LONGEST_STEP, objective.precision()
-        values, vectors = np.linalg.eigh(information + penalty)
+        step = objective.central_step or LONGEST_STEP
+        values, vectors = np.linalg.eigh(objective.penalised(information))
         weak = vectors.T[values < max(self._size / step / VARIANCE_TOLERANCE, step**2 / 10)]
         with self._in_float64(objective) as exact:
             if len(weak) < len(x) / 2:
@@ -91,7 +91,7 @@ class Rounding:
                     change = exact.curvature(x, weak, exact.accuracy) - weak @ information
                     half = weak.T @ (change - change @ weak.T @ weak / 2)
                     information = information + half + half.T
-                    values, vectors = np.linalg.eigh(information + penalty)
+                    values, vectors = np.linalg.eigh(objective.penalised(information))
                 root = (vectors / np.sqrt(np.maximum(abs(values), FLAT)))[:, len(weak) :]
                 if _variance_error(exact, x, information, root) < VARIANCE_TOLERANCE:
                     return information
@@ -101,7 +101,7 @@ class Rounding:
         """Give the search its value and gradient in float64, for its last step."""
         with self._in_float64(objective) as exact:
             value, gradient = exact(ascent.x)
-        shifts = reported.shift(ascent.inverse, gradient - ascent.gradient)
+        shifts = reported.shift(ascent, gradient - ascent.gradient)
         if not shifts.max() < TOLERANCE:
             raise _too_coarse(f"rounding moves an estimate by {shifts.max():.2g} standard errors", shifts)
         self.error, ascent.value, ascent.gradient = float(shifts.max()), value, gradient

@@ -1,6 +1,8 @@
 """A rough information matrix in closed form, which sets the scale on which the optimiser steps."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float
@@ -10,24 +12,83 @@ from jmjax.data.curved import smooth_terms
 from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout
 from jmjax.data.moments import HazardMoments
-from jmjax.infer.inversion import inverse, inverse_root
+from jmjax.infer.blocks import BlockDiagonal
+from jmjax.infer.inversion import LARGE, inverse, inverse_root, invert_in_place
 from jmjax.infer.stand_ins import StandIn
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
 
 # The P-spline penalty before it is estimated: second differences of about 0.1 in the log hazard.
 FIRST_SMOOTHING = 100.0
+RIDGE = 0.1
 
 
-def step_scale(
+def is_wide(layout: Layout) -> bool:
+    return layout.size - len(layout.coefficients) >= LARGE
+
+
+@dataclass(frozen=True)
+class Rough:
+    layout: Layout
+    # On each part's coefficients.
+    parts: list[Float[Array, "own own"]]
+    factor: Float[Array, "b column"]
+    # Of the effects as a typical subject's data show them, noise and all.
+    precision: Float[Array, "b b"]
+    subjects: int
+
+    @cached_property
+    def _spans(self) -> list[slice]:
+        """The entries of `F`: all together, or in a wide model each part's rows."""
+        layout, first = self.layout, 0
+        counts = [layout.mask[layout.effects_of(part.name)].sum() for part in layout.parts]
+        return [slice(first, first := first + n) for n in (counts if is_wide(layout) else [sum(counts)])]
+
+    @cached_property
+    def scale(self) -> BlockDiagonal:
+        """Roots of the inverses of its diagonal blocks: one unit is about one standard error."""
+        entries = (self._on_entries(span, span) for span in self._spans)
+        return BlockDiagonal([inverse_root(block) for block in (*self.parts, *entries)])
+
+    def covariance(self, more: BlockDiagonal | None = None) -> Float[Array, "free free"]:
+        """Its inverse in the steps of `scale`, with any `more` information in those steps added."""
+        if not is_wide(self.layout):
+            unit = np.eye(self.layout.size)
+            return unit if more is None else np.linalg.inv(unit + more.dense())
+        count, extra = len(self.layout.coefficients), more or self.scale.map(np.zeros_like)
+        on_entries = np.empty((self.layout.size - count,) * 2)
+        for span in self._spans:
+            on_entries[span] = self._on_entries(span, slice(None))
+        on_entries = BlockDiagonal(self.scale.blocks[len(self.parts) :]).T.around(on_entries)
+        BlockDiagonal(extra.blocks[len(self.parts) :]).add_to(on_entries)
+        whole = np.zeros((self.layout.size,) * 2)
+        BlockDiagonal([inverse(np.eye(len(b)) + b) for b in extra.blocks[: len(self.parts)]]).add_to(whole)
+        inverted = invert_in_place(on_entries)
+        whole[count:, count:] = np.eye(len(on_entries)) if inverted is None else inverted
+        return whole
+
+    @cached_property
+    def _products(self) -> tuple[Array, ...]:
+        """The ridge is for where a column of `F` nears zero."""
+        cross = self.precision @ self.factor
+        inner = self.factor.T @ cross + RIDGE * np.eye(self.factor.shape[1])
+        return *np.nonzero(self.layout.mask), self.subjects * inner, self.subjects**0.5 * cross
+
+    def _on_entries(self, left: slice, right: slice) -> Float[Array, "left right"]:
+        """The expected information between two runs of the entries of `F`."""
+        row, column, inner, cross = self._products
+        direct = self.precision[row[left]].take(row[right], 1) * inner[column[left]].take(column[right], 1)
+        return direct + cross[row[left]].take(column[right], 1) * cross.T[column[left]].take(row[right], 1)
+
+
+def rough_information(
     subjects: int,
     pilot: Dataset,
     stand_ins: Sequence[StandIn],
     hazards: Sequence[HazardMoments],
     layout: Layout,
     point: Float[Array, " free"],
-) -> Float[Array, "free free"]:
-    """A block-diagonal root of a rough inverse information: one unit is about one standard error."""
+) -> Rough:
     sampled, parameters = len(pilot.cohort.ids), layout.parameters(point)
     blocks, noise = [], np.zeros_like(parameters.covariance)
     for each in stand_ins:
@@ -47,12 +108,7 @@ def step_scale(
         visits = min(len(marker.response) for marker in pilot.markers if marker.design.name in group)
         blocks.append(visits * (subjects / sampled) / 2 * np.eye(len(pairs)))
     seen = (parameters.covariance + noise)[: layout.estimated, : layout.estimated]
-    blocks.append(subjects * _factor_information(layout, point, inverse(seen)))
-    scale, first = np.zeros((layout.size, layout.size)), 0
-    for block in blocks:
-        scale[first : first + len(block), first : first + len(block)] = inverse_root(block)
-        first += len(block)
-    return scale
+    return Rough(layout, blocks, layout.factor(point), inverse(seen), subjects)
 
 
 def event_information(
@@ -89,14 +145,7 @@ def _predictor_information(stand_in: StandIn, layout: Layout, parameters: Parame
         stand_in.noise_at(layout, parameters),
     )
     effects = layout.effects_of(name)
-    half = np.einsum("aes,ef->afs", compressed.root, parameters.covariance[np.ix_(effects, effects)])
-    marginal = np.einsum("afs,bfs->abs", half, compressed.root) + noise * np.eye(len(effects))[..., None]
-    # Eliminating down the marginal covariance whitens every subject's rows at once.
-    rows = np.concatenate([marginal, compressed.root, compressed.between], 1)
-    for k in range(len(effects)):
-        rows[k] /= np.sqrt(np.maximum(rows[k, k], noise))
-        rows[k + 1 :] -= rows[k, k + 1 : len(effects), None] * rows[k]
-    whitened = rows[:, len(effects) :]
+    whitened = stand_in.whitened(parameters.covariance[np.ix_(effects, effects)], noise)
     products = np.tensordot(whitened, whitened, ((0, 2), (0, 2)))
     information = products[len(effects) :, len(effects) :]
     varying = np.ix_(compressed.varying, compressed.varying)
@@ -106,15 +155,3 @@ def _predictor_information(stand_in: StandIn, layout: Layout, parameters: Parame
     whole = np.diag([0.0] * columns + [freedom * role.information for role, _ in stand_in.constants.values()])
     whole[:columns, :columns] = information[:-1, :-1]
     return whole, products[: len(effects), : len(effects)]
-
-
-def _factor_information(
-    layout: Layout, point: Array, precision: Float[Array, "b b"]
-) -> Float[Array, "entry entry"]:
-    """One subject's expected information on `F`, with a ridge for where a column of it nears zero."""
-    factor = layout.factor(point)
-    row, column = np.nonzero(layout.mask)
-    cross = precision @ factor
-    inner = factor.T @ cross + 0.1 * np.eye(factor.shape[1])
-    swapped = cross[np.ix_(row, column)]
-    return precision[np.ix_(row, row)] * inner[np.ix_(column, column)] + swapped * swapped.T

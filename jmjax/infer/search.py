@@ -6,13 +6,16 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.layout import Layout
+from jmjax.infer.blocks import BlockDiagonal
 from jmjax.infer.chart import Chart
 from jmjax.infer.estimate import Failure
+from jmjax.infer.inversion import LARGE, cholesky
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.objective import Objective
-from jmjax.infer.pivoting import better_pivots
+from jmjax.infer.pivoting import best_pivots, better_pivots
 from jmjax.infer.quasi_newton import Ascent
 from jmjax.infer.rounding import Rounding
+from jmjax.infer.scaling import is_wide
 from jmjax.infer.smoothing import penalties
 from jmjax.infer.start import Start
 from jmjax.infer.uncertainty import Reported, invert
@@ -27,6 +30,9 @@ MAX_STEPS = 500
 STEPS_BETWEEN_CHECKS = 20
 SMOOTHING_ROUNDS = 30
 CURVATURE_ROUNDS = 6
+# Past this many columns, the whole information in closed form is quicker than their differences.
+MOST_DIFFERENCED = 30
+POWER_STEPS = 12
 # Half of this is the error that it allows in a standard error.
 CURVATURE_TOLERANCE = 0.02
 # With sampling, the check seeks out the worst terms along a few random directions, and then tries those.
@@ -41,15 +47,49 @@ ROUGH, NEAR = 0.1, 1e-3
 LAST_STEP = 5 * NEAR
 
 
+def _least_known(inverse: Float[Array, "free free"]) -> Float[Array, " free"]:
+    """The direction of most variance; in a large model, near enough."""
+    if len(inverse) < LARGE:
+        return np.linalg.eigh(inverse)[1][:, -1]
+    direction = inverse[np.diag(inverse).argmax()]
+    for _ in range(POWER_STEPS):
+        direction = inverse @ (direction / np.linalg.norm(direction))
+    return direction / np.linalg.norm(direction)
+
+
+def _stiffen(ascent: Ascent, columns: list[int], change: Float[Array, "column column"]) -> None:
+    """Add to the information on some columns, with no product of the whole matrix's size."""
+    rows = ascent.columns(columns)
+    precision = np.linalg.inv(rows[:, columns])
+    regression = precision @ rows
+    ascent.add(regression, (invert(precision + change)[0] - rows[:, columns]) @ regression)
+
+
 class Search:
     def __init__(self, start: Start, likelihood: Likelihood, accuracy: Accuracy, chart: Chart) -> None:
         self.start, self.likelihood, self.progress, self.chart = start, likelihood, likelihood.progress, chart
         # The observed information with no penalty, once it is known at the optimum.
         self.information: Array = None
+        # Its inverse, with the penalties.
+        self.covariance: Array = None
+        # The last information that smoothing took whole, and where.
+        self._measured: tuple[Array, Accuracy, Array] | None = None
         self._flat = np.zeros((self.layout.size, 0))
         self._reported: tuple[object, Reported] | None = None
         self.rounding = Rounding.if_any(likelihood)
-        self._centre_on(start.point, accuracy)
+        self._centre_on(self._moment_start() if self._by_moments else start.point, accuracy)
+
+    @property
+    def _by_moments(self) -> bool:
+        return bool(self.layout.rank) or is_wide(self.layout)
+
+    def _moment_start(self) -> Float[Array, " free"]:
+        factor, seen = self.start.by_moments
+        if self.chart.flat:
+            pivots = best_pivots(factor[:, : self.layout.rank or None] / np.sqrt(seen)[:, None])
+            self.likelihood.use(replace(self.layout, pivots=pivots))
+        entries = self.layout.entries(factor)
+        return np.concatenate([self.start.point[: len(self.layout.coefficients)], entries])
 
     def _centre_on(self, free: Float[Array, " free"], accuracy: Accuracy) -> None:
         chart = self.chart
@@ -76,16 +116,18 @@ class Search:
         for penalty in self.objective.penalties:
             own, location = np.flatnonzero(penalty.zeros), getattr(penalty.source, "location", 0.0)
             held[own], free[own] = "at the peak of its prior" if location else "shrunk to zero", location
-        tangent = self.chart.tangent(point, scale)
         # A chart's own steps vanish where it folds, so they cannot say what is near an edge.
-        sizes = np.linalg.norm(scale if self.chart.flat else self._first_steps, axis=1)
+        sizes = (scale if self.chart.flat else self._first_steps).sizes
         # The checks before and after the curvature are often made at one point.
-        key = (layout.pivots, list(held), *(array.tobytes() for array in (free, tangent, sizes, self._flat)))
+        key = (layout.pivots, list(held), *(array.tobytes() for array in (point, sizes, self._flat)))
         if self._reported is None or self._reported[0] != key:
+            tangent = self.chart.tangent(point, scale)
             self._reported = key, Reported.at(layout, free, tangent, sizes, self._flat, held)
         return self._reported[1]
 
     def run_em(self) -> None:
+        if self._by_moments:
+            return
         point, accuracy = self.start.point, self.objective.accuracy
         for _ in range(EM_STEPS if self.layout.effects else 0):
             at = self.likelihood.at(point, accuracy)
@@ -134,45 +176,74 @@ class Search:
         point, entries = layout.adopt(self.layout, self.free), slice(len(layout.coefficients), None)
         self.likelihood.use(layout)
         objective.centre = np.concatenate([objective.centre[: entries.start], point[entries]])
-        objective.scale[entries, entries] = self.start.scale(layout, point)[entries, entries]
-        ascent.x[entries], ascent.inverse[entries], ascent.inverse[:, entries] = 0, 0, 0
-        ascent.inverse[entries, entries] = np.eye(layout.size - entries.start)
-        # Both were in the old coordinates.
-        self.information, self._flat = None, self._flat[:, :0]
+        rough, inverse = self.start.rough(layout, point), ascent.inverse.copy()
+        kept = objective.scale.blocks[: len(rough.parts)]
+        objective.scale = BlockDiagonal([*kept, *rough.scale.blocks[len(kept) :]])
+        ascent.x[entries], inverse[entries], inverse[:, entries] = 0, 0, 0
+        inverse[entries, entries] = rough.covariance()[entries, entries]
+        ascent.inverse = inverse
+        # These were in the old coordinates.
+        self.information = self.covariance = self._measured = None
+        self._flat = self._flat[:, :0]
         self.evaluate()
 
     def smooth(self) -> None:
         """Alternate between the coefficients and their penalties, until the penalties settle."""
         objective, ascent = self.objective, self.ascent
         columns = sorted({k for penalty in objective.penalties for k in penalty.block})
-        measured, travelled = None, np.inf
+        large, measured, travelled = len(ascent.x) >= LARGE, None, np.inf
         for count in range(SMOOTHING_ROUNDS if columns else 0):
             # The curvature changes little within a standard error, so it is measured again only to finish.
-            if travelled > 1:
-                measured, travelled = objective.information(ascent.x, columns), 0.0
-            information = np.linalg.inv(ascent.inverse) - objective.precision()
-            information[:, columns] = measured
-            information[columns] = information[:, columns].T
-
-            cost, slope = objective.penalty(ascent.x)
-            value, gradient = ascent.value + cost, ascent.gradient + slope
+            if travelled > 1 and (not large or travelled == np.inf):
+                measured, travelled = self._measure(columns), 0.0
+            before = objective.precision(columns)
             # Late steps shrink, in case two choices keep leading to each other.
-            damping = 0.5 ** max(count - 15, 0)
-            changes = []
-            for penalty in objective.penalties:
-                others = replace(objective, penalties=[p for p in objective.penalties if p is not penalty])
-                own = penalty.block
-                pull, curvature = gradient - others.penalty(ascent.x)[1], information + others.precision()
-                changes.append(penalty.update(ascent.x, pull[own], curvature[np.ix_(own, own)], damping))
-            cost, slope = objective.penalty(ascent.x)
-            ascent.value, ascent.gradient = value - cost, gradient - slope
-            ascent.inverse = invert(information + objective.precision())[0]
+            change = self._update_penalties(columns, measured[columns], 0.5 ** max(count - 15, 0))
+            if large:
+                _stiffen(ascent, columns, objective.precision(columns) - before)
+            else:
+                information = np.linalg.inv(ascent.inverse)
+                information[:, columns] = measured
+                information[columns] = information[:, columns].T
+                ascent.inverse = invert(objective.penalised(information))[0]
             travelled += ascent.remaining
-            self.climb(ROUGH / 10)
-            if max(changes) < 0.01:
+            self.climb(NEAR if large and change < 0.01 else ROUGH / 10)
+            if change < 0.01:
                 if travelled < ROUGH:
                     return
                 travelled = np.inf
+
+    def _measure(self, columns: list[int]) -> Float[Array, "free column"]:
+        """Columns of the information. If they are many it is taken whole, and may serve again at the end."""
+        objective, x = self.objective, self.ascent.x
+        self._measured = None
+        whole = objective.closed_information(x) if len(columns) > MOST_DIFFERENCED else None
+        if whole is None:
+            return objective.information(x, columns)
+        self._measured = x.copy(), objective.accuracy, whole
+        return whole[:, columns]
+
+    def _update_penalties(self, columns: list[int], information: Array, damping: float) -> float:
+        """Returns the largest change in a penalty's logarithm."""
+        objective, ascent = self.objective, self.ascent
+        cost, slope = objective.penalty(ascent.x)
+        value, gradient, changes = ascent.value + cost, ascent.gradient + slope, []
+        for penalty in objective.penalties:
+            others = replace(objective, penalties=[p for p in objective.penalties if p is not penalty])
+            own, pull = penalty.block, gradient - others.penalty(ascent.x)[1]
+            curvature = information[np.ix_(*[np.searchsorted(columns, own)] * 2)] + others.precision(own)
+            changes.append(penalty.update(ascent.x, pull[own], (curvature + curvature.T) / 2, damping))
+        cost, slope = objective.penalty(ascent.x)
+        ascent.value, ascent.gradient = value - cost, gradient - slope
+        return max(changes)
+
+    def _information(self) -> Float[Array, "free free"]:
+        x, measured, self._measured = self.ascent.x, self._measured, None
+        if measured and measured[1] == self.objective.accuracy and not self.objective.correction:
+            moved = x - measured[0]
+            if abs(moved @ measured[2] @ moved) < ROUGH**2:
+                return measured[2]
+        return self.objective.whole_information(x)
 
     def take_curvature(self) -> None:
         """Converge, with the observed information taken at the optimum and showing it to be one."""
@@ -183,12 +254,12 @@ class Search:
             self.repivot()
             self.climb(NEAR)
             self.progress.begin("standard errors")
-            information = objective.whole_information(ascent.x)
+            information = self._information()
             if self.rounding:
                 information = self.rounding.mend(objective, ascent.x, information)
             if not np.isfinite(information).all():
                 break
-            ascent.inverse, self._flat, uphill = invert(information + objective.precision())
+            ascent.inverse, self._flat, uphill = invert(objective.penalised(information))
             self._check_determined()
             if uphill is not None:
                 # A saddle, as where a variance sits at zero but should not.
@@ -200,7 +271,7 @@ class Search:
             exact, distance = ascent.inverse, ascent.remaining
             self.climb(LAST_STEP)
             if distance < 0.02 and ascent.remaining < 0.01:
-                self.information, ascent.inverse = information, exact
+                self.information, self.covariance, ascent.inverse = information, exact, exact
                 return
         raise self.not_converged()
 
@@ -213,17 +284,18 @@ class Search:
                 self.objective.curvature(self.ascent.x, directions, accuracy) - directions @ self.information
             )
 
-        directions, tolerance = np.linalg.eigh(inverse)[1].T[-1:], CURVATURE_TOLERANCE
+        directions, tolerance = _least_known(inverse)[None], CURVATURE_TOLERANCE
         if accuracy.rule.sampled:
             # A few subjects can cause most of the noise. Random directions show which terms it hits.
             random = np.random.default_rng(0).standard_normal((PROBES, len(inverse)))
-            reported, probes = self.reported(), random @ np.linalg.cholesky(inverse).T
-            hit = np.mean([reported.shift(inverse, error) ** 2 for error in errors(probes)], 0) ** 0.5
+            reported, probes = self.reported(), random @ cholesky(inverse).T
+            hit = np.mean([reported.shift(self.ascent, error) ** 2 for error in errors(probes)], 0) ** 0.5
             # That bounds a variance's error, and is mostly several times as large.
             count = np.clip((hit > 2 * SAMPLED_CURVATURE_TOLERANCE).sum(), PROBES, MOST_SUSPECTS)
             worst = [k for k in np.argsort(-hit)[:count] if reported.interior[k]]
-            directions, tolerance = reported.jacobian[worst] @ inverse, SAMPLED_CURVATURE_TOLERANCE
-            sizes = (directions * reported.jacobian[worst]).sum(1)
+            rows = reported.jacobian.rows(worst) @ reported.tangent
+            directions, tolerance = rows @ inverse, SAMPLED_CURVATURE_TOLERANCE
+            sizes = (directions * rows).sum(1)
         else:
             sizes = 1 / (directions @ inverse * directions).sum(1)
         return bool((abs((errors(directions) * directions).sum(1)) < tolerance * sizes).all())
@@ -231,7 +303,7 @@ class Search:
     def not_converged(self) -> Failure:
         return Failure(
             "The optimiser did not converge. The data may be too few for the model: simplify it.",
-            self.reported().shift(self.ascent.inverse, np.nan_to_num(self.ascent.gradient)),
+            self.reported().shift(self.ascent, np.nan_to_num(self.ascent.gradient)),
         )
 
     def _check_determined(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jmjax.infer.blocks import BlockDiagonal
 from jmjax.infer.priors.assign import is_smoothing
 from jmjax.infer.priors.shrinkage import LaplaceBlock, NormalBlock, Shrunk
 from jmjax.infer.scaling import FIRST_SMOOTHING
@@ -145,13 +146,13 @@ def _lasso(precision: Float[Array, "n n"], linear: Float[Array, " n"], rate: flo
 
 
 def penalties(
-    start: Start, blocks: list[Shrunk], centre: Array, scale: Float[Array, "free free"], weighed: bool
+    start: Start, blocks: list[Shrunk], centre: Array, scale: BlockDiagonal, weighed: bool
 ) -> list[Penalty]:
     layout, found = start.dataset.design.layout, []
     counts = {moments.risk.design.name: moments.events for moments in start.moments}
     for source in blocks:
         block, fixed = layout.coefficients_of(source.part), getattr(source, "fixed", None)
-        root = source.root[:, block] @ scale[np.ix_(block, block)]
+        root = source.root[:, block] @ scale.within(block)
         offsets = getattr(source, "location", 0.0) - centre[block]
         origin = np.linalg.pinv(root) @ (source.root[:, block] @ offsets)
         smoothing = FIRST_SMOOTHING if is_smoothing(source.name) else FIRST_SHRINKAGE

@@ -96,6 +96,18 @@ class StandIn:
             return np.exp(2 * parameters.coefficients[layout.position[self.predictor.name, "sigma"]])
         return self.noise
 
+    def whitened(self, covariance: Array, noise: float) -> Float[Array, "effect effect+column subject"]:
+        """Each subject's compressed rows, of the effects and then the rest, made independent."""
+        compressed, count = self.rows.compressed, len(covariance)
+        half = np.einsum("aes,ef->afs", compressed.root, covariance)
+        marginal = np.einsum("afs,bfs->abs", half, compressed.root) + noise * np.eye(count)[..., None]
+        # Eliminating down the marginal covariance whitens every subject's rows at once.
+        rows = np.concatenate([marginal, compressed.root, compressed.between], 1)
+        for k in range(count):
+            rows[k] /= np.sqrt(np.maximum(rows[k, k], noise))
+            rows[k + 1 :] -= rows[k, k + 1 : count, None] * rows[k]
+        return rows[:, count:]
+
     def estimate(self, name: Name, random: bool) -> Float[Array, "#subject"]:
         columns = self.predictor.random if random else self.predictor.fixed
         names = [column.name for column in columns]

@@ -1,6 +1,7 @@
 """Where the optimiser starts."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -14,7 +15,8 @@ from jmjax.data.moments import HazardMoments, moments_of
 from jmjax.data.risk_rows import RiskRows
 from jmjax.errors import DataError
 from jmjax.infer.likelihood import Evaluation
-from jmjax.infer.scaling import event_information, step_scale
+from jmjax.infer.moment_start import moment_factor
+from jmjax.infer.scaling import Rough, event_information, rough_information
 from jmjax.infer.stand_ins import StandIn, stand_ins
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
@@ -99,8 +101,19 @@ class Start:
         change = 2 * covariance @ at.covariance_gradient @ covariance / self.subjects
         return _free(layout, coefficients, covariance + change)
 
+    @cached_property
+    def by_moments(self) -> tuple[Float[Array, "b column"], Float[Array, " b"]]:
+        """A better `F`, in any rotation, and the variance with which each effect is seen."""
+        layout = self.dataset.design.layout
+        factor, owners = layout.factor(self.point), np.array([part for part, _ in layout.effects])
+        alone = (owners[:, None] == owners)[: len(factor), : len(factor)]
+        return moment_factor(layout, self.stand_ins, factor @ factor.T * alone)
+
     def scale(self, layout: Layout, point: Float[Array, " free"]) -> Float[Array, "free free"]:
-        return step_scale(self.subjects, self.pilot, self.stand_ins, self.moments, layout, point)
+        return self.rough(layout, point).scale.dense()
+
+    def rough(self, layout: Layout, point: Float[Array, " free"]) -> Rough:
+        return rough_information(self.subjects, self.pilot, self.stand_ins, self.moments, layout, point)
 
     def spreads(self, parameters: Parameters) -> dict[Name, float]:
         """The standard deviation of each hazard column, over subjects and their time at risk."""

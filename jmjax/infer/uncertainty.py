@@ -1,11 +1,15 @@
 """From the observed information to the reported terms' covariance, boundaries and identifiability."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jmjax.data.layout import Layout, Name
+from jmjax.infer.blocks import BlockDiagonal
+from jmjax.infer.inversion import LARGE, invert_in_place
+from jmjax.infer.jacobian import Jacobian
+from jmjax.infer.quasi_newton import Ascent
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.processes import RANGE, SD
 
@@ -17,6 +21,11 @@ def invert(
     information: Float[Array, "free free"],
 ) -> tuple[Float[Array, "free free"], Float[Array, "free flat"], Float[Array, " free"] | None]:
     """A positive definite inverse, the flat directions (where it is 1), and one that curves upwards."""
+    if len(information) >= LARGE:
+        found = invert_in_place(information.copy())
+        # Its norm bounds its largest eigenvalue.
+        if found is not None and np.linalg.norm(found) < 1 / FLAT:
+            return found, np.zeros((len(found), 0)), None
     values, vectors = np.linalg.eigh(information)
     flat = abs(values) < FLAT
     inverse = (vectors / np.where(flat, 1.0, abs(values))) @ vectors.T
@@ -46,33 +55,40 @@ class Reported:
     """The reported terms at one point, linearised in the optimiser's coordinates."""
 
     values: Float[Array, " reported"]
-    jacobian: Float[Array, "reported free"]
+    jacobian: Jacobian
+    # What each of the optimiser's steps does to the free vector.
+    tangent: BlockDiagonal
     # Terms at the edge of their range, with a label: they have no standard error.
     boundary: dict[Name, str]
     interior: Bool[Array, " reported"]
     # Other terms that move along a flat direction. Rotations of a singular factor move none.
     undetermined: Bool[Array, " reported"]
     covariance_rank: int
+    # The last inverse information that `variances` was given, and its answer.
+    _known: list[Array] = field(default_factory=lambda: [None, None])
 
     @classmethod
     def at(
         cls,
         layout: Layout,
         free: Float[Array, " free"],
-        scale: Float[Array, "free free"],
+        tangent: BlockDiagonal,
         sizes: Float[Array, " free"],
         flat: Float[Array, "free flat"],
         held: Array,
     ) -> "Reported":
         """`sizes` are rough standard errors. `held` labels the terms that a prior holds on an edge."""
         values, kinds = layout.to_reported(free), layout.kinds
-        changes = [layout.to_reported(free + d) - layout.to_reported(free - d) for d in 1e-4 * scale.T]
-        jacobian = np.array(changes).T / 2e-4
-        loose = np.linalg.norm(jacobian @ flat, axis=1) > 0.05 * np.linalg.norm(jacobian, axis=1)
+        jacobian, loose = Jacobian.at(layout, free, sizes), np.zeros(len(values), bool)
+        if flat.size:
+            lengths = jacobian.variances(tangent.around(np.eye(len(free))))
+            loose = ((jacobian @ (tangent @ flat)) ** 2).sum(1) > 0.05**2 * lengths
         # A term is on its boundary when it is within a hundredth of a standard error of it.
         margins = 0.01 * layout.factor(sizes)
         vanished = values[kinds == "sd"] < np.linalg.norm(margins, axis=1)
-        perfect = 1 - abs(values) < np.clip(0.01 * np.linalg.norm(jacobian, axis=1), 1e-14, 1e-6)
+        perfect = (1 - abs(values) < 1e-6) & ((kinds == "cor") | (kinds == "loading"))
+        for k in np.flatnonzero(perfect):
+            perfect[k] = 1 - abs(values[k]) < max(0.01 * np.linalg.norm(jacobian.rows([k]) @ tangent), 1e-14)
         labels = np.full(len(values), "", object)
         labels[: len(held)] = held
         labels[loose & np.isin(kinds, ["cor", "loading"])] = "not determined by the data"
@@ -95,16 +111,25 @@ class Reported:
             labels[kinds == "cor"],
         )
         _label_errors(layout, labels, values, sizes, loose)
-        boundary = {name: label for name, label in zip(layout.names, labels, strict=True) if label}
+        interior = labels == ""
+        boundary = {layout.names[k]: labels[k] for k in np.flatnonzero(~interior)}
         rank = min(int((abs(layout.factor(free)) > margins).any(0).sum()), len(vanished))
-        return cls(values, jacobian, boundary, labels == "", loose & (labels == ""), rank)
+        return cls(values, jacobian, tangent, boundary, interior, loose & interior, rank)
 
-    def shift(
-        self, inverse: Float[Array, "free free"], gradient: Float[Array, " free"]
-    ) -> Float[Array, " reported"]:
-        """How far a Newton step along this gradient would move each term, in its standard errors."""
-        pulled = self.jacobian @ inverse
-        errors = np.sqrt((pulled * self.jacobian).sum(1))
-        return np.divide(
-            abs(pulled @ gradient), errors, out=np.zeros(len(errors)), where=self.interior & (errors > 0)
-        )
+    def variances(self, inverse: Float[Array, "free free"]) -> Float[Array, " reported"]:
+        """NaN for terms on a boundary."""
+        if self._known[0] is not inverse:
+            found = self.jacobian.variances(self.tangent.around(inverse))
+            self._known[:] = inverse, np.where(self.interior, found, np.nan)
+        return self._known[1]
+
+    def shift(self, ascent: Ascent, gradient: Float[Array, " free"], negligible: float = 0.0) -> Array:
+        """How far a Newton step along this gradient would move each term, in its standard errors.
+
+        None moves further than the step's own length. If that is `negligible`, a large model says no more.
+        """
+        step = ascent.newton(gradient)
+        if len(step) >= LARGE and (length := abs(step @ gradient) ** 0.5) < negligible:
+            return length * self.interior
+        variances, moves = self.variances(ascent.settled), abs(self.jacobian @ (self.tangent @ step))
+        return np.divide(moves, np.sqrt(abs(variances)), out=np.zeros(len(moves)), where=variances > 0)

@@ -25,7 +25,7 @@ def check_unseen(search: Search, shift: float, value: float) -> tuple[list[Diffe
     before, after = (each.at(search.free, accuracy) for each in (search.likelihood, coarser))
     point, changes = objective.point(search.ascent.x), after.values - before.values
     gradient = (after.gradient - before.gradient) @ search.chart.tangent(point, objective.scale)
-    shifts = search.reported().shift(search.ascent.inverse, gradient)
+    shifts = search.reported().shift(search.ascent, gradient)
     difference = Difference(
         accuracy, changes.sum(), gradient, max(abs(changes.sum()), float(np.linalg.norm(changes))), shifts
     )

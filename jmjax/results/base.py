@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
+from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief
 from jmjax.results import tables
@@ -25,6 +26,8 @@ from jmjax.results.predictive import Predictive
 from jmjax.results.saving import Saving
 from jmjax.results.scoring import Scoring
 from jmjax.results.simulating import Simulating
+
+MOST_COVARIANCE_TERMS = 10_000
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -51,7 +54,10 @@ class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating,
     def degrees_of_freedom(self) -> float: ...
 
     @abc.abstractmethod
-    def _moments(self) -> tuple[Float[Array, " reported"], Float[Array, "reported reported"]]: ...
+    def _values(self) -> Float[Array, " reported"]: ...
+
+    @abc.abstractmethod
+    def _covariance_of(self, terms: Int[Array, " term"]) -> Float[Array, "term term"]: ...
 
     @abc.abstractmethod
     def _effects_covariance(self) -> Float[Array, "b b"]: ...
@@ -93,7 +99,7 @@ class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating,
 
     @property
     def parameters(self) -> dict[str, dict[str, float]]:
-        return with_design(self.design, self.design.layout.nest(self._moments()[0].tolist()))
+        return with_design(self.design, self.design.layout.nest(self._values().tolist()))
 
     @property
     def aic(self) -> float:
@@ -103,13 +109,20 @@ class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating,
     def bic(self) -> float:
         return float(np.log(self.counts.subjects)) * self.degrees_of_freedom - 2 * self.log_likelihood
 
-    def covariance(self) -> pd.DataFrame:
-        """The estimates' covariance, with the `(part, term)` rows of `summary()` on both axes."""
-        order = tables.display_order(self.design)
-        index = pd.MultiIndex.from_tuples(
-            [self.design.layout.names[k] for k in order], names=["part", "term"]
-        )
-        return pd.DataFrame(self._moments()[1][np.ix_(order, order)], index, index)
+    def covariance(self, terms: str | Sequence[str | Name] | None = None) -> pd.DataFrame:
+        """The estimates' covariance, with the `(part, term)` rows of `summary()` on both axes.
+
+        `terms` keeps to some parts, or to some `(part, term)` pairs. At most 10,000 terms are given at once.
+        """
+        names, order = self.design.layout.names, tables.chosen_terms(self.design, terms)
+        if len(order) > MOST_COVARIANCE_TERMS:
+            raise ModelError(
+                f"The covariance of {len(order):,} terms would take {len(order) ** 2 / 2**27:.1f} GiB. The "
+                f"limit is {MOST_COVARIANCE_TERMS:,} terms. Name some parts or (part, term) pairs, as in "
+                f"covariance([{names[0][0]!r}])."
+            )
+        index = pd.MultiIndex.from_tuples([names[k] for k in order], names=["part", "term"])
+        return pd.DataFrame(self._covariance_of(order), index, index)
 
     def random_effects_covariance(self) -> pd.DataFrame:
         """The estimated covariance of the random effects."""

@@ -80,7 +80,7 @@ class Effects:
             raise ModelError("This model has no components. Write (0 + fpca(time, 2) | id) in a marker.")
         if marker is not None:
             check_choice("marker with fpca()", marker, calls)
-        deviations = cast("Result", self)._moments()[0][layout.kinds == "sd"]
+        deviations = cast("Result", self)._values()[layout.kinds == "sd"]
         for name in calls if marker is None else [marker]:
             basis, own = self.design.evaluator.bases[calls[name]], deviations[layout.effects_of(name)]
             x = np.linspace(basis.edges[0], basis.edges[-1], POINTS) if at is None else _points(at)
@@ -98,9 +98,9 @@ class Effects:
 
     def _combine(self, weights: Float[Array, "point reported"], level: float) -> tuple[Array, Array, Array]:
         """Estimates and intervals of linear combinations of the terms."""
-        used = weights.any(0)
-        values, covariance = cast("Result", self)._moments()
-        weights, covariance = weights[:, used], covariance[np.ix_(used, used)]
+        used = np.flatnonzero(weights.any(0))
+        result = cast("Result", self)
+        values, weights, covariance = result._values(), weights[:, used], result._covariance_of(used)
         variance = np.maximum((weights @ covariance * weights).sum(1), 0)
         estimate, half = weights @ values[used], NormalDist().inv_cdf((1 + level) / 2) * np.sqrt(variance)
         return estimate, estimate - half, estimate + half

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jmjax.data.design import apply
 from jmjax.data.layout import Name
@@ -101,8 +101,11 @@ class Fit(Result):
     def _belief(self) -> Belief:
         return NormalBelief(*with_jump_errors(self.design, self.estimate.free, self.estimate.approximation))
 
-    def _moments(self) -> tuple[Float[Array, " reported"], Float[Array, "reported reported"]]:
-        return self.estimate.values, self.estimate.covariance
+    def _values(self) -> Float[Array, " reported"]:
+        return self.estimate.values
+
+    def _covariance_of(self, terms: Int[Array, " term"]) -> Float[Array, "term term"]:
+        return self.estimate.covariance_of(self.design.layout, terms)
 
     def _effects_covariance(self) -> Float[Array, "b b"]:
         return self.design.layout.parameters(self.estimate.free).covariance

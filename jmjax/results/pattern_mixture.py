@@ -165,4 +165,4 @@ def _refit(
         )
     if estimate.problem:
         raise FitError(f"With delta={shift:g}, a fit failed. {estimate.problem}", estimate.at_fault, None)
-    return estimate.values, np.diag(estimate.covariance)
+    return estimate.values, estimate.variances

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jmjax.data.curved import smooth_terms
 from jmjax.data.design import apply
@@ -244,9 +244,11 @@ class Posterior(Result):
     def _belief(self) -> Belief:
         return SampledBelief(self.design, self._flat.free, informed=self.samples.method != "prior")
 
-    def _moments(self) -> tuple[Float[Array, " reported"], Float[Array, "reported reported"]]:
-        values = self._flat.values
-        return values.mean(0), np.atleast_2d(np.cov(values.T))
+    def _values(self) -> Float[Array, " reported"]:
+        return self._flat.values.mean(0)
+
+    def _covariance_of(self, terms: Int[Array, " term"]) -> Float[Array, "term term"]:
+        return np.atleast_2d(np.cov(self._flat.values[:, terms].T))
 
     def _combine(self, weights: Float[Array, "point reported"], level: float) -> tuple[Array, Array, Array]:
         draws = self._flat.values @ weights.T

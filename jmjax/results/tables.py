@@ -7,7 +7,7 @@ from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jmjax.data.columns import Column
 from jmjax.data.design import Design
@@ -18,7 +18,7 @@ from jmjax.infer.sampling.diagnostics import Diagnostics
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.spec.expressions import HISTORY, SPLINES, Expression
-from jmjax.spec.parts import is_number
+from jmjax.spec.parts import check_choice, is_number
 
 Per = str | float | Mapping[str, str | float]
 # What the exponential of a coefficient is a ratio of, and which models have such.
@@ -30,7 +30,7 @@ RATIOS = {
 
 
 def wald_summary(design: Design, estimate: Estimate, level: float) -> pd.DataFrame:
-    return wald_table(design, estimate.values, np.diag(estimate.covariance), level)
+    return wald_table(design, estimate.values, estimate.variances, level)
 
 
 def wald_table(
@@ -91,6 +91,23 @@ def display_order(design: Design) -> Float[Array, " reported"]:
         if later := [k for k in layout.baseline_of(event) if not layout.names[k][1].startswith("Intercept")]:
             rank[later] = layout.coefficients_of(event.name)[-1] + 0.5
     return np.argsort(rank, kind="stable")
+
+
+def chosen_terms(design: Design, wanted: str | Sequence[str | Name] | None) -> Int[Array, " term"]:
+    """The terms of these parts and pairs, or all of them, in the order of the summary."""
+    names, order = design.layout.names, display_order(design)
+    if wanted is None:
+        return order
+    if not isinstance(wanted, str | list | tuple) or not wanted:
+        raise ModelError(f"terms must list some parts or (part, term) pairs; got {wanted!r}.")
+    known, chosen = design.layout.nest(names), set()
+    for each in [wanted] if isinstance(wanted, str) else wanted:
+        part, *term = each if isinstance(each, tuple | list) and len(each) == 2 else [each]
+        check_choice("part", part, known)
+        for one in term:
+            check_choice(f"term of {part!r}:", one, known[part])
+        chosen |= {known[part][term[0]]} if term else set(known[part].values())
+    return order[[names[k] in chosen for k in order]]
 
 
 def ratio_kinds(design: Design) -> dict[str, str]:

@@ -45,7 +45,7 @@ class Term:
             raise DataError(f"The fit has no {self}, as when nobody is in that category.")
         place = fit.design.layout.names.index((self.part, self.term))
         value, slope = self._on_scale(fit.design, fit.estimate.values[place])
-        return value, slope * float(fit.estimate.covariance[place, place]) ** 0.5
+        return value, slope * float(fit.estimate.variances[place]) ** 0.5
 
     def _kind(self, design: Design) -> str:
         return design.layout.kinds[design.layout.names.index((self.part, self.term))]

@@ -4,55 +4,25 @@ Run it only until that format is released. From then on its files stand for thos
 """
 
 from pathlib import Path
+from unittest.mock import patch
 
 import jmjax as jm
+from jmjax.infer import estimate
 from jmjax.results.storage.archive import VERSION
 
 FOLDER = Path(__file__).with_name(f"format-{VERSION}")
 
 
-def model(markers, reads, baseline="weibull", scale="hazard", **arguments):
-    death = jm.Event(f"Surv(years, status == 'dead') ~ age + {reads}", baseline, scale=scale)
-    return jm.JointModel(markers, {"death": death}, time="year", **arguments)
+def model(markers, **arguments):
+    lines = {name: jm.Marker(f"log({name}) ~ year + (year | id)") for name in markers}
+    death = jm.Event("Surv(years, status == 'dead') ~ age + value(bili)", "weibull")
+    return jm.JointModel(lines, {"death": death}, time="year", **arguments)
 
 
 MODELS = {
-    "fit": model(
-        {
-            "bili": jm.Marker("log(bili) ~ value(liver)", lower_limit=0.5),
-            "albumin": jm.Marker("albumin ~ value(liver)", link="ispline"),
-            "stage": jm.Marker("stage ~ value(liver)", "ordinal", nonproportional="~ sex"),
-            "gone": jm.Marker("missing(chol) ~ value(liver)", "bernoulli"),
-            "chol": jm.Marker("chol ~ value(liver)", "gamma"),
-        },
-        "value(liver)",
-        traits={"liver": jm.Trait("~ year + sex + (1 | id)")},
-    ),
-    "series": model(
-        {
-            "bili": jm.Marker("log(bili) ~ year + (0 + fpca(year, 2) | id)"),
-            "albumin": jm.Marker("albumin ~ year + (1 | id)", serial="brownian"),
-        },
-        "value(bili)",
-        residual_correlation=True,
-    ),
-    "curve": model(
-        {
-            "albumin": jm.Marker(
-                "albumin ~ base * exp(-rate * year)",
-                formulas={"base": "~ (1 | id)", "rate": "~ sex"},
-                links={"base": "log"},
-            )
-        },
-        "value(albumin.base)",
-        "royston_parmar",
-        "aft",
-    ),
-    "posterior": model(
-        {"albumin": jm.Marker("albumin ~ year + (1 | id)", "student_t", formulas={"sigma": "~ sex"})},
-        "value(albumin)",
-        priors={"albumin.sigma": {"sex[T.m]": "Normal(0, 1)"}},
-    ),
+    "fit": model(["bili"]),
+    "wide": model(["albumin", "bili", "ast"], covariance="factor", rank=2),
+    "posterior": model(["bili"]),
 }
 
 
@@ -64,7 +34,11 @@ def main():
         table.to_csv(FOLDER / f"{name}.csv", index=False)
     for name, each in MODELS.items():
         sampled = name == "posterior"
-        result = each.sample(visits, subjects, draws=300, seed=0) if sampled else each.fit(visits, subjects)
+        # One is kept as a model with many terms is, without their file's size.
+        with patch.object(estimate, "MOST_KEPT_TERMS", 0 if name == "wide" else 1000):
+            result = (
+                each.sample(visits, subjects, draws=300, seed=0) if sampled else each.fit(visits, subjects)
+            )
         answers = {"summary": result.summary()}
         if sampled:
             answers["hazard_ratios"] = result.hazard_ratios("sd")

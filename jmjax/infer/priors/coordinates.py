@@ -64,7 +64,7 @@ class Coordinates(eqx.Module):
                 0, [layout.position[name] for name in layout.folded - chosen_priors(layout).keys()]
             ] = -np.inf
         finite = np.isfinite(bounds)
-        step = np.linalg.norm(start.scale(layout, start.point), axis=1)
+        step = start.rough(layout, start.point).scale.sizes
         size = np.where(finite.all(0), bounds[1] - bounds[0], step * BEND)
         return cls(
             closed,

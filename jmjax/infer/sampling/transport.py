@@ -66,8 +66,8 @@ class Transport(eqx.Module):
         assert isinstance(chart, PriorChart)
         search.progress.begin("taking the curvature")
         size = len(ascent.x)
-        measured = np.nan_to_num(objective.information(ascent.x, range(size)))
-        values, vectors = np.linalg.eigh((measured + measured.T) / 2 + objective.precision())
+        measured = np.nan_to_num(objective.whole_information(ascent.x))
+        values, vectors = np.linalg.eigh(objective.penalised(measured))
         # The symmetric root does not depend on the eigenvectors' signs, which differ between machines.
         root = vectors / np.sqrt(np.maximum(abs(values), LEAST_CURVATURE)) @ vectors.T
         rows, weights, to_rows = np.zeros(0), np.zeros(0), np.zeros((0, size))

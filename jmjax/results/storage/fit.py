@@ -17,6 +17,7 @@ from jmjax.results.storage.forms import ANY_NUMBER, Damaged, any_number, optiona
 from jmjax.spec.fitting import STD_ERRORS
 
 FORM = {
+    "whole_covariance": bool,
     "problem": (str, None),
     "at_fault": [[str]],
     "log_likelihood": ANY_NUMBER,
@@ -50,10 +51,15 @@ FORM = {
 def describe(fit: Fit) -> tuple[dict[str, Any], dict[str, Array]]:
     estimate = fit.estimate
     normal, report = estimate.approximation, estimate.integration
-    arrays = {"estimates": estimate.values, "covariance": estimate.covariance, "working": estimate.free}
+    arrays = {"estimates": estimate.values, "working": estimate.free}
+    if estimate.covariance is None:
+        arrays["variances"] = estimate.variances
+    else:
+        arrays["covariance"] = estimate.covariance
     if normal:
         arrays |= {"normal_mean": normal.mean, "normal_root": normal.root}
     description = {
+        "whole_covariance": estimate.covariance is not None,
         "problem": estimate.problem,
         "at_fault": estimate.at_fault,
         "log_likelihood": any_number(estimate.log_likelihood),
@@ -87,11 +93,13 @@ def rebuild(saved: dict[str, Any], arrays: Arrays, design: Design, counts: Count
     layout, size = design.layout, len(design.layout.names)
     # Only a fit that says that it failed may hold numbers that are not finite.
     converged = not saved["problem"]
+    covariance = arrays.read("covariance", size, size, finite=False) if saved["whole_covariance"] else None
     estimate = Estimate(
         free=arrays.read("working", layout.size, finite=converged),
         approximation=_rebuild_normal(saved["effect_order"], arrays, layout, converged),
         values=arrays.read("estimates", size, finite=converged),
-        covariance=arrays.read("covariance", size, size, finite=False),
+        variances=arrays.read("variances", size, finite=False) if covariance is None else np.diag(covariance),
+        covariance=covariance,
         boundary=shared.flatten(saved["boundary"], str),
         covariance_rank=saved["covariance_rank"],
         log_likelihood=float(saved["log_likelihood"]),
@@ -113,9 +121,8 @@ def rebuild(saved: dict[str, Any], arrays: Arrays, design: Design, counts: Count
     )
     if converged:
         interior = [name not in estimate.boundary for name in layout.names]
-        require(
-            np.isfinite(estimate.covariance[np.ix_(interior, interior)]).all(), "its covariance is not finite"
-        )
+        kept = estimate.variances[interior] if covariance is None else covariance[np.ix_(interior, interior)]
+        require(np.isfinite(kept).all(), "its covariance is not finite")
         require(np.isfinite(estimate.log_likelihood + estimate.degrees_of_freedom), "its AIC is not finite")
         if (normal := estimate.approximation) is None:
             raise Damaged("it has no normal approximation")

@@ -24,4 +24,10 @@ def _from_second(description: dict[str, Any]) -> None:
     _within(description, "model")["traits"] = {}
 
 
-UPGRADES = (_from_first, _from_second)
+def _from_third(description: dict[str, Any]) -> None:
+    """A fit held the covariance of all its terms, however many."""
+    if "fit" in description:
+        _within(description, "fit")["whole_covariance"] = True
+
+
+UPGRADES = (_from_first, _from_second, _from_third)
