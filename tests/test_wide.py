@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose
 
 import jmjax as jm
 from jmjax.data.design import freeze
-from jmjax.infer import jacobian
+from jmjax.infer import blocks, estimate, inversion, jacobian, quasi_newton, scaling, search, uncertainty
+from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.start import Start
 
 MARKERS = 6
@@ -67,3 +68,42 @@ def test_the_reported_terms_derivatives_equal_their_differences(arguments, pivot
 def test_moments_start_the_covariance_near_the_truth(arguments):
     factor, _ = Start.of(freeze(model(**arguments).spec, *cohort(4000))).by_moments
     assert abs(factor @ factor.T / SDS / SDS[:, None] - CORRELATION).max() < 0.1
+
+
+@pytest.fixture
+def as_large(monkeypatch):
+    """Calling it sends a small model the way of one with thousands of parameters."""
+
+    def switch():
+        for module in (inversion, jacobian, quasi_newton, scaling, search, uncertainty):
+            monkeypatch.setattr(module, "LARGE", 20)
+        monkeypatch.setattr(blocks, "PANEL", 8)
+        monkeypatch.setattr(inversion, "SLAB", 16)
+        monkeypatch.setattr(estimate, "MOST_KEPT_TERMS", 0)
+        monkeypatch.setattr(search, "MOST_DIFFERENCED", 0)
+        monkeypatch.setattr(Likelihood, "information", differenced)
+
+    return switch
+
+
+def differenced(likelihood, free, accuracy):
+    steps = 1e-6 * np.eye(len(free))
+    found = (likelihood.at(free, accuracy).gradient - likelihood.gradients(free + steps, accuracy)) / 1e-6
+    return (found + found.T) / 2
+
+
+@pytest.mark.parametrize("arguments", [{}, FACTOR, FACTOR | {"priors": {"death": {"value(*)": jm.Lasso()}}}])
+def test_the_algebra_of_large_models_gives_the_same_fit(arguments, as_large, tmp_path):
+    wanted, data = model("pspline", **arguments), cohort(300)
+    dense = wanted.fit(*data)
+    as_large()
+    wanted.fit(*data).save(tmp_path / "fit.jmjax")
+    large = jm.load(tmp_path / "fit.jmjax")
+    assert large.estimate.covariance is None and large.boundary == dense.boundary
+    ours, theirs = large.summary(), dense.summary()
+    assert (abs(ours["estimate"] - theirs["estimate"]) / theirs["std_error"]).max() < 0.03
+    assert_allclose(ours["std_error"], theirs["std_error"], rtol=0.02)
+    scales = np.outer(theirs["std_error"], theirs["std_error"])
+    assert_allclose(large.covariance() / scales, dense.covariance() / scales, atol=0.03)
+    assert large.degrees_of_freedom == pytest.approx(dense.degrees_of_freedom, abs=0.05)
+    assert large.estimate.log_evidence == pytest.approx(dense.estimate.log_evidence, abs=0.02)

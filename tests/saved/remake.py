@@ -36,9 +36,7 @@ def main():
         sampled = name == "posterior"
         # One is kept as a model with many terms is, without their file's size.
         with patch.object(estimate, "MOST_KEPT_TERMS", 0 if name == "wide" else 1000):
-            result = (
-                each.sample(visits, subjects, draws=300, seed=0) if sampled else each.fit(visits, subjects)
-            )
+            result = each.sample(visits, subjects, seed=0) if sampled else each.fit(visits, subjects)
         answers = {"summary": result.summary()}
         if sampled:
             answers["hazard_ratios"] = result.hazard_ratios("sd")
