@@ -173,6 +173,19 @@ def test_curves_start_themselves_in_any_unit_of_time(curve, unit):
     assert own.noise**0.5 == pytest.approx(0.1, rel=0.1)
 
 
+@pytest.mark.parametrize("first", [-9, 65, 2000])
+@pytest.mark.parametrize("curve", ["logistic(year, a, b, c, d)", "bent_cable(year, a, b, c, d, e)"])
+def test_curves_start_themselves_wherever_the_clock_begins(curve, first):
+    function, truth, powers = CURVES[curve]
+    year, random = np.tile(TIMES, 50), np.random.default_rng(1)
+    y = function(year, *truth) + 0.1 * random.normal(size=len(year))
+    visits = pd.DataFrame({"id": np.arange(50).repeat(12), "year": year + first, "y": y})
+    marker = jm.Marker(f"y ~ {curve}", formulas=dict.fromkeys("abcde"[: len(truth)], "~ 1"))
+    own, *parts = stand_ins(freeze(jm.JointModel({"y": marker}, time="year").spec, visits, None))
+    assert parts[powers.index(1)].start[0] - first == pytest.approx(truth[powers.index(1)], abs=0.1)
+    assert own.noise**0.5 == pytest.approx(0.1, rel=0.1)
+
+
 def test_a_registered_curve_is_recovered_saved_and_predicted(register, tmp_path):
     register("falling", lambda t, base, rate: base * jnp.exp(-rate * t))
     formulas = {"base": "~ 1", "rate": "~ drug + (1 | id)"}

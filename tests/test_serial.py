@@ -107,6 +107,21 @@ def test_residuals_and_predictions_condition_on_the_errors(fit, cohort):
         np.testing.assert_allclose(own["upper"] - own["lower"], 2 * 1.96 * np.sqrt(true + noise), rtol=0.12)
 
 
+def test_a_process_begins_at_the_origin_of_a_model_with_no_events():
+    model = jm.JointModel({"d": jm.Marker("d ~ 1", serial="brownian")}, time="t", origin=60)
+    truth = {"d": {"Intercept": 3.0, "sigma": 0.3, "serial_sd": 0.6}}
+    visits = model.simulate(truth, people(100), visit_times=[60, 61, 63], seed=1)[0].assign(x=0.0)
+    fit = model.fit(visits)
+    assert_recovered(fit, truth)
+    moved = visits.assign(t=visits["t"] - 60).groupby("id")
+    dense = sum(correlated.log_likelihood({"d": "brownian"}, fit.parameters, own) for _, own in moved)
+    assert fit.log_likelihood == pytest.approx(dense, abs=1e-3)
+    found = fit.predict_markers(visits[visits["id"] == 0], times=[62, 65], level=None)
+    mean = correlated.predicted({"d": "brownian"}, fit.parameters, moved.get_group(0), "d", [2, 5])[0]
+    np.testing.assert_allclose(found["estimate"], mean, atol=1e-4)
+    assert np.isfinite(fit.predict_markers(subjects=people(1), times=62)["upper"]).all()
+
+
 def test_a_shared_process_is_in_the_hazard():
     model, times = joint(serial="ar1", shared=True, grid=KNOTS), [0, 0.7, 1.5, 2.5, 4]
     visits, subjects, _ = model.simulate(SHARED_TRUTH, people(128), visit_times=times, follow_up=5, seed=2)

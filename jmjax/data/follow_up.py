@@ -87,7 +87,9 @@ class FollowUp:
 
 def read_follow_up(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin: float | None) -> FollowUp:
     if not spec.events:
-        return FollowUp({}, 0.0, np.zeros(len(cohort.ids)), np.full(len(cohort.ids), np.inf))
+        # Only a serial process can then begin at the origin.
+        start = (origin or 0.0) * any(marker.serial for marker in spec.markers.values())
+        return FollowUp({}, start, np.full(len(cohort.ids), start), np.full(len(cohort.ids), np.inf))
     records = read_records(spec, cohort, evaluator)
     if origin is None:
         origin = float(np.nan_to_num(np.fmin.reduce(records.entry)))

@@ -91,9 +91,10 @@ def _evenly(count: int, most: int) -> Array:
 def _guesses(rows: CurveRows, time: Float[Array, " visit"]) -> tuple[Float[Array, "parameter guess"], Array]:
     """Predictors in all the units that the data suggest, so that none matters; and a large step in each."""
     curve, y, random = rows.curve, rows.response, np.random.default_rng(0)
-    passed, span = curve.passed, np.abs(time).max() or 1.0
+    passed, reach = curve.passed, np.abs(time).max() or 1.0
     count = ROUNDS[int(curve.links.keys() <= {*passed, *curve.start})][0]
-    outer = curve.expression
+    # These differ on a clock such as age, and a curve may hang on either.
+    span, outer = np.resize([reach, np.ptp(time) or reach], count), curve.expression
     if outer.is_call("log") or (outer.is_call("sqrt") and y.min() >= 0):
         y = np.exp(y) if outer.is_call("log") else y**2
     size, scales = np.sqrt(np.mean(y**2)), np.sqrt(np.mean(rows.data**2, 1))
@@ -108,10 +109,16 @@ def _guesses(rows: CurveRows, time: Float[Array, " visit"]) -> tuple[Float[Array
             scale *= random.choice(scales + (scales == 0), count) ** random.choice([-1.0, 0, 0, 0, 1], count)
         factor = np.exp(random.uniform(-2.5, np.where(powers[:, 0] == 0, 3.5, 1.0), count))
         value = scale * factor * (random.choice([-1, 1, 1], count) if link == "identity" else 1)
-        times = np.quantile(abs(time), random.uniform(0.1, 0.9, count)) * (1 if link == "identity" else 0.5)
-        value = np.where((powers == TIME).all(1) & (times > 0), times, value)
+        # A change-point may be before time 0, as on a clock that counts down to a diagnosis.
+        times = np.quantile(time, random.uniform(0.1, 0.9, count))
+        if link != "identity":
+            times = abs(times - (span != reach) * time.min()) / 2
+        value = np.where((powers == TIME).all(1) & (times != 0), times, value)
         if link not in ("identity", "log"):
             value = random.uniform(0.05, 0.95, count)
+        if known and passed[name].name == "level":
+            # It is a line's at time 0, which may be far from any visit.
+            scale = scale * reach / span
         if name in curve.start:
             value[:], scale = curve.start[name], abs(curve.start[name]) or scale
         guesses.append(LINKS[link].apply(value))

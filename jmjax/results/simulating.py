@@ -80,7 +80,7 @@ class Simulator:
     parameters: Callable[[np.random.Generator], Parameters]
 
     def __post_init__(self) -> None:
-        if (early := self.planned.entry < self.design.origin).any():
+        if self.design.spec.events and (early := self.planned.entry < self.design.origin).any():
             problem = f"subjects: follow-up starts before the origin, {self.design.origin:g},"
             refuse(problem, self.planned.cohort.ids[early], "Start it later.", "subject")
         planned = self.planned
