@@ -18,7 +18,7 @@ from jmjax.infer.quasi_newton import Ascent
 from jmjax.infer.uncertainty import FLAT, Reported
 from jmjax.kernels.arrays import Array
 from jmjax.runtime.devices import placed, placement
-from jmjax.runtime.precision import real
+from jmjax.runtime.precision import real, refuse_float32
 
 # In standard errors: the most that rounding may move an estimate, the spacing of the points at which noise
 # is measured, and how far from them that measure holds.
@@ -45,6 +45,10 @@ class Rounding:
 
     @classmethod
     def if_any(cls, likelihood: Likelihood) -> "Rounding | None":
+        for event in likelihood.layout.events:
+            if event.spec.baseline == "discrete" and event.turns is not None:
+                why = "events that share a period take turns, at moments that it cannot tell apart"
+                refuse_float32(f"The discrete baseline of {event.name!r}, beside another event,", why)
         return cls(likelihood) if real() == np.float32 else None
 
     def allow_for(self, objective: Objective, ascent: Ascent) -> None:

@@ -12,10 +12,12 @@ from jax.custom_derivatives import SymbolicZero
 
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.special import is_single
 
 TOLERANCE, MAX_STEPS = 1e-8, 1024
 # The value where the solver gives up, as at a distant node. No measurement is near it.
 UNSOLVED = 1e30
+SINGLE_TOLERANCE, SINGLE_UNSOLVED = 1e-6, 1e12
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,9 @@ class ODE:
             """Time runs from 0 to 1, which makes the end an ordinary parameter, and its unit immaterial."""
             return time * jnp.asarray(self.vector_field(share * time, state, *parameters))
 
+        tolerance, unsolved = (
+            (SINGLE_TOLERANCE, SINGLE_UNSOLVED) if is_single(time) else (TOLERANCE, UNSOLVED)
+        )
         size = jax.lax.stop_gradient(abs(first).max())
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(in_shares),
@@ -65,7 +70,7 @@ class ODE:
             0.1,
             first,
             stepsize_controller=diffrax.PIDController(
-                TOLERANCE, 1e-4 * TOLERANCE * jnp.where(size > 0, size, 1)
+                tolerance, 1e-4 * tolerance * jnp.where(size > 0, size, 1)
             ),
             adjoint=diffrax.ForwardMode(),
             max_steps=MAX_STEPS,
@@ -73,7 +78,7 @@ class ODE:
         )
         state = solution.ys[0]
         value = self.output(state, *parameters) if self.output else state.ravel()[0]
-        return jnp.where(solution.result == diffrax.RESULTS.successful, value, UNSOLVED)
+        return jnp.where(solution.result == diffrax.RESULTS.successful, value, unsolved)
 
 
 @functools.lru_cache(maxsize=256)
