@@ -45,6 +45,11 @@ class Fit(Result):
         return self.estimate.errors
 
     @property
+    def precision(self) -> str:
+        """That of its search, as in `precision=`."""
+        return self.estimate.precision
+
+    @property
     def log_likelihood(self) -> float:
         """Of the left sides as written, with every constant and no penalty or prior."""
         return self.estimate.log_likelihood
