@@ -20,7 +20,7 @@ from jmjax.runtime.precision import tracing
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
 
-MODEL = cohorts.straight_line_model()
+MODEL = jm.JointModel.from_dict(cohorts.straight_line_model())
 VISITS, SUBJECTS = cohorts.straight_lines(200, 1)
 
 
@@ -61,7 +61,7 @@ def test_a_singular_covariance_is_found():
 
 def test_a_marker_with_too_few_digits_left_is_refused():
     with pytest.raises(jm.FitError, match=r"float32 has too few digits.*precision='float64'.*centre"):
-        MODEL.fit(VISITS.assign(y=1e6 + VISITS["y"]), SUBJECTS, precision="float32")
+        MODEL.fit(VISITS.assign(y=1e5 + VISITS["y"]), SUBJECTS, precision="float32")
 
 
 def test_a_bias_with_no_noise_is_refused():

@@ -35,7 +35,7 @@ def mark_pieces(module: Any) -> None:
 
     A loop that is itself in one piece cuts its caller's in two, because pieces compile side by side.
     """
-    functions = {function.name.value: function for function in module.body}
+    functions = {op.name.value: op for op in module.body if op.operation.name == "func.func"}
     bodies = {name: list(_within(function)) for name, function in functions.items()}
 
     @functools.cache
