@@ -54,9 +54,16 @@ def test_a_blood_pressure_and_a_calendar_year_need_no_centring():
     in_both(VISITS.assign(y=120 + 10 * VISITS["y"]), SUBJECTS.assign(x=2000 + 5 * SUBJECTS["x"]))
 
 
-def test_a_singular_covariance_is_found():
-    tables = cohorts.straight_lines(200, 2, sds=(0.8, 1e-6))
-    assert in_both(*tables)[1].boundary
+@pytest.mark.parametrize(("seed", "on_boundary"), [(0, True), (3, False)])
+def test_a_covariance_at_or_near_its_boundary(seed, on_boundary):
+    tables = cohorts.straight_lines(200, seed, sds=(0.8, 1e-6))
+    assert bool(in_both(*tables)[1].boundary) == on_boundary
+
+
+def test_noise_in_the_information_leaves_the_smoothing_as_it_was():
+    model = jm.JointModel.from_dict(cohorts.straight_line_model(baseline="pspline"))
+    visits, subjects = cohorts.straight_lines(200, 0)
+    in_both(visits.assign(y=1000 + visits["y"]), subjects, model)
 
 
 def test_a_marker_with_too_few_digits_left_is_refused():

@@ -1,4 +1,4 @@
-"""Fit a cohort from Parquet, and perhaps predict for it. Arguments: ANSWER MODEL_JSON FOLDER [predict]."""
+"""Fit a cohort from Parquet. Arguments: ANSWER MODEL_JSON FOLDER [float32]."""
 
 import json
 import sys
@@ -11,12 +11,13 @@ from benchmarks.workers.fit import peak_bytes
 from jmjax import JointModel
 
 
-def main(answer: str, model: str, folder: str, *predict: str) -> None:
+def main(answer: str, model: str, folder: str, *more: str) -> None:
     start, cpu = time.perf_counter(), time.process_time()
     tables = [
         pq.read_table(sorted(Path(folder).glob(f"{name}-*.parquet"))) for name in ("visits", "subjects")
     ]
-    fit = JointModel.from_dict(json.loads(model)).fit(*tables, progress=False)
+    precision = "float32" if "float32" in more else None
+    fit = JointModel.from_dict(json.loads(model)).fit(*tables, precision=precision, progress=False)
     result = {
         "summary": fit.summary()[["part", "term", "estimate", "std_error"]].to_numpy().tolist(),
         "seconds": time.perf_counter() - start,

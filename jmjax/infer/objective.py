@@ -1,6 +1,6 @@
 """The penalised log-likelihood or log posterior, in coordinates where one unit is about a standard error."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,8 +47,8 @@ class Objective:
     scale: BlockDiagonal
     penalties: list[Penalty]
     correction: Correction | None = None
-    # Where rounding calls for central differences, their step in standard errors.
-    central_step: float | None = None
+    # What stands in for `curvature` where rounding would swamp so short a step.
+    in_float32: Callable[["Objective", Array, Array, Accuracy], Array] | None = None
 
     def correct(self, x: Float[Array, " free"], finer: Accuracy) -> None:
         """Keep to this rule, but take on the value and gradient that a finer one has at `x`."""
@@ -149,13 +149,9 @@ class Objective:
     def curvature(
         self, x: Array, directions: Float[Array, "direction free"], accuracy: Accuracy
     ) -> Float[Array, "direction free"]:
-        if self.central_step is None:
-            return self.differences(x, directions, accuracy, DIFFERENCE_STEP)
-        lengths = np.linalg.norm(directions, axis=1, keepdims=True)
-        up, down = (
-            self.differences(x, directions / lengths, accuracy, s * self.central_step) for s in (1, -1)
-        )
-        return lengths * (up + down) / 2
+        if self.in_float32:
+            return self.in_float32(self, x, directions, accuracy)
+        return self.differences(x, directions, accuracy, DIFFERENCE_STEP)
 
     def differences(
         self, x: Array, directions: Float[Array, "direction free"], accuracy: Accuracy, step: float

@@ -15,7 +15,8 @@ from jmjax.infer.estimate import Failure
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.objective import Objective
 from jmjax.infer.quasi_newton import Ascent
-from jmjax.infer.uncertainty import FLAT, Reported
+from jmjax.infer.uncertainty import Reported, invert
+from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 from jmjax.runtime.devices import placed, placement
 from jmjax.runtime.precision import real, refuse_float32
@@ -27,6 +28,8 @@ TOLERANCE, SPACING, REACH = 0.05, 0.02, 3.0
 SHORTEST_STEP, LONGEST_STEP = 0.03, 0.5
 # The share of a variance that rounding may add or take.
 VARIANCE_TOLERANCE = 0.01
+# With more error than this in a difference, where 1 is usual, it is taken in float64.
+NOISY = 2e-3
 REMEDY = (
     "Use precision='float64'. Or centre any marker, covariate or time that is far from 0 beside its spread, "
     "and rescale any that is vast or tiny."
@@ -40,6 +43,8 @@ class Rounding:
         # Where the gradient's noise was last measured, and one draw of it.
         self._at: Array = None
         self._noise: Array = None
+        # Whether float32 has already given a wrong information.
+        self._misled = False
         # The most that it moved an estimate, once the search has ended.
         self.error: float | None = None
 
@@ -52,21 +57,29 @@ class Rounding:
         return cls(likelihood) if real() == np.float32 else None
 
     def allow_for(self, objective: Objective, ascent: Ascent) -> None:
-        """Set how near the optimum a climb can get, and the step for differences."""
+        """Set how near the optimum a climb can get, and how the gradient is differenced."""
         if self._at is None or np.linalg.norm(ascent.x - self._at) > REACH:
             self._at, self._noise = ascent.x.copy(), _noise(objective, ascent.x)
         if not abs(self._noise).max() < TOLERANCE:
             raise _too_coarse("rounding hides where the optimum is", self._blame(objective))
-        # Rounding errors fall with the step, and the others rise with its square.
-        objective.central_step = float(np.clip(4 * self._size ** (1 / 3), SHORTEST_STEP, LONGEST_STEP))
+        objective.in_float32 = self._curvature
         ascent.blur = 3 * float(np.sqrt(abs(self._noise @ ascent.newton(self._noise))))
         # What all subjects share, such as a log variance, is rounded the same way for each.
         magnitude = max(abs(ascent.value), 10 * self._likelihood.subjects)
         ascent.value_blur = 4 * float(np.finfo(np.float32).eps) * magnitude
 
-    @property
-    def _size(self) -> float:
-        return float(np.sqrt(np.mean(self._noise**2)))
+    def _curvature(
+        self, objective: Objective, x: Array, directions: Float[Array, "direction free"], accuracy: Accuracy
+    ) -> Float[Array, "direction free"]:
+        """Central differences. Rounding errors fall with the step, and the others rise with its square."""
+        size = np.sqrt(np.mean(self._noise**2))
+        step = np.clip(4 * size ** (1 / 3), SHORTEST_STEP, LONGEST_STEP)
+        if self._misled or size / step > NOISY:
+            with self._in_float64(objective) as exact:
+                return exact.curvature(x, directions, accuracy)
+        lengths = np.linalg.norm(directions, axis=1, keepdims=True)
+        up, down = (objective.differences(x, directions / lengths, accuracy, s) for s in (step, -step))
+        return lengths * (up + down) / 2
 
     def _blame(self, objective: Objective) -> Float[Array, " reported"]:
         layout = objective.likelihood.layout
@@ -78,27 +91,24 @@ class Rounding:
         with placed(self._where):
             self._exact = self._exact or self._likelihood.anew()
             self._exact.follow(self._likelihood)
-            yield replace(objective, likelihood=self._exact, central_step=None)
+            yield replace(objective, likelihood=self._exact, in_float32=None)
 
     def mend(
         self, objective: Objective, x: Float[Array, " free"], information: Float[Array, "free free"]
     ) -> Float[Array, "free free"]:
-        """The information, taken again in float64 along the directions in which it is too slight to trust."""
+        """The same information if float64 agrees with it at its own optimum, and else that of float64."""
         if not np.isfinite(information).all():
             return information
-        step = objective.central_step or LONGEST_STEP
-        values, vectors = np.linalg.eigh(objective.penalised(information))
-        weak = vectors.T[values < max(self._size / step / VARIANCE_TOLERANCE, step**2 / 10)]
+        inverse, flat, uphill = invert(objective.penalised(information))
         with self._in_float64(objective) as exact:
-            if len(weak) < len(x) / 2:
-                if len(weak):
-                    change = exact.curvature(x, weak, exact.accuracy) - weak @ information
-                    half = weak.T @ (change - change @ weak.T @ weak / 2)
-                    information = information + half + half.T
-                    values, vectors = np.linalg.eigh(objective.penalised(information))
-                root = (vectors / np.sqrt(np.maximum(abs(values), FLAT)))[:, len(weak) :]
-                if _variance_error(exact, x, information, root) < VARIANCE_TOLERANCE:
+            if uphill is None:
+                gradient = exact(x)[1]
+                # Nearer, the information is the same; and from further off the search will come back here.
+                if 0.002**2 < gradient @ inverse @ gradient < 0.25**2:
+                    x = x + inverse @ gradient
+                if not flat.size and _variance_error(exact, x, information, inverse) < VARIANCE_TOLERANCE:
                     return information
+            self._misled = True
             return exact.whole_information(x)
 
     def settle(self, objective: Objective, ascent: Ascent, reported: Reported) -> None:
@@ -129,13 +139,12 @@ def _noise(objective: Objective, x: Float[Array, " free"]) -> Float[Array, " fre
 
 
 def _variance_error(
-    exact: Objective, x: Array, information: Float[Array, "free free"], root: Float[Array, "free direction"]
+    exact: Objective, x: Array, information: Float[Array, "free free"], inverse: Float[Array, "free free"]
 ) -> float:
     """The share by which a variance is wrong, along the direction that a random one shows to be worst."""
-    error = np.random.default_rng(0).standard_normal(root.shape[1])
+    error = np.random.default_rng(0).standard_normal(len(x))
     for _ in range(2):
-        unit = error / np.linalg.norm(error)
-        error = (
-            exact.curvature(x, (root @ unit)[None], exact.accuracy)[0] - root @ unit @ information
-        ) @ root
-    return abs(error @ unit) + error @ error
+        step = inverse @ error / np.linalg.norm(inverse @ error)
+        size = step @ error / np.linalg.norm(inverse @ error)
+        error = exact.curvature(x, step[None], exact.accuracy)[0] - step @ information
+    return (abs(error @ step) + error @ inverse @ error) / size
