@@ -28,7 +28,7 @@ FEW_EFFECTS = 5
 # Where the usual subjects already need this share of the room that the others do, one class serves all.
 ALIKE = 0.8
 # A lane's gradient works on about this many square matrices, and for each row this many numbers and loadings.
-SQUARES, ROW_NUMBERS, ROW_LOADINGS = 24, 1024, 32
+SQUARES, ROW_NUMBERS, ROW_LOADINGS = 12, 384, 24
 # The share of an accelerator's memory for those. Past `WIDEST` lanes it is no busier.
 WORKING_SHARE, NARROWEST, FINELY_FROM, WIDEST = 0.25, 64, 2**14, 2**18
 # The host holds such a batch's results on each of its cores.

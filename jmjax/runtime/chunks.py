@@ -165,31 +165,35 @@ class InCalls(Chunks):
         return [each.gathered() for each in sums]
 
 
+def _plus(total: Any, more: Any) -> Any:
+    if total is None:
+        return more
+    with np.errstate(all="ignore"):
+        return total + more
+
+
 class _Sum:
     """Within each stack and then across them, so that it is the same however stacks are cut into calls."""
 
     def __init__(self, keep: int, height: int) -> None:
         self._keep, self._height, self._runs = keep, height, list[Callable[[int], Any]]()
-        self._before: Any = 0.0
-        self._last: Any = 0.0
+        self._before: Any = None
+        self._last: Any = None
 
-    @np.errstate(all="ignore")
     def add(self, rows: range, result: Returned) -> None:
         self._form, kept, numbers = result
         size = self._form.ends[-1]
         if rows.start:
-            self._last = self._last + numbers[:size]
+            self._last = _plus(self._last, numbers[:size])
         else:
-            self._before += self._last
-            self._last = numbers[:size]
+            self._before, self._last = _plus(self._before, self._last), numbers[:size]
         if self._keep:
             # A copy lets the rest go.
             own = numbers[size:].reshape(self._height, -1)[rows.start : rows.stop, : kept.ends[self._keep]]
             self._runs.append(functools.partial(kept.leaf, own.copy()))
 
-    @np.errstate(all="ignore")
     def gathered(self) -> Gathered:
-        return Gathered(Packed(self._form, self._before + self._last), self._keep, self._runs)
+        return Gathered(Packed(self._form, _plus(self._before, self._last)), self._keep, self._runs)
 
 
 class _Resident(Chunks):
@@ -235,8 +239,7 @@ class _Resident(Chunks):
                 summed, kept = executable(function, *arguments)(*jax.tree.leaves(arguments))
             sums.append(summed.numbers)
             runs.append(functools.partial(_fetch, kept[: task.keep], count))
-        with np.errstate(all="ignore"):
-            totals = sum(np.asarray(each, float) for each in sums)
+        totals = functools.reduce(_plus, (np.asarray(each, float) for each in sums))
         return [Gathered(Packed(summed.form, total), task.keep, runs) for total in totals[: len(points)]]
 
 

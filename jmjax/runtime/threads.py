@@ -1,5 +1,6 @@
 """Spreading calls of a compiled function over the cores. XLA releases the GIL while it runs."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -61,7 +62,7 @@ def _map(function: Callable[[Item], Result], items: Sequence[Item], places: list
             raise
 
     helpers = [_pool(os.getpid()).submit(carried(work, where)) for where in places[1 : len(items)]]
-    with placed(places[0]):
+    with placed(places[0]) if places[0] is not placement() else contextlib.nullcontext():
         work()
     for helper in helpers:
         # One that has not begun has nothing left to do, and may be queued behind this very thread.
