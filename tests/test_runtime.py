@@ -1,6 +1,7 @@
 """Threads, compiled calls and progress."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -109,3 +110,16 @@ def test_progress_goes_to_standard_error_when_asked_for(capsys, show, lines):
     captured = capsys.readouterr()
     assert captured.out == ""
     assert [line.split(",")[0] for line in captured.err.splitlines()] == lines
+
+
+def test_work_within_work_does_not_wait_for_threads_that_are_all_busy(monkeypatch):
+    monkeypatch.setattr(threads, "cores", lambda: 2)
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(threads, "_pool", lambda _: pool)
+        both_here = threading.Barrier(2, timeout=30)
+
+        def work(item):
+            both_here.wait()
+            return threads.map_on_cores(abs, [item, -2])
+
+        assert threads.map_on_cores(work, [0, -1]) == [[0, 2], [1, 2]]

@@ -162,7 +162,9 @@ def sweep(
         rest = jnp.where(here[:, None] | here, 0.0, swept)
         return rest - edge[:, None] * (edge / pivot), jnp.where(here, pivot, row)
 
-    swept, rows = jax.lax.scan(step, matrix, np.arange(len(matrix), dtype=np.uint32))
+    # On an accelerator each turn of a loop is launched apart, and a few steps written out can be fused.
+    fused = len(matrix) <= SWEEP_BLOCK and placement().accelerated
+    swept, rows = jax.lax.scan(step, matrix, np.arange(len(matrix), dtype=np.uint32), unroll=fused)
     return -swept, rows
 
 

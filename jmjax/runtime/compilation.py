@@ -33,7 +33,7 @@ CPU_OPTIONS: dict[str, Any] = {
     # Where there is a choice (JAX 0.10), the older emitters vectorise better and compile faster.
     **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
 }
-_lock = threading.Lock()
+_lock, _turns = threading.Lock(), dict[Any, Any]()
 # Compilations that are under way, and the settings of JAX's cache from before the first of them.
 _cache_users, _cache_before = 0, dict[str, Any]()
 
@@ -88,15 +88,25 @@ def _compile(
 
     with tracing([kind for _, kind, _ in shapes]), _disk_cache():
         lowered = lower()
-        if not where.on_cpu:
-            return lowered.compile()
-        if not where.accelerated:
-            mark_pieces(lowered.compiler_ir())
+        if where.accelerated:
+            return _in_turn(_with_options(lowered) if where.on_cpu else lowered.compile(), where.devices[0])
+        mark_pieces(lowered.compiler_ir())
         try:
             return _with_options(lowered)
         except jax.errors.JaxRuntimeError:
             # Another version of XLA may be unable to put some operation in a piece.
             return _with_options(lower())
+
+
+def _in_turn(compiled: Callable[..., Any], device: Any) -> Callable[..., Any]:
+    """Calls from several threads would each take their own memory, and could cross on their way to a sum."""
+    turn = _turns.setdefault(device, threading.Lock())
+
+    def call(*leaves: Any) -> Any:
+        with turn:
+            return compiled(*leaves)
+
+    return call
 
 
 def _with_options(lowered: Any) -> Callable[..., Any]:

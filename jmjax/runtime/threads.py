@@ -12,6 +12,7 @@ from jmjax.runtime.precision import float64
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+MOST_DEVICES = 16
 _one_core = False
 
 
@@ -30,13 +31,12 @@ def cores() -> int:
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One for each process, because a fork has none of its parent's threads."""
-    return ThreadPoolExecutor(thread_name_prefix="jmjax")
+    return ThreadPoolExecutor((os.cpu_count() or 1) + MOST_DEVICES, thread_name_prefix="jmjax")
 
 
 def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """Results in order, so that sums do not depend on the number of cores. One drives accelerators."""
-    where = placement()
-    return _map(function, items, [where] * (1 if where.accelerated else cores()))
+    """Results in order, so that sums do not depend on the number of cores."""
+    return _map(function, items, [placement()] * cores())
 
 
 def map_on_devices(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
