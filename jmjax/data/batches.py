@@ -22,11 +22,14 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import Checks, EventData
 from jmjax.kernels.joint import Batch, UnseenData
 from jmjax.runtime.devices import accelerated, placement
+from jmjax.runtime.memory import FEWER_SUBJECTS, require
 
 FEW_SUBJECTS = 64
 FEW_EFFECTS = 5
 # Where the usual subjects already need this share of the room that the others do, one class serves all.
 ALIKE = 0.8
+# Compiling another shape takes about as long as a fit spends on this many rows of padding.
+SHAPE_COST, ACCELERATED_COST = 300_000, 100
 # A lane's gradient works on about this many square matrices, and for each row this many numbers and loadings.
 SQUARES, ROW_NUMBERS, ROW_LOADINGS = 12, 384, 24
 # The share of an accelerator's memory for those. Past `WIDEST` lanes it is no busier.
@@ -63,13 +66,18 @@ def make_chunks(
     dataset: Dataset, among: Int[Array, " chosen"] | None = None, snug: bool = False
 ) -> list[Chunk]:
     """Of all subjects, or those `among`. `snug` chunks have less padding, but suit one cohort size only."""
-    everyone = np.arange(len(dataset.cohort.ids)) if among is None else among
+    everyone = np.arange(len(dataset.cohort.ids))
     late = np.any([np.zeros(len(everyone)), *(r.before_entry[everyone] for r in dataset.events)], 0)
     subject, apart = np.concatenate([everyone, everyone[late]]), Apart.of(dataset)
     dataset = apart.dataset
     own = np.arange(len(subject)) < len(everyone)
     rows = rows_needed(dataset, subject, own)
-    size_class = size_classes(rows, dataset)
+    shapes = _shapes(rows, dataset)
+    if among is not None:
+        # They keep the shapes that they have among everyone, which are then compiled only once.
+        chosen = np.isin(subject, among, kind="table")
+        subject, own = subject[chosen], own[chosen]
+        shapes = [(level, mine[chosen], sizes) for level, mine, sizes in shapes]
     effects, has_visits = len(dataset.design.layout.effects), bool(dataset.stacks.numerical)
     order = lexsort([*(key[subject] for key in _sort_keys(dataset, has_visits)), own])
     serial = np.empty(len(order))
@@ -79,9 +87,8 @@ def make_chunks(
     if has_visits and effects > FEW_EFFECTS:
         # Each visit of a numerical marker has a loading on every effect.
         widest = min(widest, batch_width(1) // 2)
-    for level in np.unique(size_class):
-        members = order[size_class[order] == level]
-        sizes = [round_up(count) for count in rows[:, members].max(1)]
+    for level, mine, sizes in (shape for shape in shapes if shape[1].any()):
+        members = order[mine[order]]
         if apart.chosen:
             sizes = apart.shared(sizes)
         elif not snug:
@@ -96,6 +103,36 @@ def make_chunks(
         sign = np.where(own[lanes], 1.0, -1.0) * (np.arange(len(lanes)) < len(members))
         chunks += _cut(dataset, subject[lanes], own[lanes], sign, serial[lanes], sizes, width)
     return [replace(chunk, batch=apart.paired(chunk.batch)) for chunk in chunks] if apart.chosen else chunks
+
+
+def _shapes(
+    rows: Int[Array, "part lane"], dataset: Dataset
+) -> list[tuple[int, Bool[Array, " lane"], list[int]]]:
+    """For each shape of chunk: its size class, its lanes, and its room for rows."""
+    size_class, work, found = size_classes(rows, dataset), rows.sum(0), []
+    waiting = [(level, size_class == level) for level in np.unique(size_class).tolist()]
+    while waiting:
+        level, mine = waiting.pop(0)
+        padding, most = _most_padding_spared(rows[:, mine])
+        if padding > SHAPE_COST * (ACCELERATED_COST if accelerated() else 1):
+            waiting[:0] = [(level, mine & (work <= most)), (level, mine & (work > most))]
+        else:
+            found.append((level, mine, [round_up(count) for count in rows[:, mine].max(1)]))
+    return found
+
+
+def _most_padding_spared(rows: Int[Array, "part lane"]) -> tuple[int, int]:
+    """By a shape of their own for the lanes with the fewest rows, and how many rows those have at most."""
+    work = rows.sum(0)
+    if len(work) * rows.max(1).sum() <= SHAPE_COST:
+        return 0, 0
+    counts, longest = np.bincount(work), np.zeros((len(rows), work.max() + 1), int)
+    for own, needed in zip(longest, rows, strict=True):
+        np.maximum.at(own, work, needed)
+    present = np.flatnonzero(counts)
+    room = np.vectorize(round_up)(np.maximum.accumulate(longest[:, present], 1)).sum(0)
+    spared = counts[present].cumsum() * (room[-1] - room)
+    return spared.max(), present[spared.argmax()]
 
 
 def _alternatives(sizes: list[int], dataset: Dataset) -> int:
@@ -113,6 +150,9 @@ def _cut(
     size = max(LANES_AT_ONCE // max(sum(sizes) // 16, 1), 4)
     leaves, structure = jax.tree.flatten(gather(slice(0, size)))
     if len(who) > size:
+        # They are held twice, until they have been packed.
+        need = 2 * len(who) * sum(leaf[..., 0].nbytes for leaf in leaves)
+        require(need, f"Laying out {len(who):,} subjects' data", FEWER_SUBJECTS)
         leaves = [np.empty((*leaf.shape[:-1], len(who)), leaf.dtype) for leaf in leaves]
 
         def fill(lanes: slice) -> None:

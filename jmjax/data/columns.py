@@ -16,6 +16,7 @@ from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
+from jmjax.runtime.memory import FEWER_SUBJECTS, require
 from jmjax.spec.expressions import SPLINES, Expression
 from jmjax.spec.formula import Term
 
@@ -111,6 +112,11 @@ def products(
     """For each list of choices, the product of those factors' columns."""
     factor = functools.cache(lambda expression: evaluator.factor(expression, rows))
     listed = [[(factor(expression), k) for expression, k in chosen] for chosen in choices]
+    require(
+        8 * len(listed) * len(rows.subject),
+        f"A design of {len(listed):,} columns and {len(rows.subject):,} rows",
+        FEWER_SUBJECTS,
+    )
     matrix = np.empty((len(listed), len(rows.subject)))
 
     def fill(part: slice) -> None:

@@ -24,11 +24,15 @@ from jmjax.data.spells import Steps
 from jmjax.data.tables import as_frame, numbers, refuse
 from jmjax.errors import DataError, MissingColumnError, ModelError, unknown
 from jmjax.kernels.arrays import Array
+from jmjax.runtime.memory import require
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.parts import as_list, is_number
 
 MAX_TIMES = 1_000
 MAX_CASES = 20_000_000
+# The memory for cutting tables at landmarks: copies of each number in their visits, and numbers for each case.
+COPIES, CASE_NUMBERS = 2, 40
+IN_SEVERAL_CALLS = "Ask for fewer subjects, landmarks or times in one call."
 # How far predictions reach, in lengths of the fitted follow-up. Areas under curves are tabulated so far.
 REACH = 16
 # No formula can name this column.
@@ -144,6 +148,10 @@ def read_history(design: Design, visits: Any, subjects: Any, landmark: Any, tabl
         raise DataError(
             "Every subject has had a terminal event by the landmark, or enters after it, so none is at risk."
         )
+    # Each case has a copy of its subject's visits.
+    copied = int(cohort.groups.count[subject[at_risk]].sum())
+    need = 8 * (COPIES * (len(cohort.by_visit) + 2) * copied + CASE_NUMBERS * int(at_risk.sum()))
+    require(need, f"Predicting from {at_risk.sum():,} landmarks in all", IN_SEVERAL_CALLS)
     cohort = replace(cohort, tables={}).take(subject[at_risk])
     cohort = replace(cohort, by_subject=cohort.by_subject | {_CASE: np.flatnonzero(at_risk) * 1.0})
     cohort = clean_new(design, _until(design, cohort, time[at_risk]))

@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 import pandas as pd
@@ -20,10 +20,14 @@ import pyarrow.csv
 
 from jmjax.data.cells import name_key, typed_frame
 from jmjax.errors import DataError, unknown
+from jmjax.runtime.memory import FEWER_SUBJECTS, require
+from jmjax.runtime.threads import map_on_cores
 
 MAX_BYTES = 4 * 2**30
 MAX_PARQUET_ROWS = 100_000_000
 MAX_HEADER_ROW = 100
+# Until a table is sorted and checked, its numbers are held this many times, and each row has these bytes more.
+PARQUET_COPIES, ROW_BYTES = 3, 16
 
 _SEPARATORS = ",;\t|"
 _PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -98,20 +102,43 @@ def _check_files(files: Sequence[Path]) -> None:
 def _read_parquet(files: Sequence[Path], wanted: set[str], id: str) -> tuple[list[str], pa.Table]:
     from pyarrow.parquet import ParquetFile
 
-    parts: list[pa.Table] = []
+    chosen: list[dict[str, str]] = []
+    rows = size = 0
     for file in files:
         with ParquetFile(file) as source:
-            if sum(map(len, parts)) + source.metadata.num_rows > MAX_PARQUET_ROWS:
-                raise DataError(f"The table has more rows than the limit of {MAX_PARQUET_ROWS:,}.")
-            header = source.schema_arrow.names
-            positions = _match_columns(header, wanted)
-            if id not in positions:
-                raise DataError(unknown("id column", id, header))
-            if parts and (odd := set(positions) ^ set(parts[0].column_names)):
-                raise DataError(f"Only one of {files[0].name} and {file.name} has the column {min(odd)!r}.")
-            part = source.read([header[position] for position in positions.values()])
-        parts.append(pa.table({name: part[header[position]] for name, position in positions.items()}))
-    return header, pa.concat_tables(parts, promote_options="permissive")
+            header, metadata = source.schema_arrow.names, source.metadata
+        if (rows := rows + metadata.num_rows) > MAX_PARQUET_ROWS:
+            raise DataError(f"The table has more rows than the limit of {MAX_PARQUET_ROWS:,}.")
+        chosen.append({name: header[k] for name, k in _match_columns(header, wanted).items()})
+        if id not in chosen[-1]:
+            raise DataError(unknown("id column", id, header))
+        if odd := chosen[0].keys() ^ chosen[-1].keys():
+            raise DataError(f"Only one of {files[0].name} and {file.name} has the column {min(odd)!r}.")
+        size += _size_in_memory(metadata, set(chosen[-1].values()))
+    _require_memory(PARQUET_COPIES * size + ROW_BYTES * rows, f"{rows:,} rows")
+
+    def read(k: int) -> pa.Table:
+        with ParquetFile(files[k]) as source:
+            part = source.read(list(chosen[k].values()))
+        return pa.table({name: part[heading] for name, heading in chosen[k].items()})
+
+    return header, pa.concat_tables(map_on_cores(read, range(len(files))), promote_options="permissive")
+
+
+def _size_in_memory(metadata: Any, headings: set[str]) -> int:
+    """Of one copy of these columns. Text that the file holds once is repeated in every row that has it."""
+    size = 8 * metadata.num_rows * len(headings)
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            if column.path_in_schema in headings and column.physical_type == "BYTE_ARRAY":
+                known = column.statistics and column.statistics.has_min_max
+                usual = (len(column.statistics.min_raw) + len(column.statistics.max_raw)) // 2 if known else 0
+                size += max(column.total_uncompressed_size, usual * group.num_rows) // PARQUET_COPIES
+    return size
+
+
+def _require_memory(size: int, what: str) -> None:
+    require(size, f"Reading its {what}", FEWER_SUBJECTS, DataError)
 
 
 def _open_text(path: Path) -> TextIO:
@@ -175,6 +202,8 @@ def _read_cells(
         raise DataError("The table has no rows of data.")
 
     positions = _match_columns(header, wanted)
+    text = path.stat().st_size * len(positions) // len(header)
+    _require_memory(2 * text + (32 * len(positions) + ROW_BYTES) * line_count, f"{line_count:,} lines")
     kept = [str(position) for position in positions.values()]
     blank, ragged = [], []
 

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 from jmjax.data.blocks import BLOCK
 from jmjax.data.ragged import NEGLIGIBLE, Groups
 from jmjax.kernels.arrays import Array
+from jmjax.runtime.memory import FEWER_SUBJECTS, require
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def compress_together(regressions: Iterable[Regression]) -> None:
 
 def _compress(shared: Regression, responses: Sequence[Float[Array, " visit"]]) -> list[Compressed]:
     effects, columns, subjects = len(shared.random), len(shared.fixed), len(shared.groups.count)
+    need = 8 * subjects * len(responses) * (effects + 1) * (effects + columns + 1)
+    require(need, f"Summing up the visits of {subjects:,} subjects", FEWER_SUBJECTS)
     root = np.empty((effects, effects, subjects))
     between = np.empty((len(responses), effects, columns + 1, subjects))
 

@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float
 
 from jmjax.data.design import Design
-from jmjax.data.history import History, check_reach, read_history, read_times
+from jmjax.data.history import IN_SEVERAL_CALLS, History, check_reach, read_history, read_times
 from jmjax.data.inverse import undo_left_side
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.rows import Rows
@@ -24,10 +24,13 @@ from jmjax.predict.forecast import Forecast, Forecaster
 from jmjax.predict.markers import MarkerForecaster
 from jmjax.predict.paths import PathForecaster, risk_forecaster
 from jmjax.predict.risk import EndingForecaster
+from jmjax.runtime.memory import require
 from jmjax.spec import processes
 from jmjax.spec.parts import as_list, check_choice
 
 MAX_ROWS = 100_000_000
+# At the peak, with the arrays that it is made from.
+ROW_BYTES = 200
 
 # A table without its interval, and each row's quantiles.
 Quantiles = tuple[pd.DataFrame, Float[Array, "row probability"]]
@@ -194,8 +197,9 @@ def _read(design: Design, request: Request, parts: int) -> tuple[History, Float[
     name = "times" if request.within is None else "within"
     asked = read_times(name, getattr(request, name))
     history = read_history(design, request.visits, request.subjects, request.landmark, request.tables)
-    if len(history.landmark) * parts * len(asked) > MAX_ROWS:
+    if (rows := len(history.landmark) * parts * len(asked)) > MAX_ROWS:
         raise ModelError(f"That is over {MAX_ROWS:,} predictions. Ask for fewer times or subjects at once.")
+    require(ROW_BYTES * rows, f"A table of {rows:,} predictions", IN_SEVERAL_CALLS)
     times = asked + history.landmark[:, None] * (name == "within")
     check_reach(design, "A time", times, earliest=-np.inf)
     return history, times

@@ -21,9 +21,13 @@ from jmjax.infer.sampling.target import Target
 from jmjax.infer.sampling.transport import Transport
 from jmjax.infer.start import Start
 from jmjax.runtime.compilation import compiling_ahead
+from jmjax.runtime.memory import require
 from jmjax.runtime.precision import float64
 from jmjax.runtime.progress import OutOfTime, Progress
 from jmjax.spec.sampling import Sampling
+
+# While they are gathered and diagnosed.
+DRAW_COPIES = 4
 
 
 def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: Progress) -> Samples:
@@ -31,6 +35,9 @@ def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: P
     dataset = start.dataset
     if path is not None and (options.prior_only or options.method != "nuts"):
         raise ModelError("checkpoint= is for NUTS. The other ways of drawing are quick: remove it.")
+    layout, count = dataset.design.layout, options.chains * (options.draws or DEFAULT_DRAWS)
+    need = 8 * DRAW_COPIES * count * (len(layout.names) + len(layout.effects) ** 2)
+    require(need, f"Keeping {count:,} draws of {len(layout.names):,} terms", "Use fewer draws= or chains=.")
     checkpoint = Checkpoint(path, dataset, options)
     seed = checkpoint.seed = secrets.randbelow(2**31) if checkpoint.seed is None else checkpoint.seed
     if options.prior_only:
