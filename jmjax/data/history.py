@@ -30,7 +30,7 @@ from jmjax.spec.parts import as_list, is_number
 
 MAX_TIMES = 1_000
 MAX_CASES = 20_000_000
-# The memory for cutting tables at landmarks: copies of each number in their visits, and numbers for each case.
+# Memory at the landmarks: copies of each number in their visits, and numbers for each case.
 COPIES, CASE_NUMBERS = 2, 40
 IN_SEVERAL_CALLS = "Ask for fewer subjects, landmarks or times in one call."
 # How far predictions reach, in lengths of the fitted follow-up. Areas under curves are tabulated so far.

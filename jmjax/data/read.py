@@ -26,7 +26,7 @@ from jmjax.runtime.threads import map_on_cores
 MAX_BYTES = 4 * 2**30
 MAX_PARQUET_ROWS = 100_000_000
 MAX_HEADER_ROW = 100
-# Until a table is sorted and checked, its numbers are held this many times, and each row has these bytes more.
+# Until a table is sorted, its numbers are held this many times, and each row has these bytes more.
 PARQUET_COPIES, ROW_BYTES = 3, 16
 
 _SEPARATORS = ",;\t|"

@@ -14,7 +14,7 @@ SLIGHT = 2**26
 VARIABLE = "JMJAX_MEMORY_GIB"
 FEWER_SUBJECTS = "Use fewer subjects or terms, or share the subjects among several machines."
 SYSTEM = Path("/")
-# For each version of control groups: its folder, its files for the limit and the use, and what could be freed.
+# For each version of control groups: its folder, its files for the limit and the use, and its file cache.
 _GROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", "file"),
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_cache"),

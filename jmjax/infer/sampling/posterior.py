@@ -27,7 +27,7 @@ from jmjax.runtime.progress import OutOfTime, Progress
 from jmjax.spec.sampling import Sampling
 
 # While they are gathered and diagnosed.
-DRAW_COPIES = 4
+DRAW_COPIES = 3
 
 
 def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: Progress) -> Samples:
@@ -36,7 +36,7 @@ def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: P
     if path is not None and (options.prior_only or options.method != "nuts"):
         raise ModelError("checkpoint= is for NUTS. The other ways of drawing are quick: remove it.")
     layout, count = dataset.design.layout, options.chains * (options.draws or DEFAULT_DRAWS)
-    need = 8 * DRAW_COPIES * count * (len(layout.names) + len(layout.effects) ** 2)
+    need = 8 * DRAW_COPIES * count * (len(layout.names) + layout.size)
     require(need, f"Keeping {count:,} draws of {len(layout.names):,} terms", "Use fewer draws= or chains=.")
     checkpoint = Checkpoint(path, dataset, options)
     seed = checkpoint.seed = secrets.randbelow(2**31) if checkpoint.seed is None else checkpoint.seed
