@@ -13,6 +13,7 @@ from jmjax.infer.bound import BoundModel
 from jmjax.infer.estimate import Failure
 from jmjax.infer.maximum_likelihood import maximise
 from jmjax.infer.priors.assign import build_prior
+from jmjax.infer.resuming import FitCheckpoint
 from jmjax.infer.sampling.pointwise import Marginal
 from jmjax.infer.sampling.posterior import sample
 from jmjax.infer.start import Start
@@ -21,6 +22,7 @@ from jmjax.results.counts import Counts
 from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
 from jmjax.results.simulating import SimulatingModel
+from jmjax.runtime.checkpoint_file import check_path
 from jmjax.runtime.devices import using
 from jmjax.runtime.precision import refuse_float32
 from jmjax.runtime.progress import Progress
@@ -159,6 +161,7 @@ class JointModel(SimulatingModel):
         integration: Any = None,
         devices: Any = None,
         precision: str | None = None,
+        checkpoint: str | PathLike[str] | None = None,
         max_time: float | None = None,
         progress: bool | None = None,
         **extra: Any,
@@ -166,7 +169,7 @@ class JointModel(SimulatingModel):
         """Maximum likelihood, or with `priors=` the posterior's mode.
 
         Args:
-            visits: a row for each subject and time, as a pandas, polars or Arrow table.
+            visits: a row for each subject and time, as a pandas, polars or Arrow table, or a file's path.
             subjects: a row for each subject. Left out, its columns are read from `visits`.
             tables: the start-stop rows that events name in `table=`, by those names.
             method: `"joint"`, or a simpler one that gives estimates only: `"two_stage"`,
@@ -181,6 +184,7 @@ class JointModel(SimulatingModel):
             devices: `"all"`, a count, `"cpu"`, `"gpu"`, `"tpu"` or a list of JAX devices, over which the
                 subjects are spread. By default, JAX's default device.
             precision: `"float64"` (the default) or `"float32"`.
+            checkpoint: a file that is kept up to date, from which the same call goes on if it was stopped.
             max_time: the budget in seconds, by default an hour.
             progress: whether to report on standard error. By default, only once a fit is slow.
 
@@ -190,13 +194,16 @@ class JointModel(SimulatingModel):
         """
         refuse_unknown("fit", extra, list(signature(JointModel.fit).parameters)[1:-1] if extra else [])
         wanted, options = Integration.read(integration), Fitting.read(method, std_errors, bootstrap, seed)
+        check_path(checkpoint)
+        if checkpoint is not None and options.method != "joint":
+            raise ModelError(f"checkpoint= is for the joint fit. Remove it to use method={method!r}.")
         with using(devices, precision), _meter(progress, max_time) as meter:
             dataset = freeze(self.spec, visits, subjects, tables)
             if options.method != "joint":
                 from jmjax.results.methods import fit_comparator
 
                 return fit_comparator(dataset, wanted, options, meter)
-            estimate, effects = maximise(dataset, wanted, meter)
+            estimate, effects = maximise(dataset, wanted, meter, FitCheckpoint(checkpoint, dataset, wanted))
             design = dataset.design.with_baselines(estimate.baselines)
             fit = Fit(design, Counts.of(dataset), estimate, (dataset.cohort.ids, effects))
             if options.std_errors != "model" and not estimate.problem:

@@ -14,7 +14,7 @@ import pytest
 
 import jmjax as jm
 from jmjax.infer.sampling import chains, checkpoint
-from jmjax.runtime import progress
+from jmjax.runtime import checkpoint_file, progress
 from jmjax.runtime.progress import OutOfTime, Progress
 
 VISITS, SUBJECTS = cohorts.straight_lines(60, 0)
@@ -34,7 +34,8 @@ def assert_same(one, other):
 
 def die_while_saving(path):
     """Run in another process: the worst moment to be killed is with a new file written but not in place."""
-    save, checkpoint.SECONDS_BETWEEN_SAVES, checkpoint.WRITING_SHARE = checkpoint.Checkpoint.save, 0, np.inf
+    save = checkpoint.Checkpoint.save
+    checkpoint_file.SECONDS_BETWEEN_SAVES, checkpoint_file.WRITING_SHARE = 0, np.inf
 
     def watched(self, run):
         if run.drawn >= 60:

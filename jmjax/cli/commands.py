@@ -52,6 +52,9 @@ Out = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Also write the saved fit, its tables and plots to this folder."),
 ]
+Checkpoint = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Keep the run's state here, and go on from it.")
+]
 Plots = Annotated[bool, typer.Option(help="Whether --out gets a page of diagnostic plots.")]
 
 
@@ -60,12 +63,13 @@ def fit(
     config: ConfigPath,
     out: Out = None,
     table: a.Table = None,
+    checkpoint: Checkpoint = None,
     devices: a.Devices = None,
     precision: a.Precision = None,
     plots: Plots = True,
 ) -> None:
     """Fit the model in a config and print the report."""
-    _run("fit", config, out, table, plots, devices=devices, precision=precision)
+    _run("fit", config, out, table, plots, checkpoint=checkpoint, devices=devices, precision=precision)
 
 
 @app.command()
@@ -74,9 +78,7 @@ def sample(
     out: Out = None,
     table: a.Table = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Repeat a run.")] = None,
-    checkpoint: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Keep the run's state here, and go on from it.")
-    ] = None,
+    checkpoint: Checkpoint = None,
     devices: a.Devices = None,
     precision: a.Precision = None,
     plots: Plots = True,

@@ -18,7 +18,7 @@ TABLES = ("visits", "subjects")
 SECTIONS = {
     "data": (*TABLES, "tables", "example"),
     "fit": (
-        *("method", "std_errors", "bootstrap", "seed", "integration", "max_time"),
+        *("method", "std_errors", "bootstrap", "seed", "integration", "checkpoint", "max_time"),
         *("devices", "precision"),
     ),
     "sample": (
@@ -60,11 +60,11 @@ def read_config(path: Path, with_model: bool = True, with_tables: bool = True) -
         model_keys = [key.name for key in parameters if key.kind is not Parameter.VAR_KEYWORD]
         _refuse_unknown("key", settings, [*model_keys, *SECTIONS])
         sections = {name: _take_section(settings, name, model_keys) for name in SECTIONS}
-        data, sample = sections.pop("data"), sections["sample"]
-        if (checkpoint := sample.get("checkpoint")) is not None:
-            if not _is_name(checkpoint):
-                raise ModelError(f"[sample] checkpoint must be a file's path in quotes; got {checkpoint!r}.")
-            sample["checkpoint"] = path.parent / checkpoint
+        data = sections.pop("data")
+        for name in (name for name, section in sections.items() if "checkpoint" in section):
+            if not _is_name(checkpoint := sections[name]["checkpoint"]):
+                raise ModelError(f"[{name}] checkpoint must be a file's path in quotes; got {checkpoint!r}.")
+            sections[name]["checkpoint"] = path.parent / checkpoint
         tables = _table_paths(data, path.parent) if data or (with_model and with_tables) else {}
         return Config(JointModel.from_dict(settings) if with_model else None, tables, sections)
     except ModelError as error:

@@ -117,6 +117,8 @@ class Likelihood:
 
         self._models: dict[tuple[tuple[int, ...], ...], Packed] = {}
         self._recent: dict[tuple[bytes, Accuracy], Evaluation] = {}
+        # A checkpoint's, which has some gradients already and is given the rest as they come.
+        self.recall: Callable[..., list[Array]] | None = None
         self._lay_out(dataset, chunks)
 
     def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
@@ -143,7 +145,11 @@ class Likelihood:
         self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy, near: Array = None
     ) -> Float[Array, "point free"]:
         """`near` is the point whose gradient they will be differenced with."""
-        return np.array([evaluation.gradient for evaluation in self._evaluate(points, accuracy, 0)])
+
+        def work(points: Sequence[Array]) -> Iterator[Array]:
+            return (evaluation.gradient for evaluation in self._evaluate(points, accuracy, 0))
+
+        return np.array(self.recall(points, accuracy, work) if self.recall else list(work(points)))
 
     def information(
         self, free: Float[Array, " free"], accuracy: Accuracy

@@ -21,6 +21,7 @@ from jmjax.infer.inversion import cholesky
 from jmjax.infer.priors.assign import SMOOTHING, build_prior, is_smoothing
 from jmjax.infer.profile import likelihood_to_maximise
 from jmjax.infer.refinement import Difference, Refinement
+from jmjax.infer.resuming import FitCheckpoint, Stage
 from jmjax.infer.search import (
     CURVATURE_ROUNDS,
     LAST_STEP,
@@ -49,27 +50,33 @@ CURVATURE_ERROR = 2e-4
 
 
 def maximise(
-    dataset: Dataset, wanted: Integration, progress: Progress
+    dataset: Dataset, wanted: Integration, progress: Progress, checkpoint: FitCheckpoint | None = None
 ) -> tuple[Estimate, Float[Array, "subject b"] | None]:
     """The estimate, and each subject's random effects unless it failed."""
+    checkpoint = checkpoint or FitCheckpoint(None, dataset, wanted)
+    dataset = checkpoint.refined(dataset)
     start = Start.of(dataset)
     likelihood = likelihood_to_maximise(dataset, progress, exact_gradient=wanted.method is not None)
     search = Search(start, likelihood, Accuracy.first(likelihood.kernel, wanted), _chart(start))
+    checkpoint.attach(search)
     try:
-        differences = _run(search, wanted)
+        differences = _run(search, wanted, checkpoint)
         accuracy = _finest(search, differences)
         unseen, finer = check_unseen(search, SHIFT_TOLERANCE, _value_tolerance(likelihood.subjects))
         if finer:
-            return maximise(finer, wanted, progress)
+            return maximise(finer, wanted, progress, checkpoint)
         differences += unseen
         effects = likelihood.random_effects([search.free], accuracy.for_subjects())
         baselines = likelihood.baselines(search.free, accuracy.for_subjects())
         return replace(_estimate(search, wanted, differences, None), baselines=baselines), effects
     except OutOfTime:
         advice = "Raise max_time=, or simplify the model."
+        advice += " With this checkpoint=, the next call goes on from here." * checkpoint.is_kept
         failure = Failure(f"The fit passed its budget of {progress.max_time:g} s. {advice}")
     except Failure as error:
         failure = search.rounding.suspect(error) if search.rounding else error
+    finally:
+        checkpoint.save()
     return _estimate(search, wanted, [], failure), None
 
 
@@ -93,15 +100,22 @@ def _value_tolerance(subjects: int) -> float:
     return max(0.02, subjects / 100_000) / 2
 
 
-def _run(search: Search, wanted: Integration) -> list[Difference]:
+def _run(search: Search, wanted: Integration, checkpoint: FitCheckpoint) -> list[Difference]:
     """Leaves the search at the optimum, and returns what neighbouring rules change there."""
     progress, subjects = search.progress, search.likelihood.subjects
     progress.begin("compiling and starting")
-    search.run_em()
+    if checkpoint.stage == Stage.STARTING:
+        search.run_em()
+        checkpoint.reach(Stage.CLIMBING)
     progress.begin("maximising")
-    _approach(search, wanted)
-    progress.begin("estimating smoothness" if search.objective.penalties else "maximising")
-    search.smooth()
+    search.evaluate()
+    if checkpoint.stage == Stage.CLIMBING:
+        _approach(search, wanted)
+        checkpoint.reach(Stage.SMOOTHING)
+    if checkpoint.stage == Stage.SMOOTHING:
+        progress.begin("estimating smoothness" if search.objective.penalties else "maximising")
+        search.smooth()
+        checkpoint.reach(Stage.FINISHING)
     for _ in range(CURVATURE_ROUNDS):
         search.take_curvature()
         taken_on, correction = search.objective.accuracy, search.objective.correction
@@ -142,7 +156,6 @@ def _approach(search: Search, wanted: Integration) -> None:
     subjects = search.likelihood.subjects
     shift = SHIFT_TOLERANCE * max(subjects / CURVATURE_SUBJECTS, 1) ** 0.5
     value = CURVATURE_ERROR * max(subjects, 250)
-    search.evaluate()
     for _ in range(MAX_STEPS // STEPS_BETWEEN_CHECKS):
         search.repivot()
         search.climb(ROUGH, STEPS_BETWEEN_CHECKS)

@@ -77,6 +77,8 @@ class Search:
         self._flat = np.zeros((self.layout.size, 0))
         self._reported: tuple[object, Reported] | None = None
         self.rounding = Rounding.if_any(likelihood)
+        # For a checkpoint to replace.
+        self.before_step = self.before_curvature = lambda: None
         self._centre_on(self._moment_start() if self._by_moments else start.point, accuracy)
 
     @property
@@ -92,12 +94,14 @@ class Search:
         return np.concatenate([self.start.point[: len(self.layout.coefficients)], entries])
 
     def _centre_on(self, free: Float[Array, " free"], accuracy: Accuracy) -> None:
-        chart = self.chart
-        point, scale, covariance = chart.place(self.start, self.layout, free)
-        self._first_steps = chart.tangent(point, scale)
-        found = penalties(self.start, chart.blocks, point, scale, weighed=not chart.flat)
-        self.objective = Objective(self.likelihood, accuracy, chart, point, scale, found)
-        self.ascent = Ascent(np.zeros(len(point)), covariance)
+        point, scale, covariance = self.chart.place(self.start, self.layout, free)
+        self.place(point, scale, Ascent(np.zeros(len(point)), covariance), accuracy)
+
+    def place(self, centre: Array, scale: BlockDiagonal, ascent: Ascent, accuracy: Accuracy) -> None:
+        chart, self.ascent = self.chart, ascent
+        self._first_steps = chart.tangent(centre, scale)
+        found = penalties(self.start, chart.blocks, centre, scale, weighed=not chart.flat)
+        self.objective = Objective(self.likelihood, accuracy, chart, centre, scale, found)
 
     @property
     def layout(self) -> Layout:
@@ -158,6 +162,7 @@ class Search:
                 f"log{'-likelihood' if self.chart.flat else ' posterior'} {self.ascent.value:.2f}"
             )
             self._check_bounded()
+            self.before_step()
             return self.objective(x)
 
         if self.rounding:
@@ -253,6 +258,7 @@ class Search:
             self.climb(NEAR, 2 * STEPS_BETWEEN_CHECKS)
             self.repivot()
             self.climb(NEAR)
+            self.before_curvature()
             self.progress.begin("standard errors")
             information = self._information()
             if self.rounding:
