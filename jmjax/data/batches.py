@@ -63,9 +63,15 @@ class Chunk:
 
 
 def make_chunks(
-    dataset: Dataset, among: Int[Array, " chosen"] | None = None, snug: bool = False
+    dataset: Dataset,
+    among: Int[Array, " chosen"] | None = None,
+    snug: bool = False,
+    widest: int | None = None,
 ) -> list[Chunk]:
-    """Of all subjects, or those `among`. `snug` chunks have less padding, but suit one cohort size only."""
+    """Of all subjects, or those `among`. `snug` chunks have less padding, but suit one cohort size only.
+
+    On a CPU, `widest` takes the place of the width that keeps a chunk in cache.
+    """
     everyone = np.arange(len(dataset.cohort.ids))
     late = np.any([np.zeros(len(everyone)), *(r.before_entry[everyone] for r in dataset.events)], 0)
     subject, apart = np.concatenate([everyone, everyone[late]]), Apart.of(dataset)
@@ -83,10 +89,10 @@ def make_chunks(
     serial = np.empty(len(order))
     serial[order] = np.arange(len(order))
 
-    chunks, widest = [], batch_width(effects)
+    chunks, widest = [], widest or batch_width(effects)
     if has_visits and effects > FEW_EFFECTS:
         # Each visit of a numerical marker has a loading on every effect.
-        widest = min(widest, batch_width(1) // 2)
+        widest = min(widest, max(batch_width(1), widest) // 2)
     for level, mine, sizes in (shape for shape in shapes if shape[1].any()):
         members = order[mine[order]]
         if apart.chosen:

@@ -12,7 +12,9 @@ from jaxtyping import Float, Int
 from jmjax.data.assemble import build_kernel
 from jmjax.data.batches import Chunk, make_chunks
 from jmjax.data.design import Dataset
+from jmjax.data.factored import FACTORED_FROM, FACTORED_WIDTH, Factored
 from jmjax.data.layout import Layout
+from jmjax.infer.closed_form import FEW_PARAMETERS, ClosedForm, has_plain_markers
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
 from jmjax.integrate.rules import Nodes, Rule, nodes
@@ -22,6 +24,7 @@ from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.runtime.calls import Common
 from jmjax.runtime.chunks import Gathered, hold
+from jmjax.runtime.devices import using
 from jmjax.runtime.packing import Packed
 from jmjax.runtime.precision import real
 from jmjax.runtime.progress import Progress
@@ -80,7 +83,8 @@ class _Summed:
 class Evaluation:
     value: float
     gradient: Float[Array, " free"]
-    covariance_gradient: Float[Array, "b b"]
+    # In the covariance as the likelihood's `form` gives it.
+    covariance_gradient: Float[Array, "b column"]
     # The lanes' part of `Shares`, as far as it was kept. It stays on an accelerator until it is read.
     lanes: Gathered | list[Array]
 
@@ -90,6 +94,9 @@ class Evaluation:
 
 
 class Likelihood:
+    # Whether it is the plain sum over subjects, with nothing profiled out.
+    plain = True
+
     def __init__(
         self,
         dataset: Dataset,
@@ -97,8 +104,9 @@ class Likelihood:
         *,
         exact_gradient: bool = False,
         among: Int[Array, " subject"] | None = None,
+        widest: int | None = None,
     ) -> None:
-        """`among` lists some subjects, in rising order, to take instead of all."""
+        """`among` lists some subjects, in rising order, to take instead of all. `widest` is of chunks."""
         self.layout = dataset.design.layout
         # Makes the same likelihood for another device or precision.
         self.anew = functools.partial(
@@ -106,7 +114,9 @@ class Likelihood:
         )
         self.kernel = build_kernel(dataset)
         self.progress = progress
-        chunks = make_chunks(dataset, among)
+        self._factored = self.plain and bool(self.layout.rank) and len(self.layout.effects) >= FACTORED_FROM
+        self._factored = self._factored and has_plain_markers(dataset, self.kernel)
+        chunks = make_chunks(dataset, among, widest=widest or (FACTORED_WIDTH if self._factored else None))
         members, self._subject = np.unique(np.concatenate([c.subject for c in chunks]), return_inverse=True)
         self.subjects = len(members)
         self._sign = np.concatenate([chunk.sign for chunk in chunks])
@@ -115,7 +125,12 @@ class Likelihood:
         nearly_normal = self.kernel.dimension <= 2 and not self.kernel.numerical and not self.has_divisors
         self.hold_nodes = nearly_normal and not exact_gradient
 
-        self._models: dict[tuple[tuple[int, ...], ...], Packed] = {}
+        self.closed_form = None
+        if self.plain and self.layout.size > FEW_PARAMETERS:
+            found = ClosedForm.of(dataset, replace(self.kernel, factored=self._factored))
+            self.closed_form = found if found and found.pays(self.subjects) else None
+
+        self._models: dict[tuple[object, ...], Packed] = {}
         self._recent: dict[tuple[bytes, Accuracy], Evaluation] = {}
         # A checkpoint's, which has some gradients already and is given the rest as they come.
         self.recall: Callable[..., list[Array]] | None = None
@@ -151,11 +166,23 @@ class Likelihood:
 
         return np.array(self.recall(points, accuracy, work) if self.recall else list(work(points)))
 
+    @property
+    def form(self) -> Layout | Factored:
+        """What makes the parameters that gradients are taken in."""
+        return Factored(self.layout) if self._factored else self.layout
+
     def information(
-        self, free: Float[Array, " free"], accuracy: Accuracy
-    ) -> Float[Array, "free free"] | None:
-        """The observed information in closed form, or None where the gradient is to be differenced."""
-        return None
+        self, free: Float[Array, " free"], accuracy: Accuracy, sizes: Float[Array, " coefficient"]
+    ) -> Float[Array, "free free"]:
+        """The observed information, from `closed_form`. `sizes` are rough standard errors, given the rest."""
+        assert self.closed_form is not None
+        function, widest = self.closed_form.function(self.hold_nodes), self.closed_form.widest
+        point = self.form.parameters(free), self.closed_form.roles(sizes * self.subjects**0.5)
+        is_single = real() == np.float32
+        with using(precision="float64"):
+            own = self.anew(widest=widest) if widest or is_single else self
+            found = own.total(function, point, accuracy, factored=self._factored)
+        return self.closed_form.information(self.layout, free, found)
 
     def by_subject(
         self, points: Sequence[Parameters], accuracy: Accuracy
@@ -186,9 +213,9 @@ class Likelihood:
         own = self._sign > 0
         return total[own][np.argsort(self._subject[own])] / len(points)
 
-    def total(self, function: Callable[..., Any], parameters: Any, accuracy: Accuracy) -> Any:
+    def total(self, function: Callable[..., Any], parameters: Any, accuracy: Accuracy, **options: Any) -> Any:
         """The sum over the chunks of `function(rule, parameters, model, subjects)`, a tree of arrays."""
-        return next(self.over_chunks(_Summed(function), [parameters], accuracy)).total
+        return next(self.over_chunks(_Summed(function), [parameters], accuracy, **options)).total
 
     def over_chunks(
         self,
@@ -196,6 +223,7 @@ class Likelihood:
         points: Iterable[Any],
         accuracy: Accuracy,
         count: int = 1,
+        factored: bool = False,
         **options: Any,
     ) -> Iterator[Gathered]:
         """`Chunks.run` of `function(rule, point, model, subjects)` at `count` points."""
@@ -203,18 +231,21 @@ class Likelihood:
         def report(done: int) -> None:
             self.progress.update(done, count * (count > 1))
 
-        rule, model = nodes_on_device(accuracy.rule), self._model(accuracy)
+        rule, model = nodes_on_device(accuracy.rule), self._model(accuracy, factored)
         return self._chunks.run(function, rule, points, model, report=report, **options)
 
-    def _model(self, accuracy: Accuracy) -> Packed:
-        key = accuracy.time_nodes, accuracy.time_slots
+    def _model(self, accuracy: Accuracy, factored: bool = False) -> Packed:
+        key = accuracy.time_nodes, accuracy.time_slots, factored
         if key not in self._models:
-            self._models[key] = self._chunks.share((self.kernel, accuracy.time_rules()))
+            kernel = replace(self.kernel, factored=True) if factored else self.kernel
+            self._models[key] = self._chunks.share((kernel, accuracy.time_rules()))
         return self._models[key]
 
     def _evaluate(self, points: Sequence[Array], accuracy: Accuracy, keep: int) -> Iterator[Evaluation]:
-        function, parameters = BatchGradient(self.hold_nodes), map(self.layout.parameters, points)
-        found = self.over_chunks(function, parameters, accuracy, len(points), keep=keep, often=True)
+        function, parameters = BatchGradient(self.hold_nodes), map(self.form.parameters, points)
+        found = self.over_chunks(
+            function, parameters, accuracy, len(points), self._factored, keep=keep, often=True
+        )
         return map(self._gather, points, found)
 
     @np.errstate(all="ignore")
@@ -223,7 +254,8 @@ class Likelihood:
         if found.summed.form.real == np.float32 and found.keep:
             # A line search needs more digits of it than a sum in float32 has.
             value = found[0].sum()
-        in_covariance = (in_covariance + in_covariance.T) / 2
+        if not self._factored:
+            in_covariance = (in_covariance + in_covariance.T) / 2
         return Evaluation(
-            float(value), self.layout.pull(free, in_coefficients, in_covariance), in_covariance, found
+            float(value), self.form.pull(free, in_coefficients, in_covariance), in_covariance, found
         )

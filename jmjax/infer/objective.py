@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.data.factored import Factored
 from jmjax.data.layout import Layout
 from jmjax.infer.blocks import BlockDiagonal
 from jmjax.infer.chart import Chart, PriorChart
@@ -31,11 +32,13 @@ class Correction:
     value: float
     gradient: Parameters
 
-    def __call__(self, layout: Layout, free: Float[Array, " free"]) -> tuple[float, Float[Array, " free"]]:
-        at, slope = layout.parameters(free), self.gradient
+    def __call__(
+        self, form: Layout | Factored, free: Float[Array, " free"]
+    ) -> tuple[float, Float[Array, " free"]]:
+        at, slope = form.parameters(free), self.gradient
         rise = slope.coefficients @ (at.coefficients - self.about.coefficients)
         rise += (slope.covariance * (at.covariance - self.about.covariance)).sum()
-        return self.value + rise, layout.pull(free, *slope)
+        return self.value + rise, form.pull(free, *slope)
 
 
 @dataclass
@@ -52,23 +55,23 @@ class Objective:
 
     def correct(self, x: Float[Array, " free"], finer: Accuracy) -> None:
         """Keep to this rule, but take on the value and gradient that a finer one has at `x`."""
-        layout, free = self.likelihood.layout, self.free(x)
+        form, free = self.likelihood.form, self.free(x)
         before, after = (self.likelihood.at(free, each) for each in (self.accuracy, finer))
         count, in_covariance = (
-            len(layout.coefficients),
+            len(self.likelihood.layout.coefficients),
             after.covariance_gradient - before.covariance_gradient,
         )
         # A block's terms act through the covariance, and must not count twice.
-        direct = after.gradient - before.gradient - layout.pull(free, np.zeros(count), in_covariance)
+        direct = after.gradient - before.gradient - form.pull(free, np.zeros(count), in_covariance)
         slope = Parameters(direct[:count], in_covariance)
         self.correction = Correction(
-            self.accuracy.rule, layout.parameters(free), after.value - before.value, slope
+            self.accuracy.rule, form.parameters(free), after.value - before.value, slope
         )
 
     def _correction(self, free: Float[Array, " free"], accuracy: Accuracy) -> tuple[float, Array]:
         if self.correction is None or self.correction.rule != accuracy.rule:
             return 0.0, 0.0
-        return self.correction(self.likelihood.layout, free)
+        return self.correction(self.likelihood.form, free)
 
     def point(self, x: Float[Array, " free"]) -> Float[Array, " free"]:
         return self.centre + self.scale @ x
@@ -124,10 +127,13 @@ class Objective:
 
     def closed_information(self, x: Float[Array, " free"]) -> Float[Array, "free free"] | None:
         """The same, if the likelihood has it in closed form."""
-        point, free, chart = self.point(x), self.free(x), self.chart
-        found = self.likelihood.information(free, self.accuracy)
-        if found is None:
+        if self.likelihood.closed_form is None:
             return None
+        point, free, chart = self.point(x), self.free(x), self.chart
+        count, first = len(self.likelihood.layout.coefficients), chart.tangent(self.centre, self.scale)
+        own = (block for block, span in zip(first.blocks, first.spans, strict=True) if span.start < count)
+        sizes = np.concatenate([1 / np.linalg.norm(np.linalg.inv(block), axis=0) for block in own])
+        found = self.likelihood.information(free, self.accuracy, sizes[:count])
         slope = self._correction(free, self.accuracy)[1]
         if np.ndim(slope):
             steps = DIFFERENCE_STEP * np.maximum(

@@ -101,6 +101,8 @@ class _Secants:
 
 
 class Profile(Likelihood):
+    plain = False
+
     def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
         super()._lay_out(dataset, chunks)
         self._events = cox_events(dataset)

@@ -12,8 +12,8 @@ from jmjax.integrate.rules import Grid, Nodes
 from jmjax.integrate.sobol import STRETCH, pilot, probe, sampled_mean
 from jmjax.kernels.arrays import Array, cholesky, diagonal, eigh, matmul, matvec, transpose
 from jmjax.kernels.hazards import TimeRule
-from jmjax.kernels.joint import Batch, Contributions, JointKernel, Parameters
-from jmjax.kernels.latent import Component, Conditional
+from jmjax.kernels.joint import Batch, JointKernel, Parameters
+from jmjax.kernels.latent import Conditional
 from jmjax.kernels.nonlinear.visits import CurveTerm
 from jmjax.kernels.terms import NumericalTerm, RowDensity, Term
 
@@ -60,27 +60,26 @@ def log_marginal(
     compile and to run, but the gradient is then only as accurate as the rule.
     """
     given = kernel.contributions(parameters, batch, time_rules)
-    integrals = [
-        component.log_weight + _log_integral(component, given, nodes, batch.serial, hold_nodes)
-        for component in kernel.components(parameters, batch)
-    ]
+    integrals = []
+    for component in kernel.components(parameters, batch):
+        u = component.covariance.condition(component.mean, given.factor, given.projection)
+        integrals.append(component.log_weight + log_integral(u, given.terms, nodes, batch.serial, hold_nodes))
     return given.constant + functools.reduce(jnp.logaddexp, integrals)
 
 
 def in_standard_effects(
-    u: Conditional, given: Contributions, ridge: Float[Array, ""] | None = None
+    u: Conditional, terms: tuple[Term, ...], ridge: Float[Array, ""] | None = None
 ) -> tuple[Term, ...]:
     """The terms as functions of `w`, which is standard normal given the Gaussian markers."""
     spread = u.spread(ridge)
-    return tuple(term.substitute(u.mean, spread) for term in given.terms)
+    return tuple(term.substitute(u.mean, spread) for term in terms)
 
 
-def _log_integral(
-    component: Component, given: Contributions, nodes: Nodes, serial: Array, hold_nodes: bool
+def log_integral(
+    u: Conditional, given: tuple[Term, ...], nodes: Nodes, serial: Array, hold_nodes: bool
 ) -> Float[Array, " subject"]:
-    u = component.covariance.condition(component.mean, given.factor, given.projection)
     if len(u.mean) == 0:
-        return u.log_evidence + sum(term.log_density(u.mean) for term in given.terms)
+        return u.log_evidence + sum(term.log_density(u.mean) for term in given)
 
     terms = in_standard_effects(u, given, None if isinstance(nodes, Grid) else nodes.ridge)
     held = jax.lax.stop_gradient(terms) if hold_nodes else terms

@@ -92,7 +92,7 @@ def freeze(
     given = kernel.contributions(parameters, batch, time_rules)
     component = kernel.components(parameters, batch)[0]
     u = component.covariance.condition(component.mean, given.factor, given.projection)
-    mode = u.mean + matvec(u.spread(), find_mode(in_standard_effects(u, given)))
+    mode = u.mean + matvec(u.spread(), find_mode(in_standard_effects(u, given.terms)))
 
     last = len(given.terms) - (batch.unseen is not None)
     events = slice(last - len(kernel.lone(batch.events, time_rules)), last)

@@ -173,6 +173,8 @@ class Hazard(eqx.Module):
     # These take from the multipliers what is added to the baseline's time, and each stratum's indicator.
     clock: Float[Array, " atom"] | None = None
     strata: Float[Array, "stratum atom"] | None = None
+    # Added to each curve's weight, so that a likelihood can be differentiated in those.
+    lift: Float[Array, "curve subject"] | None = None
 
     @property
     def first_time_nodes(self) -> int:
@@ -214,6 +216,10 @@ class Hazard(eqx.Module):
 
     def projection(self, parameters: Parameters, data: EventData) -> Float[Array, "own b subject"]:
         return apply(self.projected * self._weights(parameters), data.multipliers[:, -1])
+
+    def levels(self, parameters: Parameters, data: EventData) -> Float[Array, "curve subject"]:
+        """Each curve's weight in the last piece, where the effects are zero."""
+        return (self.placement[0] * self._weights(parameters)) @ data.multipliers[:, -1]
 
     def on_curves(self, parameters: Parameters, data: EventData) -> Float[Array, "u curve subject"]:
         """Each curve's weight on `u` in the last piece."""
@@ -287,6 +293,8 @@ class Hazard(eqx.Module):
         free, by_stratum = self.baseline_weights @ parameters.with_unit, self._by_stratum(data)
         main = path(self.placement, own=self.own_loading)
         offset = main[0] + by_stratum(lambda own: baseline.log_hazard(own, clock), free)
+        if self.lift is not None:
+            offset += (self.lift[:, None, None] * curves).sum(0)
         subjects, warps = jnp.ones(t.shape[-1]), list[Warp]()
         if isinstance(law := self.baseline, Accelerated):
             warps.append(

@@ -13,6 +13,7 @@ from jmjax.kernels.arrays import (
     diagonal,
     identity,
     inverse_products,
+    invert,
     matmul,
     matvec,
     sum_rows,
@@ -90,6 +91,9 @@ class DenseCovariance(eqx.Module):
         marginal = (factor.root[:, :, :, None] * half[:, None]).sum(2).reshape(size, size, subjects)
         return marginal + identity(size) * jnp.repeat(factor.noise, factor.root.shape[1])[:, None]
 
+    def precision(self, factor: GaussianFactor) -> Float[Array, "row row subject"]:
+        return invert(self.marginal(factor))[0]
+
     def log_density(self, deviation: Float[Array, "b subject"]) -> Float[Array, " subject"]:
         squares = (deviation * jnp.linalg.solve(self.matrix, deviation)).sum(0)
         return -(squares + jnp.linalg.slogdet(self.matrix)[1] + len(deviation) * np.log(2 * np.pi)) / 2
@@ -108,20 +112,24 @@ class FactorCovariance(eqx.Module):
         common = jnp.einsum("br,kbs->krs", self.loadings, vectors)
         return jnp.einsum("br,krs->kbs", self.loadings, common) + self.own[:, None] * vectors
 
-    def by_block(
-        self, factor: GaussianFactor, residual: Float[Array, "block effect subject"]
-    ) -> tuple[Float[Array, "1+effect 1+effect block subject"], Float[Array, "block subject"]]:
-        """`inverse_products` of each block's residual and root, given the common factors."""
-        blocks, effects, subjects = residual.shape
+    def _by_block(self, factor: GaussianFactor) -> Float[Array, "effect effect block*subject"]:
+        """The covariance of each block's residuals, given the common factors."""
         root, own = factor.root.transpose(1, 2, 0, 3), apply(factor.selection, self.own).T[..., None]
-        marginal = (root[:, None] * (root * own)).sum(2) + identity(effects)[..., None] * factor.noise[
-            :, None
-        ]
-        vectors = jnp.concatenate([residual.swapaxes(0, 1)[None], transpose(root)])
-        products, log_determinant = inverse_products(
-            *(each.reshape(len(each), effects, -1) for each in (marginal, vectors))
+        noise = identity(len(root))[..., None] * factor.noise[:, None]
+        return ((root[:, None] * (root * own)).sum(2) + noise).reshape(len(root), len(root), -1)
+
+    def precision(self, factor: GaussianFactor) -> Float[Array, "row row subject"]:
+        """Of the factor's residuals, by Woodbury's identity."""
+        (blocks, effects, subjects), rank = factor.residual.shape, self.loadings.shape[1]
+        own = invert(self._by_block(factor))[0].reshape(effects, effects, blocks, -1).transpose(2, 0, 1, 3)
+        loaded = factor.observe(self.loadings.T[..., None])
+        pulled = (own * loaded[:, :, None]).sum(3).reshape(rank, -1, subjects)
+        common = invert(matmul(pulled, transpose(loaded.reshape(pulled.shape))) + identity(rank))[0]
+        apart = own[:, :, None] * jnp.eye(blocks)[:, None, :, None, None]
+        solved = matmul(common, pulled)
+        return apart.reshape(blocks * effects, -1, subjects) - sum(
+            map(jnp.multiply, pulled[:, :, None], solved)
         )
-        return products.reshape(1 + effects, -1, blocks, subjects), log_determinant.reshape(blocks, -1)
 
     def condition(
         self,
@@ -131,7 +139,11 @@ class FactorCovariance(eqx.Module):
     ) -> Conditional:
         assert factor is not None, "Only Gaussian markers make this form worth having."
         prior = _prior(mean, projection, self.own[:, None] * projection)
-        products, log_determinants = self.by_block(factor, factor.residual - factor.observe(mean[None])[0])
+        residual = factor.residual - factor.observe(mean[None])[0]
+        blocks, effects, subjects = residual.shape
+        vectors = jnp.concatenate([residual.swapaxes(0, 1)[None], factor.root.transpose(2, 1, 0, 3)])
+        found = inverse_products(self._by_block(factor), vectors.reshape(1 + effects, effects, -1))
+        products, log_determinants = (each.reshape(*each.shape[:-1], blocks, subjects) for each in found)
         shift, precision = products[0, 1:], products[1:, 1:]
         loadings = apply(factor.selection, self.loadings)
         cross = apply(factor.selection, transpose(projection * self.own[:, None])).transpose(2, 1, 0, 3)

@@ -46,5 +46,13 @@ def wiring(matrix: Float[Array, "*row column"]) -> Wiring:
     return Sparse.of(matrix) if matrix.size > LARGE else matrix
 
 
+def dense(matrix: Wiring, columns: int) -> Float[Array, "*row column"]:
+    if not isinstance(matrix, Sparse):
+        return matrix
+    whole = np.zeros((*matrix.position.shape[:-1], columns))
+    np.put_along_axis(whole, matrix.position, matrix.entries, -1)
+    return whole
+
+
 def apply(matrix: Wiring, values: Float[Array, "column *rest"]) -> Float[Array, "*row_and_rest"]:
     return matrix @ values if isinstance(matrix, Sparse) else jnp.tensordot(matrix, values, 1)
