@@ -299,7 +299,9 @@ class Layout:
     def whole_factors(self, free: Float[Array, "draw free"]) -> Float[Array, "draw b column"]:
         """Of the covariance of all the effects."""
         roots = (structure.root(free[:, own]) for structure, own in self.reporting.blocks)
-        return block_diagonal(np.where(self.mask, free[:, self.entry], 0.0), *roots)
+        factors = np.zeros((len(free), *self.mask.shape))
+        factors[:, self.mask] = free[:, len(self.coefficients) :]
+        return block_diagonal(factors, *roots)
 
     def pull(
         self, free: Float[Array, " free"], in_coefficients: Array, in_covariance: Float[Array, "b b"]

@@ -33,8 +33,10 @@ class Rough:
     # On each part's coefficients.
     parts: list[Float[Array, "own own"]]
     factor: Float[Array, "b column"]
-    # Of the effects as a typical subject's data show them, noise and all.
-    precision: Float[Array, "b b"]
+    # The effects' covariance as a typical subject's data show it, noise and all.
+    seen: Float[Array, "b b"]
+    # The shift in the effects' means that best mimics each coefficient.
+    mimics: Float[Array, "b coefficient"]
     subjects: int
 
     @cached_property
@@ -55,29 +57,38 @@ class Rough:
         if not is_wide(self.layout):
             unit = np.eye(self.layout.size)
             return unit if more is None else np.linalg.inv(unit + more.dense())
-        count, extra = len(self.layout.coefficients), more or self.scale.map(np.zeros_like)
-        on_entries = np.empty((self.layout.size - count,) * 2)
+        layout, split, count = self.layout, len(self.parts), len(self.layout.coefficients)
+        on_entries = np.empty((layout.size - count,) * 2)
         for span in self._spans:
             on_entries[span] = self._on_entries(span, slice(None))
-        on_entries = BlockDiagonal(self.scale.blocks[len(self.parts) :]).T.around(on_entries)
-        BlockDiagonal(extra.blocks[len(self.parts) :]).add_to(on_entries)
-        whole = np.zeros((self.layout.size,) * 2)
-        BlockDiagonal([inverse(np.eye(len(b)) + b) for b in extra.blocks[: len(self.parts)]]).add_to(whole)
-        inverted = invert_in_place(on_entries)
-        whole[count:, count:] = np.eye(len(on_entries)) if inverted is None else inverted
+        owners = np.array([part for part, _ in layout.effects[: layout.estimated]])
+        between = self._products[0] - inverse(self.seen * (owners[:, None] == owners))
+        on_coefficients = self.subjects * self.mimics.T @ between @ self.mimics
+        BlockDiagonal(self.parts).add_to(on_coefficients)
+        whole = np.zeros((layout.size,) * 2)
+        for information, blocks, own in (
+            (on_coefficients, slice(split), slice(count)),
+            (on_entries, slice(split, None), slice(count, None)),
+        ):
+            scaled = BlockDiagonal(self.scale.blocks[blocks]).T.around(information)
+            if more:
+                BlockDiagonal(more.blocks[blocks]).add_to(scaled)
+            inverted = invert_in_place(scaled)
+            whole[own, own] = np.eye(len(scaled)) if inverted is None else inverted
         return whole
 
     @cached_property
     def _products(self) -> tuple[Array, ...]:
         """The ridge is for where a column of `F` nears zero."""
-        cross = self.precision @ self.factor
+        precision = inverse(self.seen)
+        cross = precision @ self.factor
         inner = self.factor.T @ cross + RIDGE * np.eye(self.factor.shape[1])
-        return *np.nonzero(self.layout.mask), self.subjects * inner, self.subjects**0.5 * cross
+        return precision, *np.nonzero(self.layout.mask), self.subjects * inner, self.subjects**0.5 * cross
 
     def _on_entries(self, left: slice, right: slice) -> Float[Array, "left right"]:
         """The expected information between two runs of the entries of `F`."""
-        row, column, inner, cross = self._products
-        direct = self.precision[row[left]].take(row[right], 1) * inner[column[left]].take(column[right], 1)
+        precision, row, column, inner, cross = self._products
+        direct = precision[row[left]].take(row[right], 1) * inner[column[left]].take(column[right], 1)
         return direct + cross[row[left]].take(column[right], 1) * cross.T[column[left]].take(row[right], 1)
 
 
@@ -91,15 +102,18 @@ def rough_information(
 ) -> Rough:
     sampled, parameters = len(pilot.cohort.ids), layout.parameters(point)
     blocks, noise = [], np.zeros_like(parameters.covariance)
+    mimics = np.zeros((layout.estimated, len(layout.coefficients)))
     for each in stand_ins:
-        own = np.ix_(*[layout.effects_of(each.predictor.name)] * 2)
-        information, precision = _predictor_information(each, layout, parameters)
+        effects, terms = layout.effects_of(each.predictor.name), layout.coefficients_of(each.predictor.name)
+        information, with_effects = _predictor_information(each, layout, parameters)
         information *= subjects / sampled
         if any(column.penalised for column in each.predictor.fixed):
             columns = each.rows.fixed / each.unit
             _penalise(information, layout, each.predictor.name, (columns**2).mean(1), columns.mean(1))
         blocks.append(information)
-        noise[own] = inverse(precision / sampled) - parameters.covariance[own]
+        own, spread = np.ix_(effects, effects), inverse(with_effects[:, : len(effects)])
+        noise[own] = sampled * spread - parameters.covariance[own]
+        mimics[np.ix_(effects, terms[: len(each.coefficients)])] = spread @ with_effects[:, len(effects) :]
     for moments in hazards:
         for k in layout.effects_of(moments.part):
             noise[k, k] = subjects / moments.events / moments.risk.mean_square(layout.effects[k])
@@ -108,7 +122,7 @@ def rough_information(
         visits = min(len(marker.response) for marker in pilot.markers if marker.design.name in group)
         blocks.append(visits * (subjects / sampled) / 2 * np.eye(len(pairs)))
     seen = (parameters.covariance + noise)[: layout.estimated, : layout.estimated]
-    return Rough(layout, blocks, layout.factor(point), inverse(seen), subjects)
+    return Rough(layout, blocks, layout.factor(point), seen, mimics, subjects)
 
 
 def event_information(
@@ -138,7 +152,7 @@ def _penalise(information: Float[Array, "term term"], layout: Layout, part: str,
 
 
 def _predictor_information(stand_in: StandIn, layout: Layout, parameters: Parameters) -> tuple[Array, Array]:
-    """Information on its coefficients, and the summed precision with which it shows its effects."""
+    """Information on its coefficients, and between its effects' means and those means and its columns."""
     name, compressed, noise = (
         stand_in.predictor.name,
         stand_in.rows.compressed,
@@ -154,4 +168,4 @@ def _predictor_information(stand_in: StandIn, layout: Layout, parameters: Parame
     freedom = max(visits - len(effects) * len(stand_in.rows.groups.count), visits / 4)
     whole = np.diag([0.0] * columns + [freedom * role.information for role, _ in stand_in.constants.values()])
     whole[:columns, :columns] = information[:-1, :-1]
-    return whole, products[: len(effects), : len(effects)]
+    return whole, products[: len(effects), :-1]

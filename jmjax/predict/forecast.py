@@ -79,8 +79,9 @@ class Forecaster(abc.ABC):
         kernel = build_forecasting_kernel(history.past)
         # What the random effects cannot explain says nothing about them, and its shape depends on the data.
         gaussian = kernel.gaussian
+        without = gaussian and jax.tree.map(lambda leaf: leaf[:, :, :0], gaussian.within_weights)
         self.kernel: JointKernel = replace(
-            kernel, gaussian=gaussian and replace(gaussian, within_weights=gaussian.within_weights[:, :, :0])
+            kernel, gaussian=gaussian and replace(gaussian, within_weights=without)
         )
 
     @abc.abstractmethod

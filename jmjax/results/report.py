@@ -1,6 +1,7 @@
 """The parts of the printed report that a fit and a posterior share."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -23,6 +24,8 @@ from jmjax.spec.serial import RESIDUAL_PART
 WIDTH = 100
 MAX_CORRELATION_ROWS = 6
 MAX_MATRIX_SIZE = 14
+# Past this many, each marker gets a row instead of a table.
+MAX_MARKER_TABLES = 20
 
 
 def join(sections: Iterable[Iterable[str]]) -> str:
@@ -99,14 +102,22 @@ def cohort(design: Design, counts: Counts) -> Iterator[str]:
     for name, event in spec.events.items():
         if counts.late_entrants and not (event.terminal or event.transition or event.recurrent):
             yield f"  Late entry is not conditional on being free of {name}, which is not terminal"
-    for name, (values, subjects) in counts.markers.items():
-        yield f"  {name}: {values:,} measurements in {subjects:,} subjects"
+    if len(counts.markers) > MAX_MARKER_TABLES:
+        each, among = (_span(column) for column in zip(*counts.markers.values(), strict=True))
+        yield f"  {len(counts.markers):,} markers, each with {each} measurements in {among} subjects"
+    else:
+        for name, (values, subjects) in counts.markers.items():
+            yield f"  {name}: {values:,} measurements in {subjects:,} subjects"
     for name in spec.events:
         yield from wrap(event_report.tally(name, spec, counts))
     if unseen := " or ".join(unseen_events(spec)):
         yield from wrap(f"The time of {unseen} is integrated over; these counts are of what was seen.")
     for reason, count in counts.dropped.items():
         yield f"  Dropped {reason}: {count:,}"
+
+
+def _span(counts: Sequence[int]) -> str:
+    return " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
 
 
 def ratio_table(ratios: pd.DataFrame, kind: str = "hazard") -> Iterator[list[str]]:
@@ -130,8 +141,10 @@ def body(
 ) -> Iterator[list[str]]:
     """The ratios and each part's table. An event with a note is a P-spline, which the note sums up."""
     design, summary = result.design, result.summary()
-    smooth = smooth_terms(design.layout)
+    smooth, brief = smooth_terms(design.layout), len(design.spec.markers) > MAX_MARKER_TABLES
     hidden = {design.layout.names[k] for term in smooth for k in term.penalised}
+    if brief:
+        hidden |= {name for kind in tables.RATIOS for name in tables.ratio_columns(design, kind)}
     summary = summary[[name not in hidden for name in zip(summary["part"], summary["term"], strict=True)]]
 
     def curves(part: str) -> Iterator[str]:
@@ -148,7 +161,9 @@ def body(
 
     for kind in (kind for kind in tables.RATIOS if tables.ratio_columns(design, kind)):
         yield from ratio_table(getattr(result, f"{kind}_ratios")(), kind)
-    for part in design.layout.predictors:
+    if brief:
+        yield from _marker_rows(design, summary, boundary)
+    for part in () if brief else design.layout.predictors:
         title, formula = _heading(design, part.name)
         own = summary[summary["part"] == part.name]
         yield [title, *wrap(formula), *(coefficients(own, boundary) if len(own) else ()), *curves(part.name)]
@@ -177,8 +192,42 @@ def body(
         yield ["Residual correlations within a visit", *coefficients(own, boundary)]
     if design.layout.estimated:
         structure = design.spec.covariance if isinstance(design.spec.covariance, str) else "grouped"
-        lines = _random_effects(design, summary[summary["part"] == RANDOM_PART], boundary)
+        own = summary[summary["part"] == RANDOM_PART]
+        lines = (_briefly if brief else _random_effects)(design, own, boundary)
         yield [f"Random effects ({structure} covariance)", *lines, *wrap(notes.get(RANDOM_PART, ""))]
+
+
+def _marker_rows(design: Design, summary: pd.DataFrame, boundary: Mapping[Name, str]) -> Iterator[list[str]]:
+    """A table for each set of predictors with the same terms."""
+    layout, groups = design.layout, dict[tuple[str, ...], list[list[str]]]()
+    values = dict(zip(zip(summary["part"], summary["term"], strict=True), summary["estimate"], strict=True))
+    for part in layout.predictors:
+        own = {layout.names[k][1]: layout.names[k] for k in layout.coefficients_of(part.name)}
+        for k in layout.effects_of(part.name):
+            own[f"sd({layout.effects[k][1]})"] = RANDOM_PART, f"sd({layout.labels[k]})"
+        cells = {t: "*" * (n in boundary) + _number(values[n]) for t, n in own.items() if n in values}
+        family = design.spec.markers[part.name].family if part.name in design.spec.markers else ""
+        groups.setdefault(tuple(cells), []).append([part.name, family, *cells.values()])
+    for terms, rows in groups.items():
+        starred = ". A * marks a boundary" * any(cell[:1] == "*" for row in rows for cell in row[2:])
+        yield [
+            f"Markers; summary() gives their intervals{starred}",
+            *grid(["part", "family", *terms], rows, 2),
+        ]
+
+
+def _briefly(design: Design, own: pd.DataFrame, boundary: Mapping[Name, str]) -> Iterator[str]:
+    layout = design.layout
+    frailties = {f"sd({layout.labels[k]})" for event in layout.events for k in layout.effects_of(event.name)}
+    yield from coefficients(own[own["term"].isin(frailties)], boundary)
+    loadings = f" and {len(layout.reporting.loadings[0]):,} loadings on {layout.rank} factors" * bool(
+        layout.rank
+    )
+    yield f"  summary() lists the {len(layout.pairs[0]):,} correlations{loadings}."
+    for label, count in Counter(
+        label for (part, _), label in boundary.items() if part == RANDOM_PART
+    ).items():
+        yield f"  On a boundary ({label}): {count:,}"
 
 
 def priors(design: Design) -> list[str]:

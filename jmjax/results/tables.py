@@ -48,7 +48,7 @@ def wald_table(
         spread = error / np.select([positive, bounded], [value, 1 - value**2], 1.0)
         ends = centre + np.array([[-1], [1]]) * NormalDist().inv_cdf((1 + level) / 2) * spread
         lower, upper = np.select([positive, bounded], [np.exp(ends), np.tanh(ends)], ends)
-        p_value = np.array([math.erfc(abs(z) / math.sqrt(2)) for z in centre / spread])
+        p_value = np.array([math.erfc(abs(z) / math.sqrt(2)) for z in (centre / spread).tolist()])
     # Zero is on the edge for a standard deviation, where a Wald test does not hold.
     p_value[np.isin(kinds, ["scale", "sd"])] = np.nan
     # Nor has a family's shape or threshold a value that stands for no effect.

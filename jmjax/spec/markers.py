@@ -204,7 +204,7 @@ class Marker:
         left = self._main.response
         return left.arguments[0].name if left.is_call("missing") else None
 
-    @property
+    @functools.cached_property
     def column(self) -> str:
         """The measurement: the left side's first column. Others, as in `dose / weight`, may be covariates."""
         return next(node.name for node in self.parsed.response.walk() if node.kind == "column")

@@ -325,11 +325,11 @@ class ModelSpec:
                 f"time_offset= of {name!r} is added to {self.time!r}, so it must be another column, such as "
                 "the age at time 0."
             )
+        columns = {raw for factor in event.parsed.factors() for raw in factor.columns(stop_at=HISTORY)}
         for marker_name, marker in self.markers.items():
-            for factor in event.parsed.factors():
-                for raw in factor.columns(stop_at=HISTORY) & {marker.column}:
-                    raise ModelError(
-                        f"{name!r} reads {raw!r}, the raw column of a marker. Write value({marker_name}) for "
-                        f"its true trajectory, first({raw}) for the first measurement or last({raw}) for the "
-                        "latest."
-                    )
+            for raw in columns & {marker.column}:
+                raise ModelError(
+                    f"{name!r} reads {raw!r}, the raw column of a marker. Write value({marker_name}) for "
+                    f"its true trajectory, first({raw}) for the first measurement or last({raw}) for the "
+                    "latest."
+                )
