@@ -208,8 +208,8 @@ def check_entries(spec: ModelSpec, follow_up: FollowUp, cohort: Cohort) -> None:
         refuse(
             f"subjects: follow-up starts after the origin, in a state other than {spec.states[0]!r},",
             cohort.ids[unknown],
-            "The model needs to know when they got there. Add those earlier rows, leave them out, or count "
-            "time from each subject's entry and give their age in time_offset=.",
+            "The model needs to know when they got there. Add the earlier rows if they were followed then. "
+            "If not, leave them out, or count time from each one's entry and give their age in time_offset=.",
             "subject",
         )
 

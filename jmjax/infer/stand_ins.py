@@ -189,7 +189,8 @@ def _of_curve(marker: MarkerVisits, unit: float, found: Mapping[str, StandIn]) -
         _least_squares(part, rows)
     data = np.reshape([columns.offset for columns in inputs[count:]], (-1, len(response)))
     start = start_curve(design.name, CurveRows(curve, data, response), marker.time, parts, noise)
-    centred = Regression(marker.groups, *[np.zeros((0, len(response)))] * 2, response - response.mean())
+    none = np.zeros((0, len(response)))
+    centred = Regression(marker.groups, none, none, response - response.mean())
     yield StandIn(design, centred, unit, False, np.zeros(0), np.zeros((0, 0)), start.noise)
     for k, ((part, _), rows) in enumerate(zip(each, parts, strict=True)):
         fixed, own = start.coefficients[k], replace(rows, response=start.coefficients[k] @ rows.fixed)

@@ -155,7 +155,7 @@ class NumericalMarkers(eqx.Module):
         ones, size = 1 + 0 * data.constant, self.sums[0].selection.shape[-1]
         location, *others = (s.at(coefficients, d, ones) for s, d in zip(self.sums, data.sums, strict=True))
         if self.located:
-            kind = SerialVisits if isinstance(self.family, WithProcess) else CurveVisits
+            kind: type[CurveVisits] = SerialVisits if isinstance(self.family, WithProcess) else CurveVisits
             visits = kind(self.family, data.response, data.observed, (location, *others), self.located)
             return CurveTerm(visits), data.constant
         if any(each.loading is not None for each in others):
