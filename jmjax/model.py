@@ -183,7 +183,7 @@ class JointModel(SimulatingModel):
                 nodes, or `{"method": "gauss_hermite" or "sobol", "nodes": ..., "time_nodes": ...}`.
             devices: `"all"`, a count, `"cpu"`, `"gpu"`, `"tpu"` or a list of JAX devices, over which the
                 subjects are spread. By default, JAX's default device.
-            precision: `"float64"` (the default) or `"float32"`.
+            precision: `"float64"` (the default), or `"float32"` for a TPU or a GPU that is slow in float64.
             checkpoint: a file that is kept up to date, from which the same call goes on if it was stopped.
             max_time: the budget in seconds, by default an hour.
             progress: whether to report on standard error. By default, only once a fit is slow.
@@ -240,7 +240,8 @@ class JointModel(SimulatingModel):
         """Draws from the exact posterior, until R-hat is at most 1.01 and every effective sample size is 400.
 
         Args:
-            visits, subjects, tables, devices, precision, max_time, progress: as in `fit`.
+            visits, subjects, tables, devices, max_time, progress: as in `fit`.
+            precision: only `"float64"`.
             draws: a fixed number for each chain instead, whatever the diagnostics say.
             chains: how many. They run on the cores, or side by side on an accelerator.
             seed: repeats a run. By default one is chosen, and kept as `posterior.seed`.

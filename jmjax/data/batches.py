@@ -26,6 +26,8 @@ from jmjax.runtime.memory import FEWER_SUBJECTS, require
 
 FEW_SUBJECTS = 64
 FEW_EFFECTS = 5
+# float32 counts no higher. Lanes this far apart share their sampling's randomness.
+SERIALS = 2**24
 # Where the usual subjects already need this share of the room that the others do, one class serves all.
 ALIKE = 0.8
 # Compiling another shape takes about as long as a fit spends on this many rows of padding.
@@ -151,7 +153,7 @@ def _cut(
     """Gathered in blocks of many narrow chunks, or of part of a wide one, which the cores share."""
 
     def gather(lanes: slice) -> Batch:
-        return replace(gather_batch(dataset, who[lanes], own[lanes], sizes), serial=serial[lanes])
+        return replace(gather_batch(dataset, who[lanes], own[lanes], sizes), serial=serial[lanes] % SERIALS)
 
     size = max(LANES_AT_ONCE // max(sum(sizes) // 16, 1), 4)
     leaves, structure = jax.tree.flatten(gather(slice(0, size)))

@@ -56,23 +56,30 @@ class Rounding:
                 refuse_float32(f"The discrete baseline of {event.name!r}, beside another event,", why)
         return cls(likelihood) if real() == np.float32 else None
 
-    def allow_for(self, objective: Objective, ascent: Ascent) -> None:
-        """Set how near the optimum a climb can get, and how the gradient is differenced."""
-        if self._at is None or np.linalg.norm(ascent.x - self._at) > REACH:
-            self._at, self._noise = ascent.x.copy(), _noise(objective, ascent.x)
+    def _noise_near(self, objective: Objective, x: Float[Array, " free"]) -> Float[Array, " free"]:
+        if self._at is None or np.linalg.norm(x - self._at) > REACH:
+            self._at, self._noise = x.copy(), _noise(objective, x)
         if not abs(self._noise).max() < TOLERANCE:
-            raise _too_coarse("rounding hides where the optimum is", self._blame(objective))
-        objective.in_float32 = self._curvature
-        ascent.blur = 3 * float(np.sqrt(abs(self._noise @ ascent.newton(self._noise))))
+            layout = self._likelihood.layout
+            blame = np.nan_to_num(abs(self._noise[: len(layout.coefficients)]))
+            raise _too_coarse(
+                "rounding hides where the optimum is", np.pad(blame, (0, len(layout.names) - len(blame)))
+            )
+        return self._noise
+
+    def allow_for(self, objective: Objective, ascent: Ascent) -> None:
+        """Set how near the optimum a climb can get."""
+        noise = self._noise_near(objective, ascent.x)
+        ascent.blur = 3 * float(np.sqrt(abs(noise @ ascent.newton(noise))))
         # What all subjects share, such as a log variance, is rounded the same way for each.
         magnitude = max(abs(ascent.value), 10 * self._likelihood.subjects)
         ascent.value_blur = 4 * float(np.finfo(np.float32).eps) * magnitude
 
-    def _curvature(
+    def curvature(
         self, objective: Objective, x: Array, directions: Float[Array, "direction free"], accuracy: Accuracy
     ) -> Float[Array, "direction free"]:
         """Central differences. Rounding errors fall with the step, and the others rise with its square."""
-        size = np.sqrt(np.mean(self._noise**2))
+        size = np.sqrt(np.mean(self._noise_near(objective, x) ** 2))
         step = np.clip(4 * size ** (1 / 3), SHORTEST_STEP, LONGEST_STEP)
         if self._misled or size / step > NOISY:
             with self._in_float64(objective) as exact:
@@ -80,11 +87,6 @@ class Rounding:
         lengths = np.linalg.norm(directions, axis=1, keepdims=True)
         up, down = (objective.differences(x, directions / lengths, accuracy, s) for s in (step, -step))
         return lengths * (up + down) / 2
-
-    def _blame(self, objective: Objective) -> Float[Array, " reported"]:
-        layout = objective.likelihood.layout
-        noise = np.nan_to_num(abs(self._noise[: len(layout.coefficients)]))
-        return np.pad(noise, (0, len(layout.names) - len(noise)))
 
     @contextlib.contextmanager
     def _in_float64(self, objective: Objective) -> Iterator[Objective]:

@@ -102,6 +102,7 @@ class Search:
         self._first_steps = chart.tangent(centre, scale)
         found = penalties(self.start, chart.blocks, centre, scale, weighed=not chart.flat)
         self.objective = Objective(self.likelihood, accuracy, chart, centre, scale, found)
+        self.objective.in_float32 = self.rounding.curvature if self.rounding else None
 
     @property
     def layout(self) -> Layout:

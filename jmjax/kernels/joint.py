@@ -36,7 +36,7 @@ class Batch(eqx.Module):
     prior_mean: Float[Array, "b subject"]
     unseen: UnseenData | None = None
     series: tuple[SeriesData, ...] = ()
-    # A number that no other lane of the cohort has, from which sampling takes its randomness.
+    # The lane's place in the cohort, from which sampling takes its randomness.
     serial: Float[Array, " subject"] | None = None
 
 

@@ -43,7 +43,7 @@ _ARGUMENTS = (
     "progress",
 )
 # What each method passes on.
-_OPTIONS = {"fit": ("integration", "max_time"), "sample": ("draws", "chains", "max_time")}
+_OPTIONS = {"fit": ("integration", "precision", "max_time"), "sample": ("draws", "chains", "max_time")}
 _PRINTED = ("auc", "brier")
 
 
