@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jmjax.results.fit import Fit
     from jmjax.results.posterior import Posterior
     from jmjax.results.storage import load
+    from jmjax.runtime.cluster import connect
     from jmjax.spec.events import Event
     from jmjax.spec.markers import Marker
     from jmjax.spec.predictors import Trait
@@ -49,6 +50,7 @@ __all__ = [
     "Trait",
     "average",
     "compare",
+    "connect",
     "cross_validate",
     "datasets",
     "load",
@@ -65,6 +67,7 @@ _MODULES = {
     "Parameter": "kernels.families",
     "ComparatorFit": "results.comparator",
     "average": "results.averaging",
+    "connect": "runtime.cluster",
     "cross_validate": "study.cross_validation",
     "load": "results.storage",
     "power": "study.power",

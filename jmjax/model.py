@@ -1,5 +1,6 @@
 """`JointModel`: the front door."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from inspect import signature
@@ -23,6 +24,7 @@ from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
 from jmjax.results.simulating import SimulatingModel
 from jmjax.runtime.checkpoint_file import check_path
+from jmjax.runtime import collectives
 from jmjax.runtime.devices import using
 from jmjax.runtime.precision import refuse_float32
 from jmjax.runtime.progress import Progress
@@ -148,6 +150,7 @@ class JointModel(SimulatingModel):
         self, visits: Any = None, subjects: Any = None, *, method: str, **options: Any
     ) -> "Fit | ComparatorFit": ...
 
+    @collectives.together()
     def fit(
         self,
         visits: Any = None,
@@ -197,6 +200,7 @@ class JointModel(SimulatingModel):
         check_path(checkpoint)
         if checkpoint is not None and options.method != "joint":
             raise ModelError(f"checkpoint= is for the joint fit. Remove it to use method={method!r}.")
+        _check_shared(self.spec, options, wanted, precision, checkpoint is None)
         with using(devices, precision), _meter(progress, max_time) as meter:
             dataset = freeze(self.spec, visits, subjects, tables)
             if options.method != "joint":
@@ -212,13 +216,14 @@ class JointModel(SimulatingModel):
                 fit = replace(fit, estimate=other_errors(fit, dataset, wanted, options, meter))
         if estimate.problem:
             message = _blaming(estimate.problem, estimate.at_fault)
-            if self.spec.origin is not None and dataset.follow_up.entry.min() > self.spec.origin:
+            if self.spec.origin is not None and collectives.least(dataset.follow_up.entry) > self.spec.origin:
                 message += (
                     " Nobody is seen at the origin, so the model extrapolates to it: try a later origin=."
                 )
             raise FitError(message, estimate.at_fault, fit)
         return fit
 
+    @collectives.together()
     def sample(
         self,
         visits: Any = None,
@@ -260,6 +265,7 @@ class JointModel(SimulatingModel):
                 "Use baseline='pspline', which is as flexible, or fit()."
             )
         options = Sampling(method, draws, chains, seed, prior_only)
+        _check_shared(self.spec, options, checkpoint is None)
         with using(devices, precision), _meter(progress, max_time) as meter:
             refuse_float32("sample()", "rounding in the log density would decide which draws are accepted")
             dataset = freeze(self.spec, visits, subjects, tables)
@@ -276,6 +282,7 @@ class JointModel(SimulatingModel):
             raise FitError(_blaming(samples.problem, at_fault), at_fault, posterior)
         return posterior
 
+    @collectives.of_whole_tables
     def bind(
         self,
         visits: Any = None,
@@ -291,6 +298,20 @@ class JointModel(SimulatingModel):
 
     def __repr__(self) -> str:
         return f"JointModel({', '.join(f'{name}={getattr(self.spec, name)!r}' for name in _ARGUMENTS)})"
+
+
+def _check_shared(spec: ModelSpec, options: Fitting | Sampling, *others: Any) -> None:
+    """In a job of several processes, all must ask for one thing, and for one that is a sum over subjects."""
+    if not collectives.is_shared():
+        return
+    collectives.require_same("model", re.sub(r" at 0x\w+", "", repr(spec)))
+    collectives.require_same("options", repr((options, *others)))
+    if any(event.baseline == "cox" for event in spec.events.values()):
+        collectives.refuse_shared("baseline='cox'", "Use baseline='pspline', which is as flexible. ")
+    if isinstance(options, Fitting) and options.method != "joint":
+        collectives.refuse_shared(f"method={options.method!r}")
+    if isinstance(options, Fitting) and options.replicates:
+        collectives.refuse_shared("The bootstrap", "Use std_errors='sandwich'. ")
 
 
 def _meter(progress: bool | None, max_time: float | None) -> Progress:

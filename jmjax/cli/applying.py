@@ -20,6 +20,7 @@ from jmjax.errors import DataError, JmjaxError
 from jmjax.results.base import Result
 from jmjax.results.predicting import check_flags
 from jmjax.results.storage import load
+from jmjax.runtime import collectives
 from jmjax.spec.parts import check_choice
 
 TABLE_WRITERS = {"csv": files.write_csv, "parquet": files.write_parquet, "pq": files.write_parquet}
@@ -54,7 +55,10 @@ class Job:
             replaced = {name for group in (_ENDS, _TARGETS) if group & options.keys() for name in group}
             stated = settings.options[section] if section else {}
             options = {name: value for name, value in stated.items() if name not in replaced} | options
+        if out is None and collectives.processes() > 1:
+            raise JmjaxError("--cluster needs --out, since each process writes a file of its own.")
         if out is not None:
+            out = files.own_file(out)
             files.check_file(out, kinds, inputs)
         if options.get("level") in ("none", "None"):
             options["level"] = None
@@ -120,7 +124,10 @@ def predict(saved: Path, given: dict[str, Any]) -> None:
             raise JmjaxError(
                 f"{_flag(name)} is for markers. Name them with --markers, or write --markers all."
             )
-    job.emit(getattr(result, f"predict_{target}")(**job.tables(outcomes=False), **options))
+    tables = job.tables(outcomes=False)
+    # No process passes for having finished the job unless all have.
+    with collectives.together(), collectives.alone():
+        job.emit(getattr(result, f"predict_{target}")(**tables, **options))
 
 
 def score(saved: Path, given: dict[str, Any]) -> None:

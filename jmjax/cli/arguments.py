@@ -62,6 +62,10 @@ Precision = Annotated[str | None, typer.Option(metavar="NAME", help="float64 or 
 TableFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write a .csv or .parquet file instead of printing.")
 ]
+Cluster = Annotated[
+    bool | None,
+    typer.Option("--cluster", help="Share the work with the other processes that srun or JMJAX_RANK names."),
+]
 
 
 def read_options(**given: Any) -> dict[str, Any]:

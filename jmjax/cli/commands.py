@@ -67,8 +67,10 @@ def fit(
     devices: a.Devices = None,
     precision: a.Precision = None,
     plots: Plots = True,
+    cluster: a.Cluster = None,
 ) -> None:
     """Fit the model in a config and print the report."""
+    _connect(cluster, config)
     _run("fit", config, out, table, plots, checkpoint=checkpoint, devices=devices, precision=precision)
 
 
@@ -82,8 +84,10 @@ def sample(
     devices: a.Devices = None,
     precision: a.Precision = None,
     plots: Plots = True,
+    cluster: a.Cluster = None,
 ) -> None:
     """Sample the posterior of the model in a config and print the report."""
+    _connect(cluster, config)
     _run(
         "sample",
         config,
@@ -97,12 +101,22 @@ def sample(
     )
 
 
+def _connect(asked: bool | None, config: Path | None) -> None:
+    if asked:
+        from jmjax.cli.config import read_config
+        from jmjax.runtime.cluster import connect
+
+        with errors_as_messages():
+            connect(**read_config(config, with_model=False).options["cluster"] if config else {})
+
+
 def _run(
     verb: str, config: Path, out: Path | None, table: list[str] | None, plots: bool, **overrides: object
 ) -> None:
     from jmjax.cli.config import read_config
     from jmjax.cli.outputs import check_folder, keep_unconverged, write_results
     from jmjax.cli.tables import as_arguments, input_files, read_tables, require_rows
+    from jmjax.runtime.collectives import rank
     from jmjax.runtime.devices import using
 
     with errors_as_messages():
@@ -117,12 +131,13 @@ def _run(
         try:
             result = getattr(job.model, verb)(**tables, **arguments)
         except FitError as error:
-            if out is None or verb != "sample" or error.partial is None:
+            if out is None or verb != "sample" or error.partial is None or rank():
                 raise
             raise JmjaxError(f"{error} {keep_unconverged(out, error.partial)}") from None
         # Neither a closed pipe nor a full disk may cost the user the other copy of the results.
         try:
-            show(str(result))
+            if rank() == 0:
+                show(str(result))
         finally:
             if out is not None:
                 with using(arguments.get("devices")):
@@ -158,11 +173,14 @@ def predict(
     draws: Annotated[int | None, typer.Option(metavar="N", help="How many are behind the intervals.")] = None,
     devices: a.Devices = None,
     out: a.TableFile = None,
+    cluster: a.Cluster = None,
 ) -> None:
     """Predict each subject's risks from a saved fit, or their --markers, --states, --counts or --cure.
 
     The tables need hold no outcomes, and --visits may be left out. '--level none' skips the intervals.
     """
+    _connect(cluster, config)
+    del cluster
     _apply("predict", **locals())
 
 
@@ -248,10 +266,12 @@ def study(
     workers: Workers = None,
     devices: a.Devices = None,
     plots: StudyPlot = True,
+    cluster: a.Cluster = None,
 ) -> None:
     """Run the simulation study in a config and print its summary."""
     from jmjax.cli import studying
 
+    _connect(cluster, config)
     with errors_as_messages():
         studying.study(
             config,

@@ -17,6 +17,7 @@ EXAMPLES = ("pbc",)
 TABLES = ("visits", "subjects")
 SECTIONS = {
     "data": (*TABLES, "tables", "example"),
+    "cluster": ("coordinator", "listen", "timeout", "wait"),
     "fit": (
         *("method", "std_errors", "bootstrap", "seed", "integration", "checkpoint", "max_time"),
         *("devices", "precision"),

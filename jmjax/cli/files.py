@@ -11,6 +11,7 @@ import pandas as pd
 from jmjax.cli.spreadsheet import csv_blocks
 from jmjax.cli.terminal import uninterrupted
 from jmjax.errors import JmjaxError
+from jmjax.runtime import collectives
 from jmjax.runtime.files import replacing
 
 if TYPE_CHECKING:
@@ -40,6 +41,12 @@ def check_file(path: Path, kinds: Collection[str], inputs: Sequence[Path]) -> No
     if path.is_dir() or kind_of(path) not in kinds:
         raise JmjaxError(f"--out must name a file that ends in .{' or .'.join(kinds)}; got {path}.")
     check_writable(path.parent)
+
+
+def own_file(path: Path) -> Path:
+    """Where a process puts its own subjects' rows."""
+    count = collectives.processes()
+    return path.with_stem(f"{path.stem}-{collectives.rank()}-of-{count}") if count > 1 else path
 
 
 def kind_of(path: Path) -> str:

@@ -11,13 +11,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jmjax.cli.files import Writer, check_writable, is_among, write_csv, write_figure, write_together
+from jmjax.cli.files import (
+    Writer,
+    check_writable,
+    is_among,
+    own_file,
+    write_csv,
+    write_figure,
+    write_together,
+)
 from jmjax.cli.terminal import note, plain
 from jmjax.errors import JmjaxError, ModelError
 from jmjax.results.base import Result
 from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
 from jmjax.results.tables import ratio_kinds
+from jmjax.runtime import collectives
 
 SAVED, DIAGNOSTICS, EFFECTS, DRAWS = "fit.jmjax", "diagnostics.png", "random_effects.csv", "draws.csv"
 FILE_NAMES = (SAVED, "summary.csv", "hazard_ratios.csv", EFFECTS, DRAWS, "report.txt", DIAGNOSTICS)
@@ -44,6 +53,9 @@ def write_results(folder: Path, result: Result, tables: Mapping[str, Any], plots
 
     What needs more computing can fail or be interrupted, so it is written after the rest.
     """
+    if collectives.processes() > 1:
+        _write_share(folder, result)
+        return
     if not isinstance(result, Fit | Posterior):
         # A comparator has only its tables and report.
         stale = [SAVED, EFFECTS, DIAGNOSTICS] + [DRAWS] * _holds_draws(folder / DRAWS)
@@ -66,6 +78,15 @@ def write_results(folder: Path, result: Result, tables: Mapping[str, Any], plots
             raise JmjaxError(f"The results are in {folder}, but for {EFFECTS}. {error}") from None
     if plots:
         _write_diagnostics(folder, result, tables)
+
+
+def _write_share(folder: Path, result: Any) -> None:
+    """The first process writes what all have. Diagnostics would need everybody's subjects."""
+    if collectives.rank() == 0:
+        stale = [DRAWS] * (isinstance(result, Fit) and _holds_draws(folder / DRAWS))
+        _write_result(folder, result, {}, [EFFECTS, DIAGNOSTICS, *stale], [])
+    if not _is_prior(result):
+        _write(folder, {own_file(Path(EFFECTS)).name: partial(write_csv, result.random_effects())})
 
 
 def keep_unconverged(folder: Path, posterior: Posterior) -> str:

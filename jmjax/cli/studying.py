@@ -21,6 +21,7 @@ from jmjax.cli.terminal import note, plain, show
 from jmjax.data.read import read_table
 from jmjax.errors import JmjaxError, ModelError
 from jmjax.model import JointModel
+from jmjax.runtime import collectives
 from jmjax.spec.model import FROM, ModelSpec
 from jmjax.study.outcome import Study
 from jmjax.study.plan import read_methods, read_model
@@ -88,8 +89,9 @@ def study(config: Path, out: Path | None, plots: bool, shard: str | None, **over
     # Ctrl-C leaves the workers' locks to loky's own process, which would report each one that it removes.
     os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
     result = run_study(**settings, folder=out, shard=shard)
-    # A part's tables might replace those of the shard that finishes last.
-    _report(result, None if result.missing else out, plots)
+    if collectives.rank() == 0:
+        # A part's tables might replace those of the shard that finishes last.
+        _report(result, None if result.missing else out, plots)
 
 
 def merge(folders: Sequence[Path], out: Path | None, plots: bool) -> None:

@@ -9,9 +9,10 @@ from pandas.api.types import is_numeric_dtype
 
 from jmjax.cli.arguments import FURTHER
 from jmjax.data.design import Design
-from jmjax.data.read import read_table, table_files
+from jmjax.data.read import choose_share, read_table, table_files
 from jmjax.data.tables import parse_numbers
 from jmjax.errors import DataError, unknown
+from jmjax.runtime import collectives
 from jmjax.spec.expressions import HISTORY
 from jmjax.spec.model import ModelSpec
 
@@ -20,11 +21,15 @@ def input_files(paths: Mapping[str, Path]) -> list[Path]:
     return [file for path in paths.values() for file in table_files(path)]
 
 
+@collectives.together()
 def read_tables(
     paths: Mapping[str, Path], spec: ModelSpec, also: Collection[str] = (), optional: Collection[str] = ()
 ) -> dict[str, pd.DataFrame]:
-    """The model's columns and those in `also`. Only the `optional` ones may be absent."""
-    wanted, tables = spec.columns.union(also), {}
+    """The model's columns and those in `also`. Only the `optional` ones may be absent.
+
+    In a job of several processes, each gets its own subjects.
+    """
+    wanted, tables, share = spec.columns.union(also), {}, choose_share([*paths.values()], spec.id)
     for key, path in paths.items():
         name = key.removeprefix(FURTHER)
         if key != name and name not in spec.tables:
@@ -32,7 +37,9 @@ def read_tables(
                 unknown("table", name, spec.tables) if spec.tables else f"No event has table = {name!r}."
             )
             raise DataError(f"{path}: {choices}")
-        table = tables[key] = read_table(path, wanted if key == name else spec.columns_of(name), spec.id)
+        table = tables[key] = read_table(
+            path, wanted if key == name else spec.columns_of(name), spec.id, share
+        )
         for column in sorted(spec.outcomes_in(name) - set(table.columns)) if key != name else ():
             raise DataError(f"{path}: {unknown('column', column, table.attrs['file_columns'])}")
     # The model sees only the columns it asked for, so the nearest to a misspelt one must be offered here.

@@ -18,6 +18,7 @@ from jmjax.kernels.curves import ONE
 from jmjax.kernels.hazards import CureModel, Hazard, Reader
 from jmjax.kernels.joint import JointKernel
 from jmjax.kernels.sparse import wiring
+from jmjax.runtime import collectives
 
 
 def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) -> JointKernel:
@@ -70,7 +71,8 @@ def _time_basis(risk: RiskRows, atoms: list[int], period: tuple[float, float] | 
     embed = picks(used.tolist(), max(len(risk.curves), 1))
     if len(used) == 0:
         return embed, embed
-    first, last = period or (max(risk.pieces.bounds.min(), 0.0), risk.pieces.bounds.max())
+    bounds = risk.pieces.bounds
+    first, last = period or (max(collectives.least(bounds), 0.0), collectives.greatest(bounds))
     edges = np.unique(
         np.clip([first, last, *(t for k in used for t in risk.curves[k].breaks())], first, last)
     )

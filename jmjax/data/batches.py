@@ -21,6 +21,7 @@ from jmjax.data.stacks import exact_data, numerical_data
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import Checks, EventData
 from jmjax.kernels.joint import Batch, UnseenData
+from jmjax.runtime import collectives, pooled
 from jmjax.runtime.devices import accelerated, placement
 from jmjax.runtime.memory import FEWER_SUBJECTS, require
 
@@ -87,9 +88,12 @@ def make_chunks(
         subject, own = subject[chosen], own[chosen]
         shapes = [(level, mine[chosen], sizes) for level, mine, sizes in shapes]
     effects, has_visits = len(dataset.design.layout.effects), bool(dataset.stacks.numerical)
-    order = lexsort([*(key[subject] for key in _sort_keys(dataset, has_visits)), own])
+    keys = [key[subject] for key in _sort_keys(dataset, has_visits)]
+    order = lexsort([*keys, own])
     serial = np.empty(len(order))
     serial[order] = np.arange(len(order))
+    if collectives.is_shared():
+        serial[:] = pooled.places(np.array(keys), first=~own)
 
     chunks, widest = [], widest or batch_width(effects)
     if has_visits and effects > FEW_EFFECTS:

@@ -9,6 +9,7 @@ from jmjax.data.spells import Spells
 from jmjax.data.tables import refuse
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import collectives
 from jmjax.spec.events import Event
 
 # How many rows with two events are expected before a column with none is taken not to count them.
@@ -54,9 +55,10 @@ def _bounds(rows: Spells, subjects: int) -> Spells:
 
 def check_counts(name: str, event: Event, found: Float[Array, " row"]) -> None:
     """Whether there were any, read as how many, would understate the rate."""
-    if event.is_counted and found.max() == 1 and found.sum() ** 2 / (2 * len(found)) > MISSING_PAIRS:
+    most, (events, rows) = collectives.greatest(found), collectives.total((found.sum(), len(found)))
+    if event.is_counted and most == 1 and events**2 / (2 * rows) > MISSING_PAIRS:
         column = event.parsed.response.arguments[-1].text
         raise DataError(
-            f"{event.table}: {column!r} is read as a count of {name!r}, but it is 1 in {found.sum():,.0f} "
+            f"{event.table}: {column!r} is read as a count of {name!r}, but it is 1 in {events:,.0f} "
             f"rows and never more. If 1 means at least one, write {column} > 0."
         )

@@ -11,6 +11,7 @@ from jmjax.data.follow_up import FollowUp, at_rest
 from jmjax.data.tables import is_empty, refuse
 from jmjax.errors import DataError, MissingColumnError
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import collectives
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.markers import Marker
 from jmjax.spec.model import ModelSpec
@@ -144,7 +145,7 @@ def handle_late_visits(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, sla
 
 def rounding_slack(cohort: Cohort, follow_up: FollowUp) -> float:
     """What rounding can explain: half of the last decimal place that either table has."""
-    half_place = max(_last_place(cohort.time), _last_place(follow_up.end)) * 0.501
+    half_place = max(collectives.least(_last_place(times)) for times in (cohort.time, follow_up.end)) * 0.501
     return float(np.clip(half_place, ROUNDING * follow_up.span, COARSEST_ROUNDING * follow_up.span))
 
 
@@ -160,7 +161,7 @@ def _last_place(times: Float[Array, " row"]) -> float:
 
 def check_overlap(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> None:
     timed = timed_rows(spec, cohort) & ~np.isnan(cohort.time)
-    if not spec.events or not timed.any():
+    if not spec.events or not collectives.anywhere(timed.any()):
         return
     slack, last = ROUNDING * follow_up.span, np.max([o.last for o in follow_up.outcomes.values()], 0)
 
@@ -170,7 +171,8 @@ def check_overlap(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> None:
             timed[rows] & (time >= follow_up.entry[subject] - slack) & (time <= last[subject] + slack)
         ).any()
 
-    if not any(overlap(slice(k, k + BLOCK)) for k in range(0, len(timed), BLOCK)):
+    overlaps = any(overlap(slice(k, k + BLOCK)) for k in range(0, len(timed), BLOCK))
+    if not collectives.anywhere(overlaps) and timed.any():
         time, subject = cohort.time[timed], cohort.subject[timed]
         refuse(
             f"visits: {spec.time!r} runs from {time.min():g} to {time.max():g} and time at risk from "

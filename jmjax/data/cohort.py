@@ -1,6 +1,7 @@
 """The two tables joined by id, with each column known to be constant in a subject or changing."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from jmjax.data.spells import Steps
 from jmjax.data.tables import Categories, Table, Values, comparable, is_empty, numbers, pick, refuse
 from jmjax.errors import DataError, MissingColumnError, unknown
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import collectives
 from jmjax.spec.model import ModelSpec
 
 
@@ -97,6 +99,29 @@ class Cohort:
             happened={key: steps.take(chosen, len(self.ids)) for key, steps in self.happened.items()},
         )
 
+    def pooled(self) -> "Cohort":
+        """These subjects and those that a job's other processes give, in rank order."""
+        if not collectives.is_shared():
+            return self
+        parts = collectives.gather(replace(self, ids=self.ids.astype(str), dropped=Counter(), happened={}))
+        firsts = np.cumsum([0, *(len(part.ids) for part in parts[:-1])])
+
+        def subjects(each: Sequence[Any]) -> Int[Array, " row"]:
+            return np.concatenate([own.subject + first for own, first in zip(each, firsts, strict=True)])
+
+        tables = {name: [part.tables[name] for part in parts] for name in self.tables}
+        return replace(
+            parts[0],
+            ids=np.concatenate([part.ids for part in parts]),
+            subject=subjects(parts),
+            time=np.concatenate([part.time for part in parts]),
+            by_subject=_end_to_end([part.by_subject for part in parts]),
+            by_visit=_end_to_end([part.by_visit for part in parts]),
+            tables={
+                n: Listed(subjects(own), _end_to_end([t.columns for t in own])) for n, own in tables.items()
+            },
+        )
+
     def of_table(self, name: str) -> "Cohort":
         """That table's rows, each standing for a subject."""
         table, none = self.tables[name], np.zeros(0, int)
@@ -116,6 +141,14 @@ class Cohort:
         chosen = np.full(len(self.ids), -1)
         chosen[self.subject[rows]] = rows
         return pick(values, chosen)
+
+
+def _end_to_end(tables: Sequence[dict[str, Values]]) -> dict[str, Values]:
+    found = {name: np.concatenate([comparable(table[name]) for table in tables]) for name in tables[0]}
+    return {
+        name: replace(like, codes=found[name]) if isinstance(like, Categories) else found[name]
+        for name, like in tables[0].items()
+    }
 
 
 def join(spec: ModelSpec, tables: dict[str, Table], elsewhere: set[str]) -> Cohort:
@@ -152,7 +185,9 @@ def wrap_tables(spec: ModelSpec, visits: Any, subjects: Any) -> dict[str, Table]
         table = Table.wrap("subjects", visits, spec.id, spec.columns)
         timed = spec.time is not None and spec.time in table and spec.time not in spec.outcome_columns
         return (
-            {"visits": replace(table, name="visits")} if timed and table.repeats_ids else {"subjects": table}
+            {"visits": replace(table, name="visits")}
+            if timed and collectives.anywhere(table.repeats_ids)
+            else {"subjects": table}
         )
     given = {"visits": visits, "subjects": subjects}
     return {
@@ -255,9 +290,9 @@ def _with_constants(spec: ModelSpec, cohort: Cohort) -> Cohort:
     for name in sorted(cohort.by_visit.keys() & (spec.covariates | spec.outcome_columns) - spec.measured):
         values = cohort.by_visit[name]
         differs = cohort.changes(values)
-        if not differs.any():
+        if not collectives.anywhere(differs.any()):
             constant[name] = cohort.first_filled(values)
-        elif name in spec.outcome_columns:
+        elif name in spec.outcome_columns and differs.any():
             refuse(
                 f"visits: the outcome {name!r} changes within a subject",
                 cohort.ids_at(differs),

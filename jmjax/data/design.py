@@ -52,11 +52,13 @@ from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import Baseline
+from jmjax.runtime import collectives
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.readings import items
 
 UNSEEN_NODES, SINGULAR_UNSEEN_NODES = 4, 8
+MANY = 20_000
 
 
 @dataclass(frozen=True)
@@ -141,6 +143,7 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> D
         check_informed(series)
     for risk in dataset.events:
         check_turns(risk, follow_up)
+    collectives.require_same("terms", design.layout.names)
     return dataset
 
 
@@ -148,7 +151,7 @@ def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evalu
     check_texts(spec, cohort, fitting=True)
     for name in sorted(read_between_visits(spec) & cohort.changing):
         if cohort.source[name] not in cohort.tables:
-            check_not_time(name, cohort)
+            check_not_time(name, _many_of(cohort))
     cohort = with_happened(spec, cohort, follow_up)
     # In a simulation, a fit has lent them.
     unlearnt = set(spec.calls("fpca")) - evaluator.bases.keys()
@@ -175,6 +178,12 @@ def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evalu
     return Design(layout, evaluator, follow_up.origin, follow_up.span, slack, changing, compared)
 
 
+def _many_of(cohort: Cohort) -> Cohort:
+    """Enough subjects to see a pattern in, which one process's share may not be."""
+    count = min(MANY // collectives.processes() + 1, len(cohort.ids))
+    return cohort.take(np.arange(count)).pooled() if collectives.is_shared() else cohort
+
+
 def apply(design: Design, visits: Any, subjects: Any, tables: Any = None) -> Dataset:
     """Other tables under a frozen design."""
     cohort, follow_up, _ = _clean(
@@ -197,7 +206,7 @@ def _clean(
         check_overlap(spec, whole, follow_up)
     slack = frozen.slack if frozen else rounding_slack(whole, follow_up)
     cohort = handle_empty_visits(spec, handle_late_visits(spec, whole, follow_up, slack))
-    if cohort is whole:
+    if collectives.everywhere(cohort is whole):
         return cohort, follow_up, slack
     # The visits left out may have held a subject's only value of a covariate.
     cohort = handle_empty_subjects(spec, cohort)
@@ -214,10 +223,10 @@ def _compared_categories(spec: ModelSpec, cohort: Cohort) -> dict[str, tuple[str
     """Not of a column with so many that they could name subjects."""
     sides = [factor for _, factor in spec.factors()] + [m.parsed.response for m in spec.markers.values()]
     nodes = (node for side in sides for node in side.walk() if any(below.is_text for below in node.arguments))
-    found = {}
+    found, subjects = {}, collectives.total(len(cohort.ids))
     for name in sorted({name for node in nodes for name in node.columns()}):
         values = cohort.by_subject.get(name, cohort.by_visit.get(name))
-        if isinstance(values, Categories) and len(values.levels) <= min(MAX_LEVELS, len(cohort.ids) // 2):
+        if isinstance(values, Categories) and len(values.levels) <= min(MAX_LEVELS, subjects // 2):
             found[name] = tuple(map(str, values.levels))
     return found
 
@@ -335,7 +344,7 @@ def _freeze_shared_bases(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator) 
                 users.setdefault(node, set()).add(name)
     for call, names in users.items():
         visits = np.flatnonzero(np.any([observed(spec.markers[name], cohort) for name in names], 0))
-        if len(names) > 1 and len(visits):
+        if len(names) > 1 and collectives.anywhere(len(visits)):
             evaluator.freeze(call, Rows.of_visits(cohort, spec.time, visits))
 
 

@@ -22,6 +22,7 @@ from jmjax.kernels.baselines.spline_laws import SplineLaw
 from jmjax.kernels.baselines.strata import Stratified
 from jmjax.kernels.bends import Bend
 from jmjax.kernels.intensity import CERTAIN
+from jmjax.runtime import collectives
 from jmjax.spec import processes
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import SPLINES, Expression, call, column, constant, operate
@@ -92,7 +93,7 @@ def freeze_baseline(
     spells, shift = outcome.spells, np.zeros(1)
     if expression := clock_shift(name, event):
         shift = evaluator.number(expression, Rows(cohort, spells.subject, None, spells.start))
-        origin = float((shift + origin).min()) if event.time_offset else 0.0
+        origin = collectives.least(shift + origin) if event.time_offset else 0.0
     times, last = spells.stop + shift, (spells.stop if outcome.rows else outcome.last) + shift
     if event.is_panel:
         times = (spells.start + spells.stop) / 2 + shift
@@ -101,12 +102,12 @@ def freeze_baseline(
         last = np.max([own.last for own in follow_up.outcomes.values()], 0)[spells.subject] + shift
     elif event.baseline == "discrete":
         times = last
-    has_tail = event.has_zero_tail
-    end = float(last[spells.status].max() if has_tail and spells.status.any() else last.max())
+    has_tail, happens = event.has_zero_tail, collectives.anywhere(spells.status.any())
+    end = collectives.greatest(last[spells.status] if has_tail and happens else last)
     # A planned cohort has had no events yet.
     seen = (
-        times[spells.status]
-        if spells.status.any()
+        collectives.joined(times[spells.status])
+        if happens
         else np.union1d(np.linspace(origin, end, 9)[1:], event.knots or ())
     )
     if any(not origin < knot < end for knot in event.knots or ()):
@@ -117,12 +118,12 @@ def freeze_baseline(
     try:
         baseline = BASELINES[event.baseline].freeze(seen, origin, end, event.knots)
         if event.scale == "aft":
-            log_rate = np.log(len(seen) / (spells.stop - spells.start).sum())
+            log_rate = np.log(len(seen) / collectives.total((spells.stop - spells.start).sum()))
             law = accelerated_law(event.baseline, bool(event.time_offset))
             if issubclass(law, SplineLaw):
                 # Under cure the law is of those who are not cured, for whom those with the event stand.
-                counted = spells.status if has_tail else np.full(len(times), spells.status.any())
-                at_risk = np.stack([spells.start + shift, times])[:, counted]
+                counted = spells.status if has_tail else np.full(len(times), happens)
+                at_risk = collectives.joined(np.stack([spells.start + shift, times])[:, counted])
                 baseline = law.around(baseline, seen, at_risk, (origin, end), event.knots, log_rate)
             else:
                 baseline = (
@@ -196,6 +197,9 @@ def _freeze_event(name: str, source: Source, atoms: Atoms, brackets: tuple[int, 
         for factor in plain
         if factor in evaluator.levels or np.isin(np.asarray(evaluator.factor(factor, rows)), (0, 1)).all()
     )
+    if collectives.is_shared():
+        texts = set.intersection(*collectives.gather({factor.text for factor in indicators}))
+        indicators = frozenset(factor for factor in indicators if factor.text in texts)
     return EventDesign(
         name,
         event,

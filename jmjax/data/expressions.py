@@ -1,6 +1,7 @@
 """Evaluating a formula's expressions, with knots, centres and category levels frozen at first use."""
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from jmjax.data.transforms import BASES
 from jmjax.errors import DataError, ModelError, unknown
 from jmjax.kernels import curves
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import collectives
 from jmjax.spec.expressions import HAPPENED, HISTORY, Expression
 
 MAX_LEVELS = 500
@@ -184,11 +186,12 @@ def _find_levels(expression: Expression, values: Values, rows: Rows) -> tuple[An
     if not isinstance(values, Categories):
         return None
     counts = np.bincount(values.codes[~is_empty(values)], minlength=len(values.levels))
-    if not (values.declared or expression.is_call("C")) and _mostly_numbers(values.levels, counts):
+    known, counts = _pooled_counts(values.levels, counts)
+    if not (values.declared or expression.is_call("C")) and _mostly_numbers(known, counts):
         advice = f"Correct or empty those cells, or write C({expression.text}) if these are categories."
         _as_numbers(expression, values, rows, advice)
         return None
-    levels = [level for level, count in zip(values.levels, counts, strict=True) if count]
+    levels = [level for level, count in zip(known, counts, strict=True) if count]
     if not 2 <= len(levels) <= MAX_LEVELS:
         raise DataError(
             f"{_where(expression, rows)} has {len(levels):,} categor{'y' if len(levels) == 1 else 'ies'}, "
@@ -198,6 +201,15 @@ def _find_levels(expression: Expression, values: Values, rows: Rows) -> tuple[An
     if reference is not None and reference not in levels:
         raise ModelError(f"In {expression.text}: " + unknown("reference level", reference, levels))
     return tuple(sorted(levels, key=lambda level: level != reference))
+
+
+def _pooled_counts(levels: tuple[Any, ...], counts: Int[Array, " level"]) -> tuple[tuple[Any, ...], Array]:
+    """Over a job's processes. Their levels differ only where they are numbers."""
+    found = collectives.gather((levels, counts))
+    if all(own == levels for own, _ in found):
+        return levels, np.sum([own for _, own in found], 0)
+    totals = sum((Counter(dict(zip(*pair, strict=True))) for pair in found), Counter[Any]())
+    return tuple(sorted(totals)), np.array([totals[level] for level in sorted(totals)])
 
 
 def _mostly_numbers(levels: tuple[Any, ...], counts: Int[Array, " level"]) -> bool:

@@ -17,6 +17,7 @@ from jmjax.data.tables import Categories, refuse
 from jmjax.data.unseen import UnseenRule, place_unseen, unseen_events
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import collectives
 from jmjax.spec import processes
 from jmjax.spec.events import Event
 from jmjax.spec.model import ModelSpec
@@ -74,7 +75,7 @@ class FollowUp:
     def span(self) -> float:
         """From the origin to the last time at risk, or 1 when there is none."""
         last = max((float(outcome.last.max()) for outcome in self.outcomes.values()), default=self.origin)
-        return last - self.origin or 1.0
+        return collectives.greatest(last) - self.origin or 1.0
 
     def take(self, chosen: Int[Array, " chosen"]) -> "FollowUp":
         outcomes = {name: outcome.take(chosen) for name, outcome in self.outcomes.items()}
@@ -92,7 +93,7 @@ def read_follow_up(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin
         return FollowUp({}, start, np.full(len(cohort.ids), start), np.full(len(cohort.ids), np.inf))
     records = read_records(spec, cohort, evaluator)
     if origin is None:
-        origin = float(np.nan_to_num(np.fmin.reduce(records.entry)))
+        origin = float(np.nan_to_num(collectives.least(records.entry[~np.isnan(records.entry)]), posinf=0))
     if (early := records.entry < origin).any():
         problem = f"subjects: follow-up starts before the origin, {origin:g},"
         refuse(problem, cohort.ids[early], "Lower origin=.", "subject")
@@ -219,12 +220,13 @@ def check_happens(name: str, event: Event, outcome: Outcome, cohort: Cohort) -> 
     rows = cohort.of_table(event.table) if event.table else cohort
     table = Rows.of_subjects(rows).where(response.columns())
     state = f" in the state {event.transition[0]!r}" if event.transition else ""
-    if not (outcome.stop > outcome.start).any():
+    subjects = collectives.total(len(cohort.ids))
+    if not collectives.anywhere((outcome.stop > outcome.start).any()):
         raise DataError(
-            f"{table}: in {response.text}, none of the {len(cohort.ids):,} subjects is ever at risk{state}. "
+            f"{table}: in {response.text}, none of the {subjects:,} subjects is ever at risk{state}. "
             "Check the times."
         )
-    if outcome.status.any():
+    if collectives.anywhere(outcome.status.any()):
         if event.is_panel:
             check_counts(name, event, outcome.spells.found)
         return
@@ -236,6 +238,6 @@ def check_happens(name: str, event: Event, outcome: Outcome, cohort: Cohort) -> 
     unset = "empty" if event.is_interval and not event.table else "false"
     raise DataError(
         f"{table}: the event {name!r} never happens: {flag.text!r} is "
-        f"{unset} for all {len(cohort.ids):,} subjects{state}. "
+        f"{unset} for all {subjects:,} subjects{state}. "
         f"{''.join(seen)}Correct the condition, or remove the event."
     )

@@ -1,7 +1,9 @@
 """Tables of start-stop rows: their outcomes are kept as rows, and their covariates join the others."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,19 +14,25 @@ from jmjax.data.blocks import BLOCK
 from jmjax.data.cohort import Cohort, Listed, check_agreement, join, wrap_tables
 from jmjax.data.expressions import Evaluator
 from jmjax.data.rows import Rows
+from jmjax.data.shares import in_several
 from jmjax.data.spells import Spells, Timed
 from jmjax.data.tables import Categories, Table, Values, comparable, is_empty, pick, refuse
 from jmjax.errors import DataError, MissingColumnError, unknown
+from jmjax.runtime import collectives
 from jmjax.spec.model import TO, ModelSpec
 from jmjax.spec.processes import bars_entry
 
 
 def join_all(spec: ModelSpec, visits: Any, subjects: Any, tables: Any, needed: bool = True) -> Cohort:
     """Unless they are `needed`, further tables may be left out."""
+    if collectives.is_shared():
+        visits, subjects, tables = _own_share(spec, visits, subjects, tables)
     further = wrap_further(spec, tables, needed)
     if further and visits is None and subjects is None and not spec.markers:
         subjects = listed_subjects(spec, further)
     main = wrap_tables(spec, visits, subjects)
+    if collectives.is_shared():
+        _check_shares(spec, main, further)
     cohort = join(spec, main, {name for table in further.values() for name in table.frame.columns})
     for name, table in further.items():
         cohort = _attach(spec, cohort, name, table, main.get("subjects") or main["visits"], needed)
@@ -33,6 +41,40 @@ def join_all(spec: ModelSpec, visits: Any, subjects: Any, tables: Any, needed: b
         del main, further
         pa.default_memory_pool().release_unused()
     return cohort
+
+
+def _own_share(spec: ModelSpec, visits: Any, subjects: Any, tables: Any) -> tuple[Any, Any, Any]:
+    """Files that every process is given are divided among them. Anything else is a share already."""
+    from jmjax.data.read import are_common, choose_share, read_table
+
+    named = tables if isinstance(tables, Mapping) and tables.keys() <= set(spec.tables) else {}
+    given = [table for table in (visits, subjects, *named.values()) if table is not None]
+    are_files = bool(given) and all(isinstance(table, str | os.PathLike) for table in given)
+    if not (collectives.everywhere(are_files) and are_common(paths := [*map(Path, given)])):
+        return visits, subjects, tables
+    share = choose_share(paths, spec.id)
+    visits, subjects = (
+        path and read_table(path, spec.columns, spec.id, share) for path in (visits, subjects)
+    )
+    return (
+        visits,
+        subjects,
+        {n: read_table(t, spec.columns_of(n), spec.id, share) for n, t in named.items()} or tables,
+    )
+
+
+def _check_shares(spec: ModelSpec, main: dict[str, Table], further: dict[str, Table]) -> None:
+    read = spec.columns.union(*map(spec.columns_of, further))
+    columns = {
+        name: sorted(read.intersection(table.frame.columns)) for name, table in (main | further).items()
+    }
+    collectives.require_same("tables and columns", columns)
+    roster = main.get("subjects") or main["visits"]
+    if twice := in_several(roster.names):
+        raise DataError(
+            f"{roster.name}: some subjects are in more than one process (id {', '.join(twice[:5])}). Give "
+            "each process its own subjects, with all their rows, or give all the same files' paths."
+        )
 
 
 def listed_subjects(spec: ModelSpec, further: dict[str, Table]) -> pd.DataFrame:
@@ -72,7 +114,7 @@ def _attach(spec: ModelSpec, cohort: Cohort, name: str, table: Table, roster: Ta
     # An empty `to` is a stay that was not left.
     if spec.states and TO in columns and not isinstance(to := columns[TO], Categories):
         none = Categories(np.full(len(order), -1), ())
-        columns[TO] = none if np.isnan(to).all() else np.nan_to_num(to, nan=-1)
+        columns[TO] = none if collectives.everywhere(np.isnan(to).all()) else np.nan_to_num(to, nan=-1)
     optional = {TO} if spec.states else set()
     # An `Interval`'s row may end with no check.
     sides = [(e, e.parsed.response.arguments) for e in spec.events.values() if e.table == name]
@@ -112,6 +154,8 @@ def _is_read_elsewhere(spec: ModelSpec, table: str, column: str) -> bool:
 def _for_everyone(rows: Spells, values: Values, subjects: int) -> tuple[Spells, Values]:
     """A subject with no rows is never at risk, so any value serves: they get the first in the table."""
     absent, filled = np.setdiff1d(np.arange(subjects), rows.subject), np.flatnonzero(~is_empty(values))
+    if not len(filled) and collectives.is_shared():
+        raise DataError("A table of start-stop rows has no value of a covariate here. Use fewer processes.")
     if not len(filled):
         return rows, values
     subject = np.append(rows.subject, absent)
@@ -130,7 +174,7 @@ def _with_covariate(cohort: Cohort, table: str, name: str, rows: Spells, values:
         _check_same_course(cohort, table, name, rows, values)
         return cohort
     source = cohort.source | {name: table}
-    if not as_visits.changes(values).any():
+    if not collectives.anywhere(as_visits.changes(values).any()):
         return replace(
             cohort, by_subject=cohort.by_subject | {name: as_visits.first_filled(values)}, source=source
         )

@@ -27,6 +27,7 @@ from jmjax.kernels.nonlinear.serial import WithProcess
 from jmjax.kernels.nonlinear.trees import Located
 from jmjax.kernels.processes import PROCESSES, AtKnots, Process
 from jmjax.kernels.structured import FOLDED
+from jmjax.runtime import collectives, pooled
 from jmjax.spec import readings
 from jmjax.spec.expressions import Expression, column
 from jmjax.spec.markers import Marker
@@ -209,7 +210,7 @@ def freeze_markers(
     """With the traits. `source` gives what each marker or trait is frozen from."""
     sources = {name: source(name) for name in (*spec.markers, *spec.traits)}
     for name, marker in spec.markers.items():
-        if len(sources[name][0].subject) == 0:
+        if not collectives.anywhere(len(sources[name][0].subject)):
             raise DataError(
                 f"visits: {marker.column!r} has no values, so the marker {name!r} cannot be fitted."
             )
@@ -316,27 +317,27 @@ def read_visits(
 
 
 def check_varies(visits: MarkerVisits) -> None:
-    design = visits.design
-    if np.ptp(visits.response) == 0:
+    design, (least, most) = visits.design, pooled.extent(visits.response)
+    count = collectives.total(len(visits.response))
+    if least == most:
         raise DataError(
-            f"visits: {design.spec.parsed.response.text!r} is {visits.response[0]:g} in all "
-            f"{len(visits.response):,} rows, so the marker {design.name!r} cannot be fitted. Remove it."
+            f"visits: {design.spec.parsed.response.text!r} is {least:g} in all "
+            f"{count:,} rows, so the marker {design.name!r} cannot be fitted. Remove it."
         )
     for value in design.family.masses:
-        if np.ptp(others := visits.response[visits.response != value]) == 0 or len(others) == len(
-            visits.response
-        ):
+        others = visits.response[visits.response != value]
+        if np.ptp(pooled.extent(others)) == 0 or collectives.total(len(others)) == count:
             raise DataError(
                 f"visits: a {design.spec.family} marker needs values of {value:g}, and others that vary. "
                 f"Choose another family for {design.spec.column!r}."
             )
-    if visits.limits is not None and visits.side.all():
+    if visits.limits is not None and collectives.everywhere(visits.side.all()):
         raise DataError(
             f"visits: every value of {design.spec.column!r} is at or past a limit. Check their unit."
         )
     if isinstance(design.family, Categorical):
         for level, score in zip(design.spec.levels or (), design.family.scores, strict=True):
-            if score not in visits.response:
+            if not collectives.anywhere(score in visits.response):
                 raise DataError(
                     f"visits: {design.spec.column!r} is never {level!r}. Take that out of levels=."
                 )

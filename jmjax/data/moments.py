@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -16,6 +17,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.links import LINKS
 from jmjax.kernels.nonlinear.trees import reads_curve
 from jmjax.kernels.parameters import Parameters
+from jmjax.runtime import collectives
 
 POINTS_AT_ONCE = 2**13
 SAMPLED_POINTS = 4096
@@ -142,10 +144,12 @@ def moments_of(
 ) -> list[HazardMoments]:
     """In the order of the layout's parts. If `risk` is a pilot's, `whole` has the cohort's, and its lots."""
     source, lots = whole or (risk, None)
-    sets, events = _points(source, lots), source.count
+    add: Any = collectives.total if whole else lambda own: own
+    sets, events = _points(source, lots), add(source.count)
 
     def exact(slot: Slot) -> HazardMoments:
-        return HazardMoments(risk, events, slot, *(_mean_products(source, slot, points) for points in sets))
+        sums = (add((_products(source, slot, points), points[2].sum())) for points in sets)
+        return HazardMoments(risk, events, slot, *(products / weight for products, weight in sums))
 
     bent = any(atom.slot.kind == "bend" and atom.column is not None for atom in risk.atoms)
     return [
@@ -183,14 +187,15 @@ def _sampled(risk: RiskRows, events: int, sets: list[Points]) -> SampledMoments:
     return SampledMoments(risk, events, RATE, over_subjects, at_events, np.hstack(features))
 
 
-def _mean_products(risk: RiskRows, slot: Slot, points: Points) -> Float[Array, "feature feature"]:
+def _products(risk: RiskRows, slot: Slot, points: Points) -> Float[Array, "feature feature"]:
     piece, time, weight = points
 
     def of_block(part: slice) -> Float[Array, "feature feature"]:
         features = _features(risk, slot, piece[part], time[part]) * np.sqrt(weight[part])
         return features @ features.T
 
-    return sum(in_blocks(of_block, len(time), POINTS_AT_ONCE)) / weight.sum()
+    # One process of several may have no events.
+    return sum(in_blocks(of_block, len(time), POINTS_AT_ONCE) if len(time) else [])
 
 
 def _features(risk: RiskRows, slot: Slot, piece: Array, t: Array) -> Float[Array, "feature point"]:

@@ -21,6 +21,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.base import TIE
 from jmjax.kernels.baselines.discrete import Discrete
 from jmjax.kernels.baselines.strata import unstratified
+from jmjax.runtime import collectives, pooled
 
 # How low a period's hazard may be under turns, as a share of it or in standard errors.
 MOST_BIAS, MOST_ERRORS = 0.01, 0.5
@@ -111,7 +112,7 @@ def in_periods(risk: RiskRows, follow_up: FollowUp, ids: Array, in_part: bool) -
     inside = found & (stop + slack < end)
     if design.spec.knots:
         inside |= opens & (start + placed.shift - slack > placed.edges[placed.period]) & ~_at_entry(risk)
-    in_part &= bool(inside.any())
+    in_part &= collectives.anywhere(inside.any())
     stop = np.where(pieces.event if in_part else found, end, np.where(again, start, stop))
     forfeited = np.zeros(len(stop), bool)
     for rival in design.rivals:
@@ -164,7 +165,7 @@ def _in_shares(
     # To have an event "by the period's end" takes being watched until then, which nobody can know of them.
     # So it is placed between the nearest times at which anyone's stay ends: they would have been seen there.
     left = counted & pieces.at_risk & ~pieces.event & ~risk.early
-    marks = np.union1d(placed.edges, (stop + placed.shift)[left])
+    marks = np.union1d(placed.edges, pooled.distinct((stop + placed.shift)[left]))
     after = np.searchsorted(marks, recorded + placed.shift - placed.slack).clip(1, len(marks) - 1)
     began = stop - length
     lower, upper = np.maximum(marks[after - 1] - placed.shift, began), marks[after] - placed.shift
@@ -198,11 +199,15 @@ def check_turns(risk: RiskRows, follow_up: FollowUp) -> None:
     piece = np.searchsorted(pieces.subject + 1j * pieces.bounds[0], spells.subject + 1j * spells.stop) - 1
     period, rest = placed.period[piece], (placed.end[piece] - spells.stop).clip(0)
     (start, stop), watched = pieces.bounds, pieces.at_risk & ~risk.early
-    exposure = np.bincount(placed.period, (stop - start) * watched, periods) + 1e-300
+
+    def summed(among: Int[Array, " row"], values: Array) -> Float[Array, " period"]:
+        return collectives.total(np.bincount(among, values, periods))
+
+    exposure = summed(placed.period, (stop - start) * watched) + 1e-300
     left = watched & (risk.part_periods.bounds[1] > stop + placed.slack)
-    rate = np.bincount(placed.period, left, periods) / exposure
-    bias = np.bincount(period, rest * -np.expm1(-rate[period] * rest / 2), periods) / exposure
-    errors = bias * np.sqrt(np.bincount(period, spells.status, periods))
+    rate = summed(placed.period, left) / exposure
+    bias = summed(period, rest * -np.expm1(-rate[period] * rest / 2)) / exposure
+    errors = bias * np.sqrt(summed(period, spells.status))
     for k in np.flatnonzero((bias > MOST_BIAS) & (errors > MOST_ERRORS)):
         raise DataError(
             f"{name!r} and {risk.design.rivals[0]!r} take turns at each period's end, which cannot be "

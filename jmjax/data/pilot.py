@@ -10,9 +10,12 @@ from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset, read_dataset
 from jmjax.data.expressions import MAX_LEVELS
 from jmjax.data.fingerprints import hash_subjects
+from jmjax.data.follow_up import read_follow_up
+from jmjax.data.shares import earlier_copies
 from jmjax.data.tables import Categories
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families.ordinal import Categorical
+from jmjax.runtime import collectives
 
 PILOT_SUBJECTS = 20_000
 # How many subjects of each rare kind it has, on average. With very many kinds it is the smaller.
@@ -22,27 +25,35 @@ FEWEST_OF_A_KIND, ENOUGH_OF_A_KIND = 12, 100
 def lots(cohort: Cohort) -> Float[Array, " subject"]:
     """A uniform number for each subject, from their data. Subjects with equal data get different ones."""
     hashed = hash_subjects(cohort)
-    copy = pd.Series(hashed).groupby(hashed, sort=False).cumcount().to_numpy(np.uint64)
+    copy = earlier_copies(hashed).astype(np.uint64)
     return (pd.util.hash_array(~hashed + copy) >> np.uint64(11)) / 2.0**53
 
 
 def chances(dataset: Dataset, size: int) -> Float[Array, " subject"]:
     """Of being in a pilot of about `size`: those whose lot is below it are. Rare kinds have more."""
-    subjects = len(dataset.cohort.ids)
-    chance = np.full(subjects, size / subjects)
+    own = len(dataset.cohort.ids)
+    subjects = collectives.total(own)
+    chance = np.full(own, size / subjects)
     kinds = [np.packbits(kind) for kind in _kinds(dataset)]
-    counts = np.array([np.bitwise_count(kind).sum() for kind in kinds], int)
+    counts = collectives.total(np.array([np.bitwise_count(kind).sum() for kind in kinds], int))
     enough = max(min(ENOUGH_OF_A_KIND, size / 100), FEWEST_OF_A_KIND)
     rare = np.flatnonzero((counts > 0) & (counts * size < enough * subjects))
     for k in rare:
         wanted = np.clip(size / 4 / len(rare), FEWEST_OF_A_KIND, enough)
-        chance = np.maximum(chance, np.unpackbits(kinds[k], count=subjects) * (wanted / counts[k]))
+        chance = np.maximum(chance, np.unpackbits(kinds[k], count=own) * (wanted / counts[k]))
     return np.minimum(chance, 1)
 
 
-def subsample(dataset: Dataset, chosen: Int[Array, " chosen"]) -> Dataset:
-    cohort, follow_up = dataset.cohort.take(chosen), dataset.follow_up.take(chosen)
-    return read_dataset(dataset.design, cohort, follow_up, complete=True)
+def subsample(dataset: Dataset, chosen: Int[Array, " chosen"], keys: Float[Array, " chosen"]) -> Dataset:
+    """Those of every process, in the order of their keys."""
+    design, order = dataset.design, collectives.joined(keys).argsort(kind="stable")
+    cohort, shared = dataset.cohort.take(chosen).pooled().take(order), collectives.is_shared()
+    with collectives.alone():
+        if shared:
+            follow_up = read_follow_up(design.spec, cohort, design.evaluator, design.origin)
+        else:
+            follow_up = dataset.follow_up.take(chosen[order])
+        return read_dataset(design, cohort, follow_up, complete=True)
 
 
 def _kinds(dataset: Dataset) -> Iterator[Bool[Array, " subject"]]:

@@ -5,13 +5,15 @@ turns the id 007 into 7 and a number column with one typing error into categorie
 """
 
 import csv
+import hashlib
 import io
 import os
+import zlib
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Literal, TextIO
 
 import numpy as np
 import pandas as pd
@@ -19,15 +21,21 @@ import pyarrow as pa
 import pyarrow.csv
 
 from jmjax.data.cells import name_key, typed_frame
+from jmjax.data.shares import in_several, is_own, loose_ids
 from jmjax.errors import DataError, unknown
 from jmjax.runtime.memory import FEWER_SUBJECTS, require
 from jmjax.runtime.threads import map_on_cores
+from jmjax.runtime import collectives
 
 MAX_BYTES = 4 * 2**30
 MAX_PARQUET_ROWS = 100_000_000
 MAX_HEADER_ROW = 100
 # Until a table is sorted, its numbers are held this many times, and each row has these bytes more.
 PARQUET_COPIES, ROW_BYTES = 3, 16
+ROWS_AT_ONCE = 2**18
+
+# How a job's processes divide a table: every nth file, or by a hash of the id.
+Share = Literal["files", "ids"] | None
 
 _SEPARATORS = ",;\t|"
 _PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -43,24 +51,31 @@ _UNSUPPORTED = {
 # "None" and "-" are left out: they are common names of real categories.
 
 
-def read_table(path: str | os.PathLike[str], wanted: Collection[str], id: str) -> pd.DataFrame:
+def read_table(
+    path: str | os.PathLike[str], wanted: Collection[str], id: str, share: Share = None
+) -> pd.DataFrame:
     """The `wanted` columns that a CSV, TSV or Parquet file has, under the wanted spelling.
 
     The file must have the column `id`. A Parquet path may be a glob. `attrs["file_columns"]` of the result
     lists all of the file's columns, so that a caller can offer the nearest to one that is absent.
+    With a `share`, only this process's subjects are kept.
     """
     path, names = Path(path), {*wanted, id}
     try:
         files = table_files(path)
-        _check_files(files)
+        files = _own(files) if share == "files" else files
+        parts = collectives.processes() if share == "ids" else 1
+        _check_files(files, parts if path.suffix.lower() in _PARQUET_SUFFIXES else 1)
         separator = None
         if path.suffix.lower() in _PARQUET_SUFFIXES:
-            header, table = _read_parquet(files, names, id)
+            header, table = _read_parquet(files, names, id, by_id=share == "ids")
             rows = np.arange(1, len(table) + 1)
         else:
             separator, header_line, header = _find_header(path, names, id)
             table, rows = _read_cells(path, separator, header_line, header, names)
         frame = typed_frame(table, rows, id, point_is_default=separator != ";")
+        if separator and share:
+            frame = frame[is_own(pa.concat_arrays(pa.table(frame[[id]])[id].chunks))]
     except UnicodeDecodeError:
         raise DataError(f"{path}: The file is not UTF-8 text. Save it again as 'CSV UTF-8'.") from None
     except OSError as error:
@@ -69,6 +84,40 @@ def read_table(path: str | os.PathLike[str], wanted: Collection[str], id: str) -
         raise DataError(f"{path}: {error}") from None
     frame.attrs["file_columns"] = [name.strip() for name in header if name.strip()]
     return frame
+
+
+def are_common(paths: Sequence[Path]) -> bool:
+    """Whether they lead to the same files in all of a job's processes, and not to each machine's own."""
+
+    def mark(file: Path) -> tuple[str, int, int]:
+        with file.open("rb") as source:
+            source.seek(max((size := file.stat().st_size) - 4096, 0))
+            return file.name, size, zlib.crc32(source.read())
+
+    marks = [[mark(file) for file in table_files(path) if file.is_file()] for path in paths]
+    return len({*collectives.gather(hashlib.sha256(repr(marks).encode()).digest())}) == 1
+
+
+def choose_share(paths: Sequence[Path], id: str) -> Share:
+    """Whole files for each process, if that parts no subject's rows. Only their ids are read to tell."""
+    if not collectives.is_shared():
+        return None
+    listed = list(map(table_files, paths))
+    if not are_common(paths):
+        raise DataError(f"{' and '.join(map(str, paths))}: Every process must see the same files.")
+    if len({*map(len, listed)}) > 1 or len(listed[0]) < collectives.processes():
+        return "ids"
+    try:
+        columns = (_read_parquet([file], {id}, id)[1][id] for files in listed for file in _own(files))
+        found = pd.unique(np.concatenate([loose_ids(column.unique()) for column in columns]))
+    except (DataError, OSError, pa.ArrowException):
+        # Reading the table will say what is wrong.
+        found = np.zeros(0, object)
+    return "ids" if in_several(found[found != ""]) else "files"
+
+
+def _own(files: list[Path]) -> list[Path]:
+    return files[collectives.rank() :: collectives.processes()]
 
 
 def table_files(path: Path) -> list[Path]:
@@ -83,7 +132,7 @@ def table_files(path: Path) -> list[Path]:
         raise DataError(f"{error}.") from None
 
 
-def _check_files(files: Sequence[Path]) -> None:
+def _check_files(files: Sequence[Path], parts: int) -> None:
     for file in files:
         if file.is_dir():
             raise DataError("This is a folder. Name a file, or several as in 'folder/*.parquet'.")
@@ -92,34 +141,40 @@ def _check_files(files: Sequence[Path]) -> None:
         for kind, suffixes in _UNSUPPORTED.items():
             if file.suffix.lower() in suffixes:
                 raise DataError(f"This is {kind}, which jmjax cannot read. Save it as CSV, TSV or Parquet.")
-    if (size := sum(file.stat().st_size for file in files)) > MAX_BYTES:
+    if (size := sum(file.stat().st_size for file in files) / parts) > MAX_BYTES:
         raise DataError(
             f"The table takes {size / 2**30:.1f} GiB and the limit is {MAX_BYTES / 2**30:g} GiB. "
             "Save only the columns that the model uses, as Parquet."
         )
 
 
-def _read_parquet(files: Sequence[Path], wanted: set[str], id: str) -> tuple[list[str], pa.Table]:
+def _read_parquet(
+    files: Sequence[Path], wanted: set[str], id: str, by_id: bool = False
+) -> tuple[list[str], pa.Table]:
     from pyarrow.parquet import ParquetFile
 
     chosen: list[dict[str, str]] = []
-    rows = size = 0
+    rows, size, parts = 0, 0, collectives.processes() if by_id else 1
     for file in files:
         with ParquetFile(file) as source:
             header, metadata = source.schema_arrow.names, source.metadata
-        if (rows := rows + metadata.num_rows) > MAX_PARQUET_ROWS:
+        if (rows := rows + metadata.num_rows // parts) > MAX_PARQUET_ROWS:
             raise DataError(f"The table has more rows than the limit of {MAX_PARQUET_ROWS:,}.")
         chosen.append({name: header[k] for name, k in _match_columns(header, wanted).items()})
         if id not in chosen[-1]:
             raise DataError(unknown("id column", id, header))
         if odd := chosen[0].keys() ^ chosen[-1].keys():
             raise DataError(f"Only one of {files[0].name} and {file.name} has the column {min(odd)!r}.")
-        size += _size_in_memory(metadata, set(chosen[-1].values()))
+        size += _size_in_memory(metadata, set(chosen[-1].values())) // parts
     _require_memory(PARQUET_COPIES * size + ROW_BYTES * rows, f"{rows:,} rows")
 
     def read(k: int) -> pa.Table:
         with ParquetFile(files[k]) as source:
-            part = source.read(list(chosen[k].values()))
+            if by_id and source.metadata.num_rows:
+                batches = source.iter_batches(ROWS_AT_ONCE, columns=list(chosen[k].values()))
+                part = pa.Table.from_batches(each.filter(is_own(each[chosen[k][id]])) for each in batches)
+            else:
+                part = source.read(list(chosen[k].values()))
         return pa.table({name: part[heading] for name, heading in chosen[k].items()})
 
     return header, pa.concat_tables(map_on_cores(read, range(len(files))), promote_options="permissive")

@@ -15,6 +15,7 @@ from jmjax.data.rows import Rows
 from jmjax.data.spells import Spells, Steps
 from jmjax.data.tables import Categories, Values, is_empty, refuse
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import collectives
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import Expression
 from jmjax.spec.model import FROM, TO, ModelSpec
@@ -223,10 +224,11 @@ def _of_transition(spec: ModelSpec, event: Event, spells: Spells, state: Array, 
         return spells[kept]
     leads, keys = _states(spec, rows, TO), spells.subject + 1j * spells.start
     lasting = kept & (spells.start < spells.stop)
-    stays, own = np.unique(keys[lasting]), lasting & (leads == target)
-    if len(stays) < lasting.sum() and len(stays) == own.sum():
+    counts = len(np.unique(keys[lasting])), lasting.sum(), (lasting & (leads == target)).sum()
+    stays, ways_out, own = collectives.total(counts)
+    if stays < ways_out and stays == own:
         return spells[kept & (leads == target)]
-    elsewhere = (leads != target) & (leads >= 0) & (leads == target).any()
+    elsewhere = (leads != target) & (leads >= 0) & collectives.anywhere((leads == target).any())
     return replace(spells, status=spells.status & ~elsewhere)[kept]
 
 

@@ -13,6 +13,7 @@ from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, Values, loosely, numbers, parse_numbers, refuse
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import collectives, pooled
 from jmjax.spec.expressions import column
 from jmjax.spec.markers import Marker
 from jmjax.spec.model import ModelSpec
@@ -26,7 +27,7 @@ def settle(spec: ModelSpec, cohort: Cohort) -> ModelSpec:
     """The model, with what its markers left open taken from their measurements."""
     settled = {}
     for name, marker in spec.markers.items():
-        if marker.left_open and (seen := observed(marker, cohort)).any():
+        if marker.left_open and collectives.anywhere((seen := observed(marker, cohort)).any()):
             values, ids = cohort.by_visit[marker.column][seen], cohort.ids_at(seen)
             learnt = (
                 {"levels": _levels(marker, values, ids)} if marker.is_ordinal else _link(marker, values, ids)
@@ -39,12 +40,13 @@ def _levels(marker: Marker, values: Values, ids: Array) -> list[Any]:
     where = f"visits: {marker.column!r}"
     if isinstance(values, Categories) and values.ordered:
         # They may be intervals, as from `pandas.cut`.
-        used = (values.levels[code] for code in np.unique(values.codes))
+        used = (values.levels[code] for code in pooled.distinct(values.codes))
         levels = [level if is_number(level) else str(level) for level in used]
     else:
         advice = "List the categories from lowest to highest, as in levels=['none', 'mild', 'severe']."
         levels = [
-            int(x) if x.is_integer() else x for x in np.unique(numbers(values, where, ids, advice)).tolist()
+            int(x) if x.is_integer() else x
+            for x in pooled.distinct(numbers(values, where, ids, advice)).tolist()
         ]
     if not 2 <= len(levels) <= MAX_CATEGORIES:
         raise DataError(
@@ -56,14 +58,14 @@ def _levels(marker: Marker, values: Values, ids: Array) -> list[Any]:
 
 def _link(marker: Marker, values: Values, ids: Array) -> dict[str, Any]:
     y = numbers(values, f"visits: {marker.column!r}", ids)
-    lower = float(y.min() if marker.lower_limit is None else marker.lower_limit)
-    upper = float(y.max() if marker.upper_limit is None else marker.upper_limit)
+    lower = float(collectives.least(y) if marker.lower_limit is None else marker.lower_limit)
+    upper = float(collectives.greatest(y) if marker.upper_limit is None else marker.upper_limit)
     inside = y[(y > lower) & (y < upper)]
-    if len(np.unique(inside)) < 5:
+    if len(pooled.distinct(inside, 5)) < 5:
         raise DataError(
             f"visits: {marker.column!r} has too few values to learn a link. Write family='ordinal'."
         )
-    knots = np.unique(np.quantile(inside, np.arange(1, LINK_KNOTS + 1) / (LINK_KNOTS + 1))).tolist()
+    knots = np.unique(pooled.quantile(inside, np.arange(1, LINK_KNOTS + 1) / (LINK_KNOTS + 1))).tolist()
     return {"lower_limit": lower, "upper_limit": upper} | (
         {"knots": knots} if marker.link == "ispline" else {}
     )

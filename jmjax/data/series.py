@@ -20,6 +20,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.filtering import Errors, Serial, Timing
 from jmjax.kernels.processes import PROCESSES, RANGE, SD
 from jmjax.kernels.series import SeriesData, SeriesMarkers
+from jmjax.runtime import collectives, pooled
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Series:
                 at = ([layout.position.get((designs[k].name, term), -1) for k in own] for term in (SD, RANGE))
                 serial.append(Serial(process, picks(own, len(designs)), *(picks(k, width) for k in at)))
         gaps = np.concatenate([marker.gaps for marker in self.markers])
-        usual_gap = np.median(gaps[gaps > 0], keepdims=True) if gaps.any() else np.ones(1)
+        usual_gap = pooled.quantile(gaps[gaps > 0], [0.5]) if collectives.anywhere(gaps.any()) else np.ones(1)
         pairs = layout.error_pairs.get(designs[0].partners)
         return Errors(tuple(serial), None if pairs is None else picks(pairs, width), usual_gap)
 
@@ -160,7 +161,7 @@ def check_started(series: Series, ids: Array) -> None:
 
 def check_informed(series: Series) -> None:
     for one, other in itertools.combinations(series.markers, 2):
-        if not np.isin(one.visit, other.visit).any():
+        if not collectives.anywhere(np.isin(one.visit, other.visit).any()):
             raise DataError(
                 f"visits: {one.design.name!r} and {other.design.name!r} are never in the same row, so their "
                 "residual correlation cannot be estimated. Put a visit's values in one row, or regroup them."

@@ -12,6 +12,7 @@ from pandas.api.types import infer_dtype
 from jmjax.data.blocks import BLOCK, take
 from jmjax.errors import DataError, MissingColumnError, unknown
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import collectives
 
 # What pandas calls the contents of a column of Python objects.
 _NUMBERS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
@@ -126,6 +127,11 @@ class Table:
         return list(self.frame.attrs.get("file_columns", self.frame.columns))
 
     @property
+    def names(self) -> Array:
+        """Each different id, as text."""
+        return np.asarray(_as_text(self.keys), object)
+
+    @property
     def repeats_ids(self) -> bool:
         return len(self.keys) < len(self.id_codes)
 
@@ -142,6 +148,10 @@ class Table:
         return column in self.frame.columns
 
     def __getitem__(self, column: str) -> Values:
+        values = self._read(column)
+        return _agreed(f"{self.name}: {column!r}", values) if collectives.is_shared() else values
+
+    def _read(self, column: str) -> Values:
         series = self.frame[column]
         declared = isinstance(series.dtype, pd.CategoricalDtype)
         contents = infer_dtype(series.cat.categories if declared else series)
@@ -177,6 +187,28 @@ class Table:
                     self.ids[found.codes == found.levels.index(level)],
                     "Spell each category one way or, if they do differ, give the column a categorical type.",
                 )
+
+
+def _agreed(where: str, values: Values) -> Values:
+    """With one type and one list of categories in all of a job's processes."""
+    own = values[np.zeros(0, int)] if isinstance(values, Categories) else not np.isnan(values).all()
+    found = collectives.gather(own)
+    if not (texts := [each for each in found if isinstance(each, Categories) and each.levels]):
+        return np.full(len(values.codes), np.nan) if isinstance(values, Categories) else values
+    if any(each is True for each in found) or len({(each.declared, each.ordered) for each in texts}) > 1:
+        raise DataError(f"{where} does not have the same type in every process. Give it one type in all.")
+    like, levels = texts[0], texts[0].levels
+    if any(each.levels != levels for each in texts):
+        key = None if like.declared else str
+        if like.ordered or any(list(each.levels) != sorted(each.levels, key=key) for each in texts):
+            raise DataError(f"{where} lists different categories in different processes. List all in each.")
+        levels = tuple(sorted({level for each in texts for level in each.levels}, key=key))
+        if not like.declared and len({*map(loosely, levels)}) < len(levels):
+            raise DataError(
+                f"{where} is spelt differently in different processes. Spell each category one way."
+            )
+    codes = values.recode(levels) if isinstance(values, Categories) else np.full(len(values), -1)
+    return replace(like, codes=codes, levels=levels)
 
 
 def loosely(level: Any) -> str:

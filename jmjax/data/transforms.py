@@ -10,6 +10,7 @@ from jmjax.errors import DataError, ModelError
 from jmjax.kernels import bases
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.curves import PiecewisePolynomial
+from jmjax.runtime import collectives, pooled
 from jmjax.spec.expressions import Expression
 from jmjax.spec.formula import misplaced_components
 from jmjax.spec.parts import MAX_KNOTS, check_knots
@@ -27,7 +28,12 @@ def _whole(call: Expression, name: str, value: Any, least: int, most: int) -> in
 
 def _quantile_knots(x: Float[Array, " row"], count: int, lower: float, upper: float) -> Float[Array, " knot"]:
     inside = x[(x >= lower) & (x <= upper)]
-    knots = np.quantile(inside if len(inside) else [lower, upper], np.arange(1, count + 1) / (count + 1))
+    levels = np.arange(1, count + 1) / (count + 1)
+    knots = (
+        pooled.quantile(inside, levels)
+        if collectives.anywhere(len(inside))
+        else np.quantile([lower, upper], levels)
+    )
     # Many visits at time 0 put a quantile on the boundary. R moves it an eighth of the way to the next.
     if count > 1 and knots[0] == lower:
         knots[0] += (knots[1] - lower) / 8
@@ -50,7 +56,7 @@ def _edges(
     place: Callable[..., Float[Array, " knot"]] = _quantile_knots,
 ) -> Float[Array, " edge"]:
     """The boundary and the interior knots, in order."""
-    ends = (x.min(), x.max()) if boundary is None else check_knots(boundary, call.text)
+    ends = pooled.extent(x) if boundary is None else check_knots(boundary, call.text)
     if len(ends) != 2 or (df is not None and knots is not None):
         raise ModelError(f"In {call.text}, give df or knots but not both, and a boundary as [lower, upper].")
     if knots is None:
@@ -79,7 +85,7 @@ def _bs(
 
 
 def _require_distinct(call: Expression, x: Float[Array, " row"], count: int) -> None:
-    if len(np.unique(x)) < count:
+    if len(pooled.distinct(x, count)) < count:
         raise DataError(f"{call.text} needs at least {count} different values. Simplify or remove the term.")
 
 
@@ -96,10 +102,11 @@ def _ps(call: Expression, x: Float[Array, " row"], df: Any, knots: Any, boundary
     if boundary is not None:
         x = np.linspace(edges[0], edges[-1], 1001)
     splines, averages = bases.extended_splines(edges, 3)
-    line = np.array([np.ones(len(averages)), (averages - x.mean()) / x.std()])
+    line = np.array([np.ones(len(averages)), (averages - pooled.mean(x)) / pooled.std(x)])
     bends = np.linalg.pinv(bases.second_differences(averages)).T
     values = splines(x)
-    bends -= (bends @ values) @ (line @ values).T / len(x) @ line
+    products, count = collectives.total(((bends @ values) @ (line @ values).T, len(x)))
+    bends -= products / count @ line
     table = np.tensordot(np.vstack([line[1:], bends]), splines.coefficients, 1)
     return PiecewisePolynomial(splines.edges, splines.anchors, table)
 
@@ -116,6 +123,8 @@ def _fpca(
     """Its knots and its number of columns. `data.components` then learns the columns from the response."""
     if of is None:
         raise misplaced_components(call)
+    if collectives.is_shared():
+        collectives.refuse_shared("fpca()", "Write a spline, such as ns(), in its place. ")
     count, distinct = _whole(call, "components", components, 1, MAX_COMPONENTS), np.unique(x)
     _require_distinct(call, x, count + 1)
     if df is None and knots is None:
@@ -139,19 +148,19 @@ def _poly(call: Expression, x: Float[Array, " row"], degree: Any, raw: Any) -> P
 
 
 def _center(call: Expression, x: Float[Array, " row"]) -> PiecewisePolynomial:
-    return bases.standardised(x.mean(), 1.0)
+    return bases.standardised(pooled.mean(x), 1.0)
 
 
 def _scale(call: Expression, x: Float[Array, " row"]) -> PiecewisePolynomial:
     _require_distinct(call, x, 2)
-    return bases.standardised(x.mean(), x.std(ddof=1))
+    return bases.standardised(pooled.mean(x), pooled.std(x, ddof=1))
 
 
 def _grid(call: Expression, x: Float[Array, " row"], knots: Any) -> PiecewisePolynomial:
     if isinstance(knots, int):
-        if np.ptp(x) == 0:
+        if np.ptp(ends := pooled.extent(x)) == 0:
             raise DataError("visits: all are at one time, so a shared process cannot be fitted. Remove it.")
-        knots = np.linspace(x.min(), x.max(), knots)
+        knots = np.linspace(*ends, knots)
     return bases.hats(np.array(knots))
 
 

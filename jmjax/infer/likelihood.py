@@ -14,6 +14,7 @@ from jmjax.data.batches import Chunk, make_chunks
 from jmjax.data.design import Dataset
 from jmjax.data.factored import FACTORED_FROM, FACTORED_WIDTH, Factored
 from jmjax.data.layout import Layout
+from jmjax.errors import FitError
 from jmjax.infer.closed_form import FEW_PARAMETERS, ClosedForm, has_plain_markers
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
@@ -22,6 +23,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
+from jmjax.runtime import collectives
 from jmjax.runtime.calls import Common
 from jmjax.runtime.chunks import Gathered, hold
 from jmjax.runtime.devices import using
@@ -92,6 +94,12 @@ class Evaluation:
     def values(self) -> Float[Array, " lane"]:
         return self.lanes[0]
 
+    def change_from(self, other: "Evaluation") -> tuple[float, float]:
+        """The sum of the subjects' changes in log-likelihood, and the root of their sum of squares."""
+        changes = self.values - other.values
+        total, squares = collectives.total((changes.sum(), changes @ changes))
+        return float(total), float(np.sqrt(squares))
+
 
 class Likelihood:
     # Whether it is the plain sum over subjects, with nothing profiled out.
@@ -118,9 +126,9 @@ class Likelihood:
         self._factored = self._factored and has_plain_markers(dataset, self.kernel)
         chunks = make_chunks(dataset, among, widest=widest or (FACTORED_WIDTH if self._factored else None))
         members, self._subject = np.unique(np.concatenate([c.subject for c in chunks]), return_inverse=True)
-        self.subjects = len(members)
+        self.subjects = collectives.total(len(members))
         self._sign = np.concatenate([chunk.sign for chunk in chunks])
-        self.has_divisors = bool(self._sign.min() < 0)
+        self.has_divisors = collectives.anywhere(self._sign.min() < 0)
         # Gaussian markers and a hazard leave each posterior close to normal, where held nodes lose nothing.
         nearly_normal = self.kernel.dimension <= 2 and not self.kernel.numerical and not self.has_divisors
         self.hold_nodes = nearly_normal and not exact_gradient
@@ -138,7 +146,9 @@ class Likelihood:
 
     def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
         self._chunks = hold([(chunk.batch, chunk.sign) for chunk in chunks])
-        self._keep = 2 if len(self._sign) * len(self.layout.effects) <= FEW_MEANS else 1
+        self._keep = (
+            2 if collectives.everywhere(len(self._sign) * len(self.layout.effects) <= FEW_MEANS) else 1
+        )
 
     def use(self, layout: Layout) -> None:
         """Read free vectors in this layout from now on."""
@@ -215,7 +225,8 @@ class Likelihood:
 
     def total(self, function: Callable[..., Any], parameters: Any, accuracy: Accuracy, **options: Any) -> Any:
         """The sum over the chunks of `function(rule, parameters, model, subjects)`, a tree of arrays."""
-        return next(self.over_chunks(_Summed(function), [parameters], accuracy, **options)).total
+        own = next(self.over_chunks(_Summed(function), [parameters], accuracy, **options)).total
+        return jax.tree.map(self.progress.add_up, own)
 
     def over_chunks(
         self,
@@ -254,8 +265,19 @@ class Likelihood:
         if found.summed.form.real == np.float32 and found.keep:
             # A line search needs more digits of it than a sum in float32 has.
             value = found[0].sum()
+        if collectives.is_shared():
+            value, in_coefficients, in_covariance = self._add_up(free, value, in_coefficients, in_covariance)
         if not self._factored:
             in_covariance = (in_covariance + in_covariance.T) / 2
         return Evaluation(
             float(value), self.form.pull(free, in_coefficients, in_covariance), in_covariance, found
         )
+
+    def _add_up(self, free: Float[Array, " free"], *shares: Array) -> list[Array]:
+        """Over a job's processes. Each runs a search of its own, so they check that they are at one point."""
+        place = np.nan_to_num(np.log1p(abs(free)).sum())
+        sums = self.progress.add_up(np.concatenate([*map(np.ravel, shares), [place]], dtype=float))
+        if abs(sums[-1] / collectives.processes() - place) > 1e-7 * (1 + place):
+            raise FitError("The processes' searches have drifted apart. Run all on one kind of machine.")
+        parts = np.split(sums, np.cumsum([*map(np.size, shares)]))
+        return [part.reshape(np.shape(share)) for part, share in zip(parts, shares, strict=False)]

@@ -67,13 +67,13 @@ class Refinement:
     def _compare(self, other: Accuracy) -> Difference:
         search = self._search
         before, after = (search.likelihood.at(search.free, a) for a in (search.objective.accuracy, other))
-        changes = after.values - before.values
+        change, spread = after.change_from(before)
         # Subjects' errors may cancel by luck.
-        error = max(abs(changes.sum()), np.linalg.norm(changes))
+        error = max(abs(change), spread)
         objective, x = search.objective, search.ascent.x
         gradient = objective.unpenalised(x, other)[1] - objective.unpenalised(x, objective.accuracy)[1]
         shifts = self._reported.shift(search.ascent, gradient, NEGLIGIBLE * self._tolerances.shift)
-        return Difference(other, changes.sum(), gradient, float(error), shifts)
+        return Difference(other, change, gradient, float(error), shifts)
 
     @np.errstate(all="ignore")
     def _sampling_error(self, fine: Accuracy) -> Difference:
@@ -81,9 +81,9 @@ class Refinement:
         search, objective, x = self._search, self._search.objective, self._search.ascent.x
         rules = fine.with_points(fine.rule.count // 4), fine
         before, after = (search.likelihood.at(search.free, each) for each in rules)
-        changes = after.values - before.values
+        change, spread = after.change_from(before)
         # Subjects' errors are independent, so the sum only guards against a bias.
-        error = max(abs(changes.sum()) / 2, np.linalg.norm(changes))
+        error = max(abs(change) / 2, spread)
         noise = (after.gradient - before.gradient) @ search.chart.tangent(objective.point(x), objective.scale)
         (here, slope), (value, gradient) = (objective.unpenalised(x, a) for a in (objective.accuracy, fine))
         shifts = self._reported.shift(search.ascent, noise)

@@ -17,6 +17,7 @@ from jmjax.infer.estimate import Approximation, Errors, Estimate, Failure, keeps
 from jmjax.infer.jacobian import Jacobian
 from jmjax.infer.profile import likelihood_to_maximise
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import pooled
 from jmjax.runtime.progress import Progress
 from jmjax.spec.fitting import Fitting
 
@@ -35,7 +36,7 @@ def sandwich(dataset: Dataset, estimate: Estimate, progress: Progress) -> Estima
     points = [normal.mean + sign * STEP * column for column in normal.root.T for sign in (1, -1)]
     values = likelihood.by_subject_at(points, accuracy)
     scores = np.array([up - down for up, down in zip(values, values, strict=True)]).T / (2 * STEP)
-    rows = [scores - scores.mean(0)]
+    rows = [pooled.triangle(scores - pooled.mean(scores))]
     if estimate.smooths or layout.spec.priors is not None:
         gradients = likelihood.gradients(points, accuracy) @ normal.root
         information = (gradients[1::2] - gradients[::2]) / (2 * STEP)

@@ -20,9 +20,12 @@ from jmjax.infer.scaling import Rough, event_information, rough_information
 from jmjax.infer.stand_ins import StandIn, stand_ins
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
+from jmjax.runtime import collectives, pooled
 
 # The variance that a frailty adds to the log hazard.
 FIRST_FRAILTY = 0.3
+# The most subjects that a pilot brings to each process of a job.
+MOST_GATHERED = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -44,20 +47,26 @@ class Start:
     @classmethod
     def of(cls, dataset: Dataset) -> "Start":
         """Least squares for each marker, constant hazards and no association."""
-        subjects, size = len(dataset.cohort.ids), pilots.PILOT_SUBJECTS
+        own, size = len(dataset.cohort.ids), pilots.PILOT_SUBJECTS
+        subjects, shared = collectives.total(own), collectives.is_shared()
         lots = pilots.lots(dataset.cohort) if subjects > size else None
         while lots is not None and size < subjects:
             chance = pilots.chances(dataset, size)
             chosen = np.flatnonzero(lots < chance)
-            pilot = pilots.subsample(dataset, chosen[lots[chosen].argsort()])
+            pilot = pilots.subsample(dataset, chosen, lots[chosen])
             try:
-                found = stand_ins(pilot)
+                with collectives.alone():
+                    found = stand_ins(pilot)
             except DataError:
                 # Those who tell two columns apart may all have been left out.
-                size *= 8
+                if (size := 8 * size) > MOST_GATHERED and shared:
+                    raise
                 continue
             return cls._from(dataset, pilot, found, lots, chosen, 1 / chance[chosen])
-        return cls._from(dataset, dataset, stand_ins(dataset), None, np.arange(subjects), np.ones(subjects))
+        pilot = pilots.subsample(dataset, np.arange(own), np.zeros(own)) if shared else dataset
+        with collectives.alone():
+            found = stand_ins(pilot)
+        return cls._from(dataset, pilot, found, None, np.arange(own), np.ones(own))
 
     @classmethod
     def _from(
@@ -78,11 +87,16 @@ class Start:
         for risk, whole in zip(pilot.events, dataset.events, strict=True):
             moments += moments_of(risk, None if lots is None else (whole, lots))
             _start_event(dataset, moments[-1], coefficients, covariance)
-        point, subjects = _free(layout, coefficients, covariance), len(dataset.cohort.ids)
-        measurements = tuple(len(marker.response) for marker in dataset.markers)
+        point, subjects = _free(layout, coefficients, covariance), collectives.total(len(dataset.cohort.ids))
+        measurements = collectives.total(tuple(len(marker.response) for marker in dataset.markers))
         start = cls(dataset, pilot, found, (*moments,), point, subjects, measurements, chosen, weights)
         start._check_hazards()
         return start
+
+    @property
+    def is_share(self) -> bool:
+        """Whether the dataset is one process's part of the cohort."""
+        return len(self.dataset.cohort.ids) < self.subjects
 
     @property
     def variances(self) -> Float[Array, " b"]:
@@ -154,14 +168,14 @@ def _start_event(
     outcome = dataset.follow_up.outcomes[event.name]
     spells, cured = outcome.spells, 0.0
     if event.spec.cure:
-        cured = np.clip((1 - outcome.status[outcome.stop > outcome.start].mean()) / 2, 0.05, 0.9)
+        cured = np.clip((1 - pooled.mean(outcome.status[outcome.stop > outcome.start])) / 2, 0.05, 0.9)
         odds = (
             -np.log(-np.log(cured)) if event.spec.cure_model == "promotion" else np.log(cured / (1 - cured))
         )
         coefficients[[k for name, k in layout.position.items() if name == (event.cure_part, "Intercept")]] = (
             odds
         )
-    rate = moments.events / (spells.stop - spells.start).sum() / (1 - cured)
+    rate = moments.events / collectives.total((spells.stop - spells.start).sum()) / (1 - cured)
     offset = _mean_offset(risk) * (-1 if event.spec.scale == "aft" else 1)
     coefficients[layout.baseline_of(event)] = event.baseline.start(np.log(rate) - offset)
     for k in layout.effects_of(event.name):

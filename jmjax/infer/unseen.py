@@ -1,7 +1,5 @@
 """Checking the rule over unseen event times. It is laid out with the data, so a finer one starts anew."""
 
-import numpy as np
-
 from jmjax.data.design import Dataset, with_unseen
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.refinement import Difference
@@ -23,12 +21,10 @@ def check_unseen(search: Search, shift: float, value: float) -> tuple[list[Diffe
     )
     coarser.use(search.layout)
     before, after = (each.at(search.free, accuracy) for each in (search.likelihood, coarser))
-    point, changes = objective.point(search.ascent.x), after.values - before.values
+    point, (change, spread) = objective.point(search.ascent.x), after.change_from(before)
     gradient = (after.gradient - before.gradient) @ search.chart.tangent(point, objective.scale)
     shifts = search.reported().shift(search.ascent, gradient)
-    difference = Difference(
-        accuracy, changes.sum(), gradient, max(abs(changes.sum()), float(np.linalg.norm(changes))), shifts
-    )
+    difference = Difference(accuracy, change, gradient, max(abs(change), spread), shifts)
     if shifts.max() <= shift and difference.error <= value:
         return [difference], None
     if nodes >= MOST_NODES:

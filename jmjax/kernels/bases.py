@@ -5,6 +5,7 @@ from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.curves import PiecewisePolynomial
+from jmjax.runtime import pooled
 
 
 def b_splines(knots: Float[Array, " knot"], degree: int) -> PiecewisePolynomial:
@@ -103,8 +104,8 @@ def polynomials(x: Float[Array, " row"], degree: int, raw: bool) -> PiecewisePol
     """R's `poly()`: powers of `x`, or combinations of them that are orthonormal over `x`."""
     centre, table = 0.0, np.eye(degree + 1)
     if not raw:
-        centre, scale = x.mean(), x.std()
-        triangle = np.linalg.qr(np.vander((x - centre) / scale, degree + 1, increasing=True), mode="r")
+        centre, scale = pooled.mean(x), pooled.std(x)
+        triangle = pooled.triangle(np.vander((x - centre) / scale, degree + 1, increasing=True))
         table = (np.linalg.inv(triangle) * np.sign(np.diag(triangle))).T / scale ** np.arange(degree + 1)
     return PiecewisePolynomial(np.zeros(0), np.array([centre]), table[1:, :, None])
 

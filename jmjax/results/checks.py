@@ -15,6 +15,7 @@ from jmjax.predict.residuals import measurement_means
 from jmjax.results.event_checks import EventChecks
 from jmjax.results.measurements import groups_of, measurements
 from jmjax.results.tables import check_level
+from jmjax.runtime.collectives import of_whole_tables
 from jmjax.spec.parts import is_number, refuse_unknown
 
 
@@ -55,6 +56,7 @@ class Checks(abc.ABC):
         dataset = self._to_check("events", Given(visits, subjects, tables))
         return EventChecks(self._belief, dataset).residuals()
 
+    @of_whole_tables
     def survival_check(
         self,
         visits: Any = None,

@@ -17,6 +17,7 @@ from jmjax.data.follow_up import Outcome
 from jmjax.data.markers import MarkerVisits, side_of
 from jmjax.data.tables import comparable, is_empty
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import collectives
 
 
 class EventCount(NamedTuple):
@@ -55,7 +56,7 @@ class Counts:
     @classmethod
     def of(cls, dataset: Dataset) -> "Counts":
         cohort, follow_up = dataset.cohort, dataset.follow_up
-        late = int((follow_up.entry > follow_up.origin).sum())
+        late = collectives.total(int((follow_up.entry > follow_up.origin).sum()))
         outcomes = {
             m.design.name: hash_groups(m.groups, functools.partial(_of_marker, m)) for m in dataset.markers
         }
@@ -63,21 +64,24 @@ class Counts:
             outcomes[event.name] = _of_event(event, follow_up.outcomes[event.name], bool(late))
         whole = np.sum(list(outcomes.values()), 0)
         columns = {name: hash_rows(values) for name, values in cohort.by_subject.items()}
-        columns |= {name: _of_changing(cohort, name) for name in cohort.changing}
+        columns |= {name: _of_changing(cohort, name) for name in sorted(cohort.changing)}
         fingerprints = {name: _digest(hashed + whole) for name, hashed in columns.items()}
         for risk in dataset.events:
             if risk.part_periods:
                 shares = risk.part_periods.share[risk.pieces.event].round(9)
                 fingerprints[shares_key(risk.design.name)] = _digest(hash_rows(shares))
         return cls(
-            len(cohort.ids),
+            collectives.total(len(cohort.ids)),
             late,
             {
-                m.design.name: (len(m.response), int(np.count_nonzero(m.groups.count)))
+                m.design.name: collectives.total((len(m.response), int(np.count_nonzero(m.groups.count))))
                 for m in dataset.markers
             },
-            {name: EventCount.of(outcome) for name, outcome in follow_up.outcomes.items()},
-            dict(cohort.dropped),
+            {
+                name: EventCount(*collectives.total(EventCount.of(outcome)[:]))
+                for name, outcome in follow_up.outcomes.items()
+            },
+            dict(collectives.total(cohort.dropped)),
             {name: _digest(hashed) for name, hashed in outcomes.items()},
             _digest(whole),
             fingerprints,
@@ -136,5 +140,5 @@ def _of_marker(marker: MarkerVisits, rows: slice) -> UInt64[Array, " row"]:
 
 def _digest(hashed: UInt64[Array, " subject"]) -> int:
     """Saved fits hold it, so it is one-way: two plain sums would give away the subject they differ by."""
-    total = int(pd.util.hash_array(hashed).sum())
+    total = collectives.total(int(pd.util.hash_array(hashed).sum())) % 2**64
     return int.from_bytes(hashlib.sha256(total.to_bytes(8)).digest()[:8])

@@ -16,6 +16,7 @@ from jmjax.results.labels import Names, draw
 from jmjax.results.measurements import some_subjects
 from jmjax.results.predicting import tails
 from jmjax.results.tables import RATIOS, Per, ratio_columns
+from jmjax.runtime.collectives import of_whole_tables
 from jmjax.spec.parts import check_choice, refuse_unknown
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ DEFAULT_TRACES, MAX_TRACES = 18, 60
 class DiagnosticPlotting:
     design: Design
 
+    @of_whole_tables
     def plot_residuals(
         self,
         visits: Any = None,
@@ -92,6 +94,7 @@ class DiagnosticPlotting:
                 table = table[table[column].isin(names)]
         return draw(self._traces(table, DEFAULT_TRACES if parts is None and terms is None else MAX_TRACES))
 
+    @of_whole_tables
     def plot_diagnostics(
         self, visits: Any = None, subjects: Any = None, *, tables: Any = None, **extra: Any
     ) -> "Figure":

@@ -18,6 +18,7 @@ from jmjax.predict.belief import Belief, NormalBelief
 from jmjax.predict.jumps import with_jump_errors
 from jmjax.results import fit_report, tables
 from jmjax.results.base import Result
+from jmjax.runtime.collectives import of_whole_tables
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import refuse_unknown
 
@@ -72,6 +73,7 @@ class Fit(Result):
             raise DataError("This fit holds no subjects. Pass the tables: random_effects(visits, subjects).")
         return self._effects_table(ids, effects)
 
+    @of_whole_tables
     def pattern_mixture(
         self,
         visits: Any = None,

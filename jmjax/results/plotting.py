@@ -16,6 +16,7 @@ from jmjax.results.measurements import groups_of, measurements, one_subject, out
 from jmjax.results.patient import Patient
 from jmjax.results.predicting import check_flags
 from jmjax.results.tables import Per
+from jmjax.runtime.collectives import of_whole_tables
 from jmjax.spec.parts import refuse_unknown
 
 if TYPE_CHECKING:
@@ -131,6 +132,7 @@ class Plotting(ScorePlotting, DiagnosticPlotting):
             raise ModelError("Give only one of horizon=, within= and times=.")
         return draw(stacked(table, f"{self.design.spec.id} {id}", labels.clock(self.design.spec)))
 
+    @of_whole_tables
     def plot_trajectories(
         self,
         visits: Any = None,

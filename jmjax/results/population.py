@@ -27,6 +27,7 @@ from jmjax.results.curves import curve_table
 from jmjax.results.forecasts import choose_markers
 from jmjax.results.predicting import check_flags, tails
 from jmjax.results.tables import ratio_kinds
+from jmjax.runtime.collectives import of_whole_tables
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
 from jmjax.spec.parts import check_choice, refuse_unknown
@@ -42,6 +43,7 @@ class Population(abc.ABC):
     @abc.abstractmethod
     def _belief(self) -> Belief: ...
 
+    @of_whole_tables
     def mean_trajectory(
         self,
         visits: Any = None,
@@ -98,6 +100,7 @@ class Population(abc.ABC):
                     curves.append((_labels({"marker": marker.name, "curve": curve}, labels), values))
         return curve_table(curves, times, probabilities)
 
+    @of_whole_tables
     def mean_risk(
         self,
         visits: Any = None,
@@ -131,6 +134,7 @@ class Population(abc.ABC):
             curves += [(_labels({"event": name}, labels), risk[:, k]) for k, name in enumerate(events)]
         return curve_table(curves, times, probabilities)
 
+    @of_whole_tables
     def treatment_effects(
         self,
         visits: Any = None,

@@ -157,7 +157,7 @@ class Posterior(Result):
                 "A saved posterior holds no subjects. Pass the tables: random_effects(visits, subjects)."
             )
         show = fitted.show if isinstance(fitted, Marginal) else None
-        effects = mean_effects(dataset, self._flat.free, fitted.accuracy, show)
+        effects = mean_effects(dataset, self._flat.free, None if self._is_share else fitted.accuracy, show)
         return self._effects_table(dataset.cohort.ids, effects)
 
     def to_datatree(self, log_likelihood: bool | None = None) -> "xarray.DataTree":
@@ -173,6 +173,7 @@ class Posterior(Result):
             log_likelihood = (
                 self.samples.method != "prior"
                 and isinstance(self._fitted, Marginal)
+                and not self._is_share
                 and len(flat.free) * self.counts.subjects <= DATATREE_CELLS
             )
         if log_likelihood:
@@ -185,7 +186,16 @@ class Posterior(Result):
             raise ModelError("These draws are from the prior alone. Sample without prior_only=True.")
 
     @property
+    def _is_share(self) -> bool:
+        return isinstance(self._fitted, Marginal) and self._fitted.start.is_share
+
+    @property
     def _marginal(self) -> Marginal:
+        if self._is_share:
+            raise ModelError(
+                "loo(), waic(), dic(), influence(), prior_sensitivity() and log_likelihood need every "
+                "subject, and this posterior holds one process's share. Sample in one process for those."
+            )
         if isinstance(self._fitted, Remembered):
             raise DataError(
                 "This needs the fitted subjects, which a saved posterior does not hold. Ask for it before "

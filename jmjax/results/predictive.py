@@ -17,6 +17,7 @@ from jmjax.predict.product_limit import AtRisk
 from jmjax.results import labels
 from jmjax.results.replicating import replicate
 from jmjax.results.tables import check_level
+from jmjax.runtime.collectives import of_whole_tables
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import check_whole, refuse_unknown
 
@@ -35,6 +36,7 @@ _ARGUMENTS = ("visits", "subjects", "tables", "replicates", "seed", "level", "pr
 class Predictive:
     design: Design
 
+    @of_whole_tables
     def predictive_check(
         self,
         visits: Any = None,

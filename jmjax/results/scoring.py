@@ -12,6 +12,7 @@ from jmjax.predict.scores import STEPS
 from jmjax.results import validation
 from jmjax.results.tables import check_level
 from jmjax.results.validation import Forecasting, Validation, Windows, read_windows
+from jmjax.runtime.collectives import of_whole_tables
 from jmjax.runtime.devices import on_its_devices
 from jmjax.spec.parts import refuse_unknown
 
@@ -20,6 +21,7 @@ _ARGUMENTS = ("visits", "subjects", "tables", "landmark", "horizon", "within", "
 
 
 class Scoring(Forecasting):
+    @of_whole_tables
     @on_its_devices
     def score(
         self,
@@ -53,6 +55,7 @@ class Scoring(Forecasting):
         trials = self._trials(Given(visits, subjects, tables), read_windows(landmark, horizon, within), STEPS)
         return validation.score_table(trials, map(validation.measure, trials), level)
 
+    @of_whole_tables
     @on_its_devices
     def roc(
         self,
@@ -75,6 +78,7 @@ class Scoring(Forecasting):
             self._trials(Given(visits, subjects, tables), read_windows(landmark, horizon, within))
         )
 
+    @of_whole_tables
     @on_its_devices
     def calibration(
         self,

@@ -6,6 +6,10 @@ import sys
 import time
 from types import TracebackType
 
+import numpy as np
+
+from jmjax.runtime import collectives
+
 QUIET_SECONDS = 4.0
 
 
@@ -20,6 +24,7 @@ class Progress:
     """
 
     def __init__(self, show: bool | None = False, max_time: float | None = None) -> None:
+        show = show if collectives.rank() == 0 else False
         self._start = time.monotonic()
         self._due = QUIET_SECONDS if show is None else 0.0 if show else float("inf")
         self._terminal = sys.stderr is not None and sys.stderr.isatty()
@@ -37,9 +42,23 @@ class Progress:
         """How long the rest of the work should take."""
         self._finish = None if seconds is None else time.monotonic() + seconds
 
+    @property
+    def _is_late(self) -> bool:
+        return self.max_time is not None and time.monotonic() - self._start > self.max_time
+
+    def add_up(self, shares: np.ndarray) -> np.ndarray:
+        """Over a job's processes, which all run out of time if any has."""
+        if not collectives.is_shared():
+            return shares
+        sums = collectives.total(np.append(shares, self._is_late))
+        if sums[-1]:
+            raise OutOfTime
+        return sums[:-1].reshape(shares.shape)
+
     def update(self, done: int = 0, total: int = 0) -> None:
         elapsed = time.monotonic() - self._start
-        if self.max_time is not None and elapsed > self.max_time:
+        # Processes that share the work stop together, at their next sum.
+        if self._is_late and not collectives.is_shared():
             raise OutOfTime
         if elapsed < self._due:
             return

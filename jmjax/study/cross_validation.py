@@ -23,6 +23,7 @@ from jmjax.results import report, validation
 from jmjax.results.scoring import NAME
 from jmjax.results.tables import check_level
 from jmjax.results.validation import Validation
+from jmjax.runtime.collectives import of_whole_tables
 from jmjax.runtime.devices import on_its_devices
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import check_choice, check_whole, refuse_unknown
@@ -47,6 +48,7 @@ _OPTIONS = {"fit": ("integration", "precision", "max_time"), "sample": ("draws",
 _PRINTED = ("auc", "brier")
 
 
+@of_whole_tables
 @on_its_devices
 def cross_validate(
     models: Any,

@@ -14,6 +14,7 @@ from jmjax.model import JointModel
 from jmjax.results import report
 from jmjax.results.fit import Fit
 from jmjax.results.simulating import Options, Simulator, read_values
+from jmjax.runtime.collectives import alone
 from jmjax.runtime.devices import on_its_devices
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import as_list, check_choice, check_whole, is_number, refuse_unknown
@@ -29,6 +30,7 @@ MAX_SIZES, MAX_SCHEDULES, MAX_ROUNDS = 100, 20, 10
 ONLY_SCHEDULE = "visits"
 
 
+@alone()
 @on_its_devices
 def power(
     model: JointModel,

@@ -14,10 +14,11 @@ import pyarrow as pa
 from jmjax.errors import ModelError
 from jmjax.results.base import Result
 from jmjax.results.tables import check_level
+from jmjax.runtime import collectives
 from jmjax.runtime.devices import on_its_devices
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import check_whole, refuse_unknown
-from jmjax.study.folder import Folder, Outline, as_table, open_together
+from jmjax.study.folder import SCHEMA, Folder, Outline, as_table, open_together
 from jmjax.study.outcome import Study
 from jmjax.study.plan import SIMULATION_OPTIONS, Plan, Row, Scenario, read_methods, read_scenarios
 from jmjax.study.workers import check_workers, run_each
@@ -60,6 +61,7 @@ def run_study(
         level: of the intervals. Tests are at one less this.
         folder: keeps results as they finish. The same call goes on from what is there.
         shard: `(i, n)` or `"i/n"` runs every nth replicate, for `i` from 1 to `n`. `load_study` merges them.
+            After `connect`, the processes share the replicates without it.
         workers: how many processes, on the CPU. By default, one for each core if there is enough work.
         batched: whether replicates share their calls of the device. By default, only on an accelerator.
         devices: as in `fit`. They share the replicates, or with `batched=False` each one's subjects.
@@ -75,15 +77,19 @@ def run_study(
     plan = Plan(grid, read_methods(methods), check_whole("seed", seed, 0, 2**63 - 1), float(level))
     outline, own = Outline.of(plan, count), _share(count, shard)
     each = partial(run_each, plan, workers=workers, batched=batched)
-    if folder is None:
-        tables: list[pa.Table] = []
-        _run(each, own, tables.append, progress)
-        return Study.of(outline, tables)
-    store = Folder(Path(folder), outline)
-    finished = store.finished()
-    _run(each, [k for k in own if k not in finished], store.add, progress)
-    store.claim()
-    return Study.of(outline, store.read())
+    own, tables = own[collectives.rank() :: collectives.processes()], list[pa.Table]()
+    with collectives.together():
+        collectives.require_same("study", (outline.fingerprint, count, shard, folder is None))
+        store = None if folder is None else Folder(Path(folder), outline)
+        finished = store.finished() if store else set()
+        with collectives.alone():
+            _run(each, [k for k in own if k not in finished], store.add if store else tables.append, progress)
+        if collectives.is_shared():
+            sent = collectives.gather([table.to_pydict() for table in tables])
+            tables = [pa.table(table, schema=SCHEMA) for found in sent for table in found]
+    if store:
+        store.claim()
+    return Study.of(outline, store.read() if store else tables)
 
 
 def load_study(*folders: str | PathLike[str]) -> Study:

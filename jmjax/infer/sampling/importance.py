@@ -63,7 +63,7 @@ class _Posterior:
         results, search = self._pull(vectors), self._search
         points = [search.layout.parameters(free) for free in Draw.unpack(results, self.transport.widths).free]
         by_subject = search.likelihood.by_subject(points, search.objective.accuracy)
-        return results[:, -1] + [values.sum() for values in by_subject], results
+        return results[:, -1] + search.progress.add_up(np.array([own.sum() for own in by_subject])), results
 
 
 def _first_proposal(posterior: _Posterior, rng: np.random.Generator) -> Proposal:

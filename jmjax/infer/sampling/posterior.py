@@ -20,6 +20,7 @@ from jmjax.infer.sampling.samples import Samples
 from jmjax.infer.sampling.target import Target
 from jmjax.infer.sampling.transport import Transport
 from jmjax.infer.start import Start
+from jmjax.runtime import collectives
 from jmjax.runtime.compilation import compiling_ahead
 from jmjax.runtime.memory import require
 from jmjax.runtime.precision import float64
@@ -39,7 +40,9 @@ def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: P
     need = 8 * DRAW_COPIES * count * (len(layout.names) + layout.size)
     require(need, f"Keeping {count:,} draws of {len(layout.names):,} terms", "Use fewer draws= or chains=.")
     checkpoint = Checkpoint(path, dataset, options)
-    seed = checkpoint.seed = secrets.randbelow(2**31) if checkpoint.seed is None else checkpoint.seed
+    seed = checkpoint.seed = (
+        collectives.first(secrets.randbelow(2**31)) if checkpoint.seed is None else checkpoint.seed
+    )
     if options.prior_only:
         shape = (options.chains, options.draws or DEFAULT_DRAWS)
         with float64():
