@@ -23,8 +23,8 @@ from jmjax.results.counts import Counts
 from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
 from jmjax.results.simulating import SimulatingModel
-from jmjax.runtime.checkpoint_file import check_path
 from jmjax.runtime import collectives
+from jmjax.runtime.checkpoint_file import check_path
 from jmjax.runtime.devices import using
 from jmjax.runtime.precision import refuse_float32
 from jmjax.runtime.progress import Progress

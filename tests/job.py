@@ -28,7 +28,7 @@ from jmjax.data.design import freeze
 from jmjax.infer.priors.defaults import Scales
 from jmjax.infer.start import Start
 from jmjax.results.counts import Counts
-from jmjax.runtime import collectives, pooled
+from jmjax.runtime import checkpoint_file, collectives, pooled
 
 PILOT = 150
 TIMEOUT = 4
@@ -96,7 +96,9 @@ def learnt(share, model, visits, subjects, tables=None):
             "frozen": [design.origin, design.span, design.slack, sorted(design.changing)],
             "bases": {e.text: jax.tree.leaves(basis) for e, basis in design.evaluator.bases.items()},
             "indicators": [sorted(f.text for f in event.indicators) for event in design.layout.events],
-            "hazards": jax.tree.leaves([(h.baseline, h.projected, h.own_loading) for h in build_kernel(dataset).hazards]),
+            "hazards": jax.tree.leaves(
+                [(h.baseline, h.projected, h.own_loading) for h in build_kernel(dataset).hazards]
+            ),
             "start": [start.point, start.scale(design.layout, start.point), Scales.of(start).products],
             "pilot": sorted(map(int, start.pilot.cohort.ids)),
             "counts": vars(Counts.of(dataset)),
@@ -233,7 +235,10 @@ def lose_the_first(share, rank, folder):
         return add_up(progress, shares)
 
     jm.model.Progress.add_up = counting
-    return error_of(lambda: model.fit(*lines(share))), time.monotonic() - sums[-1]
+    checkpoint_file.SECONDS_BETWEEN_SAVES, checkpoint_file.WRITING_SHARE = 0, np.inf
+    return error_of(
+        lambda: model.fit(*lines(share), checkpoint=folder / "lost.checkpoint")
+    ), time.monotonic() - sums[-1]
 
 
 def main(port, rank, folder):

@@ -16,6 +16,8 @@ from jmjax.data import pilot
 from jmjax.runtime.channel import decode
 
 SAME = 1e-8
+# Standard errors come from differences of gradients, which magnify the rounding in another order of addition.
+SAME_ERRORS, FROM_DIFFERENCES = 1e-6, ["std_error", "lower", "upper", "p_value"]
 
 
 def free_port():
@@ -61,6 +63,13 @@ def small_pilot(monkeypatch):
 
 def check_same(found, expected, where=""):
     if isinstance(expected, pd.DataFrame):
+        for name in expected.columns.intersection(FROM_DIFFERENCES):
+            np.testing.assert_allclose(
+                found[name], expected[name], rtol=SAME_ERRORS, atol=SAME, err_msg=where
+            )
+        found, expected = (
+            table.drop(columns=FROM_DIFFERENCES, errors="ignore") for table in (found, expected)
+        )
         pd.testing.assert_frame_equal(found, expected, rtol=SAME, atol=SAME, check_dtype=False, obj=where)
     elif isinstance(expected, dict):
         assert found.keys() == expected.keys(), where
@@ -144,6 +153,14 @@ def test_a_lost_process_ends_the_job_with_a_message(pair):
     assert message.startswith("FitError: Process 0 of 2 has ended or stopped answering")
     assert seconds < 5 * job.TIMEOUT
     assert pair.codes == [-9, 0]
+
+
+def test_one_process_goes_on_from_the_checkpoint_of_the_lost_job(pair):
+    model, tables = jm.JointModel.from_dict(job.LINES), job.lines(lambda table: table)
+    with np.load(pair.folder / "lost.checkpoint") as saved:
+        assert saved["stage"] > 0
+    resumed, fresh = model.fit(*tables, checkpoint=pair.folder / "lost.checkpoint"), model.fit(*tables)
+    np.testing.assert_allclose(resumed.estimate.values, fresh.estimate.values, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,9 @@ import pyarrow.csv
 from jmjax.data.cells import name_key, typed_frame
 from jmjax.data.shares import in_several, is_own, loose_ids
 from jmjax.errors import DataError, unknown
+from jmjax.runtime import collectives
 from jmjax.runtime.memory import FEWER_SUBJECTS, require
 from jmjax.runtime.threads import map_on_cores
-from jmjax.runtime import collectives
 
 MAX_BYTES = 4 * 2**30
 MAX_PARQUET_ROWS = 100_000_000

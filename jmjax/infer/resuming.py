@@ -1,6 +1,6 @@
 """The checkpoint of a fit: the search's stage and position, and the gradients that it has differenced there.
 
-It holds nothing of any one subject, so it serves any order of rows and any devices.
+It holds nothing of any one subject, so it serves any order of rows, devices and number of processes.
 """
 
 import hashlib
@@ -17,6 +17,7 @@ from jmjax.infer.position import Position, move_to, position_of
 from jmjax.infer.search import Search
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import collectives
 from jmjax.runtime.checkpoint_file import CheckpointFile
 from jmjax.runtime.precision import real
 from jmjax.spec.integration import Integration
@@ -32,9 +33,14 @@ class FitCheckpoint:
     def __init__(self, path: Any, dataset: Dataset, wanted: Integration) -> None:
         self._file, self._saved = None, dict[str, Any]()
         if path is not None:
-            what = "another model, other data, another integration= or sample()"
-            self._file = CheckpointFile(path, _identity(dataset, wanted), what)
-            self._saved, self._file.saved = self._file.saved, {}
+            what, identity = (
+                "another model, other data, another integration= or sample()",
+                _identity(dataset, wanted),
+            )
+            if collectives.rank() == 0:
+                self._file = CheckpointFile(path, identity, what)
+                self._saved, self._file.saved = self._file.saved, {}
+            self._saved = collectives.first(self._saved)
         self.is_kept = path is not None
 
     def refined(self, dataset: Dataset) -> Dataset:
@@ -111,5 +117,5 @@ def _identity(dataset: Dataset, wanted: Integration) -> str:
     digest = model_digest(
         dataset, (wanted, dataset.design.layout.coefficients, dataset.design.layout.effects)
     )
-    digest.update(hash_subjects(dataset.cohort).sum().tobytes())
+    digest.update(collectives.total(hash_subjects(dataset.cohort).sum()).tobytes())
     return digest.hexdigest()
