@@ -35,8 +35,6 @@ class Passes:
             return gather(*arguments)
 
         monkeypatch.setattr(Likelihood, "_gather", counted)
-        # Otherwise there would be no differencing to stop in.
-        monkeypatch.setattr(Likelihood, "information", lambda *_: None)
 
     def run_out(self):
         raise OutOfTime

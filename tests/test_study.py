@@ -55,7 +55,10 @@ ranef = {{ "sd(y:Intercept)" = 1 }}
 
 def run(parameters=TRUTH, **options):
     return jm.run_study(
-        MODEL, parameters, 60, **{**DESIGN, "replicates": 8, "seed": 5, "workers": 1, "batched": False, **options}
+        MODEL,
+        parameters,
+        60,
+        **{**DESIGN, "replicates": 8, "seed": 5, "workers": 1, "batched": False, **options},
     )
 
 

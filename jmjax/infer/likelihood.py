@@ -112,19 +112,22 @@ class Likelihood:
         *,
         exact_gradient: bool = False,
         among: Int[Array, " subject"] | None = None,
+        weights: Float[Array, " subject"] | None = None,
         widest: int | None = None,
     ) -> None:
-        """`among` lists some subjects, in rising order, to take instead of all. `widest` is of chunks."""
+        """`among` lists some subjects, in rising order, perhaps with `weights`. `widest` is of chunks."""
         self.layout = dataset.design.layout
         # Makes the same likelihood for another device or precision.
         self.anew = functools.partial(
-            type(self), dataset, progress, exact_gradient=exact_gradient, among=among
+            type(self), dataset, progress, exact_gradient=exact_gradient, among=among, weights=weights
         )
         self.kernel = build_kernel(dataset)
         self.progress = progress
         self._factored = self.plain and bool(self.layout.rank) and len(self.layout.effects) >= FACTORED_FROM
         self._factored = self._factored and has_plain_markers(dataset, self.kernel)
         chunks = make_chunks(dataset, among, widest=widest or (FACTORED_WIDTH if self._factored else None))
+        if weights is not None:
+            chunks = [replace(c, sign=c.sign * weights[np.searchsorted(among, c.subject)]) for c in chunks]
         members, self._subject = np.unique(np.concatenate([c.subject for c in chunks]), return_inverse=True)
         self.subjects = collectives.total(len(members))
         self._sign = np.concatenate([chunk.sign for chunk in chunks])

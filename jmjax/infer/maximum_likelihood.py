@@ -17,7 +17,9 @@ from jmjax.infer.estimate import (
     keeps_covariance,
     smooth_key,
 )
+from jmjax.infer.head_start import head_start
 from jmjax.infer.inversion import cholesky
+from jmjax.infer.likelihood import REMEMBERED
 from jmjax.infer.priors.assign import SMOOTHING, build_prior, is_smoothing
 from jmjax.infer.profile import likelihood_to_maximise
 from jmjax.infer.refinement import Difference, Refinement
@@ -36,6 +38,7 @@ from jmjax.infer.start import Start
 from jmjax.infer.unseen import check_unseen
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
+from jmjax.runtime.memory import require
 from jmjax.runtime.precision import real
 from jmjax.runtime.progress import OutOfTime, Progress
 from jmjax.spec.integration import Integration
@@ -47,6 +50,8 @@ SHIFT_TOLERANCE = 0.05
 CURVATURE_SUBJECTS = 1000
 # Its error in each subject's log-likelihood must also be below this.
 CURVATURE_ERROR = 2e-4
+# How many matrices the size of the curvature are held at once.
+SQUARE_MATRICES = 7
 
 
 def maximise(
@@ -55,8 +60,11 @@ def maximise(
     """The estimate, and each subject's random effects unless it failed."""
     checkpoint = checkpoint or FitCheckpoint(None, dataset, wanted)
     dataset = checkpoint.refined(dataset)
+    _require_memory(dataset)
     start = Start.of(dataset)
     likelihood = likelihood_to_maximise(dataset, progress, exact_gradient=wanted.method is not None)
+    # Again, now that the data have taken their share.
+    _require_memory(dataset)
     search = Search(start, likelihood, Accuracy.first(likelihood.kernel, wanted), _chart(start))
     checkpoint.attach(search)
     try:
@@ -78,6 +86,13 @@ def maximise(
     finally:
         checkpoint.save()
     return _estimate(search, wanted, [], failure), None
+
+
+def _require_memory(dataset: Dataset) -> None:
+    layout, subjects = dataset.design.layout, len(dataset.cohort.ids)
+    numbers = SQUARE_MATRICES * layout.size**2 + subjects * (REMEMBERED + 4 * len(layout.effects))
+    remedy = "Use fewer terms or subjects. With many markers, covariance='factor' has far fewer parameters."
+    require(8 * numbers, f"Fitting {layout.size:,} parameters to {subjects:,} subjects", remedy)
 
 
 def _finest(search: Search, differences: list[Difference]) -> Accuracy:
@@ -105,7 +120,8 @@ def _run(search: Search, wanted: Integration, checkpoint: FitCheckpoint) -> list
     progress, subjects = search.progress, search.likelihood.subjects
     progress.begin("compiling and starting")
     if checkpoint.stage == Stage.STARTING:
-        search.run_em()
+        if not head_start(search, lambda pilot, spread: _approach(pilot, wanted, spread)):
+            search.run_em()
         checkpoint.reach(Stage.CLIMBING)
     progress.begin("maximising")
     search.evaluate()
@@ -151,24 +167,27 @@ def _run(search: Search, wanted: Integration, checkpoint: FitCheckpoint) -> list
     return coarser + finer
 
 
-def _approach(search: Search, wanted: Integration) -> None:
-    """Get near the optimum, on the coarsest rule that will give its curvature."""
-    subjects = search.likelihood.subjects
+def _approach(search: Search, wanted: Integration, spread: float = 1.0) -> None:
+    """Get near the optimum, on the coarsest rule that will give its curvature.
+
+    A pilot's estimates have `spread` times the standard errors of all the data's.
+    """
+    subjects, rough = search.likelihood.subjects, ROUGH * spread
     shift = SHIFT_TOLERANCE * max(subjects / CURVATURE_SUBJECTS, 1) ** 0.5
     value = CURVATURE_ERROR * max(subjects, 250)
     for _ in range(MAX_STEPS // STEPS_BETWEEN_CHECKS):
         search.repivot()
-        search.climb(ROUGH, STEPS_BETWEEN_CHECKS)
-        if search.ascent.remaining < ROUGH and not search.objective.penalties:
+        search.climb(rough, STEPS_BETWEEN_CHECKS)
+        if search.ascent.remaining < rough and spread == 1 and not search.objective.penalties:
             # If the rule will do, this is where the curvature is taken, and the final check reuses this one.
             search.climb(NEAR, STEPS_BETWEEN_CHECKS // 4)
         # Far from the optimum, a rule need only be good enough to point the way.
         distance = search.ascent.remaining
         if search.objective.accuracy.rule.sampled:
             # Sampling error is noise. It moves the optimum as far in any cohort, but hardly the curvature.
-            shift = SHIFT_TOLERANCE
-        Refinement(search, max(shift, distance / 4), value + distance**2 / 4, ROUGH).run(wanted)
-        if max(distance, search.ascent.remaining) < 2 * ROUGH:
+            shift = SHIFT_TOLERANCE * spread
+        Refinement(search, max(shift, distance / 4), value + distance**2 / 4, rough).run(wanted)
+        if max(distance, search.ascent.remaining) < 2 * rough:
             return
 
 

@@ -74,6 +74,7 @@ class Search:
         self.covariance: Array = None
         # The last information that smoothing took whole, and where.
         self._measured: tuple[Array, Accuracy, Array] | None = None
+        self._nearly_smooth = False
         self._flat = np.zeros((self.layout.size, 0))
         self._reported: tuple[object, Reported] | None = None
         self.rounding = Rounding.if_any(likelihood)
@@ -193,15 +194,19 @@ class Search:
         self._flat = self._flat[:, :0]
         self.evaluate()
 
-    def smooth(self) -> None:
-        """Alternate between the coefficients and their penalties, until the penalties settle."""
+    def smooth(self, guess: Float[Array, "free free"] | None = None) -> None:
+        """Alternate between the coefficients and their penalties, until the penalties settle.
+
+        A `guess` at the information spares measuring it, and leaves a later call little to change.
+        """
+        self._nearly_smooth |= guess is not None
         objective, ascent = self.objective, self.ascent
         columns = sorted({k for penalty in objective.penalties for k in penalty.block})
         large, measured, travelled = len(ascent.x) >= LARGE, None, np.inf
         for count in range(SMOOTHING_ROUNDS if columns else 0):
             # The curvature changes little within a standard error, so it is measured again only to finish.
             if travelled > 1 and (not large or travelled == np.inf):
-                measured, travelled = self._measure(columns), 0.0
+                measured, travelled = self._measure(columns) if guess is None else guess[:, columns], 0.0
             before = objective.precision(columns)
             # Late steps shrink, in case two choices keep leading to each other.
             change = self._update_penalties(columns, measured[columns], 0.5 ** max(count - 15, 0))
@@ -224,6 +229,8 @@ class Search:
         objective, x = self.objective, self.ascent.x
         self._measured = None
         whole = objective.closed_information(x) if len(columns) > MOST_DIFFERENCED else None
+        if whole is None and self._nearly_smooth and 2 * len(columns) > len(x):
+            whole, self._nearly_smooth = objective.whole_information(x), False
         if whole is None:
             return objective.information(x, columns)
         self._measured = x.copy(), objective.accuracy, whole
