@@ -102,3 +102,30 @@ def test_a_misspelt_column_is_offered_the_files_own(pbc, tmp_path):
     for formula, nearest in (("albumen ~ year", "albumin"), ("albumin ~ platelets", "platelet")):
         with pytest.raises(jm.DataError, match=f"Did you mean '{nearest}'"):
             jm.JointModel({"y": jm.Marker(formula)}, time="year").fit(path)
+
+
+def test_a_few_long_histories_leave_the_others_shapes_alone(tables):
+    visits, subjects = tables
+    model = jm.JointModel(
+        {"high": jm.Marker("y1 > 1 ~ year + (1 | id)", family="bernoulli")},
+        {"death": jm.Event("Surv(years, status == 'dead') ~ dose + value(high)", baseline="weibull")},
+        time="year",
+    )
+    long = subjects[["id", "years"]][1:4].merge(
+        pd.DataFrame({"share": np.linspace(1e-4, 1, 10_000)}), how="cross"
+    )
+    noise = np.random.default_rng(0).normal(size=len(long))
+    long = long.assign(year=long["years"] * long["share"], y1=noise, dose=noise)
+
+    def cells(visits):
+        """Rows of both kinds, with their padding, in chunks that hold nobody with a long history."""
+        dataset = freeze(model.spec, visits, subjects)
+        chunks = [c for c in make_chunks(dataset) if not np.isin(c.subject, [1, 2, 3]).any()]
+        needed = len(dataset.markers[0].response) + len(dataset.events[0].pieces.subject)
+        return sum(
+            c.batch.visits[0].response.size + c.batch.events[0].bounds[0].size for c in chunks
+        ), needed
+
+    (plain, needed), (beside, _) = cells(visits), cells(pd.concat([visits, long]))
+    assert plain < 2 * needed
+    assert 0.95 * plain < beside < 1.05 * plain

@@ -6,11 +6,16 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+from typer.testing import CliRunner
 
 import jmjax as jm
+from jmjax.cli.commands import app
 from jmjax.infer.likelihood import Likelihood
+from jmjax.infer.resuming import Stage
 from jmjax.runtime import checkpoint_file
 from jmjax.runtime.progress import OutOfTime
+
+pytestmark = pytest.mark.optimised
 
 VISITS, SUBJECTS = jm.datasets.pbc()
 MARKERS = {"bili": jm.Marker("log(bili) ~ year + (year | id)")}
@@ -108,3 +113,21 @@ def test_another_file_is_refused_and_left_alone(tmp_path):
         with pytest.raises(jm.ModelError, match=cause):
             MODEL.fit(VISITS, SUBJECTS, **options)
     assert (path.read_bytes(), notes.read_text()) == (before, "mine")
+
+
+def test_a_config_names_the_checkpoint_beside_itself(tmp_path):
+    (tmp_path / "model.toml").write_text(
+        f"""time = "year"
+        [data]
+        example = "pbc"
+        [markers.bili]
+        formula = "{MARKERS["bili"].formula}"
+        [events.death]
+        formula = "{DEATH}"
+        [fit]
+        checkpoint = "run"
+        """
+    )
+    for more, name in (([], "run"), (["--checkpoint", str(tmp_path / "other")], "other")):
+        assert CliRunner().invoke(app, ["fit", str(tmp_path / "model.toml"), *more]).exit_code == 0
+        assert np.load(tmp_path / name)["stage"] == Stage.FINISHING
