@@ -11,6 +11,7 @@ from benchmarks.packages import r_versions
 # Each is a module of `benchmarks.sections`, with a function `measure`.
 SECTIONS = [
     "million",
+    "long_histories",
     "precision",
 ]
 
