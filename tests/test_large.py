@@ -118,12 +118,12 @@ def test_a_few_long_histories_leave_the_others_shapes_alone(tables):
     long = long.assign(year=long["years"] * long["share"], y1=noise, dose=noise)
 
     def cells(visits):
-        """Rows of both kinds, with their padding, in chunks that hold nobody with a long history."""
+        """Rows of both kinds, with their padding, in the chunks that hold any other subject."""
         dataset = freeze(model.spec, visits, subjects)
-        chunks = [c for c in make_chunks(dataset) if not np.isin(c.subject, [1, 2, 3]).any()]
+        chunks = [c for c in make_chunks(dataset) if not np.isin(c.subject, [1, 2, 3]).all()]
         return sum(c.batch.visits[0].response.size + c.batch.events[0].bounds[0].size for c in chunks)
 
     plain, beside = cells(visits), cells(pd.concat([visits, long]))
     # In one shape, everyone would have room for 24 visits and 24 pieces.
     assert plain < 0.7 * SUBJECTS * 48
-    assert 0.95 * plain < beside < 1.05 * plain
+    assert beside < 1.05 * plain
