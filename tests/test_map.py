@@ -215,7 +215,6 @@ def test_an_estimated_ridge_maximises_the_evidence():
 @pytest.mark.parametrize(
     ("priors", "message"),
     [
-        ({"death": {"*": "Horseshoe"}}, "no mode"),
         ({"ranef": {"cor": "LKJ(0.5)"}}, "no mode"),
         ({"ranef": {"sd(*)": "Gamma(0.001, 0.001)"}}, "no mode"),
         ({"death": {"x": "Beta(2, 0.5)"}}, "no mode"),

@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 from cohorts import draw_event_times, draw_schedule, tables
 from numpy.testing import assert_allclose
+from pandas.testing import assert_frame_equal
 
 import jmjax as jm
 from jmjax.data.design import freeze
 from jmjax.infer import blocks, estimate, inversion, jacobian, quasi_newton, scaling, search, uncertainty
+from jmjax.infer.closed_form import ClosedForm
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.start import Start
+from jmjax.results import base, report
 
 MARKERS = 6
 # The first two effects, which anchor the reported loadings, barely differ in what they load on.
@@ -80,21 +83,23 @@ def as_large(monkeypatch):
         monkeypatch.setattr(blocks, "PANEL", 8)
         monkeypatch.setattr(inversion, "SLAB", 16)
         monkeypatch.setattr(estimate, "MOST_KEPT_TERMS", 0)
-        monkeypatch.setattr(search, "MOST_DIFFERENCED", 0)
+        monkeypatch.setattr(search, "MOST_DIFFERENCED", 12)
+        # In place of the closed form, which has tests of its own and takes longer to compile.
+        monkeypatch.setattr(ClosedForm, "pays", lambda *_: True)
         monkeypatch.setattr(Likelihood, "information", differenced)
 
     return switch
 
 
-def differenced(likelihood, free, accuracy):
+def differenced(likelihood, free, accuracy, sizes):
     steps = 1e-6 * np.eye(len(free))
     found = (likelihood.at(free, accuracy).gradient - likelihood.gradients(free + steps, accuracy)) / 1e-6
     return (found + found.T) / 2
 
 
-@pytest.mark.parametrize("arguments", [{}, FACTOR, FACTOR | {"priors": {"death": {"value(*)": jm.Lasso()}}}])
+@pytest.mark.parametrize("arguments", [{}, FACTOR | {"priors": {"death": {"value(*)": jm.Lasso()}}}])
 def test_the_algebra_of_large_models_gives_the_same_fit(arguments, as_large, tmp_path):
-    wanted, data = model("pspline", **arguments), cohort(300)
+    wanted, data = model("pspline", **arguments), cohort(200)
     dense = wanted.fit(*data)
     as_large()
     wanted.fit(*data).save(tmp_path / "fit.jmjax")
@@ -107,3 +112,24 @@ def test_the_algebra_of_large_models_gives_the_same_fit(arguments, as_large, tmp
     assert_allclose(large.covariance() / scales, dense.covariance() / scales, atol=0.03)
     assert large.degrees_of_freedom == pytest.approx(dense.degrees_of_freedom, abs=0.05)
     assert large.estimate.log_evidence == pytest.approx(dense.estimate.log_evidence, abs=0.02)
+    assert_frame_equal(large.covariance("death"), large.covariance().loc[["death"], ["death"]])
+
+
+def test_a_factor_model_anchors_its_loadings_well_and_reports_briefly(monkeypatch):
+    fit = model("pspline", **FACTOR).fit(*cohort(200))
+    assert set(fit.estimate.approximation.pivots[:2]) != {0, 1}
+    # Drawn with the first two effects as anchors, the covariance would be far too large.
+    factors = fit._belief.draws(256).factor
+    assert_allclose((factors**2).sum(2).mean(0), np.diag(fit.random_effects_covariance()), rtol=0.08)
+    pair = [("y0", "sigma"), ("ranef", "sd(y1:t)")]
+    assert fit.covariance(pair).index.tolist() == pair
+    with pytest.raises(jm.ModelError, match="Did you mean 'death'"):
+        fit.covariance("deaths")
+    monkeypatch.setattr(base, "MOST_COVARIANCE_TERMS", 50)
+    with pytest.raises(jm.ModelError, match="limit is 50 terms"):
+        fit.covariance()
+    monkeypatch.setattr(report, "MAX_MARKER_TABLES", 5)
+    lines = str(fit).splitlines()
+    assert len(lines) < 45 and "  summary() lists the 66 correlations and 23 loadings on 2 factors." in lines
+    (row,) = (line.split() for line in lines if line.startswith("  y3 "))
+    assert float(row[4]) == pytest.approx(fit.parameters["y3"]["sigma"], abs=1e-4)

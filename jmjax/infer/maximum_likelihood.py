@@ -33,7 +33,7 @@ from jmjax.infer.search import (
     STEPS_BETWEEN_CHECKS,
     Search,
 )
-from jmjax.infer.smoothing import Penalty
+from jmjax.infer.smoothing import HorseshoePenalty, Penalty
 from jmjax.infer.start import Start
 from jmjax.infer.unseen import check_unseen
 from jmjax.integrate.accuracy import Accuracy
@@ -193,11 +193,11 @@ def _approach(search: Search, wanted: Integration, spread: float = 1.0) -> None:
 
 def _log_evidence(search: Search, inverse: Float[Array, "free free"]) -> float:
     """The objective with the penalised rows integrated out, by Laplace's approximation."""
-    roots = [np.zeros((0, len(inverse)))]
-    for penalty in search.objective.penalties:
-        roots.append(np.zeros((len(penalty.root), len(inverse))))
-        roots[-1][:, penalty.block] = np.sqrt(penalty.precisions)[:, None] * penalty.root
-    root = np.vstack(roots)
+    penalties = search.objective.penalties
+    if any(isinstance(penalty, HorseshoePenalty) for penalty in penalties):
+        return np.nan
+    precisions = np.concatenate([np.zeros(0), *(penalty.precisions for penalty in penalties)])
+    root = np.sqrt(precisions)[:, None] * search.objective.roots()
     return search.ascent.value + np.linalg.slogdet(root @ inverse @ root.T)[1] / 2
 
 

@@ -94,6 +94,14 @@ class Objective:
             matrix[np.ix_(*[np.searchsorted(columns, penalty.block)] * 2)] += penalty.precision
         return matrix
 
+    def roots(self) -> Float[Array, "row free"]:
+        """What all the penalties read."""
+        roots = [np.zeros((0, len(self.centre)))]
+        for penalty in self.penalties:
+            roots.append(np.zeros((len(penalty.root), len(self.centre))))
+            roots[-1][:, penalty.block] = penalty.root
+        return np.vstack(roots)
+
     def penalised(self, information: Float[Array, "free free"]) -> Float[Array, "free free"]:
         matrix = information.copy()
         for penalty in self.penalties:

@@ -11,7 +11,7 @@ from jmjax.infer.blocks import BlockDiagonal
 from jmjax.infer.objective import Correction
 from jmjax.infer.quasi_newton import Ascent
 from jmjax.infer.search import Search
-from jmjax.infer.smoothing import LassoPenalty
+from jmjax.infer.smoothing import HorseshoePenalty, LassoPenalty
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.rules import Rule
 from jmjax.kernels.parameters import Parameters
@@ -27,6 +27,7 @@ def position_of(search: Search) -> Position:
         "blocks": len(objective.scale.blocks),
         "smoothing": [penalty.smoothing for penalty in objective.penalties],
         "signs": [getattr(penalty, "signs", None) for penalty in objective.penalties],
+        "quadratics": [getattr(penalty, "quadratic", None) for penalty in objective.penalties],
         "correction": correction and (astuple(correction.rule), correction.value),
     }
     found = {"centre": objective.centre.copy(), "x": ascent.x.copy(), "inverse": ascent.inverse}
@@ -48,12 +49,14 @@ def move_to(search: Search, position: Position) -> None:
     ascent = Ascent(position["x"].copy(), position["inverse"])
     search.place(position["centre"].copy(), scale, ascent, Accuracy(Rule(*rule), *time_rule))
     objective = search.objective
-    for penalty, smoothing, signs in zip(
-        objective.penalties, plain["smoothing"], plain["signs"], strict=True
+    for penalty, smoothing, signs, quadratic in zip(
+        objective.penalties, plain["smoothing"], plain["signs"], plain["quadratics"], strict=True
     ):
         penalty.smoothing = smoothing
         if isinstance(penalty, LassoPenalty) and signs is not None:
             penalty.signs = np.array(signs)
+        if isinstance(penalty, HorseshoePenalty) and quadratic is not None:
+            penalty.quadratic = np.array(quadratic)
     if plain["correction"]:
         (rule, value), arrays = plain["correction"], [position[f"correction {k}"] for k in range(4)]
         objective.correction = Correction(

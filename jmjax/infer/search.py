@@ -203,6 +203,9 @@ class Search:
         objective, ascent = self.objective, self.ascent
         columns = sorted({k for penalty in objective.penalties for k in penalty.block})
         large, measured, travelled = len(ascent.x) >= LARGE, None, np.inf
+        rows = sum(len(penalty.root) for penalty in objective.penalties)
+        if large and 0 < rows <= MOST_DIFFERENCED < len(columns):
+            measured, travelled = self._sketch(columns), ROUGH
         for count in range(SMOOTHING_ROUNDS if columns else 0):
             # The curvature changes little within a standard error, so it is measured again only to finish.
             if travelled > 1 and (not large or travelled == np.inf):
@@ -223,6 +226,21 @@ class Search:
                 if travelled < ROUGH:
                     return
                 travelled = np.inf
+
+    def _sketch(self, columns: list[int]) -> Float[Array, "free column"]:
+        """The search's own idea of these columns, put right along the few directions that penalties read."""
+        objective = self.objective
+        covariance, penalty = self.ascent.columns(columns)[:, columns], objective.precision(columns)
+        directions = np.zeros((len(roots := objective.roots()), len(self.ascent.x)))
+        directions[:, columns] = steps = np.linalg.qr(covariance @ roots[:, columns].T)[0].T
+        measured = objective.curvature(self.ascent.x, directions, objective.accuracy)[:, columns]
+        total = np.linalg.inv(covariance)
+        # A BFGS update, along all the directions at once.
+        for sign, changes in ((-1, steps @ total), (1, measured + steps @ penalty)):
+            total = total + sign * changes.T @ np.linalg.solve(changes @ steps.T, changes)
+        found = np.zeros((len(self.ascent.x), len(columns)))
+        found[columns] = total - penalty
+        return found
 
     def _measure(self, columns: list[int]) -> Float[Array, "free column"]:
         """Columns of the information. If they are many it is taken whole, and may serve again at the end."""

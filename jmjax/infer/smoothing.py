@@ -6,8 +6,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jmjax.infer.blocks import BlockDiagonal
+from jmjax.infer.horseshoe import horseshoe_moments
+from jmjax.infer.inversion import inverse
 from jmjax.infer.priors.assign import is_smoothing
-from jmjax.infer.priors.shrinkage import LaplaceBlock, NormalBlock, Shrunk
+from jmjax.infer.priors.shrinkage import HorseshoeBlock, LaplaceBlock, NormalBlock, Shrunk
 from jmjax.infer.scaling import FIRST_SMOOTHING
 from jmjax.infer.start import Start
 from jmjax.kernels.arrays import Array
@@ -16,6 +18,8 @@ LEAST_SMOOTHING = 1e-2
 # A group's precision before it is estimated: effects of about 0.5 per standard deviation.
 FIRST_SHRINKAGE = 4.0
 LASSO_SWEEPS = 1000
+# A horseshoe is sampled again if the likelihood moves by this many standard errors, or narrows by this share.
+RESAMPLE = 0.05
 
 
 @dataclass
@@ -66,6 +70,14 @@ class Penalty:
         change = damping * np.log(best / self.smoothing)
         self.smoothing *= np.exp(change)
         return abs(change)
+
+    def _on_rows(self, x: Array, gradient: Array, information: Array) -> tuple[Array, Array]:
+        """The curvature in the rows, and the slope at zero, with the other coefficients profiled out."""
+        # A ridge keeps collinear rows finite meanwhile.
+        spread = self.root @ np.linalg.inv(information + FIRST_SHRINKAGE * self.root.T @ self.root)
+        precision = np.linalg.inv(spread @ self.root.T)
+        linear = precision @ spread @ (gradient + information @ (x[self.block] - self.origin))
+        return precision - FIRST_SHRINKAGE * np.eye(len(linear)), linear
 
     def _strength(self, smoothing: Array) -> Array:
         return smoothing
@@ -123,13 +135,50 @@ class LassoPenalty(Penalty):
 
     def update(self, x: Array, gradient: Array, information: Array, damping: float) -> float:
         change = super().update(x, gradient, information, damping)
-        # The other coefficients are profiled out, under a ridge that keeps collinear rows finite.
-        spread = self.root @ np.linalg.inv(information + FIRST_SHRINKAGE * self.root.T @ self.root)
-        precision = np.linalg.inv(spread @ self.root.T)
-        linear = precision @ spread @ (gradient + information @ (x[self.block] - self.origin))
-        precision -= FIRST_SHRINKAGE * np.eye(len(linear))
+        precision, linear = self._on_rows(x, gradient, information)
         before, self.signs = self.signs, np.sign(_lasso(precision, linear, self._strength(self.smoothing)))
         return change if np.array_equal(before, self.signs) else 1.0  # type: ignore[arg-type]
+
+
+@dataclass
+class HorseshoePenalty(Penalty):
+    """A ridge until the first update. After it, the quadratic that gives the posterior's mean and covariance.
+
+    Those are exact for a likelihood that is normal in the rows.
+    """
+
+    # Its curvature in the rows, and in a last row minus its slope at zero.
+    quadratic: Float[Array, "rank+1 rank"] | None = field(default=None, init=False)
+    # The mean that it gave, with the likelihood's slope and curvature there.
+    _given: tuple[Array, Array, Array] | None = field(default=None, init=False)
+
+    @property
+    def precision(self) -> Float[Array, "block block"]:
+        return super().precision if self.quadratic is None else self.root.T @ self.quadratic[:-1] @ self.root
+
+    def cost(self, x: Float[Array, " free"]) -> tuple[float, Float[Array, " block"]]:
+        if self.quadratic is None:
+            return super().cost(x)
+        rows, linear = self.rows(x), self.quadratic[-1]
+        pull = self.quadratic[:-1] @ rows
+        return (pull / 2 - linear) @ rows, (pull - linear) @ self.root
+
+    def update(self, x: Array, gradient: Array, information: Array, damping: float) -> float:
+        precision, linear = self._on_rows(x, gradient, information)
+        values, vectors = np.linalg.eigh((precision + precision.T) / 2)
+        precision = vectors * np.maximum(values, 0) @ vectors.T
+        curvatures = np.diag(precision) + FIRST_SHRINKAGE
+        if self._given:
+            mean, slope, before = self._given
+            moved = abs(linear - precision @ mean - slope) / np.sqrt(curvatures)
+            if max(moved.max(), abs(curvatures / before - 1).max()) < RESAMPLE / damping:
+                return 0.0
+        assert isinstance(self.source, HorseshoeBlock)
+        mean, covariance = horseshoe_moments(self.source, precision, linear)
+        total = inverse(covariance)
+        self.quadratic = np.vstack([total - precision, total @ mean - linear])
+        self._given = mean, linear - precision @ mean, curvatures
+        return 1.0
 
 
 def _lasso(precision: Float[Array, "n n"], linear: Float[Array, " n"], rate: float) -> Float[Array, " n"]:
@@ -158,7 +207,7 @@ def penalties(
         smoothing = FIRST_SMOOTHING if is_smoothing(source.name) else FIRST_SHRINKAGE
         if fixed is not None:
             smoothing = float(fixed if isinstance(source, NormalBlock) else fixed**2 / 2)
-        kind = LassoPenalty if isinstance(source, LaplaceBlock) else Penalty
+        kind = {LaplaceBlock: LassoPenalty, HorseshoeBlock: HorseshoePenalty}.get(type(source), Penalty)
         infinite = 1e7 * counts.get(source.part, start.subjects)
         found.append(kind(source, block, root, origin, infinite, smoothing, weighed))
     return found

@@ -12,6 +12,7 @@ from jmjax.results import report
 from jmjax.results.base import Result
 from jmjax.results.report import wrap
 from jmjax.spec.model import RANDOM_PART
+from jmjax.spec.priors import Horseshoe
 
 
 def write(fit: Result, estimate: Estimate) -> str:
@@ -33,12 +34,21 @@ def write(fit: Result, estimate: Estimate) -> str:
             fit, method if design.spec.priors is None else "at its posterior mode", estimate.problem, scores
         ),
         *report.body(fit, notes, estimate.boundary, lambda term: _curviness(term, estimate)),
-        *([report.priors(design)] if design.spec.priors is not None else []),
+        *([_priors(design)] if design.spec.priors is not None else []),
         *([std_errors(estimate.errors)] if estimate.errors.kind != "model" else []),
         ["Integration", *_integration(design, estimate)],
         *([_precision(estimate.rounding_error)] if estimate.precision == "float32" else []),
     ]
     return report.join(sections)
+
+
+def _priors(design: Design) -> list[str]:
+    stated = (choice for part in (design.spec.priors or {}).values() for choice in part.values())
+    note = (
+        "A horseshoe has no mode, so its terms have their posterior means and standard deviations, with the "
+        "likelihood taken as normal in them."
+    )
+    return [*report.priors(design), *wrap(note * any(isinstance(choice, Horseshoe) for choice in stated))]
 
 
 def std_errors(errors: Errors, caveat: str = "") -> list[str]:

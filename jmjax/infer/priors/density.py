@@ -54,8 +54,6 @@ class Prior(eqx.Module):
         return total + (self.concentration - 1) * jnp.log(unexplained).sum()
 
     def check_has_mode(self) -> None:
-        for block in self.shrunk:
-            block.check_bounded()
         if min(self.concentration, self.error_concentration) < 1:
             raise ModelError(
                 "An LKJ prior below 1 has no mode. Use sample(), or a concentration of 1 or more."

@@ -51,9 +51,6 @@ class Shrunk(eqx.Module):
     def log_marginal(self, rows: Float[Array, " row"]) -> Float[Array, ""]:
         """With the hyperparameters integrated out, up to a constant."""
 
-    def check_bounded(self) -> None:
-        """Refuse, if that density has a pole."""
-
 
 class _Pooled(Shrunk):
     """The rows share one strength, which is fixed or has a Gamma distribution."""
@@ -128,11 +125,8 @@ class HorseshoeBlock(Shrunk):
         local, shared, slab_precision = values
         return local * shared / namespace(local).sqrt(1 + slab_precision * (local * shared) ** 2)
 
-    def check_bounded(self) -> NoReturn:
+    def log_marginal(self, rows: Float[Array, " row"]) -> NoReturn:
         raise ModelError(
             f"The horseshoe in {self.part!r} has no finite density at zero, so it has no mode and no "
-            "log_prior. Use sample(), or Ridge or Lasso instead."
+            "log_prior. Use fit() or sample(), or Ridge or Lasso instead."
         )
-
-    def log_marginal(self, rows: Float[Array, " row"]) -> Float[Array, ""]:
-        self.check_bounded()
