@@ -21,6 +21,7 @@ from jmjax.data.batches import device_width, make_chunks
 from jmjax.data.design import freeze
 from jmjax.runtime import chunks, threads
 from jmjax.runtime.devices import Placement, placed, placement, using
+from jmjax.study.workers import check_workers, run_each
 
 MODEL = jm.JointModel.from_dict(cohorts.straight_line_model())
 
@@ -78,6 +79,20 @@ def test_batches_follow_memory_and_the_model_with_little_padding(count, monkeypa
             in_a_round = count * width(60, effects, subjects)
             lanes = -(-subjects // in_a_round) * in_a_round
             assert lanes <= max(subjects * (1.5 if subjects < 10**6 else 1.1), 64 * count)
+
+
+def test_data_too_large_for_the_devices_are_refused_with_the_figure():
+    small = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 8 * 2**30})
+    Placement((small,) * 4).require_room(20 * 2**30)
+    with pytest.raises(jm.ModelError, match=r"10\.0 GiB on each device, which has room for 6\.0"):
+        Placement((small,) * 2).require_room(20 * 2**30)
+
+
+def test_workers_keep_to_the_cpu_beside_an_accelerator():
+    with as_accelerator():
+        assert list(run_each(lambda _: placement().accelerated, range(2), workers=2)) == [False, False]
+        with pytest.raises(jm.ModelError, match="Leave out workers, or devices"):
+            check_workers(2, "all")
 
 
 @pytest.mark.parametrize(

@@ -209,7 +209,7 @@ def float32() -> None:
     name, model, tables = cohort(100_000, 1)
     with using(precision="float32"):
         single = fit_twice(f"{name}, float32", model, tables).summary()
-    double = fit_twice(f"{name}, float64", model, tables).summary()
+    double = timed(f"{name}, float64, after those", lambda: model.fit(*tables)).summary()
     gap = ((single["estimate"] - double["estimate"]) / double["std_error"]).abs().max()
     target = f"{FLOAT32_GAP}: {verdict(gap <= FLOAT32_GAP)}"
     row("float32 against float64", "", target, f"at most {gap:.2g} standard errors apart")

@@ -22,7 +22,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import Checks, EventData
 from jmjax.kernels.joint import Batch, UnseenData
 from jmjax.runtime import collectives, pooled
-from jmjax.runtime.devices import accelerated, placement
+from jmjax.runtime.devices import WORKING_SHARE, accelerated, placement
 from jmjax.runtime.memory import FEWER_SUBJECTS, require
 
 FEW_SUBJECTS = 64
@@ -35,8 +35,8 @@ ALIKE = 0.8
 SHAPE_COST, ACCELERATED_COST = 300_000, 100
 # A lane's gradient works on about this many square matrices, and for each row this many numbers and loadings.
 SQUARES, ROW_NUMBERS, ROW_LOADINGS = 12, 384, 24
-# The share of an accelerator's memory for those. Past `WIDEST` lanes it is no busier.
-WORKING_SHARE, NARROWEST, FINELY_FROM, WIDEST = 0.25, 64, 2**14, 2**18
+# Past `WIDEST` lanes, an accelerator is no busier.
+NARROWEST, FINELY_FROM, WIDEST = 64, 2**14, 2**18
 # The host holds such a batch's results on each of its cores.
 WIDEST_PASSING = 2**13
 LANES_AT_ONCE = 4096

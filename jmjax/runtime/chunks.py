@@ -17,7 +17,7 @@ from jmjax.runtime.calls import Call, Common, Returned, is_in_lockstep, make_cal
 from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.devices import AXIS, placement
 from jmjax.runtime.packing import Form, Packed, aligned, over_rows, stack_into
-from jmjax.runtime.precision import float64
+from jmjax.runtime.precision import float64, real
 from jmjax.runtime.threads import cores
 
 # Chunks in one call on a CPU, and points in one call on an accelerator.
@@ -200,6 +200,7 @@ class _Resident(Chunks):
     """Chunks are dealt to the devices, and stay there. One call goes through all those of one form."""
 
     def __init__(self, trees: Sequence[Any]) -> None:
+        placement().require_room(sum(Form.of(tree).ends[-1] for tree in trees) * real().itemsize)
         self._mesh = placement().mesh
         self._everywhere, self._dealt = (
             NamedSharding(self._mesh, Spec()),
@@ -231,8 +232,10 @@ class _Resident(Chunks):
         numbers = np.zeros((_fitting(points[0], POINTS_IN_CALL) if task.often else 1, len(first)), form.real)
         numbers[: len(points)] = [point.numbers for point in points]
         sent = on_device((np.array(len(points), np.int32), numbers), self._everywhere)
-        common = jax.tree.structure(task.common.tree).unflatten(task.common.leaves(self._everywhere))
-        function, sums, runs = _OnMesh(task.function, self._mesh), [], []
+        common = jax.tree.unflatten(
+            jax.tree.structure(task.common.tree), task.common.leaves(self._everywhere)
+        )
+        function, sums, runs = _OnMesh(task.function, self._mesh), [], list[Callable[[int], Any]]()
         for stacks, filled, count in zip(task.stacks, self._filled, self._counts, strict=True):
             arguments = common, sent[0], Packed(form, sent[1]), task.shared, filled, stacks
             with float64():

@@ -22,6 +22,8 @@ PRECISIONS = ("float64", "float32")
 PLATFORMS = ("cpu", "gpu", "tpu")
 # For a device that does not say, such as a CPU.
 UNSTATED_MEMORY = 2**30
+# The share of an accelerator's memory for the batch that it is working on.
+WORKING_SHARE = 0.25
 # The name of the mesh's one axis.
 AXIS = "devices"
 
@@ -50,6 +52,15 @@ class Placement:
         return min(
             (device.memory_stats() or {}).get("bytes_limit", UNSTATED_MEMORY) for device in self.devices
         )
+
+    def require_room(self, size: int) -> None:
+        """For so many bytes of data, dealt to the devices."""
+        each, room = size / len(self.devices) / 2**30, (1 - WORKING_SHARE) * self.memory / 2**30
+        if each > room and not self.on_cpu:
+            raise ModelError(
+                f"The subjects' data need {each:,.1f} GiB on each device, which has room for {room:,.1f}. "
+                "Use more devices, or devices='cpu'."
+            )
 
     @property
     def mesh(self) -> Mesh:
