@@ -36,12 +36,11 @@ def head_start(search: Search, approach: Callable[[Search, float], None]) -> boo
     if weight < LEAST_WEIGHT or isinstance(whole, Profile) or not placement().on_cpu:
         return False
     search.progress.begin("starting on a subsample")
+    # A process of a job may have nobody in the pilot, and must still add its share to each sum.
+    among, weights = (start.chosen, start.weights) if len(start.chosen) else (np.zeros(1, int), np.zeros(1))
+    exact = not whole.hold_nodes
     likelihood = Likelihood(
-        start.dataset,
-        search.progress,
-        exact_gradient=not whole.hold_nodes,
-        among=start.chosen,
-        weights=start.weights,
+        start.dataset, search.progress, exact_gradient=exact, among=among, weights=weights
     )
     likelihood.subjects, likelihood.closed_form = whole.subjects, whole.closed_form
     pilot, before = Search(start, likelihood, search.objective.accuracy, search.chart), position_of(search)

@@ -18,7 +18,7 @@ from jmjax.infer.estimate import (
     smooth_key,
 )
 from jmjax.infer.head_start import head_start
-from jmjax.infer.inversion import cholesky
+from jmjax.infer.inversion import LARGE, cholesky
 from jmjax.infer.likelihood import REMEMBERED
 from jmjax.infer.priors.assign import SMOOTHING, build_prior, is_smoothing
 from jmjax.infer.profile import likelihood_to_maximise
@@ -38,7 +38,7 @@ from jmjax.infer.start import Start
 from jmjax.infer.unseen import check_unseen
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
-from jmjax.runtime.memory import require
+from jmjax.runtime.memory import SLIGHT, require
 from jmjax.runtime.precision import real
 from jmjax.runtime.progress import OutOfTime, Progress
 from jmjax.spec.integration import Integration
@@ -52,6 +52,8 @@ CURVATURE_SUBJECTS = 1000
 CURVATURE_ERROR = 2e-4
 # How many matrices the size of the curvature are held at once.
 SQUARE_MATRICES = 7
+# What the compiler takes, for a small model and for a large one.
+COMPILING_BYTES = (2**28, 2**30)
 
 
 def maximise(
@@ -92,7 +94,8 @@ def _require_memory(dataset: Dataset) -> None:
     layout, subjects = dataset.design.layout, len(dataset.cohort.ids)
     numbers = SQUARE_MATRICES * layout.size**2 + subjects * (REMEMBERED + 4 * len(layout.effects))
     remedy = "Use fewer terms or subjects. With many markers, covariance='factor' has far fewer parameters."
-    require(8 * numbers, f"Fitting {layout.size:,} parameters to {subjects:,} subjects", remedy)
+    compiling = COMPILING_BYTES[layout.size >= LARGE] if 8 * numbers > SLIGHT else 0
+    require(8 * numbers + compiling, f"Fitting {layout.size:,} parameters to {subjects:,} subjects", remedy)
 
 
 def _finest(search: Search, differences: list[Difference]) -> Accuracy:
