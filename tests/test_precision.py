@@ -13,10 +13,11 @@ from jmjax.data.design import freeze
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.start import Start
 from jmjax.integrate.accuracy import Accuracy
+from jmjax.kernels.curves import Time, apply, integrate
 from jmjax.kernels.families import FAMILIES
 from jmjax.runtime import chunks
-from jmjax.runtime.devices import placed, placement
-from jmjax.runtime.precision import tracing
+from jmjax.runtime.devices import placed, placement, using
+from jmjax.runtime.precision import rounded, tracing
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
 
@@ -48,6 +49,14 @@ def test_a_fit_agrees_and_keeps_its_precision(tmp_path):
 def test_units_do_not_matter(time, marker):
     visits = VISITS.assign(t=time * VISITS["t"], y=marker * VISITS["y"])
     in_both(visits, SUBJECTS.assign(stop=time * SUBJECTS["stop"]))
+
+
+def test_an_area_keeps_its_digits_in_seconds():
+    year, times = 3e7, np.array([1e-6, 1e-3, 0.3, 4.9])
+    area = integrate(apply("sqrt", Time()), 0.0, 5 * year)
+    with np.errstate(over="ignore"), using(precision="float32"), tracing([np.dtype(np.float32)]):
+        found = jax.jit(lambda curve, t: curve(t))(*rounded((area, year * times)))
+    np.testing.assert_allclose(found, (year * times) ** 1.5 / 1.5, rtol=1e-5, atol=1e-9 * year**1.5)
 
 
 def test_a_blood_pressure_and_a_calendar_year_need_no_centring():

@@ -150,7 +150,7 @@ class Average(_Lagged):
             return ONE
         # The limit from the right, on the first piece of any length.
         table = integrate(curve, origin, span).table
-        start = Constant(table.coefficients[1, np.searchsorted(table.edges, origin, "right")])
+        start = Constant(table.coefficients[1, np.searchsorted(table.edges, origin / span, "right")] / span)
         excess = self._area.transform(apply("-", curve, start), origin, span)
         return apply("+", start, apply("*", excess, self._share(origin, span)))
 

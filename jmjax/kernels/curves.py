@@ -7,6 +7,7 @@ another data set runs on the same compiled kernel.
 import abc
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -14,7 +15,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, HostModule, namespace
-from jmjax.kernels.special import horner
+from jmjax.kernels.special import horner, is_single
 
 
 class Curve(HostModule):
@@ -205,7 +206,10 @@ class Integral(Curve):
     decay: Curve = ZERO
 
     def __call__(self, t: Float[Array, "*times"]) -> Float[Array, "*times"]:
-        return self.table(t)
+        if not is_single(t):
+            return self.table(t)
+        # The highest powers overflow on the first pieces, which are so short that they hardly count.
+        return replace(self.table, coefficients=namespace(t).clip(self.table.coefficients, -1e30, 1e30))(t)
 
     def derivative(self) -> Curve:
         return apply("-", self.integrand, apply("*", self.decay, self))
@@ -243,6 +247,9 @@ def integrate(curve: Curve, origin: float, span: float, decay: float = 0.0) -> I
         starts = np.zeros(len(widths))
         for k, width in enumerate(widths[:-1]):
             starts[k + 1] = starts[k] + width * (from_curve[:, k] + starts[k] * from_start[:, k]).sum()
-        rising = np.where(widths > 0, (from_curve + starts * from_start) / widths ** (powers[:, None] - 1), 0)
-    table = PiecewisePolynomial(bounds[1:-1], bounds[:-1], np.vstack([starts, rising]))
+        rising = (from_curve + starts * from_start) * widths / (widths / span) ** powers[:, None]
+    # In shares of the span, so that no unit of time takes its high powers out of range.
+    edges, share = bounds / span, apply("/", Time(), Constant(span))
+    coefficients = np.vstack([starts, np.where(widths > 0, rising, 0)])
+    table = PiecewisePolynomial(edges[1:-1], edges[:-1], coefficients, share)
     return Integral(table, curve, Constant(decay) if decay else ZERO)

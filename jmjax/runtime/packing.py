@@ -65,6 +65,7 @@ class Packed(NamedTuple):
     numbers: Any
 
     @classmethod
+    @np.errstate(over="ignore")
     def of(cls, tree: Any) -> "Packed":
         leaves, structure = jax.tree.flatten(tree)
         form = _form(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), real())

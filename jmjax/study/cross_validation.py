@@ -74,7 +74,7 @@ def cross_validate(
         folds, seed: the folds are balanced on the events. They depend on the ids, not on the rows' order.
         method: `"fit"` or `"sample"`.
         devices: for each fit and its predictions, as in `fit`.
-        progress, options: passed on to it: `integration`, `max_time` (for each fit), `draws`, `chains`.
+        progress, options: passed on: `integration`, `precision`, `max_time` (each fit's), `draws`, `chains`.
 
     Raises:
         FitError: a model failed in some fold. Its `partial` is the result on the other folds' subjects.

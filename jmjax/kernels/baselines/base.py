@@ -168,7 +168,8 @@ class OnLogTime(Baseline):
         hazard = jnp.exp((power - 1) * self.log_time(t))
         exact = (stop - start) * jnp.exp(self.log_typical_time) / power
         missed = exact - (weights * hazard).sum(1, keepdims=True)
-        first = np.arange(t.shape[1])[:, None] == 0
+        # A piece of no length misses nothing, but the two halves of its gradient would not cancel exactly.
+        first = (np.arange(t.shape[1])[:, None] == 0) & (weights > 0)
         return weights + jnp.where(first & (power < 1), missed / hazard, 0.0)
 
 
