@@ -166,7 +166,9 @@ class Likelihood:
         """Recent results are kept, since refinement comes back to the rules that it has just tried."""
         key = (free.tobytes(), accuracy)
         found = self._recent.pop(key, None) or next(self._evaluate([free], accuracy, self._keep))
-        self._recent = dict(list(self._recent.items())[-REMEMBERED:]) | {key: found}
+        if len(self._recent) > REMEMBERED:
+            del self._recent[next(iter(self._recent))]
+        self._recent[key] = found
         return found
 
     def gradients(
