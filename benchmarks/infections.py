@@ -30,7 +30,11 @@ ASSOCIATIONS = 0.25 * np.sin(1 + np.arange(len(TYPES))[:, None] * 2 + np.arange(
 
 
 def model() -> Model:
-    """Baselines and the covariance are the defaults: P-splines, and all 16 effects correlated."""
+    """With the default P-spline baselines.
+
+    The frailties are correlated with one another only. Correlated with the binary marker's one effect too,
+    they could stand in for its association.
+    """
     markers = {name: {"formula": f"{name} ~ year + (year | id)"} for name in LINES}
     markers[BINARY] = {"formula": f"{BINARY} ~ year + (1 | id)", "family": "bernoulli"}
     terms = " + ".join(["treated", *(f"value({name})" for name in MARKERS), "(1 | id)"])
@@ -38,7 +42,7 @@ def model() -> Model:
         name: {"formula": f"Surv(start, stop, event) ~ {terms}", "table": name, "recurrent": True}
         for name in TYPES
     }
-    return {"time": "year", "markers": markers, "events": events}
+    return {"time": "year", "markers": markers, "events": events, "covariance": [list(MARKERS), list(TYPES)]}
 
 
 def truth() -> dict[tuple[str, str], float]:
@@ -53,7 +57,8 @@ def truth() -> dict[tuple[str, str], float]:
     values |= {("ranef", f"sd({effect})"): sd for effect, (_, sd) in EFFECTS.items()}
     correlation = _correlation()
     for (a, first), (b, second) in combinations(enumerate(EFFECTS), 2):
-        values["ranef", f"cor({first},{second})"] = correlation[a, b]
+        if correlation[a, b]:
+            values["ranef", f"cor({first},{second})"] = correlation[a, b]
     return values
 
 

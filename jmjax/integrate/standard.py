@@ -6,6 +6,7 @@ is approximate: the density is exact.
 """
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -22,7 +23,9 @@ from jmjax.kernels.arrays import (
     diagonal,
     eigh,
     identity,
+    inverse_products,
     matmul,
+    matmul_apart,
     matvec,
     sum_rows,
     transpose,
@@ -30,7 +33,7 @@ from jmjax.kernels.arrays import (
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.kernels.recurrences import RecurrentTerm, Regression
-from jmjax.kernels.terms import NumericalTerm, Term
+from jmjax.kernels.terms import GaussianFactor, NumericalTerm, Term
 from jmjax.runtime.precision import float64
 
 
@@ -151,23 +154,91 @@ def log_joint(
     time_rules: tuple[TimeRule, ...],
     frozen: Frozen | None,
     z: Float[Array, "u subject"],
+    prior: "Precision | None" = None,
 ) -> Float[Array, " subject"]:
-    """The log density of the data and `z`, up to a constant, with all other effects integrated out."""
-    given, densities = kernel.contributions(parameters, batch, time_rules, with_events=False), []
+    """The log density of the data and `z`, up to a constant, with all other effects integrated out.
+
+    `prior` is a quicker way to the same posterior, where no effect is left to integrate out.
+    """
+    given = kernel.contributions(parameters, batch, time_rules, with_events=False)
     recurrent = kernel.recurrent(parameters, batch, time_rules)
-    for component in kernel.components(parameters, batch):
-        u = component.covariance.condition(component.mean, given.factor, given.projection)
-        effects, density = u.mean, component.log_weight + u.log_evidence
-        if frozen is not None:
-            spread, (shift, precision) = u.spread(), frozen.at(parameters, recurrent)
-            curvature = identity(len(z)) + matmul(transpose(spread), matmul(precision, spread))
-            whiten = cholesky(curvature)[1]
-            pull = matvec(transpose(spread), shift - matvec(precision, u.mean))
-            w = matvec(transpose(whiten), matvec(whiten, pull) + z)
-            effects += matvec(spread, w)
-            density += jnp.log(diagonal(whiten)).sum(0) - (w**2).sum(0) / 2
+    approximation = frozen and frozen.at(parameters, recurrent)
+
+    def with_terms(effects: Float[Array, "u subject"], density: Array) -> Float[Array, " subject"]:
         density += sum(term.log_density(effects) for term in (*given.terms, *recurrent))
         for hazard, data, rule in kernel.lone(batch.events, time_rules):
             density += hazard.log_density(parameters, data, rule, effects)
-        densities.append(density)
+        return density
+
+    if prior and approximation:
+        return given.constant + with_terms(*prior.place(kernel.selection, given.factor, *approximation, z))
+    densities = []
+    for component in kernel.components(parameters, batch):
+        u = component.covariance.condition(component.mean, given.factor, given.projection)
+        effects, density = u.mean, component.log_weight + u.log_evidence
+        if approximation:
+            spread, (shift, precision) = u.spread(), approximation
+            curvature = identity(len(z)) + matmul(transpose(spread), matmul(precision, spread))
+            w, log_volume = _placed(
+                curvature, matvec(transpose(spread), shift - matvec(precision, u.mean)), z
+            )
+            effects, density = effects + matvec(spread, w), density + log_volume - (w**2).sum(0) / 2
+        densities.append(with_terms(effects, density))
     return given.constant + functools.reduce(jnp.logaddexp, densities)
+
+
+class Precision(eqx.Module):
+    """Of `u`, where that is all of `b` in some order. A subject then needs only one factorisation."""
+
+    matrix: Float[Array, "u u"]
+    log_determinant: Float[Array, ""]
+
+    @classmethod
+    def of(cls, kernel: JointKernel, covariance: Float[Array, "b b"]) -> "Precision":
+        ordered = kernel.selection @ covariance @ kernel.selection.T
+        matrix, log_determinant = inverse_products(ordered[..., None], identity(len(ordered)))
+        return cls(matrix[..., 0], -log_determinant[0])
+
+    def place(
+        self,
+        selection: Float[Array, "u b"],
+        factor: GaussianFactor | None,
+        shift: Float[Array, "u subject"],
+        precision: Float[Array, "u u subject"],
+        z: Float[Array, "u subject"],
+    ) -> tuple[Float[Array, "u subject"], Float[Array, " subject"]]:
+        """The effects, and the log density of `z` under their prior and the Gaussian markers."""
+        precision += self.matrix[..., None]
+        if factor is not None:
+            factor = replace(factor, selection=factor.selection @ selection.T)
+            rows = jnp.einsum("meu,mfes->umfs", factor.selection, factor.root)
+            scaled = (rows / factor.noise[:, None, None]).reshape(len(z), -1, z.shape[-1])
+            shift += matvec(scaled, factor.residual.reshape(scaled.shape[1:]))
+            precision += matmul_apart(scaled, transpose(rows.reshape(scaled.shape)))
+        u, density = _placed(precision, shift, z)
+        density += (self.log_determinant - (u * (self.matrix @ u)).sum(0)) / 2
+        return u, density if factor is None else density + factor.log_density(u)
+
+
+def _place(precision: Array, shift: Array, z: Array) -> tuple[Array, Array, tuple[Array, Array]]:
+    whiten = cholesky(precision)[1]
+    centre = matvec(whiten, shift)
+    return whiten, centre, (matvec(transpose(whiten), centre + z), jnp.log(diagonal(whiten)).sum(0))
+
+
+@jax.custom_jvp
+def _placed(
+    precision: Float[Array, "u u subject"], shift: Float[Array, "u subject"], z: Float[Array, "u subject"]
+) -> tuple[Float[Array, "u subject"], Float[Array, " subject"]]:
+    """The point of that normal which `z` stands for, and the log Jacobian."""
+    return _place(precision, shift, z)[2]
+
+
+@_placed.defjvp
+def _placed_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, Any]:
+    (whiten, centre, result), z = _place(*primals), primals[2]
+    d_precision, d_shift, d_z = tangents
+    relative = matmul_apart(matmul_apart(whiten, d_precision), transpose(whiten))
+    half_upper = np.tri(len(z)).T[..., None] - identity(len(z)) / 2
+    moved = matvec(whiten, d_shift) + d_z - (relative * (centre + half_upper * z)).sum(1)
+    return result, (matvec(transpose(whiten), moved), -diagonal(relative).sum(0) / 2)

@@ -71,6 +71,18 @@ _stage = jax.custom_jvp(in_one_piece(lambda groups: groups.sum(-2)))
 _stage.defjvps(lambda change, *_: change.sum(-2))
 
 
+def repeated(values: Array, axis: int, count: int) -> Array:
+    """Along an axis of length one, in a piece of its own, so that a gradient sums along it separately."""
+    shape = (*values.shape[:axis], count, *values.shape[axis:][1:])
+    return (
+        values if shape == values.shape else in_one_piece(lambda each: jnp.broadcast_to(each, shape))(values)
+    )
+
+
+# In a piece of its own, since XLA may otherwise work out a factor again for each entry of the product.
+matmul_apart = in_one_piece(matmul)
+
+
 @jax.custom_jvp
 def gram(
     columns: Float[Array, "n row subject"], weights: Float[Array, "row subject"]

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array
+from jmjax.kernels.arrays import Array, repeated
 from jmjax.kernels.baselines import KernelBaseline
 from jmjax.kernels.baselines.accelerated import Accelerated
 from jmjax.kernels.baselines.discrete import PeriodDensity, Periods, log_chance
@@ -277,6 +277,7 @@ class Hazard(eqx.Module):
                 on_curves += own[..., None, None]
             if own is not None and u is not None:
                 on_curves = on_curves[:1] + (on_curves[1:] * u[:, None, None]).sum(0)
+                on_curves = repeated(on_curves, -2, shapes.shape[1])
             return (on_curves[:, :, :, None] * (1.0 if steady else shapes)).sum(1)
 
         # A bend may divide by a covariate, so that keeps its value at unused nodes.
@@ -292,7 +293,8 @@ class Hazard(eqx.Module):
 
         free, by_stratum = self.baseline_weights @ parameters.with_unit, self._by_stratum(data)
         main = path(self.placement, own=self.own_loading)
-        offset = main[0] + by_stratum(lambda own: baseline.log_hazard(own, clock), free)
+        log_hazard = baseline.log_hazard if u is None else baseline.staged_log_hazard
+        offset = main[0] + by_stratum(lambda own: log_hazard(own, clock), free)
         if self.lift is not None:
             offset += (self.lift[:, None, None] * curves).sum(0)
         subjects, warps = jnp.ones(t.shape[-1]), list[Warp]()

@@ -128,8 +128,10 @@ def _term(parameters: Parameters, same: list[object]) -> RecurrentTerm:
     def of_event(hazard: Hazard, data: Recurrences, rule: TimeRule) -> tuple[Array, ...]:
         root, events = hazard.on_curves(parameters, data.at_risk), data.ended.events_by_piece
 
+        fixed = replace(hazard, placement=hazard.placement[:1], own_loading=hazard.own_loading[:1])
+
         def at(data: EventData, rule: TimeRule) -> tuple[Array, Array, Array]:
-            found = hazard.intensity(parameters, data, rule, np.zeros((len(root), 1), root.dtype))
+            found = fixed.intensity(parameters, data, rule, np.zeros((0, 1), root.dtype))
             t = found.times if hazard.clock is None else found.times - hazard.shift(data.multipliers)[:, None]
             return found.exposure, found.linear.offset, jnp.stack([curve(t) for curve in hazard.curves])
 

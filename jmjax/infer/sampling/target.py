@@ -20,7 +20,7 @@ from jmjax.infer.search import Search
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
 from jmjax.integrate.rules import Nodes, nodes
-from jmjax.integrate.standard import Frozen, freeze, log_joint
+from jmjax.integrate.standard import Frozen, Precision, freeze, log_joint
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
@@ -29,6 +29,10 @@ from jmjax.runtime.compilation import executable
 from jmjax.runtime.devices import placement
 from jmjax.runtime.threads import map_on_cores
 from jmjax.spec.integration import Integration
+
+Shared = tuple[Parameters, Precision | None]
+# With this many effects, all of them sampled, their precision saves most of the algebra.
+BY_PRECISION = range(5, 41)
 
 
 class Lanes(eqx.Module):
@@ -114,6 +118,13 @@ class Target(eqx.Module):
         return self.transport.size + self.kernel.dimension * sum(lanes.weight.size for lanes in self.subjects)
 
     @property
+    def by_precision(self) -> bool:
+        """A block's covariance may be singular."""
+        selected, effects = self.kernel.selection.shape
+        plain = not (self.transport.prior.reporting.blocks or self.kernel.series)
+        return plain and selected == effects and effects in BY_PRECISION
+
+    @property
     def is_first(self) -> Float[Array, ""]:
         """1 on the one device that counts what all have a copy of."""
         return jnp.ones(()) * (self.axis is None or jax.lax.axis_index(self.axis) == 0)
@@ -127,10 +138,12 @@ class Target(eqx.Module):
     ) -> tuple[Float[Array, ""], Float[Array, " size"]]:
         """Where either overflows, the value is minus infinity, which ends a trajectory as divergent."""
 
-        def prior(vector: Array) -> tuple[Array, Parameters]:
+        def prior(vector: Array) -> tuple[Array, Shared]:
             point, log_density, _ = self.transport(vector)
             reporting = self.transport.prior.reporting
-            return log_density, reporting.parameters(point.coefficients, point.factor @ point.factor.T)
+            parameters = reporting.parameters(point.coefficients, point.factor @ point.factor.T)
+            precision = Precision.of(self.kernel, parameters.covariance) if self.by_precision else None
+            return log_density, (parameters, precision)
 
         first, dimension = self.transport.size, self.kernel.dimension
         (value, parameters), pull_back = jax.vjp(prior, position[:first])
@@ -149,23 +162,25 @@ class Target(eqx.Module):
         sums = self.total(jnp.append(head, jnp.where(finite, total[0], -jnp.inf)))
         return sums[-1], jnp.concatenate([sums[:-1], tail])
 
-    def _of_subjects(self, parameters: Parameters, z: Array, chunk: Lanes) -> Float[Array, ""]:
-        densities = log_joint(self.kernel, parameters, chunk.batch, self.time_rules, chunk.frozen, z)
+    def _of_subjects(self, shared: Shared, z: Array, chunk: Lanes) -> Float[Array, ""]:
+        densities = log_joint(
+            self.kernel, shared[0], chunk.batch, self.time_rules, chunk.frozen, z, shared[1]
+        )
         # Padding gets a standard normal, which the integrator follows exactly.
         return chunk.weight @ densities - (1 - chunk.weight) @ (z**2).sum(0) / 2
 
-    def _of_divisors(self, parameters: Parameters, _: None, chunk: Lanes) -> Float[Array, ""]:
+    def _of_divisors(self, shared: Shared, _: None, chunk: Lanes) -> Float[Array, ""]:
         assert self.rule is not None
         # NUTS is exact with any gradient that depends on the position alone, and a full grid's is close.
         held = self.kernel.dimension <= 2
         values = log_marginal(
-            self.kernel, parameters, chunk.batch, self.time_rules, self.rule, hold_nodes=held
+            self.kernel, shared[0], chunk.batch, self.time_rules, self.rule, hold_nodes=held
         )
         return chunk.weight @ values
 
 
 def _accumulate(
-    density: Callable[..., Array], parameters: Parameters, total: Any, z: Any, lanes: Lanes
+    density: Callable[..., Array], parameters: Shared, total: Any, z: Any, lanes: Lanes
 ) -> tuple[Any, Any]:
     """Add each chunk's value and gradient as it comes, so that nothing is stored for a reverse pass."""
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jmjax.kernels.arrays import Array, HostModule, namespace
+from jmjax.kernels.arrays import Array, HostModule, matmul_apart, namespace, repeated
 from jmjax.kernels.curves import PiecewisePolynomial, horner
 
 AtNodes: TypeAlias = Float[Array, "piece node subject"]
@@ -29,6 +29,10 @@ class KernelBaseline(HostModule):
     def log_hazard(
         self, free: Float[Array, " free"], t: Float[Array, "*times"]
     ) -> Float[Array, "*times"]: ...
+
+    def staged_log_hazard(self, free: Float[Array, " free"], t: AtNodes) -> AtNodes:
+        """The same, in a form that takes longer to compile but has a quicker gradient."""
+        return self.log_hazard(free, t)
 
     def weights(
         self,
@@ -176,11 +180,31 @@ class OnLogTime(Baseline):
 def on_pieces(basis: PiecewisePolynomial, weights: Float[Array, " column"], x: AtNodes) -> AtNodes:
     """A weighted sum of the basis. Time is cut at the knots, so one polynomial serves all of a piece."""
     xp = namespace(weights, x)
-    interval = (basis.edges[:, None, None] < (x[:, 0] + x[:, -1]) / 2).sum(0)
-    within = 1.0 * (np.arange(len(basis.anchors))[:, None, None] == interval)
+    within = _intervals(basis, x)
     table = xp.concatenate([basis.anchors[None], xp.tensordot(weights, basis.coefficients, 1)])
     anchor, *coefficients = xp.tensordot(table, within, 1)[:, :, None]
     return horner(coefficients, x - (anchor if xp is np else jax.lax.stop_gradient(anchor)))
+
+
+def staged_on_pieces(basis: PiecewisePolynomial, weights: Float[Array, " column"], x: AtNodes) -> AtNodes:
+    """As `on_pieces`. Its gradient sums over nodes, pieces and subjects in turn, each of which vectorises."""
+    within = _intervals(basis, x)
+    table = repeated(jnp.tensordot(weights, basis.coefficients, 1)[..., None], -1, x.shape[-1])
+    step = x - (basis.anchors[:, None, None] * within).sum(0)[:, None]
+    return _polynomial(matmul_apart(table, within)[:, :, None], step)
+
+
+def _intervals(basis: PiecewisePolynomial, x: AtNodes) -> Float[Array, "interval piece subject"]:
+    """1 for the one that holds each piece."""
+    interval = (basis.edges[:, None, None] < (x[:, 0] + x[:, -1]) / 2).sum(0)
+    return 1.0 * (np.arange(len(basis.anchors))[:, None, None] == interval)
+
+
+_polynomial = jax.custom_jvp(lambda coefficients, x: horner(list(coefficients), x))
+_polynomial.defjvps(
+    lambda change, _, own, x: (change * jnp.stack([x**power for power in range(len(own))])).sum(0),
+    lambda change, _, own, x: change * horner([power * c for power, c in enumerate(own)][1:], x),
+)
 
 
 def distinct(times: Float[Array, " event"]) -> Float[Array, " time"]:

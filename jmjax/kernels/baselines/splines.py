@@ -9,7 +9,14 @@ from jaxtyping import Float
 from jmjax.errors import DataError
 from jmjax.kernels import bases
 from jmjax.kernels.arrays import Array, namespace
-from jmjax.kernels.baselines.base import AtNodes, Baseline, OnLogTime, linear_steps, on_pieces
+from jmjax.kernels.baselines.base import (
+    AtNodes,
+    Baseline,
+    OnLogTime,
+    linear_steps,
+    on_pieces,
+    staged_on_pieces,
+)
 from jmjax.kernels.curves import PiecewisePolynomial
 from jmjax.kernels.special import at_least, slight
 
@@ -36,6 +43,9 @@ class LogLinear(Baseline):
 
     def log_hazard(self, free: Float[Array, " free"], t: AtNodes) -> AtNodes:
         return on_pieces(self.basis, free, t)
+
+    def staged_log_hazard(self, free: Float[Array, " free"], t: AtNodes) -> AtNodes:
+        return staged_on_pieces(self.basis, free, t)
 
     def breaks(self) -> list[float]:
         return self.basis.breaks()
