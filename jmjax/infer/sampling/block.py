@@ -37,11 +37,12 @@ class Orders(eqx.Module):
     # The block's iterations from the first of these up to the second.
     limits: Int[Array, " 2"]
     stage: Int[Array, ""]
+    quarter: bool = eqx.field(static=True)
 
 
 def advance(block: Block, orders: Orders, metric: Metric, target: Target) -> Block:
     def once(k: Array, block: Block) -> Block:
-        state, record = transition(block.state, orders.keys[k], block.steps, metric, target)
+        state, record = transition(block.state, orders.keys[k], block.steps, metric, target, orders.quarter)
         drawing = orders.stage == DRAWING
         steps = jnp.where(drawing, block.steps, tune(block.steps, statistic(record, "acceptance_rate"), k))
         moments = jax.lax.cond(

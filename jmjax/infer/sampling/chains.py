@@ -1,6 +1,7 @@
 """Running NUTS: chains on the cores or side by side on an accelerator, a block of iterations at a time."""
 
 import contextlib
+import functools
 import time
 from dataclasses import replace
 from typing import Any
@@ -30,13 +31,20 @@ from jmjax.spec.sampling import Sampling
 ADVICE = "Give the terms at fault stronger priors, or simplify the model."
 # On the cores, a call goes on for about this long, so that an interrupt or the budget is soon noticed.
 SECONDS_IN_CALL = 0.3
+# Sampled effects, of all subjects.
+LARGE = 5000
 
 
 def side_by_side() -> bool:
     return accelerated()
 
 
-def stepping(target: Target, chains: int) -> tuple[Any, ...]:
+def is_large(target: Target) -> bool:
+    """Whether to try quarter turns first. If they fail, NUTS must be compiled too."""
+    return target.kernel.dimension * sum(lanes.weight.sum() for lanes in target.subjects) >= LARGE
+
+
+def stepping(target: Target, chains: int, quarter: bool) -> tuple[Any, ...]:
     """The function that makes a block's transitions, and arguments in its shapes."""
     # Before any other thread does: two that import one package can each find it half made.
     import blackjax  # noqa: F401
@@ -45,7 +53,7 @@ def stepping(target: Target, chains: int) -> tuple[Any, ...]:
     state = State(np.zeros((count, target.size)), np.zeros(count), np.zeros((count, target.size)))
     metric, spread = Metric.unit(target.transport.size, target.size), Spread.of(target)
     block = Block.begin(state, 1.0, metric, target.transport.widths)
-    orders = Orders(np.zeros((BLOCK, count, 2), np.uint32), np.zeros(2, np.int32), np.array(DRAWING))
+    orders = Orders(np.zeros((BLOCK, count, 2), np.uint32), np.zeros(2, np.int32), np.array(DRAWING), quarter)
     return spread.mapped(advance), *spread.shapes(block, orders, metric, target)
 
 
@@ -57,17 +65,22 @@ class Chains:
         metric = Metric.unit(target.transport.size, target.size)
         record = sum(self._widths) + len(STATISTICS)
         self.run = Run.begin(metric, options.chains, record, np.random.default_rng(seed))
+        self.run.quarter = is_large(target)
 
         everyone = np.arange(options.chains)
         self._groups = [everyone] if side_by_side() else list(everyone[:, None])
-        progress.begin("compiling the sampler")
-        self._transitions, self._spread = executable(*stepping(target, options.chains)), Spread.of(target)
+        self._spread = Spread.of(target)
+        self._compiled = functools.cache(
+            lambda quarter: executable(*stepping(target, options.chains, quarter))
+        )
         self._target = self._spread.send(target)
         self._in_call = BLOCK if side_by_side() else 1
 
     def complete(self, checkpoint: Checkpoint) -> Samples:
         run = self.run = checkpoint.resume(self.run, self._axes)
         with contextlib.suppress(OutOfTime):
+            self._progress.begin("compiling the sampler")
+            self._compiled(run.quarter)
             began, first = time.monotonic(), run.iteration
             while run.stage != FINISHED:
                 self._report(
@@ -94,7 +107,7 @@ class Chains:
         return jax.tree.map(lambda leaf: leaf[chains], self.run.state)
 
     def _advance(self, count: int) -> None:
-        run, spread = self.run, self._spread
+        run, spread, transitions = self.run, self._spread, self._compiled(self.run.quarter)
         shared = [*spread.send(run.metric), *self._target]
         # Keys depend on the seed and the iteration alone, so that a resumed run draws the same.
         rng = np.random.default_rng([self._seed, 1, run.iteration])
@@ -106,8 +119,8 @@ class Chains:
             while done < count:
                 self._progress.update()
                 began, limits = time.monotonic(), np.int32([done, done := min(done + self._in_call, count)])
-                orders = spread.send(Orders(keys[:, chains], limits, np.array(run.stage)))
-                leaves = jax.block_until_ready(jax.tree.leaves(self._transitions(*leaves, *orders, *shared)))
+                orders = spread.send(Orders(keys[:, chains], limits, np.array(run.stage), run.quarter))
+                leaves = jax.block_until_ready(jax.tree.leaves(transitions(*leaves, *orders, *shared)))
                 if not side_by_side():
                     pace = (time.monotonic() - began) / (done - limits[0])
                     self._in_call = int(np.clip(SECONDS_IN_CALL / (pace + 1e-9), 1, BLOCK))

@@ -2,6 +2,9 @@
 
 Leapfrog's step must shrink as subjects are added, even if their effects are exactly normal. Here the
 normal part of the motion is a rotation, and only the rest is stepped (Shahbaba and others 2014).
+
+A quarter of that turn already makes a normal's draws independent. NUTS goes on to half a turn, which flips
+their signs but hardly changes their sizes. So a posterior that is near normal takes `quarter` turns instead.
 """
 
 from collections.abc import Callable
@@ -18,6 +21,7 @@ from jmjax.infer.sampling.transport import Draw
 from jmjax.kernels.arrays import Array
 
 MAX_DOUBLINGS = 10
+QUARTER, MOST_STEPS = jnp.pi / 2, 64
 
 
 class State(eqx.Module):
@@ -78,7 +82,7 @@ def _momenta(target: Target) -> Any:
 
 
 def _transition(
-    state: State, key: UInt32[Array, " 2"], step: Array, metric: Metric, target: Target
+    state: State, key: UInt32[Array, " 2"], step: Array, metric: Metric, target: Target, quarter: bool
 ) -> tuple[State, Draw, Statistics]:
     from blackjax.mcmc import hmc, nuts
 
@@ -89,14 +93,19 @@ def _transition(
     x = metric.times(state.position - metric.centre, inverse=True)
     before = hmc.HMCState(x, state.log_density, metric.times(state.gradient, transposed=True))
     key = jax.random.wrap_key_data(key, impl="threefry2x32")
-    kernel = nuts.build_kernel(_split_integrator)
-    after, info = kernel(key, before, value_and_gradient, step, _momenta(target), MAX_DOUBLINGS)
+    if quarter:
+        count = jnp.minimum(jnp.ceil(QUARTER / step), MOST_STEPS)
+        step, kernel = jnp.minimum(QUARTER / count, step), hmc.build_kernel(_split_integrator)
+        after, info = kernel(key, before, value_and_gradient, step, _momenta(target), count.astype(int))
+    else:
+        kernel = nuts.build_kernel(_split_integrator)
+        after, info = kernel(key, before, value_and_gradient, step, _momenta(target), MAX_DOUBLINGS)
     position = metric.centre + metric.times(after.position)
     statistics = Statistics(
         info.is_divergent,
         info.acceptance_rate,
         info.num_integration_steps,
-        info.num_trajectory_expansions,
+        0 if quarter else info.num_trajectory_expansions,
         info.energy,
         after.logdensity,
         step,
@@ -112,11 +121,12 @@ def transition(
     steps: Float[Array, " chain"],
     metric: Metric,
     target: Target,
+    quarter: bool,
 ) -> tuple[State, Float[Array, "chain record"]]:
     """Of some chains at once. A record is the draw and the statistics, flat."""
 
     def one(state: State, key: Array, step: Array) -> tuple[State, Array]:
-        state, draw, statistics = _transition(state, key, step, metric, target)
+        state, draw, statistics = _transition(state, key, step, metric, target, quarter)
         return state, jnp.concatenate([draw.pack(), jnp.array(jax.tree.leaves(statistics), float)])
 
     if len(steps) > 1:

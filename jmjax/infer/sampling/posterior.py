@@ -10,7 +10,7 @@ from jmjax.errors import ModelError
 from jmjax.infer.chart import PriorChart
 from jmjax.infer.estimate import Failure
 from jmjax.infer.priors.density import Prior
-from jmjax.infer.sampling.chains import Chains, out_of_time, stepping
+from jmjax.infer.sampling.chains import Chains, is_large, out_of_time, stepping
 from jmjax.infer.sampling.checkpoint import Checkpoint
 from jmjax.infer.sampling.diagnostics import Diagnostics
 from jmjax.infer.sampling.importance import DEFAULT_DRAWS, sample_by_importance
@@ -66,4 +66,4 @@ def _likely_calls(start: Start, chart: PriorChart, chains: int) -> list[tuple[An
     target = Target.of(start.dataset, Transport.blank(chart, layout.size))
     parameters = layout.parameters(np.zeros(layout.size))
     freezing = [target.freezing(parameters, lanes, 0) for lanes in target.subjects if lanes.frozen]
-    return [stepping(target, chains), *freezing]
+    return [stepping(target, chains, is_large(target)), *freezing]

@@ -19,6 +19,8 @@ TARGET_ACCEPTANCE = 0.75
 # Windows double while refitting changes the log of a standard deviation by more than this.
 SETTLED = 0.5
 LONGEST_WINDOW = 320
+# Quarter turns are given up if windows grow past this, or if a term's draws are worth less than this share.
+UNSETTLED_WINDOW, LEAST_YIELD = 80, 0.05
 FIRST_CHECK = 200
 MAX_DRAWS = 25_000
 MAX_RESTARTS = 5
@@ -43,6 +45,8 @@ class Run:
     window: int = BLOCK
     step: float = FIRST_STEP
     restarts: int = 0
+    # Whether trajectories are quarter turns. Any sign that the posterior is far from normal ends that.
+    quarter: bool = False
 
     @classmethod
     def begin(cls, metric: Metric, chains: int, record: int, rng: np.random.Generator) -> "Run":
@@ -61,7 +65,7 @@ class Run:
 
     def end_warm_up_stage(self, draws: int | None) -> None:
         if self.stage == TUNING:
-            self.step = _steady(self.step)
+            self.step = self.step if self.quarter else _steady(self.step)
             self._enter(DRAWING, draws or FIRST_CHECK)
         elif self.stage == SETTLING:
             self._enter(LEARNING, self.window)
@@ -69,6 +73,7 @@ class Run:
             self.metric, change = self.moments.refit(self.metric)
             if change > SETTLED and self.window < LONGEST_WINDOW:
                 self.window *= 2
+                self.quarter &= self.window <= UNSETTLED_WINDOW
                 self._enter(LEARNING, self.window)
             else:
                 self._enter(TUNING, BLOCK)
@@ -82,6 +87,7 @@ class Run:
             self.restarts + 1,
             self.records[:, :0],
         )
+        self.quarter = False
         self._enter(DRAWING, draws or FIRST_CHECK)
 
     def check(self, diagnostics: Diagnostics) -> None:
@@ -90,6 +96,8 @@ class Run:
         if shortfall <= 1 or self.drawn >= MAX_DRAWS:
             self.stage = FINISHED
         else:
+            if self.quarter and not diagnostics.ess_bulk.min() > LEAST_YIELD * self.drawn * len(self.records):
+                self.quarter, self.step = False, _steady(self.step)
             more = self.drawn * np.clip((shortfall - 1) / 2, 0.1, 1)
             self.until += min(BLOCK * math.ceil(more / BLOCK), MAX_DRAWS - self.drawn)
 
