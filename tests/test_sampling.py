@@ -24,7 +24,7 @@ import jmjax as jm
 from jmjax.data.design import freeze
 from jmjax.infer.chart import PriorChart
 from jmjax.infer.priors.assign import build_prior
-from jmjax.infer.sampling import chains
+from jmjax.infer.sampling import chains, metric, schedule
 from jmjax.infer.sampling.block import advance, statistic
 from jmjax.infer.sampling.nuts import State
 from jmjax.infer.sampling.spread import Spread
@@ -99,6 +99,23 @@ def test_nuts_matches_closed_forms_and_keeps_within_a_bounded_prior():
     draws = named(sample_conjugate(draws=2500, seed=1))
     posteriors.check(draws, closed_forms())
     assert -0.6 <= draws["relapse", "Intercept"].min() < draws["relapse", "Intercept"].max() <= -0.1
+
+
+def test_quarter_turns_with_a_diagonal_metric_match_closed_forms(monkeypatch):
+    monkeypatch.setattr(chains, "LARGE", 0)
+    monkeypatch.setattr(metric, "MOST_DENSE", 0)
+    posterior = sample_conjugate(draws=4000, seed=1)
+    assert "Hamiltonian" in str(posterior)
+    posteriors.check(named(posterior), closed_forms())
+
+
+def test_quarter_turns_that_yield_little_give_way_to_nuts(monkeypatch):
+    monkeypatch.setattr(chains, "LARGE", 0)
+    monkeypatch.setattr(metric, "MOST_DENSE", 0)
+    monkeypatch.setattr(schedule, "LEAST_YIELD", 2.0)
+    monkeypatch.setattr(schedule, "FIRST_CHECK", 40)
+    depths = sample_conjugate(seed=1).samples.statistics["tree_depth"]
+    assert not depths[:, :40].any() and depths[:, 40:].all()
 
 
 def test_the_comparison_notices_a_slightly_wrong_posterior():
@@ -179,6 +196,14 @@ def test_a_variance_near_zero_matches_brute_force():
     assert np.mean(draws["ranef", "sd(flag:Intercept)"] < 0.1) > 0.05
 
 
+def unfitted(model, *tables):
+    """A start, and a transport that only scales the parameters."""
+    start = Start.of(freeze(model.spec, *tables))
+    size = start.dataset.design.layout.size
+    blank = Transport.blank(PriorChart(start, build_prior(start), closed=False), size)
+    return start, dataclasses.replace(blank, on_rest=np.eye(size) / 3)
+
+
 def density_by_subject(start, transport, devices):
     """The sampler's density and its gradients, at effects that depend on the subject alone."""
     with using(devices):
@@ -200,10 +225,7 @@ def with_density(state, target):
 def on_three_devices(path):
     jax.config.update("jax_num_cpu_devices", 3)
     model, *tables = late_entry_case(2.0)
-    start = Start.of(freeze(model.spec, *tables, None))
-    size = start.dataset.design.layout.size
-    blank = Transport.blank(PriorChart(start, build_prior(start), closed=False), size)
-    transport = dataclasses.replace(blank, on_rest=np.eye(size) / 3)
+    start, transport = unfitted(model, *tables, None)
     densities = [density_by_subject(start, transport, devices) for devices in (1, 3)]
     path.write_bytes(pickle.dumps((densities, sample_late_entry(2.0, draws=700, seed=4, devices=3))))
 

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.layout import Layout
-from jmjax.kernels.arrays import Array
+from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.parameters import Parameters
 
 # With fewer effects, the whole covariance is as quick.
@@ -15,22 +15,22 @@ FACTORED_FROM = 24
 FACTORED_WIDTH = 64
 
 
+def factored(coefficients: Float[Array, " coefficient"], factor: Float[Array, "b rank+b"]) -> Parameters:
+    xp, rank = namespace(factor), factor.shape[1] - len(factor)
+    return Parameters(coefficients, xp.column_stack([factor[:, :rank], xp.diagonal(factor, rank) ** 2]))
+
+
 @dataclass(frozen=True)
 class Factored:
     """It stands in for the layout's own `parameters` and `pull`."""
 
     layout: Layout
 
-    def _split(self, free: Float[Array, " free"]) -> tuple[Float[Array, "b rank"], Float[Array, " b"]]:
-        factor, rank = self.layout.factor(free), self.layout.rank
-        return factor[:, :rank], np.diagonal(factor, rank)
-
     def parameters(self, free: Float[Array, " free"]) -> Parameters:
-        loadings, own = self._split(free)
-        return Parameters(free[: len(self.layout.coefficients)], np.column_stack([loadings, own**2]))
+        return factored(free[: len(self.layout.coefficients)], self.layout.factor(free))
 
     def pull(
         self, free: Float[Array, " free"], in_coefficients: Array, in_covariance: Float[Array, "b rank+1"]
     ) -> Float[Array, " free"]:
-        in_own = np.diag(2 * self._split(free)[1] * in_covariance[:, -1])
+        in_own = np.diag(2 * np.diagonal(self.layout.factor(free), self.layout.rank) * in_covariance[:, -1])
         return np.concatenate([in_coefficients, np.hstack([in_covariance[:, :-1], in_own])[self.layout.mask]])

@@ -101,6 +101,11 @@ class Evaluation:
         return float(total), float(np.sqrt(squares))
 
 
+def suits_factors(dataset: Dataset, kernel: JointKernel) -> bool:
+    layout = dataset.design.layout
+    return bool(layout.rank) and len(layout.effects) >= FACTORED_FROM and has_plain_markers(dataset, kernel)
+
+
 class Likelihood:
     # Whether it is the plain sum over subjects, with nothing profiled out.
     plain = True
@@ -123,8 +128,7 @@ class Likelihood:
         )
         self.kernel = build_kernel(dataset)
         self.progress = progress
-        self._factored = self.plain and bool(self.layout.rank) and len(self.layout.effects) >= FACTORED_FROM
-        self._factored = self._factored and has_plain_markers(dataset, self.kernel)
+        self._factored = self.plain and suits_factors(dataset, self.kernel)
         chunks = make_chunks(dataset, among, widest=widest or (FACTORED_WIDTH if self._factored else None))
         if weights is not None:
             chunks = [replace(c, sign=c.sign * weights[np.searchsorted(among, c.subject)]) for c in chunks]

@@ -33,8 +33,11 @@ def write(
             curves[part, name] = f"is a curve whose smoothing penalty {figures}"
         else:
             strengths += wrap(f"In {part}, the {name} {figures}.")
+    # A quarter turn builds no tree.
+    by_quarters = samples.method == "nuts" and not samples.statistics["tree_depth"].any()
+    method = "sampled by Hamiltonian Monte Carlo" if by_quarters else METHODS[samples.method]
     sections = [
-        report.heading(posterior, METHODS[samples.method], problem, "Estimates are means over the draws"),
+        report.heading(posterior, method, problem, "Estimates are means over the draws"),
         *report.body(
             posterior, notes, {}, lambda term: curves.get((term.part, smoothing_of(term)), "is a curve")
         ),

@@ -44,7 +44,8 @@ def advance(block: Block, orders: Orders, metric: Metric, target: Target) -> Blo
     def once(k: Array, block: Block) -> Block:
         state, record = transition(block.state, orders.keys[k], block.steps, metric, target, orders.quarter)
         drawing = orders.stage == DRAWING
-        steps = jnp.where(drawing, block.steps, tune(block.steps, statistic(record, "acceptance_rate"), k))
+        tuned = tune(block.steps, statistic(record, "acceptance_rate"), k, orders.quarter)
+        steps = jnp.where(drawing, block.steps, tuned)
         moments = jax.lax.cond(
             (orders.stage == LEARNING) | (drawing & (k % THINNING == 0)),
             lambda: block.moments + Moments.of(metric, state.position, state.gradient),

@@ -14,7 +14,7 @@ from jmjax.infer.sampling import schedule
 from jmjax.infer.sampling.block import STATISTICS, Block, Orders, advance, statistic
 from jmjax.infer.sampling.checkpoint import Checkpoint
 from jmjax.infer.sampling.diagnostics import MAX_R_HAT, MIN_ESS, Diagnostics
-from jmjax.infer.sampling.metric import Metric, Moments
+from jmjax.infer.sampling.metric import MOST_DENSE, Metric, Moments
 from jmjax.infer.sampling.nuts import State
 from jmjax.infer.sampling.samples import Samples
 from jmjax.infer.sampling.schedule import BLOCK, DRAWING, FINISHED, Run
@@ -22,6 +22,7 @@ from jmjax.infer.sampling.spread import Spread
 from jmjax.infer.sampling.target import Target
 from jmjax.infer.sampling.transport import Draw
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import collectives
 from jmjax.runtime.compilation import executable
 from jmjax.runtime.devices import accelerated
 from jmjax.runtime.progress import OutOfTime, Progress
@@ -41,7 +42,8 @@ def side_by_side() -> bool:
 
 def is_large(target: Target) -> bool:
     """Whether to try quarter turns first. If they fail, NUTS must be compiled too."""
-    return target.kernel.dimension * sum(lanes.weight.sum() for lanes in target.subjects) >= LARGE
+    subjects = collectives.total(sum(int(lanes.weight.sum()) for lanes in target.subjects))
+    return target.kernel.dimension * subjects >= LARGE or target.transport.size > MOST_DENSE
 
 
 def stepping(target: Target, chains: int, quarter: bool) -> tuple[Any, ...]:

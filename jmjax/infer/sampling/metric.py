@@ -9,6 +9,8 @@ from jmjax.kernels.arrays import Array, namespace
 # The present metric counts as this many draws, and one more for every few parameters.
 PRIOR_DRAWS = 5
 PARAMETERS_PER_DRAW = 4
+# A warm-up cannot improve on the curvature in more dimensions than this, and would take long to try.
+MOST_DENSE = 600
 
 
 class Metric(eqx.Module):
@@ -21,6 +23,7 @@ class Metric(eqx.Module):
 
     @classmethod
     def unit(cls, parameters: int, size: int) -> "Metric":
+        parameters *= parameters <= MOST_DENSE
         return cls(np.zeros(size), np.eye(parameters), np.eye(parameters), np.ones(size - parameters))
 
     def times(self, x: Float[Array, "*any size"], inverse: bool = False, transposed: bool = False) -> Array:
@@ -73,4 +76,5 @@ class Moments(eqx.Module):
         fitted = Metric(
             metric.centre + metric.times(shift), dense, np.linalg.inv(dense), metric.diagonal * diagonal
         )
-        return fitted, float(abs(np.log(np.linalg.svd(root, compute_uv=False))).max())
+        changes = np.linalg.svd(root, compute_uv=False) if size else diagonal
+        return fitted, float(abs(np.log(changes)).max())

@@ -17,7 +17,7 @@ from jmjax.infer.sampling.importance import DEFAULT_DRAWS, sample_by_importance
 from jmjax.infer.sampling.mode import find_mode
 from jmjax.infer.sampling.prior_draws import draw_prior
 from jmjax.infer.sampling.samples import Samples
-from jmjax.infer.sampling.target import Target
+from jmjax.infer.sampling.target import Target, kernel_parameters
 from jmjax.infer.sampling.transport import Transport
 from jmjax.infer.start import Start
 from jmjax.runtime import collectives
@@ -64,6 +64,6 @@ def _likely_calls(start: Start, chart: PriorChart, chains: int) -> list[tuple[An
     """Their shapes hold unless the search for the mode refines a rule."""
     layout = start.dataset.design.layout
     target = Target.of(start.dataset, Transport.blank(chart, layout.size))
-    parameters = layout.parameters(np.zeros(layout.size))
+    parameters = kernel_parameters(target.kernel, layout, np.zeros(layout.size))
     freezing = [target.freezing(parameters, lanes, 0) for lanes in target.subjects if lanes.frozen]
     return [stepping(target, chains, is_large(target)), *freezing]

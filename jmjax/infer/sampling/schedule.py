@@ -15,7 +15,8 @@ from jmjax.kernels.arrays import Array, namespace
 BLOCK = 20
 FIRST_STEP = 0.4
 MAX_STEP = 1.15
-TARGET_ACCEPTANCE = 0.75
+# A quarter turn that is rejected is lost whole, while NUTS keeps part of a trajectory.
+NUTS_ACCEPTANCE, QUARTER_ACCEPTANCE = 0.75, 0.85
 # Windows double while refitting changes the log of a standard deviation by more than this.
 SETTLED = 0.5
 LONGEST_WINDOW = 320
@@ -102,10 +103,12 @@ class Run:
             self.until += min(BLOCK * math.ceil(more / BLOCK), MAX_DRAWS - self.drawn)
 
 
-def tune(steps: Float[Array, " chain"], acceptance: Float[Array, " chain"], count: Array) -> Array:
+def tune(
+    steps: Float[Array, " chain"], acceptance: Float[Array, " chain"], count: Array, quarter: bool
+) -> Array:
     """One step of Robbins-Monro, on the `count`-th iteration of a block."""
-    xp = namespace(steps)
-    return xp.minimum(steps * xp.exp((acceptance - TARGET_ACCEPTANCE) * 3 / (count + 3)), MAX_STEP)
+    xp, wanted = namespace(steps), QUARTER_ACCEPTANCE if quarter else NUTS_ACCEPTANCE
+    return xp.minimum(steps * xp.exp((acceptance - wanted) * 3 / (count + 3)), MAX_STEP)
 
 
 def _steady(step: float) -> float:

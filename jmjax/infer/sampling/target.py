@@ -15,6 +15,9 @@ from jaxtyping import Float
 from jmjax.data.assemble import build_kernel
 from jmjax.data.batches import Chunk, make_chunks
 from jmjax.data.design import Dataset
+from jmjax.data.factored import FACTORED_WIDTH, Factored, factored
+from jmjax.data.layout import Layout
+from jmjax.infer.likelihood import suits_factors
 from jmjax.infer.sampling.transport import Transport
 from jmjax.infer.search import Search
 from jmjax.integrate.accuracy import Accuracy
@@ -70,7 +73,9 @@ class Target(eqx.Module):
     def of(cls, dataset: Dataset, transport: Transport, accuracy: Accuracy | None = None) -> "Target":
         """With nothing frozen yet, but in its final shapes."""
         devices = len(placement().devices)
-        kernel, chunks = build_kernel(dataset), make_chunks(dataset, snug=True)
+        kernel = build_kernel(dataset)
+        kernel = replace(kernel, factored=suits_factors(dataset, kernel))
+        chunks = make_chunks(dataset, snug=True, widest=FACTORED_WIDTH if kernel.factored else None)
         accuracy, layout = accuracy or Accuracy.first(kernel, Integration()), dataset.design.layout
         subjects, divisors = (list(Lanes.stacks(chunks, sign, devices)) for sign in (1, -1))
         stacked = [
@@ -82,7 +87,7 @@ class Target(eqx.Module):
         followed = np.delete(np.arange(len(layout.coefficients) + 1), stacked)
 
         def with_room(lanes: Lanes) -> Lanes:
-            parameters = layout.parameters(np.zeros(layout.size))
+            parameters = kernel_parameters(kernel, layout, np.zeros(layout.size))
             one = Frozen.blank(kernel, parameters, lanes.chunk(0), accuracy.time_rules(), followed)
             blank = jax.tree.map(lambda leaf: np.zeros((len(lanes.weight), *leaf.shape), leaf.dtype), one)
             blank.followed[:] = followed
@@ -95,7 +100,7 @@ class Target(eqx.Module):
     @classmethod
     def at(cls, search: Search) -> "Target":
         target = cls.of(search.start.dataset, Transport.at(search), search.objective.accuracy)
-        parameters = search.layout.parameters(search.free)
+        parameters = kernel_parameters(target.kernel, search.layout, search.free)
 
         def fill(lanes: Lanes, chunk: int) -> None:
             function, *arguments = target.freezing(parameters, lanes, chunk)
@@ -141,6 +146,8 @@ class Target(eqx.Module):
         def prior(vector: Array) -> tuple[Array, Shared]:
             point, log_density, _ = self.transport(vector)
             reporting = self.transport.prior.reporting
+            if self.kernel.factored:
+                return log_density, (factored(point.coefficients, point.factor), None)
             parameters = reporting.parameters(point.coefficients, point.factor @ point.factor.T)
             precision = Precision.of(self.kernel, parameters.covariance) if self.by_precision else None
             return log_density, (parameters, precision)
@@ -177,6 +184,10 @@ class Target(eqx.Module):
             self.kernel, shared[0], chunk.batch, self.time_rules, self.rule, hold_nodes=held
         )
         return chunk.weight @ values
+
+
+def kernel_parameters(kernel: JointKernel, layout: Layout, free: Float[Array, " free"]) -> Parameters:
+    return (Factored(layout) if kernel.factored else layout).parameters(free)
 
 
 def _accumulate(

@@ -5,6 +5,8 @@ as quadratic, which gives the coefficients' mean and spread for any scales, and 
 left. A poor approximation costs time, not accuracy.
 """
 
+import contextlib
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +14,9 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
 from jmjax.data.reporting import Standardised
+from jmjax.data.stacks import picks
 from jmjax.infer.chart import PriorChart
+from jmjax.infer.inversion import LARGE, cholesky
 from jmjax.infer.priors.coordinates import Coordinates
 from jmjax.infer.priors.density import Prior
 from jmjax.infer.search import Search
@@ -38,6 +42,18 @@ class Draw(eqx.Module):
     def unpack(cls, packed: Float[Array, "*any record"], widths: tuple[int, ...]) -> "Draw":
         free, values, shared, log_prior, _ = np.split(packed, np.cumsum(widths), axis=-1)
         return cls(free, values, shared, log_prior[..., 0])
+
+
+def _inverse_root(curvature: Float[Array, "free free"]) -> Float[Array, "free free"]:
+    if len(curvature) >= LARGE:
+        with contextlib.suppress(np.linalg.LinAlgError):
+            from scipy.linalg import lapack
+
+            factor = cholesky(curvature + LEAST_CURVATURE * np.eye(len(curvature)))
+            return lapack.dtrtri(factor.T, overwrite_c=True)[0]
+    values, vectors = np.linalg.eigh(curvature)
+    # The symmetric root does not depend on the eigenvectors' signs, which differ between machines.
+    return vectors / np.sqrt(np.maximum(abs(values), LEAST_CURVATURE)) @ vectors.T
 
 
 class Transport(eqx.Module):
@@ -67,16 +83,14 @@ class Transport(eqx.Module):
         search.progress.begin("taking the curvature")
         size = len(ascent.x)
         measured = np.nan_to_num(objective.whole_information(ascent.x))
-        values, vectors = np.linalg.eigh(objective.penalised(measured))
-        # The symmetric root does not depend on the eigenvectors' signs, which differ between machines.
-        root = vectors / np.sqrt(np.maximum(abs(values), LEAST_CURVATURE)) @ vectors.T
+        root = _inverse_root(objective.penalised(measured))
         rows, weights, to_rows = np.zeros(0), np.zeros(0), np.zeros((0, size))
         for penalty in objective.penalties:
             rows, weights = np.append(rows, penalty.rows(ascent.x)), np.append(weights, penalty.precisions)
-            to_rows = np.vstack([to_rows, penalty.root @ np.eye(size)[penalty.block]])
-        turn, triangle = np.linalg.qr((to_rows @ root).T, mode="complete")
+            to_rows = np.vstack([to_rows, penalty.root @ picks(list(penalty.block), size)])
+        turn, triangle = np.linalg.qr((to_rows @ root).T, mode="complete" if len(rows) else "reduced")
         undo = np.linalg.inv(triangle[: len(rows)])
-        steps = objective.scale @ root @ turn
+        steps = objective.scale @ (root @ turn if len(rows) else root)
         on_rows, precision = steps[:, : len(rows)] @ undo.T, undo @ undo.T
         values, vectors = np.linalg.eigh(precision - np.diag(weights))
         return cls(
