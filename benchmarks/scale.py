@@ -13,6 +13,8 @@ SECTIONS = [
     "million",
     "long_histories",
     "precision",
+    "recurrent_types",
+    "large_sample",
 ]
 
 
