@@ -84,7 +84,7 @@ class Clock:
         if peak := (placement().devices[0].memory_stats() or {}).get("peak_bytes_in_use"):
             details.append(f"{peak / 2**30:.1f} GiB on the device")
         details += [note(result)] if note else []
-        row(work, seconds(total), f"{most} s: {verdict(total <= most)}" if most else "", "; ".join(details))
+        row(work, seconds(total), f"{most} s: {judge(total <= most)}" if most else "", "; ".join(details))
         return result
 
 
@@ -93,6 +93,10 @@ timed = Clock()
 
 def row(work: str, took: str = "", target: str = "", details: str = "") -> None:
     print(json.dumps([work, took, target, details]), flush=True)
+
+
+def judge(met: bool) -> str:
+    return verdict(met) if SHRINK == 1 else "not judged on a smaller cohort"
 
 
 def cohort(subjects: int, markers: int) -> tuple[str, jm.JointModel, list[pa.Table]]:
@@ -182,9 +186,7 @@ def gradient() -> None:
     *lines, there = child.communicate()[0].splitlines()
     print(*lines, sep="\n")
     ratio = float(there) / here
-    row(
-        "Against two CPU cores", f"{figure(ratio)}x", f"{GRADIENT_RATIO}x: {verdict(ratio >= GRADIENT_RATIO)}"
-    )
+    row("Against two CPU cores", f"{figure(ratio)}x", f"{GRADIENT_RATIO}x: {judge(ratio >= GRADIENT_RATIO)}")
 
 
 def many_markers(count: int, **covariance: Any) -> None:
@@ -211,7 +213,7 @@ def float32() -> None:
         single = fit_twice(f"{name}, float32", model, tables).summary()
     double = timed(f"{name}, float64, after those", lambda: model.fit(*tables)).summary()
     gap = ((single["estimate"] - double["estimate"]) / double["std_error"]).abs().max()
-    target = f"{FLOAT32_GAP}: {verdict(gap <= FLOAT32_GAP)}"
+    target = f"{FLOAT32_GAP}: {judge(gap <= FLOAT32_GAP)}"
     row("float32 against float64", "", target, f"at most {gap:.2g} standard errors apart")
 
 
