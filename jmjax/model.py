@@ -310,8 +310,6 @@ def _check_shared(spec: ModelSpec, options: Fitting | Sampling, *others: Any) ->
         collectives.refuse_shared("baseline='cox'", "Use baseline='pspline', which is as flexible. ")
     if isinstance(options, Fitting) and options.method != "joint":
         collectives.refuse_shared(f"method={options.method!r}")
-    if isinstance(options, Sampling) and options.method == "nuts":
-        collectives.refuse_shared("NUTS", "Use method='laplace'. ")
     if isinstance(options, Fitting) and options.replicates:
         collectives.refuse_shared("The bootstrap", "Use std_errors='sandwich'. ")
 

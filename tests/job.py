@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import cases
 import cohorts
@@ -17,6 +18,7 @@ import jax
 import numpy as np
 import pandas as pd
 import process_cases
+import pytest
 from typer.testing import CliRunner
 
 import jmjax as jm
@@ -224,6 +226,26 @@ def commands(folder):
     return shown, described(jm.JointModel.from_dict(LINES).fit(*paths))
 
 
+def by_nuts(share, rank, folder):
+    """It fails once in the second process alone, when the first has saved a block that it has not."""
+    model, write, saved = jm.JointModel.from_dict(LINES), checkpoint_file.CheckpointFile.write, []
+
+    def failing_once(file, arrays):
+        saved.append(arrays["iteration"])
+        if rank == 1 and len(saved) == 3:
+            raise MemoryError("as if")
+        write(file, arrays)
+
+    def run():
+        return model.sample(*lines(share), chains=1, draws=60, seed=2, checkpoint=folder / "nuts.checkpoint")
+
+    with mock.patch.object(checkpoint_file.CheckpointFile, "write", failing_once):
+        with pytest.raises(MemoryError if rank else jm.FitError, match="as if"):
+            run()
+        posterior = run()
+    return posterior.draws, saved, error_of(posterior.loo)
+
+
 def lose_the_first(share, rank, folder):
     """The first process has started the coordinator, and so is the worst to lose."""
     model, add_up, sums = jm.JointModel.from_dict(LINES), jm.model.Progress.add_up, []
@@ -235,7 +257,6 @@ def lose_the_first(share, rank, folder):
         return add_up(progress, shares)
 
     jm.model.Progress.add_up = counting
-    checkpoint_file.SECONDS_BETWEEN_SAVES, checkpoint_file.WRITING_SHARE = 0, np.inf
     return error_of(
         lambda: model.fit(*lines(share), checkpoint=folder / "lost.checkpoint")
     ), time.monotonic() - sums[-1]
@@ -247,8 +268,10 @@ def main(port, rank, folder):
 
     cluster = jm.connect(f"127.0.0.1:{port}", 2, rank, timeout=TIMEOUT)
     share, pilot.PILOT_SUBJECTS = share_of(cluster.rank), PILOT
+    checkpoint_file.SECONDS_BETWEEN_SAVES, checkpoint_file.WRITING_SHARE = 0, np.inf
     for name, case in SAME.items():
         keep(name, case(share))
+    keep("nuts", by_nuts(share, rank, folder))
     keep("refusals", refusals(share, rank))
     keep("commands", commands(folder))
     with cluster.alone():

@@ -55,6 +55,9 @@ class Progress:
             raise OutOfTime
         return sums[:-1].reshape(shares.shape)
 
+    def check_together(self) -> None:
+        self.add_up(np.zeros(0))
+
     def update(self, done: int = 0, total: int = 0) -> None:
         elapsed = time.monotonic() - self._start
         # Processes that share the work stop together, at their next sum.

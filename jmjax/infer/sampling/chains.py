@@ -37,7 +37,8 @@ LARGE = 5000
 
 
 def side_by_side() -> bool:
-    return accelerated()
+    """Across processes, sums must come in one order, so chains take turns."""
+    return accelerated() and not collectives.is_shared()
 
 
 def is_large(target: Target) -> bool:
@@ -68,6 +69,9 @@ class Chains:
         record = sum(self._widths) + len(STATISTICS)
         self.run = Run.begin(metric, options.chains, record, np.random.default_rng(seed))
         self.run.quarter = is_large(target)
+        shared = self.run.state.position[:, : target.transport.size]
+        shared[:] = collectives.first(shared)
+        self.run.state.gradient[:, : target.transport.size] = -shared
 
         everyone = np.arange(options.chains)
         self._groups = [everyone] if side_by_side() else list(everyone[:, None])
@@ -91,6 +95,7 @@ class Chains:
                 self._advance(min(BLOCK, run.until - run.iteration))
                 self._decide()
                 checkpoint.save_if_due(run)
+                self._progress.check_together()
         self._progress.expect(None)
         checkpoint.save(run)
         if run.stage != FINISHED and run.drawn < BLOCK:
@@ -129,7 +134,10 @@ class Chains:
             block = spread.receive(jax.tree.unflatten(jax.tree.structure(block), leaves))
             return block.state, block.records[:, :count], block.steps, block.moments
 
-        states, records, steps, moments = zip(*map_on_cores(of_group, self._groups), strict=True)
+        each = map if collectives.is_shared() else map_on_cores
+        states, records, steps, moments = zip(*each(of_group, self._groups), strict=True)
+        # Each process has its own copy, which its own program may have rounded otherwise.
+        records, steps = collectives.first((records, steps))
         run.state = jax.tree.map(lambda *leaves: np.concatenate(leaves), *states)
         run.moments, run.iteration = sum(moments, run.moments), run.iteration + count
         if run.stage == DRAWING:

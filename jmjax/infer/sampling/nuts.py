@@ -61,14 +61,14 @@ def _momenta(target: Target) -> Any:
     head = target.transport.size
 
     def sample(key: Array, position: Array) -> Array:
-        if target.axis is None:
+        if (part := target.part) is None:
             return jax.random.normal(key, position.shape)
-        own = jax.random.fold_in(key, jax.lax.axis_index(target.axis))
-        shared = jax.random.normal(jax.random.fold_in(key, jax.lax.axis_size(target.axis)), (head,))
+        own = jax.random.fold_in(key, part[0])
+        shared = jax.random.normal(jax.random.fold_in(key, part[1]), (head,))
         return jnp.concatenate([shared, jax.random.normal(own, (len(position) - head,))])
 
     def counted_once(vector: Array) -> Array:
-        return vector if target.axis is None else vector.at[:head].multiply(target.is_first)
+        return vector if target.part is None else vector.at[:head].multiply(target.is_first)
 
     def energy(momentum: Array, position: Array = None) -> Array:
         return target.total(momentum @ counted_once(momentum)) / 2

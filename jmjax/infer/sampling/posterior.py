@@ -22,6 +22,7 @@ from jmjax.infer.sampling.transport import Transport
 from jmjax.infer.start import Start
 from jmjax.runtime import collectives
 from jmjax.runtime.compilation import compiling_ahead
+from jmjax.runtime.devices import placement
 from jmjax.runtime.memory import require
 from jmjax.runtime.precision import float64
 from jmjax.runtime.progress import OutOfTime, Progress
@@ -36,6 +37,8 @@ def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: P
     dataset = start.dataset
     if path is not None and (options.prior_only or options.method != "nuts"):
         raise ModelError("checkpoint= is for NUTS. The other ways of drawing are quick: remove it.")
+    if collectives.is_shared() and options.method == "nuts" and len(placement().devices) > 1:
+        raise ModelError("Across processes, NUTS takes one device in each. Start a process for each device.")
     layout, count = dataset.design.layout, options.chains * (options.draws or DEFAULT_DRAWS)
     need = 8 * DRAW_COPIES * count * (len(layout.names) + layout.size)
     require(need, f"Keeping {count:,} draws of {len(layout.names):,} terms", "Use fewer draws= or chains=.")

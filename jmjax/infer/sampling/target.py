@@ -18,6 +18,7 @@ from jmjax.data.design import Dataset
 from jmjax.data.factored import FACTORED_WIDTH, Factored, factored
 from jmjax.data.layout import Layout
 from jmjax.infer.likelihood import suits_factors
+from jmjax.infer.sampling import across
 from jmjax.infer.sampling.transport import Transport
 from jmjax.infer.search import Search
 from jmjax.integrate.accuracy import Accuracy
@@ -28,6 +29,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.kernels.recurrences import Recurrences
+from jmjax.runtime import collectives
 from jmjax.runtime.compilation import executable
 from jmjax.runtime.devices import placement
 from jmjax.runtime.threads import map_on_cores
@@ -68,6 +70,8 @@ class Target(eqx.Module):
     rule: Nodes | None
     # Inside `shard_map`, the axis of the devices. The lanes and their `z` are then one device's.
     axis: str | None = eqx.field(static=True, default=None)
+    # In a job of several processes, the rank of the one whose lanes these are, and how many there are.
+    process: tuple[int, int] | None = eqx.field(static=True, default=None)
 
     @classmethod
     def of(cls, dataset: Dataset, transport: Transport, accuracy: Accuracy | None = None) -> "Target":
@@ -95,7 +99,10 @@ class Target(eqx.Module):
 
         subjects = [*map(with_room, subjects)] if kernel.dimension else subjects
         rule = nodes(accuracy.rule) if divisors else None
-        return cls(transport, kernel, accuracy.time_rules(), (*subjects,), (*divisors,), rule)
+        process = (collectives.rank(), collectives.processes()) if collectives.is_shared() else None
+        return cls(
+            transport, kernel, accuracy.time_rules(), (*subjects,), (*divisors,), rule, process=process
+        )
 
     @classmethod
     def at(cls, search: Search) -> "Target":
@@ -130,12 +137,23 @@ class Target(eqx.Module):
         return plain and selected == effects and effects in BY_PRECISION
 
     @property
+    def part(self) -> tuple[Any, int] | None:
+        """Which of the devices or processes has these lanes, and of how many, unless they are all."""
+        return (
+            self.process
+            if self.axis is None
+            else (jax.lax.axis_index(self.axis), jax.lax.axis_size(self.axis))
+        )
+
+    @property
     def is_first(self) -> Float[Array, ""]:
         """1 on the one device that counts what all have a copy of."""
-        return jnp.ones(()) * (self.axis is None or jax.lax.axis_index(self.axis) == 0)
+        return jnp.ones(()) * (self.part is None or self.part[0] == 0)
 
     def total(self, shares: Any) -> Any:
         """Over the devices. All that NUTS decides on is such a sum, so they stay in step."""
+        if self.process:
+            return across.total(shares)
         return shares if self.axis is None else jax.lax.psum(shares, self.axis)
 
     def value_and_gradient(
