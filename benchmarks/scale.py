@@ -13,6 +13,7 @@ SECTIONS = [
     "million",
     "long_histories",
     "precision",
+    "processes",
     "recurrent_types",
     "large_sample",
 ]

@@ -1,4 +1,7 @@
-"""Fit a cohort from Parquet. Arguments: ANSWER MODEL_JSON FOLDER [float32] [twice] [predict] [memory=GIB]."""
+"""Fit a cohort from Parquet.
+
+Arguments: ANSWER MODEL_JSON FOLDER [float32] [twice] [predict] [memory=GIB] [job=PORT,RANK].
+"""
 
 import json
 import os
@@ -9,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.workers.fit import peak_bytes
-from jmjax import DataError, JointModel, ModelError
+from jmjax import DataError, JointModel, ModelError, connect
+from jmjax.runtime import collectives
 from jmjax.runtime.memory import VARIABLE
 
 
@@ -25,6 +29,8 @@ def run(model: JointModel, folder: str, more: tuple[str, ...]) -> dict[str, Any]
     options = {"precision": "float32" if "float32" in more else None, "progress": False}
     fit, result = timed(lambda: model.fit(*tables, **options))
     result["summary"] = fit.summary()[["part", "term", "estimate", "std_error"]].to_numpy().tolist()
+    if channel := collectives.state.channel:
+        result["rounds"] = channel.rounds
     if "twice" in more:
         result["second"] = timed(lambda: model.fit(*tables, **options))[1]
     if "predict" in more:
@@ -38,6 +44,8 @@ def main(answer: str, model: str, folder: str, *more: str) -> None:
     limits = [each.removeprefix("memory=") for each in more if each.startswith("memory=")]
     if limits:
         os.environ[VARIABLE] = limits[0]
+    for port, rank in (each.removeprefix("job=").split(",") for each in more if each.startswith("job=")):
+        connect(f"127.0.0.1:{port}", 2, int(rank))
     try:
         result = run(JointModel.from_dict(json.loads(model)), folder, more)
     except (DataError, ModelError) as error:

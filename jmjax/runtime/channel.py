@@ -40,7 +40,7 @@ def decode(message: bytes) -> Any:
 class Channel:
     def __init__(self, client: Any, rank: int, processes: int) -> None:
         self._client, self.rank, self.processes = client, rank, processes
-        self._round = 0
+        self.rounds = 0
         self.lost: list[int] = []
 
     def exchange(self, message: Any, to_each: Sequence[Any] = ()) -> tuple[list[Any], list[Any]]:
@@ -49,9 +49,9 @@ class Channel:
         if not self.lost:
             # Encoding may fail, and must then leave the round untouched.
             parts = [(box, pickle.dumps(each)) for box, each in [("all", message), *enumerate(to_each)]]
-            self._round += 1
+            self.rounds += 1
             for box, part in parts:
-                self._client.key_value_set_bytes(f"jmjax/{self._round}/{box}/{self.rank}", part)
+                self._client.key_value_set_bytes(f"jmjax/{self.rounds}/{box}/{self.rank}", part)
             # A barrier that does not wait for the dead.
             alive = self._client.get_live_nodes(list(everyone))
             found = self._read("all")
@@ -63,10 +63,10 @@ class Channel:
                 "checkpoint=, it goes on from where it was."
             )
         if self.rank == min(alive):
-            self._client.key_value_delete(f"jmjax/{self._round - 1}")
+            self._client.key_value_delete(f"jmjax/{self.rounds - 1}")
         own = self._read(self.rank) if to_each else {}
         return [decode(found[rank]) for rank in everyone], [decode(own[rank]) for rank in sorted(own)]
 
     def _read(self, box: str | int) -> dict[int, bytes]:
-        entries = self._client.key_value_dir_get_bytes(f"jmjax/{self._round}/{box}")
+        entries = self._client.key_value_dir_get_bytes(f"jmjax/{self.rounds}/{box}")
         return {int(key.rpartition("/")[2]): value for key, value in entries}
