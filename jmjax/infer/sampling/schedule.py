@@ -10,6 +10,7 @@ from jmjax.infer.sampling.diagnostics import Diagnostics
 from jmjax.infer.sampling.metric import Metric, Moments
 from jmjax.infer.sampling.nuts import State
 from jmjax.kernels.arrays import Array, namespace
+from jmjax.runtime import collectives
 
 # Iterations between decisions.
 BLOCK = 20
@@ -72,7 +73,7 @@ class Run:
             self._enter(LEARNING, self.window)
         else:
             self.metric, change = self.moments.refit(self.metric)
-            if change > SETTLED and self.window < LONGEST_WINDOW:
+            if collectives.anywhere(change > SETTLED) and self.window < LONGEST_WINDOW:
                 self.window *= 2
                 self.quarter &= self.window <= UNSETTLED_WINDOW
                 self._enter(LEARNING, self.window)

@@ -139,11 +139,9 @@ class Target(eqx.Module):
     @property
     def part(self) -> tuple[Any, int] | None:
         """Which of the devices or processes has these lanes, and of how many, unless they are all."""
-        return (
-            self.process
-            if self.axis is None
-            else (jax.lax.axis_index(self.axis), jax.lax.axis_size(self.axis))
-        )
+        if self.axis is None:
+            return self.process
+        return jax.lax.axis_index(self.axis), jax.lax.axis_size(self.axis)
 
     @property
     def is_first(self) -> Float[Array, ""]:
