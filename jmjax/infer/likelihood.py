@@ -26,7 +26,7 @@ from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.runtime import collectives
 from jmjax.runtime.calls import Common
 from jmjax.runtime.chunks import Gathered, hold
-from jmjax.runtime.devices import using
+from jmjax.runtime.devices import placed, placement
 from jmjax.runtime.packing import Packed
 from jmjax.runtime.precision import real
 from jmjax.runtime.progress import Progress
@@ -198,7 +198,7 @@ class Likelihood:
         function, widest = self.closed_form.function(self.hold_nodes), self.closed_form.widest
         point = self.form.parameters(free), self.closed_form.roles(sizes * self.subjects**0.5)
         is_single = real() == np.float32
-        with using(precision="float64"):
+        with placed(placement().in_float64()):
             own = self.anew(widest=widest) if widest or is_single else self
             found = own.total(function, point, accuracy, factored=self._factored)
         return self.closed_form.information(self.layout, free, found)
