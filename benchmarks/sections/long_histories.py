@@ -11,7 +11,7 @@ from benchmarks.cohorts import MEAN_LINE, SIGMA
 from benchmarks.report import Section, seconds
 from benchmarks.sections.million import at_most, fit
 
-SUBJECTS, LONG, VISITS = 50_000, 3, 10_000
+SUBJECTS, LONG, VISITS = 100_000, 3, 10_000
 TIME_RATIO_TARGET = 1.25
 GAUSSIAN = {"formula": "y1 ~ year + (year | id)"}
 BINARY = {"formula": "y1 > 1 ~ year + (1 | id)", "family": "bernoulli"}

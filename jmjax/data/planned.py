@@ -109,7 +109,8 @@ def plan(spec: ModelSpec, subjects: Any, visit_times: Any, follow_up: Any) -> Pl
     if is_count(subjects):
         _check_size(subjects, 0)
         subjects = pd.DataFrame(index=range(subjects))
-    subjects = as_frame("subjects", subjects, spec.columns, spec.id)
+    ends = [follow_up] if isinstance(follow_up, str) else []
+    subjects = as_frame("subjects", subjects, spec.columns.union(ends), spec.id)
     if spec.id not in subjects:
         subjects = subjects.assign(**{spec.id: np.arange(1, len(subjects) + 1)})
     roster = Table.wrap("subjects", subjects, spec.id, spec.columns)

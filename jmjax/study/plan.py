@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from inspect import Parameter, signature
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jmjax.data.layout import Name
+from jmjax.data.read import table_files
 from jmjax.data.tables import as_frame
 from jmjax.errors import DataError, FitError, ModelError
 from jmjax.model import JointModel
@@ -236,6 +238,12 @@ def read_model(given: Any) -> JointModel:
 
 def _plain(name: str, value: Any, model: JointModel) -> Any:
     """An option as JSON, in which 5 and 5.0 agree. A table becomes a digest."""
+    if name == "subjects" and isinstance(value, str | Path):
+        return [
+            hashlib.sha256(file.read_bytes()).hexdigest()
+            for file in table_files(Path(value))
+            if file.is_file()
+        ]
     if not hasattr(value, "columns"):
         return [float(item) if is_number(item) else item for item in as_list(value)]
     frame = as_frame(name, value, model.spec.columns, model.spec.id)
