@@ -24,6 +24,7 @@ def position_of(search: Search) -> Position:
     plain = {
         "pivots": search.layout.pivots,
         "accuracy": astuple(objective.accuracy),
+        "nearly_smooth": search.nearly_smooth,
         "blocks": len(objective.scale.blocks),
         "smoothing": [penalty.smoothing for penalty in objective.penalties],
         "signs": [getattr(penalty, "signs", None) for penalty in objective.penalties],
@@ -34,6 +35,11 @@ def position_of(search: Search) -> Position:
     found |= {f"scale {k}": block for k, block in enumerate(objective.scale.blocks)}
     if correction:
         found |= {f"correction {k}": each for k, each in enumerate([*correction.about, *correction.gradient])}
+    if search.rounding and search.rounding.noise is not None:
+        found |= {"noise at": search.rounding.noise_at, "noise": search.rounding.noise}
+    # One from float32 must not become a standard error in float64.
+    if search.measured and search.measured[1] == objective.accuracy and not search.rounding:
+        found |= {"measured at": search.measured[0], "measured": search.measured[2]}
     return found | {"plain": json.dumps(plain, default=lambda array: array.tolist())}
 
 
@@ -48,7 +54,11 @@ def move_to(search: Search, position: Position) -> None:
     rule, *time_rule = plain["accuracy"]
     ascent = Ascent(position["x"].copy(), position["inverse"])
     search.place(position["centre"].copy(), scale, ascent, Accuracy(Rule(*rule), *time_rule))
-    objective = search.objective
+    objective, search.nearly_smooth = search.objective, plain["nearly_smooth"]
+    if "measured" in position:
+        search.measured = position["measured at"], objective.accuracy, position["measured"]
+    if search.rounding and "noise" in position:
+        search.rounding.noise_at, search.rounding.noise = position["noise at"], position["noise"]
     for penalty, smoothing, signs, quadratic in zip(
         objective.penalties, plain["smoothing"], plain["signs"], plain["quadratics"], strict=True
     ):

@@ -41,8 +41,8 @@ class Rounding:
         self._likelihood, self._where = likelihood, placement().in_float64()
         self._exact: Likelihood | None = None
         # Where the gradient's noise was last measured, and one draw of it.
-        self._at: Array = None
-        self._noise: Array = None
+        self.noise_at: Array = None
+        self.noise: Array = None
         # Whether float32 has already given a wrong information.
         self._misled = False
         # The most that it moved an estimate, once the search has ended.
@@ -57,15 +57,15 @@ class Rounding:
         return cls(likelihood) if real() == np.float32 else None
 
     def _noise_near(self, objective: Objective, x: Float[Array, " free"]) -> Float[Array, " free"]:
-        if self._at is None or np.linalg.norm(x - self._at) > REACH:
-            self._at, self._noise = x.copy(), _noise(objective, x)
-        if not abs(self._noise).max() < TOLERANCE:
+        if self.noise_at is None or np.linalg.norm(x - self.noise_at) > REACH:
+            self.noise_at, self.noise = x.copy(), _noise(objective, x)
+        if not abs(self.noise).max() < TOLERANCE:
             layout = self._likelihood.layout
-            blame = np.nan_to_num(abs(self._noise[: len(layout.coefficients)]))
+            blame = np.nan_to_num(abs(self.noise[: len(layout.coefficients)]))
             raise _too_coarse(
                 "rounding hides where the optimum is", np.pad(blame, (0, len(layout.names) - len(blame)))
             )
-        return self._noise
+        return self.noise
 
     def allow_for(self, objective: Objective, ascent: Ascent) -> None:
         """Set how near the optimum a climb can get."""

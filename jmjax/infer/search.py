@@ -73,8 +73,8 @@ class Search:
         # Its inverse, with the penalties.
         self.covariance: Array = None
         # The last information that smoothing took whole, and where.
-        self._measured: tuple[Array, Accuracy, Array] | None = None
-        self._nearly_smooth = False
+        self.measured: tuple[Array, Accuracy, Array] | None = None
+        self.nearly_smooth = False
         self._flat = np.zeros((self.layout.size, 0))
         self._reported: tuple[object, Reported] | None = None
         self.rounding = Rounding.if_any(likelihood)
@@ -190,7 +190,7 @@ class Search:
         inverse[entries, entries] = rough.covariance()[entries, entries]
         ascent.inverse = inverse
         # These were in the old coordinates.
-        self.information = self.covariance = self._measured = None
+        self.information = self.covariance = self.measured = None
         self._flat = self._flat[:, :0]
         self.evaluate()
 
@@ -199,7 +199,7 @@ class Search:
 
         A `guess` at the information spares measuring it, and leaves a later call little to change.
         """
-        self._nearly_smooth |= guess is not None
+        self.nearly_smooth |= guess is not None
         objective, ascent = self.objective, self.ascent
         columns = sorted({k for penalty in objective.penalties for k in penalty.block})
         large, measured, travelled = len(ascent.x) >= LARGE, None, np.inf
@@ -245,13 +245,13 @@ class Search:
     def _measure(self, columns: list[int]) -> Float[Array, "free column"]:
         """Columns of the information. If they are many it is taken whole, and may serve again at the end."""
         objective, x = self.objective, self.ascent.x
-        self._measured = None
+        self.measured = None
         whole = objective.closed_information(x) if len(columns) > MOST_DIFFERENCED else None
-        if whole is None and self._nearly_smooth and 2 * len(columns) > len(x):
-            whole, self._nearly_smooth = objective.whole_information(x), False
+        if whole is None and self.nearly_smooth and 2 * len(columns) > len(x):
+            whole, self.nearly_smooth = objective.whole_information(x), False
         if whole is None:
             return objective.information(x, columns)
-        self._measured = x.copy(), objective.accuracy, whole
+        self.measured = x.copy(), objective.accuracy, whole
         return whole[:, columns]
 
     def _update_penalties(self, columns: list[int], information: Array, damping: float) -> float:
@@ -269,7 +269,7 @@ class Search:
         return max(changes)
 
     def _information(self) -> Float[Array, "free free"]:
-        x, measured, self._measured = self.ascent.x, self._measured, None
+        x, measured, self.measured = self.ascent.x, self.measured, None
         if measured and measured[1] == self.objective.accuracy and not self.objective.correction:
             moved = x - measured[0]
             if abs(moved @ measured[2] @ moved) < ROUGH**2:
