@@ -173,7 +173,10 @@ def _cut(
 
         in_blocks(fill, len(who), size)
     parts = (slice(k, k + width) for k in range(0, len(who), width))
-    return [Chunk(structure.unflatten(leaf[..., p] for leaf in leaves), who[p], sign[p]) for p in parts]
+    return [
+        Chunk(jax.tree.unflatten(structure, [leaf[..., p] for leaf in leaves]), who[p], sign[p])
+        for p in parts
+    ]
 
 
 def _sort_keys(dataset: Dataset, thorough: bool) -> list[Float[Array, " subject"]]:

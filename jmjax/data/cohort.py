@@ -238,7 +238,7 @@ def _with_visits(spec: ModelSpec, cohort: Cohort, visits: Table, roster: Table, 
             visits.ids[subject < 0],
             "Add those subjects, or remove their visits.",
         )
-    time: Values = np.broadcast_to(np.nan, len(subject))
+    time: Array = np.broadcast_to(np.nan, len(subject))
     if spec.time is not None and spec.time in visits:
         time = visits[spec.time]
         if isinstance(time, Categories):

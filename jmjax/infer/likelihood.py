@@ -130,7 +130,7 @@ class Likelihood:
         self.progress = progress
         self._factored = self.plain and suits_factors(dataset, self.kernel)
         chunks = make_chunks(dataset, among, widest=widest or (FACTORED_WIDTH if self._factored else None))
-        if weights is not None:
+        if among is not None and weights is not None:
             chunks = [replace(c, sign=c.sign * weights[np.searchsorted(among, c.subject)]) for c in chunks]
         members, self._subject = np.unique(np.concatenate([c.subject for c in chunks]), return_inverse=True)
         self.subjects = collectives.total(len(members))

@@ -95,7 +95,7 @@ class FitCheckpoint:
         if not self._file:
             return
         unseen = self._search.start.dataset.unseen
-        arrays = {"stage": int(self.stage), "unseen": unseen.nodes if unseen else 0}
+        arrays: dict[str, Any] = {"stage": int(self.stage), "unseen": unseen.nodes if unseen else 0}
         arrays |= {"keys": list(self._gradients), "gradients": list(self._gradients.values())}
         self._file.write({**(self._held or position_of(self._search)), **arrays})
 

@@ -202,7 +202,7 @@ class Search:
         self.nearly_smooth |= guess is not None
         objective, ascent = self.objective, self.ascent
         columns = sorted({k for penalty in objective.penalties for k in penalty.block})
-        large, measured, travelled = len(ascent.x) >= LARGE, None, np.inf
+        large, measured, travelled = len(ascent.x) >= LARGE, np.zeros(0), np.inf
         rows = sum(len(penalty.root) for penalty in objective.penalties)
         if large and 0 < rows <= MOST_DIFFERENCED < len(columns):
             measured, travelled = self._sketch(columns), ROUGH
