@@ -58,7 +58,7 @@ def describe(fit: Fit) -> tuple[dict[str, Any], dict[str, Array]]:
         arrays["covariance"] = estimate.covariance
     if normal:
         arrays |= {"normal_mean": normal.mean, "normal_root": normal.root}
-    description = {
+    description: dict[str, Any] = {
         "whole_covariance": estimate.covariance is not None,
         "problem": estimate.problem,
         "at_fault": estimate.at_fault,
