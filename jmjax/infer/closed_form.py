@@ -24,7 +24,7 @@ WORTH_COMPILING, DEVICE_SPEED, FEW_PARAMETERS = 1e9, 30, 40
 LARGE, WIDE_CHUNK = 500, 512
 # The numbers in the square matrices of subjects that are worked on together.
 CACHED, ON_DEVICE = 2**21, 2**25
-THIN_FROM, THINNING = 2000, 8
+THIN_FROM, THINNING = 2000, 16
 ROWS_AT_ONCE = 256
 
 
@@ -68,7 +68,7 @@ class ClosedForm:
 
     def function(self, hold_nodes: bool) -> BatchHessian:
         layout = self._dataset.design.layout
-        lanes = max((ON_DEVICE if accelerated() else CACHED) // len(layout.effects) ** 2, 16)
+        lanes = max((ON_DEVICE if accelerated() else CACHED) // len(layout.effects) ** 2, 32)
         # Where Gaussian markers measure every effect, the hazards say little about the covariance.
         thin = layout.size > THIN_FROM and not len(self._kernel.selection) and not accelerated()
         return BatchHessian(hold_nodes, lanes, THINNING if thin else 1)
@@ -97,7 +97,12 @@ class ClosedForm:
         order = [*means, *self._sigmas, *associations]
         place = np.full(len(sizes), len(order))
         place[order] = np.arange(len(order))
-        to_effects = wiring(dense(kernel.gaussian.selection, effects).reshape(-1, effects).T)
+        selection = dense(kernel.gaussian.selection, effects)
+        owner, places = _owners(
+            self._dataset.design.layout, [m.design.name for m in self._dataset.stacks.exact]
+        )
+        read_from = np.where(share != 0, owner[effect], -1).max((1, 2), initial=-1)
+        indices = Indices(marker, effect, wiring(selection.reshape(-1, effects).T), owner, read_from, places)
         heights = [
             np.sqrt(np.mean(np.nan_to_num(curve(times), posinf=0, neginf=0) ** 2)) or 1.0
             for risk, hazard in zip(self._dataset.events, kernel.hazards, strict=True)
@@ -108,7 +113,7 @@ class ClosedForm:
             [np.ones(count_moments(kernel.dimension)), 1 / np.array(heights), sizes[self._direct]]
         )
         return Roles(
-            Indices(marker, effect, to_effects),
+            indices,
             column,
             atom,
             share,
@@ -116,6 +121,7 @@ class ClosedForm:
             self._lifted,
             self._direct,
             STEP * steps,
+            np.array(np.triu_indices(effects), np.int32),
         )
 
     def _associations(self) -> tuple[list[int], Int[Array, "association u slot"], Array, Array]:
@@ -154,7 +160,7 @@ class ClosedForm:
         for first in range(0, len(half), ROWS_AT_ONCE):
             some = np.ascontiguousarray(half[first : first + ROWS_AT_ONCE].T)
             whole[count + first :, count:][:ROWS_AT_ONCE] = self._in_factor(layout, factor, some).T
-        for column in range(factor.shape[1]):
+        for column in range(layout.rank * self._kernel.factored, factor.shape[1]):
             own = np.flatnonzero(columns == column)
             whole[np.ix_(count + own, count + own)] += 2 * found.slope[np.ix_(rows[own], rows[own])]
         whole += whole.T
@@ -173,6 +179,14 @@ class ClosedForm:
             return found
         each = zip(layout.mask, pair_positions(len(factor)), strict=True)
         return np.concatenate([factor[:, own].T @ values[pairs] for own, pairs in each])
+
+
+def _owners(layout: Layout, first: list[str]) -> tuple[Int[Array, " b"], Float[Array, "b place"]]:
+    """Each effect's part, numbered with these first, and its place among that part's effects."""
+    parts = [part for part, _ in layout.effects]
+    number = {part: k for k, part in enumerate(dict.fromkeys([*first, *parts]))}
+    places = [parts[:k].count(part) for k, part in enumerate(parts)]
+    return np.array([number[part] for part in parts]), np.eye(max(places) + 1)[places]
 
 
 def has_plain_markers(dataset: Dataset, kernel: JointKernel) -> bool:

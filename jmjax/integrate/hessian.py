@@ -4,6 +4,8 @@ The covariance's coordinates are pairs of effects, in the order of the upper tri
 they are the loadings, and then each effect paired with itself.
 """
 
+import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,10 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jmjax.integrate.factor_pairs import FactorPart
 from jmjax.integrate.local import Local, local_curvature
-from jmjax.integrate.pairs import GaussianPart, Indices, Lanes
+from jmjax.integrate.pairs import DensePart, GaussianPart, Indices, Lanes
 from jmjax.integrate.rules import Nodes
-from jmjax.kernels.arrays import Array, diagonal, matmul
+from jmjax.kernels.arrays import Array, matmul
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.kernels.markers import picked
@@ -37,6 +40,8 @@ class Roles(eqx.Module):
     lifted: Bool[Array, " coefficient"]
     direct: Int[Array, " direct"]
     steps: Float[Array, " local+direct"]
+    # The effects' upper triangle. As a constant, XLA would work out every index made from it while compiling.
+    triangle: Int[Array, "2 pair"]
 
 
 class Hessian(eqx.Module):
@@ -45,7 +50,7 @@ class Hessian(eqx.Module):
     coefficients: Float[Array, "coefficient coefficient"]
     crossed: Float[Array, "coefficient pair"]
     covariance: Float[Array, "pair pair"]
-    # The gradient in the whole covariance.
+    # The gradient in the covariance. With common factors the loadings have their share, so it is diagonal.
     slope: Float[Array, "b b"]
 
 
@@ -91,31 +96,31 @@ class BatchHessian:
             local.site,
             sign,
         )
-        sums, by_lane = self._in_turn(lambda own: GaussianPart(covariance, factor, roles.indices, own), lanes)
-        (narrow, traces, slope), (slopes, *squares) = sums, by_lane
-
-        part = GaussianPart(covariance, factor, roles.indices, lanes)
-        *found, (wide_scores, wide_moved) = (part.changes(p, slopes.T) for p in (*part.narrow, part.wide))
+        part_of = functools.partial(
+            FactorPart if kernel.factored else DensePart, covariance, factor, roles.indices
+        )
+        part, size = part_of(lanes), len(component.mean)
+        narrow, traces = self._in_turn(part_of, lanes) if len(sign) > self.lanes else _narrow(part, sign)
+        *found, (wide_scores, in_pairs) = map(part.changes, (*part.narrow, part.wide))
         scores, moved = map(jnp.concatenate, zip(*found, strict=True))
-        narrow -= 2 * (scores * sign) @ jnp.concatenate([scores, wide_scores]).T
-        count, size = len(found[0][0]) + len(found[1][0]) + len(found[2][0]), len(slope)
+        narrow = jnp.block(narrow) - 2 * (scores * sign) @ jnp.concatenate([scores, wide_scores]).T
+        count = len(scores) - size * kernel.factored
+        rows, columns = roles.triangle
+        effects = part.block(part.wide.x, part.wide.x)
         if kernel.factored:
-            square = _of_loadings(*squares, wide_scores.T, sign)
-            edge = narrow[count:]
-            square = jnp.block(
-                [[square, edge[:, len(scores) :].T], [edge[:, len(scores) :], edge[:, count : len(scores)]]]
-            )
-            narrow = jnp.concatenate(
-                [narrow[:, :count], narrow[:, len(scores) :], narrow[:, count : len(scores)]], 1
-            )
-            in_pairs = jnp.concatenate([wide_moved, moved[count:]])
-        else:
-            upper = np.ravel_multi_index(np.triu_indices(size), (size, size))
-            square = _of_pairs(*squares, wide_scores[upper].T, sign, size)
+            square = _of_loadings(part, effects[rows, columns], wide_scores, sign)
+            own, edge = narrow[:, count : len(scores)], narrow[:, len(scores) :]
+            square = jnp.block([[square, edge[count:].T], [edge[count:], own[count:]]])
             narrow, in_pairs = (
-                jnp.concatenate([narrow[:, :count], narrow[:, count + upper]], 1),
-                wide_moved[upper],
+                jnp.hstack([narrow[:, :count], edge, own]),
+                jnp.concatenate([in_pairs, moved[count:]]),
             )
+            slope = jnp.diag(effects[np.diag_indices(size)] @ sign / 2)
+        else:
+            upper = rows * size + columns
+            square = _of_pairs(effects[rows, columns], wide_scores[upper], sign, roles.triangle)
+            narrow, in_pairs = jnp.hstack([narrow[:, :count], narrow[:, count + upper]]), in_pairs[upper]
+            slope = effects @ sign / 2
 
         weights = jnp.concatenate([jnp.ones(len(roles.column)), factor.noise, jnp.ones(len(roles.atom))])
 
@@ -132,44 +137,20 @@ class BatchHessian:
         return Hessian(own, crossed + narrow[:, count:], square + beyond, slope)
 
     def _in_turn(self, part_of: Callable[[Lanes], GaussianPart], lanes: Lanes) -> tuple[Array, Array]:
-        """Sums, and rows for each subject, of all that takes a subject's square matrices."""
+        """`_narrow`, for a few subjects at a time."""
         subjects = len(lanes.sign)
         width = max(k for k in range(1, self.lanes + 1) if subjects % k == 0)
 
+        @jax.jit
         def of_some(first: Array) -> tuple[Array, Array]:
             own = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, first, width, -1), lanes)
-            part = part_of(own)
-            groups, (effects, others, _) = part.narrow, part.wide
-            blocks = {
-                (a, b): part.products(groups[a], groups[b]) for b in range(len(groups)) for a in range(b + 1)
-            }
-            narrow = [
-                [
-                    *(blocks[a, b] if a <= b else blocks[b, a].T for b in range(len(groups))),
-                    part.products(first, part.wide),
-                ]
-                for a, first in enumerate(groups)
-            ]
-            noise, square = part.block(groups[1].x, groups[1].x), part.block(effects, effects)
-            rows = diagonal(noise.reshape(noise.shape[0] * noise.shape[1], -1, width)) @ own.sign
-            sums = narrow, rows.reshape(len(noise), -1).sum(1), square @ own.sign / 2
-            squares = [square[np.triu_indices(len(square))]]
-            if len(groups) > 3:
-                inner = part.block(others, others)
-                squares += [
-                    inner[np.triu_indices(len(inner))],
-                    part.block(effects, others).reshape(-1, width),
-                ]
-            return sums, [each.T for each in (part.slopes, *squares)]
+            return _narrow(part_of(own), own.sign)
 
-        def add(total: Array, first: Array) -> tuple[Array, Array]:
-            sums, rows = once(first)
-            return jax.tree.map(jnp.add, total, sums), rows
-
-        once, firsts = jax.jit(of_some), np.arange(0, subjects, width)
-        zeros = jax.tree.map(jnp.zeros_like, once.eval_shape(firsts[0])[0])
-        (narrow, *sums), rows = jax.lax.scan(add, zeros, firsts)
-        return (jnp.block(narrow), *sums), [each.reshape(subjects, *each.shape[2:]) for each in rows]
+        firsts = np.arange(0, subjects, width)
+        zeros = jax.tree.map(jnp.zeros_like, of_some.eval_shape(firsts[0]))
+        return jax.lax.scan(lambda total, k: (jax.tree.map(jnp.add, total, of_some(k)), None), zeros, firsts)[
+            0
+        ]
 
     def _numerical(
         self,
@@ -199,6 +180,23 @@ class BatchHessian:
             jnp.einsum("ims,jms->ij", in_moments, in_pairs),
             jnp.einsum("ims,jms->ij", curved, in_pairs[..., few]),
         )
+
+
+def _narrow(part: GaussianPart, sign: Float[Array, " subject"]) -> tuple[list[list[Array]], Array]:
+    """The narrow parameters' rows of products, in blocks, and the trace of each marker's block of `X`."""
+    groups = part.narrow
+    pairs = itertools.combinations_with_replacement(range(len(groups)), 2)
+    blocks = {(a, b): part.products(groups[a], groups[b]) for a, b in pairs}
+    rows = [
+        [
+            *(blocks[a, b] if a <= b else blocks[b, a].T for b in range(len(groups))),
+            part.products(own, part.wide),
+        ]
+        for a, own in enumerate(groups)
+    ]
+    noise = part.block(groups[1].x, groups[1].x)
+    marker, effect = np.indices(noise.shape[:2])
+    return rows, noise[marker, effect, marker, effect].sum(1) @ sign
 
 
 def _lifts(
@@ -233,27 +231,30 @@ def _second_order(
 
 
 def _of_pairs(
-    square: Float[Array, "subject pair"], scores: Float[Array, "subject pair"], sign: Array, size: int
+    square: Float[Array, "pair subject"],
+    scores: Float[Array, "pair subject"],
+    sign: Float[Array, " subject"],
+    triangle: Int[Array, "2 pair"],
 ) -> Float[Array, "pair pair"]:
     """Both terms are one sum of products, read in two ways."""
-    products, at = ((square - scores).T * sign) @ (square + scores), jnp.asarray(pair_positions(size))
-    first, second = (at[each] for each in np.triu_indices(size))
-    left, right = np.triu_indices(size)
-    # Its transpose takes away the products of one with the other.
+    products, (left, right) = (square - scores) * sign @ (square + scores).T, triangle
     products = (products + products.T) / 2
+    at = jnp.asarray(pair_positions(int(np.sqrt(2 * len(square)))))
+    first, second = at[left], at[right]
     return products[first[:, left], second[:, right]] + products[first[:, right], second[:, left]]
 
 
 def _of_loadings(
-    square: Float[Array, "subject pair"],
-    inner: Float[Array, "subject factor_pair"],
-    cross: Float[Array, "subject loading"],
-    scores: Float[Array, "subject loading"],
+    part: GaussianPart,
+    square: Float[Array, "pair subject"],
+    scores: Float[Array, "loading subject"],
     sign: Float[Array, " subject"],
 ) -> Float[Array, "loading loading"]:
-    rank = int(np.sqrt(2 * inner.shape[1]))
-    size = cross.shape[1] // rank
-    same = (square.T @ (inner * sign[:, None]))[:, pair_positions(rank)][pair_positions(size)]
-    swapped = ((cross - 2**0.5 * scores).T * sign) @ (cross + 2**0.5 * scores)
+    effects, factors, _ = part.wide
+    cross = part.block(effects, factors)
+    size, rank, _ = cross.shape
+    inner, cross = part.block(factors, factors)[np.triu_indices(rank)], cross.reshape(scores.shape)
+    same = (square @ (inner * sign).T)[:, pair_positions(rank)][pair_positions(size)]
+    swapped = (cross - 2**0.5 * scores) * sign @ (cross + 2**0.5 * scores).T
     total = same.transpose(0, 2, 1, 3) + swapped.reshape(size, rank, size, rank).transpose(0, 3, 2, 1)
     return total.reshape(size * rank, -1)

@@ -6,18 +6,21 @@ changes its covariance by a sum of *pairs* `x w' + w x'`, or its mean by `x`, wi
 two pairs have the Hessian `(x X x')(w X w') + (x X w')(w X x') - 2 (x a)(w a)(x' a)(w' a)`.
 """
 
+import abc
 import functools
 import itertools
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float, Int
 
 from jmjax.integrate.local import Site
-from jmjax.kernels.arrays import Array, identity, matmul, matvec, transpose
-from jmjax.kernels.latent import DenseCovariance, FactorCovariance
+from jmjax.kernels.arrays import Array, identity, invert, matmul, transpose
 from jmjax.kernels.sparse import Wiring, apply
 from jmjax.kernels.terms import GaussianFactor
 
@@ -31,6 +34,8 @@ class Vectors(NamedTuple):
     space: int
     read: Callable[[Array], Array]
     axes: str
+    # The part that each belongs to, if they have one.
+    owner: Array = None
 
 
 class Pairs(NamedTuple):
@@ -48,6 +53,11 @@ class Indices(eqx.Module):
     effect: Int[Array, "association u slot"]
     # The transpose of the factor's selection.
     to_effects: Wiring
+    # The part of each effect and of each association, counting the Gaussian markers first.
+    owner: Int[Array, " b"]
+    read_from: Int[Array, " association"]
+    # Each effect's place in its part.
+    place: Float[Array, "b place"]
 
 
 class Lanes(eqx.Module):
@@ -62,31 +72,32 @@ class Lanes(eqx.Module):
     sign: Float[Array, " subject"]
 
 
-class GaussianPart:
-    def __init__(
-        self,
-        covariance: DenseCovariance | FactorCovariance,
-        factor: GaussianFactor,
-        indices: Indices,
-        lanes: Lanes,
-    ) -> None:
+class GaussianPart(abc.ABC):
+    """The means, the markers' noises and the associations are `narrow`, and the covariance is `wide`."""
+
+    def __init__(self, covariance: Any, factor: GaussianFactor, indices: Indices, lanes: Lanes) -> None:
         self._covariance, self._indices, self._lanes = covariance, indices, lanes
         self._factor = GaussianFactor(factor.selection, lanes.root, lanes.residual, factor.noise, lanes.sign)
-        self._rows, self._size = lanes.residual.shape[0] * lanes.residual.shape[1], len(lanes.projection)
-        self._blocks: dict[tuple[object, object], Array] = {}
-        rows, effects = Vectors(IN_Y, self._by_marker, "me"), Vectors(IN_B, lambda values: values, "a")
-        in_u = Vectors(IN_Y, lambda values: values[self._rows : -1], "u")
+        markers, effects, _ = lanes.residual.shape
+        self._rows, self._size = markers * effects, len(lanes.projection)
+        rows = Vectors(IN_Y, self._by_marker, "me", np.arange(markers)[:, None])
+        read = Vectors(IN_SIGMA, self._associations, "ju", indices.read_from[:, None])
         # A marker's noise, per unit of its variance, stands for its `sigma`.
         self.narrow = [
-            Pairs(Vectors(IN_Y, self._means, "j"), Vectors(IN_Y, lambda values: values[-1], ""), "j"),
+            Pairs(Vectors(IN_Y, self._means, "j", indices.marker), Vectors(IN_Y, lambda y: y[-1], ""), "j"),
             Pairs(rows, rows, "m"),
-            Pairs(in_u, Vectors(IN_SIGMA, self._associations, "ju"), "j"),
+            Pairs(Vectors(IN_Y, lambda y: y[self._rows : -1], "u"), read, "j"),
         ]
-        self.wide = Pairs(effects, effects._replace(axes="k"), "ak")
-        if isinstance(covariance, FactorCovariance):
-            self.narrow.append(Pairs(effects, effects, "a"))
-            loaded = functools.partial(apply, covariance.loadings.T)
-            self.wide = Pairs(effects, Vectors(IN_B, loaded, "k"), "ak")
+        self._effects = Vectors(IN_B, lambda b: b, "a", indices.owner)
+        self.wide = Pairs(self._effects, self._effects._replace(axes="k"), "ak")
+
+    @abc.abstractmethod
+    def _solve(self, values: Float[Array, "k row subject"]) -> Float[Array, "k row subject"]:
+        """Times the precision of the Gaussian markers' residuals."""
+
+    @abc.abstractmethod
+    def block(self, first: Vectors, second: Vectors) -> Float[Array, "*axes subject"]:
+        """`X` between each of the first vectors and each of the second."""
 
     def _by_marker(self, values: Float[Array, "y k subject"]) -> Float[Array, "marker effect k subject"]:
         return values[: self._rows].reshape(*self._lanes.residual.shape[:2], *values.shape[1:])
@@ -106,69 +117,102 @@ class GaussianPart:
         return apply(self._indices.to_effects, rooted.reshape(self._rows, *values.shape[1:])) + through_u
 
     @functools.cached_property
-    def _precision(self) -> Float[Array, "row row subject"]:
-        return self._covariance.precision(self._factor)
-
-    @functools.cached_property
-    def slopes(self) -> Float[Array, "y 2+u subject"]:
+    def _slopes(self) -> list[Float[Array, "space 2+u subject"]]:
         """`a`; the same for the Gaussian markers alone; and how `y` moves the whitened `u`, given those."""
         lanes, ones = self._lanes, jnp.ones_like(self._lanes.sign)
         cross = self._factor.observe(self._covariance.times(lanes.projection))
-        explained = matmul(cross.reshape(self._size, self._rows, len(ones)), self._precision)
-        moves = matmul(lanes.site.whiten, jnp.concatenate([-explained, identity(self._size) * ones], 1))
+        solved = self._solve(
+            jnp.concatenate([lanes.residual[None], cross]).reshape(-1, self._rows, len(ones))
+        )
+        moves = matmul(lanes.site.whiten, jnp.concatenate([-solved[1:], identity(self._size) * ones], 1))
         moves = jnp.pad(moves, ((0, 0), (0, 1), (0, 0)))
-        alone = matvec(self._precision, lanes.residual.reshape(self._rows, -1))
-        alone = jnp.concatenate([alone, jnp.zeros((self._size, len(ones))), ones[None]])
+        alone = jnp.concatenate([solved[0], jnp.zeros((self._size, len(ones))), ones[None]])
         whole = alone + (lanes.site.first[:, None] * moves).sum(0)
-        return transpose(jnp.concatenate([whole[None], alone[None], moves]))
-
-    def _between(self, first: int, second: int) -> Float[Array, "first second subject"]:
-        """`X` in two spaces."""
-        if first < second:
-            return transpose(self._between(second, first))
-        if (first, second) not in self._blocks:
-            if first == IN_Y:
-                whole, moves, rest = self.slopes[:, 0], self.slopes[:, 2:], (0, self._size + 1)
-                found = whole[:, None] * whole - jnp.pad(self._precision, (rest, rest, (0, 0)))
-                pulled = matmul(self._lanes.site.second, transpose(moves))
-                found += sum(moves[:, k, None] * pulled[k] for k in range(self._size))
-            else:
-                found = self._into(first, self._between(first - 1, second))
-            if (first, second) == (IN_SIGMA, IN_B):
-                # An association also changes how the effects move `u`, which brings in their own covariance.
-                found += identity(len(found))
-            self._blocks[first, second] = found
-        return self._blocks[first, second]
-
-    def block(self, first: Vectors, second: Vectors) -> Float[Array, "*axes subject"]:
-        if (key := (first.read, second.read)) not in self._blocks:
-            half = first.read(self._between(first.space, second.space))
-            *own, size, subjects = half.shape
-            both = second.read(transpose(half.reshape(-1, size, subjects)))
-            self._blocks[key] = jnp.moveaxis(both, -2, 0).reshape(*own, *both.shape[:-2], subjects)
-        return self._blocks[key]
+        in_y = transpose(jnp.concatenate([whole[None], alone[None], moves]))
+        return [in_y, in_b := self._into(IN_B, in_y), self._into(IN_SIGMA, in_b)]
 
     def products(self, first: Pairs, second: Pairs) -> Float[Array, "first second"]:
         """The Hessian's first two terms, summed over the subjects."""
-        total: Array = 0.0
-        for left, right in ((second.x, second.w), (second.w, second.x)):
-            axes = f"{first.x.axes}{left.axes.upper()}s,{first.w.axes}{right.axes.upper()}s"
-            blocks = self.block(first.x, left), self.block(first.w, right) * self._lanes.sign
-            total += jnp.einsum(f"{axes}->{first.axes}{second.axes.upper()}", *blocks)
-        return total.reshape(len(total), functools.reduce(int.__mul__, total.shape[1:]))
+        total, axes = [], first.axes + second.axes.upper()
+        for left, right in ((second.x, second.w), (second.w, second.x))[: 2 - (second.x is second.w)]:
+            one = self.block(first.x, left), f"{first.x.axes}{left.axes.upper()}s"
+            other = self.block(first.w, right), f"{first.w.axes}{right.axes.upper()}s"
+            (small, few), (large, many) = sorted((one, other), key=lambda each: each[0].size)
+            total.append(_contract(large, many, small * self._lanes.sign, few, axes))
+        return (total[0] + total[-1]).reshape(len(total[0]), math.prod(total[0].shape[1:]))
 
     def changes(
-        self, pairs: Pairs, slopes: Float[Array, "y 2+u subject"]
+        self, pairs: Pairs
     ) -> tuple[Float[Array, "parameter subject"], Float[Array, "parameter moment subject"]]:
         """`(x a)(w a)`, and the change in the mean and covariance of the whitened `u`."""
-        spaces = list(itertools.accumulate((IN_B, IN_SIGMA), lambda v, k: self._into(k, v), initial=slopes))
-        x, w = (vectors.read(spaces[vectors.space]) for vectors in pairs[:2])
+        x, w = (vectors.read(self._slopes[vectors.space]) for vectors in (pairs.x, pairs.w))
 
         def product(first: int, second: int) -> Float[Array, "parameter subject"]:
-            axes = f"{pairs.x.axes}s,{pairs.w.axes}s->{pairs.axes}s"
-            return jnp.einsum(axes, x[..., first, :], w[..., second, :]).reshape(-1, x.shape[-1])
+            axes = f"{pairs.x.axes}s", f"{pairs.w.axes}s", f"{pairs.axes}s"
+            return _by_element(x[..., first, :], axes[0], w[..., second, :], *axes[1:]).reshape(
+                -1, x.shape[-1]
+            )
 
         in_u, scores = range(2, 2 + self._size), product(0, 0)
         entries = [*((1, k) for k in in_u), *itertools.combinations_with_replacement(in_u, 2)]
         moved = [product(a, b) + product(b, a) for a, b in entries]
         return scores, jnp.stack(moved, 1) if moved else scores[:, None][:, :0]
+
+
+class DensePart(GaussianPart):
+    """Each subject's `X` is made whole."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._precision = invert(self._covariance.marginal(self._factor))[0]
+        self._between = functools.cache(self._in_spaces)
+
+    def _solve(self, values: Float[Array, "k row subject"]) -> Float[Array, "k row subject"]:
+        return matmul(values, self._precision)
+
+    def _in_spaces(self, first: int, second: int) -> Float[Array, "first second subject"]:
+        if first < second:
+            return transpose(self._between(second, first))
+        if first == IN_Y:
+            whole, moves, rest = self._slopes[IN_Y][:, 0], self._slopes[IN_Y][:, 2:], (0, self._size + 1)
+            pulled = matmul(self._lanes.site.second, transpose(moves))
+            found = whole[:, None] * whole - jnp.pad(self._precision, (rest, rest, (0, 0)))
+            return found + sum(moves[:, k, None] * pulled[k] for k in range(self._size))
+        found = self._into(first, self._between(first - 1, second))
+        # An association also changes how the effects move `u`, which brings in their own covariance.
+        return found + identity(len(found)) if (first, second) == (IN_SIGMA, IN_B) else found
+
+    def block(self, first: Vectors, second: Vectors) -> Float[Array, "*axes subject"]:
+        half = first.read(self._between(first.space, second.space))
+        *own, size, subjects = half.shape
+        both = second.read(transpose(half.reshape(math.prod(own), size, subjects)))
+        return jnp.moveaxis(both, -2, 0).reshape(*own, *both.shape[:-2], subjects)
+
+
+def _by_element(first: Array, in_first: str, second: Array, in_second: str, kept: str) -> Array:
+    """An `einsum` as a sum of products, into which what makes its arguments can be fused."""
+    order = kept + "".join(
+        sorted(set(in_first + in_second) - set(kept), key=lambda axis: (axis == "s", axis))
+    )
+
+    def aligned(values: Array, axes: str) -> Array:
+        values = values.transpose([axes.index(axis) for axis in order if axis in axes])
+        return jnp.expand_dims(values, [k for k, axis in enumerate(order) if axis not in axes])
+
+    return (aligned(first, in_first) * aligned(second, in_second)).sum(tuple(range(len(kept), len(order))))
+
+
+def _contract(large: Array, many: str, small: Array, few: str, kept: str) -> Array:
+    """An `einsum` that leaves the large argument's subjects last, since XLA transposes slowly."""
+    if set(few) <= set(many):
+        return _by_element(large, many, small, few, kept)
+    shared, summed = ([a for a in many if a in few and (a in kept) == is_kept] for is_kept in (True, False))
+    order = [*shared, *(a for a in many if a not in few), *summed]
+    # Fused with the product's reshaping, the loop that makes it would not vectorise.
+    large, many = (
+        jax.lax.optimization_barrier(large.transpose([many.index(a) for a in order])),
+        "".join(order),
+    )
+    axes = [tuple([each.index(a) for a in chosen] for each in (many, few)) for chosen in (summed, shared)]
+    found = [*shared, *(a for a in many if a not in few), *(a for a in few if a not in many)]
+    return jax.lax.dot_general(large, small, tuple(axes)).transpose([found.index(a) for a in kept])

@@ -13,7 +13,6 @@ from jmjax.kernels.arrays import (
     diagonal,
     identity,
     inverse_products,
-    invert,
     matmul,
     matvec,
     sum_rows,
@@ -91,9 +90,6 @@ class DenseCovariance(eqx.Module):
         marginal = (factor.root[:, :, :, None] * half[:, None]).sum(2).reshape(size, size, subjects)
         return marginal + identity(size) * jnp.repeat(factor.noise, factor.root.shape[1])[:, None]
 
-    def precision(self, factor: GaussianFactor) -> Float[Array, "row row subject"]:
-        return invert(self.marginal(factor))[0]
-
     def log_density(self, deviation: Float[Array, "b subject"]) -> Float[Array, " subject"]:
         squares = (deviation * jnp.linalg.solve(self.matrix, deviation)).sum(0)
         return -(squares + jnp.linalg.slogdet(self.matrix)[1] + len(deviation) * np.log(2 * np.pi)) / 2
@@ -112,24 +108,11 @@ class FactorCovariance(eqx.Module):
         common = jnp.einsum("br,kbs->krs", self.loadings, vectors)
         return jnp.einsum("br,krs->kbs", self.loadings, common) + self.own[:, None] * vectors
 
-    def _by_block(self, factor: GaussianFactor) -> Float[Array, "effect effect block*subject"]:
+    def by_block(self, factor: GaussianFactor) -> Float[Array, "effect effect block*subject"]:
         """The covariance of each block's residuals, given the common factors."""
         root, own = factor.root.transpose(1, 2, 0, 3), apply(factor.selection, self.own).T[..., None]
         noise = identity(len(root))[..., None] * factor.noise[:, None]
         return ((root[:, None] * (root * own)).sum(2) + noise).reshape(len(root), len(root), -1)
-
-    def precision(self, factor: GaussianFactor) -> Float[Array, "row row subject"]:
-        """Of the factor's residuals, by Woodbury's identity."""
-        (blocks, effects, subjects), rank = factor.residual.shape, self.loadings.shape[1]
-        own = invert(self._by_block(factor))[0].reshape(effects, effects, blocks, -1).transpose(2, 0, 1, 3)
-        loaded = factor.observe(self.loadings.T[..., None])
-        pulled = (own * loaded[:, :, None]).sum(3).reshape(rank, -1, subjects)
-        common = invert(matmul(pulled, transpose(loaded.reshape(pulled.shape))) + identity(rank))[0]
-        apart = own[:, :, None] * jnp.eye(blocks)[:, None, :, None, None]
-        solved = matmul(common, pulled)
-        return apart.reshape(blocks * effects, -1, subjects) - sum(
-            map(jnp.multiply, pulled[:, :, None], solved)
-        )
 
     def condition(
         self,
@@ -142,7 +125,7 @@ class FactorCovariance(eqx.Module):
         residual = factor.residual - factor.observe(mean[None])[0]
         blocks, effects, subjects = residual.shape
         vectors = jnp.concatenate([residual.swapaxes(0, 1)[None], factor.root.transpose(2, 1, 0, 3)])
-        found = inverse_products(self._by_block(factor), vectors.reshape(1 + effects, effects, -1))
+        found = inverse_products(self.by_block(factor), vectors.reshape(1 + effects, effects, -1))
         products, log_determinants = (each.reshape(*each.shape[:-1], blocks, subjects) for each in found)
         shift, precision = products[0, 1:], products[1:, 1:]
         loadings = apply(factor.selection, self.loadings)
