@@ -6,6 +6,7 @@ import numpy as np
 
 from benchmarks.cohorts import MEAN_LINE, SD_LINE, Cohort, from_lines, marker_names
 
+RANK = 10
 # Of the markers, those with an association: each has one of these.
 ASSOCIATIONS = (0.4, -0.3, 0.25, -0.2, 0.15)
 

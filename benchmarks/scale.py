@@ -12,6 +12,7 @@ from benchmarks.packages import r_versions
 SECTIONS = [
     "million",
     "long_histories",
+    "wide",
     "precision",
     "processes",
     "recurrent_types",

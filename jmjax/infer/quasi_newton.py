@@ -64,6 +64,20 @@ class Ascent:
         if len(self._left) > len(self.x) / 8:
             self.inverse = self.inverse
 
+    def stiffen(self, chosen: Sequence[int], change: Array, expected: Float[Array, "chosen chosen"]) -> None:
+        """Add `change` to the curvature in some coordinates. `expected` is about what that should leave."""
+        rows = self.columns(chosen)
+        variances, axes = np.linalg.eigh(rows[:, chosen])
+        root = axes * np.sqrt(np.maximum(variances, 1e-15 * variances[-1]))
+        # Along these the variances are 1, and only a few of them change.
+        values, vectors = np.linalg.eigh(root.T @ change @ root)
+        values, vectors = values[abs(values) > 1e-3], vectors[:, abs(values) > 1e-3]
+        # Taking away nearly all of a curvature leaves mostly its error.
+        known = abs((expected @ root @ vectors * (root @ vectors)).sum(0))
+        left = np.where(values > -0.9, 1 + values, known)
+        directions = np.linalg.solve(root.T, vectors).T @ rows
+        self.add(directions, (1 / left - 1)[:, None] * directions)
+
     def climb(
         self, objective: Callable[[Array], tuple[float, Array]], tolerance: float, reach: float, steps: int
     ) -> None:

@@ -57,14 +57,6 @@ def _least_known(inverse: Float[Array, "free free"]) -> Float[Array, " free"]:
     return direction / np.linalg.norm(direction)
 
 
-def _stiffen(ascent: Ascent, columns: list[int], change: Float[Array, "column column"]) -> None:
-    """Add to the information on some columns, with no product of the whole matrix's size."""
-    rows = ascent.columns(columns)
-    precision = np.linalg.inv(rows[:, columns])
-    regression = precision @ rows
-    ascent.add(regression, (invert(precision + change)[0] - rows[:, columns]) @ regression)
-
-
 class Search:
     def __init__(self, start: Start, likelihood: Likelihood, accuracy: Accuracy, chart: Chart) -> None:
         self.start, self.likelihood, self.progress, self.chart = start, likelihood, likelihood.progress, chart
@@ -214,7 +206,8 @@ class Search:
             # Late steps shrink, in case two choices keep leading to each other.
             change = self._update_penalties(columns, measured[columns], 0.5 ** max(count - 15, 0))
             if large:
-                _stiffen(ascent, columns, objective.precision(columns) - before)
+                after = objective.precision(columns)
+                ascent.stiffen(columns, after - before, measured[columns] + after)
             else:
                 information = np.linalg.inv(ascent.inverse)
                 information[:, columns] = measured

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -23,6 +24,13 @@ class Draws(eqx.Module):
     @classmethod
     def of(cls, layout: Layout, free: Float[Array, "draw free"]) -> "Draws":
         return cls(free[:, : len(layout.coefficients)], layout.whole_factors(free))
+
+    def covariance(self, factored: bool) -> Float[Array, "b column"]:
+        """Of one draw. If `factored`, the loadings beside each effect's own variance."""
+        if not factored:
+            return self.factor @ self.factor.T
+        rank = self.factor.shape[1] - len(self.factor)
+        return jnp.column_stack([self.factor[:, :rank], jnp.diagonal(self.factor, rank) ** 2])
 
     def __getitem__(self, chosen: Array) -> "Draws":
         return Draws(self.coefficients[chosen], self.factor[chosen])

@@ -68,7 +68,7 @@ def draw_given_history(
 
     def prepare(index: Array) -> Callable[[Array], tuple[Array, Array]]:
         draw = plan.draws[index]
-        parameters = Parameters(draw.coefficients, draw.factor @ draw.factor.T)
+        parameters = Parameters(draw.coefficients, draw.covariance(kernel.factored))
         given = kernel.contributions(parameters, batch, rules)
         (component,), projection = kernel.components(parameters, batch), given.projection
         if reader is None:

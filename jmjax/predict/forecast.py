@@ -11,10 +11,11 @@ from jaxtyping import Float, Int
 
 from jmjax.data.batches import gather_batch, passing_width, round_up, rows_needed, size_classes
 from jmjax.data.history import History
+from jmjax.infer.likelihood import suits_factors
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel
-from jmjax.predict.belief import Belief, Draws
+from jmjax.predict.belief import Belief, Draws, NormalBelief
 from jmjax.predict.conditional import BLOCK, Reader, Round, draw_given_history
 from jmjax.predict.incidence import build_forecasting_kernel
 from jmjax.predict.points import normal_points, weighted_quantiles
@@ -107,7 +108,10 @@ class Forecaster(abc.ABC):
     ) -> Forecast:
         """Of these cases, in rising order."""
         rules = tuple(TimeRule.gauss(h.first_time_nodes, h.first_time_nodes) for h in self.kernel.hazards)
-        shared = Common((self.kernel, rules))
+        # A posterior's centre is a root of the covariance, and no longer has the factors apart.
+        apart = isinstance(self.belief, NormalBelief) and not self.reads_effects
+        kernel = replace(self.kernel, factored=apart and suits_factors(self.history.past, self.kernel))
+        shared = Common((kernel, rules))
         tasks = list(self._tasks(cases, max(len(plan[0]) for plan in plans)))
 
         def forecast(numbered: tuple[int, tuple[Array, int, list[int]]]) -> Forecast:
@@ -118,7 +122,7 @@ class Forecaster(abc.ABC):
 
             def sample(plan: Plan) -> Sample:
                 coefficients, rounds = plan
-                function = executable(draw_given_history, rounds[0].tree, self.kernel, rules, batch, reader)
+                function = executable(draw_given_history, rounds[0].tree, kernel, rules, batch, reader)
                 results = zip(
                     *(function(*each.leaves(), *shared.leaves(), *data) for each in rounds), strict=True
                 )

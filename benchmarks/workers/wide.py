@@ -1,0 +1,35 @@
+"""Fit simulated markers with common factors. Arguments: ANSWER MODEL_JSON SUBJECTS CALLS [sparse]."""
+
+import json
+import sys
+from pathlib import Path
+
+from benchmarks import factors
+from benchmarks.workers.large import timed
+from jmjax import JointModel
+
+
+def main(answer: str, model: str, subjects: str, calls: str, *more: str) -> None:
+    described, timings = json.loads(model), []
+    cohort = factors.simulate(int(subjects), len(described["markers"]), factors.RANK, sparse="sparse" in more)
+    for _ in range(int(calls)):
+        fit = None
+        fit, times = timed(lambda: JointModel.from_dict(described).fit(*cohort, progress=False))
+        timings.append(times)
+    assert fit is not None
+    summary = fit.summary().set_index("term")
+    truth = factors.true_correlation(len(described["markers"]), factors.RANK)[fit.design.layout.pairs]
+    correlations = summary[summary.index.str.startswith("cor(")]
+    result = {
+        "calls": timings,
+        "parameters": fit.design.layout.size,
+        "associations": summary.filter(like="value(", axis=0)[["estimate", "std_error"]].to_dict("index"),
+        "correlations_covered": float(
+            ((correlations["lower"] < truth) & (truth < correlations["upper"])).mean()
+        ),
+    }
+    Path(answer).write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
