@@ -24,6 +24,7 @@ from jmjax.infer.priors.assign import SMOOTHING, build_prior, is_smoothing
 from jmjax.infer.profile import likelihood_to_maximise
 from jmjax.infer.refinement import Difference, Refinement
 from jmjax.infer.resuming import FitCheckpoint, Stage
+from jmjax.infer.scaling import is_wide
 from jmjax.infer.search import (
     CURVATURE_ROUNDS,
     LAST_STEP,
@@ -38,7 +39,7 @@ from jmjax.infer.start import Start
 from jmjax.infer.unseen import check_unseen
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
-from jmjax.runtime.memory import SLIGHT, require
+from jmjax.runtime.memory import FEWER_SUBJECTS, SLIGHT, require
 from jmjax.runtime.precision import real
 from jmjax.runtime.progress import OutOfTime, Progress
 from jmjax.spec.integration import Integration
@@ -93,7 +94,9 @@ def maximise(
 def _require_memory(dataset: Dataset) -> None:
     layout, subjects = dataset.design.layout, len(dataset.cohort.ids)
     numbers = SQUARE_MATRICES * layout.size**2 + subjects * (REMEMBERED + 4 * len(layout.effects))
-    remedy = "Use fewer terms or subjects. With many markers, covariance='factor' has far fewer parameters."
+    remedy = FEWER_SUBJECTS + " covariance='factor' has far fewer parameters." * (
+        is_wide(layout) and not layout.rank
+    )
     compiling = COMPILING_BYTES[layout.size >= LARGE] if 8 * numbers > SLIGHT else 0
     require(8 * numbers + compiling, f"Fitting {layout.size:,} parameters to {subjects:,} subjects", remedy)
 
