@@ -14,14 +14,15 @@ from jmjax.integrate.pairs import Indices
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import JointKernel
 from jmjax.kernels.sparse import dense, wiring
+from jmjax.runtime.chunks import WIDE
 from jmjax.runtime.devices import accelerated
 
 # Differences move a log hazard, or a standardised effect, by about this much.
 STEP = 3e-5
 # Differencing the whole gradient is quicker than compiling this below so many operations, on a CPU.
 WORTH_COMPILING, DEVICE_SPEED, FEW_PARAMETERS = 1e9, 30, 40
-# On a CPU, a large Hessian is added up once for this many subjects.
-LARGE, WIDE_CHUNK = 500, 512
+# On a CPU, a Hessian of more parameters than this is added up only once for each wide chunk.
+LARGE = 500
 # The numbers in the square matrices of subjects that are worked on together.
 CACHED, ON_DEVICE = 2**21, 2**25
 THIN_FROM, THINNING = 2000, 16
@@ -64,7 +65,7 @@ class ClosedForm:
     @property
     def widest(self) -> int | None:
         """If it wants wider chunks than the gradient has."""
-        return WIDE_CHUNK if self._dataset.design.layout.size > LARGE and not accelerated() else None
+        return WIDE if self._dataset.design.layout.size > LARGE and not accelerated() else None
 
     def function(self, hold_nodes: bool) -> BatchHessian:
         layout = self._dataset.design.layout

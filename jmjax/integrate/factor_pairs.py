@@ -7,7 +7,6 @@ entries of `X` then hold its covariance too, which is the Hessian's term in the 
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
@@ -86,7 +85,7 @@ class FactorPart(GaussianPart):
     def _features(self, vectors: Vectors) -> tuple[Features, Features]:
         if vectors.read not in self._found:
             found = self._shared(vectors), self._local(vectors) if vectors.owner is not None else None
-            self._found[vectors.read] = _apart(found)
+            self._found[vectors.read] = found
         return self._found[vectors.read]
 
     def block(self, first: Vectors, second: Vectors) -> Float[Array, "*axes subject"]:
@@ -104,8 +103,3 @@ class FactorPart(GaussianPart):
             count = local[0].shape[-2]
         same = first.owner[..., *more] == second.owner
         return found + jnp.where(same[..., None], products(local[0], own[1], count), 0.0)
-
-
-def _apart(features: Any) -> Any:
-    """Or XLA would work them out again for each entry of a block."""
-    return jax.lax.optimization_barrier(features)

@@ -204,15 +204,14 @@ def _by_element(first: Array, in_first: str, second: Array, in_second: str, kept
 
 def _contract(large: Array, many: str, small: Array, few: str, kept: str) -> Array:
     """An `einsum` that leaves the large argument's subjects last, since XLA transposes slowly."""
-    if set(few) <= set(many):
+    if set(few) <= set(many) or not large.size:
         return _by_element(large, many, small, few, kept)
     shared, summed = ([a for a in many if a in few and (a in kept) == is_kept] for is_kept in (True, False))
-    order = [*shared, *(a for a in many if a not in few), *summed]
-    # Fused with the product's reshaping, the loop that makes it would not vectorise.
-    large, many = (
-        jax.lax.optimization_barrier(large.transpose([many.index(a) for a in order])),
-        "".join(order),
-    )
+    if len(summed) > 1:
+        # Merged with the subjects' axis, another would keep the loop that makes `large` from vectorising.
+        axis, shorter = summed[0], [each.replace(summed[0], "") for each in (many, few)]
+        pairs = zip(*(jnp.unstack(v, axis=own.index(axis)) for v, own in ((large, many), (small, few))), strict=True)
+        return sum(_contract(one, shorter[0], other, shorter[1], kept) for one, other in pairs)
     axes = [tuple([each.index(a) for a in chosen] for each in (many, few)) for chosen in (summed, shared)]
     found = [*shared, *(a for a in many if a not in few), *(a for a in few if a not in many)]
     return jax.lax.dot_general(large, small, tuple(axes)).transpose([found.index(a) for a in kept])

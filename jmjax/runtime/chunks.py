@@ -22,6 +22,8 @@ from jmjax.runtime.threads import cores
 
 # Chunks in one call on a CPU, and points in one call on an accelerator.
 STACKED, POINTS_IN_CALL = 4, 32
+# Subjects in a chunk that goes alone.
+WIDE = 512
 # The points that are worked on together have at most this many calls, and this many numbers.
 CALLS_AT_ONCE, NUMBERS_AT_ONCE = 512, 2**20
 
@@ -125,7 +127,9 @@ class InCalls(Chunks):
 
     def __init__(self, trees: Sequence[Any]) -> None:
         self._where = placement()
-        self._height = 1 if self._where.accelerated else STACKED
+        # Wide chunks have no overhead to spare, and a loop over them would hold their results thrice.
+        wide = self._where.accelerated or jax.tree.leaves(trees[0])[-1].shape[-1] >= WIDE
+        self._height = 1 if wide else STACKED
         super().__init__(trees, self._height)
 
     def _held(self, form: Form, numbers: Any) -> Packed:
