@@ -22,7 +22,7 @@ def positive_definite(size, subjects=4):
     return roots @ roots.swapaxes(1, 2) + 0.1 * np.eye(size)
 
 
-@pytest.mark.parametrize("size", [1, 5, 12, 23])
+@pytest.mark.parametrize("size", [1, 5, 12, 23, 53])
 def test_inverse_and_log_determinant(size):
     matrices = positive_definite(size)
     inverse, log_determinant = jax.jit(arrays.invert)(matrices.T)

@@ -66,7 +66,8 @@ def local_curvature(
 ) -> Local:
     """By central differences. The lanes' signs are in `direct` alone."""
     (kernel, time_rules), (batch, sign), size = model, subjects, len(u.mean)
-    spread, whiten = cholesky(u.covariance * (1 + RIDGE * identity(size)), u.resolution)
+    covariance = u.covariance * (1 + RIDGE * identity(size))
+    spread, whiten = cholesky(covariance, u.resolution) if size else (covariance, covariance)
     basis, moments, count = _triangle(size), count_moments(size), len(steps) - len(direct)
     edges = np.cumsum([moments, *(len(hazard.curves) for hazard in kernel.hazards)])
 

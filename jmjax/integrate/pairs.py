@@ -210,7 +210,9 @@ def _contract(large: Array, many: str, small: Array, few: str, kept: str) -> Arr
     if len(summed) > 1:
         # Merged with the subjects' axis, another would keep the loop that makes `large` from vectorising.
         axis, shorter = summed[0], [each.replace(summed[0], "") for each in (many, few)]
-        pairs = zip(*(jnp.unstack(v, axis=own.index(axis)) for v, own in ((large, many), (small, few))), strict=True)
+        pairs = zip(
+            *(jnp.unstack(v, axis=own.index(axis)) for v, own in ((large, many), (small, few))), strict=True
+        )
         return sum(_contract(one, shorter[0], other, shorter[1], kept) for one, other in pairs)
     axes = [tuple([each.index(a) for a in chosen] for each in (many, few)) for chosen in (summed, shared)]
     found = [*shared, *(a for a in many if a not in few), *(a for a in few if a not in many)]
