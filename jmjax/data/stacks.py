@@ -102,7 +102,9 @@ def wire_exact(markers: Markers, layout: Layout, alone: bool) -> GaussianMarkers
     sigmas = picks([layout.position[m.design.name, "sigma"] for m in markers], len(layout.coefficients) + 1)
     selection = stack([picks(layout.effects_in(own), len(layout.effects)) for own in sums])
     return GaussianMarkers(
-        *map(wiring, (stack(weights, 1), stack(within, 1), sigmas)),
+        wiring(stack(weights, 1)),
+        wiring(stack(within, 1)),
+        wiring(sigmas),
         # Factors that are joined to another are dense.
         wiring(selection) if alone else selection,
         loading_picks(sums, layout),

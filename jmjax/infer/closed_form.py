@@ -85,7 +85,7 @@ class ClosedForm:
                 allowed[positions], barred[positions[~plain]] = True, True
             barred[layout.baseline_of(risk.design)] = True
         for own in (own for markers in kernel.numerical for own in markers.sums):
-            for picks in (own.weights, own.loadings)[: 1 + (own.loadings is not None)]:
+            for picks in (each for each in (own.weights, own.loadings) if each is not None):
                 barred |= picks.reshape(-1, len(barred)).any(0)
         return (allowed & ~barred)[:UNIT]
 

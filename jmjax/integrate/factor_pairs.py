@@ -31,7 +31,7 @@ class FactorPart(GaussianPart):
         self._factors = Vectors(IN_B, functools.partial(apply, loadings.T), "k")
         self.narrow.append(Pairs(self._effects, self._effects, "a"))
         self.wide = Pairs(self._effects, self._factors, "ak")
-        self._found: dict[object, tuple[Features, Features]] = {}
+        self._found: dict[object, tuple[Features, Features | None]] = {}
 
     def _within(self, values: Float[Array, "k row subject"]) -> Float[Array, "k row subject"]:
         """Times each marker's precision, given the factors."""
@@ -82,7 +82,7 @@ class FactorPart(GaussianPart):
         )
         return jnp.concatenate([rows, *left], -2), jnp.concatenate([solved, *right], -2)
 
-    def _features(self, vectors: Vectors) -> tuple[Features, Features]:
+    def _features(self, vectors: Vectors) -> tuple[Features, Features | None]:
         if vectors.read not in self._found:
             found = self._shared(vectors), self._local(vectors) if vectors.owner is not None else None
             self._found[vectors.read] = found

@@ -214,6 +214,6 @@ def _contract(large: Array, many: str, small: Array, few: str, kept: str) -> Arr
             *(jnp.unstack(v, axis=own.index(axis)) for v, own in ((large, many), (small, few))), strict=True
         )
         return sum(_contract(one, shorter[0], other, shorter[1], kept) for one, other in pairs)
-    axes = [tuple([each.index(a) for a in chosen] for each in (many, few)) for chosen in (summed, shared)]
+    over, along = (([*map(many.index, axes)], [*map(few.index, axes)]) for axes in (summed, shared))
     found = [*shared, *(a for a in many if a not in few), *(a for a in few if a not in many)]
-    return jax.lax.dot_general(large, small, tuple(axes)).transpose([found.index(a) for a in kept])
+    return jax.lax.dot_general(large, small, (over, along)).transpose([found.index(a) for a in kept])

@@ -108,6 +108,9 @@ class FactorCovariance(eqx.Module):
         common = jnp.einsum("br,kbs->krs", self.loadings, vectors)
         return jnp.einsum("br,krs->kbs", self.loadings, common) + self.own[:, None] * vectors
 
+    def log_density(self, deviation: Float[Array, "b subject"]) -> Float[Array, " subject"]:
+        return DenseCovariance(self.loadings @ self.loadings.T + jnp.diag(self.own)).log_density(deviation)
+
     def by_block(self, factor: GaussianFactor) -> Float[Array, "effect effect block*subject"]:
         """The covariance of each block's residuals, given the common factors."""
         root, own = factor.root.transpose(1, 2, 0, 3), apply(factor.selection, self.own).T[..., None]
