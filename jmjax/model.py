@@ -306,12 +306,10 @@ def _check_shared(spec: ModelSpec, options: Fitting | Sampling, *others: Any) ->
         return
     collectives.require_same("model", re.sub(r" at 0x\w+", "", repr(spec)))
     collectives.require_same("options", repr((options, *others)))
-    if any(event.baseline == "cox" for event in spec.events.values()):
-        collectives.refuse_shared("baseline='cox'", "Use baseline='pspline', which is as flexible. ")
     if isinstance(options, Fitting) and options.method != "joint":
         collectives.refuse_shared(f"method={options.method!r}")
-    if isinstance(options, Fitting) and options.replicates:
-        collectives.refuse_shared("The bootstrap", "Use std_errors='sandwich'. ")
+    if isinstance(options, Fitting) and options.std_errors == "parametric_bootstrap":
+        collectives.refuse_shared("The parametric bootstrap", "Use std_errors='bootstrap' or 'sandwich'. ")
 
 
 def _meter(progress: bool | None, max_time: float | None) -> Progress:

@@ -118,11 +118,12 @@ def learnt_of_scales(share):
     visits["stage"] = np.digitize(visits["y"], [0, 1, 2]) + (visits["id"] % 3 == 0) * (visits["y"] > 3)
     visits["rare"] = (visits["y"] + visits["t"] ** 2).where(visits["id"] % 3 > 0)
     subjects["stroke"] = (subjects["id"] % 30 == 1) & (subjects["dead"] == 0)
-    subjects["period"] = np.ceil(subjects["stop"])
+    visits["again"] = visits["y"]
     markers = {
         "y": jm.Marker("y ~ ps(t) + C(grade) + (1 | id)", serial="ar1"),
         "stage": jm.Marker("stage ~ bs(t, df=5) + (1 | id)", family="ordinal"),
         "rare": jm.Marker("rare ~ center(x) + (1 | id)", link="ispline"),
+        "again": jm.Marker("again ~ t + (0 + fpca(t, 2) | id)"),
     }
     events = {
         "death": jm.Event("Surv(stop, dead) ~ dose + value(y)", "discrete", knots=[1, 2, 3], terminal=False),
@@ -142,6 +143,23 @@ def lines(share):
     return [*map(share, cohorts.straight_lines(300, 7))]
 
 
+def with_cox(share):
+    """Times are tied across the processes."""
+    visits, subjects = lines(share)
+    model = jm.JointModel({}, {"death": jm.Event("Surv(stop, dead) ~ x", "cox")})
+    fit = model.fit(subjects.assign(stop=subjects["stop"].round(1) + 0.1))
+    return described(fit) | {
+        "baseline": fit.baseline_hazard([1, 2, 4], cumulative=True).select_dtypes("number")
+    }
+
+
+def bootstrapped(share):
+    """Subjects are drawn by their place, so the one process must list them as the two do."""
+    visits, subjects = lines(share)
+    subjects = subjects.sort_values("id", key=lambda ids: ids % 3 == 0, kind="stable")
+    return described(jm.JointModel.from_dict(LINES).fit(visits, subjects, bootstrap=3, seed=0))
+
+
 def by_importance(share):
     posterior = jm.JointModel.from_dict(LINES).sample(*lines(share), method="laplace", seed=1, draws=200)
     return posterior.draws
@@ -157,6 +175,8 @@ def study(share):
 
 SAME = {
     "fitted": fitted,
+    "cox": with_cox,
+    "bootstrapped": bootstrapped,
     "quantiles": quantiles,
     "by_importance": by_importance,
     "study": study,
@@ -172,7 +192,6 @@ SAME = {
 def refusals(share, rank):
     model, (visits, subjects) = jm.JointModel.from_dict(LINES), lines(share)
     fit = model.fit(visits, subjects)
-    cox = jm.JointModel.from_dict(cohorts.straight_line_model(baseline="cox"))
     calls = {
         "own rows": lambda: model.fit(visits, subjects.assign(x=subjects["x"].where(subjects["id"] != 3))),
         "twice": lambda: model.fit(
@@ -184,8 +203,7 @@ def refusals(share, rank):
         "options": lambda: model.fit(visits, subjects, integration=5 + rank),
         "calls": lambda: (model.sample if rank else model.fit)(visits, subjects),
         "budget": lambda: model.fit(visits, subjects, max_time=1e-6 if rank else 1000),
-        "cox": lambda: cox.fit(visits, subjects),
-        "bootstrap": lambda: model.fit(visits, subjects, bootstrap=10),
+        "bootstrap": lambda: model.fit(visits, subjects, std_errors="parametric_bootstrap"),
         "comparator": lambda: model.fit(visits, subjects, method="two_stage"),
         "score": lambda: fit.score(visits, subjects, landmark=1, within=1),
     }

@@ -18,6 +18,7 @@ from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.bases import orthonormal_splines
 from jmjax.kernels.curves import PiecewisePolynomial
+from jmjax.runtime import collectives, pooled
 from jmjax.spec.expressions import Expression
 
 # Steps at full rank come first. They start the others near the best of their several optima.
@@ -39,34 +40,37 @@ class _Products:
     def of(cls, groups: Groups, splines: Array, fixed: Array, response: Array) -> "_Products":
         # With the splines in the mean, no bend that everyone shares can pass for a component.
         columns = np.vstack([fixed, splines])
-        columns /= np.linalg.norm(columns, axis=1, keepdims=True) + 1e-300
-        sizes, directions = np.linalg.eigh(columns @ columns.T)
+        columns /= np.sqrt(collectives.total((columns**2).sum(1, keepdims=True))) + 1e-300
+        sizes, directions = np.linalg.eigh(collectives.total(columns @ columns.T))
         columns = (directions[:, sizes > 1e-10] / np.sqrt(sizes[sizes > 1e-10])).T @ columns
-        residual = response - (columns @ response) @ columns
-        columns = np.vstack([columns, residual / (residual.std() or 1)])
+        residual = response - collectives.total(columns @ response) @ columns
+        columns = np.vstack([columns, residual / (pooled.std(residual) or 1)])
         own, mixed = (
             np.stack([groups.sum(row * other).T for row in splines], 1) for other in (splines, columns)
         )
-        return cls(own, mixed, columns @ columns.T, len(response))
+        return cls(own, mixed, *collectives.total((columns @ columns.T, len(response))))
 
     def step(self, loadings: Float[Array, "spline rank"], noise: float) -> tuple[Array, float, float]:
         """Of EM, with the mean profiled out and the scores' covariance expanded. Also the deviance before."""
-        (size, rank), subjects = loadings.shape, len(self.splines)
+        size, rank = loadings.shape
         precision = loadings.T @ self.splines @ loadings / noise + np.eye(rank)
         spread, projected = np.linalg.inv(precision), loadings.T @ self.mixed
         solved = spread @ projected / noise
-        left = self.total - np.tensordot(projected, solved, ((0, 1), (0, 1)))
+        sums = np.tensordot(projected, solved, ((0, 1), (0, 1))), np.linalg.slogdet(precision)[1].sum()
+        explained, log_determinant = collectives.total(sums)
+        left = self.total - explained
         contrast = np.append(-np.linalg.lstsq(left[:-1, :-1], left[:-1, -1])[0], 1)
-        deviance = contrast @ left @ contrast / noise + np.linalg.slogdet(precision)[1].sum()
+        deviance = contrast @ left @ contrast / noise + log_determinant
         deviance += self.count * np.log(noise)
 
         scores = solved @ contrast
         squares = spread + scores[:, :, None] * scores[:, None]
         normal = np.tensordot(self.splines, squares, (0, 0)).swapaxes(1, 2).reshape(size * rank, -1)
         pull = ((self.mixed @ contrast).T @ scores).ravel()
+        normal, pull, scatter, subjects = collectives.total((normal, pull, squares.sum(0), len(squares)))
         found = np.linalg.lstsq(normal, pull)[0]
         noise = max((contrast @ self.total @ contrast - found @ pull) / self.count, 1e-8)
-        return found.reshape(size, rank) @ np.linalg.cholesky(squares.sum(0) / subjects), noise, deviance
+        return found.reshape(size, rank) @ np.linalg.cholesky(scatter / subjects), noise, deviance
 
     def directions(self, rank: int) -> Float[Array, "spline rank"]:
         """Orthonormal, by falling variance."""
@@ -90,7 +94,7 @@ def learn_components(
     """Each has mean square 1 between the boundary knots, and a positive mean there."""
     visits, x = read_visits(marker, rows, evaluator), evaluator.number(call.arguments[0], rows)
     check_varies(visits)
-    if np.array_equal(x, x[visits.groups.spread(visits.groups.first)]):
+    if collectives.everywhere(np.array_equal(x, x[visits.groups.spread(visits.groups.first)])):
         raise DataError(
             f"visits: no subject has {marker.spec.column!r} at two values of {call.arguments[0].text}, so "
             f"{call.text} cannot be learnt. Write (1 | id) instead."

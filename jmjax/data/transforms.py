@@ -123,14 +123,13 @@ def _fpca(
     """Its knots and its number of columns. `data.components` then learns the columns from the response."""
     if of is None:
         raise misplaced_components(call)
-    if collectives.is_shared():
-        collectives.refuse_shared("fpca()", "Write a spline, such as ns(), in its place. ")
-    count, distinct = _whole(call, "components", components, 1, MAX_COMPONENTS), np.unique(x)
+    count, distinct = _whole(call, "components", components, 1, MAX_COMPONENTS), pooled.distinct(x)
     _require_distinct(call, x, count + 1)
     if df is None and knots is None:
         df = min(max(COMPONENT_DF, count + 2), len(distinct) - 1)
     # Quantiles of the distinct values never coincide, however regular the visits.
-    edges = _edges(call, distinct, 1, df, knots, boundary)
+    with collectives.alone():
+        edges = _edges(call, distinct, 1, df, knots, boundary)
     if not count <= len(edges) - 1 <= MAX_COMPONENT_DF:
         raise ModelError(
             f"In {call.text}, df must be from {count} to {MAX_COMPONENT_DF}. It is one more than the knots."

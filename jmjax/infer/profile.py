@@ -25,6 +25,7 @@ from jmjax.integrate.rules import Nodes
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.parameters import Parameters
+from jmjax.runtime import collectives
 from jmjax.runtime.precision import real
 from jmjax.runtime.progress import Progress
 
@@ -190,7 +191,7 @@ class Profile(Likelihood):
             return replace(now, value=np.nan, lanes=[own * np.nan for own in now.lanes])
         step, gradient, in_covariance = np.split(self._secants(now.residual), [size, size + len(free)])
         rise = now.residual @ step / 2
-        now.values[0] += rise
+        now.values[0] += rise * (collectives.rank() == 0)
         self._warm = now.jumps + step
         in_covariance = now.covariance_gradient + in_covariance.reshape(now.covariance_gradient.shape)
         return _Visit(
@@ -221,7 +222,7 @@ class Profile(Likelihood):
         value = at.value
         for k, (own, logs) in enumerate(zip(self._sets, log_jumps, strict=True)):
             at_events = own.at_events(logs, len(self._sign))
-            value, lanes[0] = value + at_events.sum(), lanes[0] + at_events
+            value, lanes[0] = value + collectives.total(at_events.sum()), lanes[0] + at_events
             expected, count = own.expected(logs, found.by_chunk(2 + k)), len(self.layout.coefficients)
             at.gradient[:count] += (own.events - expected).sum() * own.level_gradient(free[:count])
             # Where few have entered, the divisors can take all of the exposure for a while.

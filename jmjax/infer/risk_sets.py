@@ -20,6 +20,7 @@ from jmjax.kernels.baselines.cox import MOMENTS, Jumps, Measured, just_before
 from jmjax.kernels.baselines.strata import unstratified, with_each
 from jmjax.kernels.hazards import Hazard
 from jmjax.kernels.joint import JointKernel
+from jmjax.runtime import collectives, pooled
 
 
 def cox_events(dataset: Dataset) -> tuple[int, ...]:
@@ -59,17 +60,17 @@ class RiskSets:
         start, stop, stratum, lane, sign, happened = map(np.concatenate, zip(*cells, strict=True))
         event = np.flatnonzero(happened * sign)
 
-        self._times = distinct(stop[event])
+        self._times = distinct(collectives.joined(stop[event]))
         thresholds, width = just_before(self._times), len(self._times) + 1
         first, last = (stratum * width + np.searchsorted(thresholds, t, "right") for t in (start, stop))
-        keys, self.jump, counts = np.unique(last[event], return_inverse=True, return_counts=True)
-        self.events, self.lane = counts * 1.0, lane[event]
+        keys, counts = np.unique(collectives.joined(last[event]), return_counts=True)
+        self.events, self.lane, self.jump = counts * 1.0, lane[event], np.searchsorted(keys, last[event])
         self._first, self._last = (np.searchsorted(keys, key, "right") for key in (first, last))
         self._stratum, self._time = keys // width, keys % width - 1
         segments = cast(Jumps, hazard.baseline).segments
         self._powers = segments.powers(thresholds[self._time], MOMENTS)
 
-        at_risk = self._covering(sign)
+        at_risk = collectives.total(self._covering(sign))
         if (alone := at_risk[self.jump] < 0.5).any():
             subjects = np.concatenate([chunk.subject for chunk in chunks])[self.lane[alone]]
             refuse(
@@ -92,9 +93,11 @@ class RiskSets:
     def _mean_atoms(self) -> Float[Array, " atom"]:
         risk = self._risk
         piece = np.flatnonzero(risk.pieces.event)
-        curves = np.reshape([curve(risk.pieces.bounds[1, piece]) for curve in risk.curves], (-1, len(piece)))
+        curves = np.reshape(
+            [curve(risk.pieces.bounds[1, piece]) for curve in risk.curves], (len(risk.curves), len(piece))
+        )
         fixed = [atom.slot == RATE and not atom.effect for atom in risk.atoms]
-        return (risk.multiplier_columns(piece) * curves[risk.curve_of_atom]).mean(1) * fixed
+        return pooled.mean((risk.multiplier_columns(piece) * curves[risk.curve_of_atom]).T) * fixed
 
     def level(self, coefficients: Float[Array, " coefficient"]) -> float:
         """Less the mean predictor at the events. Jumps are relative to it, and so move little."""
@@ -128,7 +131,8 @@ class RiskSets:
     def expected(self, log_jumps: Float[Array, " jump"], gradients: Sequence[Array]) -> Float[Array, " jump"]:
         """The events expected at each jump, from each chunk's gradient in its moments."""
         rows = np.hstack([g.reshape(-1, p * n) for g, (p, n) in zip(gradients, self._shapes, strict=True)])
-        return -np.exp(log_jumps) * sum(map(np.multiply, self._powers, map(self._covering, rows)))
+        exposures = sum(map(np.multiply, self._powers, map(self._covering, rows)))
+        return -np.exp(log_jumps) * collectives.total(exposures)
 
     def _covering(self, values: Float[Array, " cell"]) -> Float[Array, " jump"]:
         """Summed from the end, where few are at risk, so that their sums keep their digits."""

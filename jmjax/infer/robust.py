@@ -17,7 +17,7 @@ from jmjax.infer.estimate import Approximation, Errors, Estimate, Failure, keeps
 from jmjax.infer.jacobian import Jacobian
 from jmjax.infer.profile import likelihood_to_maximise
 from jmjax.kernels.arrays import Array
-from jmjax.runtime import pooled
+from jmjax.runtime import collectives, pooled
 from jmjax.runtime.progress import Progress
 from jmjax.spec.fitting import Fitting
 
@@ -52,11 +52,12 @@ def bootstrap(
     replicate: Callable[[np.random.Generator], Float[Array, " value"]], options: Fitting, progress: Progress
 ) -> tuple[Float[Array, "replicate value"], Errors]:
     """The replicates that could be fitted. Each depends only on the seed and its index."""
-    seed = options.seed or (secrets.randbits(32),)
+    seed = options.seed or (collectives.first(secrets.randbits(32)),)
     found, reasons = [], Counter[str]()
     for index in range(options.replicates):
         progress.stage = "bootstrapping"
         progress.update(index, options.replicates)
+        progress.check_together()
         try:
             found.append(replicate(np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(index,)))))
         except (Failure, DataError) as error:
@@ -71,7 +72,10 @@ def bootstrap(
 
 
 def draw_subjects(random: np.random.Generator, subjects: int) -> Int[Array, " subject"]:
-    return np.sort(random.integers(subjects, size=subjects))
+    """Of this process's `subjects`, those who come up in a draw from all the processes', in rank order."""
+    ends = np.cumsum([0, *collectives.gather(subjects)])
+    chosen = random.integers(ends[-1], size=ends[-1]) - ends[collectives.rank()]
+    return np.sort(chosen[(chosen >= 0) & (chosen < subjects)])
 
 
 def resample(dataset: Dataset, chosen: Int[Array, " subject"]) -> Dataset:
@@ -85,7 +89,7 @@ def estimable(dataset: Dataset) -> Dataset:
     for name, event in dataset.design.spec.events.items():
         check_happens(name, event, dataset.follow_up.outcomes[name], dataset.cohort)
     for marker in dataset.markers:
-        if not len(marker.response):
+        if not collectives.anywhere(len(marker.response)):
             raise DataError(f"The marker {marker.design.name!r} has no values.")
         check_varies(marker)
     return dataset

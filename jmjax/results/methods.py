@@ -49,7 +49,9 @@ def other_errors(
         draw: Draw = (
             _simulator(dataset, fit)
             if options.std_errors == "parametric_bootstrap"
-            else lambda random: robust.resample(dataset, robust.draw_subjects(random, fit.counts.subjects))
+            else lambda random: robust.resample(
+                dataset, robust.draw_subjects(random, len(dataset.cohort.ids))
+            )
         )
         quiet = _quiet(progress)
         free, errors = robust.bootstrap(lambda r: _joint(draw(r), wanted, quiet).free, options, progress)
@@ -154,6 +156,7 @@ def _joint(dataset: Dataset, wanted: Integration, progress: Progress) -> Estimat
     estimate, _ = maximise(dataset, wanted, progress)
     if estimate.problem:
         progress.update()
+        progress.check_together()
         raise Failure(estimate.problem)
     return estimate
 
