@@ -145,7 +145,7 @@ def lines(share):
 
 def with_cox(share):
     """Times are tied across the processes."""
-    visits, subjects = lines(share)
+    _, subjects = lines(share)
     model = jm.JointModel({}, {"death": jm.Event("Surv(stop, dead) ~ x", "cox")})
     fit = model.fit(subjects.assign(stop=subjects["stop"].round(1) + 0.1))
     return described(fit) | {
