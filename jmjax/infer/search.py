@@ -32,6 +32,12 @@ SMOOTHING_ROUNDS = 30
 CURVATURE_ROUNDS = 6
 # Past this many columns, the whole information in closed form is quicker than their differences.
 MOST_DIFFERENCED = 30
+# With this many, the search's own idea of the curvature is used first, since measuring it takes so long.
+MANY_PENALTIES = 5
+FRAILTY_ADVICE = (
+    " A frailty that is correlated with a marker's random intercept can also stand in for value() of it: "
+    "keep them apart with covariance=."
+)
 POWER_STEPS = 12
 # Half of this is the error that it allows in a standard error.
 CURVATURE_TOLERANCE = 0.02
@@ -191,8 +197,11 @@ class Search:
 
         A `guess` at the information spares measuring it, and leaves a later call little to change.
         """
-        self.nearly_smooth |= guess is not None
         objective, ascent = self.objective, self.ascent
+        many = len(objective.penalties) >= MANY_PENALTIES and len(ascent.x) < LARGE
+        if many and guess is None and not self.nearly_smooth:
+            self.smooth(np.linalg.inv(ascent.inverse) - objective.precision(list(range(len(ascent.x)))))
+        self.nearly_smooth |= guess is not None
         columns = sorted({k for penalty in objective.penalties for k in penalty.block})
         large, measured, travelled = len(ascent.x) >= LARGE, np.zeros(0), np.inf
         rows = sum(len(penalty.root) for penalty in objective.penalties)
@@ -333,10 +342,13 @@ class Search:
 
     def _check_determined(self) -> None:
         if self._flat.size and (undetermined := self.reported().undetermined).any():
+            spec = self.layout.spec
+            correlated = spec.covariance == "full" and spec.markers and self.likelihood.kernel.frailties
             raise Failure(
                 "The data do not determine some parameters: the likelihood is flat in them, or rises without "
                 "end. Look for a category with no events, a covariate that separates the outcomes, or too "
-                "few visits for the random effects, and remove or merge those terms.",
+                "few visits for the random effects, and remove or merge those terms."
+                + FRAILTY_ADVICE * bool(correlated),
                 undetermined * 1.0,
             )
 
