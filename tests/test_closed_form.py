@@ -78,7 +78,9 @@ def as_wide(monkeypatch):
 
 def objective_of(model):
     dataset = freeze(model.spec, *tables())
-    start, found = Start.of(dataset), likelihood.Likelihood(dataset, Progress(False))
+    among, weights = np.arange(5, 90), np.linspace(0.5, 2, 85)
+    found = likelihood.Likelihood(dataset, Progress(False), among=among, weights=weights)
+    start = Start.of(dataset)
     # The gradient of a fixed rule is exact, so its differences are a Hessian too.
     accuracy = Accuracy.first(found.kernel, Integration("gauss_hermite", 2))
     return Search(start, found, accuracy, Chart(start)).objective

@@ -64,7 +64,7 @@ def local_curvature(
     direct: Int[Array, " direct"],
     steps: Float[Array, " local+direct"],
 ) -> Local:
-    """By central differences. The lanes' signs are in `direct` alone."""
+    """By central differences. Only `direct`, which is a sum, has the lanes' weights in it."""
     (kernel, time_rules), (batch, sign), size = model, subjects, len(u.mean)
     covariance = u.covariance * (1 + RIDGE * identity(size))
     spread, whiten = cholesky(covariance, u.resolution) if size else (covariance, covariance)
@@ -84,10 +84,9 @@ def local_curvature(
 
     def gradients(move: Float[Array, " local+direct"]) -> tuple[Array, Array]:
         coefficients = parameters.coefficients.at[direct].add(move[count:])
-        # Padding has the sign 0, and the gradient of a real subject.
         pull_back = jax.vjp(each, move[:count, None] * jnp.ones_like(sign), coefficients)[1]
         in_local, in_coefficients = pull_back(sign)
-        return in_local * sign, in_coefficients
+        return in_local / jnp.where(sign == 0, 1, sign), in_coefficients
 
     moves = jnp.concatenate([jnp.zeros((1, len(steps))), jnp.diag(steps), -jnp.diag(steps)])
     in_local, in_coefficients = jax.lax.map(gradients, moves)
