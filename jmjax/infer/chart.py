@@ -23,6 +23,8 @@ class Chart:
     """The free vector itself, with no prior but the P-splines' penalties."""
 
     flat = True
+    # Those of the layout that its coordinates are made for.
+    pivots: tuple[int, ...] = ()
 
     def __init__(self, start: Start) -> None:
         self.blocks = smoothing_blocks(start, {})
@@ -75,7 +77,9 @@ class PriorChart(Chart):
                     f"{term} moves with {'the thresholds below' if rises else 'the shape of the baseline'}. "
                     "Use an unbounded distribution, such as Normal."
                 )
-        self.prior, self.coordinates = prior, Coordinates.of(start, prior, closed)
+        # The prior at a mode is the same for any rotation of the loadings. Its Jacobian is not.
+        self.pivots = start.pivots if closed and layout.rank else ()
+        self.prior, self.coordinates = prior, Coordinates.of(start, prior, closed, self.pivots)
         self.blocks = list(prior.shrunk)
         self._compiled = executable(_pull, start.point, start.point, self.coordinates, prior)
         self._shared = on_device((self.coordinates, prior))

@@ -12,7 +12,7 @@ from jmjax.infer.estimate import Failure
 from jmjax.infer.inversion import LARGE, cholesky
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.objective import Objective
-from jmjax.infer.pivoting import best_pivots, better_pivots
+from jmjax.infer.pivoting import better_pivots
 from jmjax.infer.quasi_newton import Ascent
 from jmjax.infer.rounding import Rounding
 from jmjax.infer.scaling import is_wide
@@ -85,11 +85,9 @@ class Search:
         return bool(self.layout.rank) or is_wide(self.layout)
 
     def _moment_start(self) -> Float[Array, " free"]:
-        factor, seen = self.start.by_moments
-        if self.chart.flat:
-            pivots = best_pivots(factor[:, : self.layout.rank or None] / np.sqrt(seen)[:, None])
+        if pivots := self.start.pivots if self.chart.flat else self.chart.pivots:
             self.likelihood.use(replace(self.layout, pivots=pivots))
-        entries = self.layout.entries(factor)
+        entries = self.layout.entries(self.start.by_moments[0])
         return np.concatenate([self.start.point[: len(self.layout.coefficients)], entries])
 
     def _centre_on(self, free: Float[Array, " free"], accuracy: Accuracy) -> None:

@@ -98,15 +98,7 @@ class StandIn:
 
     def whitened(self, covariance: Array, noise: float) -> Float[Array, "effect effect+column subject"]:
         """Each subject's compressed rows, of the effects and then the rest, made independent."""
-        compressed, count = self.rows.compressed, len(covariance)
-        half = np.einsum("aes,ef->afs", compressed.root, covariance)
-        marginal = np.einsum("afs,bfs->abs", half, compressed.root) + noise * np.eye(count)[..., None]
-        # Eliminating down the marginal covariance whitens every subject's rows at once.
-        rows = np.concatenate([marginal, compressed.root, compressed.between], 1)
-        for k in range(count):
-            rows[k] /= np.sqrt(np.maximum(rows[k, k], noise))
-            rows[k + 1 :] -= rows[k, k + 1 : count, None] * rows[k]
-        return rows[:, count:]
+        return whiten(self.rows.compressed.root, self.rows.compressed.between, covariance, noise)
 
     def estimate(self, name: Name, random: bool) -> Float[Array, "#subject"]:
         columns = self.predictor.random if random else self.predictor.fixed
@@ -116,6 +108,22 @@ class StandIn:
             return 0.0
         k = names.index(name[1])
         return self.effects[k] if random else self.coefficients[k]
+
+
+def whiten(
+    root: Float[Array, "effect effect subject"],
+    rest: Float[Array, "effect column subject"],
+    covariance: Float[Array, "effect effect"],
+    noise: float,
+) -> Float[Array, "effect effect+column subject"]:
+    """Eliminating down the marginal covariance whitens every subject's rows at once."""
+    half, count = np.einsum("aes,ef->afs", root, covariance), len(covariance)
+    marginal = np.einsum("afs,bfs->abs", half, root) + noise * np.eye(count)[..., None]
+    rows = np.concatenate([marginal, root, rest], 1)
+    for k in range(count):
+        rows[k] /= np.sqrt(np.maximum(rows[k, k], noise))
+        rows[k + 1 :] -= rows[k, k + 1 : count, None] * rows[k]
+    return rows[:, count:]
 
 
 def stand_ins(dataset: Dataset) -> tuple[StandIn, ...]:

@@ -16,6 +16,7 @@ from jmjax.data.risk_rows import RiskRows
 from jmjax.errors import DataError
 from jmjax.infer.likelihood import Evaluation
 from jmjax.infer.moment_start import moment_factor
+from jmjax.infer.pivoting import best_pivots
 from jmjax.infer.scaling import Rough, event_information, rough_information
 from jmjax.infer.stand_ins import StandIn, stand_ins
 from jmjax.kernels.arrays import Array
@@ -122,6 +123,12 @@ class Start:
         factor, owners = layout.factor(self.point), np.array([part for part, _ in layout.effects])
         alone = (owners[:, None] == owners)[: len(factor), : len(factor)]
         return moment_factor(layout, self.stand_ins, factor @ factor.T * alone)
+
+    @property
+    def pivots(self) -> tuple[int, ...]:
+        """The order in which `by_moments` is best made triangular."""
+        factor, seen = self.by_moments
+        return best_pivots(factor[:, : self.dataset.design.layout.rank or None] / np.sqrt(seen)[:, None])
 
     def scale(self, layout: Layout, point: Float[Array, " free"]) -> Float[Array, "free free"]:
         return self.rough(layout, point).scale.dense()

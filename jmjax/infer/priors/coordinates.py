@@ -5,6 +5,8 @@ range. *Open* coordinates put the edges at infinity, for sampling. *Closed* ones
 which makes a mode there an ordinary point.
 """
 
+from dataclasses import replace
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -44,8 +46,9 @@ class Coordinates(eqx.Module):
     reporting: Reporting
 
     @classmethod
-    def of(cls, start: Start, prior: Prior, closed: bool) -> "Coordinates":
-        layout = start.dataset.design.layout
+    def of(cls, start: Start, prior: Prior, closed: bool, pivots: tuple[int, ...] = ()) -> "Coordinates":
+        plain = start.dataset.design.layout
+        layout = replace(plain, pivots=pivots) if pivots else plain
         count, mask = len(layout.coefficients), layout.mask
         source = np.where(mask, count + np.cumsum(mask).reshape(mask.shape) - 1, 0)
         deviations = np.diagonal(source, layout.rank)
@@ -64,7 +67,7 @@ class Coordinates(eqx.Module):
                 0, [layout.position[name] for name in layout.folded - chosen_priors(layout).keys()]
             ] = -np.inf
         finite = np.isfinite(bounds)
-        step = start.rough(layout, start.point).scale.sizes
+        step = start.rough(layout, layout.adopt(plain, start.point)).scale.sizes
         size = np.where(finite.all(0), bounds[1] - bounds[0], step * BEND)
         return cls(
             closed,

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.infer.inversion import inverse
-from jmjax.infer.stand_ins import StandIn
+from jmjax.infer.stand_ins import StandIn, whiten
 from jmjax.infer.start import Start
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
@@ -121,14 +121,14 @@ def _em_covariance(stand_in: StandIn, covariance: Float[Array, "b b"]) -> Float[
     chosen = seen[np.argsort(groups.sum(rows.response)[seen] / groups.count[seen])][
         :: -(-len(seen) // EM_SUBJECTS)
     ]
-    root = np.moveaxis(compressed.root[..., chosen], -1, 0)
-    residual = np.einsum("ecs,c->se", compressed.between[..., chosen], np.append(-fixed, 1))
+    root = compressed.root.take(chosen, -1)
+    residual = np.append(-fixed, 1) @ compressed.between.take(chosen, -1)
     mean = np.zeros(len(covariance))
     for _ in range(EM_STEPS):
-        cross = root @ covariance
-        gain = np.linalg.solve(cross @ root.mT + noise * np.eye(len(mean)), cross).mT
-        moves = (gain @ (residual - root @ mean)[..., None])[..., 0]
-        mean, moves = mean + moves.mean(0), moves - moves.mean(0)
-        covariance = covariance - (gain @ cross).mean(0) + moves.T @ moves / len(moves)
+        whitened = whiten(root, (residual - mean @ root)[:, None], covariance, noise)
+        gain = covariance @ whitened[:, :-1]
+        moves = np.einsum("kes,ks->es", gain, whitened[:, -1])
+        mean, moves = mean + moves.mean(1), moves - moves.mean(1, keepdims=True)
+        covariance = covariance + (moves @ moves.T - (gain @ gain.mT).sum(0)) / len(chosen)
         covariance = (covariance + covariance.T) / 2
     return covariance
