@@ -10,7 +10,17 @@ from pandas.testing import assert_frame_equal
 
 import jmjax as jm
 from jmjax.data.design import freeze
-from jmjax.infer import blocks, estimate, inversion, jacobian, quasi_newton, scaling, search, uncertainty
+from jmjax.infer import (
+    blocks,
+    estimate,
+    inversion,
+    jacobian,
+    likelihood,
+    quasi_newton,
+    scaling,
+    search,
+    uncertainty,
+)
 from jmjax.infer.closed_form import ClosedForm
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.start import Start
@@ -91,9 +101,9 @@ def as_large(monkeypatch):
     return switch
 
 
-def differenced(likelihood, free, accuracy, sizes):
+def differenced(self, free, accuracy, sizes):
     steps = 1e-6 * np.eye(len(free))
-    found = (likelihood.at(free, accuracy).gradient - likelihood.gradients(free + steps, accuracy)) / 1e-6
+    found = (self.at(free, accuracy).gradient - self.gradients(free + steps, accuracy)) / 1e-6
     return (found + found.T) / 2
 
 
@@ -115,8 +125,18 @@ def test_the_algebra_of_large_models_gives_the_same_fit(arguments, as_large, tmp
     assert_frame_equal(large.covariance("death"), large.covariance().loc[["death"], ["death"]])
 
 
-def test_a_factor_model_anchors_its_loadings_well_and_reports_briefly(monkeypatch):
-    fit = model("pspline", **FACTOR).fit(*cohort(200))
+@pytest.fixture(scope="module")
+def fit():
+    return model("pspline", **FACTOR).fit(*cohort(200))
+
+
+def test_risks_from_common_factors_equal_those_from_the_whole_covariance(fit, monkeypatch):
+    whole = fit.predict_risk(*cohort(6, seed=1), landmark=1, times=4)
+    monkeypatch.setattr(likelihood, "FACTORED_FROM", 0)
+    assert_frame_equal(fit.predict_risk(*cohort(6, seed=1), landmark=1, times=4), whole, rtol=1e-9)
+
+
+def test_a_factor_model_anchors_its_loadings_well_and_reports_briefly(fit, monkeypatch):
     assert set(fit.estimate.approximation.pivots[:2]) != {0, 1}
     # Drawn with the first two effects as anchors, the covariance would be far too large.
     factors = fit._belief.draws(256).factor

@@ -87,7 +87,7 @@ class Reported:
         margins = 0.01 * layout.factor(sizes)
         vanished = values[kinds == "sd"] < np.linalg.norm(margins, axis=1)
         perfect = (1 - abs(values) < 1e-6) & ((kinds == "cor") | (kinds == "loading"))
-        for k in np.flatnonzero(perfect):
+        for k in np.flatnonzero(perfect).tolist():
             perfect[k] = 1 - abs(values[k]) < max(0.01 * np.linalg.norm(jacobian.rows([k]) @ tangent), 1e-14)
         labels = np.full(len(values), "", object)
         labels[: len(held)] = held

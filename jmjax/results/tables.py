@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -102,11 +103,12 @@ def chosen_terms(design: Design, wanted: str | Sequence[str | Name] | None) -> I
         raise ModelError(f"terms must list some parts or (part, term) pairs; got {wanted!r}.")
     known, chosen = design.layout.nest(names), set()
     for each in [wanted] if isinstance(wanted, str) else wanted:
-        part, *term = each if isinstance(each, tuple | list) and len(each) == 2 else [each]
-        check_choice("part", part, known)
-        for one in term:
-            check_choice(f"term of {part!r}:", one, known[part])
-        chosen |= {known[part][term[0]]} if term else set(known[part].values())
+        pair: Any = each if isinstance(each, tuple | list) and len(each) == 2 else [each]
+        check_choice("part", pair[0], known)
+        own = known[pair[0]]
+        for term in pair[1:]:
+            check_choice(f"term of {pair[0]!r}:", term, own)
+        chosen |= {own[term] for term in pair[1:] or own}
     return order[[names[k] in chosen for k in order]]
 
 
