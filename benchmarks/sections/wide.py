@@ -9,11 +9,14 @@ import numpy as np
 
 from benchmarks import factors
 from benchmarks.bench import Bench, Result
+from benchmarks.cohorts import simulate, true_parameters
 from benchmarks.models import simulated_lines
+from benchmarks.packages import jmjax_gradient
 from benchmarks.report import Section, Target, figure, seconds, verdict
 
 SUBJECTS, FEW, MANY = 10_000, 50, 200
-TIME_RATIO_TARGET = 5
+GRADIENT_SUBJECTS = 2048
+TIME_RATIO_TARGET, CHOLESKY_RATIO_TARGET = 5, 2
 FACTOR = {"covariance": "factor", "rank": factors.RANK}
 HORSESHOE = {"priors": {"death": {"value(*)": "Horseshoe()"}}}
 
@@ -49,9 +52,26 @@ def recovery(name: str, run: Result) -> Target:
     return Target(name, seconds(run["calls"][0]["seconds"]), "", measured, wanted, verdict(gap < limit))
 
 
+def gradient(bench: Bench) -> Target:
+    """Both on one core. A subject's cost does not depend on how many there are."""
+    cohort = bench.write(simulate(GRADIENT_SUBJECTS, FEW))
+    ours = jmjax_gradient(bench, simulated_lines(FEW), cohort, true_parameters(FEW))["gradient_seconds"]
+    worker = [sys.executable, "-m", "benchmarks.workers.cholesky"]
+    ours, plain = ours / GRADIENT_SUBJECTS, bench.ask(worker, 2 * FEW, one_core=True)["seconds"]
+    return Target(
+        f"{FEW} markers, gradient per subject",
+        f"{figure(ours * 1e6)} µs",
+        f"Cholesky and inverse {figure(plain * 1e6)} µs",
+        f"{figure(ours / plain)}x",
+        f"at most {CHOLESKY_RATIO_TARGET}x",
+        verdict(ours / plain <= CHOLESKY_RATIO_TARGET),
+    )
+
+
 def measure(bench: Bench) -> Section:
     section, name = Section(), f"{FEW} markers, full covariance"
     section.targets.append(recovery(name, fit(bench, section, name, FEW, 1)))
+    section.targets.append(gradient(bench))
 
     names = [f"{markers} markers, rank {factors.RANK}" for markers in (FEW, MANY)]
     few, many = (

@@ -71,7 +71,8 @@ class ClosedForm:
         layout = self._dataset.design.layout
         lanes = max((ON_DEVICE if accelerated() else CACHED) // len(layout.effects) ** 2, 32)
         # Where Gaussian markers measure every effect, the hazards say little about the covariance.
-        thin = layout.size > THIN_FROM and not len(self._kernel.selection) and not accelerated()
+        measured = sum(len(marker.design.sum.random) for marker in self._dataset.stacks.exact)
+        thin = layout.size > THIN_FROM and measured == len(layout.effects) and not accelerated()
         return BatchHessian(hold_nodes, lanes, THINNING if thin else 1)
 
     def _find_lifted(self) -> Bool[Array, " coefficient"]:

@@ -346,7 +346,8 @@ class Search:
                 "The data do not determine some parameters: the likelihood is flat in them, or rises without "
                 "end. Look for a category with no events, a covariate that separates the outcomes, or too "
                 "few visits for the random effects, and remove or merge those terms."
-                + FRAILTY_ADVICE * bool(correlated),
+                + FRAILTY_ADVICE
+                * bool(correlated),
                 undetermined * 1.0,
             )
 
