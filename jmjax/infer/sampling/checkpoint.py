@@ -58,7 +58,7 @@ class Checkpoint:
         return Run(**jax.tree.unflatten(structure, [leaf if leaf.ndim else leaf.item() for leaf in saved]))
 
     def save_if_due(self, run: Run) -> None:
-        if self._files and collectives.first(self._file.is_due):
+        if collectives.first(bool(self._files) and self._file.is_due):
             self.save(run)
 
     def save(self, run: Run) -> None:
