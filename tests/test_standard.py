@@ -1,15 +1,22 @@
-"""The sampler's density of standardised effects, by its two routes."""
+"""The sampler's density where it takes another route to the same posterior."""
 
 import dataclasses
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from process_cases import case_named
 from test_sampling import unfitted
 
+import jmjax as jm
+from jmjax.data.design import freeze
+from jmjax.infer.chart import PriorChart
+from jmjax.infer.priors.assign import build_prior
 from jmjax.infer.sampling import target as targets
 from jmjax.infer.sampling.target import Target
+from jmjax.infer.sampling.transport import Transport
+from jmjax.infer.start import Start
 from jmjax.runtime.compilation import executable
 
 
@@ -48,3 +55,30 @@ def test_one_factorisation_gives_the_density_that_three_do(monkeypatch):
     (value, gradient), (expected, slopes) = at(position)
     np.testing.assert_allclose(value, expected, rtol=1e-10)
     np.testing.assert_allclose(gradient[: transport.size], slopes[: transport.size], rtol=1e-8, atol=1e-8)
+
+
+def test_loadings_sampled_about_other_effects_keep_their_prior():
+    names = ("a", "b", "c", "d")
+    rng = np.random.default_rng(0)
+    visits = pd.DataFrame({"id": np.repeat(range(30), 4), "t": np.tile(range(4), 30)})
+    visits = visits.assign(**{name: rng.normal(size=len(visits)) for name in names})
+    markers = {name: jm.Marker(f"{name} ~ t + (t | id)") for name in names}
+    model = jm.JointModel(markers, time="t", covariance="factor", rank=3)
+    start = Start.of(freeze(model.spec, visits, None, None))
+    layout, prior = start.dataset.design.layout, build_prior(start)
+    chart = PriorChart(start, prior, closed=False, pivots=(6, 3, 4, 0, 1, 2, 5, 7))
+    transport = dataclasses.replace(Transport.blank(chart, layout.size), on_rest=np.eye(layout.size))
+
+    def gap(transport, vector):
+        """From the stated prior, times the Jacobian to the reported terms. It should be constant."""
+        point, log_density, draw = transport(vector)
+        jacobian = jax.jacfwd(lambda at: transport(at)[2].values[layout.kinds != "cor"])(vector)
+        return log_density - draw.log_prior - jax.numpy.linalg.slogdet(jacobian)[1], point.factor, draw.free
+
+    vectors = rng.normal(0, 0.5, (3, layout.size))
+    compiled = executable(gap, transport, vectors[0])
+    with jax.enable_x64(True):
+        found = [jax.device_get(compiled(*jax.tree.leaves(transport), vector)) for vector in vectors]
+    assert np.ptp([each[0] for each in found]) < 1e-8
+    for _, factor, free in found:
+        np.testing.assert_allclose(layout.parameters(free).covariance, factor @ factor.T, atol=1e-12)

@@ -67,8 +67,8 @@ def _pull(point: Array, gradient: Array, coordinates: Coordinates, prior: Prior)
 class PriorChart(Chart):
     flat = False
 
-    def __init__(self, start: Start, prior: Prior, closed: bool) -> None:
-        layout = start.dataset.design.layout
+    def __init__(self, start: Start, prior: Prior, closed: bool, pivots: tuple[int, ...] = ()) -> None:
+        layout = self.layout = start.dataset.design.layout
         for k in mixed_terms(layout):
             (part, term), (lower, upper), rises = layout.names[k], prior.bounds[:, k], k in layout.rising
             if lower > (0 if rises else -np.inf) or upper < np.inf:
@@ -77,8 +77,9 @@ class PriorChart(Chart):
                     f"{term} moves with {'the thresholds below' if rises else 'the shape of the baseline'}. "
                     "Use an unbounded distribution, such as Normal."
                 )
-        # The prior at a mode is the same for any rotation of the loadings. Its Jacobian is not.
-        self.pivots = start.pivots if closed and layout.rank else ()
+        # The prior at a mode is the same for any rotation of the loadings. Its Jacobian is not, so whoever
+        # gives `pivots` must allow for it.
+        self.pivots = start.pivots if closed and layout.rank else pivots
         self.prior, self.coordinates = prior, Coordinates.of(start, prior, closed, self.pivots)
         self.blocks = list(prior.shrunk)
         self._compiled = executable(_pull, start.point, start.point, self.coordinates, prior)

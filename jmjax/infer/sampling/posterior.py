@@ -53,7 +53,8 @@ def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: P
         draws = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), flat)
         return Samples("prior", seed, draws, Diagnostics.of(draws.values))
     try:
-        chart = PriorChart(start, prior, closed=False)
+        turns = options.method == "nuts" and layout.rank > 1
+        chart = PriorChart(start, prior, closed=False, pivots=start.pivots if turns else ())
         if options.method == "laplace":
             return sample_by_importance(find_mode(start, chart, progress, marginal=True), options.draws, seed)
         with compiling_ahead(*_likely_calls(start, chart, options.chains)):

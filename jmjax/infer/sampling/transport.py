@@ -19,6 +19,7 @@ from jmjax.infer.chart import PriorChart
 from jmjax.infer.inversion import LARGE, cholesky
 from jmjax.infer.priors.coordinates import Coordinates
 from jmjax.infer.priors.density import Prior
+from jmjax.infer.sampling.anchors import Anchors
 from jmjax.infer.search import Search
 from jmjax.kernels.arrays import Array
 
@@ -56,6 +57,10 @@ def _inverse_root(curvature: Float[Array, "free free"]) -> Float[Array, "free fr
     return vectors / np.sqrt(np.maximum(abs(values), LEAST_CURVATURE)) @ vectors.T
 
 
+def _anchors(chart: PriorChart) -> Anchors | None:
+    return Anchors.of(chart.layout, chart.pivots) if chart.pivots else None
+
+
 class Transport(eqx.Module):
     """The sampler's vector is the shrunk rows, the other parameters, then the log hyperparameters."""
 
@@ -68,13 +73,14 @@ class Transport(eqx.Module):
     # The rows' log-likelihood is about `linear @ rows - rows @ information @ rows / 2`.
     information: Float[Array, "row row"]
     linear: Float[Array, " row"]
+    anchors: Anchors | None
 
     @classmethod
     def blank(cls, chart: PriorChart, size: int) -> "Transport":
         """In the shapes that `at` will give."""
         rows = sum(len(block.root) for block in chart.prior.shrunk)
         shapes = (size,), (size, rows), (size, size - rows), (rows, rows), (rows,)
-        return cls(chart.coordinates, chart.prior, *(np.zeros(shape) for shape in shapes))
+        return cls(chart.coordinates, chart.prior, *(np.zeros(shape) for shape in shapes), _anchors(chart))
 
     @classmethod
     def at(cls, search: Search) -> "Transport":
@@ -101,6 +107,7 @@ class Transport(eqx.Module):
             steps[:, len(rows) :],
             vectors * np.maximum(values, 0) @ vectors.T,
             precision @ rows,
+            _anchors(chart),
         )
 
     @property
@@ -147,10 +154,11 @@ class Transport(eqx.Module):
         for block in self.prior.shrunk:
             if all(hyper.local for hyper in block.hyperparameters()):
                 log_stated += block.log_marginal(block.root @ parameters.coefficients)
+        shown, log_turn = self.anchors.turn(parameters) if self.anchors else (parameters, 0.0)
         draw = Draw(
-            self.coordinates.free(parameters),
-            self.prior.reporting.terms(parameters),
+            (self.anchors or self.coordinates).free(shown),
+            self.prior.reporting.terms(shown),
             jnp.concatenate(shared),
             log_stated + log_unshrunk,
         )
-        return parameters, log_density + log_unshrunk + log_jacobian, draw
+        return parameters, log_density + log_unshrunk + log_jacobian + log_turn, draw
