@@ -46,6 +46,11 @@ MODELS = {
         rank=2,
     ),
     "no events": jm.JointModel(MARKERS, time="t", covariance=[["y0", "y1", "y2"]]),
+    "censored": jm.JointModel(
+        MARKERS | {"y1": jm.Marker("y1 ~ t + (1 | id)", lower_limit=-0.5)},
+        {"death": jm.Event("Surv(stop, dead) ~ value(y0) + value(y2)", "exponential")},
+        time="t",
+    ),
 }
 
 
@@ -90,6 +95,9 @@ def objective_of(model):
 def test_the_closed_form_equals_differences_of_the_plain_gradient(name, as_wide):
     plain = objective_of(MODELS[name])
     x = np.random.default_rng(0).normal(0, 0.7, plain.likelihood.layout.size)
+    if name == "censored":
+        # The associations are zero, as where a lasso holds them.
+        x[plain.likelihood.layout.coefficients_of("death")] = 0
     value, gradient = plain(x)
     expected = plain.information(x, range(len(x)))
     as_wide()

@@ -40,7 +40,10 @@ class ClosedForm:
         ]
         self._sigmas = [layout.position[marker.design.name, "sigma"] for marker in exact]
         self._lifted = self._find_lifted()
-        self._direct = np.setdiff1d(np.flatnonzero(~self._lifted), self._sigmas)
+        # A censored value reads its marker's `sigma` too.
+        censored = {marker.design.name for markers in dataset.stacks.numerical for marker in markers}
+        closed = [k for k, m in zip(self._sigmas, exact, strict=True) if m.design.name not in censored]
+        self._direct = np.setdiff1d(np.flatnonzero(~self._lifted), closed)
 
     @classmethod
     def of(cls, dataset: Dataset, kernel: JointKernel) -> "ClosedForm | None":

@@ -22,7 +22,7 @@ from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.kernels.latent import Conditional
 
 # It keeps the spread of `u` invertible.
-RIDGE = 1e-10
+RIDGE = 1e-8
 
 
 class Site(eqx.Module):
@@ -66,7 +66,9 @@ def local_curvature(
 ) -> Local:
     """By central differences. Only `direct`, which is a sum, has the lanes' weights in it."""
     (kernel, time_rules), (batch, sign), size = model, subjects, len(u.mean)
-    covariance = u.covariance * (1 + RIDGE * identity(size))
+    # A hazard's own coordinates are in log hazards, and vanish where a lasso holds its associations at zero.
+    least = RIDGE * (np.arange(size) >= len(kernel.selection))[:, None, None]
+    covariance = u.covariance + (RIDGE * u.covariance + least) * identity(size)
     spread, whiten = cholesky(covariance, u.resolution) if size else (covariance, covariance)
     basis, moments, count = _triangle(size), count_moments(size), len(steps) - len(direct)
     edges = np.cumsum([moments, *(len(hazard.curves) for hazard in kernel.hazards)])
