@@ -63,13 +63,16 @@ class Frozen(eqx.Module):
         """The shapes of what `freeze` gives."""
         size, count, lone = kernel.dimension, len(followed), len(kernel.lone(batch.events, time_rules))
         shapes = (size, size), (count, size), (count, lone, size + 1)
-        dense = (jax.ShapeDtypeStruct((*shape, batch.prior_mean.shape[-1]), np.float64) for shape in shapes)
+        precision, shift, rows = (
+            jax.ShapeDtypeStruct((*shape, batch.prior_mean.shape[-1]), np.float64) for shape in shapes
+        )
 
         def regressions(kernel: JointKernel, *arguments: Any) -> tuple[Regression, ...]:
             return tuple(term.regression(term.zero) for term in kernel.recurrent(*arguments))
 
         with float64():
-            return cls(*dense, followed, jax.eval_shape(regressions, kernel, parameters, batch, time_rules))
+            stacked = jax.eval_shape(regressions, kernel, parameters, batch, time_rules)
+        return cls(precision, shift, rows, followed, stacked)
 
     def at(
         self, parameters: Parameters, recurrent: tuple[RecurrentTerm, ...]

@@ -125,11 +125,12 @@ class Chains:
             leaves, done = spread.send(block), 0
             while done < count:
                 self._progress.update()
-                began, limits = time.monotonic(), np.int32([done, done := min(done + self._in_call, count)])
+                began, first, done = time.monotonic(), done, min(done + self._in_call, count)
+                limits = np.array([first, done], np.int32)
                 orders = spread.send(Orders(keys[:, chains], limits, np.array(run.stage), run.quarter))
                 leaves = jax.block_until_ready(jax.tree.leaves(transitions(*leaves, *orders, *shared)))
                 if not side_by_side():
-                    pace = (time.monotonic() - began) / (done - limits[0])
+                    pace = (time.monotonic() - began) / (done - first)
                     self._in_call = int(np.clip(SECONDS_IN_CALL / (pace + 1e-9), 1, BLOCK))
             block = spread.receive(jax.tree.unflatten(jax.tree.structure(block), leaves))
             return block.state, block.records[:, :count], block.steps, block.moments

@@ -80,7 +80,10 @@ class Transport(eqx.Module):
         """In the shapes that `at` will give."""
         rows = sum(len(block.root) for block in chart.prior.shrunk)
         shapes = (size,), (size, rows), (size, size - rows), (rows, rows), (rows,)
-        return cls(chart.coordinates, chart.prior, *(np.zeros(shape) for shape in shapes), _anchors(chart))
+        centre, on_rows, on_rest, information, linear = map(np.zeros, shapes)
+        return cls(
+            chart.coordinates, chart.prior, centre, on_rows, on_rest, information, linear, _anchors(chart)
+        )
 
     @classmethod
     def at(cls, search: Search) -> "Transport":
