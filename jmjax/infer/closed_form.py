@@ -70,13 +70,15 @@ class ClosedForm:
         """If it wants wider chunks than the gradient has."""
         return WIDE if self._dataset.design.layout.size > LARGE and not accelerated() else None
 
-    def function(self, hold_nodes: bool) -> BatchHessian:
+    def function(self) -> BatchHessian:
         layout = self._dataset.design.layout
         lanes = max((ON_DEVICE if accelerated() else CACHED) // len(layout.effects) ** 2, 32)
         # Where Gaussian markers measure every effect, the hazards say little about the covariance.
         measured = sum(len(marker.design.sum.random) for marker in self._dataset.stacks.exact)
         thin = layout.size > THIN_FROM and measured == len(layout.effects) and not accelerated()
-        return BatchHessian(hold_nodes, lanes, THINNING if thin else 1)
+        # With held nodes the differences are not quite symmetric, and some are taken from one side only.
+        # A marker that is far from zero would magnify that.
+        return BatchHessian(False, lanes, THINNING if thin else 1)
 
     def _find_lifted(self) -> Bool[Array, " coefficient"]:
         layout, kernel = self._dataset.design.layout, self._kernel

@@ -195,7 +195,7 @@ class Likelihood:
     ) -> Float[Array, "free free"]:
         """The observed information, from `closed_form`. `sizes` are rough standard errors, given the rest."""
         assert self.closed_form is not None
-        function, widest = self.closed_form.function(self.hold_nodes), self.closed_form.widest
+        function, widest = self.closed_form.function(), self.closed_form.widest
         point = self.form.parameters(free), self.closed_form.roles(sizes * self.subjects**0.5)
         is_single = real() == np.float32
         with placed(placement().in_float64()):
