@@ -184,6 +184,46 @@ def test_parquet_parts_are_read_in_order(tmp_path):
         read_table(folder / "*.parquet", WANTED, "id")
 
 
+def read_parts(folder, *parts):
+    for k, part in enumerate(parts):
+        part.to_parquet(folder / f"{k}.parquet")
+    return read_table(folder / "*.parquet", WANTED, "id")
+
+
+def test_parquet_parts_with_no_values_have_no_say_in_a_type(tmp_path):
+    empty, blank = pd.DataFrame({name: [] for name in EXPECTED}), EXPECTED[2:].assign(sex=np.nan)
+    found = read_parts(tmp_path, pd.DataFrame(), empty, EXPECTED[:2], blank)
+    assert_frame_equal(found, EXPECTED.assign(sex=["f", "f", None]))
+    with pytest.raises(DataError, match=r"'id' has the type int64 in .*2\.parquet, but .* in .*3\.parquet"):
+        read_parts(tmp_path, empty, empty, EXPECTED[:2], blank.astype({"id": str}))
+
+
+def test_parquet_ids_may_be_an_index_that_counts_up(tmp_path):
+    parts = (EXPECTED[["year"]].set_axis(pd.RangeIndex(k, 7, 2, name="id")) for k in (1, 2))
+    assert list(read_parts(tmp_path, *parts)["id"]) == [1, 3, 5, 2, 4, 6]
+
+
+@pytest.mark.parametrize(
+    ("parts", "levels"),
+    [
+        ([pd.Categorical([3, 1]), pd.Categorical([2, None])], [1, 2, 3]),
+        ([pd.Categorical(["m"]), pd.Categorical(["f"])], ["f", "m"]),
+        ([["f"], pd.Categorical(["f"], ["m", "f"])], ["m", "f"]),
+        ([pd.Categorical(["f"], ordered=True), pd.Categorical(["f"], ["m", "f"], ordered=True)], ["m", "f"]),
+        ([pd.Categorical(["m"], ordered=True), pd.Categorical(["f"], ordered=True)], None),
+    ],
+)
+def test_parquet_categories_do_not_follow_the_order_of_the_files(parts, levels, tmp_path):
+    tables = [pd.DataFrame({"id": 1, "sex": part}) for part in parts]
+    if levels is None:
+        with pytest.raises(DataError, match="different ordered categories of 'sex'"):
+            read_parts(tmp_path, *tables)
+        return
+    found = read_parts(tmp_path, *tables)["sex"]
+    assert list(found.cat.categories) == levels
+    assert list(found.dropna()) == [cell for table in tables for cell in table["sex"].dropna()]
+
+
 def test_parquet_numbers_stored_as_text_or_decimals_are_numbers(tmp_path):
     columns = {"id": [1.0, 1.0, 2.0], "year": [Decimal(0), Decimal("0.5"), Decimal("1.25")]}
     columns |= {"alk_phos": ["1718", "NA", " 980"], "sex": ["f", "f", "m"]}

@@ -20,6 +20,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from jmjax.data import parquet
 from jmjax.data.cells import name_key, typed_frame
 from jmjax.data.shares import in_several, is_own, loose_ids
 from jmjax.errors import DataError, unknown
@@ -137,7 +138,8 @@ def _check_files(files: Sequence[Path], parts: int) -> None:
         if file.is_dir():
             raise DataError("This is a folder. Name a file, or several as in 'folder/*.parquet'.")
         if not file.is_file():
-            raise DataError("There is no such file.")
+            is_glob = "*" in str(file) and file.suffix.lower() not in _PARQUET_SUFFIXES
+            raise DataError("There is no such file." + " Only Parquet paths may be globs." * is_glob)
         for kind, suffixes in _UNSUPPORTED.items():
             if file.suffix.lower() in suffixes:
                 raise DataError(f"This is {kind}, which jmjax cannot read. Save it as CSV, TSV or Parquet.")
@@ -151,33 +153,48 @@ def _check_files(files: Sequence[Path], parts: int) -> None:
 def _read_parquet(
     files: Sequence[Path], wanted: set[str], id: str, by_id: bool = False
 ) -> tuple[list[str], pa.Table]:
-    from pyarrow.parquet import ParquetFile
+    from pyarrow.parquet import ParquetFile, read_metadata
 
-    chosen: list[dict[str, str]] = []
+    chosen: dict[Path, dict[str, str]] = {}
     rows, size, parts = 0, 0, collectives.processes() if by_id else 1
-    for file in files:
+    categorical: set[str] = set()
+    # A writer with no rows may not know the columns or their types.
+    for file in [file for file in files if read_metadata(file).num_rows] or files[:1]:
         with ParquetFile(file) as source:
-            header, metadata = source.schema_arrow.names, source.metadata
+            schema, metadata = source.schema_arrow, source.metadata
         if (rows := rows + metadata.num_rows // parts) > MAX_PARQUET_ROWS:
             raise DataError(f"The table has more rows than the limit of {MAX_PARQUET_ROWS:,}.")
-        chosen.append({name: header[k] for name, k in _match_columns(header, wanted).items()})
-        if id not in chosen[-1]:
+        header = [*schema.names, *parquet.unstored(schema, metadata.num_rows)]
+        own = chosen[file] = {name: header[k] for name, k in _match_columns(header, wanted).items()}
+        if id not in own:
             raise DataError(unknown("id column", id, header))
-        if odd := chosen[0].keys() ^ chosen[-1].keys():
-            raise DataError(f"Only one of {files[0].name} and {file.name} has the column {min(odd)!r}.")
-        size += _size_in_memory(metadata, set(chosen[-1].values())) // parts
+        if odd := chosen[first := next(iter(chosen))].keys() ^ own.keys():
+            raise DataError(f"Only one of {first.name} and {file.name} has the column {min(odd)!r}.")
+        declared = parquet.categoricals(schema)
+        categorical |= {name for name, heading in own.items() if heading in declared and name != id}
+        size += _size_in_memory(metadata, set(own.values())) // parts
     _require_memory(PARQUET_COPIES * size + ROW_BYTES * rows, f"{rows:,} rows")
 
-    def read(k: int) -> pa.Table:
-        with ParquetFile(files[k]) as source:
-            if by_id and source.metadata.num_rows:
-                batches = source.iter_batches(ROWS_AT_ONCE, columns=list(chosen[k].values()))
-                part = pa.Table.from_batches(each.filter(is_own(each[chosen[k][id]])) for each in batches)
-            else:
-                part = source.read(list(chosen[k].values()))
-        return pa.table({name: part[heading] for name, heading in chosen[k].items()})
+    def read(file: Path) -> pa.Table:
+        with ParquetFile(file) as source:
+            count, kept, done = source.metadata.num_rows, [], 0
+            ranges, streams = parquet.unstored(source.schema_arrow, count), by_id and count
+            stored = [heading for heading in chosen[file].values() if heading not in ranges]
+            batches = source.iter_batches(ROWS_AT_ONCE, columns=stored) if streams else [source.read(stored)]
+            for cells in batches:
+                found = {heading: np.array(whole[done:][: len(cells)]) for heading, whole in ranges.items()}
+                found |= {heading: cells[heading] for heading in stored}
+                part = pa.table({name: found[heading] for name, heading in chosen[file].items()})
+                kept.append(part.filter(is_own(part[id].combine_chunks())) if streams else part)
+                done += len(cells)
+        return pa.concat_tables(kept)
 
-    return header, pa.concat_tables(map_on_cores(read, range(len(files))), promote_options="permissive")
+    tables = dict(zip(map(str, chosen), map_on_cores(read, list(chosen)), strict=True))
+    columns = {
+        name: parquet.joined(name, {file: table[name] for file, table in tables.items()}, name in categorical)
+        for name in chosen[first]
+    }
+    return header, pa.table(columns)
 
 
 def _size_in_memory(metadata: Any, headings: set[str]) -> int:
