@@ -176,11 +176,11 @@ def _add(values: Sequence[Any]) -> Any:
 
 def least(values: Any) -> float:
     """Infinite if no process has any."""
-    return min(gather(float(np.min(values, initial=np.inf))))
+    return min(gather(float(np.min(np.asarray(values, float), initial=np.inf))))
 
 
 def greatest(values: Any) -> float:
-    return max(gather(float(np.max(values, initial=-np.inf))))
+    return max(gather(float(np.max(np.asarray(values, float), initial=-np.inf))))
 
 
 def joined(values: Any) -> Any:
