@@ -1,5 +1,6 @@
 """Fifty markers with a full covariance, two hundred with common factors, and a horseshoe among fifty."""
 
+import itertools
 import json
 import sys
 from statistics import NormalDist
@@ -13,6 +14,7 @@ from benchmarks.cohorts import simulate, true_parameters
 from benchmarks.models import simulated_lines
 from benchmarks.packages import jmjax_gradient
 from benchmarks.report import Section, Target, figure, seconds, verdict
+from benchmarks.sections.million import at_most
 
 SUBJECTS, FEW, MANY = 10_000, 50, 200
 GRADIENT_SUBJECTS = 2048
@@ -79,18 +81,11 @@ def measure(bench: Bench) -> Section:
         fit(bench, section, names[1], MANY, 2, **FACTOR),
     )
     section.targets.append(recovery(names[1], many))
-    for call, which in enumerate(("first fit", "next fit")):
-        took, beside = many["calls"][call]["seconds"], few["calls"][call]["seconds"]
-        section.targets.append(
-            Target(
-                f"{names[1]}, {which}",
-                seconds(took),
-                f"{FEW} markers {seconds(beside)}",
-                f"{figure(took / beside)}x",
-                f"at most {TIME_RATIO_TARGET}x",
-                verdict(took / beside <= TIME_RATIO_TARGET),
-            )
-        )
+    spans = {"to_optimum": "to the optimum", "seconds": "with standard errors"}
+    for (key, span), (call, which) in itertools.product(spans.items(), enumerate(("first fit", "next fit"))):
+        took, beside = many["calls"][call][key], few["calls"][call][key]
+        work = f"{names[1]}, {which}, {span}"
+        section.targets.append(at_most(work, took, f"{FEW} markers", beside, TIME_RATIO_TARGET))
 
     name = f"{names[0]}, horseshoe"
     run = fit(bench, section, name, FEW, 1, **FACTOR, **HORSESHOE)

@@ -2,20 +2,34 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 from benchmarks import factors
 from benchmarks.workers.large import timed
 from jmjax import JointModel
+from jmjax.runtime.progress import Progress
+
+
+def record_stages() -> dict[str, float]:
+    """When each stage of a fit last began."""
+    began, begin = {}, Progress.begin
+
+    def recording(progress: Progress, stage: str) -> None:
+        began[stage] = time.perf_counter()
+        begin(progress, stage)
+
+    Progress.begin = recording
+    return began
 
 
 def main(answer: str, model: str, subjects: str, calls: str, *more: str) -> None:
-    described, timings = json.loads(model), []
+    described, timings, began = json.loads(model), [], record_stages()
     cohort = factors.simulate(int(subjects), len(described["markers"]), factors.RANK, sparse="sparse" in more)
     for _ in range(int(calls)):
-        fit = None
+        fit, start = None, time.perf_counter()
         fit, times = timed(lambda: JointModel.from_dict(described).fit(*cohort, progress=False))
-        timings.append(times)
+        timings.append(times | {"to_optimum": began["standard errors"] - start})
     assert fit is not None
     summary = fit.summary().set_index("term")
     truth = factors.true_correlation(len(described["markers"]), factors.RANK)[fit.design.layout.pairs]

@@ -76,9 +76,7 @@ class ClosedForm:
         # Where Gaussian markers measure every effect, the hazards say little about the covariance.
         measured = sum(len(marker.design.sum.random) for marker in self._dataset.stacks.exact)
         thin = layout.size > THIN_FROM and measured == len(layout.effects) and not accelerated()
-        # With held nodes the differences are not quite symmetric, and some are taken from one side only.
-        # A marker that is far from zero would magnify that.
-        return BatchHessian(False, lanes, THINNING if thin else 1)
+        return BatchHessian(lanes, THINNING if thin else 1)
 
     def _find_lifted(self) -> Bool[Array, " coefficient"]:
         layout, kernel = self._dataset.design.layout, self._kernel

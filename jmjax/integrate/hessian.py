@@ -62,7 +62,6 @@ def pair_positions(size: int) -> Int[Array, "b b"]:
 
 @dataclass(frozen=True)
 class BatchHessian:
-    hold_nodes: bool
     # The most subjects whose square matrices are held at once.
     lanes: int
     # Within the covariance's block, what hazards add beyond a Gaussian comes from one subject in this many.
@@ -83,9 +82,7 @@ class BatchHessian:
         factor, covariance, data = given.factor, component.covariance, batch.gaussian
         assert factor is not None and data is not None
         u = covariance.condition(component.mean, factor, given.projection)
-        local = local_curvature(
-            model, parameters, subjects, u, nodes, self.hold_nodes, roles.direct, roles.steps
-        )
+        local = local_curvature(model, parameters, subjects, u, nodes, roles.direct, roles.steps)
         multipliers = jnp.concatenate([*(event.multipliers[:, -1] for event in batch.events), 0 * sign[None]])
         lanes = Lanes(
             factor.root,
@@ -168,7 +165,7 @@ class BatchHessian:
         whole = jnp.concatenate([moved, jnp.moveaxis(lifts, -1, 0)], 1)
         pulled, crossed = matmul(whole, local.curvature * sign), local.crossed * sign
         in_moments = pulled[:, :moments].at[roles.direct].add(crossed)
-        own = jnp.einsum("ims,jms->ij", pulled.at[roles.direct, :moments].add(2 * crossed), whole)
+        own = _row_products(pulled.at[roles.direct, :moments].add(2 * crossed), whole)
         # The differences cover their own rows whole, and so the corner where two of them meet twice.
         twice = jnp.full(len(own), 2.0).at[roles.direct].set(1.0)
         few = slice(None, None, self.thinning)
@@ -177,9 +174,16 @@ class BatchHessian:
         )
         return (
             own.at[roles.direct].add(local.direct * twice),
-            jnp.einsum("ims,jms->ij", in_moments, in_pairs),
-            jnp.einsum("ims,jms->ij", curved, in_pairs[..., few]),
+            _row_products(in_moments, in_pairs),
+            _row_products(curved, in_pairs[..., few]),
         )
+
+
+def _row_products(
+    left: Float[Array, "i m subject"], right: Float[Array, "j m subject"]
+) -> Float[Array, "i j"]:
+    """Over one flat axis, since XLA would copy and transpose for two."""
+    return jnp.inner(jax.lax.collapse(left, 1), jax.lax.collapse(right, 1))
 
 
 def _narrow(part: GaussianPart, sign: Float[Array, " subject"]) -> tuple[list[list[Array]], Array]:

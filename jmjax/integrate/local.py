@@ -60,7 +60,6 @@ def local_curvature(
     subjects: tuple[Batch, Float[Array, " subject"]],
     u: Conditional,
     nodes: Nodes,
-    hold_nodes: bool,
     direct: Int[Array, " direct"],
     steps: Float[Array, " local+direct"],
 ) -> Local:
@@ -82,7 +81,9 @@ def local_curvature(
         terms = tuple(term.substitute(u.mean, spread) for term in given.terms) if size else given.terms
         covariance = identity(size) + jnp.tensordot(basis, local[size:moments], (0, 0))
         standard = Conditional(given.constant, local[:size], covariance, jnp.zeros_like(u.mean))
-        return log_integral(standard, terms, nodes, batch.serial, hold_nodes)
+        # With held nodes the differences are not quite symmetric, and some are taken from one side only.
+        # A marker that is far from zero would magnify that.
+        return log_integral(standard, terms, nodes, batch.serial, hold_nodes=False)
 
     def gradients(move: Float[Array, " local+direct"]) -> tuple[Array, Array]:
         coefficients = parameters.coefficients.at[direct].add(move[count:])
