@@ -6,6 +6,7 @@ import pytest
 from scipy import special
 
 from jmjax.kernels import arrays
+from jmjax.kernels.eigen import eigh
 from jmjax.kernels.special import log_gamma, log_normal_tail, softplus
 
 pytestmark = pytest.mark.quick
@@ -62,3 +63,20 @@ def test_the_normal_tail_keeps_its_digits_on_both_sides():
     found = jax.jit(jax.vmap(jax.value_and_grad(log_normal_tail)))(z)
     slope = -np.exp(-(z**2 + np.log(2 * np.pi)) / 2 - special.log_ndtr(-z))
     np.testing.assert_allclose(found, (special.log_ndtr(-z), slope), rtol=1e-9)
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 8, 9])
+def test_eigenvectors_match_lapack_with_ties_zeros_and_either_sign(size):
+    random = np.random.default_rng(size)
+    square, tall = random.normal(size=(6, size, size)), random.normal(size=(6, size, 1))
+    ties = [np.eye(size), np.zeros((size, size)), np.ones((size, size))]
+    matrices = np.concatenate([square + square.mT, np.eye(size) + 1e6 * tall @ tall.mT, ties])
+    with jax.enable_x64(True):
+        found = jax.jit(eigh)(np.moveaxis(matrices, 0, -1))
+    values, vectors = (np.moveaxis(each, -1, 0) for each in map(np.asarray, found))
+    scale = 1 + abs(matrices).max((1, 2))[:, None]
+    np.testing.assert_allclose(values / scale, np.linalg.eigvalsh(matrices) / scale, atol=1e-13)
+    np.testing.assert_allclose(vectors.mT @ vectors - np.eye(size), 0, atol=1e-13)
+    np.testing.assert_allclose(
+        (matrices @ vectors - vectors * values[:, None]) / scale[..., None], 0, atol=1e-13
+    )

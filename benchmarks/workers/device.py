@@ -6,6 +6,7 @@ import os
 import pstats
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -46,9 +47,11 @@ class Clock:
 
         def compiling(function: Any, *arguments: Any) -> Any:
             start, before = time.perf_counter(), self.stage
-            self.turn_to("compiling")
+            # What is compiled ahead costs only the wait for it, which goes to the stage that needs it.
+            waits = threading.current_thread() is threading.main_thread()
+            self.turn_to("compiling" if waits else before)
             found = compile_(function, *arguments)
-            self.turn_to(before)
+            self.turn_to(before if waits else self.stage)
             self.compiled += 1
             print(f"compiled {function!r:.120} in {time.perf_counter() - start:.2f} s")
             return found

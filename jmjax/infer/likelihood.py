@@ -26,7 +26,7 @@ from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.runtime import collectives
 from jmjax.runtime.calls import Common
 from jmjax.runtime.chunks import Gathered, hold
-from jmjax.runtime.devices import placed, placement
+from jmjax.runtime.devices import accelerated, placed, placement
 from jmjax.runtime.packing import Packed
 from jmjax.runtime.precision import real
 from jmjax.runtime.progress import Progress
@@ -202,6 +202,14 @@ class Likelihood:
             own = self.anew(widest=widest) if widest or is_single else self
             found = own.total(function, point, accuracy, factored=self._factored)
         return self.closed_form.information(self.layout, free, found)
+
+    def upcoming(self, free: Float[Array, " free"], accuracy: Accuracy) -> list[tuple[Any, ...]]:
+        """What `information` will compile, unless the rule changes in kind."""
+        if self.closed_form is None or not accelerated() or real() == np.float32:
+            return []
+        point = self.form.parameters(free), self.closed_form.roles(np.ones(len(self.layout.coefficients)))
+        rule, model = nodes_on_device(accuracy.rule), self._model(accuracy, self._factored)
+        return self._chunks.upcoming(_Summed(self.closed_form.function()), rule, point, model)
 
     def by_subject(
         self, points: Sequence[Parameters], accuracy: Accuracy

@@ -39,6 +39,7 @@ from jmjax.infer.start import Start
 from jmjax.infer.unseen import check_unseen
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
+from jmjax.runtime.compilation import compiling_ahead
 from jmjax.runtime.memory import FEWER_SUBJECTS, SLIGHT, require
 from jmjax.runtime.precision import real
 from jmjax.runtime.progress import OutOfTime, Progress
@@ -71,7 +72,8 @@ def maximise(
     search = Search(start, likelihood, Accuracy.first(likelihood.kernel, wanted), _chart(start))
     checkpoint.attach(search)
     try:
-        differences = _run(search, wanted, checkpoint)
+        with compiling_ahead(*likelihood.upcoming(search.free, search.objective.accuracy)):
+            differences = _run(search, wanted, checkpoint)
         accuracy = _finest(search, differences)
         unseen, finer = check_unseen(search, SHIFT_TOLERANCE, _value_tolerance(likelihood.subjects))
         if finer:

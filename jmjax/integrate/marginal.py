@@ -10,7 +10,8 @@ from jmjax.integrate.mode import expand, find_mode
 from jmjax.integrate.node_sum import Summand, node_sum
 from jmjax.integrate.rules import Grid, Nodes
 from jmjax.integrate.sobol import STRETCH, pilot, probe, sampled_mean
-from jmjax.kernels.arrays import Array, cholesky, diagonal, eigh, matmul, matvec, transpose
+from jmjax.kernels.arrays import Array, cholesky, diagonal, matmul, matvec, transpose
+from jmjax.kernels.eigen import eigh
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.kernels.latent import Conditional

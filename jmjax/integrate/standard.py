@@ -21,7 +21,6 @@ from jmjax.kernels.arrays import (
     Array,
     cholesky,
     diagonal,
-    eigh,
     identity,
     inverse_products,
     matmul,
@@ -30,6 +29,7 @@ from jmjax.kernels.arrays import (
     sum_rows,
     transpose,
 )
+from jmjax.kernels.eigen import eigh
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.kernels.recurrences import RecurrentTerm, Regression

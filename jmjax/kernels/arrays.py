@@ -143,20 +143,6 @@ def diagonal(matrix: Float[Array, "n n subject"]) -> Float[Array, "n subject"]:
     return (matrix * identity(len(matrix))).sum(1)
 
 
-def eigh(
-    matrix: Float[Array, "n n subject"],
-) -> tuple[Float[Array, "n subject"], Float[Array, "n n subject"]]:
-    """Rising eigenvalues, and their vectors as columns."""
-    stacked = jnp.moveaxis(matrix, -1, 0)
-    # On a CPU, JAX hands a batch of all but tiny matrices to XLA's threads and waits. With a kernel running
-    # on each of those threads, it waits for ever.
-    if len(matrix) > 3 and placement().on_cpu:
-        values, vectors = jax.lax.map(jnp.linalg.eigh, stacked)
-    else:
-        values, vectors = jnp.linalg.eigh(stacked)
-    return values.T, jnp.moveaxis(vectors, 0, -1)
-
-
 def sweep(
     matrix: Float[Array, "n n subject"], floor: Float[Array, "n subject"] | None = None
 ) -> tuple[Float[Array, "n n subject"], Float[Array, "n n subject"]]:

@@ -95,6 +95,12 @@ class Chunks(abc.ABC):
             yield from self._at(task, group, done, report)
             done += len(group)
 
+    def upcoming(
+        self, function: Callable[..., tuple[Any, Any]], common: Common, point: Any, shared: Packed
+    ) -> list[tuple[Any, ...]]:
+        """What a plain `run` would compile, for `compiling_ahead`, if the cores are free for that."""
+        return []
+
     def _stack_all(self, trees: Sequence[Any]) -> list[Packed]:
         firsts = itertools.accumulate(self._counts, initial=0)
         return [self._stack(Form.of(trees[a]), trees[a:b]) for a, b in itertools.pairwise(firsts)]
@@ -232,22 +238,32 @@ class _Resident(Chunks):
         self, task: _Task, points: list[Packed], done: int, report: Callable[[int], None]
     ) -> list[Gathered]:
         report(done)
-        form, first = points[0]
-        numbers = np.zeros((_fitting(points[0], POINTS_IN_CALL) if task.often else 1, len(first)), form.real)
-        numbers[: len(points)] = [point.numbers for point in points]
-        sent = on_device((np.array(len(points), np.int32), numbers), self._everywhere)
-        common = jax.tree.unflatten(
-            jax.tree.structure(task.common.tree), task.common.leaves(self._everywhere)
-        )
-        function, sums, runs = _OnMesh(task.function, self._mesh), [], list[Callable[[int], Any]]()
-        for stacks, filled, count in zip(task.stacks, self._filled, self._counts, strict=True):
-            arguments = common, sent[0], Packed(form, sent[1]), task.shared, filled, stacks
+        sums, runs = [], list[Callable[[int], Any]]()
+        for (function, *arguments), count in zip(self._calls(task, points), self._counts, strict=True):
             with float64():
                 summed, kept = executable(function, *arguments)(*jax.tree.leaves(arguments))
             sums.append(summed.numbers)
             runs.append(functools.partial(_fetch, kept[: task.keep], count))
         totals = functools.reduce(_plus, (np.asarray(each, float) for each in sums))
         return [Gathered(Packed(summed.form, total), task.keep, runs) for total in totals[: len(points)]]
+
+    def upcoming(
+        self, function: Callable[..., tuple[Any, Any]], common: Common, point: Any, shared: Packed
+    ) -> list[tuple[Any, ...]]:
+        task = _Task(function, common, shared, [(stack,) for stack in self._stacks], 0, False)
+        return self._calls(task, [Packed.of(point)])
+
+    def _calls(self, task: _Task, points: list[Packed]) -> list[tuple[Any, ...]]:
+        """For each form of chunk, a function and then its arguments."""
+        form, first = points[0]
+        numbers = np.zeros((_fitting(points[0], POINTS_IN_CALL) if task.often else 1, len(first)), form.real)
+        numbers[: len(points)] = [point.numbers for point in points]
+        count, numbers = on_device((np.array(len(points), np.int32), numbers), self._everywhere)
+        common = jax.tree.unflatten(
+            jax.tree.structure(task.common.tree), task.common.leaves(self._everywhere)
+        )
+        same = _OnMesh(task.function, self._mesh), common, count, Packed(form, numbers), task.shared
+        return [(*same, *own) for own in zip(self._filled, task.stacks, strict=True)]
 
 
 def _fetch(kept: list[Any], count: int, index: int) -> Any:

@@ -33,6 +33,9 @@ CPU_OPTIONS: dict[str, Any] = {
     # Where there is a choice (JAX 0.10), the older emitters vectorise better and compile faster.
     **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
 }
+# Making and timing variants of each loop and matrix product takes far longer than the best one saves.
+GPU_OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+OPTIONS = {"cpu": CPU_OPTIONS, "gpu": GPU_OPTIONS}
 _lock, _turns = threading.Lock(), dict[Any, Any]()
 # Compilations that are under way, and the settings of JAX's cache from before the first of them.
 _cache_users, _cache_before = 0, dict[str, Any]()
@@ -89,13 +92,13 @@ def _compile(
     with tracing([kind for _, kind, _ in shapes]), _disk_cache():
         lowered = lower()
         if where.accelerated:
-            return _in_turn(_with_options(lowered) if where.on_cpu else lowered.compile(), where.devices[0])
+            return _in_turn(_with_options(lowered, where), where.devices[0])
         mark_pieces(lowered.compiler_ir())
         try:
-            return _with_options(lowered)
+            return _with_options(lowered, where)
         except jax.errors.JaxRuntimeError:
             # Another version of XLA may be unable to put some operation in a piece.
-            return _with_options(lower())
+            return _with_options(lower(), where)
 
 
 def _in_turn(compiled: Callable[..., Any], device: Any) -> Callable[..., Any]:
@@ -109,8 +112,8 @@ def _in_turn(compiled: Callable[..., Any], device: Any) -> Callable[..., Any]:
     return call
 
 
-def _with_options(lowered: Any) -> Callable[..., Any]:
-    options = dict(CPU_OPTIONS)
+def _with_options(lowered: Any, where: Placement) -> Callable[..., Any]:
+    options = dict(OPTIONS.get(where.devices[0].platform, {}))
     while True:
         try:
             return lowered.compile(options)

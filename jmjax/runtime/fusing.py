@@ -15,7 +15,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
 # These are calls into XLA's runtime, which such code cannot make.
-NEED_RUNTIME = ("custom_call", "sort", "fft", "cholesky", "triangular_solve", "optimization_barrier")
+NEED_RUNTIME = ["custom_call", "sort", "fft", "cholesky", "triangular_solve", "optimization_barrier"]
+NEED_RUNTIME += ["scatter"] * (jax.__version_info__[:2] == (0, 11))
 # A matrix product with more multiplications than this is quicker in the runtime's library.
 LARGEST_PRODUCT = 2**16
 NAME, CONSTANT = "one_piece", "stablehlo.constant"
