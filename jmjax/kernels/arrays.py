@@ -23,6 +23,8 @@ SWEEP_BLOCK = 4
 LARGEST_SWEPT, LARGEST_HALF = 48, 25
 # With no more columns than this, a piece of its own costs a product more to compile than it saves.
 FEW_COLUMNS = 2
+# From this version, a loop that holds several sums is not vectorised.
+SUMS_APART = jax.__version_info__ >= (0, 12)
 
 
 class HostModule(eqx.Module):
@@ -60,7 +62,7 @@ def sum_rows(values: Float[Array, "*leading row subject"]) -> Float[Array, "*lea
     *leading, rows, subjects = values.shape
     group = _group(rows)
     if group == 1:
-        return values.sum(-2)
+        return _stage(values) if SUMS_APART and leading and rows > 4 and subjects > 8 else values.sum(-2)
     groups = values.reshape(*leading, rows // group, group, subjects)
     # For one vector of subjects, a piece costs more to call than it saves.
     return sum_rows(_stage(groups) if subjects > 8 else groups.sum(-2))
