@@ -57,8 +57,9 @@ def main():
     assert_same(four.summary()[columns], one.summary()[columns])
     assert_same(four.random_effects(), one.random_effects())
 
-    window = {"landmark": 0.5, "within": 2, "level": None}
-    assert_same(one.predict_risk(*tables, **window, devices=4), one.predict_risk(*tables, **window))
+    window = {"landmark": 0.5, "within": [1, 2], "draws": 64}
+    for predict in (one.predict_risk, one.predict_states):
+        assert_same(predict(*tables, **window, devices=4), predict(*tables, **window))
 
     used, in_batches = set(), calls._in_batches
     calls._in_batches = lambda batch: used.add(placement().devices) or in_batches(batch)

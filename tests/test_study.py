@@ -248,8 +248,11 @@ def test_batched_replicates_share_calls_and_give_the_same_results(whole, monkeyp
     assert compilation._entry.cache_info().misses == before
 
 
-def test_an_accelerator_batches_by_default():
+def test_an_accelerator_batches_but_a_study_uses_one_only_if_asked(whole, monkeypatch):
     with placed(replace(placement(), wide=True)):
+        with monkeypatch.context() as patch:
+            patch.delattr("jmjax.study.workers.in_lockstep")
+            assert_frame_equal(run(batched=None).estimates(), whole.estimates(), check_exact=True)
         assert list(run_each(lambda k: hasattr(this_thread, "ask"), range(2))) == [True, True]
         assert list(run_each(lambda k: hasattr(this_thread, "ask"), range(2), batched=False)) == [False] * 2
 

@@ -250,7 +250,7 @@ def study() -> None:
     for call in ("first", "second"):
         timed(
             f"A study of {settings['replicates']} replicates, {call} call",
-            lambda: jm.run_study(**settings),
+            lambda: jm.run_study(**settings, devices=list(placement().devices)),
             note=lambda found: f"{len(found.failures())} failed",
         )
 

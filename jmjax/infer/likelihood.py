@@ -130,6 +130,8 @@ class Likelihood:
         self.progress = progress
         self._factored = self.plain and suits_factors(dataset, self.kernel)
         chunks = make_chunks(dataset, among, widest=widest or (FACTORED_WIDTH if self._factored else None))
+        # The narrowest have the longest subjects, which would otherwise keep one core busy after the rest.
+        chunks.sort(key=lambda chunk: len(chunk.sign))
         if among is not None and weights is not None:
             chunks = [replace(c, sign=c.sign * weights[np.searchsorted(among, c.subject)]) for c in chunks]
         members, self._subject = np.unique(np.concatenate([c.subject for c in chunks]), return_inverse=True)

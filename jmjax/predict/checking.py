@@ -14,7 +14,7 @@ from jmjax.data.markers import MarkerVisits
 from jmjax.data.ragged import Groups
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, Draws
-from jmjax.predict.forecast import Sample, Summary
+from jmjax.predict.summaries import Sample, Summary
 
 # Cases x the values in their histories, held at once.
 CELLS_AT_ONCE = 2**20

@@ -30,8 +30,9 @@ from jmjax.predict.belief import Belief
 from jmjax.predict.censoring import CENSORED
 from jmjax.predict.checking import AtCentre, Means, as_known, in_blocks, measured_at
 from jmjax.predict.conditional import Alternatives, Read
-from jmjax.predict.forecast import Forecaster, Sample, Summary
+from jmjax.predict.forecast import Forecaster
 from jmjax.predict.incidence import GRADED_TIME_NODES, PIECES_IN_SPAN, TIME_NODES
+from jmjax.predict.summaries import Sample, Summary
 from jmjax.predict.watch import cause_at_end, covers
 
 # Of visits closer than the fitted follow-up over this, only the first prompts an update.

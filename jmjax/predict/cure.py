@@ -12,7 +12,8 @@ from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.accumulated import Accumulation, Starts, shares_of
 from jmjax.predict.belief import Belief
 from jmjax.predict.conditional import Alternatives, Read
-from jmjax.predict.forecast import Forecaster, Summary, Values
+from jmjax.predict.forecast import Forecaster
+from jmjax.predict.summaries import Summary, Values
 
 
 class Cured(eqx.Module):

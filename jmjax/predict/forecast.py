@@ -18,7 +18,8 @@ from jmjax.kernels.joint import Batch, JointKernel
 from jmjax.predict.belief import Belief, Draws, NormalBelief
 from jmjax.predict.conditional import BLOCK, Reader, Round, draw_given_history
 from jmjax.predict.incidence import build_forecasting_kernel
-from jmjax.predict.points import normal_points, weighted_quantiles
+from jmjax.predict.points import normal_points
+from jmjax.predict.summaries import Drawn, Summary
 from jmjax.runtime.calls import Common
 from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.progress import Progress
@@ -53,23 +54,6 @@ class Forecast:
         )
 
 
-@dataclass(frozen=True)
-class Sample:
-    """Weighted draws for one batch."""
-
-    coefficients: Float[Array, "draw coefficient"]
-    weights: Float[Array, "lane draw"]
-    output: Float[Array, "draw ... lane"]
-
-    def mean(self, values: Float[Array, "time lane draw"]) -> Float[Array, "lane time"]:
-        return np.einsum("tld,ld->lt", values, self.weights)
-
-    def quantiles(
-        self, values: Float[Array, "time lane draw"], probabilities: Sequence[float], whole: bool = False
-    ) -> Float[Array, "lane time probability"]:
-        return weighted_quantiles(values, self.weights, probabilities, whole).swapaxes(0, 1)
-
-
 class Forecaster(abc.ABC):
     # Whether the random effects themselves are drawn.
     reads_effects: bool
@@ -89,7 +73,7 @@ class Forecaster(abc.ABC):
     def values_per_draw(self) -> int: ...
 
     @abc.abstractmethod
-    def prepare(self, who: Int[Array, " lane"]) -> tuple[Reader | None, "Summary"]: ...
+    def prepare(self, who: Int[Array, " lane"]) -> tuple[Reader | None, Summary]: ...
 
     def run(self, probabilities: Sequence[float], count: int | None) -> Forecast:
         everyone = np.arange(len(self.history.landmark))
@@ -120,21 +104,12 @@ class Forecaster(abc.ABC):
             (reader, summary), batch = self.prepare(who), self._batch(who, sizes)
             data = on_device((batch, reader))
 
-            def sample(plan: Plan) -> Sample:
+            def draw(plan: Plan) -> Drawn:
                 coefficients, rounds = plan
                 function = executable(draw_given_history, rounds[0].tree, kernel, rules, batch, reader)
-                results = zip(
-                    *(function(*each.leaves(), *shared.leaves(), *data) for each in rounds), strict=True
-                )
-                log_weights, output = (_join(parts, len(coefficients)) for parts in results)
-                weights = np.exp(log_weights - log_weights.max(0))
-                return Sample(coefficients, np.ascontiguousarray((weights / weights.sum(0)).T), output)
+                return coefficients, [function(*each.leaves(), *shared.leaves(), *data) for each in rounds]
 
-            samples = [sample(plan) for plan in plans]
-            estimate = summary.mean(samples[0])
-            quantiles = np.zeros((*estimate.shape, 0))
-            if len(probabilities):
-                quantiles = summary.quantiles(samples[-1], probabilities)
+            estimate, quantiles = summary.of([draw(plan) for plan in plans], probabilities)
             return Forecast(estimate[:real], quantiles[:real])
 
         with Progress(None) as progress:
@@ -188,39 +163,3 @@ class Forecaster(abc.ABC):
         batch = gather_batch(self.history.past, who, np.ones(len(who), bool), sizes)
         gaussian = batch.gaussian
         return replace(batch, gaussian=gaussian and replace(gaussian, within=gaussian.within[:, :0, :0]))
-
-
-class Summary(abc.ABC):
-    """What one batch's draws say."""
-
-    @abc.abstractmethod
-    def mean(self, sample: Sample) -> Float[Array, "lane part time"]: ...
-
-    @abc.abstractmethod
-    def quantiles(
-        self, sample: Sample, probabilities: Sequence[float]
-    ) -> Float[Array, "lane part time probability"]: ...
-
-
-@dataclass(frozen=True)
-class Values(Summary):
-    """Of a reader that gives what is asked for, which lies from 0 to `most`."""
-
-    most: float
-
-    def values(self, sample: Sample) -> Float[Array, "part time lane draw"]:
-        return np.moveaxis(sample.output, 0, -1)
-
-    def mean(self, sample: Sample) -> Float[Array, "lane part time"]:
-        return np.stack([sample.mean(values) for values in self.values(sample)], 1).clip(0, self.most)
-
-    def quantiles(
-        self, sample: Sample, probabilities: Sequence[float]
-    ) -> Float[Array, "lane part time probability"]:
-        found = [sample.quantiles(values, probabilities) for values in self.values(sample)]
-        return np.stack(found, 1).clip(0, self.most)
-
-
-def _join(rounds: Sequence[jax.Array], count: int) -> Float[Array, "draw ..."]:
-    flat = [np.asarray(each).reshape(each.shape[0] * each.shape[1], *each.shape[2:]) for each in rounds]
-    return (flat[0] if len(flat) == 1 else np.concatenate(flat))[:count]

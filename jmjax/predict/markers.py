@@ -13,9 +13,10 @@ from jmjax.data.rows import Rows
 from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, Draws
-from jmjax.predict.forecast import Forecaster, Sample, Summary
+from jmjax.predict.forecast import Forecaster
 from jmjax.predict.points import normal_points, uniform_points
 from jmjax.predict.serial import process_at
+from jmjax.predict.summaries import Sample, Summary
 
 POPULATION_POINTS = 2048
 

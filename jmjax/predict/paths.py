@@ -25,10 +25,11 @@ from jmjax.predict.accumulated import Starts, shares_of
 from jmjax.predict.belief import Belief
 from jmjax.predict.cells import Ages, Cells
 from jmjax.predict.conditional import Alternatives, Read
-from jmjax.predict.forecast import NARROW, Forecast, Forecaster, Summary, Values
+from jmjax.predict.forecast import NARROW, Forecast, Forecaster
 from jmjax.predict.forward import Forward
 from jmjax.predict.incidence import Grid
 from jmjax.predict.risk import RiskForecaster
+from jmjax.predict.summaries import Summary, Values
 from jmjax.predict.systems import Move, System, of_first
 from jmjax.predict.walks import Walks
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array
+from jmjax.kernels.arrays import Array, namespace
 
 MAX_LATTICE_DIMENSION = 16
 # Candidate steps x points that the search for a lattice looks through.
@@ -70,15 +70,16 @@ def weighted_quantiles(
     whole: bool = False,
 ) -> Float[Array, "*cell probability"]:
     """The weights sum to one. Quantiles lie between draws, or on them if `whole`."""
-    values = np.ascontiguousarray(values)
+    xp = namespace(values)
+    values = np.ascontiguousarray(values) if xp is np else values
     order = values.argsort(-1)
-    shares = np.take_along_axis(np.broadcast_to(weights, values.shape), order, -1)
+    shares = xp.take_along_axis(xp.broadcast_to(weights, values.shape), order, -1)
     levels = shares.cumsum(-1) - (0 if whole else shares / 2)
-    wanted = np.asarray(probabilities)
-    after = np.stack([(levels < p).sum(-1) for p in wanted], -1)
-    ends = [np.clip(after + step, 0, values.shape[-1] - 1) for step in (-1, 0)]
-    low, high = (np.take_along_axis(values, np.take_along_axis(order, end, -1), -1) for end in ends)
+    wanted = xp.asarray(probabilities)
+    after = xp.stack([(levels < p).sum(-1) for p in wanted], -1)
+    ends = [xp.clip(after + step, 0, values.shape[-1] - 1) for step in (-1, 0)]
+    low, high = (xp.take_along_axis(values, xp.take_along_axis(order, end, -1), -1) for end in ends)
     if whole:
         return high
-    first, last = (np.take_along_axis(levels, end, -1) for end in ends)
-    return low + (high - low) * np.clip((wanted - first) / np.maximum(last - first, 1e-300), 0, 1)
+    first, last = (xp.take_along_axis(levels, end, -1) for end in ends)
+    return low + (high - low) * xp.clip((wanted - first) / xp.maximum(last - first, 1e-300), 0, 1)

@@ -23,10 +23,10 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import EventData
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.belief import Belief, Draws
-from jmjax.predict.forecast import Sample, Values
 from jmjax.predict.markers import population_mean
 from jmjax.predict.paths import PathForecaster, risk_forecaster
 from jmjax.predict.points import normal_points
+from jmjax.predict.summaries import Sample, Values
 from jmjax.predict.systems import of_first
 from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.threads import map_on_cores

@@ -22,9 +22,10 @@ from jmjax.kernels.links import LINKS
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.checking import AtCentre, Means, all_but, in_blocks
 from jmjax.predict.conditional import ROUND
-from jmjax.predict.forecast import Forecaster, Plan, Sample, Summary
+from jmjax.predict.forecast import Forecaster, Plan
 from jmjax.predict.markers import population_mean
 from jmjax.predict.serial import given_others, left_out
+from jmjax.predict.summaries import Sample, Summary
 
 # Reweighting must keep this share of the effective draws.
 LEAST_EFFICIENCY = 0.6

@@ -1,15 +1,17 @@
 """Each case's cumulative incidence of each event."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from jmjax.data.history import History, moment_after
-from jmjax.kernels.arrays import Array
+from jmjax.kernels.arrays import Array, namespace
 from jmjax.predict.belief import Belief
-from jmjax.predict.forecast import Forecaster, Sample, Summary, Values
+from jmjax.predict.forecast import Forecaster
 from jmjax.predict.incidence import Future, Grid
+from jmjax.predict.summaries import Sample, Summary, Values
 
 
 class RiskForecaster(Forecaster):
@@ -37,9 +39,10 @@ class EndingForecaster(RiskForecaster):
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[Future, Summary]:
         future, piece = self.grid.future(who)
-        return future, _Endings(1, piece, np.array(future.terminal))
+        return future, _Endings(1, piece, future.terminal)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Risks(Values):
     piece: Int[Array, "time lane"]
@@ -48,10 +51,11 @@ class _Risks(Values):
         return super().values(sample)[:, self.piece, np.arange(self.piece.shape[1])]
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Endings(_Risks):
-    terminal: Bool[Array, " event"]
+    terminal: tuple[bool, ...] = field(metadata={"static": True})
 
     def values(self, sample: Sample) -> Float[Array, "state time lane draw"]:
-        risks = super().values(sample)[self.terminal]
-        return np.concatenate([1 - risks.sum(0, keepdims=True), risks])
+        risks = super().values(sample)[np.array(self.terminal)]
+        return namespace(risks).concatenate([1 - risks.sum(0, keepdims=True), risks])

@@ -12,7 +12,7 @@ from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.filtering import StateSpace
 from jmjax.predict.conditional import BLOCK
-from jmjax.predict.forecast import Sample
+from jmjax.predict.summaries import Sample
 
 # Rows x lanes x draws x numbers in the state, held at once.
 CELLS_AT_ONCE = 2**21

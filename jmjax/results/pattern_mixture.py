@@ -21,8 +21,8 @@ from jmjax.infer.maximum_likelihood import maximise
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.checking import AtCentre
-from jmjax.predict.forecast import Sample
 from jmjax.predict.residuals import Effects
+from jmjax.predict.summaries import Sample
 from jmjax.results.forecasts import choose_markers
 from jmjax.results.tables import check_level, wald_table
 from jmjax.runtime.progress import Progress

@@ -134,7 +134,7 @@ class InCalls(Chunks):
     def __init__(self, trees: Sequence[Any]) -> None:
         self._where = placement()
         # Wide chunks have no overhead to spare, and a loop over them would hold their results thrice.
-        wide = self._where.accelerated or jax.tree.leaves(trees[0])[-1].shape[-1] >= WIDE
+        wide = self._where.accelerated or jax.tree.leaves(trees[-1])[-1].shape[-1] >= WIDE
         self._height = 1 if wide else STACKED
         super().__init__(trees, self._height)
 

@@ -20,7 +20,7 @@ from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import as_list, check_choice, check_whole, is_number, refuse_unknown
 from jmjax.study.hypothesis import Hypothesis, Parameters, read_test
 from jmjax.study.trials import Count, Information, Plan, needed_z
-from jmjax.study.workers import check_workers
+from jmjax.study.workers import check_workers, for_replicates
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -100,7 +100,7 @@ def power(
                 f"The true value of {hypothesis} is 0, so no size has that power. Give n= alone."
             )
         plans[name] = Plan(model, simulate, hypothesis, truth, seed, workers)
-    with Progress(progress) as meter:
+    with Progress(progress) as meter, for_replicates(devices):
         for name, plan in plans.items():
             which = f", {name}" * (len(schedules) > 1)
             meter.begin(f"Fitting large cohorts{which}")

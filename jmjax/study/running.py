@@ -21,7 +21,7 @@ from jmjax.spec.parts import check_whole, refuse_unknown
 from jmjax.study.folder import SCHEMA, Folder, Outline, as_table, open_together
 from jmjax.study.outcome import Study
 from jmjax.study.plan import SIMULATION_OPTIONS, Plan, Row, Scenario, read_methods, read_scenarios
-from jmjax.study.workers import check_workers, run_each
+from jmjax.study.workers import check_workers, for_replicates, run_each
 
 MAX_REPLICATES = 10_000_000
 # A kill loses up to this many seconds' results. The gap grows with the run, so that the files stay few.
@@ -63,8 +63,9 @@ def run_study(
         shard: `(i, n)` or `"i/n"` runs every nth replicate, for `i` from 1 to `n`. `load_study` merges them.
             After `connect`, the processes share the replicates without it.
         workers: how many processes, on the CPU. By default, one for each core if there is enough work.
-        batched: whether replicates share their calls of the device. By default, only on an accelerator.
-        devices: as in `fit`. They share the replicates, or with `batched=False` each one's subjects.
+        batched: whether replicates share their calls of the device. By default, if `devices` accelerate.
+        devices: as in `fit`, but by default the CPU. They share the replicates, or with `batched=False` each
+            one's subjects.
         progress: whether to report on standard error. By default, only once the study is slow.
     """
     extra = {name: None for name in options if name not in SIMULATION_OPTIONS}
@@ -82,7 +83,7 @@ def run_study(
         collectives.require_same("study", (outline.fingerprint, count, shard, folder is None))
         store = None if folder is None else Folder(Path(folder), outline)
         finished = store.finished() if store else set()
-        with collectives.alone():
+        with collectives.alone(), for_replicates(devices, batched):
             _run(each, [k for k in own if k not in finished], store.add if store else tables.append, progress)
         if collectives.is_shared():
             sent = collectives.gather([table.to_pydict() for table in tables])

@@ -12,13 +12,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
 
 from jmjax.errors import JmjaxError, ModelError
 from jmjax.runtime import threads
-from jmjax.runtime.devices import accelerated, using
+from jmjax.runtime.devices import accelerated, local_devices, using
 from jmjax.runtime.lockstep import in_lockstep
 from jmjax.spec.parts import check_whole
 from jmjax.spec.registry import REGISTERED
@@ -41,6 +42,11 @@ def check_workers(workers: Any, devices: Any = None) -> None:
     several = workers is not None and check_whole("workers", workers, 1, MAX_WORKERS) > 1
     if several and devices is not None and accelerated():
         raise ModelError("Worker processes run on the CPU. Leave out workers, or devices.")
+
+
+def for_replicates(devices: Any, batched: bool | None = None) -> AbstractContextManager[None]:
+    """Unless asked otherwise they use the cores, since a small fit would leave a GPU waiting for Python."""
+    return using("cpu" if devices is None and batched is None and local_devices("cpu") else None)
 
 
 def run_each(
