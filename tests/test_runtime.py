@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jmjax.runtime import calls, fusing, threads
+from jmjax.runtime import blas, calls, fusing, threads
 from jmjax.runtime.calls import Common
 from jmjax.runtime.chunks import hold
 from jmjax.runtime.compilation import executable
@@ -32,6 +32,19 @@ def test_work_is_shared_between_threads_in_float64_and_returned_in_order(monkeyp
 def test_a_workers_error_reaches_the_caller():
     with pytest.raises(ZeroDivisionError):
         threads.map_on_cores(lambda item: 1 / (item - 7), range(20))
+
+
+def test_the_last_to_leave_gives_blas_its_threads_back():
+    def counts():
+        return {each["num_threads"] for each in blas._libraries().select(user_api="blas").info()}
+
+    with blas._libraries().limit(limits=2, user_api="blas"):
+        before, first, second = counts(), blas.one_blas_thread(), blas.one_blas_thread()
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)
+            assert counts() <= {1}
+        assert counts() == before
 
 
 def optimised_away(x, y):

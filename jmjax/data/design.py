@@ -53,6 +53,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import Baseline
 from jmjax.runtime import collectives
+from jmjax.runtime.blas import one_blas_thread
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.readings import items
@@ -128,6 +129,7 @@ class Dataset:
         return [*itertools.chain(*self.series), *about_curves(self.design.layout, self.markers).values()]
 
 
+@one_blas_thread()
 def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> Dataset:
     """Learn knots, levels and baselines from these tables, and check that they can identify the model."""
     evaluator = Evaluator()

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from jmjax.data.layout import Layout
 from jmjax.infer.inversion import LARGE
 from jmjax.kernels.arrays import Array
+from jmjax.runtime.blas import one_blas_thread
 
 STEP = 1e-4
 # Variances are taken for the terms of this many effects at a time, or for the pairs between two such sets.
@@ -52,11 +53,12 @@ class Jacobian:
         if isinstance(self.matrix, np.ndarray):
             return (self.matrix @ covariance * self.matrix).sum(1)
         found = np.zeros(self.matrix.shape[0])
-        for terms in _tiles(self.layout):
-            rows = self.matrix[terms]
-            read = np.flatnonzero(np.bincount(rows.indices))
-            local = rows[:, read].toarray()
-            found[terms] = (local @ covariance[read[:, None], read] * local).sum(1)
+        with one_blas_thread():
+            for terms in _tiles(self.layout):
+                rows = self.matrix[terms]
+                read = np.flatnonzero(np.bincount(rows.indices))
+                local = rows[:, read].toarray()
+                found[terms] = (local @ covariance[read[:, None], read] * local).sum(1)
         return found
 
 

@@ -14,6 +14,7 @@ from jmjax.data.layout import Layout
 from jmjax.infer.inversion import inverse, inverse_root
 from jmjax.infer.stand_ins import StandIn
 from jmjax.kernels.arrays import Array
+from jmjax.runtime.blas import one_blas_thread
 
 FACTOR_ROUNDS = 8
 # The least share of what is seen of a direction that starts as its variance, which keeps it off a saddle.
@@ -81,6 +82,7 @@ def _moments(layout: Layout, stand_ins: Sequence[StandIn], first: Float[Array, "
     return covariance, noise
 
 
+@one_blas_thread()
 def moment_factor(
     layout: Layout, stand_ins: Sequence[StandIn], first: Float[Array, "b b"]
 ) -> tuple[Float[Array, "b column"], Float[Array, " b"]]:

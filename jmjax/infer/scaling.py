@@ -17,6 +17,7 @@ from jmjax.infer.inversion import LARGE, inverse, inverse_root, invert_in_place
 from jmjax.infer.stand_ins import StandIn
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
+from jmjax.runtime.blas import one_blas_thread
 
 # The P-spline penalty before it is estimated: second differences of about 0.1 in the log hazard.
 FIRST_SMOOTHING = 100.0
@@ -78,6 +79,7 @@ class Rough:
         return whole
 
     @cached_property
+    @one_blas_thread()
     def _products(self) -> tuple[Array, ...]:
         """The ridge is for where a column of `F` nears zero."""
         precision = inverse(self.seen)
@@ -92,6 +94,7 @@ class Rough:
         return direct + cross[row[left]].take(column[right], 1) * cross.T[column[left]].take(row[right], 1)
 
 
+@one_blas_thread()
 def rough_information(
     subjects: int,
     pilot: Dataset,

@@ -22,6 +22,7 @@ from jmjax.infer.stand_ins import StandIn, stand_ins
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
 from jmjax.runtime import collectives, pooled
+from jmjax.runtime.blas import one_blas_thread
 
 # The variance that a frailty adds to the log hazard.
 FIRST_FRAILTY = 0.3
@@ -46,6 +47,7 @@ class Start:
     weights: Float[Array, " chosen"]
 
     @classmethod
+    @one_blas_thread()
     def of(cls, dataset: Dataset) -> "Start":
         """Least squares for each marker, constant hazards and no association."""
         own, size = len(dataset.cohort.ids), pilots.PILOT_SUBJECTS
