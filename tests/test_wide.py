@@ -24,7 +24,10 @@ from jmjax.infer import (
 from jmjax.infer.closed_form import ClosedForm
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.start import Start
+from jmjax.predict import picking
+from jmjax.predict.belief import SampledBelief
 from jmjax.results import base, report
+from jmjax.results.forecasts import Request, risk_table
 
 MARKERS = 6
 # The first two effects, which anchor the reported loadings, barely differ in what they load on.
@@ -131,9 +134,36 @@ def fit():
 
 
 def test_risks_from_common_factors_equal_those_from_the_whole_covariance(fit, monkeypatch):
-    whole = fit.predict_risk(*cohort(6, seed=1), landmark=1, times=4)
+    """From the estimates, and from draws such as a posterior has."""
+    free = fit.estimate.free * np.random.default_rng(0).normal(1, 0.02, (256, len(fit.estimate.free)))
+    request = Request(*cohort(6, seed=1), 1, 4, None, (0.1, 0.9), None, None)
+    beliefs = fit._belief, SampledBelief(fit.design, free)
+    wholes = [risk_table(belief, request) for belief in beliefs]
     monkeypatch.setattr(likelihood, "FACTORED_FROM", 0)
-    assert_frame_equal(fit.predict_risk(*cohort(6, seed=1), landmark=1, times=4), whole, rtol=1e-9)
+    for belief, (table, bounds) in zip(beliefs, wholes, strict=True):
+        found = risk_table(belief, request)
+        assert_frame_equal(found[0], table, rtol=1e-9)
+        assert_allclose(found[1], bounds, rtol=1e-9)
+
+
+def test_markers_drawn_in_sets_match_those_drawn_together(fit, monkeypatch):
+    def found(**options):
+        tables = cohort(6, seed=1)
+        markers = fit.predict_markers(*tables, landmark=1, times=4, measurement=True, draws=4096, **options)
+        return markers.set_index(["marker", "id"])[["estimate", "lower", "upper"]], fit.marker_residuals(
+            *tables
+        )
+
+    together, residuals = found()
+    monkeypatch.setattr(likelihood, "FACTORED_FROM", 0)
+    monkeypatch.setattr(picking, "MANY_EFFECTS", 11)
+    monkeypatch.setattr(picking, "IN_A_SET", 8)
+    for options in ({}, {"markers": ["y1", "y4"]}):
+        apart, own_residuals = found(**options)
+        expected = together.loc[apart.index]
+        gaps = (apart - expected).div(expected["upper"] - expected["lower"], axis=0).abs().max()
+        assert (gaps < [0.002, 0.05, 0.05]).all(), gaps
+    assert_frame_equal(own_residuals, residuals, atol=0.005, rtol=0)
 
 
 def test_a_factor_model_anchors_its_loadings_well_and_reports_briefly(fit, monkeypatch):

@@ -52,6 +52,11 @@ class Belief(abc.ABC):
         return None
 
     @property
+    def keeps_factors(self) -> bool:
+        """Whether `best` and `draws` have any common factors apart from each effect's own variance."""
+        return True
+
+    @property
     @abc.abstractmethod
     def centre(self) -> Draws:
         """One draw in the middle of the others."""

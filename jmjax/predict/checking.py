@@ -31,6 +31,11 @@ class AtCentre(Belief):
         return self.centre
 
     @property
+    def keeps_factors(self) -> bool:
+        """A posterior's centre is just a root of its mean covariance."""
+        return self.whole.best is not None
+
+    @property
     def centre(self) -> Draws:
         return self.whole.centre
 

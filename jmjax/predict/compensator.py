@@ -139,8 +139,6 @@ class _Stretch(eqx.Module):
 
 
 class _FirstEvent(Forecaster):
-    reads_effects = False
-
     def __init__(
         self, belief: Belief, dataset: Dataset, stretches: Spells, at_risk: Bool[Array, "event case"]
     ) -> None:

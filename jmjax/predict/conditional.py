@@ -19,6 +19,7 @@ from jmjax.kernels.arrays import Array, cholesky, transpose
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.predict.belief import Draws
+from jmjax.predict.picking import Moments, Picked
 
 # A round is so many blocks, and a block so many points that share their parameters.
 BLOCKS, BLOCK = 128, 4
@@ -61,22 +62,28 @@ class Round(eqx.Module):
 
 
 def draw_given_history(
-    plan: Round, kernel: JointKernel, rules: tuple[TimeRule, ...], batch: Batch, reader: Reader | None
+    plan: Round, kernel: JointKernel, rules: tuple[TimeRule, ...], batch: Batch, reader: Reader | Picked
 ) -> tuple[Float[Array, "block point subject"], Float[Array, "block point ... subject"]]:
-    """Log weights, and what `reader` makes of `u`; with no reader, the random effects themselves."""
+    """Log weights, and what `reader` makes of `u`, or else the random effects that are picked."""
     size, lanes = kernel.dimension, batch.prior_mean.shape[-1]
 
     def prepare(index: Array) -> Callable[[Array], tuple[Array, Array]]:
         draw = plan.draws[index]
         parameters = Parameters(draw.coefficients, draw.covariance(kernel.factored))
         given = kernel.contributions(parameters, batch, rules)
-        (component,), projection = kernel.components(parameters, batch), given.projection
-        if reader is None:
-            projection = jnp.concatenate([projection, np.eye(len(draw.factor))[..., None] * jnp.ones(lanes)])
-        mean, spread = jnp.zeros((0, lanes)), jnp.zeros((0, 0, lanes))
-        if len(projection):
+        (component,) = kernel.components(parameters, batch)
+
+        def moments(effects: Float[Array, "member b"]) -> Moments:
+            projection = jnp.concatenate([given.projection, effects[..., None] * jnp.ones(lanes)])
+            if not len(projection):
+                return jnp.zeros((0, lanes)), jnp.zeros((0, 0, lanes))
             u = component.covariance.condition(component.mean, given.factor, projection)
-            mean, spread = u.mean, u.spread()
+            return u.mean, u.spread()
+
+        if isinstance(reader, Picked):
+            mean, spread = reader.moments(moments, size)
+        else:
+            mean, spread = moments(np.zeros((0, len(draw.factor))))
         terms = tuple(term.substitute(mean[:size], spread[:size, :size]) for term in given.terms)
         mode, peak, root = mean[:0], 0.0, spread[:0, :0]
         if size:
@@ -87,9 +94,10 @@ def draw_given_history(
         def alternatives(u: Array) -> Array:
             return given.terms[-1].density.each(u)  # type: ignore[attr-defined]
 
-        read = (
-            (lambda u, _: u[:, size:]) if reader is None else reader.reader(kernel, parameters, alternatives)
-        )
+        if isinstance(reader, Picked):
+            read: Read = lambda u, _: u[:, size:]  # noqa: E731
+        else:
+            read = reader.reader(kernel, parameters, alternatives)
 
         def at_block(block: Array) -> tuple[Array, Array]:
             x = plan.points[block][..., None]
@@ -98,7 +106,7 @@ def draw_given_history(
             log_weight = plan.log_weights[block][:, None] - peak - (w**2).sum(1) / 2
             for term in terms if size else ():
                 log_weight += term.log_density(w)
-            standard = jnp.concatenate([w, x[:, size : len(mean)] * jnp.ones(lanes)], 1)
+            standard = jnp.concatenate([w, x[:, size : spread.shape[1]] * jnp.ones(lanes)], 1)
             numbers = block * BLOCK + np.arange(BLOCK)[:, None]
             return log_weight, read(mean + (spread * standard[:, None]).sum(2), numbers)
 

@@ -39,8 +39,6 @@ class Cured(eqx.Module):
 
 
 class CureForecaster(Forecaster):
-    reads_effects = False
-
     def __init__(self, belief: Belief, history: History) -> None:
         super().__init__(belief, history)
         self.starts = Starts(

@@ -15,9 +15,10 @@ from jmjax.infer.likelihood import suits_factors
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel
-from jmjax.predict.belief import Belief, Draws, NormalBelief
+from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.conditional import BLOCK, Reader, Round, draw_given_history
 from jmjax.predict.incidence import build_forecasting_kernel
+from jmjax.predict.picking import MANY_EFFECTS, Picked
 from jmjax.predict.points import normal_points
 from jmjax.predict.summaries import Drawn, Summary
 from jmjax.runtime.calls import Common
@@ -55,8 +56,8 @@ class Forecast:
 
 
 class Forecaster(abc.ABC):
-    # Whether the random effects themselves are drawn.
-    reads_effects: bool
+    # The random effects that are drawn, if they are wanted themselves.
+    picked: Picked | None = None
 
     def __init__(self, belief: Belief, history: History) -> None:
         self.belief, self.history = belief, history
@@ -65,15 +66,21 @@ class Forecaster(abc.ABC):
         # What the random effects cannot explain says nothing about them, and its shape depends on the data.
         gaussian = kernel.gaussian
         without = gaussian and jax.tree.map(lambda leaf: leaf[:, :, :0], gaussian.within_weights)
+        self.factored = belief.keeps_factors and suits_factors(history.past, kernel)
         self.kernel: JointKernel = replace(
             kernel, gaussian=gaussian and replace(gaussian, within_weights=without)
         )
+
+    @property
+    def axes(self) -> int:
+        """Those of each point that the effects take, beyond the ones for `u`."""
+        return self.picked.axes if self.picked else 0
 
     @abc.abstractmethod
     def values_per_draw(self) -> int: ...
 
     @abc.abstractmethod
-    def prepare(self, who: Int[Array, " lane"]) -> tuple[Reader | None, Summary]: ...
+    def prepare(self, who: Int[Array, " lane"]) -> tuple[Reader | Picked, Summary]: ...
 
     def run(self, probabilities: Sequence[float], count: int | None) -> Forecast:
         everyone = np.arange(len(self.history.landmark))
@@ -92,9 +99,7 @@ class Forecaster(abc.ABC):
     ) -> Forecast:
         """Of these cases, in rising order."""
         rules = tuple(TimeRule.gauss(h.first_time_nodes, h.first_time_nodes) for h in self.kernel.hazards)
-        # A posterior's centre is a root of the covariance, and no longer has the factors apart.
-        apart = isinstance(self.belief, NormalBelief) and not self.reads_effects
-        kernel = replace(self.kernel, factored=apart and suits_factors(self.history.past, self.kernel))
+        kernel = replace(self.kernel, factored=self.factored and self.axes < MANY_EFFECTS)
         shared = Common((kernel, rules))
         tasks = list(self._tasks(cases, max(len(plan[0]) for plan in plans)))
 
@@ -119,12 +124,11 @@ class Forecaster(abc.ABC):
 
     def _points_at_estimate(self) -> int:
         count = POINTS_AT_ESTIMATE[min(self.kernel.dimension, len(POINTS_AT_ESTIMATE) - 1)]
-        return max(count, 512 * self.reads_effects)
+        return max(count, 512 * bool(self.picked))
 
     def _plan(self, draws: Draws, count: int) -> Plan:
-        plain = len(self.belief.design.layout.effects) * self.reads_effects
         whole = len(draws.coefficients) == 1
-        rounds = Round.split(draws, *normal_points(count, self.kernel.dimension, plain, whole))
+        rounds = Round.split(draws, *normal_points(count, self.kernel.dimension, self.axes, whole))
         coefficients = np.repeat(draws.coefficients, count // len(draws.coefficients), 0)
         return coefficients, list(map(Common, rounds))
 

@@ -14,6 +14,7 @@ from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.forecast import Forecaster
+from jmjax.predict.picking import Picked
 from jmjax.predict.points import normal_points, uniform_points
 from jmjax.predict.serial import process_at
 from jmjax.predict.summaries import Sample, Summary
@@ -41,7 +42,7 @@ def population_mean(trajectory: Trajectory, draw: Draws) -> Float[Array, "time s
 
 
 class MarkerForecaster(Forecaster):
-    reads_effects = True
+    picked: Picked
 
     def __init__(
         self,
@@ -57,20 +58,20 @@ class MarkerForecaster(Forecaster):
         self.trajectories = [
             Trajectory.at(design.layout, marker, rows, design.evaluator, self.count) for marker in markers
         ]
-        self.times = times
+        self.times, self.picked = times, Picked.of(history.past, markers, self.factored)
 
     def values_per_draw(self) -> int:
         return self.count + len(self.belief.design.layout.effects)
 
-    def prepare(self, who: Int[Array, " lane"]) -> tuple[None, Summary]:
-        dimension = self.kernel.dimension + len(self.belief.design.layout.effects)
+    def prepare(self, who: Int[Array, " lane"]) -> tuple[Picked, Summary]:
+        dimension = self.kernel.dimension + self.axes
         processes = {
             marker.design.name: functools.partial(process_at, series, k, who, self.times[who].T)
             for series in self.history.past.every_series
             for k, marker in enumerate(series.markers)
             if marker.design.process
         }
-        return None, _Markers(
+        return self.picked, _Markers(
             [each[who] for each in self.trajectories], self.measurement, dimension, processes
         )
 

@@ -117,8 +117,6 @@ class Paths(eqx.Module):
 
 
 class PathForecaster(Forecaster):
-    reads_effects = False
-
     def __init__(
         self,
         belief: Belief,

@@ -24,6 +24,7 @@ from jmjax.predict.checking import AtCentre, Means, all_but, in_blocks
 from jmjax.predict.conditional import ROUND
 from jmjax.predict.forecast import Forecaster, Plan
 from jmjax.predict.markers import population_mean
+from jmjax.predict.picking import Picked
 from jmjax.predict.serial import given_others, left_out
 from jmjax.predict.summaries import Sample, Summary
 
@@ -154,10 +155,13 @@ Visitor = Callable[[Int[Array, " lane"], Sample], None]
 class Effects(Forecaster):
     """Hands each batch's draws to `visit`, since subjects' results differ in number."""
 
-    reads_effects = True
+    picked: Picked
 
-    def __init__(self, belief: Belief, history: History, visit: Visitor) -> None:
+    def __init__(self, belief: Belief, history: History, visit: Visitor, jointly: bool = False) -> None:
+        """Unless they are drawn `jointly`, the effects serve for one marker at a time."""
         super().__init__(belief, history)
+        markers = None if jointly else belief.design.layout.markers
+        self.picked = Picked.of(history.past, markers, self.factored)
         self.visit, self.effects = visit, len(belief.design.layout.effects)
 
     def _points_at_estimate(self) -> int:
@@ -183,8 +187,8 @@ class Effects(Forecaster):
     def values_per_draw(self) -> int:
         return 1 + self.effects + max(int(marker.groups.count.mean()) for marker in self.history.past.markers)
 
-    def prepare(self, who: Int[Array, " lane"]) -> tuple[None, Summary]:
-        return None, _Visit(self.visit, who)
+    def prepare(self, who: Int[Array, " lane"]) -> tuple[Picked, Summary]:
+        return self.picked, _Visit(self.visit, who)
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,6 @@ from jmjax.predict.summaries import Sample, Summary, Values
 class RiskForecaster(Forecaster):
     """Every hazard stays as it would be if nothing happened."""
 
-    reads_effects = False
-
     def __init__(self, belief: Belief, history: History, times: Float[Array, "case time"]) -> None:
         super().__init__(belief, history)
         now = history.past

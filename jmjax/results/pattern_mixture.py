@@ -139,7 +139,7 @@ def _draws(
             chosen = (sample.weights.cumsum(1)[:, :-1] < chance[who, None]).sum(1)
             b[:, who] = sample.output[chosen, :, np.arange(len(who))].T
 
-        Effects(_AtDraw(belief.design, belief, draws[[k]]), history, choose).run((), None)
+        Effects(_AtDraw(belief.design, belief, draws[[k]]), history, choose, jointly=True).run((), None)
         yield draws.coefficients[[k], : len(dataset.design.layout.coefficients)], b
 
 
