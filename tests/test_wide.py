@@ -26,7 +26,7 @@ from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.start import Start
 from jmjax.predict import picking
 from jmjax.predict.belief import SampledBelief
-from jmjax.results import base, report
+from jmjax.results import base, diagnostic_plots, report
 from jmjax.results.forecasts import Request, risk_table
 
 MARKERS = 6
@@ -171,6 +171,10 @@ def test_a_factor_model_anchors_its_loadings_well_and_reports_briefly(fit, monke
     # Drawn with the first two effects as anchors, the covariance would be far too large.
     factors = fit._belief.draws(256).factor
     assert_allclose((factors**2).sum(2).mean(0), np.diag(fit.random_effects_covariance()), rtol=0.08)
+    assert_allclose(fit._belief.coefficients(256), fit._belief.draws(256).coefficients)
+    monkeypatch.setattr(diagnostic_plots, "PAGE_MARKERS", 3)
+    page = fit.plot_diagnostics(*cohort(6, seed=1)).subfigs[-1]
+    assert page.get_suptitle() == "The first 3 of 6 markers" and len(page.axes) == 3
     pair = [("y0", "sigma"), ("ranef", "sd(y1:t)")]
     assert fit.covariance(pair).index.tolist() == pair
     with pytest.raises(jm.ModelError, match="Did you mean 'death'"):

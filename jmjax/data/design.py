@@ -20,10 +20,11 @@ from jmjax.data.cleaning import (
     rounding_slack,
 )
 from jmjax.data.cohort import Cohort
+from jmjax.data.compared import check_categories, check_texts, compared_categories
 from jmjax.data.components import learn_components
 from jmjax.data.drift import check_not_time
 from jmjax.data.events import Source, freeze_baseline, freeze_events
-from jmjax.data.expressions import MAX_LEVELS, Evaluator, check_compared_text
+from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import (
     FollowUp,
     alternatives,
@@ -44,17 +45,14 @@ from jmjax.data.risk_rows import RiskRows
 from jmjax.data.rows import Rows, SharedRows
 from jmjax.data.scales import settle
 from jmjax.data.series import Series, about_curves, check_informed, check_started, find_series
+from jmjax.data.shared_bases import freeze_bases_of_readings, freeze_shared_bases
 from jmjax.data.stacks import Stacks
-from jmjax.data.tables import Categories, refuse
-from jmjax.data.transforms import BASES, learns
+from jmjax.data.tables import refuse
 from jmjax.data.unseen import UnseenRule, unseen_events
-from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import Baseline
 from jmjax.runtime import collectives
 from jmjax.runtime.blas import one_blas_thread
-from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.readings import items
 
@@ -157,7 +155,7 @@ def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evalu
     cohort = with_happened(spec, cohort, follow_up)
     # In a simulation, a fit has lent them.
     unlearnt = set(spec.calls("fpca")) - evaluator.bases.keys()
-    _freeze_shared_bases(spec, cohort, evaluator)
+    freeze_shared_bases(spec, cohort, evaluator)
     shared = SharedRows(cohort, spec.time)
     markers, traits = freeze_markers(
         spec, lambda name: (shared.at(_measuring(spec, name, cohort)), evaluator)
@@ -166,7 +164,7 @@ def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evalu
         for call in unlearnt.intersection(marker.spec.parsed.calls("fpca")):
             rows = marker_rows(marker.spec, cohort, spec.time)
             evaluator.bases[call] = learn_components(call, marker, rows, evaluator)
-    _freeze_bases_of_readings(spec, cohort, evaluator)
+    freeze_bases_of_readings(spec, cohort, evaluator)
 
     def source(name: str) -> Source:
         rows = _event_rows(spec, name, cohort, follow_up)
@@ -176,7 +174,7 @@ def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evalu
 
     events = freeze_events(spec, {each.name: each for each in in_order(markers, traits)}, source)
     layout = Layout(spec, markers, events, traits)
-    changing, compared = frozenset(cohort.changing), _compared_categories(spec, cohort)
+    changing, compared = frozenset(cohort.changing), compared_categories(spec, cohort)
     return Design(layout, evaluator, follow_up.origin, follow_up.span, slack, changing, compared)
 
 
@@ -192,7 +190,7 @@ def apply(design: Design, visits: Any, subjects: Any, tables: Any = None) -> Dat
         design.spec, join_all(design.spec, visits, subjects, tables), design.evaluator, design
     )
     check_texts(design.spec, cohort, fitting=False)
-    check_categories(design, cohort)
+    check_categories(design.compared, cohort)
     return read_dataset(design, cohort, follow_up, complete=True)
 
 
@@ -213,41 +211,6 @@ def _clean(
     # The visits left out may have held a subject's only value of a covariate.
     cohort = handle_empty_subjects(spec, cohort)
     return cohort, read_follow_up(spec, cohort, evaluator, origin), slack
-
-
-def check_texts(spec: ModelSpec, cohort: Cohort, fitting: bool) -> None:
-    for part in spec.parts.values():
-        for expression in (part.parsed.response, *part.parsed.factors()):
-            check_compared_text(expression, cohort, fitting)
-
-
-def _compared_categories(spec: ModelSpec, cohort: Cohort) -> dict[str, tuple[str, ...]]:
-    """Not of a column with so many that they could name subjects."""
-    sides = [factor for _, factor in spec.factors()] + [m.parsed.response for m in spec.markers.values()]
-    nodes = (node for side in sides for node in side.walk() if any(below.is_text for below in node.arguments))
-    found, subjects = {}, collectives.total(len(cohort.ids))
-    for name in sorted({name for node in nodes for name in node.columns()}):
-        values = cohort.by_subject.get(name, cohort.by_visit.get(name))
-        if isinstance(values, Categories) and len(values.levels) <= min(MAX_LEVELS, subjects // 2):
-            found[name] = tuple(map(str, values.levels))
-    return found
-
-
-def check_categories(design: Design, cohort: Cohort) -> None:
-    """A comparison would take a new category, or a misspelt one, for "any other"."""
-    for name, known in design.compared.items():
-        by_visit = name in cohort.by_visit
-        values = (cohort.by_visit if by_visit else cohort.by_subject)[name]
-        if not isinstance(values, Categories):
-            continue
-        unseen = np.array([str(level) not in known for level in values.levels] + [False])[values.codes]
-        if unseen.any():
-            refuse(
-                f"{cohort.source[name]}: {name!r} has a category unseen at fitting, "
-                f"{values.levels[values.codes[unseen][0]]!r},",
-                cohort.ids_at(unseen) if by_visit else cohort.ids[unseen],
-                f"Recode it as one of {', '.join(map(repr, known[:20]))}.",
-            )
 
 
 def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, complete: bool = False) -> Dataset:
@@ -301,53 +264,10 @@ def with_unseen(
     )
 
 
-def _freeze_bases_of_readings(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator) -> None:
-    """A basis of a trajectory's value takes its knots from the measurements."""
-
-    def measured(node: Expression) -> Expression:
-        if node.is_call(*ASSOCIATIONS):
-            return spec.markers[node.arguments[0].name].parsed.response
-        return replace(node, arguments=tuple(map(measured, node.arguments)))
-
-    for basis in reversed(spec.calls(*BASES)):
-        # In a simulation, a fit may have lent it.
-        if basis in evaluator.bases or not basis.calls(*ASSOCIATIONS):
-            continue
-        (first, *others), values = basis.calls(*ASSOCIATIONS), np.linspace(0, 1, 99)
-        marker = spec.markers.get(first.arguments[0].name)
-        if (
-            marker
-            and not others
-            and first.is_call("value", "average", "expected")
-            and marker.distribution.link == "identity"
-            and not marker.is_monotone
-        ):
-            values = evaluator.number(measured(basis.arguments[0]), marker_rows(marker, cohort, spec.time))
-        elif learns(basis):
-            raise ModelError(
-                f"{first.text} is never measured, so {basis.text} has nothing to learn from. Give "
-                "ps() a boundary=, another spline knots= as well, or write powers such as I(x**2)."
-            )
-        evaluator.bases[basis] = BASES[basis.name](basis, values, **dict(basis.options))
-
-
 def _measuring(spec: ModelSpec, name: str, cohort: Cohort) -> Bool[Array, " visit"]:
     """A marker's visits, or those of all the markers that measure a trait."""
     markers = items(name, spec.markers) if name in spec.traits else [name]
     return np.any([observed(spec.markers[each], cohort) for each in markers], 0)
-
-
-def _freeze_shared_bases(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator) -> None:
-    """A basis that several markers use learns from all of their visits, whichever is listed first."""
-    users: dict[Expression, set[str]] = {}
-    for name, marker in spec.markers.items():
-        for node in (node for factor in spec.visit_factors(marker) for node in factor.walk(stop_at=HISTORY)):
-            if node.is_call(*BASES):
-                users.setdefault(node, set()).add(name)
-    for call, names in users.items():
-        visits = np.flatnonzero(np.any([observed(spec.markers[name], cohort) for name in names], 0))
-        if len(names) > 1 and collectives.anywhere(len(visits)):
-            evaluator.freeze(call, Rows.of_visits(cohort, spec.time, visits))
 
 
 def _event_rows(spec: ModelSpec, name: str, cohort: Cohort, follow_up: FollowUp) -> Rows:

@@ -10,7 +10,8 @@ from jaxtyping import Float, Int
 
 from jmjax.data.cleaning import check_has_times, handle_empty_subjects, handle_empty_visits, timed_rows
 from jmjax.data.cohort import Cohort
-from jmjax.data.design import Dataset, Design, check_categories, check_texts, read_dataset
+from jmjax.data.compared import check_categories, check_texts
+from jmjax.data.design import Dataset, Design, read_dataset
 from jmjax.data.events import EventDesign
 from jmjax.data.follow_up import FollowUp, Outcome, check_entries, with_happened
 from jmjax.data.further import join_all
@@ -163,7 +164,7 @@ def read_history(design: Design, visits: Any, subjects: Any, landmark: Any, tabl
 
 def clean_new(design: Design, cohort: Cohort) -> Cohort:
     spec = Reading.of(design.spec)
-    check_categories(design, cohort)
+    check_categories(design.compared, cohort)
     return handle_empty_subjects(spec, handle_empty_visits(spec, handle_empty_subjects(spec, cohort)))
 
 

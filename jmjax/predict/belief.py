@@ -66,6 +66,10 @@ class Belief(abc.ABC):
             self._made[count] = self._draw(count)
         return self._made[count]
 
+    def coefficients(self, count: int) -> Float[Array, "draw coefficient"]:
+        """Those of `draws`."""
+        return self.draws(count).coefficients
+
     @abc.abstractmethod
     def _draw(self, count: int) -> Draws: ...
 
@@ -83,26 +87,35 @@ class NormalBelief(Belief):
     def centre(self) -> Draws:
         if self.approximation is None:
             return Draws.of(self.design.layout, self.free[None])
-        return self._at(np.zeros((1, len(self.free))))
+        return self._with_factors(self.approximation.mean[None])
+
+    def coefficients(self, count: int) -> Float[Array, "draw coefficient"]:
+        """Common factors come with many effects, whose covariances would be most of the work."""
+        if not self.design.layout.rank:
+            return super().coefficients(count)
+        return self._free(count)[:, : len(self.design.layout.coefficients)]
 
     def _draw(self, count: int) -> Draws:
-        """In mirrored pairs, with exactly the estimates' covariance if there are enough of them."""
-        half = np.random.default_rng(0).standard_normal((count // 2, len(self.free)))
-        left, _, right = np.linalg.svd(half, full_matrices=False)
-        half = left @ right * max(half.shape) ** 0.5
-        return self._at(np.stack([half, -half], 1).reshape(count, -1))
+        return self._with_factors(self._free(count))
 
-    def _at(self, standard: Float[Array, "draw free"]) -> Draws:
-        normal = self.approximation
+    def _free(self, count: int) -> Float[Array, "draw free"]:
+        """In mirrored pairs, with exactly the estimates' covariance if there are enough of them."""
+        normal, layout = self.approximation, self.design.layout
         if normal is None:
             raise FitError("This fit stopped before its standard errors, so it has no intervals: level=None.")
-        layout = self.design.layout
-        steps = standard @ normal.root.T
+        half = np.random.default_rng(0).standard_normal((count // 2, len(self.free)))
+        left, _, right = np.linalg.svd(half, full_matrices=False)
+        half = left @ right * max(half.shape) ** 0.5 @ normal.root.T
+        steps = np.stack([half, -half], 1).reshape(count, -1)
         free = normal.mean + steps
         for event in layout.events:
             own = layout.baseline_of(event)
             free[:, own] = event.baseline.moved(normal.mean[own], steps[:, own])
-        return Draws.of(replace(layout, pivots=normal.pivots) if normal.pivots else layout, free)
+        return free
+
+    def _with_factors(self, free: Float[Array, "draw free"]) -> Draws:
+        layout, pivots = self.design.layout, self.approximation and self.approximation.pivots
+        return Draws.of(replace(layout, pivots=pivots) if pivots else layout, free)
 
 
 @dataclass(frozen=True)

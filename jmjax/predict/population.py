@@ -209,4 +209,4 @@ def _roots(factor: Float[Array, "draw b column"]) -> Float[Array, "draw b b"]:
 
 
 def with_estimate(belief: Belief, count: int = CHEAP_DRAWS) -> Float[Array, "1+draw coefficient"]:
-    return np.concatenate([belief.centre.coefficients, belief.draws(count).coefficients])
+    return np.concatenate([belief.centre.coefficients, belief.coefficients(count)])

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from jmjax.results.base import Result
 
 # What the page of diagnostics holds at most.
-PAGE_SUBJECTS, PAGE_TRACES = 3_000, 6
+PAGE_SUBJECTS, PAGE_MARKERS, PAGE_TRACES = 3_000, 24, 6
 DEFAULT_TRACES, MAX_TRACES = 18, 60
 
 
@@ -100,7 +100,7 @@ class DiagnosticPlotting:
     ) -> "Figure":
         """One page: hazard ratios, each event's checks, each marker's residuals, and a posterior's traces.
 
-        A cohort of over 3,000 subjects is checked on so many, drawn at random.
+        A cohort of over 3,000 subjects is checked on so many, drawn at random. Up to 24 markers are shown.
         """
         from jmjax.plots import canvas, markers
 
@@ -127,8 +127,11 @@ class DiagnosticPlotting:
                         table, labels.clock(spec), labels.scales(self.design, None), normal
                     )
                 else:
-                    section = markers.residuals_in_time(table, labels.clock(spec))
-                sections.append(replace(section, title="Markers" + among))
+                    shown = table["marker"].isin(list(spec.markers)[:PAGE_MARKERS])
+                    section = markers.residuals_in_time(table[shown], labels.clock(spec))
+                few = len(spec.markers) <= PAGE_MARKERS
+                title = "Markers" if few else f"The first {PAGE_MARKERS} of {len(spec.markers)} markers"
+                sections.append(replace(section, title=title + among))
         if hasattr(self, "draws"):
             section = self._traces(result.summary(), PAGE_TRACES)
             sections.append(replace(section, title=section.title or "Chains"))

@@ -6,7 +6,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from jmjax.data.design import Design, check_categories
+from jmjax.data.compared import check_categories
+from jmjax.data.design import Design
 from jmjax.data.events import EventDesign
 from jmjax.data.history import check_reach
 from jmjax.data.layout import Name
@@ -96,7 +97,7 @@ def same_model(one: ModelSpec, other: ModelSpec) -> bool:
 
 
 def check_within(design: Design, planned: Planned) -> None:
-    check_categories(design, planned.cohort)
+    check_categories(design.compared, planned.cohort)
     check_reach(design, "The end of follow-up", planned.end)
 
 
