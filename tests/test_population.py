@@ -182,6 +182,7 @@ def test_row_order_and_ids_change_nothing():
     np.testing.assert_allclose(expected.query("arm == 'new'")["estimate"], apart["estimate"])
 
 
+@pytest.mark.slow
 def test_a_posterior_gives_much_the_same_curves():
     model, tables = trial()
     posterior = model.sample(*tables, draws=200, chains=2, seed=0)

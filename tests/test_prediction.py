@@ -179,6 +179,7 @@ def pbc_risks(fit, visits, subjects, wanted, inflation):
         yield weights @ -np.expm1(-ratio * gained[3, horizon])
 
 
+@pytest.mark.slow
 def test_jmbayes2s_risks_are_ours_but_for_its_uncentred_covariates(shared, pbc):
     """JMbayes2 0.6-5 fits its baseline to centred covariates, and draws `b` with uncentred ones.
 

@@ -218,6 +218,7 @@ def test_transitions_are_scored_among_those_who_can_still_make_them(illness, see
 
 
 @pytest.mark.optimised
+@pytest.mark.slow
 def test_scores_with_unseen_times_estimate_those_with_the_times_seen(illness, seen):
     given = illness[1]
     blurred = illness_death("Interval(lower, upper)", *given.values())

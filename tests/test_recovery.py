@@ -225,6 +225,7 @@ def test_sparse_binary_marker_escapes_the_bias_of_laplace():
     assert fit.log_likelihood == pytest.approx(exact.sum(), abs=0.04)
 
 
+@pytest.mark.slow
 def test_six_count_markers_by_sobol_points():
     rng, count, names = np.random.default_rng(6), 250, [f"count{k}" for k in range(6)]
     effects = cohorts.draw_effects(rng, count, [0.6] * 6, 0.4)

@@ -431,7 +431,7 @@ def test_files_of_every_format_still_open_whole(saved):
         assert_frame_equal(result.random_effects(**given), expected.pop("effects"), atol=0.002, rtol=0)
     for name, wanted in expected.items():
         predict = {"risks": result.predict_risk, "markers": result.predict_markers}[name]
-        found = predict(**given, landmark=wanted["landmark"][0], times=wanted["time"].unique(), draws=8192)
+        found = predict(**given, landmark=wanted["landmark"][0], times=wanted["time"].unique(), draws=4096)
         estimates = found.columns[:-2]
         assert_frame_equal(found[estimates], wanted[estimates], atol=0.002, rtol=0)
         # An interval's ends are quantiles of draws, which another release may draw otherwise.

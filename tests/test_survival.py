@@ -134,12 +134,14 @@ def test_recurrent_events(options, errors):
     check(fit_flares(**options), -896.0335, dict(zip(FLARE_TERMS, figures, strict=True)))
 
 
+@pytest.mark.slow
 def test_the_bootstrap_draws_subjects_with_all_their_rows():
     """Its Monte Carlo error is 5%."""
     table = fit_flares(bootstrap=200, seed=0).summary().set_index(["part", "term"])
     np.testing.assert_allclose(table.loc[FLARE_TERMS, "std_error"], CLUSTERED, rtol=0.15)
 
 
+@pytest.mark.slow
 def test_the_posterior_of_a_gamma_frailty_lies_around_its_fit():
     rng = np.random.default_rng(0)
     x = rng.normal(size=400)

@@ -14,7 +14,7 @@ SMALL, LARGE = 100_000, 1_000_000
 TIME_RATIO_TARGET = 12
 MEMORY_TARGET_GIB = 4
 # From `python -m benchmarks.speed --only nafld`.
-JM_ON_NAFLD = 48.5
+JM_ON_NAFLD = 52.9
 TWO_CORES_TARGET = 1.7
 # A fit that is allowed this share of its peak memory should be refused.
 TOO_LITTLE = 0.75
