@@ -182,6 +182,7 @@ def sample_late_entry(sd, **options):
     return named(model.sample(*tables, **options))
 
 
+@pytest.mark.slow
 def test_a_sparse_binary_marker_with_delayed_entry_matches_brute_force():
     draws = sample_late_entry(2.0, draws=1000, seed=2)
     posteriors.check(draws, *late_entry_posterior(2.0))
