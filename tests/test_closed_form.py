@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from test_wide import cohort
 
 import jmjax as jm
+from jmjax.data import factored
 from jmjax.data.design import freeze
 from jmjax.infer import closed_form, likelihood
 from jmjax.infer.chart import Chart
@@ -73,7 +74,7 @@ def as_wide(monkeypatch):
 
     def switch():
         monkeypatch.setattr(likelihood, "FEW_PARAMETERS", 0)
-        monkeypatch.setattr(likelihood, "FACTORED_FROM", 0)
+        monkeypatch.setattr(factored, "MANY_EFFECTS", 0)
         monkeypatch.setattr(closed_form.ClosedForm, "pays", lambda *_: True)
         monkeypatch.setattr(closed_form, "CACHED", 0)
         monkeypatch.setattr(sparse, "LARGE", 0)

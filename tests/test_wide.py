@@ -9,13 +9,13 @@ from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
 
 import jmjax as jm
-from jmjax.data.design import freeze
+from jmjax.data import factored
+from jmjax.data.design import apply, freeze
 from jmjax.infer import (
     blocks,
     estimate,
     inversion,
     jacobian,
-    likelihood,
     quasi_newton,
     scaling,
     search,
@@ -27,6 +27,7 @@ from jmjax.infer.start import Start
 from jmjax.predict import picking
 from jmjax.predict.belief import SampledBelief
 from jmjax.results import base, diagnostic_plots, report
+from jmjax.results.checks import marker_residuals
 from jmjax.results.forecasts import Request, risk_table
 
 MARKERS = 6
@@ -139,7 +140,7 @@ def test_risks_from_common_factors_equal_those_from_the_whole_covariance(fit, mo
     request = Request(*cohort(6, seed=1), 1, 4, None, (0.1, 0.9), None, None)
     beliefs = fit._belief, SampledBelief(fit.design, free)
     wholes = [risk_table(belief, request) for belief in beliefs]
-    monkeypatch.setattr(likelihood, "FACTORED_FROM", 0)
+    monkeypatch.setattr(factored, "MANY_EFFECTS", 0)
     for belief, (table, bounds) in zip(beliefs, wholes, strict=True):
         found = risk_table(belief, request)
         assert_frame_equal(found[0], table, rtol=1e-9)
@@ -155,8 +156,7 @@ def test_markers_drawn_in_sets_match_those_drawn_together(fit, monkeypatch):
         )
 
     together, residuals = found()
-    monkeypatch.setattr(likelihood, "FACTORED_FROM", 0)
-    monkeypatch.setattr(picking, "MANY_EFFECTS", 11)
+    monkeypatch.setattr(factored, "MANY_EFFECTS", 11)
     monkeypatch.setattr(picking, "IN_A_SET", 8)
     for options in ({}, {"markers": ["y1", "y4"]}):
         apart, own_residuals = found(**options)
@@ -164,6 +164,8 @@ def test_markers_drawn_in_sets_match_those_drawn_together(fit, monkeypatch):
         gaps = (apart - expected).div(expected["upper"] - expected["lower"], axis=0).abs().max()
         assert (gaps < [0.002, 0.05, 0.05]).all(), gaps
     assert_frame_equal(own_residuals, residuals, atol=0.005, rtol=0)
+    first = marker_residuals(fit._belief, apply(fit.design, *cohort(6, seed=1)), 2)
+    assert_frame_equal(first, residuals[residuals["marker"].isin(["y0", "y1"])], atol=0.005, rtol=0)
 
 
 def test_a_factor_model_anchors_its_loadings_well_and_reports_briefly(fit, monkeypatch):

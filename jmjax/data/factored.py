@@ -9,10 +9,14 @@ from jmjax.data.layout import Layout
 from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.parameters import Parameters
 
-# With fewer effects, the whole covariance is as quick.
-FACTORED_FROM = 24
+# With fewer effects, the whole covariance is as quick as any way around it.
+MANY_EFFECTS = 24
 # The subjects in a chunk on a CPU. None has a square matrix of all the effects.
 FACTORED_WIDTH = 64
+
+
+def has_many_effects(count: int) -> bool:
+    return count >= MANY_EFFECTS
 
 
 def factored(coefficients: Float[Array, " coefficient"], factor: Float[Array, "b rank+b"]) -> Parameters:

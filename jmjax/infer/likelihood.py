@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from jmjax.data.assemble import build_kernel
 from jmjax.data.batches import Chunk, make_chunks
 from jmjax.data.design import Dataset
-from jmjax.data.factored import FACTORED_FROM, FACTORED_WIDTH, Factored
+from jmjax.data.factored import FACTORED_WIDTH, Factored, has_many_effects
 from jmjax.data.layout import Layout
 from jmjax.errors import FitError
 from jmjax.infer.closed_form import FEW_PARAMETERS, ClosedForm, has_plain_markers
@@ -103,7 +103,7 @@ class Evaluation:
 
 def suits_factors(dataset: Dataset, kernel: JointKernel) -> bool:
     layout = dataset.design.layout
-    return bool(layout.rank) and len(layout.effects) >= FACTORED_FROM and has_plain_markers(dataset, kernel)
+    return bool(layout.rank) and has_many_effects(len(layout.effects)) and has_plain_markers(dataset, kernel)
 
 
 class Likelihood:
@@ -197,9 +197,8 @@ class Likelihood:
     ) -> Float[Array, "free free"]:
         """The observed information, from `closed_form`. `sizes` are rough standard errors, given the rest."""
         assert self.closed_form is not None
-        function, widest = self.closed_form.function(), self.closed_form.widest
-        point = self.form.parameters(free), self.closed_form.roles(sizes * self.subjects**0.5)
-        is_single = real() == np.float32
+        function, point = self._in_closed_form(free, sizes)
+        widest, is_single = self.closed_form.widest, real() == np.float32
         with placed(placement().in_float64()):
             own = self.anew(widest=widest) if widest or is_single else self
             found = own.total(function, point, accuracy, factored=self._factored)
@@ -209,9 +208,17 @@ class Likelihood:
         """What `information` will compile, unless the rule changes in kind."""
         if self.closed_form is None or not accelerated() or real() == np.float32:
             return []
-        point = self.form.parameters(free), self.closed_form.roles(np.ones(len(self.layout.coefficients)))
+        function, point = self._in_closed_form(free, np.ones(len(self.layout.coefficients)))
         rule, model = nodes_on_device(accuracy.rule), self._model(accuracy, self._factored)
-        return self._chunks.upcoming(_Summed(self.closed_form.function()), rule, point, model)
+        return self._chunks.upcoming(_Summed(function), rule, point, model)
+
+    def _in_closed_form(
+        self, free: Float[Array, " free"], sizes: Float[Array, " coefficient"]
+    ) -> tuple[Callable[..., Any], Any]:
+        """What gives a chunk's share of the information, and the point that it takes."""
+        assert self.closed_form is not None
+        roles = self.closed_form.roles(sizes * self.subjects**0.5)
+        return self.closed_form.function(), (self.form.parameters(free), roles)
 
     def by_subject(
         self, points: Sequence[Parameters], accuracy: Accuracy

@@ -78,6 +78,7 @@ class Belief(abc.ABC):
 class NormalBelief(Belief):
     free: Float[Array, " free"]
     approximation: Approximation | None
+    _made_free: dict[int, Float[Array, "draw free"]] = field(default_factory=dict, kw_only=True)
 
     @property
     def best(self) -> Draws:
@@ -90,15 +91,18 @@ class NormalBelief(Belief):
         return self._with_factors(self.approximation.mean[None])
 
     def coefficients(self, count: int) -> Float[Array, "draw coefficient"]:
-        """Common factors come with many effects, whose covariances would be most of the work."""
-        if not self.design.layout.rank:
-            return super().coefficients(count)
+        """Without the covariances, which for many effects would be most of the work."""
         return self._free(count)[:, : len(self.design.layout.coefficients)]
 
     def _draw(self, count: int) -> Draws:
         return self._with_factors(self._free(count))
 
     def _free(self, count: int) -> Float[Array, "draw free"]:
+        if count not in self._made_free:
+            self._made_free[count] = self._draw_free(count)
+        return self._made_free[count]
+
+    def _draw_free(self, count: int) -> Float[Array, "draw free"]:
         """In mirrored pairs, with exactly the estimates' covariance if there are enough of them."""
         normal, layout = self.approximation, self.design.layout
         if normal is None:

@@ -34,7 +34,7 @@ Read: TypeAlias = Callable[
 
 
 class Reader(Protocol):
-    def reader(self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives) -> Read: ...
+    def reader(self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives, /) -> Read: ...
 
 
 class Round(eqx.Module):
@@ -62,9 +62,9 @@ class Round(eqx.Module):
 
 
 def draw_given_history(
-    plan: Round, kernel: JointKernel, rules: tuple[TimeRule, ...], batch: Batch, reader: Reader | Picked
+    plan: Round, kernel: JointKernel, rules: tuple[TimeRule, ...], batch: Batch, reader: Reader
 ) -> tuple[Float[Array, "block point subject"], Float[Array, "block point ... subject"]]:
-    """Log weights, and what `reader` makes of `u`, or else the random effects that are picked."""
+    """Log weights, and what `reader` makes of `u` and of any random effects that it picks."""
     size, lanes = kernel.dimension, batch.prior_mean.shape[-1]
 
     def prepare(index: Array) -> Callable[[Array], tuple[Array, Array]]:
@@ -94,10 +94,7 @@ def draw_given_history(
         def alternatives(u: Array) -> Array:
             return given.terms[-1].density.each(u)  # type: ignore[attr-defined]
 
-        if isinstance(reader, Picked):
-            read: Read = lambda u, _: u[:, size:]  # noqa: E731
-        else:
-            read = reader.reader(kernel, parameters, alternatives)
+        read = reader.reader(kernel, parameters, alternatives)
 
         def at_block(block: Array) -> tuple[Array, Array]:
             x = plan.points[block][..., None]

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jmjax.data.batches import gather_batch, passing_width, round_up, rows_needed, size_classes
+from jmjax.data.factored import has_many_effects
 from jmjax.data.history import History
 from jmjax.infer.likelihood import suits_factors
 from jmjax.kernels.arrays import Array
@@ -18,7 +19,7 @@ from jmjax.kernels.joint import Batch, JointKernel
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.conditional import BLOCK, Reader, Round, draw_given_history
 from jmjax.predict.incidence import build_forecasting_kernel
-from jmjax.predict.picking import MANY_EFFECTS, Picked
+from jmjax.predict.picking import Picked
 from jmjax.predict.points import normal_points
 from jmjax.predict.summaries import Drawn, Summary
 from jmjax.runtime.calls import Common
@@ -80,7 +81,7 @@ class Forecaster(abc.ABC):
     def values_per_draw(self) -> int: ...
 
     @abc.abstractmethod
-    def prepare(self, who: Int[Array, " lane"]) -> tuple[Reader | Picked, Summary]: ...
+    def prepare(self, who: Int[Array, " lane"]) -> tuple[Reader, Summary]: ...
 
     def run(self, probabilities: Sequence[float], count: int | None) -> Forecast:
         everyone = np.arange(len(self.history.landmark))
@@ -99,7 +100,7 @@ class Forecaster(abc.ABC):
     ) -> Forecast:
         """Of these cases, in rising order."""
         rules = tuple(TimeRule.gauss(h.first_time_nodes, h.first_time_nodes) for h in self.kernel.hazards)
-        kernel = replace(self.kernel, factored=self.factored and self.axes < MANY_EFFECTS)
+        kernel = replace(self.kernel, factored=self.factored and not has_many_effects(self.axes))
         shared = Common((kernel, rules))
         tasks = list(self._tasks(cases, max(len(plan[0]) for plan in plans)))
 

@@ -12,12 +12,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jmjax.data.design import Dataset
+from jmjax.data.factored import has_many_effects
 from jmjax.data.markers import MarkerDesign
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.joint import JointKernel
 
-# With fewer effects than this, all are drawn together.
-MANY_EFFECTS = 24
-# Under common factors, a set of about this many costs the least for each.
+# Under common factors, the effects in one set. Larger sets are fewer, but each costs its size cubed.
 IN_A_SET = 12
 
 # The mean of `u` and then some effects, and a lower triangular root of their covariance.
@@ -38,7 +38,7 @@ class Picked(eqx.Module):
         layout = dataset.design.layout
         size = len(layout.effects)
         sets = [list(range(size))]
-        if markers is not None and size >= MANY_EFFECTS and not dataset.every_series:
+        if markers is not None and has_many_effects(size) and not dataset.every_series:
             read = {m.name: sorted({k for own in m.sums for k in layout.effects_in(own)}) for m in markers}
             sets = [sorted(set().union(*read.values()))]
             # A whole covariance would be inverted again for each set.
@@ -53,6 +53,10 @@ class Picked(eqx.Module):
     @property
     def axes(self) -> int:
         return self.sets.shape[1]
+
+    def reader(self, kernel: JointKernel, *_: object) -> Callable[[Array, Array], Array]:
+        """The effects themselves, which are drawn after `u`."""
+        return lambda drawn, _: drawn[:, kernel.dimension :]
 
     def moments(self, given: Callable[[Float[Array, "member b"]], Moments], size: int) -> Moments:
         """Of `u`, which has this size, and every effect. `given` takes the rows that pick one set."""

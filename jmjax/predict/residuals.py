@@ -36,10 +36,15 @@ SCORES = np.linspace(-4.5, 4.5, 19)
 SHARES = np.exp(-(SCORES**2) / 2) / np.exp(-(SCORES**2) / 2).sum()
 
 
-def measurement_means(belief: Belief, dataset: Dataset) -> list[Float[Array, "4 visit"]]:
-    """For each marker: the means given nothing, all data and the rest, then the variance given the rest."""
+def measurement_means(
+    belief: Belief, dataset: Dataset, count: int | None = None
+) -> list[Float[Array, "4 visit"]]:
+    """For each marker: the means given nothing, all data and the rest, then the variance given the rest.
+
+    With a `count`, only for so many markers, though still given them all.
+    """
     belief = AtCentre(belief.design, belief)
-    markers = [_Marker(belief, marker) for marker in dataset.markers]
+    markers = [_Marker(belief, marker) for marker in dataset.markers[:count]]
     results = {marker.visits.design.name: marker.results for marker in markers}
 
     def given_all(who: Int[Array, " lane"], sample: Sample) -> None:
@@ -49,9 +54,10 @@ def measurement_means(belief: Belief, dataset: Dataset) -> list[Float[Array, "4 
         for series in itertools.chain(*dataset.series):
             found = left_out(series, who, belief.centre.coefficients, *moments)
             for visits, (row, values) in zip(series.markers, found, strict=True):
-                results[visits.design.name][1:, row] = values
+                if visits.design.name in results:
+                    results[visits.design.name][1:, row] = values
 
-    first = Effects(belief, History(dataset, dataset.follow_up.end), given_all)
+    first = Effects(belief, History(dataset, dataset.follow_up.end), given_all, count=count)
     first.run((), None)
     _draw_again(belief, dataset, markers)
     return list(results.values())
@@ -71,9 +77,9 @@ def _draw_again(belief: Belief, dataset: Dataset, markers: list["_Marker"]) -> N
             markers[k].given_rest(own, markers[k].predictors(lane, own, sample), sample.weights[lane])
 
     for block in in_blocks(dataset, who):
-        without = np.where(which[block] == np.arange(len(markers))[:, None], row[block], -1)
+        without = np.where(which[block] == np.arange(len(dataset.markers))[:, None], row[block], -1)
         history = all_but(dataset, who[block], without)
-        Effects(belief, history, functools.partial(given_rest, block)).run((), None)
+        Effects(belief, history, functools.partial(given_rest, block), count=len(markers)).run((), None)
 
 
 class _Marker:
@@ -157,10 +163,17 @@ class Effects(Forecaster):
 
     picked: Picked
 
-    def __init__(self, belief: Belief, history: History, visit: Visitor, jointly: bool = False) -> None:
-        """Unless they are drawn `jointly`, the effects serve for one marker at a time."""
+    def __init__(
+        self,
+        belief: Belief,
+        history: History,
+        visit: Visitor,
+        jointly: bool = False,
+        count: int | None = None,
+    ) -> None:
+        """Unless they are drawn `jointly`, the effects serve the first `count` markers, one at a time."""
         super().__init__(belief, history)
-        markers = None if jointly else belief.design.layout.markers
+        markers = None if jointly else belief.design.layout.markers[:count]
         self.picked = Picked.of(history.past, markers, self.factored)
         self.visit, self.effects = visit, len(belief.design.layout.effects)
 

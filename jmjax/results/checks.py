@@ -1,6 +1,7 @@
 """Residuals, and the model beside Kaplan-Meier, as tables."""
 
 import abc
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -104,9 +105,10 @@ class Checks(abc.ABC):
         return apply(self._belief.design, *given)
 
 
-def marker_residuals(belief: Belief, dataset: Dataset) -> pd.DataFrame:
-    table = measurements(dataset)
-    population, fitted, left_out, variance = np.concatenate(measurement_means(belief, dataset), 1)
+def marker_residuals(belief: Belief, dataset: Dataset, count: int | None = None) -> pd.DataFrame:
+    """Of the first `count` markers, or of all."""
+    population, fitted, left_out, variance = np.concatenate(measurement_means(belief, dataset, count), 1)
+    table = measurements(replace(dataset, markers=dataset.markers[:count]))
     return table.assign(
         fitted=fitted,
         population=population,

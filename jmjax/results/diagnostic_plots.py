@@ -119,7 +119,7 @@ class DiagnosticPlotting:
                 sections.append(replace(self._event_section(dataset), title=title))
             if any(len(marker.response) for marker in dataset.markers):
                 table, normal = (
-                    checks.marker_residuals(result._belief, dataset),
+                    checks.marker_residuals(result._belief, dataset, PAGE_MARKERS),
                     labels.of_family(spec, "gaussian"),
                 )
                 if len(spec.markers) <= 2:
@@ -127,8 +127,7 @@ class DiagnosticPlotting:
                         table, labels.clock(spec), labels.scales(self.design, None), normal
                     )
                 else:
-                    shown = table["marker"].isin(list(spec.markers)[:PAGE_MARKERS])
-                    section = markers.residuals_in_time(table[shown], labels.clock(spec))
+                    section = markers.residuals_in_time(table, labels.clock(spec))
                 few = len(spec.markers) <= PAGE_MARKERS
                 title = "Markers" if few else f"The first {PAGE_MARKERS} of {len(spec.markers)} markers"
                 sections.append(replace(section, title=title + among))
