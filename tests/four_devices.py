@@ -60,6 +60,8 @@ def main():
     window = {"landmark": 0.5, "within": [1, 2], "draws": 64}
     for predict in (one.predict_risk, one.predict_states):
         assert_same(predict(*tables, **window, devices=4), predict(*tables, **window))
+    window["level"] = None
+    assert_same(one.predict_risk(*tables, **window, devices=4), one.predict_risk(*tables, **window))
 
     used, in_batches = set(), calls._in_batches
     calls._in_batches = lambda batch: used.add(placement().devices) or in_batches(batch)

@@ -21,6 +21,7 @@ import pyarrow as pa
 import jmjax as jm
 from benchmarks import biobank, cohorts, models
 from benchmarks.report import figure, seconds, verdict
+from benchmarks.workers.stages import on_each_stage
 from jmjax.data.design import freeze
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.start import Start
@@ -39,11 +40,8 @@ class Clock:
 
     def __init__(self) -> None:
         self.reset()
-        begin, compile_, at = Progress.begin, compilation._compile, chunks._Resident._at
-
-        def begin_stage(progress: Progress, stage: str) -> None:
-            self.turn_to(stage.split(",")[0].replace("compiling and ", ""))
-            begin(progress, stage)
+        on_each_stage(lambda stage: self.turn_to(stage.split(",")[0].replace("compiling and ", "")))
+        compile_, at = compilation._compile, chunks._Resident._at
 
         def compiling(function: Any, *arguments: Any) -> Any:
             start, before = time.perf_counter(), self.stage
@@ -63,7 +61,7 @@ class Clock:
             self.in_passes += time.perf_counter() - start - (self.spent["compiling"] - before)
             return found
 
-        Progress.begin, compilation._compile, chunks._Resident._at = begin_stage, compiling, on_device
+        compilation._compile, chunks._Resident._at = compiling, on_device
 
     def reset(self) -> None:
         self.spent, self.compiled, self.passes, self.in_passes = Counter[str](), 0, 0, 0.0

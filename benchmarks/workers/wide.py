@@ -7,24 +7,13 @@ from pathlib import Path
 
 from benchmarks import factors
 from benchmarks.workers.large import timed
+from benchmarks.workers.stages import on_each_stage
 from jmjax import JointModel
-from jmjax.runtime.progress import Progress
-
-
-def record_stages() -> dict[str, float]:
-    """When each stage of a fit last began."""
-    began, begin = {}, Progress.begin
-
-    def recording(progress: Progress, stage: str) -> None:
-        began[stage] = time.perf_counter()
-        begin(progress, stage)
-
-    Progress.begin = recording
-    return began
 
 
 def main(answer: str, model: str, subjects: str, calls: str, *more: str) -> None:
-    described, timings, began = json.loads(model), [], record_stages()
+    described, timings, began = json.loads(model), [], {}
+    on_each_stage(lambda stage: began.update({stage: time.perf_counter()}))
     cohort = factors.simulate(int(subjects), len(described["markers"]), factors.RANK, sparse="sparse" in more)
     for _ in range(int(calls)):
         fit, start = None, time.perf_counter()

@@ -153,15 +153,19 @@ def _check_files(files: Sequence[Path], parts: int) -> None:
 def _read_parquet(
     files: Sequence[Path], wanted: set[str], id: str, by_id: bool = False
 ) -> tuple[list[str], pa.Table]:
-    from pyarrow.parquet import ParquetFile, read_metadata
+    from pyarrow.parquet import ParquetFile
 
+    def footer(file: Path) -> tuple[pa.Schema, Any]:
+        with ParquetFile(file) as source:
+            return source.schema_arrow, source.metadata
+
+    footers = {file: footer(file) for file in files}
     chosen: dict[Path, dict[str, str]] = {}
     rows, size, parts = 0, 0, collectives.processes() if by_id else 1
     categorical: set[str] = set()
     # A writer with no rows may not know the columns or their types.
-    for file in [file for file in files if read_metadata(file).num_rows] or files[:1]:
-        with ParquetFile(file) as source:
-            schema, metadata = source.schema_arrow, source.metadata
+    for file in [file for file in files if footers[file][1].num_rows] or files[:1]:
+        schema, metadata = footers[file]
         if (rows := rows + metadata.num_rows // parts) > MAX_PARQUET_ROWS:
             raise DataError(f"The table has more rows than the limit of {MAX_PARQUET_ROWS:,}.")
         header = [*schema.names, *parquet.unstored(schema, metadata.num_rows)]
@@ -176,9 +180,10 @@ def _read_parquet(
     _require_memory(PARQUET_COPIES * size + ROW_BYTES * rows, f"{rows:,} rows")
 
     def read(file: Path) -> pa.Table:
-        with ParquetFile(file) as source:
-            count, kept, done = source.metadata.num_rows, [], 0
-            ranges, streams = parquet.unstored(source.schema_arrow, count), by_id and count
+        schema, metadata = footers[file]
+        with ParquetFile(file, metadata=metadata) as source:
+            count, kept, done = metadata.num_rows, [], 0
+            ranges, streams = parquet.unstored(schema, count), by_id and count
             stored = [heading for heading in chosen[file].values() if heading not in ranges]
             batches = source.iter_batches(ROWS_AT_ONCE, columns=stored) if streams else [source.read(stored)]
             for cells in batches:

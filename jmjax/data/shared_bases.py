@@ -4,9 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jmjax.data.cleaning import (
-    observed,
-)
+from jmjax.data.cleaning import observed
 from jmjax.data.cohort import Cohort
 from jmjax.data.expressions import Evaluator
 from jmjax.data.markers import marker_rows

@@ -4,29 +4,16 @@ Its threads spin while they wait for each other. When other processes want the c
 milliseconds alone can take a second.
 """
 
-import contextlib
 import functools
-import threading
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from threadpoolctl import ThreadpoolController
 
+from jmjax.runtime.sharing import shared_by_threads
+
 _libraries = functools.cache(ThreadpoolController)
-# The limit is the whole process's, so the last thread to leave lifts it.
-_lock, _users, _limit = threading.Lock(), 0, contextlib.ExitStack()
 
 
-@contextlib.contextmanager
-def one_blas_thread() -> Iterator[None]:
-    global _users
-    with _lock:
-        if not _users:
-            _limit.enter_context(_libraries().limit(limits=1, user_api="blas"))
-        _users += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _limit.close()
+@shared_by_threads
+def one_blas_thread() -> AbstractContextManager[object]:
+    return _libraries().limit(limits=1, user_api="blas")

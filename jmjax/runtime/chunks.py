@@ -134,7 +134,8 @@ class InCalls(Chunks):
     def __init__(self, trees: Sequence[Any]) -> None:
         self._where = placement()
         # Wide chunks have no overhead to spare, and a loop over them would hold their results thrice.
-        wide = self._where.accelerated or jax.tree.leaves(trees[-1])[-1].shape[-1] >= WIDE
+        widest = max(jax.tree.leaves(tree)[-1].shape[-1] for tree in trees)
+        wide = self._where.accelerated or widest >= WIDE
         self._height = 1 if wide else STACKED
         super().__init__(trees, self._height)
 

@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding
 from jmjax.runtime.devices import Placement, carried, placement
 from jmjax.runtime.fusing import mark_pieces
 from jmjax.runtime.precision import float64, tracing
+from jmjax.runtime.sharing import shared_by_threads
 from jmjax.runtime.threads import cores
 
 CACHE_VARIABLE = "JMJAX_CACHE_DIR"
@@ -33,12 +34,10 @@ CPU_OPTIONS: dict[str, Any] = {
     # Where there is a choice (JAX 0.10), the older emitters vectorise better and compile faster.
     **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
 }
-# Making and timing variants of each loop and matrix product takes far longer than the best one saves.
+# Making and timing variants of each loop and matrix product slows compiling. Its gain is unmeasured.
 GPU_OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 OPTIONS = {"cpu": CPU_OPTIONS, "gpu": GPU_OPTIONS}
 _lock, _turns = threading.Lock(), dict[Any, Any]()
-# Compilations that are under way, and the settings of JAX's cache from before the first of them.
-_cache_users, _cache_before = 0, dict[str, Any]()
 
 
 def executable(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
@@ -124,26 +123,20 @@ def _with_options(lowered: Any, where: Placement) -> Callable[..., Any]:
             del options[retired[0]]
 
 
+@shared_by_threads
 @contextlib.contextmanager
 def _disk_cache() -> Iterator[None]:
     """Point JAX's cache at jmjax's folder while anything compiles, unless the user has set up their own.
 
     It holds machine code only: data reach a kernel as arguments.
     """
-    global _cache_users, _cache_before
-    with _lock:
-        if not _cache_users and (settings := _cache_settings()):
-            _cache_before = {name: jax.config.values[name] for name in settings}
-            _configure(settings)
-        _cache_users += 1
+    settings = _cache_settings()
+    before = {name: jax.config.values[name] for name in settings}
+    _configure(settings)
     try:
         yield
     finally:
-        with _lock:
-            _cache_users -= 1
-            if not _cache_users and _cache_before:
-                _configure(_cache_before)
-                _cache_before = {}
+        _configure(before)
 
 
 def cache_folder() -> str | None:
@@ -164,7 +157,8 @@ def _cache_settings() -> dict[str, Any]:
 def _configure(settings: dict[str, Any]) -> None:
     for name, value in settings.items():
         jax.config.update(name, value)
-    compilation_cache.reset_cache()
+    if settings:
+        compilation_cache.reset_cache()
 
 
 def _usable(folder: Path) -> bool:
