@@ -18,14 +18,15 @@ TIMES = [0, 0.7, 0.7, 1.5, 2.5, 4]
 
 
 def with_hazard(kind: str, shared: bool, family: str = "gaussian") -> float:
-    model = joint(serial=kind, family=family, shared=shared, grid=KNOTS if shared else None)
+    knots = KNOTS if shared or family != "gaussian" else None
+    model = joint(serial=kind, family=family, shared=shared, grid=knots)
     unused = set() if family == "gaussian" else {"sigma"}
     unused |= {"serial_range"} if kind == "brownian" else set()
     truth = SHARED_TRUTH | {"y": {k: v for k, v in SHARED_TRUTH["y"].items() if k not in unused}}
     visits, subjects, _ = model.simulate(truth, people(10), visit_times=TIMES, follow_up=5, seed=3)
     expected = [
         correlated.joint_log_likelihood(
-            kind, KNOTS if shared else None, truth, visits[visits["id"] == own["id"]], own, 2**17
+            kind, knots, truth, visits[visits["id"] == own["id"]], own, 2**17, shared
         )
         for own in subjects.assign(x=0.0).to_dict("records")
     ]
@@ -56,6 +57,7 @@ def main() -> int:
         "ar1 errors, with a hazard": lambda: with_hazard("ar1", False),
         "shared iou": lambda: with_hazard("iou", True),
         "shared brownian, Poisson": lambda: with_hazard("brownian", True, "poisson"),
+        "latent ar1, Poisson": lambda: with_hazard("ar1", False, "poisson"),
     }
     print("| Model | Largest error in a subject's log-likelihood |\n|---|---|")
     errors = []

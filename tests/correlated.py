@@ -93,10 +93,10 @@ def residuals(kinds, parameters, visits):
     return rows.assign(fitted=mean + true @ solved, standardised=solved / np.sqrt(np.diag(precision)))
 
 
-def joint_log_likelihood(kind, knots, parameters, visits, subject, draws=2**16):
-    """One marker `y`, whose value is in a Weibull hazard. With `knots`, its process is shared.
+def joint_log_likelihood(kind, knots, parameters, visits, subject, draws=2**16, shared=True):
+    """One marker `y`, whose value is in a Weibull hazard. With `knots`, its predictor has the process.
 
-    A Gaussian marker is conditioned on. Any other is Poisson, and is averaged over the prior.
+    A Gaussian marker is conditioned on. Any other is Poisson, and is sampled where its log counts point.
     """
     terms, event, (labels, between) = parameters["y"], parameters["death"], effects(parameters)
     edges = np.unique(np.clip([0, *(knots or ()), subject["stop"]], 0, subject["stop"]))
@@ -107,6 +107,7 @@ def joint_log_likelihood(kind, knots, parameters, visits, subject, draws=2**16):
     root = z @ np.linalg.cholesky(between)
     if knots:
         hats = np.array([np.interp(rows["t"], knots, one) for one in np.eye(len(knots))]).T
+        hats[n:] *= shared
         values, vectors = np.linalg.eigh(process(kind, terms, *[np.subtract(knots, knots[0])] * 2))
         root = np.hstack([root, hats @ vectors * np.sqrt(values.clip(0))])
     mean, y, size = linear(terms, rows), visits["y"].to_numpy(), root.shape[1]
@@ -121,8 +122,16 @@ def joint_log_likelihood(kind, knots, parameters, visits, subject, draws=2**16):
             stats.multivariate_normal.logpdf(y, mean[:n], whole),
         )
         centre, spread = gain @ (y - mean[:n]), np.linalg.cholesky(np.eye(size) - gain @ root[:n])
+    elif n:
+        weighted = root[:n].T * (y + 0.5)
+        variance = np.linalg.inv(np.eye(size) + weighted @ root[:n])
+        centre, spread = (
+            variance @ weighted @ (np.log(y + 0.5) - mean[:n]),
+            1.5 * np.linalg.cholesky(variance),
+        )
     points = stats.norm.ppf(stats.qmc.Sobol(size, rng=1).random(draws))
-    value = mean + (centre + points @ spread.T) @ root.T
+    drawn = centre + points @ spread.T
+    value = mean + drawn @ root.T
     log_hazard = np.log(event["shape"] * times ** (event["shape"] - 1)) + event["Intercept"]
     log_hazard = log_hazard + event["value(y)"] * value[:, n:]
     total = (
@@ -131,4 +140,5 @@ def joint_log_likelihood(kind, knots, parameters, visits, subject, draws=2**16):
     )
     if "sigma" not in terms:
         total += stats.poisson.logpmf(y, np.exp(value[:, :n])).sum(1)
+        total += (points**2 - drawn**2).sum(1) / 2 + np.linalg.slogdet(spread)[1]
     return evidence + np.log(np.exp(total).mean())

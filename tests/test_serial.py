@@ -137,6 +137,24 @@ def test_a_shared_process_is_in_the_hazard():
     assert "y:serial[3]" in fit.random_effects(visits, subjects)
 
 
+def test_the_latent_process_of_a_count_is_not_in_the_hazard(tmp_path):
+    model = joint(family="poisson", serial="brownian", grid=KNOTS)
+    truth = SHARED_TRUTH | {"y": {"Intercept": 0.5, "t": 0.1, "serial_sd": 0.5}}
+    times = [0, 0.7, 1.5, 2.5, 4]
+    visits, subjects, _ = model.simulate(truth, people(100), visit_times=times, follow_up=5, seed=2)
+    model.fit(visits, subjects).save(tmp_path / "fit.jmjax")
+    fit = jm.load(tmp_path / "fit.jmjax")
+    assert_recovered(fit, truth)
+    assert "latent Brownian motion at 3 knots" in str(fit)
+    each = [
+        correlated.joint_log_likelihood(
+            "brownian", KNOTS, fit.parameters, visits[visits["id"] == s["id"]], s, 2**14, shared=False
+        )
+        for s in subjects.assign(x=0.0).to_dict("records")
+    ]
+    assert fit.log_likelihood == pytest.approx(sum(each), abs=0.02)
+
+
 def test_residual_correlations_have_an_lkj_prior():
     matrix, free = Correlations(4), np.array([0.3, -0.8, 0.1, 1.2, -0.4, 0.6])
     np.testing.assert_allclose(matrix.from_reported(matrix.to_reported(free)), free)
@@ -178,8 +196,7 @@ def pair(family="gaussian", **options):
         (lambda: joint(shared=True), "needs a process"),
         (lambda: joint(serial="ar1", grid=5), "shared=True"),
         (lambda: joint(serial="ar1", shared=True, grid=1), "from 2 to"),
-        (lambda: joint(serial="ar1", family="poisson"), "Add shared=True"),
-        (lambda: joint(serial="ar1", formulas={"sigma": "~ (1 | id)"}), "random effects in sigma"),
+        (lambda: joint(family="poisson", grid=5), "Add serial="),
         (lambda: joint("Surv(stop, status) ~ slope(y)", serial="brownian", shared=True), "too rough"),
         (lambda: pair(residual_correlation=["a", "b"]), "groups of markers"),
         (lambda: pair("poisson", residual_correlation=True), "from 2 to"),

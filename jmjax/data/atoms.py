@@ -144,7 +144,7 @@ class Atoms:
         """What an association reads."""
         target, form = call.arguments[0].name, call.form
         if not form.per_effect:
-            return self._of_sum(self.predictors[target].sum, form)
+            return self._of_sum(self.predictors[target].trajectory, form)
         name = (target, self.effects[target][k].name)
         with_fixed = form.adds_fixed and any(
             column.name == name[1] for column in self.predictors[target].fixed

@@ -81,8 +81,8 @@ class MarkerDesign(Predictor):
 
     @property
     def process(self) -> Process | None:
-        """In its errors. A shared one is a block of random effects instead."""
-        return PROCESSES[self.spec.serial] if self.spec.serial and not self.spec.shared else None
+        """In its errors. One at knots is a block of random effects instead."""
+        return PROCESSES[self.spec.serial] if self.spec.serial and not self.spec.has_grid else None
 
     @property
     def is_exact(self) -> bool:
@@ -230,7 +230,7 @@ def freeze_markers(
             curves,
         )
         if name in spec.grids:
-            frozen[name] = frozen[name].with_block(_shared_process(spec, name, *sources[name]))
+            frozen[name] = frozen[name].with_block(_process_at_knots(spec, name, *sources[name]))
     for name, marker in spec.markers.items():
         for piece in marker.curve.data if marker.curve else ():
             sources[name][1].number(piece, sources[name][0])
@@ -238,13 +238,15 @@ def freeze_markers(
     return markers, tuple(frozen[name] for name in spec.traits)
 
 
-def _shared_process(spec: ModelSpec, name: str, rows: Rows, evaluator: Evaluator) -> Block:
+def _process_at_knots(spec: ModelSpec, name: str, rows: Rows, evaluator: Evaluator) -> Block:
     """Its values at the knots. One that has a beginning is zero at the first."""
-    process, grid = PROCESSES[str(spec.markers[name].serial)], evaluator.freeze(spec.grids[name], rows)
+    marker = spec.markers[name]
+    process, grid = PROCESSES[str(marker.serial)], evaluator.freeze(spec.grids[name], rows)
     knots = evaluator.bases[grid].edges
     used = np.arange(not process.stationary, len(knots))
     columns = tuple(Column(f"serial[{k + 1}]", ((grid, k),)) for k in used.tolist())
-    return Block(columns, AtKnots(len(used), process, knots[used] - knots[0]), process.parameters)
+    structure = AtKnots(len(used), process, knots[used] - knots[0])
+    return Block(columns, structure, process.parameters, is_error=not marker.shared)
 
 
 def _marker(spec: ModelSpec, name: str, frozen: dict[str, Predictor]) -> MarkerDesign:
@@ -258,7 +260,7 @@ def _marker(spec: ModelSpec, name: str, frozen: dict[str, Predictor]) -> MarkerD
     sums |= {own: Sum((Summand((), (name, own)),)) for own in constants}
     inputs = {column(own): sums[own] for own in marker.curve_parameters}
     inputs |= {piece: Sum(offsets=(piece,)) for piece in (marker.curve.data if marker.curve else ())}
-    if marker.serial and not marker.shared:
+    if marker.serial and not marker.has_grid:
         # Beside a serial process, the noise is often zero.
         constants = dict.fromkeys(constants, FOLDED) if not partners else constants
         constants |= PROCESSES[marker.serial].parameters

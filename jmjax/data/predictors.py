@@ -75,6 +75,8 @@ class Block(NamedTuple):
     structure: Structure
     # A folded standard deviation, then what the structure's shape takes. They are terms of the part.
     terms: Mapping[str, Parameter]
+    # Whether only the marker's own measurements have it, so that `value()` leaves it out.
+    is_error: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,12 @@ class Predictor:
     blocks: tuple[Block, ...] = field(default=(), kw_only=True)
     # By nonlinear marker that it reads, what multiplies that curve.
     weights: Mapping[str, Sum] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def trajectory(self) -> Sum:
+        """What other parts read."""
+        errors = {(self.name, c.name) for block in self.blocks if block.is_error for c in block.columns}
+        return replace(self.sum, random=tuple(s for s in self.sum.random if s.name not in errors))
 
     def with_block(self, block: Block) -> "Predictor":
         effects = (Summand(column.choices, (self.name, column.name)) for column in block.columns)
@@ -130,9 +138,10 @@ def freeze_predictor(
     weights: dict[str, Sum] = {}
     for column in (column for column in columns if column not in plain):
         ((call, k),) = (choice for choice in column.choices if choice[0] in labels)
-        own, read = tuple(c for c in column.choices if c[0] != call), readable[call.arguments[0].name].sum
+        own, target = tuple(c for c in column.choices if c[0] != call), call.arguments[0].name
+        read = readable[target].trajectory
         loading = None if column.name == unit else (name, column.name)
-        if (target := call.arguments[0].name) in curves:
+        if target in curves:
             weights[target] = Sum((*weights.get(target, Sum()).fixed, Summand(own, (name, column.name))))
         if call.is_call("ranef"):
             effects.append(Summand(own, read.random[k].name, loading))

@@ -158,7 +158,7 @@ def _scale(call: Expression, x: Float[Array, " row"]) -> PiecewisePolynomial:
 def _grid(call: Expression, x: Float[Array, " row"], knots: Any) -> PiecewisePolynomial:
     if isinstance(knots, int):
         if np.ptp(ends := pooled.extent(x)) == 0:
-            raise DataError("visits: all are at one time, so a shared process cannot be fitted. Remove it.")
+            raise DataError("visits: all are at one time, so a serial process cannot be fitted. Remove it.")
         knots = np.linspace(*ends, knots)
     return bases.hats(np.array(knots))
 

@@ -76,10 +76,11 @@ def _process(design: Design, name: str) -> str:
     if not marker.serial:
         return ""
     title = PROCESSES[marker.serial].title
-    if not marker.shared:
+    if not marker.has_grid:
         return f", {title} errors"
     knots = design.evaluator.bases[design.spec.grids[name]].edges
-    return f", shared {title} at {len(knots)} knots from {knots[0]:.3g} to {knots[-1]:.3g}"
+    title = f"shared {title}" if marker.shared else f"latent {title}"
+    return f", {title} at {len(knots)} knots from {knots[0]:.3g} to {knots[-1]:.3g}"
 
 
 def _is_linked(design: Design) -> bool:

@@ -16,7 +16,7 @@ from jmjax.spec.parts import check_choice, check_knots, check_text, is_number, r
 from jmjax.spec.predictors import check_predictor, parse_right_side
 from jmjax.spec.registry import ADVICE, families
 from jmjax.spec.scales import check_levels, check_scale, family_on_scale, scores_of
-from jmjax.spec.serial import check_serial, read_grid
+from jmjax.spec.serial import check_serial, obstacle, read_grid
 
 
 def _by_parameter(argument: str, given: Any) -> dict[str, Any]:
@@ -48,7 +48,8 @@ class Marker:
         lower_limit, upper_limit: a number or a column, on the raw scale. A value at or past it is censored.
         knots: of `link="ispline"`.
         serial: a process beside the random effects and the noise: `"ar1"`, `"brownian"` or `"iou"`.
-        shared, grid: whether that process is part of `value()`, and then its knots, or their number.
+        shared: whether that process is part of `value()`.
+        grid: its knots, or their number, if it is shared or the marker is not plainly Gaussian.
     """
 
     formula: str
@@ -126,6 +127,11 @@ class Marker:
     def is_monotone(self) -> bool:
         """Whether its link is estimated."""
         return self.family == "gaussian" and isinstance(self.link, str) and self.link in MONOTONE
+
+    @property
+    def has_grid(self) -> bool:
+        """Whether it has a process in its predictor, which is taken at knots, instead of in its errors."""
+        return bool(self.serial and (self.shared or obstacle(self)))
 
     @property
     def left_open(self) -> list[str]:

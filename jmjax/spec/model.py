@@ -89,8 +89,8 @@ class ModelSpec:
 
     @cached_property
     def grids(self) -> dict[str, Expression]:
-        """By marker, the basis of its shared process."""
-        return {name: serial.grid(m, str(self.time)) for name, m in self.markers.items() if m.shared}
+        """By marker, the basis of the process in its predictor."""
+        return {name: serial.grid(m, str(self.time)) for name, m in self.markers.items() if m.has_grid}
 
     def owner(self, predictor: str) -> str:
         """The trait or marker that it belongs to."""
@@ -126,7 +126,7 @@ class ModelSpec:
     def visit_factors(self, marker: Marker) -> Iterator[Expression]:
         """All that a marker reads at its visits, but for its left side."""
         yield from marker.parsed.factors()
-        yield from [serial.grid(marker, str(self.time))] if marker.shared else ()
+        yield from [serial.grid(marker, str(self.time))] if marker.has_grid else ()
         for call in marker.parsed.calls("value"):
             yield from self.trajectory(call.arguments[0].name)
 

@@ -23,7 +23,7 @@ def read_grid(knots: Any) -> int | list[float] | None:
         return knots if knots is None else check_whole("A marker's grid=", knots, 2, MAX_KNOTS)
     if not 2 <= len(as_list(knots)) <= MAX_KNOTS:
         raise ModelError(f"A marker's grid= must be a count or a list of times, from 2 to {MAX_KNOTS}.")
-    return list(check_knots(knots, "a shared process"))
+    return list(check_knots(knots, "a process"))
 
 
 def is_linear_gaussian(family: Family) -> bool:
@@ -50,17 +50,15 @@ def check_serial(marker: "Marker") -> None:
         raise ModelError(f"A marker's shared= must be True or False; got {marker.shared!r}.")
     if marker.shared and marker.serial is None:
         raise ModelError("shared=True needs a process to share. Add serial='ar1', 'brownian' or 'iou'.")
-    if marker.grid is not None and not marker.shared:
-        raise ModelError("A marker's grid= gives the knots of a shared process. Add serial= and shared=True.")
-    if marker.serial and not marker.shared and (reason := obstacle(marker)):
+    if marker.grid is not None and not marker.has_grid:
         raise ModelError(
-            f"Serial errors need a plain Gaussian marker, and {marker.formula!r} {reason}. Add shared=True, "
-            "which puts the process in its predictor."
+            "A marker's grid= gives the knots of a process in its predictor. Add serial= and shared=True, or "
+            "leave it out: a Gaussian marker's serial errors are exact."
         )
 
 
 def grid(marker: "Marker", clock: str) -> Expression:
-    """The functions that interpolate a shared process between its knots. No formula can call this."""
+    """The functions that interpolate a process between its knots. No formula can call this."""
     knots: Any = marker.grid or USUAL_KNOTS
     options = (("knots", knots if isinstance(knots, int) else tuple(knots)),)
     return Expression("call", "grid", (column(clock),), options, f"grid({clock}, knots={knots})")
