@@ -128,8 +128,6 @@ def test_what_has_no_meaning_is_refused(subjects):
         model.sample(subjects)
     with pytest.raises(jm.ModelError, match="from a fit"):
         model.simulate({"death": {"age": 0.1}}, subjects[["id", "age"]], follow_up=5)
-    with pytest.raises(jm.ModelError, match="Interval"):
-        cox("Interval(start, stop) ~ age")
     with pytest.raises(jm.DataError, match="not finite"):
         model.fit(subjects.assign(stop=subjects["stop"] - 0.25))
     for term in ("year", "log(year)", "sex + strata(sex)"):

@@ -181,7 +181,6 @@ def test_an_unseen_illness_in_discrete_time_is_summed_over_its_periods():
         ({"cure": "~ 1"}, "when earlier"),
         ({"terms": "count(flare)"}, "needs the times"),
         ({"baseline": "discrete"}, "Poisson"),
-        ({"baseline": "cox"}, "pspline"),
     ],
 )
 def test_what_needs_the_times_of_counted_events_is_refused(options, cause):

@@ -41,6 +41,7 @@ from jmjax.data.periods import check_at_ends, check_turns, period_ends
 from jmjax.data.pieces import change_times, changing_columns, cut
 from jmjax.data.ragged import Groups
 from jmjax.data.risk import read_risk
+from jmjax.data.risk_checks import check_timed
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.rows import Rows, SharedRows
 from jmjax.data.scales import settle
@@ -168,9 +169,7 @@ def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evalu
 
     def source(name: str) -> Source:
         rows = _event_rows(spec, name, cohort, follow_up)
-        return Source(
-            rows, evaluator, *freeze_baseline(name, spec.events[name], follow_up, cohort, evaluator)
-        )
+        return Source(rows, evaluator, *freeze_baseline(name, spec.events, follow_up, cohort, evaluator))
 
     events = freeze_events(spec, {each.name: each for each in in_order(markers, traits)}, source)
     layout = Layout(spec, markers, events, traits)
@@ -252,6 +251,7 @@ def with_unseen(
     events = read_risks(design, with_happened(design.spec, dataset.cohort.take(who), each), each, complete)
     if complete and dataset.follow_up.records:
         check_at_ends(events, ends, dataset.follow_up.records)
+        check_timed(events, who, dataset.cohort.ids)
     if (impossible := np.bincount(who, minlength=len(dataset.cohort.ids)) == 0).any():
         refuse(
             f"subjects: no period is left for {' and '.join(map(repr, ends))} to have happened in",

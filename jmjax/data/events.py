@@ -10,11 +10,13 @@ from jmjax.data.atoms import CLOCK, CURE, RATE, Atom, Atoms, Link, Slot
 from jmjax.data.cohort import Cohort
 from jmjax.data.columns import Choice, Column, expand_terms
 from jmjax.data.expressions import Evaluator
-from jmjax.data.follow_up import FollowUp
+from jmjax.data.follow_up import FollowUp, Outcome
+from jmjax.data.innermost import jump_times
 from jmjax.data.predictors import Predictor, freeze_random
 from jmjax.data.rows import Rows
 from jmjax.errors import DataError, ModelError, unknown
 from jmjax.kernels import curves
+from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import BASELINES, Baseline, accelerated_law
 from jmjax.kernels.baselines.accelerated import LateGompertzLaw
@@ -85,11 +87,17 @@ def clock_shift(name: str, event: Event) -> Expression | None:
     return column(event.time_offset) if event.time_offset else None
 
 
+def own_shift(name: str, event: Event, outcome: Outcome, cohort: Cohort, evaluator: Evaluator) -> Array:
+    """Each subject's `clock_shift`, when they are first at risk."""
+    rows, shift = Rows(cohort, np.arange(len(cohort.ids)), None, outcome.start), clock_shift(name, event)
+    return evaluator.number(shift, rows) if shift else np.zeros(len(cohort.ids))
+
+
 def freeze_baseline(
-    name: str, event: Event, follow_up: FollowUp, cohort: Cohort, evaluator: Evaluator
+    name: str, events: processes.Events, follow_up: FollowUp, cohort: Cohort, evaluator: Evaluator
 ) -> tuple[Baseline, float | None]:
     """With the horizon of a cure model."""
-    outcome, origin = follow_up.outcomes[name], follow_up.origin
+    event, outcome, origin = events[name], follow_up.outcomes[name], follow_up.origin
     spells, shift = outcome.spells, np.zeros(1)
     if expression := clock_shift(name, event):
         shift = evaluator.number(expression, Rows(cohort, spells.subject, None, spells.start))
@@ -110,6 +118,9 @@ def freeze_baseline(
         if happens
         else np.union1d(np.linspace(origin, end, 9)[1:], event.knots or ())
     )
+    if event.baseline == "cox" and event.is_interval and happens:
+        seen = jump_times(name, events, follow_up, own_shift(name, event, outcome, cohort, evaluator))
+        end = seen[-1] if has_tail else end
     if any(not origin < knot < end for knot in event.knots or ()):
         raise DataError(
             f"The knots of {name!r}, {list(event.knots or ())}, must lie inside follow-up, which runs from "

@@ -19,6 +19,7 @@ from jmjax.data.unseen import PeriodEnds
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.base import TIE
+from jmjax.kernels.baselines.cox import Cox
 from jmjax.kernels.baselines.discrete import Discrete
 from jmjax.kernels.baselines.strata import unstratified
 from jmjax.runtime import collectives, pooled
@@ -40,12 +41,17 @@ def period_slack(design: EventDesign) -> float:
 
 
 def period_ends(events: Iterable[EventDesign], cohort: Cohort, evaluator: Evaluator) -> dict[str, PeriodEnds]:
-    """Of each `Interval` in discrete time."""
+    """Of each `Interval` whose baseline rises in jumps."""
     found, rows = {}, Rows.of_subjects(cohort)
-    for event in (event for event in events if event.spec.is_interval and event.spec.baseline == "discrete"):
-        offset = clock_shift(event.name, event.spec)
-        shift = evaluator.number(offset, rows) if offset else np.zeros(len(cohort.ids))
-        found[event.name] = PeriodEnds(period_edges(event), shift, period_slack(event))
+    for event in (event for event in events if event.spec.is_interval and event.baseline.stepped):
+        reset, offset, shift = event.spec.clock == "reset", clock_shift(event.name, event.spec), None
+        if not reset:
+            shift = evaluator.number(offset, rows) if offset else np.zeros(len(cohort.ids))
+        if isinstance(cox := unstratified(event.baseline), Cox):
+            edges, slack = np.append(cox.origin, cox.times), TIE * cox.times[-1]
+            found[event.name] = PeriodEnds(edges, shift, slack, scattered=True)
+        else:
+            found[event.name] = PeriodEnds(period_edges(event), shift, period_slack(event), scattered=reset)
     return found
 
 

@@ -1,6 +1,6 @@
 """Follow-up cut into pieces, within each of which a hazard is smooth and the covariates are constant."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -33,6 +33,11 @@ class Pieces:
     @property
     def is_last(self) -> Bool[Array, " piece"]:
         return np.diff(self.subject, append=-1) != 0
+
+    def hidden_from(self, opens: Float[Array, " subject"]) -> "Pieces":
+        """With each subject's one event somewhere after this time, instead of at their last piece's end."""
+        window = self.at_risk & (self.bounds[0] >= opens[self.subject]) & (self.bounds[0] < self.bounds[1])
+        return replace(self, event=self.event & ~window, window=window, found=1.0 * (self.event & window))
 
 
 def changing_columns(expression: Expression, cohort: Cohort, clock: str | None) -> set[str]:

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from jmjax.data.atoms import CLOCK, CURE, Factors
 from jmjax.data.cohort import Cohort
 from jmjax.data.columns import products
-from jmjax.data.events import EventDesign, clock_shift, time_curve
+from jmjax.data.events import EventDesign, clock_shift, own_shift, time_curve
 from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import FollowUp
 from jmjax.data.periods import in_periods
@@ -25,6 +25,9 @@ from jmjax.data.unseen import Cuts
 from jmjax.kernels import curves
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import Association
+from jmjax.kernels.baselines.base import TIE
+from jmjax.kernels.baselines.cox import Cox
+from jmjax.kernels.baselines.strata import unstratified
 
 
 def read_risk(
@@ -102,7 +105,11 @@ def read_risk(
         lasting = [at_times(_curve_breaks(distinct), len(everyone)), *change_times(columns, cohort, clock)]
     # With no random effect in the hazard, the time before entry cancels against the divisor.
     selects = design.bars_entry and any(atom.effect for atom in (*atoms, *carried))
+    opens = _jump_before(design, cohort, follow_up, evaluator)
+    cuts = cuts if opens is None else [*cuts, (everyone, opens)]
     whole = cut(design.name, selects, follow_up, cuts + echoes, since)
+    if opens is not None:
+        whole = whole.hidden_from(opens)
     kept = whole.at_risk | whole.is_last | event.accumulates
     pieces = whole[kept]
     pieces.bounds[0] = np.where(pieces.at_risk | event.accumulates, pieces.bounds[0], pieces.bounds[1])
@@ -149,6 +156,22 @@ def read_risk(
     if design.spec.baseline == "discrete":
         return in_periods(risk, follow_up, cohort.ids, complete and not follow_up.records)
     return risk
+
+
+def _jump_before(design: EventDesign, cohort: Cohort, follow_up: FollowUp, evaluator: Evaluator) -> Array:
+    """An `Interval` that is placed at a Cox baseline's jump lies in a window that opens at the one before.
+
+    Its jumps are large, so the chance of an event at one is not a density times the jump.
+    """
+    outcome, cox = follow_up.outcomes[design.name], unstratified(design.baseline)
+    if not (
+        isinstance(cox, Cox) and design.spec.has_window and outcome.window is None and outcome.status.any()
+    ):
+        return None
+    shift = own_shift(design.name, design.spec, outcome, cohort, evaluator)
+    earlier = np.searchsorted(cox.times + TIE * cox.times[-1], outcome.stop + shift)
+    opens = np.maximum(np.append(-np.inf, cox.times)[earlier] - shift, outcome.start)
+    return np.where(outcome.status, opens, outcome.stop)
 
 
 def _accelerated_since(design: EventDesign, cohort: Cohort, evaluator: Evaluator) -> Array:

@@ -1,6 +1,9 @@
 """Hazards that cannot be evaluated over these subjects' time at risk."""
 
+from collections.abc import Iterable
+
 import numpy as np
+from jaxtyping import Int
 
 from jmjax.data.atoms import CLOCK, CURE, Atom
 from jmjax.data.cohort import Cohort
@@ -8,6 +11,7 @@ from jmjax.data.events import EventDesign
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.tables import refuse
 from jmjax.errors import ModelError
+from jmjax.kernels.arrays import Array
 
 # A carried correction holds `exp(decay * time)`, which must stay finite well past follow-up.
 MAX_CARRIED_DECAY = 200.0
@@ -32,6 +36,22 @@ def check_clock(risk: RiskRows, cohort: Cohort) -> None:
                 f"{cohort.source[offset]}: with {offset!r}, the time of {risk.design.name!r} is not positive",
                 cohort.ids[np.unique(risk.pieces.subject[wrong])],
                 "time_offset= is the baseline's time at 0, such as the age then.",
+                "subject",
+            )
+
+
+def check_timed(risks: Iterable[RiskRows], owner: Int[Array, " alternative"], ids: Array) -> None:
+    """An event that might be this one or another would go wholly to whichever jump suits it best."""
+    for risk in (r for r in risks if r.design.spec.baseline == "cox" and not r.design.spec.is_interval):
+        marks = [atom.slot.kind == "stratum" for atom in risk.atoms]
+        strata = risk.multiplier_columns(np.arange(len(risk.pieces.event)))[marks]
+        counts = risk.groups.sum(np.vstack([np.ones(strata.shape[1]), strata]) * risk.pieces.event)
+        if (differs := np.diff(counts).any(0) & (np.diff(owner) == 0)).any():
+            refuse(
+                f"subjects: whether the event was {risk.design.name!r} depends on one that is unseen",
+                ids[np.unique(owner[1:][differs])],
+                "A cox baseline cannot be estimated without knowing which events are its own. Give it "
+                "baseline='pspline', or write one event that reads count() of the unseen one.",
                 "subject",
             )
 

@@ -17,7 +17,7 @@ from jmjax.data.spells import Timed
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
 from jmjax.spec.model import ModelSpec
-from jmjax.spec.processes import has_unseen_time
+from jmjax.spec.processes import depth, has_unseen_time
 
 # Subjects, and a time for each.
 Cuts: TypeAlias = list[tuple[Array, Array]]
@@ -28,29 +28,34 @@ GRADING = 3
 
 @dataclass(frozen=True)
 class PeriodEnds:
-    """Of an event in discrete time, which can happen only then."""
+    """Of an event in discrete time, which can happen only then; or the jumps of a Cox baseline."""
 
     # On the baseline's clock, from the first period's start, and what each subject adds to reach that clock.
+    # A clock that is reset has no shift until the time of that is placed.
     edges: Float[Array, " edge"]
-    shift: Float[Array, " subject"]
+    shift: Float[Array, " subject"] | None
     slack: float
     # Whether part of a period has its share of the chance.
     in_part: bool = False
+    # Whether checks fall anywhere among the edges, and so find only what has happened at those before.
+    scattered: bool = False
 
     def floor(self, subject: Int[Array, " query"], time: Float[Array, " query"]) -> Float[Array, " query"]:
         """The last edge by each time. Empty times stay so."""
+        if self.scattered or self.shift is None:
+            return time
         edge = np.searchsorted(self.edges, time + self.shift[subject] + self.slack, "right") - 1
         return np.minimum(self.edges[edge.clip(0)] - self.shift[subject], time)
 
     def between(
-        self, who: Int[Array, " row"], lower: Array, upper: Array, seen: Bool[Array, " row"]
+        self, shift: Float[Array, " row"], lower: Array, upper: Array, seen: Bool[Array, " row"]
     ) -> tuple[Int[Array, " place"], Float[Array, " place"], Float[Array, " place"]]:
         """Each place's row, time and weight. An event `seen` inside a period may have been in that one."""
-        shift, last = self.shift[who], len(self.edges) - 1
+        last, inside = len(self.edges) - 1, seen & (not self.scattered)
         first = np.searchsorted(self.edges, lower + shift + self.slack, "right").clip(1)
-        final = np.searchsorted(self.edges, upper + shift + np.where(seen, -1, 1) * self.slack) - ~seen
+        final = np.searchsorted(self.edges, upper + shift + np.where(inside, -1, 1) * self.slack) - ~inside
         count = (final.clip(max=last) + 1 - first).clip(0) * (lower < upper)
-        row, edge = Groups(first, count).rows_of(np.arange(len(who)))
+        row, edge = Groups(first, count).rows_of(np.arange(len(shift)))
         start, stop = self.edges[edge - 1] - shift[row], self.edges[edge] - shift[row]
         time = np.where(stop + self.slack < upper[row], stop, upper[row])
         share = (time - np.maximum(start, lower[row])) / (stop - start)
@@ -86,15 +91,24 @@ def place_unseen(
     subjects = len(records.entry)
     who, log_weights = np.arange(subjects), np.zeros(subjects)
     together: dict[object, list[str]] = {}
-    for name in events or unseen_events(spec):
+    for name in sorted(events or unseen_events(spec), key=lambda name: depth(spec.events[name], spec.events)):
         together.setdefault(spec.events[name].parsed.response, []).append(name)
     for names in together.values():
         own = records.spells[names[0]]
         # It may have happened, unseen, after its last check, unless it would have barred a later event.
         last = np.max([s.extreme(np.maximum, s.stop, own.stop) for s in records.spells.values()], 0)
         upper = np.where(own.status, own.stop, last)
-        if names[0] in rule.ends:
-            parent, times, weights = rule.ends[names[0]].between(who, own.lower, upper, own.status)
+        if ends := rule.ends.get(names[0]):
+            shift = -_entered(spec, records, origin, names[0]) if ends.shift is None else ends.shift[who]
+            parent, times, weights = ends.between(shift, own.lower, upper, own.status)
+            if spec.events[names[0]].baseline == "cox":
+                # A new subject's window may hold no jump.
+                bare = own.status & (own.lower < upper) & (np.bincount(parent, minlength=len(who)) == 0)
+                parent, times = (
+                    np.append(parent, np.flatnonzero(bare)),
+                    np.append(times, (own.lower + upper)[bare] / 2),
+                )
+                weights = np.ones(len(parent))
         else:
             zeros, reads, knots = _reset_clocks(spec, records, origin, names, rule)
             rough = [Timed(*pair).in_order().take(who, subjects) for pair in rule.cuts] + knots
@@ -118,6 +132,17 @@ def place_unseen(
         placed = replace(records.spells[names[0]], stop=time[order], status=status[order], lower=None)
         records = replace(records, spells=records.spells | dict.fromkeys(names, placed))
     return who, log_weights, records
+
+
+def _entered(spec: ModelSpec, records: Records, origin: float, name: str) -> Float[Array, " subject"]:
+    """When each subject came to the state that this transition leaves, if they did."""
+    state, count = (spec.events[name].transition or ("",))[0], len(records.entry)
+    stated = records.stated[records.stated.value == spec.states.index(state)]
+    time = np.full(count, origin if state == spec.states[0] else np.inf)
+    np.minimum.at(time, stated.subject, stated.start)
+    for other in (other for other, e in spec.events.items() if e.transition and e.transition[1] == state):
+        time = np.minimum(time, records.spells[other].first_event(count))
+    return time
 
 
 def _reset_clocks(

@@ -17,6 +17,7 @@ from jaxtyping import Float
 
 from jmjax.data.batches import Chunk
 from jmjax.data.design import Dataset
+from jmjax.errors import ModelError
 from jmjax.infer.risk_sets import RiskSets, cox_events, with_moments, without_jumps
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import JointKernel, Parameters
@@ -34,6 +35,13 @@ class BoundJumps:
 
     def __init__(self, dataset: Dataset, kernel: JointKernel, chunks: list[Chunk], slots: Any) -> None:
         self.events, self._slots = cox_events(dataset), slots
+        if self.events and (
+            dataset.unseen or any(dataset.events[k].design.spec.is_interval for k in self.events)
+        ):
+            raise ModelError(
+                "bind() cannot profile a cox baseline out where a time is only known to an Interval(). "
+                "Use fit(), or baseline='pspline'."
+            )
         self._sets = [RiskSets(dataset, k, kernel.hazards[k], chunks) for k in self.events]
         self._kernel = without_jumps(kernel, self.events)
         paired: list[Any] = [(c.batch, [own.cells_of(k) for own in self._sets]) for k, c in enumerate(chunks)]

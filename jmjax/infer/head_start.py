@@ -11,7 +11,6 @@ from jaxtyping import Float
 from jmjax.infer.estimate import Failure
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.position import move_to, position_of
-from jmjax.infer.profile import Profile
 from jmjax.infer.search import ROUGH, Search
 from jmjax.infer.uncertainty import invert
 from jmjax.kernels.arrays import Array
@@ -33,7 +32,7 @@ def head_start(search: Search, approach: Callable[[Search, float], None]) -> boo
     start, whole = search.start, search.likelihood
     weight = start.subjects / len(start.pilot.cohort.ids)
     # A Cox baseline has other jumps in a pilot, and an accelerator would compile for longer than it saves.
-    if weight < LEAST_WEIGHT or isinstance(whole, Profile) or not placement().on_cpu:
+    if weight < LEAST_WEIGHT or not whole.plain or not placement().on_cpu:
         return False
     search.progress.begin("starting on a subsample")
     # A process of a job may have nobody in the pilot, and must still add its share to each sum.

@@ -21,7 +21,6 @@ from jmjax.infer.head_start import head_start
 from jmjax.infer.inversion import LARGE, cholesky
 from jmjax.infer.likelihood import REMEMBERED
 from jmjax.infer.priors.assign import SMOOTHING, build_prior, is_smoothing
-from jmjax.infer.profile import likelihood_to_maximise
 from jmjax.infer.refinement import Difference, Refinement
 from jmjax.infer.resuming import FitCheckpoint, Stage
 from jmjax.infer.scaling import is_wide
@@ -36,6 +35,7 @@ from jmjax.infer.search import (
 )
 from jmjax.infer.smoothing import HorseshoePenalty, Penalty
 from jmjax.infer.start import Start
+from jmjax.infer.turnbull import likelihood_to_maximise
 from jmjax.infer.unseen import check_unseen
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array

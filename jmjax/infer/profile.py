@@ -5,10 +5,10 @@ the data). The kernel's gradient gives those exposures. Secants speed that fixed
 gradient for what is left of it. Differences of that gradient are then the profile information.
 """
 
-import itertools
+import abc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from jmjax.data.batches import Chunk
 from jmjax.data.design import Dataset
 from jmjax.infer.estimate import Failure
 from jmjax.infer.likelihood import Evaluation, Likelihood, Model, Shares, Subjects
-from jmjax.infer.risk_sets import RiskSets, cox_events, with_moments, without_jumps
+from jmjax.infer.risk_sets import RiskSets, cox_events, in_alternatives, with_moments, without_jumps
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
 from jmjax.integrate.rules import Nodes
@@ -27,7 +27,6 @@ from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.parameters import Parameters
 from jmjax.runtime import collectives
 from jmjax.runtime.precision import real
-from jmjax.runtime.progress import Progress
 
 # The share of its first error that is left of the jumps while climbing, and in a difference.
 LOOSE, IN_DIFFERENCE = 0.15, 2e-3
@@ -36,10 +35,6 @@ EXACT, PROBE = 1e-8, 1e-5
 # In float32, as shares of the jumps.
 SINGLE_EXACT, SINGLE_PROBE = 2e-6, 2e-3
 MAX_ROUNDS, MAX_SECANTS = 200, 60
-
-
-def likelihood_to_maximise(dataset: Dataset, progress: Progress, exact_gradient: bool) -> Likelihood:
-    return (Profile if cox_events(dataset) else Likelihood)(dataset, progress, exact_gradient=exact_gradient)
 
 
 @dataclass(frozen=True)
@@ -55,8 +50,8 @@ class _WithExposures:
         (kernel, time_rules), (batch, sign), (levels, moments) = model, subjects, jumps
 
         def each(parameters: Parameters, prior_mean: Array, moments: list[Array]) -> Array:
-            measured = with_moments(kernel, self.events, levels, moments)
-            shifted = replace(batch, prior_mean=prior_mean)
+            shifted, common = in_alternatives(replace(batch, prior_mean=prior_mean), self.events, moments)
+            measured = with_moments(kernel, self.events, levels, common)
             return log_marginal(measured, parameters, shifted, time_rules, rule, hold_nodes=self.hold_nodes)
 
         values, pull_back = jax.vjp(each, parameters, batch.prior_mean, moments)
@@ -101,16 +96,80 @@ class _Secants:
             self.reads, self.adds = np.vstack([self.reads, read / size]), np.vstack([self.adds, add])
 
 
-class Profile(Likelihood):
+class WithJumps(Likelihood, abc.ABC):
+    """The likelihood at given jumps. A subclass finds the best."""
+
     plain = False
+    _warm: Float[Array, " jump"]
 
     def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
         super()._lay_out(dataset, chunks)
         self._events = cox_events(dataset)
         self._sets = [RiskSets(dataset, k, self.kernel.hazards[k], chunks) for k in self._events]
         self.kernel = without_jumps(self.kernel, self._events)
-        self._roots = np.sqrt(np.concatenate([own.events for own in self._sets]))
         self._firsts = np.cumsum([0, *(len(own.events) for own in self._sets)])
+
+    @abc.abstractmethod
+    def _solve(self, free: Float[Array, " free"], accuracy: Accuracy, share: float) -> Evaluation:
+        """From the last jumps, until this share of their error is left."""
+
+    @abc.abstractmethod
+    def _forget(self) -> None:
+        """Whatever was in terms of the free vector."""
+
+    def use(self, layout: Any) -> None:
+        super().use(layout)
+        self._forget()
+
+    def follow(self, other: Any) -> None:
+        super().follow(other)
+        self._warm = other._warm
+
+    def gradients(
+        self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy, near: Array = None
+    ) -> Float[Array, "point free"]:
+        return np.array([self._solve(free, accuracy, 0).gradient for free in points])
+
+    def by_subject_at(
+        self, points: Sequence[Array], accuracy: Accuracy
+    ) -> Iterator[Float[Array, " subject"]]:
+        for free in points:
+            yield np.bincount(self._subject, self._solve(free, accuracy, 0).values)
+
+    def _split(self, values: Float[Array, " jump"]) -> list[Float[Array, " own"]]:
+        return np.split(values, self._firsts[1:-1])
+
+    def _levels(self, free: Float[Array, " free"]) -> Float[Array, " event"]:
+        return np.array([own.level(free[: len(self.layout.coefficients)]) for own in self._sets])
+
+    def _measure(
+        self, free: Float[Array, " free"], log_jumps: list[Array], accuracy: Accuracy, keep: int
+    ) -> tuple[Evaluation, Float[Array, " jump"], list[Sequence[Array]]]:
+        """With the events expected at each jump, and each chunk's gradient in its moments."""
+        levels, slots = self._levels(free), [accuracy.time_slots[k] for k in self._events]
+        moments = list(map(RiskSets.moments, self._sets, log_jumps, slots))
+        (found,) = self.over_chunks(
+            _WithExposures(self.hold_nodes, self._events),
+            [self.layout.parameters(free)],
+            accuracy,
+            keep=2 + len(moments),
+            beside=[(levels, list(own)) for own in zip(*moments, strict=True)],
+        )
+        at, lanes, expected = self._gather(free, found), [found[k] for k in range(max(keep, 1))], []
+        value, count = at.value, len(self.layout.coefficients)
+        in_cells = [found.by_chunk(2 + k) for k in range(len(moments))]
+        for own, logs, cells in zip(self._sets, log_jumps, in_cells, strict=True):
+            at_events = own.at_events(logs, len(self._sign))
+            value, lanes[0] = value + collectives.total(at_events.sum()), lanes[0] + at_events
+            expected.append(own.expected(logs, cells))
+            at.gradient[:count] += (own.events - expected[-1]).sum() * own.level_gradient(free[:count])
+        return replace(at, value=value, lanes=lanes), np.concatenate(expected), in_cells
+
+
+class Profile(WithJumps):
+    def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
+        super()._lay_out(dataset, chunks)
+        self._roots = np.sqrt(np.concatenate([own.events for own in self._sets]))
         self._warm = self._roots * np.concatenate([own.start for own in self._sets])
         self._secants = self._no_secants()
         self._exact, self._probe = EXACT, PROBE
@@ -123,13 +182,8 @@ class Profile(Likelihood):
         size = len(self._roots)
         return _Secants(size, size + self.layout.size + len(self.layout.effects) ** 2)
 
-    def use(self, layout: Any) -> None:
-        super().use(layout)
+    def _forget(self) -> None:
         self._secants, self._slopes = self._no_secants(), None
-
-    def follow(self, other: Any) -> None:
-        super().follow(other)
-        self._warm = other._warm
 
     def _evaluate(self, points: Sequence[Array], accuracy: Accuracy, keep: int) -> Iterator[Evaluation]:
         return (self._solve(free, accuracy, LOOSE, keep) for free in points)
@@ -138,7 +192,7 @@ class Profile(Likelihood):
         self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy, near: Array = None
     ) -> Float[Array, "point free"]:
         if near is None:
-            return np.array([self._solve(free, accuracy, 0).gradient for free in points])
+            return super().gradients(points, accuracy)
         centre = self.at(near, accuracy)
         assert isinstance(centre, _Visit)
         base, secants, changes = self._visit(near, centre.jumps, accuracy), self._no_secants(), []
@@ -147,7 +201,7 @@ class Profile(Likelihood):
             residual = moved.residual - base.residual
             while np.linalg.norm(left := secants.unexplored(residual)) > IN_DIFFERENCE * self._probe:
                 if len(secants.reads) > MAX_ROUNDS + 2 * len(points):
-                    raise _unsettled()
+                    raise unsettled()
                 probe = base.jumps + self._probe * left / np.linalg.norm(left)
                 secants.learn(base, self._visit(near, probe, accuracy), linear=True)
             changes.append((moved.state - base.state, residual))
@@ -161,15 +215,8 @@ class Profile(Likelihood):
             self._secants.reads, self._secants.adds = secants.reads, secants.adds
         return centre.gradient + found[:, size : size + len(near)]
 
-    def by_subject_at(
-        self, points: Sequence[Array], accuracy: Accuracy
-    ) -> Iterator[Float[Array, " subject"]]:
-        for free in points:
-            yield np.bincount(self._subject, self._solve(free, accuracy, 0).values)
-
     @np.errstate(all="ignore")
     def _solve(self, free: Float[Array, " free"], accuracy: Accuracy, share: float, keep: int = 1) -> _Visit:
-        """From the last jumps, until this share of their error is left."""
         size, now = len(self._roots), self._visit(free, self._warm, accuracy, keep)
         error = float(np.linalg.norm(now.residual))
         tolerance = max(share * min(error, 10), self._exact)
@@ -198,50 +245,29 @@ class Profile(Likelihood):
             now.value + rise, now.gradient + gradient, in_covariance, now.lanes, self._warm, 0 * step
         )
 
-    def _log_jumps(self, jumps: Float[Array, " jump"]) -> list[Float[Array, " own"]]:
-        return [jumps[a:b] / self._roots[a:b] for a, b in itertools.pairwise(self._firsts)]
-
-    def _levels(self, free: Float[Array, " free"]) -> Float[Array, " event"]:
-        return np.array([own.level(free[: len(self.layout.coefficients)]) for own in self._sets])
-
     @np.errstate(all="ignore")
     def _visit(
         self, free: Float[Array, " free"], jumps: Float[Array, " jump"], accuracy: Accuracy, keep: int = 1
     ) -> _Visit:
-        log_jumps, levels = self._log_jumps(jumps), self._levels(free)
-        slots = [accuracy.time_slots[k] for k in self._events]
-        moments = list(map(RiskSets.moments, self._sets, log_jumps, slots))
-        (found,) = self.over_chunks(
-            _WithExposures(self.hold_nodes, self._events),
-            [self.layout.parameters(free)],
-            accuracy,
-            keep=2 + len(moments),
-            beside=[(levels, list(own)) for own in zip(*moments, strict=True)],
-        )
-        at, lanes, residuals = self._gather(free, found), [found[k] for k in range(keep)], []
-        value = at.value
-        for k, (own, logs) in enumerate(zip(self._sets, log_jumps, strict=True)):
-            at_events = own.at_events(logs, len(self._sign))
-            value, lanes[0] = value + collectives.total(at_events.sum()), lanes[0] + at_events
-            expected, count = own.expected(logs, found.by_chunk(2 + k)), len(self.layout.coefficients)
-            at.gradient[:count] += (own.events - expected).sum() * own.level_gradient(free[:count])
-            # Where few have entered, the divisors can take all of the exposure for a while.
-            residuals.append(-np.log(np.maximum(expected / own.events, 1e-3)))
-        residual = self._roots * np.concatenate(residuals)
-        return _Visit(value, at.gradient, at.covariance_gradient, lanes, jumps, residual)
+        at, expected, _ = self._measure(free, self._split(jumps / self._roots), accuracy, keep)
+        # Where few have entered, the divisors can take all of the exposure for a while.
+        residual = -self._roots * np.log(np.maximum(expected / self._roots**2, 1e-3))
+        return _Visit(at.value, at.gradient, at.covariance_gradient, cast(list, at.lanes), jumps, residual)
 
     def baselines(self, free: Float[Array, " free"], accuracy: Accuracy) -> dict[str, Baseline]:
         """With the jumps at these parameters, and their errors if the information has been taken."""
-        log_jumps = self._log_jumps(self._solve(free, accuracy, 1e-2).jumps)
-        shares = [own.block_shares(logs) for own, logs in zip(self._sets, log_jumps, strict=True)]
-        sizes = np.cumsum([0, *(len(own.block_strata) for own in self._sets)])
-        errors = np.zeros((sizes[-1], 1))
+        jumps = self._split(np.exp(self._solve(free, accuracy, 1e-2).jumps / self._roots))
+        counts = [own.most_blocks(sizes > 0) for own, sizes in zip(self._sets, jumps, strict=True)]
+        firsts = np.cumsum([0, *(own.strata * n for own, n in zip(self._sets, counts, strict=True))])
+        errors = np.zeros((firsts[-1], 1))
         if self._slopes is not None:
-            block = np.concatenate([own.block + first for own, first in zip(self._sets, sizes, strict=False)])
-            errors = self._errors(block, np.concatenate(shares) / self._roots, np.diff(sizes))
-        fitted = map(
-            RiskSets.baseline, self._sets, log_jumps, self._levels(free), np.split(errors, sizes[1:-1])
-        )
+            each = zip(self._sets, jumps, counts, firsts, strict=False)
+            block = np.concatenate(
+                [own.blocks(sizes > 0, count) + first for own, sizes, count, first in each]
+            )
+            shares = np.concatenate(jumps) / np.bincount(block, np.concatenate(jumps))[block]
+            errors = self._errors(block, shares / self._roots, np.diff(firsts))
+        fitted = map(RiskSets.baseline, self._sets, jumps, self._levels(free), np.split(errors, firsts[1:-1]))
         return {own.name: baseline for own, baseline in zip(self._sets, fitted, strict=True)}
 
     def _errors(self, block: Array, weights: Float[Array, " jump"], counts: Array) -> Array:
@@ -258,10 +284,10 @@ class Profile(Likelihood):
         slopes = np.linalg.solve(points - centre, by_block(changes) + in_level) if len(centre) else in_level
         covariance = by_block(secants.adds[:, : len(block)]).T @ by_block(secants.reads)
         covariance = (covariance + covariance.T) / 2 + np.diag(by_block(weights[None])[0])
-        return np.hstack([slopes.T, _root(covariance)])
+        return np.hstack([slopes.T, covariance_root(covariance)])
 
 
-def _root(covariance: Float[Array, "n n"]) -> Float[Array, "n n"]:
+def covariance_root(covariance: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """Secants give the covariance only nearly, so a direction may fall below zero."""
     try:
         return np.linalg.cholesky(covariance + 1e-16 * np.eye(len(covariance)))
@@ -270,5 +296,5 @@ def _root(covariance: Float[Array, "n n"]) -> Float[Array, "n n"]:
         return vectors * np.sqrt(values.clip(0))
 
 
-def _unsettled() -> Failure:
+def unsettled() -> Failure:
     return Failure("The jumps of a Cox baseline did not settle. Use baseline='pspline'.")

@@ -15,7 +15,7 @@ from jmjax.data.markers import check_varies
 from jmjax.errors import DataError
 from jmjax.infer.estimate import Approximation, Errors, Estimate, Failure, keeps_covariance
 from jmjax.infer.jacobian import Jacobian
-from jmjax.infer.profile import likelihood_to_maximise
+from jmjax.infer.turnbull import likelihood_to_maximise
 from jmjax.kernels.arrays import Array
 from jmjax.runtime import collectives, pooled
 from jmjax.runtime.progress import Progress

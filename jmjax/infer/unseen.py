@@ -1,7 +1,6 @@
 """Checking the rule over unseen event times. It is laid out with the data, so a finer one starts anew."""
 
 from jmjax.data.design import Dataset, with_unseen
-from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.refinement import Difference
 from jmjax.infer.search import Search
 
@@ -14,12 +13,12 @@ def check_unseen(search: Search, shift: float, value: float) -> tuple[list[Diffe
     if dataset.unseen is None:
         return [], None
     nodes, accuracy = dataset.unseen.nodes, objective.accuracy
-    coarser = Likelihood(
+    coarser = type(search.likelihood)(
         with_unseen(dataset, nodes, spare=nodes // 4),
         search.progress,
         exact_gradient=not search.likelihood.hold_nodes,
     )
-    coarser.use(search.layout)
+    coarser.follow(search.likelihood)
     before, after = (each.at(search.free, accuracy) for each in (search.likelihood, coarser))
     point, (change, spread) = objective.point(search.ascent.x), after.change_from(before)
     gradient = (after.gradient - before.gradient) @ search.chart.tangent(point, objective.scale)

@@ -7,6 +7,7 @@ nonlinear term reads, the odds of cure, the shift of the baseline's clock and th
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -70,6 +71,8 @@ class EventData(eqx.Module):
     # In discrete time, the share of its period's hazard that each piece stands, if not all of it.
     shares: Float[Array, "piece subject"] | None = None
     checks: Checks | None = None
+    # Of a Cox baseline's jumps while it is fitted, where they differ between a subject's alternatives.
+    moments: Float[Array, "moment piece subject"] | None = None
 
     @property
     def events_by_piece(self) -> Float[Array, "piece subject"]:
@@ -257,6 +260,8 @@ class Hazard(eqx.Module):
         bounds = data.bounds if shift is None else jnp.maximum(data.bounds + shift, 0.0)
         clock, weights = rule.place(bounds, self.graded)
         baseline, clock = self.baseline, self.baseline.read_at(bounds, clock)
+        if data.moments is not None:
+            baseline = replace(baseline, moments=data.moments)  # type: ignore[call-arg]
         if self.strata is not None and baseline.stepped:
             numbered = np.arange(len(self.strata)) @ self.strata
             baseline = baseline.of_stratum(jnp.tensordot(numbered, data.multipliers, 1).astype(int))

@@ -16,6 +16,7 @@ from jmjax.data.design import Dataset
 from jmjax.data.history import REACH
 from jmjax.data.ragged import Groups, pad
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines.cox import Jumps
 from jmjax.kernels.baselines.discrete import Periods
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
@@ -172,6 +173,7 @@ def _baseline_cuts(hazard: Hazard, near_zero: Iterable[float]) -> list[float]:
     """On its own clock. Whoever is not cured by the horizon has the event in one short piece."""
     horizon = None if hazard.cure is None else hazard.cure.horizon
     cuts = hazard.baseline_breaks() + ([] if horizon is None else [float(horizon) * (1 + 1e-9)])
+    cuts += hazard.baseline.large_jumps() if isinstance(hazard.baseline, Jumps) else []
     return [*cuts, *near_zero] if hazard.graded or hazard.accelerated else cuts
 
 

@@ -37,8 +37,11 @@ def timed_events(dataset: Dataset, required: bool = False) -> list[str]:
     spec, filled = dataset.design.spec, unseen_events(dataset.design.spec)
     if required:
         _check_periods(dataset)
+    # A Cox baseline puts those at a few large jumps, where a residual is not a unit exponential.
     names = [
-        name for name, event in spec.events.items() if not event.is_interval or (filled and event.has_window)
+        name
+        for name, event in spec.events.items()
+        if not event.is_interval or (filled and event.has_window and event.baseline != "cox")
     ]
     if required and spec.events and not names:
         raise ModelError(

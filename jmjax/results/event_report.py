@@ -72,7 +72,8 @@ def knots(event: EventDesign) -> str:
     if kind == "pspline":
         return "With so few different event times, the log baseline is a straight line in time."
     if kind == "cox":
-        return "The baseline jumps at each event time. It is profiled out, and adds no degrees of freedom."
+        where = f"{len(baseline.times):,} times" if event.spec.is_interval else "each event time"  # type: ignore[attr-defined]
+        return f"The baseline jumps at {where}. It is profiled out, and adds no degrees of freedom."
     if isinstance(baseline, SplineLaw):
         return f"For a typical subject, the knots are at {', '.join(f'{t:.4g}' for t in baseline.knots())}."
     times = ", ".join(f"{t:.4g}" for t in baseline.breaks())

@@ -45,6 +45,14 @@ def can_repeat(name: str, events: Events) -> bool:
     return event.transition[0] in reached
 
 
+def depth(event: Event, events: Events) -> int:
+    """How many states lead to the one that it leaves. So it is more for each later transition."""
+    before = set(event.transition[:1] if event.transition else ())
+    for _ in events:
+        before |= {e.transition[0] for e in events.values() if e.transition and e.transition[1] in before}
+    return len(before)
+
+
 def counted(events: Events) -> set[str]:
     return {call.arguments[0].name for event in events.values() for call in event.parsed.calls("count")}
 
@@ -79,22 +87,31 @@ def _check_stepped(name: str, events: Events) -> None:
     event = events[name]
     unseen = [other for other in events if has_unseen_time(other, events)]
     if event.baseline == "cox":
-        for other in [name] * event.is_interval + unseen:
-            alike = " With a few common times of checks, 'discrete' with link='cloglog' is Cox's model."
-            raise ModelError(
-                f"The cox baseline of {name!r} is estimated from who was at risk at each event's time, and "
-                f"{other!r} is only known to lie in an Interval(). Use baseline='pspline'."
-                + alike
-                * (event.has_window and not unseen)
-            )
+        for other in unseen if event.transition and event.clock == "reset" else ():
+            if (move := events[other].transition) and move[1] == event.transition[0]:
+                raise ModelError(
+                    f"The clock of {name!r} starts at {other!r}, whose time is unseen, so the data do not "
+                    "say where on it a cox baseline would jump. Use baseline='pspline', or clock='forward'."
+                )
     elif unseen and not event.knots:
         raise ModelError(
             f"The periods of {name!r} cannot be learned from its events while the time of {unseen[0]!r} is "
             "unseen. Give their ends in knots=."
         )
     for other in (other for other in unseen if events[other].parsed.response == event.parsed.response):
-        if len({(e.baseline, e.knots, e.time_offset) for e in (event, events[other])}) > 1:
-            raise ModelError(f"{name!r} and {other!r} read one Interval(), so give them the same periods.")
+        if (
+            len(
+                {
+                    (e.baseline, e.knots, e.time_offset, e.clock == "reset" and e.transition)
+                    for e in (event, events[other])
+                }
+            )
+            > 1
+        ):
+            raise ModelError(
+                f"{name!r} and {other!r} read one Interval(), so their baselines must jump together. "
+                "Give them the same baseline, knots and forward clock."
+            )
     for other in rivals(name, events) if event.baseline == "discrete" else ():
         if events[other].knots != event.knots:
             raise ModelError(

@@ -25,6 +25,7 @@ MAGNIFICATION = 1e5
 BLOCKS, ALL_BLOCKS = 48, 128
 # The hazard is shown as its mean between times that are this many parts of the jumps apart.
 SHOWN = 10
+TRACE, MOST_LARGE = 1e-30, 48
 
 
 class Cox(Baseline):
@@ -60,7 +61,7 @@ class Cox(Baseline):
     def log_hazard(self, free: Float[Array, " free"], t: Float[Array, "*times"]) -> Float[Array, "*times"]:
         """For show: the mean over a run of jumps, in the first stratum."""
         ends = _last_of_parts(len(self.times), SHOWN)
-        block = _blocks(len(self.times), self.errors.shape[1])
+        block = in_runs(len(self.times), self.errors.shape[1])
         total = jnp.cumsum(self.jumps[0] * (jnp.exp(free[block]) if len(free) else 1))[ends]
         means = jnp.diff(total, prepend=0) / jnp.diff(self.times[ends], prepend=self.origin)
         return self.level + jnp.log(jnp.append(means, 0)[(self.times[ends] < t[..., None]).sum(-1)])
@@ -73,9 +74,6 @@ class Cox(Baseline):
         rising = (np.diff(self.times, prepend=self.origin) > 0).all()
         return bool(shaped and rising and (self.jumps >= 0).all() and self.errors.shape[1] <= len(self.times))
 
-    def blocks(self, strata: int) -> Int[Array, " time"]:
-        return _blocks(len(self.times), min(max(ALL_BLOCKS // strata, 1), BLOCKS, len(self.times)))
-
     def segments(self, steady: bool, rough: bool) -> "Segments":
         """`rough` hazard ratios are steep near 0, so parts grow from the first jump."""
         first, last = self.times[0], self.times[-1]
@@ -84,13 +82,13 @@ class Cox(Baseline):
             edges = np.union1d(edges, first * 3.0 ** np.arange(np.log(edges[1] / first) / np.log(3)) / 2)
         return Segments(edges[edges >= self.origin], steady)
 
-    def for_kernel(self, steady: bool, rough: bool) -> "Jumps":
+    def for_kernel(self, steady: bool, rough: bool, windows: bool) -> "Jumps":
         segments, thresholds = self.segments(steady, rough), just_before(self.times)
         sums = np.cumsum(self.jumps * segments.powers(thresholds, MOMENTS)[:, None], -1)
         count = self.errors.shape[1]
-        blocks = np.searchsorted(_blocks(len(thresholds), count), np.arange(count + 1))
+        blocks = np.searchsorted(in_runs(len(thresholds), count), np.arange(count + 1))
         table = np.pad(sums, ((0, 0), (0, 0), (1, 0)))
-        return Jumps(segments, self.level, self.times, table, blocks, np.zeros((), int))
+        return Jumps(segments, self.level, self.times, table, blocks, np.zeros((), int), windows)
 
 
 class UncertainCox(Cox):
@@ -196,9 +194,17 @@ class Jumps(OnSegments):
     # How many jumps come before each block.
     blocks: Int[Array, " 1+block"]
     stratum: Int[Array, "#piece #subject"]
+    # Whether its events are known only to lie in intervals.
+    windows: bool = eqx.field(static=True)
 
     def of_stratum(self, index: Int[Array, "*#any"]) -> Self:
         return replace(self, stratum=index)
+
+    def large_jumps(self) -> list[float]:
+        """Both sides of each jump that is too large to spread over a piece, where it has rivals."""
+        sizes = np.diff(self.sums[0]).max(0)
+        times = self.times[np.argsort(-sizes)[: MOST_LARGE * self.windows]]
+        return [*(times - 2 * TIE * self.times[-1]), *times]
 
     def _passed(self, t: Float[Array, "*times"]) -> Int[Array, "*times"]:
         return jnp.searchsorted(just_before(self.times), t, "right")
@@ -221,7 +227,9 @@ class Jumps(OnSegments):
             ends = jnp.clip(sums[0, self.stratum, passed][:, None], at_edges[:-1], at_edges[1:])
             scaled = (jnp.exp(free)[:, None, None] * (ends[1] - ends[0])).sum(0)
             moments *= scaled / jnp.where(moments[0] > 0, moments[0], 1.0)
-        return self.segments.spread(moments, bounds, t, weights)
+        shares = self.segments.spread(moments, bounds, t, weights)
+        # A new subject's window may hold no jump. A trace of hazard keeps what it says about their effects.
+        return shares + TRACE * weights if self.windows else shares
 
 
 def just_before(times: Float[Array, " time"]) -> Float[Array, " time"]:
@@ -229,9 +237,9 @@ def just_before(times: Float[Array, " time"]) -> Float[Array, " time"]:
     return times - TIE * times[-1]
 
 
-def _blocks(times: int, count: int) -> Int[Array, " time"]:
+def in_runs(times: int, count: int) -> Int[Array, " time"]:
     return np.arange(times) * count // times
 
 
 def _last_of_parts(times: int, count: int) -> Int[Array, " part"]:
-    return np.flatnonzero(np.diff(_blocks(times, min(count, times)), append=-1))
+    return np.flatnonzero(np.diff(in_runs(times, min(count, times)), append=-1))
