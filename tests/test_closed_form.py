@@ -12,9 +12,9 @@ from jmjax.data import factored
 from jmjax.data.design import freeze
 from jmjax.infer import closed_form, likelihood
 from jmjax.infer.chart import Chart
-from jmjax.infer.profile import likelihood_to_maximise
 from jmjax.infer.search import Search
 from jmjax.infer.start import Start
+from jmjax.infer.turnbull import likelihood_to_maximise
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels import sparse
 from jmjax.runtime.progress import Progress

@@ -54,6 +54,11 @@ class BlockDiagonal:
         """The length of each row."""
         return np.concatenate([np.linalg.norm(panel, axis=1) for _, panel in self._panels])
 
+    @cached_property
+    def sizes_given_rest(self) -> Float[Array, " n"]:
+        """Where `sizes` are standard deviations, each one's given all the others."""
+        return np.concatenate([1 / np.linalg.norm(np.linalg.inv(block), axis=0) for block in self.blocks])
+
     def dense(self) -> Float[Array, "n n"]:
         return _joined(self.blocks)
 

@@ -8,6 +8,7 @@ from jmjax.data.atoms import RATE
 from jmjax.data.design import Dataset
 from jmjax.data.layout import UNIT, Layout
 from jmjax.data.stacks import stack
+from jmjax.infer.blocks import BlockDiagonal
 from jmjax.integrate.hessian import BatchHessian, Hessian, Roles, pair_positions
 from jmjax.integrate.local import count_moments
 from jmjax.integrate.pairs import Indices
@@ -26,6 +27,8 @@ LARGE = 500
 # The numbers in the square matrices of subjects that are worked on together.
 CACHED, ON_DEVICE = 2**21, 2**25
 THIN_FROM, THINNING = 2000, 16
+# Standard errors whose fourth powers float32 can hold, and how far collinearity may then inflate a variance.
+SIZES, MOST_INFLATION = (1e-7, 1e5), 1e4
 ROWS_AT_ONCE = 256
 
 
@@ -65,18 +68,28 @@ class ClosedForm:
         work = layout.size * subjects * (100 + len(layout.effects) ** 2)
         return layout.size > 3 * local and work > WORTH_COMPILING * (DEVICE_SPEED if accelerated() else 1)
 
-    @property
-    def widest(self) -> int | None:
+    def widest(self, steps: BlockDiagonal) -> int | None:
         """If it wants wider chunks than the gradient has."""
-        return WIDE if self._dataset.design.layout.size > LARGE and not accelerated() else None
+        if self._dataset.design.layout.size <= LARGE or accelerated():
+            return None
+        return 2 * WIDE if self._rounds(steps) else WIDE
 
-    def function(self) -> BatchHessian:
+    def _rounds(self, steps: BlockDiagonal) -> bool:
+        """Whether float32 would take the products between markers much sooner, and has digits to spare."""
+        if not self._kernel.factored or self._dataset.design.layout.size <= THIN_FROM or accelerated():
+            return False
+        sizes = steps.sizes_given_rest
+        in_range = SIZES[0] < sizes.min() and sizes.max() < SIZES[1]
+        return bool(in_range and (steps.sizes / sizes).max() ** 2 < MOST_INFLATION)
+
+    def function(self, steps: BlockDiagonal) -> BatchHessian:
+        """The `steps` are of about a standard error."""
         layout = self._dataset.design.layout
         lanes = max((ON_DEVICE if accelerated() else CACHED) // len(layout.effects) ** 2, 32)
         # Where Gaussian markers measure every effect, the hazards say little about the covariance.
         measured = sum(len(marker.design.sum.random) for marker in self._dataset.stacks.exact)
         thin = layout.size > THIN_FROM and measured == len(layout.effects) and not accelerated()
-        return BatchHessian(lanes, THINNING if thin else 1)
+        return BatchHessian(lanes, THINNING if thin else 1, np.float32 if self._rounds(steps) else np.float64)
 
     def _find_lifted(self) -> Bool[Array, " coefficient"]:
         layout, kernel = self._dataset.design.layout, self._kernel

@@ -15,6 +15,7 @@ from jmjax.data.design import Dataset
 from jmjax.data.factored import FACTORED_WIDTH, Factored, has_many_effects
 from jmjax.data.layout import Layout
 from jmjax.errors import FitError
+from jmjax.infer.blocks import BlockDiagonal
 from jmjax.infer.closed_form import FEW_PARAMETERS, ClosedForm, has_plain_markers
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
@@ -193,32 +194,31 @@ class Likelihood:
         return Factored(self.layout) if self._factored else self.layout
 
     def information(
-        self, free: Float[Array, " free"], accuracy: Accuracy, sizes: Float[Array, " coefficient"]
+        self, free: Float[Array, " free"], accuracy: Accuracy, steps: BlockDiagonal
     ) -> Float[Array, "free free"]:
-        """The observed information, from `closed_form`. `sizes` are rough standard errors, given the rest."""
+        """The observed information, from `closed_form`. The `steps` are of about a standard error."""
         assert self.closed_form is not None
-        function, point = self._in_closed_form(free, sizes)
-        widest, is_single = self.closed_form.widest, real() == np.float32
+        widest, is_single = self.closed_form.widest(steps), real() == np.float32
         with placed(placement().in_float64()):
             own = self.anew(widest=widest) if widest or is_single else self
-            found = own.total(function, point, accuracy, factored=self._factored)
+            found = own.total(*self._in_closed_form(free, steps), accuracy, factored=self._factored)
         return self.closed_form.information(self.layout, free, found)
 
     def upcoming(self, free: Float[Array, " free"], accuracy: Accuracy) -> list[tuple[Any, ...]]:
         """What `information` will compile, unless the rule changes in kind."""
-        if self.closed_form is None or not accelerated() or real() == np.float32:
+        if self.closed_form is None or not self.plain or not accelerated() or real() == np.float32:
             return []
-        function, point = self._in_closed_form(free, np.ones(len(self.layout.coefficients)))
+        function, point = self._in_closed_form(free, BlockDiagonal([np.eye(1)] * len(free)))
         rule, model = nodes_on_device(accuracy.rule), self._model(accuracy, self._factored)
         return self._chunks.upcoming(_Summed(function), rule, point, model)
 
     def _in_closed_form(
-        self, free: Float[Array, " free"], sizes: Float[Array, " coefficient"]
+        self, free: Float[Array, " free"], steps: BlockDiagonal
     ) -> tuple[Callable[..., Any], Any]:
         """What gives a chunk's share of the information, and the point that it takes."""
         assert self.closed_form is not None
-        roles = self.closed_form.roles(sizes * self.subjects**0.5)
-        return self.closed_form.function(), (self.form.parameters(free), roles)
+        sizes = steps.sizes_given_rest[: len(self.layout.coefficients)] * self.subjects**0.5
+        return self.closed_form.function(steps), (self.form.parameters(free), self.closed_form.roles(sizes))
 
     def by_subject(
         self, points: Sequence[Parameters], accuracy: Accuracy

@@ -17,7 +17,8 @@ from jmjax.integrate.rules import Rule
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.parameters import Parameters
 
-DIFFERENCE_STEP = 1e-5
+# In standard errors, for up to so many subjects.
+DIFFERENCE_STEP, STEP_SUBJECTS = 1e-5, 300
 
 
 @dataclass(frozen=True)
@@ -138,10 +139,7 @@ class Objective:
         if self.likelihood.closed_form is None:
             return None
         point, free, chart = self.point(x), self.free(x), self.chart
-        count, first = len(self.likelihood.layout.coefficients), chart.tangent(self.centre, self.scale)
-        own = (block for block, span in zip(first.blocks, first.spans, strict=True) if span.start < count)
-        sizes = np.concatenate([1 / np.linalg.norm(np.linalg.inv(block), axis=0) for block in own])
-        found = self.likelihood.information(free, self.accuracy, sizes[:count])
+        found = self.likelihood.information(free, self.accuracy, chart.tangent(self.centre, self.scale))
         slope = self._correction(free, self.accuracy)[1]
         if np.ndim(slope):
             steps = DIFFERENCE_STEP * np.maximum(
@@ -165,7 +163,9 @@ class Objective:
     ) -> Float[Array, "direction free"]:
         if self.in_float32:
             return self.in_float32(self, x, directions, accuracy)
-        return self.differences(x, directions, accuracy, DIFFERENCE_STEP)
+        # Rounding grows with the cohort, and the bend over a standard error shrinks.
+        growth = max(self.likelihood.subjects / STEP_SUBJECTS, 1) ** 0.5 if self.likelihood.plain else 1
+        return self.differences(x, directions, accuracy, DIFFERENCE_STEP * growth)
 
     def differences(
         self, x: Array, directions: Float[Array, "direction free"], accuracy: Accuracy, step: float

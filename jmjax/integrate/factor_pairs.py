@@ -7,11 +7,22 @@ entries of `X` then hold its covariance too, which is the Hessian's term in the 
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.integrate.pairs import IN_B, IN_SIGMA, GaussianPart, Pairs, Vectors
+from jmjax.integrate.pairs import (
+    IN_B,
+    IN_SIGMA,
+    Block,
+    GaussianPart,
+    Pairs,
+    Vectors,
+    axes_of,
+    by_element,
+    row_products,
+)
 from jmjax.kernels.arrays import Array, identity, invert, matmul, transpose
 from jmjax.kernels.sparse import apply
 
@@ -20,8 +31,10 @@ Features = tuple[Float[Array, "*axes feature subject"], Float[Array, "*axes feat
 
 
 class FactorPart(GaussianPart):
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, real: type, *arguments: Any) -> None:
+        """The features are rounded to the type `real` before they are multiplied."""
         super().__init__(*arguments)
+        self._real = real
         loadings, (markers, effects, subjects) = self._covariance.loadings, self._lanes.residual.shape
         own = invert(self._covariance.by_block(self._factor))[0]
         self._own = own.reshape(effects, effects, markers, subjects).transpose(2, 0, 1, 3)
@@ -85,21 +98,52 @@ class FactorPart(GaussianPart):
     def _features(self, vectors: Vectors) -> tuple[Features, Features | None]:
         if vectors.read not in self._found:
             found = self._shared(vectors), self._local(vectors) if vectors.owner is not None else None
-            self._found[vectors.read] = found
+            self._found[vectors.read] = self._rounded(found) if self._real is np.float32 else found
         return self._found[vectors.read]
 
-    def block(self, first: Vectors, second: Vectors) -> Float[Array, "*axes subject"]:
+    def _rounded(self, features: Any) -> Any:
+        """In a branch, or XLA would round each feature again for every product that it is in."""
+        single = functools.partial(jax.tree.map, jnp.float32, features)
+        return jax.lax.cond(self._lanes.sign.any(), single, lambda: jax.tree.map(jnp.zeros_like, single()))
+
+    def _meeting(self, first: Vectors, second: Vectors) -> tuple[Features, Features | None]:
+        """The features of each whose products make their block: anywhere, and within one part."""
         (shared, local), (others, own) = self._features(first), self._features(second)
-        more = (None,) * len(second.axes)
-
-        def products(left: Array, right: Array, count: int) -> Array:
-            return sum(left[..., k, :][..., *more, :] * right[..., k, :] for k in range(count))
-
-        found = products(shared[0], others[1], shared[0].shape[-2])
         if local is None or own is None:
-            return found
-        count = self._own.shape[1]
-        if min(first.space, second.space) >= IN_B and IN_SIGMA in (first.space, second.space):
-            count = local[0].shape[-2]
+            return (shared[0], others[1]), None
+        reads = min(first.space, second.space) >= IN_B and IN_SIGMA in (first.space, second.space)
+        count = None if reads else self._own.shape[1]
+        return (shared[0], others[1]), (local[0][..., :count, :], own[1][..., :count, :])
+
+    def block(self, first: Vectors, second: Vectors) -> Float[Array, "*axes subject"]:
+        (shared, local), more = self._meeting(first, second), (None,) * len(second.axes)
+
+        def products(left: Array, right: Array) -> Array:
+            return sum(left[..., k, :][..., *more, :] * right[..., k, :] for k in range(left.shape[-2]))
+
+        if local is None:
+            return products(*shared)
         same = first.owner[..., *more] == second.owner
-        return found + jnp.where(same[..., None], products(local[0], own[1], count), 0.0)
+        return products(*shared) + jnp.where(same[..., None], products(*local), 0.0)
+
+    def _summed(self, one: Block, other: Block, axes: str) -> Array:
+        """A small block joins one side's features, and the large one is then never made."""
+        small, large = sorted((one, other), key=_between_parts)
+        if _between_parts(small) or not _between_parts(large) or len(axes) > 2:
+            return super()._summed(one, other, axes)
+        weights, few = self.block(*small) * self._lanes.sign.astype(self._real), axes_of(small)
+        side, names = int(axes[1] in few), (large[0].axes, large[1].axes.upper())
+
+        def products(*features: Array) -> Float[Array, "first second"]:
+            kept, sides = f"{axes[side]}{names[1 - side][1:]}fs", list(features)
+            sides[side] = by_element(sides[side], f"{names[side]}fs", weights, few, kept)
+            return row_products(*sides)
+
+        shared, local = self._meeting(*large)
+        assert local is not None
+        same = large[0].owner.reshape(-1, 1) == large[1].owner.reshape(-1)
+        return products(*shared) + jnp.where(same, products(*local), 0.0)
+
+
+def _between_parts(block: Block) -> bool:
+    return all(vectors.owner is not None for vectors in block)

@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float, Int
 
 from jmjax.integrate.factor_pairs import FactorPart
 from jmjax.integrate.local import Local, local_curvature
-from jmjax.integrate.pairs import DensePart, GaussianPart, Indices, Lanes
+from jmjax.integrate.pairs import DensePart, GaussianPart, Indices, Lanes, row_products
 from jmjax.integrate.rules import Nodes
 from jmjax.kernels.arrays import Array, matmul
 from jmjax.kernels.hazards import TimeRule
@@ -66,6 +66,8 @@ class BatchHessian:
     lanes: int
     # Within the covariance's block, what hazards add beyond a Gaussian comes from one subject in this many.
     thinning: int
+    # Under common factors, the type of the products between markers, which are most of the work.
+    real: type = np.float64
 
     def __call__(
         self,
@@ -93,19 +95,19 @@ class BatchHessian:
             local.site,
             sign,
         )
-        part_of = functools.partial(
-            FactorPart if kernel.factored else DensePart, covariance, factor, roles.indices
-        )
+        kind = functools.partial(FactorPart, self.real) if kernel.factored else DensePart
+        part_of = functools.partial(kind, covariance, factor, roles.indices)
         part, size = part_of(lanes), len(component.mean)
         narrow, traces = self._in_turn(part_of, lanes) if len(sign) > self.lanes else _narrow(part, sign)
         *found, (wide_scores, in_pairs) = map(part.changes, (*part.narrow, part.wide))
         scores, moved = map(jnp.concatenate, zip(*found, strict=True))
-        narrow = jnp.block(narrow) - 2 * (scores * sign) @ jnp.concatenate([scores, wide_scores]).T
+        scores, wide_scores, weight = (each.astype(self.real) for each in (scores, wide_scores, sign))
+        narrow = jnp.block(narrow) - 2 * (scores * weight) @ jnp.concatenate([scores, wide_scores]).T
         count = len(scores) - size * kernel.factored
         rows, columns = roles.triangle
         effects = part.block(part.wide.x, part.wide.x)
         if kernel.factored:
-            square = _of_loadings(part, effects[rows, columns], wide_scores, sign)
+            square = _of_loadings(part, effects[rows, columns], wide_scores, weight)
             own, edge = narrow[:, count : len(scores)], narrow[:, len(scores) :]
             square = jnp.block([[square, edge[count:].T], [edge[count:], own[count:]]])
             narrow, in_pairs = (
@@ -165,7 +167,7 @@ class BatchHessian:
         whole = jnp.concatenate([moved, jnp.moveaxis(lifts, -1, 0)], 1)
         pulled, crossed = matmul(whole, local.curvature * sign), local.crossed * sign
         in_moments = pulled[:, :moments].at[roles.direct].add(crossed)
-        own = _row_products(pulled.at[roles.direct, :moments].add(2 * crossed), whole)
+        own = row_products(pulled.at[roles.direct, :moments].add(2 * crossed), whole)
         # The differences cover their own rows whole, and so the corner where two of them meet twice.
         twice = jnp.full(len(own), 2.0).at[roles.direct].set(1.0)
         few = slice(None, None, self.thinning)
@@ -174,16 +176,9 @@ class BatchHessian:
         )
         return (
             own.at[roles.direct].add(local.direct * twice),
-            _row_products(in_moments, in_pairs),
-            _row_products(curved, in_pairs[..., few]),
+            row_products(in_moments.astype(self.real), in_pairs.astype(self.real)),
+            row_products(curved.astype(self.real), in_pairs[..., few].astype(self.real)),
         )
-
-
-def _row_products(
-    left: Float[Array, "i m subject"], right: Float[Array, "j m subject"]
-) -> Float[Array, "i j"]:
-    """Over one flat axis, since XLA would copy and transpose for two."""
-    return jnp.inner(jax.lax.collapse(left, 1), jax.lax.collapse(right, 1))
 
 
 def _narrow(part: GaussianPart, sign: Float[Array, " subject"]) -> tuple[list[list[Array]], Array]:

@@ -38,6 +38,13 @@ class Vectors(NamedTuple):
     owner: Array = None
 
 
+Block = tuple[Vectors, Vectors]
+
+
+def axes_of(block: Block) -> str:
+    return f"{block[0].axes}{block[1].axes.upper()}s"
+
+
 class Pairs(NamedTuple):
     """A parameter for each index of `axes`. Any other axis of its vectors is summed over."""
 
@@ -133,13 +140,18 @@ class GaussianPart(abc.ABC):
 
     def products(self, first: Pairs, second: Pairs) -> Float[Array, "first second"]:
         """The Hessian's first two terms, summed over the subjects."""
-        total, axes = [], first.axes + second.axes.upper()
-        for left, right in ((second.x, second.w), (second.w, second.x))[: 2 - (second.x is second.w)]:
-            one = self.block(first.x, left), f"{first.x.axes}{left.axes.upper()}s"
-            other = self.block(first.w, right), f"{first.w.axes}{right.axes.upper()}s"
-            (small, few), (large, many) = sorted((one, other), key=lambda each: each[0].size)
-            total.append(_contract(large, many, small * self._lanes.sign, few, axes))
+        axes, orders = first.axes + second.axes.upper(), ((second.x, second.w), (second.w, second.x))
+        total = [
+            self._summed((first.x, left), (first.w, right), axes)
+            for left, right in orders[: 2 - (second.x is second.w)]
+        ]
         return (total[0] + total[-1]).reshape(len(total[0]), math.prod(total[0].shape[1:]))
+
+    def _summed(self, one: Block, other: Block, axes: str) -> Array:
+        """The product of two blocks, over the subjects and all but these axes."""
+        both = ((self.block(*each), axes_of(each)) for each in (one, other))
+        (small, few), (large, many) = sorted(both, key=lambda each: each[0].size)
+        return _contract(large, many, small * self._lanes.sign.astype(small.dtype), few, axes)
 
     def changes(
         self, pairs: Pairs
@@ -149,7 +161,7 @@ class GaussianPart(abc.ABC):
 
         def product(first: int, second: int) -> Float[Array, "parameter subject"]:
             axes = f"{pairs.x.axes}s", f"{pairs.w.axes}s", f"{pairs.axes}s"
-            return _by_element(x[..., first, :], axes[0], w[..., second, :], *axes[1:]).reshape(
+            return by_element(x[..., first, :], axes[0], w[..., second, :], *axes[1:]).reshape(
                 -1, x.shape[-1]
             )
 
@@ -189,7 +201,7 @@ class DensePart(GaussianPart):
         return jnp.moveaxis(both, -2, 0).reshape(*own, *both.shape[:-2], subjects)
 
 
-def _by_element(first: Array, in_first: str, second: Array, in_second: str, kept: str) -> Array:
+def by_element(first: Array, in_first: str, second: Array, in_second: str, kept: str) -> Array:
     """An `einsum` as a sum of products, into which what makes its arguments can be fused."""
     order = kept + "".join(
         sorted(set(in_first + in_second) - set(kept), key=lambda axis: (axis == "s", axis))
@@ -202,10 +214,15 @@ def _by_element(first: Array, in_first: str, second: Array, in_second: str, kept
     return (aligned(first, in_first) * aligned(second, in_second)).sum(tuple(range(len(kept), len(order))))
 
 
+def row_products(left: Float[Array, "i ..."], right: Float[Array, "j ..."]) -> Float[Array, "i j"]:
+    """Over one flat axis, since XLA would copy and transpose for two."""
+    return jnp.inner(jax.lax.collapse(left, 1), jax.lax.collapse(right, 1))
+
+
 def _contract(large: Array, many: str, small: Array, few: str, kept: str) -> Array:
     """An `einsum` that leaves the large argument's subjects last, since XLA transposes slowly."""
     if set(few) <= set(many) or not large.size:
-        return _by_element(large, many, small, few, kept)
+        return by_element(large, many, small, few, kept)
     shared, summed = ([a for a in many if a in few and (a in kept) == is_kept] for is_kept in (True, False))
     if len(summed) > 1:
         # Merged with the subjects' axis, another would keep the loop that makes `large` from vectorising.
