@@ -32,7 +32,7 @@ SMOOTHING_ROUNDS = 30
 CURVATURE_ROUNDS = 6
 # Past this many columns, the whole information in closed form is quicker than their differences.
 MOST_DIFFERENCED = 30
-# With this many, the search's own idea of the curvature is used first, since measuring it takes so long.
+# With this many, or with sampling, the search's own idea of the curvature is used first: measuring is slow.
 MANY_PENALTIES = 5
 FRAILTY_ADVICE = (
     " A frailty that is correlated with a marker's random intercept can also stand in for value() of it: "
@@ -70,7 +70,7 @@ class Search:
         self.information: Array = None
         # Its inverse, with the penalties.
         self.covariance: Array = None
-        # The last information that smoothing took whole, and where.
+        # The last information that smoothing kept, and where. Columns that it did not need are NaN.
         self.measured: tuple[Array, Accuracy, Array] | None = None
         self.nearly_smooth = False
         self._flat = np.zeros((self.layout.size, 0))
@@ -196,8 +196,11 @@ class Search:
         A `guess` at the information spares measuring it, and leaves a later call little to change.
         """
         objective, ascent = self.objective, self.ascent
-        many = len(objective.penalties) >= MANY_PENALTIES and len(ascent.x) < LARGE
-        if many and guess is None and not self.nearly_smooth:
+        sampled = objective.accuracy.rule.sampled
+        slow = len(objective.penalties) >= (1 if sampled else MANY_PENALTIES) and len(ascent.x) < LARGE
+        # How little the penalties' logarithms must change, and how near each climb must get.
+        settled, near = (0.2, ROUGH) if sampled and guess is not None else (0.01, ROUGH / 10)
+        if slow and guess is None and not self.nearly_smooth:
             self.smooth(np.linalg.inv(ascent.inverse) - objective.precision(list(range(len(ascent.x)))))
         self.nearly_smooth |= guess is not None
         columns = sorted({k for penalty in objective.penalties for k in penalty.block})
@@ -221,8 +224,8 @@ class Search:
                 information[columns] = information[:, columns].T
                 ascent.inverse = invert(objective.penalised(information))[0]
             travelled += ascent.remaining
-            self.climb(NEAR if large and change < 0.01 else ROUGH / 10)
-            if change < 0.01:
+            self.climb(NEAR if large and change < 0.01 else near)
+            if change < settled:
                 if travelled < ROUGH:
                     return
                 travelled = np.inf
@@ -250,7 +253,10 @@ class Search:
         if whole is None and self.nearly_smooth and 2 * len(columns) > len(x):
             whole, self.nearly_smooth = objective.whole_information(x), False
         if whole is None:
-            return objective.information(x, columns)
+            if not objective.accuracy.rule.sampled or self.likelihood.closed_form:
+                return objective.information(x, columns)
+            whole = np.full((len(x), len(x)), np.nan)
+            whole[:, columns] = objective.information(x, columns)
         self.measured = x.copy(), objective.accuracy, whole
         return whole[:, columns]
 
@@ -269,12 +275,20 @@ class Search:
         return max(changes)
 
     def _information(self) -> Float[Array, "free free"]:
-        x, measured, self.measured = self.ascent.x, self.measured, None
-        if measured and measured[1] == self.objective.accuracy and not self.objective.correction:
-            moved = x - measured[0]
-            if abs(moved @ measured[2] @ moved) < ROUGH**2:
-                return measured[2]
-        return self.objective.whole_information(x)
+        """What smoothing measured close by is not measured again."""
+        objective, x, measured, self.measured = self.objective, self.ascent.x, self.measured, None
+        if not measured or measured[1] != objective.accuracy:
+            return objective.whole_information(x)
+        moved, known, left = x - measured[0], measured[2], np.isnan(measured[2][0])
+        pull = np.linalg.solve(self.ascent.inverse, moved) if left.any() else known @ moved
+        if not abs(moved @ pull) < ROUGH**2:
+            return objective.whole_information(x)
+        if not left.any():
+            return known
+        whole = known.copy()
+        whole[:, left] = objective.information(x, np.flatnonzero(left).tolist())
+        whole[np.ix_(left, ~left)] = whole[np.ix_(~left, left)].T
+        return (whole + whole.T) / 2
 
     def take_curvature(self) -> None:
         """Converge, with the observed information taken at the optimum and showing it to be one."""
