@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import integrate, optimize, special, stats
+from scipy import integrate, linalg, optimize, special, stats
 
 import jmjax as jm
 
@@ -67,6 +67,61 @@ def test_tables_of_checks_match_brute_force():
         bound = model.bind(visits, tables={"rows": rows})
         found = bound.subject_log_likelihood(truth | dict.fromkeys(events, hazard))
     np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("baseline", ["weibull", "discrete"])
+def test_counts_that_are_not_poisson_solve_the_forward_equations(baseline):
+    """With cure and `count()`. Two subjects have a gap in their rows, and two never have any."""
+    rows = pd.DataFrame(
+        [
+            (0, 0.0, 2.0, 0, 2),
+            (0, 2.0, 2.6, 1, NAN),
+            (0, 2.6, 5.5, 0, 3),
+            (1, 0.0, 2.0, 1, 0),
+            (1, 2.0, 3.5, 0, 1),
+            (1, 3.5, 6.0, 0, 0),
+            (2, 0.0, 0.5, 1, 0),
+            (2, 1.5, 4.0, 1, 1),
+            (3, 0.0, 2.0, 0, 0),
+            (4, 0.0, 1.0, 0, 0),
+            (4, 2.0, 3.0, 0, 0),
+        ],
+        columns=["id", "start", "stop", "z", "n"],
+    )
+    periods, levels, cured = np.sin(np.arange(6)), np.arange(7), special.expit(-0.4)
+    own, knots = {"Intercept": -0.8, "shape": 1.4}, None
+    if baseline == "discrete":
+        own, knots = {f"period[{k + 1}]": value for k, value in enumerate(periods)}, range(1, 6)
+
+    def moved(chances, start, stop, z):
+        def flow(rates, chances):
+            return -np.diff(rates * chances, prepend=0)
+
+        terms = 0.6 * z - 0.5 * np.log(levels + 1)
+        if baseline == "weibull":
+            rates = np.exp(terms - 0.8) * (stop**1.4 - start**1.4)
+            return linalg.expm(flow(rates, np.eye(len(levels))).T) @ chances
+        for k in range(int(start), int(stop)):
+            chances = chances + flow(special.expit(periods[k] + terms), chances)
+        return chances
+
+    expected = []
+    for _, theirs in rows.groupby("id"):
+        chances, total, last, given = (1 - cured) * (levels == 0), 0, 0, 1
+        for row in theirs.itertuples():
+            if row.start > last:
+                before, chances = chances[0], moved(chances, last, row.start, row.z) * (levels == 0)
+                given = (chances[0] + cured) / (before + cured)
+            chances, last = moved(chances, row.start, row.stop, row.z), row.stop
+            if not np.isnan(row.n):
+                total += row.n
+                chances *= levels == total
+        expected.append(np.log((chances.sum() + cured * (total == 0)) / given))
+    event = checked("n", baseline, "z + log(count(flare) + 1)", recurrent=True, cure="~ 1", knots=knots)
+    truth = {"flare": own | {"z": 0.6, "log(count(flare) + 1)": -0.5}, "flare.cure": {"Intercept": -0.4}}
+    with jax.enable_x64(True):
+        bound = jm.JointModel(events={"flare": event}).bind(tables={"rows": rows})
+        np.testing.assert_allclose(bound.subject_log_likelihood(truth), expected, atol=1e-4)
 
 
 def test_counts_between_visits_are_simulated_fitted_and_predicted(tmp_path):
@@ -174,13 +229,37 @@ def test_an_unseen_illness_in_discrete_time_is_summed_over_its_periods():
         model.fit(subjects=subjects.eval("years = years + 0.3 * (years == 2)"), tables=tables)
 
 
+def test_a_doubly_interval_censored_time_is_summed_over_periods_of_a_reset_clock():
+    events = {
+        "infection": jm.Event("Interval(a, b) ~ 1", "discrete", knots=[1, 2, 3], transition=(0, 1)),
+        "disease": jm.Event("Interval(c, d) ~ 1", "discrete", knots=[1, 2], transition=(1, 2), clock="reset"),
+    }
+    bounds = [(0, 2, 2, 4), (0, 3, 0, 3), (1, 2, 4, NAN), (0, 1, 1, 3), (4, NAN, 4, NAN), (1, 4, 4, NAN)]
+    subjects = pd.DataFrame(bounds, columns=list("abcd")).assign(id=range(6))
+    logits = np.array([[-1, -0.5, -1.5, -1], [-0.7, 0, -0.5, -1]])
+    # The chance that each takes 1, 2, 3, 4 or more periods.
+    first, second = -np.diff(np.cumprod(special.expit(-logits), 1), prepend=1, append=0)
+    infected, ill = np.arange(1, 6)[:, None], np.add.outer(np.arange(1, 6), np.arange(1, 6)).clip(max=5)
+    expected = [
+        np.outer(first, second)[(a < infected) & (infected <= b) & (c < ill) & (ill <= d)].sum()
+        for a, b, c, d in np.nan_to_num(bounds, nan=5)
+    ]
+    truth = {
+        name: {f"period[{k + 1}]": logit for k, logit in enumerate(row)}
+        for name, row in zip(events, (logits[0], logits[1, :3]), strict=True)
+    }
+    with jax.enable_x64(True):
+        found = jm.JointModel(events=events).bind(subjects).subject_log_likelihood(truth)
+    np.testing.assert_allclose(found, np.log(expected), atol=1e-8)
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"clock": "reset"}, "when earlier"),
-        ({"cure": "~ 1"}, "when earlier"),
-        ({"terms": "count(flare)"}, "needs the times"),
-        ({"baseline": "discrete"}, "Poisson"),
+        ({"terms": "count(flare)", "scale": "aft"}, "need their times"),
+        ({"terms": "count(flare)", "baseline": "cox"}, "hold several"),
+        ({"baseline": "discrete"}, "one event a period"),
     ],
 )
 def test_what_needs_the_times_of_counted_events_is_refused(options, cause):

@@ -19,7 +19,7 @@ from jmjax.data.risk_rows import RiskRows
 from jmjax.data.series import series_data
 from jmjax.data.stacks import exact_data, numerical_data
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.hazards import Checks, EventData
+from jmjax.kernels.hazards import EventData
 from jmjax.kernels.joint import Batch, UnseenData
 from jmjax.runtime import collectives, pooled
 from jmjax.runtime.devices import WORKING_SHARE, accelerated, placement
@@ -321,7 +321,5 @@ def event_data(
         None if risk.restarts is None else risk.restarts[rows] * 1.0,
         window,
         parts and parts.share[rows],
-        Checks(pieces.found[rows] * real, event.is_counted)
-        if event.recurrent and window is not None
-        else None,
+        risk.checks(rows, real) if event.recurrent and window is not None else None,
     )

@@ -103,7 +103,9 @@ def freeze_baseline(
         shift = evaluator.number(expression, Rows(cohort, spells.subject, None, spells.start))
         origin = collectives.least(shift + origin) if event.time_offset else 0.0
     times, last = spells.stop + shift, (spells.stop if outcome.rows else outcome.last) + shift
-    if event.is_panel:
+    if event.is_panel and event.baseline == "discrete":
+        times = last
+    elif event.is_panel:
         times = (spells.start + spells.stop) / 2 + shift
     elif event.baseline == "discrete" and follow_up.records:
         # The last period must hold every way that things may have gone.

@@ -186,7 +186,9 @@ def with_happened(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> Cohor
         outcome = follow_up.outcomes[name]
         if event.recurrent or name in counted:
             events = outcome.spells[outcome.spells.status]
-            number = np.arange(len(events.stop)) - np.searchsorted(events.subject, events.subject) + 1.0
+            each = np.ones(len(events.stop)) if events.found is None else events.found
+            total = np.append(0.0, np.cumsum(each))
+            number = total[1:] - total[np.searchsorted(events.subject, events.subject)]
             happened[f"count({name})"] = Steps.of(0 * outcome.start, events.subject, events.stop, number)
         if event.clock == "reset" and event.recurrent:
             happened[f"since({name})"] = Steps.of(outcome.start, events.subject, events.stop, events.stop)

@@ -74,7 +74,8 @@ def followed_to(
             spells[name] = _event_free(spells[name], landmark)
             continue
         if event.is_panel:
-            spells[name] = _checked_by(records.spells[name], cut.entry, landmark)
+            remembers = name in event.counts_read or event.cure is not None
+            spells[name] = _checked_by(records.spells[name], cut.entry, landmark, remembers)
             continue
         last = cut.entry.copy()
         for own in (
@@ -105,17 +106,23 @@ def _event_free(own: Spells, landmark: Float[Array, " case"]) -> Spells:
     return replace(own, stop=stop, lower=None if own.lower is None else np.where(own.status, own.lower, stop))
 
 
-def _checked_by(own: Spells, entry: Float[Array, " case"], landmark: Float[Array, " case"]) -> Spells:
-    """What has happened since the last check is not known."""
+def _checked_by(
+    own: Spells, entry: Float[Array, " case"], landmark: Float[Array, " case"], remembers: bool
+) -> Spells:
+    """What has happened since the last check is not known. If the hazard `remembers` it, nothing has."""
     own = own[own.stop <= landmark[own.subject]]
     last = own.extreme(np.maximum, own.stop, entry)
-    return _with_rows(own, np.flatnonzero(last < landmark), last, landmark)
+    return _with_rows(own, np.flatnonzero(last < landmark), last, landmark, 0.0 if remembers else np.nan)
 
 
 def _with_rows(
-    own: Spells, who: Int[Array, " chosen"], start: Float[Array, " case"], stop: Float[Array, " case"]
+    own: Spells,
+    who: Int[Array, " chosen"],
+    start: Float[Array, " case"],
+    stop: Float[Array, " case"],
+    found: float = np.nan,
 ) -> Spells:
-    """One more for each of these, with no event and no check."""
+    """One more for each of these, with no event and by default no check."""
     rows = (own.subject, own.start, own.stop, own.status), (who, start[who], stop[who], who < 0)
-    found = None if own.found is None else np.append(own.found, np.full(len(who), np.nan))
-    return replace(Spells(*map(np.concatenate, zip(*rows, strict=True))), found=found).in_order()
+    counts = None if own.found is None else np.append(own.found, np.full(len(who), found))
+    return replace(Spells(*map(np.concatenate, zip(*rows, strict=True))), found=counts).in_order()

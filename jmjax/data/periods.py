@@ -43,7 +43,7 @@ def period_slack(design: EventDesign) -> float:
 def period_ends(events: Iterable[EventDesign], cohort: Cohort, evaluator: Evaluator) -> dict[str, PeriodEnds]:
     """Of each `Interval` whose baseline rises in jumps."""
     found, rows = {}, Rows.of_subjects(cohort)
-    for event in (event for event in events if event.spec.is_interval and event.baseline.stepped):
+    for event in (event for event in events if event.spec.has_window and event.baseline.stepped):
         reset, offset, shift = event.spec.clock == "reset", clock_shift(event.name, event.spec), None
         if not reset:
             shift = evaluator.number(offset, rows) if offset else np.zeros(len(cohort.ids))
@@ -129,6 +129,21 @@ def in_periods(risk: RiskRows, follow_up: FollowUp, ids: Array, in_part: bool) -
             stop = np.where(cut_short, end, stop)
     moved = replace(risk, pieces=replace(pieces, bounds=np.stack([start, stop])))
     return _in_shares(moved, placed, pieces.bounds[1], forfeited) if in_part else moved
+
+
+def check_room(risk: RiskRows, ids: Array) -> None:
+    """A check finds what has happened at the ends of the periods since the last."""
+    pieces, placed = risk.pieces, _Placed.of(risk)
+    edges = placed.edges[1:] - placed.slack / (len(risk.design.turns or ()) + 1) / 4
+    reached = np.diff(np.searchsorted(edges, pieces.bounds + placed.shift), axis=0)[0]
+    room = np.bincount(pieces.closing, reached * (pieces.window & (pieces.level == 0)), len(reached))
+    if (wrong := pieces.found > room).any():
+        refuse(
+            f"a check finds {risk.design.name!r} more often than periods have ended since the last",
+            ids[np.unique(pieces.subject[wrong])],
+            "It happens at most once a period, at the end. Use shorter periods, or baseline='piecewise'.",
+            "subject",
+        )
 
 
 def _at_entry(risk: RiskRows) -> Bool[Array, " piece"]:

@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cohort import Cohort
 from jmjax.data.follow_up import FollowUp
+from jmjax.data.ragged import Groups
 from jmjax.data.spells import Steps
 from jmjax.data.tables import comparable, is_empty
 from jmjax.data.unseen import Cuts
@@ -26,6 +27,8 @@ class Pieces:
     window: Bool[Array, " piece"]
     # At a window's last piece, how many events were found in it.
     found: Float[Array, " piece"]
+    # See `Checks.levels`.
+    level: Int[Array, " piece"]
 
     def __getitem__(self, kept: Array) -> "Pieces":
         return Pieces(*(getattr(self, field.name)[..., kept] for field in fields(self)))
@@ -33,6 +36,18 @@ class Pieces:
     @property
     def is_last(self) -> Bool[Array, " piece"]:
         return np.diff(self.subject, append=-1) != 0
+
+    @property
+    def closing(self) -> Int[Array, " piece"]:
+        """For a piece in a window, that window's last."""
+        ends = np.append(np.flatnonzero(self.found), len(self.found) - 1)
+        return ends[np.searchsorted(ends, np.arange(len(self.found)))]
+
+    def in_levels(self) -> "Pieces":
+        """Each piece of a window, once for each number of events that there may have been so far in it."""
+        most = (self.found[self.closing] * self.window).astype(int)
+        piece, level = Groups(0 * most, most + 1).rows_of(np.arange(len(most)))
+        return replace(self[piece], found=self.found[piece] * (level == most[piece]), level=level)
 
     def hidden_from(self, opens: Float[Array, " subject"]) -> "Pieces":
         """With each subject's one event somewhere after this time, instead of at their last piece's end."""
@@ -113,4 +128,6 @@ def cut(name: str, from_origin: bool, follow_up: FollowUp, cuts: Cuts, since: Ar
         event, found = event & ~hidden, 1.0 * (hidden & last)
     # Given the random effects, a late entrant is known to have survived from the origin.
     at_risk |= from_origin & (start >= origin) & (stop <= follow_up.entry[subject])
-    return Pieces(subject, np.stack([start, stop]), at_risk, event, hidden, found)
+    return Pieces(
+        subject, np.stack([start, stop]), at_risk, event, hidden, found, np.zeros(len(stop), np.int32)
+    )

@@ -12,7 +12,7 @@ from jmjax.data.columns import products
 from jmjax.data.events import EventDesign, clock_shift, own_shift, time_curve
 from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import FollowUp
-from jmjax.data.periods import in_periods
+from jmjax.data.periods import check_room, in_periods
 from jmjax.data.pieces import Pieces, at_times, change_times, changing_columns, cut, on_own_clock
 from jmjax.data.ragged import Groups
 from jmjax.data.recall import Recall
@@ -113,13 +113,19 @@ def read_risk(
     kept = whole.at_risk | whole.is_last | event.accumulates
     pieces = whole[kept]
     pieces.bounds[0] = np.where(pieces.at_risk | event.accumulates, pieces.bounds[0], pieces.bounds[1])
+    if event.is_counted and (event.baseline == "discrete" or design.name in event.counts_read):
+        pieces = pieces.in_levels()
     rows = piece_rows(cohort, clock, pieces) if changes.any() else Rows.of_subjects(cohort)
     if complete:
         idle = ~(pieces.at_risk | event.accumulates)
         never = np.bincount(pieces.subject, pieces.at_risk) == 0
         rows = replace(rows, idle=idle | never[pieces.subject] if changes.any() else never)
     through = through or cohort
-    multipliers = products((a.own.covariates for a in (*atoms, *carried)), evaluator, rows)
+    covariates = [atom.own.covariates for atom in (*atoms, *carried)]
+    multipliers = products(covariates, evaluator, rows)
+    for level in range(1, 1 + pieces.level.max() * (design.name in event.counts_read)):
+        raised = piece_rows(_with_more(cohort, design.name, level), clock, pieces[pieces.level == level])
+        multipliers[:, pieces.level == level] = products(covariates, evaluator, raised)
     present = {k: a.read.covariates for k, a in enumerate(atoms) if a.read.covariates and a not in lagged}
     multipliers[list(present)] *= products(present.values(), evaluator, replace(rows, cohort=through))
     if recalled:
@@ -153,9 +159,16 @@ def read_risk(
     )
     check_finite(risk, cohort)
     check_clock(risk, cohort)
-    if design.spec.baseline == "discrete":
+    if event.baseline == "discrete" and event.is_panel:
+        check_room(risk, cohort.ids)
+    elif event.baseline == "discrete":
         return in_periods(risk, follow_up, cohort.ids, complete and not follow_up.records)
     return risk
+
+
+def _with_more(cohort: Cohort, name: str, more: int) -> Cohort:
+    counts = cohort.happened[key := f"count({name})"]
+    return replace(cohort, happened=cohort.happened | {key: replace(counts, value=counts.value + more)})
 
 
 def _jump_before(design: EventDesign, cohort: Cohort, follow_up: FollowUp, evaluator: Evaluator) -> Array:

@@ -14,6 +14,7 @@ from jmjax.data.spells import Timed
 from jmjax.data.unseen import Cuts
 from jmjax.kernels import curves
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.counts import Checks
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,18 @@ class RiskRows:
             if self.restarts is None
             else self.restarts[chosen] & (np.diff(chosen, prepend=-1) > 0),
         )
+
+    def checks(self, rows: Int[Array, "piece *lane"], real: Bool[Array, "piece *lane"]) -> Checks:
+        levels = None
+        if self.most_level:
+            # A round number, so that like cohorts share a compiled shape.
+            every = np.arange(4 * (self.most_level // 4 + 1)).reshape(-1, *[1] * (rows.ndim - 1))
+            levels = 1.0 * (self.pieces.level[rows][:, None] == every)
+        return Checks(self.pieces.found[rows] * real, self.design.spec.is_counted, levels)
+
+    @cached_property
+    def most_level(self) -> int:
+        return int(self.pieces.level.max())
 
     def mean_square(self, frailty: Name) -> float:
         """Of one of the event's own random columns."""

@@ -21,6 +21,7 @@ from jmjax.kernels.baselines import KernelBaseline
 from jmjax.kernels.baselines.accelerated import Accelerated
 from jmjax.kernels.baselines.discrete import PeriodDensity, Periods, log_chance
 from jmjax.kernels.bends import Bend
+from jmjax.kernels.counts import Checks, partial_sums
 from jmjax.kernels.curves import Constant, Curve
 from jmjax.kernels.frailties import Frailty
 from jmjax.kernels.intensity import Cure, Effects, Intensity, Law, Linear, Reading, Warp
@@ -30,26 +31,6 @@ from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.sparse import apply
 from jmjax.kernels.special import at_least, finite_exp, is_single, slight
 from jmjax.kernels.terms import CoupledTerm, Density, NumericalTerm, RowDensity, Term
-
-
-class Checks(eqx.Module):
-    """Of a recurrent event, whose windows are Poisson given the effects."""
-
-    # At each window's last piece: how many it held or, unless they were `counted`, 1 for any.
-    found: Float[Array, "piece subject"]
-    counted: bool = eqx.field(static=True)
-
-    def log_density(self, accrued: Float[Array, "piece subject"]) -> Float[Array, " subject"]:
-        closes = self.found > 0
-
-        def step(total: Array, piece: tuple[Array, Array]) -> tuple[Array, Array]:
-            return jnp.where(piece[1], 0.0, total + piece[0]), total + piece[0]
-
-        within = jax.lax.scan(step, jnp.zeros_like(accrued[0]), (accrued, closes), unroll=12)[1]
-        within = jnp.where(closes, at_least(within, 1e-100), 1.0)
-        if not self.counted:
-            return (self.found * log_chance(within)).sum(0)
-        return (self.found * jnp.log(within) - closes * within - jax.lax.lgamma(self.found + 1)).sum(0)
 
 
 class EventData(eqx.Module):
@@ -121,7 +102,6 @@ class Observed(Density):
     events: Float[Array, "piece subject"]
     survived: Float[Array, "piece subject"] | None
     window: Float[Array, "piece subject"] | None
-    checks: Checks | None
 
     def log_density(self, u: Float[Array, "u #subject"]) -> Float[Array, " subject"]:
         accrued, log_hazard = self.intensity.by_piece(u)
@@ -131,10 +111,35 @@ class Observed(Density):
         total = (self.events * log_hazard - lost).sum(0)
         if self.window is None:
             return total
-        if self.checks is not None:
-            return total + self.checks.log_density(self.window * accrued)
         within = at_least((self.window * accrued).sum(0), 1e-100)
         return total + self.window.max(0) * jnp.log(-jnp.expm1(-within))
+
+
+class Checked(Density):
+    """A recurrent event that is only found at checks."""
+
+    intensity: Intensity
+    survived: Float[Array, "piece subject"]
+    window: Float[Array, "piece subject"]
+    checks: Checks
+    partial_sums: Float[Array, "node node"] | None
+
+    def log_density(self, u: Float[Array, "u #subject"]) -> Float[Array, " subject"]:
+        warps = self.intensity.warps
+        uncured = replace(self.intensity, warps=tuple(warp for warp in warps if not isinstance(warp, Cure)))
+        accrued = uncured.by_piece(u)[0]
+        if self.checks.levels is None:
+            total = self.checks.log_poisson(self.window * accrued)
+        else:
+            by_node = self.window[:, None] * uncured.exposure * finite_exp(uncured.log_rate(u))
+            total = self.checks.log_births(by_node, self.partial_sums)
+        if warps and isinstance(cure := warps[-1], Cure):
+            # From the first window on, they are known not to be cured.
+            passed = jnp.cumsum(self.window, 0)
+            odds = cure.predictor(u)[:, 0] + jnp.where(passed == 0, accrued, 0.0).sum(0)
+            total -= (self.window * (passed == 1) * jnp.logaddexp(odds, 0.0)).sum(0)
+            accrued = jnp.where(passed == 0, self.intensity.by_piece(u)[0], accrued)
+        return total - (self.survived * accrued).sum(0)
 
 
 class Reader(eqx.Module):
@@ -234,7 +239,7 @@ class Hazard(eqx.Module):
         if self.bends and data.survived is None and data.window is None and suits_groups(intensity):
             return CoupledTerm(InGroups.of(intensity, _at_ends(events, rule)))
         if self.bends or self.accumulates or data.window is not None:
-            return CoupledTerm(_observed(intensity, data))
+            return CoupledTerm(_observed(intensity, data, rule))
         exposure, linear = intensity.exposure, intensity.linear
         rows = (exposure.shape[0] * exposure.shape[1], exposure.shape[2])
         density: RowDensity = HazardDensity(exposure.reshape(rows), _at_ends(events, rule).reshape(rows))
@@ -250,7 +255,7 @@ class Hazard(eqx.Module):
         self, parameters: Parameters, data: EventData, rule: TimeRule, u: Float[Array, "u subject"]
     ) -> Float[Array, " subject"]:
         """That of `term`, but quicker for a single `u`, which need not reach each node by itself."""
-        return _observed(self.intensity(parameters, data, rule, u), data).log_density(u)
+        return _observed(self.intensity(parameters, data, rule, u), data, rule).log_density(u)
 
     def intensity(
         self, parameters: Parameters, data: EventData, rule: TimeRule, u: Effects | None = None
@@ -341,8 +346,12 @@ class Hazard(eqx.Module):
         return evaluate
 
 
-def _observed(intensity: Intensity, data: EventData) -> Observed:
-    return Observed(intensity, data.events_by_piece, data.survived, data.window, data.checks)
+def _observed(intensity: Intensity, data: EventData, rule: TimeRule) -> Density:
+    if data.checks is None:
+        return Observed(intensity, data.events_by_piece, data.survived, data.window)
+    in_time = data.checks.levels is not None and not intensity.link
+    sums = partial_sums(rule.nodes, rule.weights) if in_time else None
+    return Checked(intensity, data.survived, data.window, data.checks, sums)
 
 
 def _at_ends(events: Float[Array, "piece subject"], rule: TimeRule) -> Float[Array, "piece node subject"]:

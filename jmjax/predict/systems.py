@@ -132,13 +132,9 @@ def system_of(spec: ModelSpec, wanted: Iterable[str], first: str | None = None) 
     return System(tuple(map(move, names)), states, _is_tangled(spec, names, counted, clocks))
 
 
-def _counts_in(event: Event) -> set[str]:
-    return {call.arguments[0].name for call in event.parsed.calls("count")}
-
-
 def _reads(name: str, event: Event) -> set[str]:
     """Whoever has had a recurrent event is not cured of it."""
-    return _counts_in(event) | ({name} if event.cure and event.recurrent else set())
+    return event.counts_read | ({name} if event.cure and event.recurrent else set())
 
 
 def _is_tangled(spec: ModelSpec, names: list[str], counted: list[str], clocks: dict[str, frozenset]) -> bool:
@@ -150,7 +146,7 @@ def _is_tangled(spec: ModelSpec, names: list[str], counted: list[str], clocks: d
     def remembers(name: str, event: Event) -> bool:
         # Once it has happened, cure no longer bears on a recurrent event.
         harmless = clocks.get(name, frozenset()) | ({name} if event.scale != "aft" else set())
-        return event.accumulates and bool(_counts_in(event).intersection(counted) - harmless)
+        return event.accumulates and bool(event.counts_read.intersection(counted) - harmless)
 
     return (
         len(set(clocks.values())) > 1

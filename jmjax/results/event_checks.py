@@ -86,8 +86,10 @@ class EventChecks:
         _check_periods(self.dataset)
         tables = []
         events = self._spec.events
-        for name in names or [name for name in events if not events[name].is_panel] or events:
-            if events[name].is_panel:
+        untimed = [name for name in unseen_events(self._spec) if events[name].baseline == "cox"]
+        untimed += [name for name in events if events[name].is_panel]
+        for name in names or [name for name in events if name not in untimed] or events:
+            if name in untimed:
                 raise ModelError(f"{name!r} is only found at checks, so use predictive_check().")
             exact = self.dataset.follow_up.outcomes[name].window is None
             find = self._by_wait if exact else self._over_interval

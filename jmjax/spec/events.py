@@ -135,6 +135,11 @@ class Event:
         return self.parsed.calls(*ASSOCIATIONS)
 
     @property
+    def counts_read(self) -> set[str]:
+        """The events in its `count()` terms."""
+        return {call.arguments[0].name for call in self.parsed.calls("count")}
+
+    @property
     def is_interval(self) -> bool:
         return self.parsed.response.is_call("Interval")
 
@@ -217,20 +222,14 @@ class Event:
                 "A transition cannot be recurrent=True. It recurs whenever its state is entered again.",
             ),
             (
-                self.is_panel and (reset or self.cure),
-                f"With {'cure=' if self.cure else 'a reset clock'}, the hazard depends on when earlier "
-                "events happened, which a recurrent Interval() does not say. Leave it out; a frailty, "
-                "(1 | id), lets some subjects have few.",
+                self.is_panel and reset,
+                "With a reset clock, the hazard depends on when earlier events happened, which a recurrent "
+                "Interval() does not say. Leave it out; count() of it lets the rate change with each.",
             ),
             (
-                self.is_panel and self.baseline == "discrete",
-                "A recurrent Interval() is a Poisson process, and a discrete baseline allows one event a "
-                "period. Use baseline='piecewise' with the same knots=.",
-            ),
-            (
-                self.is_interval and self.baseline == "discrete" and reset,
-                "The periods of a reset clock differ with when it was reset, so an Interval() cannot be "
-                "placed among them. Use baseline='piecewise'.",
+                self.is_counted and self.baseline == "discrete" and not self.knots,
+                "A discrete baseline allows one event a period, and counts between checks do not say how "
+                "short those are. Give their ends in knots=.",
             ),
             (
                 self.recurrent and not self.table,

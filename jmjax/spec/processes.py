@@ -54,7 +54,7 @@ def depth(event: Event, events: Events) -> int:
 
 
 def counted(events: Events) -> set[str]:
-    return {call.arguments[0].name for event in events.values() for call in event.parsed.calls("count")}
+    return {name for event in events.values() for name in event.counts_read}
 
 
 def has_unseen_time(name: str, events: Events) -> bool:
@@ -134,10 +134,7 @@ def check_event(name: str, predictors: Mapping[str, Formula], events: Events) ->
         if target.kind != "column" or target.name not in events:
             raise ModelError(f"In {call.text}: " + unknown("event", target.text, events))
         if events[target.name].is_panel:
-            raise ModelError(
-                f"{call.text} needs the times of events that are only found at checks. Give the number found "
-                f"so far as a covariate, or share a frailty with ranef({target.name})."
-            )
+            _check_births(call, event, target.name == name)
         if events[target.name].terminal or (target.name == name and not can_repeat(name, events)):
             raise ModelError(f"{call.text} is always 0 while anyone is at risk of {name!r}. Remove it.")
     read = {call.arguments[0].name for other in events.values() for call in other.associations}
@@ -152,6 +149,21 @@ def check_event(name: str, predictors: Mapping[str, Formula], events: Events) ->
             raise ModelError(f"{name!r} and {owner!r} differ in scale=, so they cannot share a coefficient.")
     if event.transition:
         _check_transition(name, events)
+
+
+def _check_births(call: Expression, event: Event, is_own: bool) -> None:
+    """Events between checks can be summed over if their number is all that must be remembered."""
+    for wrong, reason in (
+        (not is_own, f"is for its own hazard. Share a frailty with ranef({call.arguments[0].name}), or give"),
+        (not event.is_counted, "needs checks that say how many there were. Give"),
+        (event.scale == "aft", "takes no scale='aft', whose clock would need their times. Give"),
+        (event.baseline == "cox", "takes no cox baseline, whose jumps would each hold several. Give"),
+    ):
+        if wrong:
+            raise ModelError(
+                f"Of events that are only found at checks, {call.text} {reason} the number found so far as "
+                "a covariate."
+            )
 
 
 def check_frailty(name: str, events: Events, covariance: str | Sequence[Sequence[str]]) -> None:
