@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from jmjax.spec.predictors import Trait
     from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge
     from jmjax.spec.registry import register
+    from jmjax.study.class_counts import compare_classes
     from jmjax.study.cross_validation import cross_validate
     from jmjax.study.power import power
     from jmjax.study.running import load_study, run_study
@@ -50,6 +51,7 @@ __all__ = [
     "Trait",
     "average",
     "compare",
+    "compare_classes",
     "connect",
     "cross_validate",
     "datasets",
@@ -67,6 +69,7 @@ _MODULES = {
     "Parameter": "kernels.families",
     "ComparatorFit": "results.comparator",
     "average": "results.averaging",
+    "compare_classes": "study.class_counts",
     "connect": "runtime.cluster",
     "cross_validate": "study.cross_validation",
     "load": "results.storage",

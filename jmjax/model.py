@@ -13,11 +13,11 @@ from jmjax.errors import FitError, ModelError
 from jmjax.infer.bound import BoundModel
 from jmjax.infer.estimate import Failure
 from jmjax.infer.maximum_likelihood import maximise
+from jmjax.infer.mixture_start import starting
 from jmjax.infer.priors.assign import build_prior
 from jmjax.infer.resuming import FitCheckpoint
 from jmjax.infer.sampling.pointwise import Marginal
 from jmjax.infer.sampling.posterior import sample
-from jmjax.infer.start import Start
 from jmjax.results.comparison import compare
 from jmjax.results.counts import Counts
 from jmjax.results.fit import Fit
@@ -28,6 +28,7 @@ from jmjax.runtime.checkpoint_file import check_path
 from jmjax.runtime.devices import using
 from jmjax.runtime.precision import refuse_float32
 from jmjax.runtime.progress import Progress
+from jmjax.spec import latent
 from jmjax.spec.events import Event
 from jmjax.spec.fitting import Fitting
 from jmjax.spec.integration import Integration
@@ -89,6 +90,12 @@ class JointModel(SimulatingModel):
             of follow-up, instead of raising `DataError`.
         origin: the time from which everyone is at risk, by default the cohort's earliest start. Later
             starts are delayed entry.
+        classes: the number of latent classes. Markers' intercepts and terms of time, and baselines, differ by
+            class, unless a formula names others in `by_class()`.
+        membership: covariates of the odds of each class, as in `"~ age + sex"`.
+        distribution: of the random effects: `"normal"`, `"student_t"`, `"skew_normal"`, or with `classes`
+            components, `"mixture"` or `"mass_points"`.
+        covariance_by: `"class"`, or a column whose categories each have a covariance of the random effects.
         priors: `{part: {term: prior}}`, where a prior is a NumPyro distribution in the term's own unit,
             text such as `"Normal(0, 1)"`, or `Ridge`, `Lasso`, `Horseshoe` or `LKJ`. Other terms keep their
             defaults. With priors, even `"default"`, `fit` finds the posterior's mode.
@@ -106,13 +113,17 @@ class JointModel(SimulatingModel):
         covariance: str | Sequence[Sequence[str]] = "full",
         rank: int | None = None,
         residual_correlation: bool | Sequence[Sequence[str]] = False,
+        classes: int | None = None,
+        membership: str | None = None,
+        distribution: str = "normal",
+        covariance_by: str | None = None,
         missing: str = "error",
         late_visits: str = "error",
         origin: float | None = None,
         priors: str | Mapping[str, Mapping[Any, Any]] | None = None,
         **extra: Any,
     ) -> None:
-        refuse_unknown("JointModel", extra, _ARGUMENTS)
+        refuse_unknown("JointModel", extra, [*_ARGUMENTS, *latent.ARGUMENTS])
         markers, events = _by_name("markers", markers), _by_name("events", events)
         arguments = (
             id,
@@ -125,7 +136,10 @@ class JointModel(SimulatingModel):
             None,
             _by_name("traits", traits),
         )
-        spec = ModelSpec(markers, events, *arguments, residual_correlation=residual_correlation)
+        mixing = latent.Latent.read(classes, membership, distribution, covariance_by)
+        spec = ModelSpec(markers, events, *arguments, residual_correlation, mixing)
+        if classes is None and latent.uses_by_class(spec.predictors.values(), spec.events.values()):
+            raise ModelError("by_class() needs latent classes. Give JointModel classes=2 or more.")
         self.spec = spec if priors is None else replace(spec, priors=read_priors(priors, spec.part_names))
 
     @classmethod
@@ -161,6 +175,7 @@ class JointModel(SimulatingModel):
         std_errors: str | None = None,
         bootstrap: int | None = None,
         seed: int | Sequence[int] | None = None,
+        starts: int | None = None,
         integration: Any = None,
         devices: Any = None,
         precision: str | None = None,
@@ -182,6 +197,8 @@ class JointModel(SimulatingModel):
                 subjects, or `"parametric_bootstrap"`.
             bootstrap: the number of replicates, by default 200. Alone, it asks for `"bootstrap"`.
             seed: repeats a bootstrap. By default one is chosen, and kept as `fit.errors.seed`.
+            starts: with latent classes or a skew, how many searches to make. By default, ten a class, and
+                more until two agree on the best.
             integration: fixes the rule instead of refining it: `"laplace"`, a number of Gauss-Hermite
                 nodes, or `{"method": "gauss_hermite" or "sobol", "nodes": ..., "time_nodes": ...}`.
             devices: `"all"`, a count, `"cpu"`, `"gpu"`, `"tpu"` or a list of JAX devices, over which the
@@ -200,9 +217,9 @@ class JointModel(SimulatingModel):
         check_path(checkpoint)
         if checkpoint is not None and options.method != "joint":
             raise ModelError(f"checkpoint= is for the joint fit. Remove it to use method={method!r}.")
-        _check_shared(self.spec, options, wanted, precision, checkpoint is None)
+        _check_shared(spec := self._with_starts(starts), options, wanted, precision, checkpoint is None)
         with using(devices, precision), _meter(progress, max_time) as meter:
-            dataset = freeze(self.spec, visits, subjects, tables)
+            dataset = freeze(spec, visits, subjects, tables)
             if options.method != "joint":
                 from jmjax.results.methods import fit_comparator
 
@@ -235,6 +252,7 @@ class JointModel(SimulatingModel):
         seed: int | None = None,
         method: str = "nuts",
         prior_only: bool = False,
+        starts: int | None = None,
         checkpoint: str | PathLike[str] | None = None,
         devices: Any = None,
         precision: str | None = None,
@@ -245,7 +263,7 @@ class JointModel(SimulatingModel):
         """Draws from the exact posterior, until R-hat is at most 1.01 and every effective sample size is 400.
 
         Args:
-            visits, subjects, tables, devices, max_time, progress: as in `fit`.
+            visits, subjects, tables, starts, devices, max_time, progress: as in `fit`.
             precision: only `"float64"`.
             draws: a fixed number for each chain instead, whatever the diagnostics say.
             chains: how many. They run on the cores, or side by side on an accelerator.
@@ -265,11 +283,11 @@ class JointModel(SimulatingModel):
                 "Use baseline='pspline', which is as flexible, or fit()."
             )
         options = Sampling(method, draws, chains, seed, prior_only)
-        _check_shared(self.spec, options, checkpoint is None)
+        _check_shared(spec := self._with_starts(starts), options, checkpoint is None)
         with using(devices, precision), _meter(progress, max_time) as meter:
             refuse_float32("sample()", "rounding in the log density would decide which draws are accepted")
-            dataset = freeze(self.spec, visits, subjects, tables)
-            start, names = Start.of(dataset), dataset.design.layout.names
+            dataset = freeze(spec, visits, subjects, tables)
+            start, names = starting(dataset), dataset.design.whole.layout.names
             prior = build_prior(start)
             try:
                 samples = sample(start, prior, options, checkpoint, meter)
@@ -297,7 +315,19 @@ class JointModel(SimulatingModel):
         return BoundModel(freeze(self.spec, visits, subjects, tables), Integration.read(integration))
 
     def __repr__(self) -> str:
-        return f"JointModel({', '.join(f'{name}={getattr(self.spec, name)!r}' for name in _ARGUMENTS)})"
+        given = {name: getattr(self.spec, name) for name in _ARGUMENTS}
+        given |= self.spec.latent.arguments if self.spec.latent else {}
+        return f"JointModel({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+
+    def _with_starts(self, starts: int | None) -> ModelSpec:
+        mixing = self.spec.latent
+        if starts is None:
+            return self.spec
+        if mixing is None or not mixing.has_optima:
+            raise ModelError(
+                "starts= is for latent classes, mixtures and a skew. This model needs one start."
+            )
+        return replace(self.spec, latent=mixing.with_starts(starts))
 
 
 def _check_shared(spec: ModelSpec, options: Fitting | Sampling, *others: Any) -> None:

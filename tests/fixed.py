@@ -7,6 +7,7 @@ import numpy as np
 from jmjax.data.design import freeze
 from jmjax.infer.estimate import Approximation
 from jmjax.predict.belief import NormalBelief
+from jmjax.predict.mixed import ordinary
 from jmjax.results.base import Result
 from jmjax.results.population import Population
 from jmjax.results.predicting import Predictor
@@ -21,11 +22,11 @@ class Fixed(Predictor, Population, Simulating):
 
     @classmethod
     def at(cls, model, parameters, visits, subjects, tables=None):
-        design = freeze(model.spec, visits, subjects, tables).design
+        design = freeze(model.spec, visits, subjects, tables).design.whole
         reported = np.array([parameters[part][term] for part, term in design.layout.names])
         return cls(design, design.layout.from_reported(reported))
 
     @property
     def _belief(self):
         certain = Approximation((), self.free, np.zeros((len(self.free),) * 2))
-        return NormalBelief(self.design, self.free, certain)
+        return ordinary(NormalBelief(self.design, self.free, certain))

@@ -25,7 +25,7 @@ def needed_by(spec: ModelSpec, name: str) -> frozenset[str]:
 
 def markers_alone(design: Design, parts: frozenset[str]) -> Design:
     """The same knots and categories, with no other marker or trait, no event and no prior."""
-    whole, layout = design.spec, design.layout
+    whole, layout = design.spec, design.single.layout
     spec = replace(
         whole,
         markers={name: marker for name, marker in whole.markers.items() if name in parts},
@@ -35,8 +35,10 @@ def markers_alone(design: Design, parts: frozenset[str]) -> Design:
         rank=None,
         priors=None,
         residual_correlation=False,
+        latent=None,
     )
     markers = tuple(replace(marker, partners=()) for marker in layout.markers if marker.name in parts)
     alone = Layout(spec, markers, (), tuple(trait for trait in layout.traits if trait.name in parts))
     compared = {name: levels for name, levels in design.compared.items() if name in spec.columns}
-    return replace(design, layout=alone, changing=design.changing & spec.columns, compared=compared)
+    changing = design.changing & spec.columns
+    return replace(design, layout=alone, changing=changing, compared=compared, membership=None)

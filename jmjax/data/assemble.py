@@ -56,6 +56,7 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
         picks(selected, size),
         (*map(wire_series, dataset.series),),
         frailties=frailties,
+        mixture=dataset.design.whole.layout.mixture,
     )
 
 

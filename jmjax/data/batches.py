@@ -244,7 +244,7 @@ def gather_batch(
     dataset: Dataset, who: Int[Array, " lane"], own: Bool[Array, " lane"], sizes: list[int]
 ) -> Batch:
     """`sizes` is the room for each part of `rows_needed`."""
-    gaussian, families = dataset.stacks
+    design, (gaussian, families) = dataset.design, dataset.stacks
     series = tuple(
         series_data(form, who, own, size) for form, size in zip(dataset.series, sizes, strict=False)
     )
@@ -262,9 +262,10 @@ def gather_batch(
         exact_data(gaussian, who, own) if gaussian else None,
         tuple(numerical_data(m, who, own, size) for m, size in zip(families, sizes, strict=False)),
         tuple(event_data(risk, rows, own, size) for risk, size in zip(risks, room, strict=False)),
-        np.zeros((len(dataset.design.layout.effects), len(who))),
+        np.zeros((len(design.layout.effects) + design.spec.classes * bool(design.membership), len(who))),
         alternatives,
         series,
+        membership=design.membership and dataset.membership[:, who],
     )
 
 

@@ -12,8 +12,8 @@ from jmjax.spec.model import ModelSpec
 
 
 def check_texts(spec: ModelSpec, cohort: Cohort, fitting: bool) -> None:
-    for part in spec.parts.values():
-        for expression in (part.parsed.response, *part.parsed.factors()):
+    for formula in spec.formulas.values():
+        for expression in (formula.response, *formula.factors()):
             check_compared_text(expression, cohort, fitting)
 
 

@@ -36,6 +36,8 @@ from jmjax.data.follow_up import (
 from jmjax.data.further import join_all
 from jmjax.data.layout import Layout, in_order
 from jmjax.data.markers import MarkerVisits, check_varies, freeze_markers, marker_rows, read_markers
+from jmjax.data.membership import Membership, steady_rows
+from jmjax.data.mixture_layout import MixtureLayout
 from jmjax.data.nonlinear import check_solvable
 from jmjax.data.periods import check_at_ends, check_turns, period_ends
 from jmjax.data.pieces import change_times, changing_columns, cut
@@ -75,12 +77,27 @@ class Design:
     changing: frozenset[str]
     # The categories of each covariate or marker that a formula compares with text.
     compared: Mapping[str, tuple[str, ...]]
+    membership: Membership | None = None
 
     @property
     def spec(self) -> ModelSpec:
         return self.layout.spec
 
+    @cached_property
+    def whole(self) -> "Design":
+        """With all of a mixture's terms, as a result has them."""
+        if self.membership is None or isinstance(self.layout, MixtureLayout):
+            return self
+        return replace(self, layout=MixtureLayout.of(self.layout, self.membership))
+
+    @cached_property
+    def single(self) -> "Design":
+        """With the terms of any one of a mixture's components, under which data are read."""
+        return replace(self, layout=self.layout.single) if isinstance(self.layout, MixtureLayout) else self
+
     def with_baselines(self, baselines: Mapping[str, Baseline]) -> "Design":
+        if self is not self.single:
+            return self.single.with_baselines(baselines).whole
         events = tuple(replace(e, baseline=baselines.get(e.name, e.baseline)) for e in self.layout.events)
         return replace(self, layout=replace(self.layout, events=events)) if baselines else self
 
@@ -114,6 +131,17 @@ class Dataset:
     events: tuple[RiskRows, ...]
     unseen: Unseen | None = None
 
+    def near(self, free: Float[Array, " free"]) -> "Dataset":
+        """For a search that must find the same latent classes as an earlier fit did."""
+        if (membership := self.design.membership) is None:
+            return self
+        return replace(self, design=replace(self.design, membership=replace(membership, near=free)))
+
+    @cached_property
+    def membership(self) -> Float[Array, "row subject"]:
+        """What a mixture reads of each subject, or None."""
+        return self.design.membership and self.design.membership.read(self.cohort, self.design.evaluator)
+
     @cached_property
     def stacks(self) -> Stacks:
         return Stacks.of(self.markers)
@@ -144,7 +172,7 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> D
         check_informed(series)
     for risk in dataset.events:
         check_turns(risk, follow_up)
-    collectives.require_same("terms", design.layout.names)
+    collectives.require_same("terms", design.whole.layout.names)
     return dataset
 
 
@@ -174,7 +202,10 @@ def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evalu
     events = freeze_events(spec, {each.name: each for each in in_order(markers, traits)}, source)
     layout = Layout(spec, markers, events, traits)
     changing, compared = frozenset(cohort.changing), compared_categories(spec, cohort)
-    return Design(layout, evaluator, follow_up.origin, follow_up.span, slack, changing, compared)
+    membership = None
+    if latent := spec.latent:
+        membership = Membership.freeze(latent, steady_rows([*latent.parsed.factors()], cohort), evaluator)
+    return Design(layout, evaluator, follow_up.origin, follow_up.span, slack, changing, compared, membership)
 
 
 def _many_of(cohort: Cohort) -> Cohort:
@@ -213,11 +244,8 @@ def _clean(
 
 
 def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, complete: bool = False) -> Dataset:
-    clock, evaluator, cohort = (
-        design.spec.time,
-        design.evaluator,
-        with_happened(design.spec, cohort, follow_up),
-    )
+    design, clock, evaluator = design.single, design.spec.time, design.evaluator
+    cohort = with_happened(design.spec, cohort, follow_up)
     markers = read_markers(design.layout.markers, cohort, clock, evaluator)
     markers = tuple(replace(m, origin=design.origin) if m.design.process else m for m in markers)
     dataset = Dataset(design, cohort, follow_up, markers, read_risks(design, cohort, follow_up, complete))

@@ -183,6 +183,7 @@ def moment_after(
         longest = min(max(delays, default=0), REACH * design.span) * (time > design.origin)
         return Outcome(time, time + longest + 1e-6 * design.span, np.zeros(len(time), bool))
 
+    design = design.single
     moments = {event.name: moment(event) for event in design.layout.events}
     origin, evaluator = np.full(len(time), design.origin), design.evaluator
     follow_up = FollowUp(moments, design.origin, origin, time + 1e-6 * design.span)

@@ -18,6 +18,7 @@ from jmjax.data.reporting import Reporting, Standardised
 from jmjax.errors import ModelError, unknown
 from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.families import Parameter
+from jmjax.kernels.mixture import Mixture
 from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.structured import FOLDED, Correlations, block_diagonal
 from jmjax.spec.model import RANDOM_PART, ModelSpec
@@ -47,6 +48,10 @@ class Layout:
     traits: Sequence[Predictor] = ()
     # The order of the random effects in which `F`, or its loadings, are triangular, if not their own.
     pivots: tuple[int, ...] = ()
+
+    @property
+    def mixture(self) -> Mixture | None:
+        return None
 
     @cached_property
     def predictors(self) -> list[Predictor]:

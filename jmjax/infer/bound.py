@@ -13,9 +13,9 @@ from jmjax.data.batches import make_chunks
 from jmjax.data.design import Dataset
 from jmjax.errors import ModelError
 from jmjax.infer.bound_jumps import BoundJumps
+from jmjax.infer.mixture_start import starting
 from jmjax.infer.priors.assign import POSITIVE, build_prior, smoothing_blocks
 from jmjax.infer.priors.walls import Walls
-from jmjax.infer.start import Start
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
 from jmjax.integrate.rules import nodes
@@ -36,7 +36,7 @@ class BoundModel:
     """
 
     def __init__(self, dataset: Dataset, wanted: Integration) -> None:
-        self._layout = layout = dataset.design.layout
+        self._layout = layout = dataset.design.whole.layout
         kernel = build_kernel(dataset)
         for event in layout.events if wanted.method is None else ():
             if event.spec.frailty == "positive_stable":
@@ -50,11 +50,11 @@ class BoundModel:
         self._jumps = BoundJumps(dataset, kernel, make_chunks(dataset), accuracy.time_slots)
         self._stacks = self._jumps.stacks
 
-        start = Start.of(dataset)
+        start = starting(dataset)
         self._prior = None if layout.spec.priors is None else build_prior(start)
         self._shrunk = self._prior.shrunk if self._prior else smoothing_blocks(start, {})
         self.ids = dataset.cohort.ids
-        self.effects = list(layout.labels)
+        self.effects = list(dataset.design.layout.labels)
         point, steps = start.point, start.scale(layout, start.point)
         self._walls = Walls.of(layout, self._prior, point, steps)
         initial = self._walls.start(layout, point)
@@ -90,6 +90,8 @@ class BoundModel:
     def log_joint(self, params: Nested, b: Float[Array, "subject b"]) -> Float[Array, ""]:
         """The log density of the data and the random effects `b`. Add `log_prior` for a posterior."""
         reported = self._flatten(params)
+        if self.effects and self._layout.mixture and self._layout.mixture.distribution.is_discrete:
+            raise ModelError("Mass points have no density, so there is no log_joint. Use log_likelihood.")
         if jnp.shape(b) != (len(self.ids), len(self.effects)):
             raise ModelError(f"b must have shape {(len(self.ids), len(self.effects))}; got {jnp.shape(b)}.")
         return self._jitted_joint(reported, jnp.asarray(b, float), self._stacks)

@@ -32,6 +32,9 @@ class Chart:
     def free(self, point: Float[Array, " free"]) -> Float[Array, " free"]:
         return point
 
+    def point(self, layout: Layout, free: Float[Array, " free"]) -> Float[Array, " free"]:
+        return free
+
     def pull(self, point: Float[Array, " free"], gradient: Float[Array, " free"]) -> tuple[float, Array]:
         """The log prior, and the gradient here of its sum with a function of the free vector."""
         return 0.0, gradient
@@ -68,7 +71,7 @@ class PriorChart(Chart):
     flat = False
 
     def __init__(self, start: Start, prior: Prior, closed: bool, pivots: tuple[int, ...] = ()) -> None:
-        layout = self.layout = start.dataset.design.layout
+        layout = self.layout = start.layout
         for k in mixed_terms(layout):
             (part, term), (lower, upper), rises = layout.names[k], prior.bounds[:, k], k in layout.rising
             if lower > (0 if rises else -np.inf) or upper < np.inf:
@@ -92,6 +95,9 @@ class PriorChart(Chart):
     def free(self, point: Float[Array, " free"]) -> Float[Array, " free"]:
         return self._call(point, point)[: len(point)]
 
+    def point(self, layout: Layout, free: Float[Array, " free"]) -> Float[Array, " free"]:
+        return self.coordinates.unconstrain(layout, free)
+
     def pull(self, point: Float[Array, " free"], gradient: Float[Array, " free"]) -> tuple[float, Array]:
         result = self._call(point, gradient)[len(point) :]
         return float(result[0]), result[1:]
@@ -105,7 +111,7 @@ class PriorChart(Chart):
     def place(
         self, start: Start, layout: Layout, free: Float[Array, " free"]
     ) -> tuple[Array, BlockDiagonal, Array]:
-        point = self.coordinates.unconstrain(layout, free)
+        point = self.point(layout, free)
         count, rough = len(layout.coefficients), start.rough(layout, self.free(point))
         bent = np.append(self.coordinates.edges[:count] > 0, np.ones(len(point) - count, bool))
         sizes = np.where(bent, 1.0, rough.scale.sizes)

@@ -10,6 +10,7 @@ from jmjax.infer.jacobian import Jacobian
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
+from jmjax.runtime import collectives
 
 MOST_KEPT_TERMS = 1000
 
@@ -79,6 +80,31 @@ class Errors:
 
 
 @dataclass(frozen=True)
+class Starts:
+    """Of a search from many places: how many set out, were taken to the end, and came to the best optimum."""
+
+    tried: int
+    finished: int
+    reached: int
+
+
+@dataclass(frozen=True)
+class Classified:
+    """What subjects' chances of the latent classes add up to."""
+
+    # By the subjects' likeliest class.
+    sums: Float[Array, "likeliest class"]
+    entropy: float
+
+    @classmethod
+    def of(cls, chances: Float[Array, "subject class"]) -> "Classified":
+        chances = chances.clip(1e-300, 1)
+        sums = collectives.total(np.eye(chances.shape[1])[chances.argmax(1)].T @ chances)
+        doubt = -collectives.total((chances * np.log(chances)).sum())
+        return cls(sums, float(1 - doubt / sums.sum() / np.log(len(sums))))
+
+
+@dataclass(frozen=True)
 class Estimate:
     free: Float[Array, " free"]
     # None if the search stopped before it had the curvature.
@@ -108,6 +134,8 @@ class Estimate:
     precision: str = "float64"
     # In float32, the most that rounding had moved an estimate before the last step, in standard errors.
     rounding_error: float | None = None
+    starts: Starts | None = None
+    classified: Classified | None = None
 
     def covariance_of(self, layout: Layout, terms: Int[Array, " term"]) -> Float[Array, "term term"]:
         if self.covariance is not None:

@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from jmjax.infer.estimate import Failure
 from jmjax.infer.likelihood import Likelihood
+from jmjax.infer.many_starts import begin
 from jmjax.infer.position import move_to, position_of
 from jmjax.infer.search import ROUGH, Search
 from jmjax.infer.uncertainty import invert
@@ -44,7 +45,8 @@ def head_start(search: Search, approach: Callable[[Search, float], None]) -> boo
     likelihood.subjects, likelihood.closed_form = whole.subjects, whole.closed_form
     pilot, before = Search(start, likelihood, search.objective.accuracy, search.chart), position_of(search)
     try:
-        pilot.run_em()
+        begin(pilot)
+        search.starts = pilot.starts
         pilot.evaluate()
         approach(pilot, weight**0.5)
         information = _take_curvature(pilot, weight)

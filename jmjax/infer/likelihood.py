@@ -104,7 +104,11 @@ class Evaluation:
 
 def suits_factors(dataset: Dataset, kernel: JointKernel) -> bool:
     layout = dataset.design.layout
-    return bool(layout.rank) and has_many_effects(len(layout.effects)) and has_plain_markers(dataset, kernel)
+    return (
+        bool(layout.rank and not kernel.mixture)
+        and has_many_effects(len(layout.effects))
+        and has_plain_markers(dataset, kernel)
+    )
 
 
 class Likelihood:
@@ -122,7 +126,7 @@ class Likelihood:
         widest: int | None = None,
     ) -> None:
         """`among` lists some subjects, in rising order, perhaps with `weights`. `widest` is of chunks."""
-        self.layout = dataset.design.layout
+        self.layout = dataset.design.whole.layout
         # Makes the same likelihood for another device or precision.
         self.anew = functools.partial(
             type(self), dataset, progress, exact_gradient=exact_gradient, among=among, weights=weights
@@ -144,7 +148,7 @@ class Likelihood:
         self.hold_nodes = nearly_normal and not exact_gradient
 
         self.closed_form = None
-        if self.plain and self.layout.size > FEW_PARAMETERS:
+        if self.plain and not self.kernel.mixture and self.layout.size > FEW_PARAMETERS:
             found = ClosedForm.of(dataset, replace(self.kernel, factored=self._factored))
             self.closed_form = found if found and found.pays(self.subjects) else None
 
@@ -178,13 +182,17 @@ class Likelihood:
         self._recent[key] = found
         return found
 
+    def at_many(self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy) -> Iterator[Evaluation]:
+        """As one batch, and without the lanes."""
+        return self._evaluate(points, accuracy, 0)
+
     def gradients(
         self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy, near: Array = None
     ) -> Float[Array, "point free"]:
         """`near` is the point whose gradient they will be differenced with."""
 
         def work(points: Sequence[Array]) -> Iterator[Array]:
-            return (evaluation.gradient for evaluation in self._evaluate(points, accuracy, 0))
+            return (evaluation.gradient for evaluation in self.at_many(points, accuracy))
 
         return np.array(self.recall(points, accuracy, work) if self.recall else list(work(points)))
 
@@ -239,11 +247,11 @@ class Likelihood:
     def random_effects(
         self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy
     ) -> Float[Array, "subject b"]:
-        """Each subject's posterior mean, averaged over the points."""
+        """Each subject's posterior mean, averaged over the points. A mixture adds its classes' chances."""
         kept = len(points) == 1 and self._keep > 1
         found = [self.at(points[0], accuracy)] if kept else self._evaluate(points, accuracy, 2)
         total: Array = sum(
-            at.lanes[1].T @ self.layout.parameters(free).covariance
+            at.lanes[1].T if self.kernel.mixture else at.lanes[1].T @ self.layout.parameters(free).covariance
             for free, at in zip(points, found, strict=True)
         )
         own = self._sign > 0

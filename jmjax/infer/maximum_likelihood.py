@@ -10,6 +10,7 @@ from jmjax.data.design import Dataset
 from jmjax.infer.chart import Chart, PriorChart
 from jmjax.infer.estimate import (
     Approximation,
+    Classified,
     Estimate,
     Failure,
     IntegrationReport,
@@ -20,6 +21,8 @@ from jmjax.infer.estimate import (
 from jmjax.infer.head_start import head_start
 from jmjax.infer.inversion import LARGE, cholesky
 from jmjax.infer.likelihood import REMEMBERED
+from jmjax.infer.many_starts import begin, in_order
+from jmjax.infer.mixture_start import starting
 from jmjax.infer.priors.assign import SMOOTHING, build_prior, is_smoothing
 from jmjax.infer.refinement import Difference, Refinement
 from jmjax.infer.resuming import FitCheckpoint, Stage
@@ -65,7 +68,7 @@ def maximise(
     checkpoint = checkpoint or FitCheckpoint(None, dataset, wanted)
     dataset = checkpoint.refined(dataset)
     _require_memory(dataset)
-    start = Start.of(dataset)
+    start = starting(dataset)
     likelihood = likelihood_to_maximise(dataset, progress, exact_gradient=wanted.method is not None)
     # Again, now that the data have taken their share.
     _require_memory(dataset)
@@ -74,6 +77,11 @@ def maximise(
     try:
         with compiling_ahead(*likelihood.upcoming(search.free, search.objective.accuracy)):
             differences = _run(search, wanted, checkpoint)
+        if (ordered := in_order(search)) is not None:
+            # Two classes of nearly one size have changed places on the way.
+            search.centre_on(ordered, search.objective.accuracy)
+            checkpoint.reach(Stage.CLIMBING)
+            differences = _run(search, wanted, checkpoint)
         accuracy = _finest(search, differences)
         unseen, finer = check_unseen(search, SHIFT_TOLERANCE, _value_tolerance(likelihood.subjects))
         if finer:
@@ -81,7 +89,10 @@ def maximise(
         differences += unseen
         effects = likelihood.random_effects([search.free], accuracy.for_subjects())
         baselines = likelihood.baselines(search.free, accuracy.for_subjects())
-        return replace(_estimate(search, wanted, differences, None), baselines=baselines), effects
+        classes = dataset.design.spec.classes
+        classified = Classified.of(effects[:, -classes:]) if classes > 1 else None
+        estimate = _estimate(search, wanted, differences, None)
+        return replace(estimate, baselines=baselines, classified=classified), effects
     except OutOfTime:
         advice = "Raise max_time=, or simplify the model."
         advice += " With this checkpoint=, the next call goes on from here." * checkpoint.is_kept
@@ -94,7 +105,7 @@ def maximise(
 
 
 def _require_memory(dataset: Dataset) -> None:
-    layout, subjects = dataset.design.layout, len(dataset.cohort.ids)
+    layout, subjects = dataset.design.whole.layout, len(dataset.cohort.ids)
     numbers = SQUARE_MATRICES * layout.size**2 + subjects * (REMEMBERED + 4 * len(layout.effects))
     remedy = FEWER_SUBJECTS + " covariance='factor' has far fewer parameters." * (
         is_wide(layout) and not layout.rank
@@ -110,7 +121,7 @@ def _finest(search: Search, differences: list[Difference]) -> Accuracy:
 
 
 def _chart(start: Start) -> Chart:
-    layout = start.dataset.design.layout
+    layout = start.layout
     if layout.spec.priors is None:
         return Chart(start)
     prior = build_prior(start, for_mode=True)
@@ -129,7 +140,7 @@ def _run(search: Search, wanted: Integration, checkpoint: FitCheckpoint) -> list
     progress.begin("compiling and starting")
     if checkpoint.stage == Stage.STARTING:
         if not head_start(search, lambda pilot, spread: _approach(pilot, wanted, spread)):
-            search.run_em()
+            begin(search)
         checkpoint.reach(Stage.CLIMBING)
     progress.begin("maximising")
     search.evaluate()
@@ -255,7 +266,7 @@ def _estimate(
         log_likelihood_error=sum(d.error for d in differences) if differences else None,
     )
     return Estimate(
-        free=search.start.dataset.design.layout.adopt(layout, search.free),
+        free=search.start.layout.adopt(layout, search.free),
         approximation=approximation,
         covariance_rank=reported.covariance_rank,
         values=reported.values,
@@ -272,4 +283,5 @@ def _estimate(
         at_fault=failure.at_fault(layout.names) if failure else [],
         precision=real().name,
         rounding_error=search.rounding.error if search.rounding else None,
+        starts=search.starts,
     )

@@ -10,7 +10,7 @@ from jmjax.data.factored import Factored
 from jmjax.data.layout import Layout
 from jmjax.infer.blocks import BlockDiagonal
 from jmjax.infer.chart import Chart, PriorChart
-from jmjax.infer.likelihood import Likelihood
+from jmjax.infer.likelihood import Evaluation, Likelihood
 from jmjax.infer.smoothing import Penalty
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.rules import Rule
@@ -118,13 +118,27 @@ class Objective:
         self, x: Float[Array, " free"], accuracy: Accuracy
     ) -> tuple[float, Float[Array, " free"]]:
         free = self.free(x)
-        at, (rise, slope) = self.likelihood.at(free, accuracy), self._correction(free, accuracy)
+        return self._unpenalised(x, free, self.likelihood.at(free, accuracy), accuracy)
+
+    def _unpenalised(
+        self, x: Float[Array, " free"], free: Float[Array, " free"], at: Evaluation, accuracy: Accuracy
+    ) -> tuple[float, Float[Array, " free"]]:
+        rise, slope = self._correction(free, accuracy)
         log_prior, gradient = self.chart.pull(self.point(x), at.gradient + slope)
         return at.value + rise + log_prior, gradient @ self.scale
 
     @np.errstate(all="ignore")
     def __call__(self, x: Float[Array, " free"]) -> tuple[float, Float[Array, " free"]]:
-        (value, gradient), (penalty, slope) = self.unpenalised(x, self.accuracy), self.penalty(x)
+        return self._penalised(x, *self.unpenalised(x, self.accuracy))
+
+    @np.errstate(all="ignore")
+    def at_many(self, places: Sequence[Array], accuracy: Accuracy | None = None) -> list[tuple[float, Array]]:
+        frees, accuracy = [*map(self.free, places)], accuracy or self.accuracy
+        each = zip(places, frees, self.likelihood.at_many(frees, accuracy), strict=True)
+        return [self._penalised(x, *self._unpenalised(x, free, at, accuracy)) for x, free, at in each]
+
+    def _penalised(self, x: Array, value: float, gradient: Array) -> tuple[float, Float[Array, " free"]]:
+        penalty, slope = self.penalty(x)
         return value - penalty, gradient - slope
 
     def whole_information(self, x: Float[Array, " free"]) -> Float[Array, "free free"]:

@@ -4,7 +4,9 @@ General-purpose optimisers take neither a starting Hessian nor a stopping rule i
 their line searches stall when the gradient is not exactly the value's.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Generator, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -14,6 +16,9 @@ from jmjax.kernels.arrays import Array
 
 PATIENCE = 30
 MAX_BACKTRACKS = 25
+
+# A value and its gradient.
+Found = tuple[float, Array]
 
 
 class Ascent:
@@ -78,22 +83,24 @@ class Ascent:
         directions = np.linalg.solve(root.T, vectors).T @ rows
         self.add(directions, (1 / left - 1)[:, None] * directions)
 
-    def climb(
-        self, objective: Callable[[Array], tuple[float, Array]], tolerance: float, reach: float, steps: int
-    ) -> None:
+    def climb(self, objective: Callable[[Array], Found], tolerance: float, reach: float, steps: int) -> None:
         """From an evaluated point, until within `tolerance` or stuck. No step is longer than `reach`."""
+        climb_together([self], lambda places: [objective(places[0])], tolerance, reach, steps)
+
+    def asking(self, tolerance: float, reach: float, steps: int) -> Generator[Array, Found, None]:
+        """The same climb, which yields each place and is sent what is found there."""
         values = [-np.inf] * PATIENCE
         for _ in range(steps):
             values.append(self.value)
             step = self.newton(self.gradient)
             if self._length(step) < tolerance or self.value - values[-PATIENCE] < tolerance**2 / 2:
                 return
-            if not self._advance(objective, step * min(1.0, reach / np.linalg.norm(step))):
+            if not (yield from self._advance(step * min(1.0, reach / np.linalg.norm(step)))):
                 return
 
-    def _advance(self, objective: Callable[[Array], tuple[float, Array]], step: Array) -> bool:
+    def _advance(self, step: Array) -> Generator[Array, Found, bool]:
         for _ in range(MAX_BACKTRACKS):
-            value, gradient = objective(self.x + step)
+            value, gradient = yield self.x + step
             if not (np.isfinite(value) and np.isfinite(gradient).all()):
                 step = step / 5
                 continue
@@ -120,3 +127,24 @@ class Ascent:
         pulled = self.newton(change) / curvature
         pair = np.array([step, (1 + change @ pulled) / (2 * curvature) * step - pulled])
         self.add(pair, pair[::-1].copy())
+
+
+def climb_together(
+    ascents: Sequence[Ascent],
+    objective: Callable[[list[Array]], Sequence[Found]],
+    tolerance: float,
+    reach: float,
+    steps: int,
+) -> None:
+    """Each as it would alone, but their next places are evaluated as one batch."""
+    answers: dict[Generator[Array, Found, None], Any] = {
+        a.asking(tolerance, reach, steps): None for a in ascents
+    }
+    while True:
+        places = {}
+        for climb, found in answers.items():
+            with contextlib.suppress(StopIteration):
+                places[climb] = climb.send(found)
+        if not places:
+            return
+        answers = dict(zip(places, objective([*places.values()]), strict=True))

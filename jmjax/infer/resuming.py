@@ -115,7 +115,7 @@ def model_digest(dataset: Dataset, options: Any) -> Any:
 def _identity(dataset: Dataset, wanted: Integration) -> str:
     # The names show the order of categories, which the subjects' hashes do not.
     digest = model_digest(
-        dataset, (wanted, dataset.design.layout.coefficients, dataset.design.layout.effects)
+        dataset, (wanted, dataset.design.whole.layout.coefficients, dataset.design.layout.effects)
     )
     digest.update(collectives.total(hash_subjects(dataset.cohort).sum()).tobytes())
     return digest.hexdigest()

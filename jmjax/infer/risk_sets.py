@@ -13,6 +13,7 @@ from jmjax.data.assemble import atom_positions
 from jmjax.data.atoms import RATE
 from jmjax.data.batches import Chunk
 from jmjax.data.design import Dataset
+from jmjax.data.layout import UNIT
 from jmjax.data.tables import refuse
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array, namespace
@@ -111,6 +112,9 @@ class RiskSets:
             sizes = np.where(self.events > 0, sizes, rate * self._first_widths())
         self.start = np.log(sizes + 1e-300)
         self._positions = np.array(atom_positions(self._risk, dataset.design.layout), int)
+        if mixture := dataset.design.whole.layout.mixture:
+            # Any level will do, so it is the first class's.
+            self._positions = np.append(mixture.coefficients[0], UNIT)[self._positions]
         self._means = self._mean_atoms()
 
     def _first_widths(self) -> Float[Array, " jump"]:

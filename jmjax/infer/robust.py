@@ -28,7 +28,7 @@ STEP = 1e-3
 def sandwich(dataset: Dataset, estimate: Estimate, progress: Progress) -> Estimate:
     """The subjects' scores around the observed information. A penalty or prior keeps its own share."""
     progress.begin("taking the subjects' scores")
-    normal, layout = _normal(dataset.design.layout, estimate)
+    normal, layout = _normal(dataset.design.whole.layout, estimate)
     likelihood = likelihood_to_maximise(dataset, progress, exact_gradient=estimate.integration.exact_gradient)
     likelihood.use(layout)
     accuracy = estimate.integration.accuracy.for_subjects()

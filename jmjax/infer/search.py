@@ -8,7 +8,7 @@ from jaxtyping import Float
 from jmjax.data.layout import Layout
 from jmjax.infer.blocks import BlockDiagonal
 from jmjax.infer.chart import Chart
-from jmjax.infer.estimate import Failure
+from jmjax.infer.estimate import Failure, Starts
 from jmjax.infer.inversion import LARGE, cholesky
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.objective import Objective
@@ -73,12 +73,13 @@ class Search:
         # The last information that smoothing kept, and where. Columns that it did not need are NaN.
         self.measured: tuple[Array, Accuracy, Array] | None = None
         self.nearly_smooth = False
+        self.starts: Starts | None = None
         self._flat = np.zeros((self.layout.size, 0))
         self._reported: tuple[object, Reported] | None = None
         self.rounding = Rounding.if_any(likelihood)
         # For a checkpoint to replace.
         self.before_step = self.before_curvature = lambda: None
-        self._centre_on(self._moment_start() if self._by_moments else start.point, accuracy)
+        self.centre_on(self._moment_start() if self._by_moments else start.point, accuracy)
 
     @property
     def _by_moments(self) -> bool:
@@ -90,7 +91,7 @@ class Search:
         entries = self.layout.entries(self.start.by_moments[0])
         return np.concatenate([self.start.point[: len(self.layout.coefficients)], entries])
 
-    def _centre_on(self, free: Float[Array, " free"], accuracy: Accuracy) -> None:
+    def centre_on(self, free: Float[Array, " free"], accuracy: Accuracy) -> None:
         point, scale, covariance = self.chart.place(self.start, self.layout, free)
         self.place(point, scale, Ascent(np.zeros(len(point)), covariance), accuracy)
 
@@ -142,7 +143,7 @@ class Search:
             if moved is point or 0 <= at.gradient @ (moved - point) < EM_GAIN:
                 break
             point = moved
-        self._centre_on(point, accuracy)
+        self.centre_on(point, accuracy)
 
     def evaluate(self) -> None:
         self.ascent.value, self.ascent.gradient = self.objective(self.ascent.x)
@@ -167,8 +168,12 @@ class Search:
             self.rounding.allow_for(self.objective, self.ascent)
         if self.objective.accuracy.rule.sampled:
             self.ascent.value_blur = max(self.ascent.value_blur, MODE_JUMP)
-        # A standard error is about 1 / sqrt(subjects) of a parameter's natural range.
-        self.ascent.climb(watched, tolerance, reach=2 * max(self.likelihood.subjects, 25) ** 0.5, steps=steps)
+        self.ascent.climb(watched, tolerance, self.reach, steps)
+
+    @property
+    def reach(self) -> float:
+        """The longest step. A standard error is about 1 / sqrt(subjects) of a parameter's natural range."""
+        return 2 * max(self.likelihood.subjects, 25) ** 0.5
 
     def repivot(self) -> None:
         """Make `F` triangular in another order if a vanishing pivot is bending the surface."""

@@ -197,7 +197,7 @@ def _lasso(precision: Float[Array, "n n"], linear: Float[Array, " n"], rate: flo
 def penalties(
     start: Start, blocks: list[Shrunk], centre: Array, scale: BlockDiagonal, weighed: bool
 ) -> list[Penalty]:
-    layout, found = start.dataset.design.layout, []
+    layout, found = start.layout, []
     counts = {moments.risk.design.name: moments.events for moments in start.moments}
     for source in blocks:
         block, fixed = layout.coefficients_of(source.part), getattr(source, "fixed", None)

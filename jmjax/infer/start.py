@@ -90,11 +90,18 @@ class Start:
         for risk, whole in zip(pilot.events, dataset.events, strict=True):
             moments += moments_of(risk, None if lots is None else (whole, lots))
             _start_event(dataset, moments[-1], coefficients, covariance)
-        point, subjects = _free(layout, coefficients, covariance), collectives.total(len(dataset.cohort.ids))
+        point, subjects = (
+            free_vector(layout, coefficients, covariance),
+            collectives.total(len(dataset.cohort.ids)),
+        )
         measurements = collectives.total(tuple(len(marker.response) for marker in dataset.markers))
         start = cls(dataset, pilot, found, (*moments,), point, subjects, measurements, chosen, weights)
         start._check_hazards()
         return start
+
+    @property
+    def layout(self) -> Layout:
+        return self.dataset.design.layout
 
     @property
     def is_share(self) -> bool:
@@ -104,11 +111,11 @@ class Start:
     @property
     def variances(self) -> Float[Array, " b"]:
         """The size that each random effect could have, whatever its unit."""
-        return (self.dataset.design.layout.factor(self.point) ** 2).sum(1)
+        return (self.layout.factor(self.point) ** 2).sum(1)
 
     def em_step(self, point: Float[Array, " free"], at: Evaluation) -> Float[Array, " free"]:
         """One EM update of the variances, which the likelihood's gradient gives in closed form."""
-        layout = self.dataset.design.layout
+        layout = self.layout
         parameters = layout.parameters(point)
         coefficients, covariance = parameters.coefficients.copy(), parameters.covariance
         for marker, count in zip(self.dataset.markers, self.measurements, strict=True):
@@ -116,12 +123,12 @@ class Start:
                 k = layout.position[marker.design.name, "sigma"]
                 coefficients[k] += np.log(max(1 + at.gradient[k] / count, 0.01)) / 2
         change = 2 * covariance @ at.covariance_gradient @ covariance / self.subjects
-        return _free(layout, coefficients, covariance + change)
+        return free_vector(layout, coefficients, covariance + change)
 
     @cached_property
     def by_moments(self) -> tuple[Float[Array, "b column"], Float[Array, " b"]]:
         """A better `F`, in any rotation, and the variance with which each effect is seen."""
-        layout = self.dataset.design.layout
+        layout = self.layout
         factor, owners = layout.factor(self.point), np.array([part for part, _ in layout.effects])
         alone = (owners[:, None] == owners)[: len(factor), : len(factor)]
         return moment_factor(layout, self.stand_ins, factor @ factor.T * alone)
@@ -130,7 +137,7 @@ class Start:
     def pivots(self) -> tuple[int, ...]:
         """The order in which `by_moments` is best made triangular."""
         factor, seen = self.by_moments
-        return best_pivots(factor[:, : self.dataset.design.layout.rank or None] / np.sqrt(seen)[:, None])
+        return best_pivots(factor[:, : self.layout.rank or None] / np.sqrt(seen)[:, None])
 
     def scale(self, layout: Layout, point: Float[Array, " free"]) -> Float[Array, "free free"]:
         return self.rough(layout, point).scale.dense()
@@ -140,7 +147,7 @@ class Start:
 
     def spreads(self, parameters: Parameters) -> dict[Name, float]:
         """The standard deviation of each hazard column, over subjects and their time at risk."""
-        layout, subjects = self.dataset.design.layout, self.subjects
+        layout, subjects = self.layout, self.subjects
         spreads: dict[Name, float] = {}
         for moments in self.moments:
             products = moments.of_all(moments.over_subjects, layout, parameters)
@@ -154,7 +161,7 @@ class Start:
         return spreads
 
     def _check_hazards(self) -> None:
-        layout = self.dataset.design.layout
+        layout = self.layout
         for moments in self.moments:
             event = moments.risk.design
             names = ["the baseline"] * len(event.baseline.terms()) + [column.name for column in event.columns]
@@ -196,7 +203,9 @@ def _mean_offset(risk: RiskRows) -> float:
     return float(np.logaddexp.reduce(risk.multipliers[offsets].sum(0)) - np.log(risk.multipliers.shape[1]))
 
 
-def _free(layout: Layout, coefficients: Array, covariance: Float[Array, "b b"]) -> Float[Array, " free"]:
+def free_vector(
+    layout: Layout, coefficients: Array, covariance: Float[Array, "b b"]
+) -> Float[Array, " free"]:
     """The free vector with about this covariance, in the model's structure and away from its boundary."""
     covariance = covariance[: layout.estimated, : layout.estimated]
     sd = np.sqrt(np.diag(covariance))

@@ -60,6 +60,9 @@ def log_marginal(
     `hold_nodes` treats the mode and curvature as constants when differentiating. That is cheaper to
     compile and to run, but the gradient is then only as accurate as the rule.
     """
+    if kernel.mixture:
+        of_one = functools.partial(log_marginal, time_rules=time_rules, nodes=nodes, hold_nodes=hold_nodes)
+        return kernel.mixed(of_one, parameters, batch)
     given = kernel.contributions(parameters, batch, time_rules)
     integrals = []
     for component in kernel.components(parameters, batch):

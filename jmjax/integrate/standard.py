@@ -61,6 +61,13 @@ class Frozen(eqx.Module):
         followed: Int[Array, " followed"],
     ) -> "Frozen":
         """The shapes of what `freeze` gives."""
+        if mixture := kernel.mixture:
+            own = jax.tree.map(lambda leaf: leaf[0], mixture.each(parameters)[0])
+            one, count = (
+                cls.blank(replace(kernel, mixture=None), own, batch, time_rules, followed),
+                mixture.count,
+            )
+            return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), one)
         size, count, lone = kernel.dimension, len(followed), len(kernel.lone(batch.events, time_rules))
         shapes = (size, size), (count, size), (count, lone, size + 1)
         precision, shift, rows = (
@@ -95,6 +102,14 @@ def freeze(
     time_rules: tuple[TimeRule, ...],
     followed: Int[Array, " followed"],
 ) -> Frozen:
+    """A mixture's components have one each, stacked."""
+    if kernel.mixture:
+
+        def of_one(each: tuple[Parameters, Float[Array, " b"]]) -> Frozen:
+            moved = replace(batch, prior_mean=each[1][:, None] + batch.prior_mean[: len(each[1])])
+            return freeze(replace(kernel, mixture=None), each[0], moved, time_rules, followed)
+
+        return jax.lax.map(of_one, kernel.mixture.each(parameters))
     given = kernel.contributions(parameters, batch, time_rules)
     component = kernel.components(parameters, batch)[0]
     u = component.covariance.condition(component.mean, given.factor, given.projection)
@@ -161,8 +176,15 @@ def log_joint(
 ) -> Float[Array, " subject"]:
     """The log density of the data and `z`, up to a constant, with all other effects integrated out.
 
-    `prior` is a quicker way to the same posterior, where no effect is left to integrate out.
+    `prior` is a quicker way to the same posterior, where no effect is left to integrate out. In a mixture,
+    one `z` stands for other effects in each component.
     """
+    if kernel.mixture:
+
+        def of_one(one: JointKernel, own: Parameters, moved: Batch, held: Frozen | None) -> Array:
+            return log_joint(one, own, moved, time_rules, held, z)
+
+        return kernel.mixed(of_one, parameters, batch, frozen)
     given = kernel.contributions(parameters, batch, time_rules, with_events=False)
     recurrent = kernel.recurrent(parameters, batch, time_rules)
     approximation = frozen and frozen.at(parameters, recurrent)

@@ -1,6 +1,8 @@
 """The whole model for a batch of subjects: what every method of inference starts from."""
 
 import functools
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -13,6 +15,7 @@ from jmjax.kernels.arrays import Array, matvec
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.latent import Component, DenseCovariance, FactorCovariance
 from jmjax.kernels.markers import GaussianData, GaussianMarkers, NumericalMarkers, VisitData
+from jmjax.kernels.mixture import Mixture
 from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.recurrences import Recurrences, RecurrentTerm, recurrent_terms
 from jmjax.kernels.series import SeriesData, SeriesMarkers
@@ -33,11 +36,13 @@ class Batch(eqx.Module):
     # Several recurrent events come as `Recurrences`.
     events: tuple[Any, ...]
     # Zero. A likelihood's gradient in it, times the covariance, is the posterior mean of `b`.
+    # For a mixture it is the `probe` of `Mixture.log_sum`.
     prior_mean: Float[Array, "b subject"]
     unseen: UnseenData | None = None
     series: tuple[SeriesData, ...] = ()
     # The lane's place in the cohort, from which sampling takes its randomness.
     serial: Float[Array, " subject"] | None = None
+    membership: Float[Array, "row subject"] | None = None
 
 
 class Contributions(eqx.Module):
@@ -59,6 +64,8 @@ class JointKernel(eqx.Module):
     frailties: int = eqx.field(static=True, default=0, kw_only=True)
     # Whether the parameters' covariance is given as the loadings, beside each effect's own variance.
     factored: bool = eqx.field(static=True, default=False)
+    # If there is one, `parameters` are the whole model's only where a method goes through `mixed`.
+    mixture: Mixture | None = None
 
     @property
     def dimension(self) -> int:
@@ -82,6 +89,18 @@ class JointKernel(eqx.Module):
             FactorCovariance(given[:, :-1], given[:, -1]) if self.factored else DenseCovariance(given)
         )
         return (Component(0.0, batch.prior_mean, covariance),)
+
+    def mixed(
+        self, log_density: Callable[..., Array], parameters: Parameters, batch: Batch, *stacked: Any
+    ) -> Float[Array, " subject"]:
+        """`log_density(kernel, parameters, batch, *stacked)` of an ordinary model, over the components."""
+        assert self.mixture is not None
+        ordinary = replace(self, mixture=None)
+
+        def of_one(own: Parameters, mean: Float[Array, "b subject"], *rest: Any) -> Float[Array, " subject"]:
+            return log_density(ordinary, own, replace(batch, prior_mean=mean), *rest)
+
+        return self.mixture.log_sum(of_one, parameters, batch.membership, batch.prior_mean, *stacked)
 
     def contributions(
         self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...], with_events: bool = True
@@ -135,6 +154,8 @@ class JointKernel(eqx.Module):
         self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...], b: Float[Array, "b subject"]
     ) -> Float[Array, " subject"]:
         """The log density of each subject's data and random effects."""
+        if self.mixture:
+            return self.mixed(lambda one, own, moved: one.log_joint(own, moved, rules, b), parameters, batch)
         given = self.contributions(parameters, batch, rules)
         u = matvec(given.projection, b)
         total = given.constant + sum(term.log_density(u) for term in given.terms)

@@ -14,12 +14,15 @@ from jmjax.data.layout import Layout
 from jmjax.errors import FitError
 from jmjax.infer.estimate import Approximation
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.parameters import Parameters
 
 
 class Draws(eqx.Module):
     coefficients: Float[Array, "draw coefficient"]
     # Of the random effects' covariance.
     factor: Float[Array, "draw b column"]
+    # Only a mixture's components have one.
+    mean: Float[Array, "draw b"] | None = None
 
     @classmethod
     def of(cls, layout: Layout, free: Float[Array, "draw free"]) -> "Draws":
@@ -32,8 +35,18 @@ class Draws(eqx.Module):
         rank = self.factor.shape[1] - len(self.factor)
         return jnp.column_stack([self.factor[:, :rank], jnp.diagonal(self.factor, rank) ** 2])
 
+    @property
+    def parameters(self) -> Parameters:
+        """Of one draw."""
+        return Parameters(self.coefficients, self.factor @ self.factor.T)
+
+    def __len__(self) -> int:
+        return len(self.coefficients)
+
     def __getitem__(self, chosen: Array) -> "Draws":
-        return Draws(self.coefficients[chosen], self.factor[chosen])
+        return Draws(
+            self.coefficients[chosen], self.factor[chosen], None if self.mean is None else self.mean[chosen]
+        )
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from jmjax.data.unseen import UnseenRule
 from jmjax.infer.likelihood import Likelihood
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.joint import Parameters
 from jmjax.predict.belief import Belief
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
@@ -75,8 +74,7 @@ class Completions:
         self, belief: Belief, dataset: Dataset, rows: Int[Array, " subject"]
     ) -> Float[Array, " alternative"]:
         """Given all of a subject's data, which are at `rows` of `dataset`; zero where that is -1."""
-        design, centre, log_chances = belief.design, belief.centre[0], self.log_widths.copy()
-        parameters = Parameters(centre.coefficients, centre.factor @ centre.factor.T)
+        design, parameters, log_chances = belief.design, belief.centre[0].parameters, self.log_widths.copy()
         known = rows[self.subject] >= 0
         in_doubt = np.flatnonzero(known & (np.bincount(self.subject)[self.subject] > 1))
         for first in range(0, len(in_doubt), ALTERNATIVES_AT_ONCE):

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jmjax.integrate.mode import expand, find_mode
-from jmjax.kernels.arrays import Array, cholesky, transpose
+from jmjax.kernels.arrays import Array, cholesky, diagonal, transpose
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.predict.belief import Draws
@@ -63,21 +63,25 @@ class Round(eqx.Module):
 
 def draw_given_history(
     plan: Round, kernel: JointKernel, rules: tuple[TimeRule, ...], batch: Batch, reader: Reader
-) -> tuple[Float[Array, "block point subject"], Float[Array, "block point ... subject"]]:
-    """Log weights, and what `reader` makes of `u` and of any random effects that it picks."""
+) -> tuple[Float[Array, "block ... subject"], ...]:
+    """Each point's log weight, and what `reader` makes of `u` and of any random effects that it picks.
+
+    For a mixture's component, the log of what each block's weights are relative to comes last.
+    """
     size, lanes = kernel.dimension, batch.prior_mean.shape[-1]
 
-    def prepare(index: Array) -> Callable[[Array], tuple[Array, Array]]:
+    def prepare(index: Array) -> Callable[[Array], tuple[Array, ...]]:
         draw = plan.draws[index]
         parameters = Parameters(draw.coefficients, draw.covariance(kernel.factored))
         given = kernel.contributions(parameters, batch, rules)
         (component,) = kernel.components(parameters, batch)
+        centre = batch.prior_mean if draw.mean is None else draw.mean[:, None] * jnp.ones(lanes)
 
         def moments(effects: Float[Array, "member b"]) -> Moments:
             projection = jnp.concatenate([given.projection, effects[..., None] * jnp.ones(lanes)])
             if not len(projection):
                 return jnp.zeros((0, lanes)), jnp.zeros((0, 0, lanes))
-            u = component.covariance.condition(component.mean, given.factor, projection)
+            u = component.covariance.condition(centre, given.factor, projection)
             return u.mean, u.spread()
 
         if isinstance(reader, Picked):
@@ -91,12 +95,25 @@ def draw_given_history(
             peak, _, curvature = expand(terms, mode)
             root = transpose(cholesky(curvature)[1])
 
+        levels = []
+        if draw.mean is not None:
+            level = (
+                given.constant
+                + component.covariance.condition(centre, given.factor, given.projection).log_evidence
+            )
+            rest = (
+                peak + jnp.log(diagonal(root)).sum(0)
+                if size
+                else sum(t.log_density(mode) for t in given.terms)
+            )
+            levels.append(level + rest)
+
         def alternatives(u: Array) -> Array:
             return given.terms[-1].density.each(u)  # type: ignore[attr-defined]
 
         read = reader.reader(kernel, parameters, alternatives)
 
-        def at_block(block: Array) -> tuple[Array, Array]:
+        def at_block(block: Array) -> tuple[Array, ...]:
             x = plan.points[block][..., None]
             w = mode + (root * x[:, None, :size]).sum(2)
             # Over the peak, each draw of the parameters keeps its own share of the weight.
@@ -105,7 +122,7 @@ def draw_given_history(
                 log_weight += term.log_density(w)
             standard = jnp.concatenate([w, x[:, size : spread.shape[1]] * jnp.ones(lanes)], 1)
             numbers = block * BLOCK + np.arange(BLOCK)[:, None]
-            return log_weight, read(mean + (spread * standard[:, None]).sum(2), numbers)
+            return log_weight, read(mean + (spread * standard[:, None]).sum(2), numbers), *levels
 
         return at_block
 

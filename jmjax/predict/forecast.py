@@ -3,7 +3,6 @@
 import abc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -19,6 +18,7 @@ from jmjax.kernels.joint import Batch, JointKernel
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.conditional import BLOCK, Reader, Round, draw_given_history
 from jmjax.predict.incidence import build_forecasting_kernel
+from jmjax.predict.mixed import Mixed, components
 from jmjax.predict.picking import Picked
 from jmjax.predict.points import normal_points
 from jmjax.predict.summaries import Drawn, Summary
@@ -35,8 +35,16 @@ FEW_CASES, NARROW, ROOMY_VISITS = 32, 8, 32
 # Draws x values x cases that one batch may hold.
 CELLS_AT_ONCE = 2**23
 
-# Each point's coefficients, and the rounds.
-Plan: TypeAlias = tuple[Array, list[Common]]
+
+@dataclass(frozen=True)
+class Plan:
+    draws: Draws | Mixed
+    # For each of a mixture's components, or for the one model: each point's coefficients, and the rounds.
+    parts: list[tuple[Array, list[Common]]]
+
+    @property
+    def points(self) -> int:
+        return sum(len(coefficients) for coefficients, _ in self.parts)
 
 
 @dataclass(frozen=True)
@@ -64,13 +72,14 @@ class Forecaster(abc.ABC):
         self.belief, self.history = belief, history
         self.few = len(history.landmark) <= FEW_CASES
         kernel = build_forecasting_kernel(history.past)
-        # What the random effects cannot explain says nothing about them, and its shape depends on the data.
-        gaussian = kernel.gaussian
-        without = gaussian and jax.tree.map(lambda leaf: leaf[:, :, :0], gaussian.within_weights)
         self.factored = belief.keeps_factors and suits_factors(history.past, kernel)
-        self.kernel: JointKernel = replace(
-            kernel, gaussian=gaussian and replace(gaussian, within_weights=without)
-        )
+        self.kernel: JointKernel = replace(kernel, mixture=None)
+        # What the random effects cannot explain says nothing about them, and its shape depends on the data.
+        # It does tell latent classes apart.
+        self._drops_within = kernel.mixture is None
+        if (gaussian := kernel.gaussian) and self._drops_within:
+            without = jax.tree.map(lambda leaf: leaf[:, :, :0], gaussian.within_weights)
+            self.kernel = replace(kernel, gaussian=replace(gaussian, within_weights=without))
 
     @property
     def axes(self) -> int:
@@ -102,7 +111,7 @@ class Forecaster(abc.ABC):
         rules = tuple(TimeRule.gauss(h.first_time_nodes, h.first_time_nodes) for h in self.kernel.hazards)
         kernel = replace(self.kernel, factored=self.factored and not has_many_effects(self.axes))
         shared = Common((kernel, rules))
-        tasks = list(self._tasks(cases, max(len(plan[0]) for plan in plans)))
+        tasks = list(self._tasks(cases, max(plan.points for plan in plans)))
 
         def forecast(numbered: tuple[int, tuple[Array, int, list[int]]]) -> Forecast:
             index, (who, real, sizes) = numbered
@@ -110,10 +119,13 @@ class Forecaster(abc.ABC):
             (reader, summary), batch = self.prepare(who), self._batch(who, sizes)
             data = on_device((batch, reader))
 
-            def draw(plan: Plan) -> Drawn:
-                coefficients, rounds = plan
+            def of_part(coefficients: Array, rounds: list[Common]) -> Drawn:
                 function = executable(draw_given_history, rounds[0].tree, kernel, rules, batch, reader)
                 return coefficients, [function(*each.leaves(), *shared.leaves(), *data) for each in rounds]
+
+            def draw(plan: Plan) -> Drawn:
+                each = [of_part(*part) for part in plan.parts]
+                return plan.draws.joined(each, batch.membership) if isinstance(plan.draws, Mixed) else each[0]
 
             estimate, quantiles = summary.of([draw(plan) for plan in plans], probabilities)
             return Forecast(estimate[:real], quantiles[:real])
@@ -128,10 +140,12 @@ class Forecaster(abc.ABC):
         return max(count, 512 * bool(self.picked))
 
     def _plan(self, draws: Draws, count: int) -> Plan:
-        whole = len(draws.coefficients) == 1
-        rounds = Round.split(draws, *normal_points(count, self.kernel.dimension, self.axes, whole))
-        coefficients = np.repeat(draws.coefficients, count // len(draws.coefficients), 0)
-        return coefficients, list(map(Common, rounds))
+        points = normal_points(count, self.kernel.dimension, self.axes, len(draws) == 1)
+        parts = [
+            (np.repeat(own.coefficients, count // len(own), 0), [*map(Common, Round.split(own, *points))])
+            for own in components(draws)
+        ]
+        return Plan(draws, parts)
 
     def _widths(self, draws: int) -> tuple[int, int]:
         """The most lanes in a batch, and the fewest."""
@@ -166,5 +180,6 @@ class Forecaster(abc.ABC):
 
     def _batch(self, who: Int[Array, " lane"], sizes: list[int]) -> Batch:
         batch = gather_batch(self.history.past, who, np.ones(len(who), bool), sizes)
-        gaussian = batch.gaussian
-        return replace(batch, gaussian=gaussian and replace(gaussian, within=gaussian.within[:, :0, :0]))
+        if not ((gaussian := batch.gaussian) and self._drops_within):
+            return batch
+        return replace(batch, gaussian=replace(gaussian, within=gaussian.within[:, :0, :0]))

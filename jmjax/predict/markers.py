@@ -14,6 +14,7 @@ from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.forecast import Forecaster
+from jmjax.predict.mixed import components
 from jmjax.predict.picking import Picked
 from jmjax.predict.points import normal_points, uniform_points
 from jmjax.predict.serial import process_at
@@ -25,17 +26,18 @@ POPULATION_POINTS = 2048
 def population_mean(trajectory: Trajectory, draw: Draws) -> Float[Array, "time subject"]:
     """Over the distribution of the random effects, at one draw of the parameters."""
     layout, marker, coefficients = trajectory.layout, trajectory.marker, draw.coefficients[None]
+    mean = None if draw.mean is None else draw.mean[None, :, None]
     through_curve = any(own.random for own in marker.bent)
     if through_curve or (any(own.random for own in marker.others) and not marker.family.location_is_mean):
         read = sorted({k for own in marker.sums for k in layout.effects_in(own)})
-        b = np.zeros((POPULATION_POINTS, len(layout.effects), 1))
+        b = np.zeros((POPULATION_POINTS, len(layout.effects), 1)) + (0 if mean is None else mean)
         root = np.linalg.qr(draw.factor[read].T, mode="r")
-        b[:, read, 0] = normal_points(POPULATION_POINTS, 0, len(read))[0] @ root
+        b[:, read, 0] += normal_points(POPULATION_POINTS, 0, len(read))[0] @ root
         blocks = np.split(b, POPULATION_POINTS // 64)
         return sum(trajectory.mean(coefficients, block).mean(-1) for block in blocks) / len(blocks)
     own, loadings = draw.factor[layout.effects_in(marker.sum)], trajectory.loadings(draw.coefficients)
     variance = (np.tensordot(own @ own.T, loadings, 1) * loadings).sum(0)
-    centres = [predictor[..., 0] for predictor in trajectory.predictors(coefficients, None)]
+    centres = [predictor[..., 0] for predictor in trajectory.predictors(coefficients, mean)]
     return np.broadcast_to(
         marker.family.mean_over(np.sqrt(np.maximum(variance, 0)), *centres), variance.shape
     )
@@ -71,9 +73,8 @@ class MarkerForecaster(Forecaster):
             for k, marker in enumerate(series.markers)
             if marker.design.process
         }
-        return self.picked, _Markers(
-            [each[who] for each in self.trajectories], self.measurement, dimension, processes
-        )
+        trajectories, copies = [each[who] for each in self.trajectories], len(components(self.belief.centre))
+        return self.picked, _Markers(trajectories, self.measurement, dimension, copies, processes)
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ class _Markers(Summary):
     measurement: bool
     # How many of the points' axes the random effects have used. A measurement's noise takes the next.
     used: int
+    # A mixture's components each have the same points.
+    copies: int
     # By marker, the mean and variance of the process in its errors.
     processes: Mapping[str, Callable[[Sample], Float[Array, "2 time lane draw"]]]
 
@@ -94,7 +97,8 @@ class _Markers(Summary):
             yield mean + process(sample)[0] if process else mean
 
     def _noise(self, sample: Sample) -> Float[Array, " draw"]:
-        return uniform_points(len(sample.coefficients), self.used + 1, False)[:, -1]
+        points = uniform_points(len(sample.coefficients) // self.copies, self.used + 1, False)
+        return np.tile(points[:, -1], self.copies)
 
     def _with_process(self, trajectory: Trajectory, sample: Sample) -> Float[Array, "time lane draw"]:
         from scipy.special import ndtri

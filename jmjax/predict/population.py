@@ -21,9 +21,10 @@ from jmjax.data.spells import Steps
 from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import EventData
-from jmjax.kernels.joint import JointKernel, Parameters
+from jmjax.kernels.joint import JointKernel
 from jmjax.predict.belief import Belief, Draws
 from jmjax.predict.markers import population_mean
+from jmjax.predict.mixed import Mixed, weighed
 from jmjax.predict.paths import PathForecaster, risk_forecaster
 from jmjax.predict.points import normal_points
 from jmjax.predict.summaries import Sample, Values
@@ -83,11 +84,10 @@ def over_population(
     """Draws move a quantity that is `logged` by a factor."""
     centre = belief.centre
     draws = belief.draws(DRAWS) if intervals or belief.best is None else centre[:0]
-    roots = _roots(np.concatenate([centre.factor, draws.factor]))
-    centre, draws = replace(centre, factor=roots[:1]), replace(draws, factor=roots[1:])
+    centre, draws = _with_roots(centre, draws)
     batches = np.clip(1 << ((len(cohort.ids) - 1) // LANES).bit_length(), FEWEST_BATCHES, MOST_BATCHES)
     curves = averages(Lanes.of(belief.design, cohort, through, int(batches) * LANES // width, width), centre)
-    if not len(draws.coefficients):
+    if not len(draws):
         return curves
     # One batch is enough to tell how the parameters move a curve.
     few = Lanes.of(belief.design, cohort, through, 1, width)
@@ -137,6 +137,9 @@ class _Averages:
         self.trajectories = [
             Trajectory.at(design.layout, marker, rows, design.evaluator, len(times)) for marker in markers
         ]
+        # Latent classes act through the markers.
+        cohort = history.through or history.past.cohort
+        self.membership: Array = design.membership and design.membership.read(cohort, design.evaluator)
         self.terminal = np.array([event.terminal for event in design.spec.events.values()], bool)
         self.risks = risk_forecaster(belief, history, grid) if design.spec.events else None
         if isinstance(self.risks, PathForecaster):
@@ -147,22 +150,28 @@ class _Averages:
         sums = sum(self._sums(batch, draws) for batch in range(len(self.lanes.subject)))
         assert not isinstance(sums, int)
         with np.errstate(invalid="ignore"):
+            sums = sums[:, :-1] / sums[:, -1:]
             sums[:, -1 - len(self.trajectories) : -1] /= sums[:, -1:]
         return sums[:, :-1]
 
     def _sums(self, batch: int, draws: Draws) -> Float[Array, "draw quantity time"]:
-        """With the share who survive last."""
-        who, weights, points = self.lanes.subject[batch], self.lanes.weights[batch], self.lanes.points[batch]
+        """With the share who survive, and then the share who are in view at all, last."""
+        who, points = self.lanes.subject[batch], self.lanes.points[batch]
         trajectories = [t[who] for t in self.trajectories]
+        each = [*weighed(draws, None if self.membership is None else self.membership[:, who])]
+        like = replace(each[0][0][0], mean=None)
         if self.risks:
             (reader, summary), kernel = self.risks.prepare(who), self.risks.kernel
             numbers = np.arange(POINTS * len(who)).reshape(-1, POINTS).T + batch * POINTS * len(who)
             arguments = (numbers, kernel, _at_origin(self.lanes, who), reader)
-            function, shared = executable(_incidence, draws[0], points, *arguments), on_device(arguments)
+            function, shared = executable(_incidence, like, points, *arguments), on_device(arguments)
 
         def at_draw(index: int) -> Float[Array, "quantity time"]:
-            draw = draws[index]
-            b, risk = draw.factor @ points, np.zeros((POINTS, 0, self.times, len(who)))
+            return sum(of_one(own[index], chance[index] * self.lanes.weights[batch]) for own, chance in each)
+
+        def of_one(draw: Draws, weights: Float[Array, " lane"]) -> Float[Array, "quantity time"]:
+            b = draw.factor @ points + (0 if draw.mean is None else draw.mean[:, None])
+            risk = np.zeros((POINTS, 0, self.times, len(who)))
             if self.risks and isinstance(summary, Values):
                 output = np.asarray(function(draw.coefficients, draw.factor, b, *shared))
                 risk = np.moveaxis(summary.values(Sample(draw.coefficients, weights, output)), -1, 0)
@@ -174,10 +183,11 @@ class _Averages:
                     *(population_mean(t, draw) @ weights * POINTS for t in trajectories),
                     *(np.einsum("tlp,ptl->t", mean, alive) for mean in means),
                     alive.sum((0, 2)),
+                    np.full(self.times, weights.sum() * POINTS),
                 ]
             )
 
-        return np.array(map_on_cores(at_draw, range(len(draws.coefficients))))
+        return np.array(map_on_cores(at_draw, range(len(draws))))
 
 
 def _at_origin(lanes: Lanes, who: Int[Array, " lane"]) -> tuple[EventData, ...]:
@@ -196,9 +206,17 @@ def _incidence(
     events: tuple[EventData, ...],
     reader: Any,
 ) -> Float[Array, "point event piece lane"]:
-    parameters = Parameters(draw.coefficients, draw.factor @ draw.factor.T)
+    parameters = draw.parameters
     u = (kernel.projection(parameters, events, b.shape[-1]) * b[:, None]).sum(2)
     return reader.reader(kernel, parameters, None)(u, numbers)
+
+
+def _with_roots(centre: Any, draws: Any) -> tuple[Any, Any]:
+    if isinstance(centre, Mixed):
+        first, rest = _with_roots(centre.whole, draws.whole)
+        return replace(centre, whole=first), replace(draws, whole=rest)
+    roots = _roots(np.concatenate([centre.factor, draws.factor]))
+    return replace(centre, factor=roots[:1]), replace(draws, factor=roots[1:])
 
 
 def _roots(factor: Float[Array, "draw b column"]) -> Float[Array, "draw b b"]:

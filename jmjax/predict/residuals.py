@@ -17,6 +17,7 @@ from jmjax.data.history import History
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.series import about_curves
 from jmjax.data.trajectory import Trajectory
+from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.links import LINKS
 from jmjax.predict.belief import Belief, Draws
@@ -24,6 +25,7 @@ from jmjax.predict.checking import AtCentre, Means, all_but, in_blocks
 from jmjax.predict.conditional import ROUND
 from jmjax.predict.forecast import Forecaster, Plan
 from jmjax.predict.markers import population_mean
+from jmjax.predict.mixed import weighed
 from jmjax.predict.picking import Picked
 from jmjax.predict.serial import given_others, left_out
 from jmjax.predict.summaries import Sample, Summary
@@ -36,6 +38,11 @@ SCORES = np.linspace(-4.5, 4.5, 19)
 SHARES = np.exp(-(SCORES**2) / 2) / np.exp(-(SCORES**2) / 2).sum()
 
 
+def has_residuals(dataset: Dataset) -> bool:
+    dependent = any(marker.design.process or marker.design.partners for marker in dataset.markers)
+    return not (dependent and dataset.design.membership)
+
+
 def measurement_means(
     belief: Belief, dataset: Dataset, count: int | None = None
 ) -> list[Float[Array, "4 visit"]]:
@@ -43,11 +50,17 @@ def measurement_means(
 
     With a `count`, only for so many markers, though still given them all.
     """
-    belief = AtCentre(belief.design, belief)
-    markers = [_Marker(belief, marker) for marker in dataset.markers[:count]]
+    belief, mixed = AtCentre(belief.design, belief), dataset.design.membership is not None
+    if not has_residuals(dataset):
+        raise ModelError("Markers with correlated errors have residuals only if the effects are one normal.")
+    markers = [_Marker(belief, marker, dataset.membership) for marker in dataset.markers[:count]]
     results = {marker.visits.design.name: marker.results for marker in markers}
 
     def given_all(who: Int[Array, " lane"], sample: Sample) -> None:
+        if mixed:
+            for marker in markers:
+                marker.given_all(who, sample, None)
+            return
         moments = first.moments(sample)
         for marker in (marker for marker in markers if not marker.visits.design.is_filtered):
             marker.given_all(who, sample, moments)
@@ -85,17 +98,22 @@ def _draw_again(belief: Belief, dataset: Dataset, markers: list["_Marker"]) -> N
 class _Marker:
     """One marker's results, filled in a batch at a time."""
 
-    def __init__(self, belief: Belief, visits: MarkerVisits) -> None:
-        self.visits, self.family, self.coefficients = visits, visits.design.family, belief.centre.coefficients
+    def __init__(self, belief: Belief, visits: MarkerVisits, membership: Float[Array, "row subject"]) -> None:
+        self.visits, self.family, self.mixed = visits, visits.design.family, membership is not None
+        self.coefficients: Array = None if self.mixed else belief.centre.coefficients
         self.trajectory = Trajectory.of_visits(belief.design.layout, visits)
         self.series = about_curves(belief.design.layout, [visits]).get(visits.design.name)
         self.results = np.full((4, len(visits.response)), np.nan)
-        self.results[0] = population_mean(self.trajectory, belief.centre[0])[0]
+        rows = visits.groups.spread(membership) if self.mixed else None
+        each = weighed(belief.centre, rows)
+        self.results[0] = sum(chance[0] * population_mean(self.trajectory, own[0])[0] for own, chance in each)
 
-    def given_all(self, who: Int[Array, " lane"], sample: Sample, moments: tuple[Array, Array]) -> None:
+    def given_all(
+        self, who: Int[Array, " lane"], sample: Sample, moments: tuple[Array, Array] | None
+    ) -> None:
         lane, row = self.visits.groups.rows_of(who)
         y, trajectory = self.visits.response[row], self.trajectory[row]
-        if self.visits.design.is_exact and self.visits.limits is None:
+        if moments and self.visits.design.is_exact and self.visits.limits is None:
             own, z = (
                 trajectory.layout.effects_in(self.visits.design.sum),
                 trajectory.loadings(self.coefficients[0])[:, 0],
@@ -133,7 +151,8 @@ class _Marker:
     ) -> list[Float[Array, "row #draw"]]:
         if self.series:
             return list(given_others(self.series, row, lane, self.coefficients, sample.output)[:2])
-        found = self.trajectory[row].predictors(self.coefficients, sample.output[..., lane])
+        coefficients = sample.coefficients if self.mixed else self.coefficients
+        found = self.trajectory[row].predictors(coefficients, sample.output[..., lane])
         return [np.broadcast_to(each[0], (len(row), each.shape[-1])) for each in found]
 
     def moments(self, row: Int[Array, " row"], predictors: list[Array]) -> tuple[Array, Array]:
@@ -182,7 +201,7 @@ class Effects(Forecaster):
 
     def _plan(self, draws: Draws, count: int) -> Plan:
         plan = super()._plan(draws, count)
-        points = plan[1][0].tree.points
+        points = plan.parts[0][1][0].tree.points
         points = points.reshape(ROUND, points.shape[-1])[:count]
         self.probes = np.random.default_rng(0).permutation(len(points))[: 3 * (points.shape[1] + 1)]
         self.to_slopes = np.linalg.pinv(np.insert(points[self.probes], 0, 1.0, axis=1))[1:]

@@ -11,11 +11,13 @@ from jaxtyping import Float, Int
 
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
+from jmjax.data.mixture_layout import MixtureLayout
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief
 from jmjax.results import tables
 from jmjax.results.checks import Checks
+from jmjax.results.classes import Classes
 from jmjax.results.counts import Counts
 from jmjax.results.effects import Effects
 from jmjax.results.forecasts import Quantiles, Request, Tabulate, category_table, marker_table
@@ -31,19 +33,17 @@ MOST_COVARIANCE_TERMS = 10_000
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating, Predictive):
+class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating, Predictive, Classes):
     """Everything is in the user's units, and printing gives the whole report."""
 
     design: Design
     counts: Counts
 
-    @abc.abstractmethod
-    def summary(self, level: float = 0.95) -> pd.DataFrame: ...
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "design", self.design.whole)
 
     @abc.abstractmethod
-    def random_effects(
-        self, visits: Any = None, subjects: Any = None, *, tables: Any = None
-    ) -> pd.DataFrame: ...
+    def summary(self, level: float = 0.95) -> pd.DataFrame: ...
 
     @property
     @abc.abstractmethod
@@ -125,10 +125,15 @@ class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating,
         return pd.DataFrame(self._covariance_of(order), index, index)
 
     def random_effects_covariance(self) -> pd.DataFrame:
-        """The estimated covariance of the random effects."""
-        labels = self.design.layout.labels
-        return pd.DataFrame(self._effects_covariance(), labels, labels)
+        """The estimated covariance of the random effects, with any tails, skew or shifts counted in."""
+        layout, covariance = self.design.layout, self._effects_covariance()
+        labels = layout.labels
+        if isinstance(layout, MixtureLayout):
+            labels, covariance = layout.total_covariance(self._values(), covariance)
+        return pd.DataFrame(covariance, labels, labels)
 
-    def _effects_table(self, ids: Array, effects: Float[Array, "subject b"]) -> pd.DataFrame:
-        columns = dict(zip(self.design.layout.labels, effects.T, strict=True))
+    def random_effects(self, visits: Any = None, subjects: Any = None, *, tables: Any = None) -> pd.DataFrame:
+        """Posterior means given visits and outcomes, a row a subject. With no tables, the fitted ones."""
+        ids, means = self._subject_means(self._applied(visits, subjects, tables))
+        columns = dict(zip(self.design.single.layout.labels, means.T, strict=False))
         return pd.DataFrame({self.design.spec.id: ids, **columns})

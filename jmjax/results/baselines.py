@@ -18,8 +18,10 @@ from jmjax.kernels.baselines.spline_laws import SplineLaw
 from jmjax.kernels.baselines.strata import Stratified, unstratified
 from jmjax.predict.baselines import baseline_hazards
 from jmjax.predict.belief import Belief
+from jmjax.predict.mixed import by_class
 from jmjax.predict.watch import on_own_clock
 from jmjax.results.curves import curve_table
+from jmjax.spec.latent import CLASS_PART
 
 DEFAULT_TIMES = 200
 
@@ -27,7 +29,7 @@ Times = dict[str, Float[Array, " time"]]
 
 
 def read_baseline_times(design: Design, times: Any) -> Times:
-    events = design.layout.events
+    events = design.single.layout.events
     if times is None:
         return {event.name: _spaced(event, *_fitted_range(design, event)) for event in events}
     times = read_times("times", times)
@@ -53,6 +55,17 @@ def followed_times(dataset: Dataset) -> Times:
 
 def baseline_table(
     belief: Belief, times: Times, probabilities: Sequence[float], cumulative: bool = False
+) -> pd.DataFrame:
+    if not ((latent := belief.design.spec.latent) and latent.has_terms):
+        return _of_one_class(belief, times, probabilities, cumulative)
+    each = [_of_one_class(own, times, probabilities, cumulative) for own in by_class(belief)]
+    for k, table in enumerate(each):
+        table.insert(1, CLASS_PART, k + 1)
+    return pd.concat(each, ignore_index=True)
+
+
+def _of_one_class(
+    belief: Belief, times: Times, probabilities: Sequence[float], cumulative: bool
 ) -> pd.DataFrame:
     events, tables = belief.design.layout.events, []
     for event in events:

@@ -19,6 +19,7 @@ from jmjax.results.counts import shares_key
 from jmjax.results.criteria import standard_error
 from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
+from jmjax.spec.latent import Latent
 from jmjax.spec.model import RANDOM_PART
 
 # A larger model's log-likelihood may fall short of a nested one's by integration error and smoothing.
@@ -161,7 +162,7 @@ def _is_nested(small: Fit, large: Fit) -> bool:
     inner, outer = small.design, large.design
     if small.counts.outcomes != large.counts.outcomes or inner.origin != outer.origin:
         return False
-    if _given(inner) != _given(outer):
+    if _given(inner) != _given(outer) or _mixing(inner) != _mixing(outer):
         return False
     if any(
         marker.distribution != (other := outer.spec.markers[name]).distribution
@@ -178,6 +179,12 @@ def _is_nested(small: Fit, large: Fit) -> bool:
     fewer = len(inner.layout.names) < len(outer.layout.names)
     within = _terms(inner) - _taken_by_strata(inner, outer) <= _terms(outer)
     return fewer and within and _same_bases(inner, outer)
+
+
+def _mixing(design: Design) -> tuple[Any, ...]:
+    """A further class, or a limit of the distribution, gives no chi-square."""
+    latent = design.spec.latent or Latent()
+    return latent.classes, latent.distribution, latent.covariance_by
 
 
 def _given(design: Design) -> set[tuple[str, Any]]:

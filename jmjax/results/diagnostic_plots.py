@@ -9,6 +9,7 @@ import pandas as pd
 from jmjax.data.design import Dataset, Design, apply
 from jmjax.data.split import Given
 from jmjax.errors import ModelError
+from jmjax.predict.residuals import has_residuals
 from jmjax.results import checks, labels
 from jmjax.results.baselines import baseline_table, followed_times
 from jmjax.results.event_checks import EventChecks, timed_events
@@ -117,7 +118,7 @@ class DiagnosticPlotting:
                     filter(None, ["Events" + among, labels.left_out(spec, timed_events(dataset))])
                 )
                 sections.append(replace(self._event_section(dataset), title=title))
-            if any(len(marker.response) for marker in dataset.markers):
+            if any(len(marker.response) for marker in dataset.markers) and has_residuals(dataset):
                 table, normal = (
                     checks.marker_residuals(result._belief, dataset, PAGE_MARKERS),
                     labels.of_family(spec, "gaussian"),

@@ -7,17 +7,19 @@ from typing import Any
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jmjax.data.design import apply
+from jmjax.data.design import Dataset
 from jmjax.data.layout import Name
 from jmjax.data.split import Given
 from jmjax.errors import DataError
-from jmjax.infer.estimate import Errors, Estimate
+from jmjax.infer.estimate import Classified, Errors, Estimate, Starts
 from jmjax.infer.likelihood import Likelihood
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, NormalBelief
 from jmjax.predict.jumps import with_jump_errors
+from jmjax.predict.mixed import ordinary
 from jmjax.results import fit_report, tables
 from jmjax.results.base import Result
+from jmjax.results.classes import count_classes
 from jmjax.runtime.collectives import of_whole_tables
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import refuse_unknown
@@ -60,18 +62,38 @@ class Fit(Result):
         """The number of free parameters, counting penalised ones by their effective number."""
         return self.estimate.degrees_of_freedom
 
-    def random_effects(self, visits: Any = None, subjects: Any = None, *, tables: Any = None) -> pd.DataFrame:
-        """Posterior means given visits and outcomes, a row a subject. With no tables, the fitted ones."""
-        ids, effects = self._effects
-        if any(given is not None for given in (visits, subjects, tables)):
-            dataset, integration = apply(self.design, visits, subjects, tables), self.estimate.integration
+    @property
+    def starts(self) -> Starts | None:
+        """For latent classes or a skew: how many were `tried` and `finished`, and `reached` this optimum."""
+        return self.estimate.starts
+
+    @of_whole_tables
+    def independence_test(
+        self, visits: Any = None, subjects: Any = None, *, tables: Any = None
+    ) -> pd.DataFrame:
+        """Whether events are independent of markers given the class: `statistic, test_df, p_value, note`.
+
+        It is the likelihood-ratio test of adding `ranef()` of the markers to each hazard. Pass the
+        tables that were fitted.
+        """
+        from jmjax.results.independence import against_shared_effects
+
+        return against_shared_effects(self, Given(visits, subjects, tables))
+
+    def _classified(self, dataset: Dataset | None) -> Classified:
+        count_classes(self.design)
+        return (dataset is None and self.estimate.classified) or super()._classified(dataset)
+
+    def _subject_means(self, dataset: Dataset | None) -> tuple[Array, Float[Array, "subject b+class"]]:
+        (ids, effects), integration = self._effects, self.estimate.integration
+        if dataset is not None:
             with Progress(None) as progress:
                 likelihood = Likelihood(dataset, progress, exact_gradient=integration.exact_gradient)
                 accuracy = integration.accuracy.for_kernel(likelihood.kernel).for_subjects()
                 ids, effects = dataset.cohort.ids, likelihood.random_effects([self.estimate.free], accuracy)
         if effects is None:
             raise DataError("This fit holds no subjects. Pass the tables: random_effects(visits, subjects).")
-        return self._effects_table(ids, effects)
+        return ids, effects
 
     @of_whole_tables
     def pattern_mixture(
@@ -106,7 +128,8 @@ class Fit(Result):
 
     @cached_property
     def _belief(self) -> Belief:
-        return NormalBelief(*with_jump_errors(self.design, self.estimate.free, self.estimate.approximation))
+        estimate = self.estimate
+        return ordinary(NormalBelief(*with_jump_errors(self.design, estimate.free, estimate.approximation)))
 
     def _values(self) -> Float[Array, " reported"]:
         return self.estimate.values

@@ -6,11 +6,12 @@ import numpy as np
 
 from jmjax.data.curved import CurvedTerm
 from jmjax.data.design import Design
-from jmjax.infer.estimate import Errors, Estimate, Smooth, smooth_key
+from jmjax.infer.estimate import Errors, Estimate, Smooth, Starts, smooth_key
 from jmjax.infer.priors.assign import smoothing_of
-from jmjax.results import report
+from jmjax.results import classes, report
 from jmjax.results.base import Result
 from jmjax.results.report import wrap
+from jmjax.spec.latent import CLASS_PART
 from jmjax.spec.model import RANDOM_PART
 from jmjax.spec.priors import Horseshoe
 
@@ -21,6 +22,8 @@ def write(fit: Result, estimate: Estimate) -> str:
     notes = {
         part: _smoothness(smooth) for part, smooth in estimate.smooths.items() if part in design.spec.parts
     }
+    if estimate.classified:
+        notes[CLASS_PART] = "\n".join(classes.describe(estimate.classified))
     if (rank := estimate.covariance_rank) < size:
         notes[RANDOM_PART] = (
             f"The covariance is singular (rank {rank} of {size}): on the boundary, and an answer."
@@ -36,6 +39,7 @@ def write(fit: Result, estimate: Estimate) -> str:
         *report.body(fit, notes, estimate.boundary, lambda term: _curviness(term, estimate)),
         *([_priors(design)] if design.spec.priors is not None else []),
         *([std_errors(estimate.errors)] if estimate.errors.kind != "model" else []),
+        *([_starts(estimate.starts)] if estimate.starts else []),
         ["Integration", *_integration(design, estimate)],
         *([_precision(estimate.rounding_error)] if estimate.precision == "float32" else []),
     ]
@@ -65,6 +69,12 @@ def std_errors(errors: Errors, caveat: str = "") -> list[str]:
     return ["Standard errors", *wrap(f"{text} {caveat}"), *wrap(failures * bool(errors.failed))]
 
 
+def _starts(starts: Starts) -> list[str]:
+    text = f"Of {starts.tried:,}, the best {starts.finished:,} were taken to the end"
+    text += f", and {starts.reached:,} came to this optimum."
+    return ["Starts", *wrap(text + " There may be a better one: raise starts=." * (starts.reached < 2))]
+
+
 def _precision(error: float | None) -> list[str]:
     text = "The search ran in float32."
     if error is not None:
@@ -92,7 +102,7 @@ def _curviness(term: CurvedTerm, estimate: Estimate) -> str:
 
 
 def _integration(design: Design, estimate: Estimate) -> Iterator[str]:
-    report, layout = estimate.integration, design.layout
+    report, layout = estimate.integration, design.single.layout
     rule, size = report.accuracy.rule, len(layout.effects)
     if size:
         exact = f"{size - rule.dimension} of {size} dimensions exactly, then " * (0 < rule.dimension < size)

@@ -54,8 +54,12 @@ def other_errors(
             )
         )
         quiet = _quiet(progress)
-        free, errors = robust.bootstrap(lambda r: _joint(draw(r), wanted, quiet).free, options, progress)
-        return robust.from_replicates(dataset.design.layout, fit.estimate, free, errors)
+
+        def refit(random: np.random.Generator) -> Array:
+            return _joint(draw(random).near(fit.estimate.free), wanted, quiet).free
+
+        free, errors = robust.bootstrap(refit, options, progress)
+        return robust.from_replicates(dataset.design.whole.layout, fit.estimate, free, errors)
     except (Failure, OutOfTime) as failure:
         raise _error(failure, progress, fit) from None
 
@@ -99,6 +103,10 @@ def fit_comparator(
 def _check(dataset: Dataset, wanted: Integration, kind: type[Method]) -> None:
     spec, asked = dataset.design.spec, f"method={kind.name!r}"
     refuse_float32(asked, "it works on the host, where nothing would be gained")
+    if spec.latent:
+        raise ModelError(
+            f"{asked} takes one normal for the random effects. Remove {next(iter(spec.latent.arguments))}=."
+        )
     if kind is not MarkerOnly:
         spec.require_plain_events(asked)
         for name in (name for name, event in spec.events.items() if event.baseline == "discrete"):

@@ -43,8 +43,8 @@ def _learnt(design: Design) -> dict[str, list[Name]]:
     """Each basis or baseline with constants taken from data, and the terms whose meaning hangs on those."""
     spec, names = design.spec, design.layout.names
     found: dict[str, list[Name]] = {}
-    for part, own in spec.parts.items():
-        for call in filter(learns, own.parsed.calls(*BASES)):
+    for part, formula in spec.formulas.items():
+        for call in filter(learns, formula.calls(*BASES)):
             # On a left side or in an offset, it is in no term's name.
             terms = [name for name in names if call.text in name[1]]
             if call.is_call("fpca"):
@@ -82,7 +82,7 @@ def with_design(design: Design, values: Nested, everywhere: bool = False) -> dic
 
 def same_model(one: ModelSpec, other: ModelSpec) -> bool:
     """As far as drawing cohorts goes, so whatever the priors."""
-    fields = ("traits", "events", "id", "time", "covariance", "rank", "origin", "correlated")
+    fields = ("traits", "events", "id", "time", "covariance", "rank", "origin", "correlated", "latent")
 
     def written(spec: ModelSpec) -> dict[str, Any]:
         """A fit's model has what the other left to the data."""
@@ -139,7 +139,7 @@ def _borrowing(
     baselines, settled = dict[str, EventDesign](), {call.label for call in bases}
     for name, event in spec.events.items():
         lender = lenders.get(what := f"the baseline of {name!r}")
-        for fitted in lender.layout.events if lender else ():
+        for fitted in lender.single.layout.events if lender else ():
             if event.baseline == "cox" and fitted.spec.parsed.strata != event.parsed.strata:
                 continue
             alike = all(
@@ -153,7 +153,7 @@ def _borrowing(
     origin = min(*origins, planned.entry.min()) if origins else None
     design = design_of(spec, planned, bases, baselines.keys(), origin)
     events = tuple(_lent(e, baselines[e.name]) if e.name in baselines else e for e in design.layout.events)
-    return replace(design, layout=replace(design.layout, events=events)), settled
+    return replace(design, layout=replace(design.layout, events=events)).whole, settled
 
 
 def _lent(event: EventDesign, fitted: EventDesign) -> EventDesign:

@@ -83,6 +83,10 @@ def shifted_fits(
 
 def _choose(design: Design, name: str) -> MarkerDesign:
     spec = design.spec
+    if spec.latent:
+        raise ModelError(
+            f"pattern_mixture is not available for a model with {next(iter(spec.latent.arguments))}=."
+        )
     if not isinstance(name, str):
         raise ModelError(f"marker= must be one marker's name; got {name!r}.")
     (marker,) = choose_markers(design, name)

@@ -1,7 +1,7 @@
 """Population curves and a treatment's effects, as tables."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Float
 
 from jmjax.comparators.naive import markers_alone, needed_by
+from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design, apply
 from jmjax.data.history import check_reach, read_times
 from jmjax.data.inverse import undo_left_side
@@ -20,6 +21,7 @@ from jmjax.errors import DataError, FitError, ModelError
 from jmjax.infer.maximum_likelihood import maximise
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, NormalBelief
+from jmjax.predict.mixed import by_class, has_ratios
 from jmjax.predict.population import standardise
 from jmjax.predict.ratios import mean_predictor
 from jmjax.results.baselines import baseline_table, read_baseline_times
@@ -30,6 +32,7 @@ from jmjax.results.tables import ratio_kinds
 from jmjax.runtime.collectives import of_whole_tables
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
+from jmjax.spec.latent import CLASS_PART
 from jmjax.spec.parts import check_choice, refuse_unknown
 
 DEFAULT_TIMES = 25
@@ -72,17 +75,17 @@ class Population(abc.ABC):
         names = [*_ARGUMENTS, "at", "by", "markers", "naive", "back_transform"]
         refuse_unknown("mean_trajectory", extra, names)
         check_flags(naive=naive, back_transform=back_transform)
-        design, probabilities, curves = self.design, tails(level), []
+        design, probabilities, curves = self.design.single, tails(level), []
         chosen, times = choose_markers(design, markers), _read_times(design, times, from_origin=False)
         for marker in chosen if back_transform else ():
             if len(marker.spec.parsed.response.columns()) > 1:
                 raise ModelError(f"A mean of {marker.spec.parsed.response.text} cannot be back-transformed.")
-        populations = list(read_populations(design, Given(visits, subjects, tables), at, by))
+        populations = list(self._populations(Given(visits, subjects, tables), at, by))
         alone = {}
-        if naive and visits is not None and design.spec.events:
+        if naive and visits is not None and design.spec.events and not _is_class(design, by):
             alone = _fit_alone(design, visits, subjects, chosen)
-        for labels, cohort in populations:
-            joint = standardise(self._belief, cohort, times, chosen, intervals=bool(probabilities))
+        for labels, cohort, belief in populations:
+            joint = standardise(belief, cohort, times, chosen, intervals=bool(probabilities))
             for k, marker in enumerate(chosen):
                 own = {"joint": joint.mean[:, k]}
                 if any(event.terminal for event in design.spec.events.values()):
@@ -124,15 +127,22 @@ class Population(abc.ABC):
             at: covariates to set for everybody, each to one value or several: `{"age": [50, 70]}`.
                 One that changes over time must be set.
             by: a covariate whose groups are averaged apart. It and those of `at` are added to the table.
+                `"class"` gives each latent class's curve, among those who are likely to be in it.
             level: of the intervals, which carry the parameters' uncertainty. None leaves them out.
         """
         refuse_unknown("mean_risk", extra, [*_ARGUMENTS, "at", "by"])
         events, probabilities, curves = _events(self.design), tails(level), []
         times = _read_times(self.design, times)
-        for labels, cohort in read_populations(self.design, Given(visits, subjects, tables), at, by):
-            risk = standardise(self._belief, cohort, times, intervals=bool(probabilities)).risk
+        for labels, cohort, belief in self._populations(Given(visits, subjects, tables), at, by):
+            risk = standardise(belief, cohort, times, intervals=bool(probabilities)).risk
             curves += [(_labels({"event": name}, labels), risk[:, k]) for k, name in enumerate(events)]
         return curve_table(curves, times, probabilities)
+
+    def _populations(self, given: Given, at: Any, by: Any) -> Iterator[tuple[dict[str, Any], Cohort, Belief]]:
+        design, apart = self.design.single, _is_class(self.design, by)
+        for labels, cohort in read_populations(design, given, at, None if apart else by):
+            for k, belief in enumerate(by_class(self._belief) if apart else [self._belief]):
+                yield labels | {CLASS_PART: k + 1} if apart else labels, cohort, belief
 
     @of_whole_tables
     def treatment_effects(
@@ -154,6 +164,7 @@ class Population(abc.ABC):
         markers as they would be untreated), `mediated` (the rest, through the markers) or `total`. For a
         marker it is the `total` effect's `mean_difference`. An accelerated event has a `time_ratio`, a
         logit in discrete time an `odds_ratio`, and under cure the ratio's name starts with `latency_`.
+        Latent classes have no one ratio.
 
         Args:
             treatment: a covariate.
@@ -161,7 +172,7 @@ class Population(abc.ABC):
             visits, subjects, tables, times, at, level: as in `mean_risk`, but with one value each in `at`.
         """
         refuse_unknown("treatment_effects", extra, [*_ARGUMENTS, "treatment", "values", "at"])
-        design, belief, probabilities, curves = self.design, self._belief, tails(level), []
+        design, belief, probabilities, curves = self.design.single, self._belief, tails(level), []
         times, markers = _read_times(design, times), design.layout.markers
         check_choice("covariate", treatment, design.spec.covariates - {design.spec.time})
         given = Given(visits, subjects, tables)
@@ -181,10 +192,12 @@ class Population(abc.ABC):
                 standardise(belief, treated, times, (), control, intervals).risk,
                 whole.risk,
             )
-            logs = [mean_predictor(belief, own, times, through) for own, through in worlds]
+            logs = [
+                mean_predictor(belief, own, times, through) for own, through in worlds if has_ratios(design)
+            ]
             for k, name in enumerate(design.spec.events):
                 measures: dict[str, Sequence[Array]] = dict.fromkeys(
-                    _ratio_names(design, name, treatment), logs
+                    _ratio_names(design, name, treatment) if logs else (), logs
                 )
                 for measure, found in (measures | {"risk_difference": risks}).items():
                     for effect, first, last in (("total", 0, 2), ("direct", 0, 1), ("mediated", 1, 2)):
@@ -208,6 +221,11 @@ class Population(abc.ABC):
         check_flags(cumulative=cumulative)
         _events(self.design)
         return baseline_table(self._belief, read_baseline_times(self.design, times), tails(level), cumulative)
+
+
+def _is_class(design: Design, by: Any) -> bool:
+    """A covariate of that name comes first."""
+    return by == CLASS_PART and design.spec.classes > 1 and by not in design.spec.covariates
 
 
 def _ratio_names(design: Design, name: str, treatment: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jmjax.data.curved import smooth_terms
-from jmjax.data.design import apply
+from jmjax.data.design import Dataset
 from jmjax.data.layout import Name
 from jmjax.errors import DataError, ModelError
 from jmjax.infer.sampling.diagnostics import MAX_R_HAT, MIN_ESS
@@ -21,6 +21,7 @@ from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
 from jmjax.predict.belief import Belief, SampledBelief
+from jmjax.predict.mixed import ordinary
 from jmjax.results import criteria, posterior_report, sensitivity, tables
 from jmjax.results.base import Result
 from jmjax.results.criteria import Criterion
@@ -144,21 +145,18 @@ class Posterior(Result):
         columns = sensitivity.columns(self._flat.values, self._flat.log_prior, self._pointwise.by_draw, power)
         return tables.by_term(self.design, columns)
 
-    def random_effects(self, visits: Any = None, subjects: Any = None, *, tables: Any = None) -> pd.DataFrame:
-        """Posterior means given visits and outcomes, a row a subject. With no tables, the fitted ones."""
+    def _subject_means(self, dataset: Dataset | None) -> tuple[Array, Float[Array, "subject b+class"]]:
         self._require_data()
         fitted = self._fitted
-        if any(given is not None for given in (visits, subjects, tables)):
-            dataset = apply(self.design, visits, subjects, tables)
-        elif isinstance(fitted, Marginal):
+        if dataset is None and isinstance(fitted, Marginal):
             dataset = fitted.start.dataset
-        else:
+        elif dataset is None:
             raise DataError(
                 "A saved posterior holds no subjects. Pass the tables: random_effects(visits, subjects)."
             )
         show = fitted.show if isinstance(fitted, Marginal) else None
         effects = mean_effects(dataset, self._flat.free, None if self._is_share else fitted.accuracy, show)
-        return self._effects_table(dataset.cohort.ids, effects)
+        return dataset.cohort.ids, effects
 
     def to_datatree(self, log_likelihood: bool | None = None) -> "xarray.DataTree":
         """The draws as ArviZ reads them, with a variable for each part.
@@ -252,7 +250,7 @@ class Posterior(Result):
 
     @cached_property
     def _belief(self) -> Belief:
-        return SampledBelief(self.design, self._flat.free, informed=self.samples.method != "prior")
+        return ordinary(SampledBelief(self.design, self._flat.free, informed=self.samples.method != "prior"))
 
     def _values(self) -> Float[Array, " reported"]:
         return self._flat.values.mean(0)

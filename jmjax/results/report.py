@@ -16,6 +16,7 @@ from jmjax.kernels.processes import PROCESSES
 from jmjax.results import event_report, tables
 from jmjax.results.base import Result
 from jmjax.results.counts import Counts
+from jmjax.spec.latent import CLASS_PART
 from jmjax.spec.markers import Marker
 from jmjax.spec.model import RANDOM_PART
 from jmjax.spec.readings import anchor
@@ -91,7 +92,9 @@ def _is_linked(design: Design) -> bool:
     )
     read = {call.arguments[0].name for event in spec.events.values() for call in event.associations}
     first, second = design.layout.pairs
-    return bool(read & spec.predictors.keys() or (of_marker[first] != of_marker[second]).any())
+    return bool(
+        spec.classes > 1 or read & spec.predictors.keys() or (of_marker[first] != of_marker[second]).any()
+    )
 
 
 def cohort(design: Design, counts: Counts) -> Iterator[str]:
@@ -191,11 +194,24 @@ def body(
     if design.spec.correlated:
         own = summary[summary["part"] == RESIDUAL_PART]
         yield ["Residual correlations within a visit", *coefficients(own, boundary)]
-    if design.layout.estimated:
-        structure = design.spec.covariance if isinstance(design.spec.covariance, str) else "grouped"
-        own = summary[summary["part"] == RANDOM_PART]
+    if (count := design.spec.classes) > 1:
+        own = summary[summary["part"] == CLASS_PART]
+        title = f"Latent classes (log odds of each against class {count})"
+        yield [title, *coefficients(own, boundary), *notes.get(CLASS_PART, "").splitlines()]
+    if len(own := summary[summary["part"] == RANDOM_PART]):
         lines = (_briefly if brief else _random_effects)(design, own, boundary)
-        yield [f"Random effects ({structure} covariance)", *lines, *wrap(notes.get(RANDOM_PART, ""))]
+        yield [f"Random effects ({_structure(design)})", *lines, *wrap(notes.get(RANDOM_PART, ""))]
+
+
+def _structure(design: Design) -> str:
+    spec = design.spec
+    covariance = f"{spec.covariance if isinstance(spec.covariance, str) else 'grouped'} covariance"
+    if (latent := spec.latent) is None:
+        return covariance
+    covariance += f" by {latent.covariance_by}" * bool(latent.covariance_by)
+    if latent.distribution == "normal":
+        return covariance
+    return latent.distribution + f", whose normal part has a {covariance}" * bool(design.layout.estimated)
 
 
 def _marker_rows(design: Design, summary: pd.DataFrame, boundary: Mapping[Name, str]) -> Iterator[list[str]]:

@@ -33,6 +33,7 @@ from jmjax.spec.parts import as_list, check_choice, is_count, is_number, refuse_
 
 Tables = tuple[pd.DataFrame | None, pd.DataFrame, dict[str, pd.DataFrame]]
 POSTERIOR_DRAWS = 4096
+TRUE_CLASS = "true_class"
 
 
 @dataclass(frozen=True)
@@ -115,8 +116,10 @@ class Simulator:
 
     def tables(self, planned: Planned, drawn: Drawn, measured: Mapping[str, Any]) -> Tables:
         spec = self.design.spec
-        recorder, further = Recorder(self.design, planned, drawn.paths, drawn.end, drawn.checks), {}
+        recorder, further = Recorder(self.design.single, planned, drawn.paths, drawn.end, drawn.checks), {}
         subjects = planned.subjects.assign(**recorder.subject_columns())
+        if spec.classes > 1 and TRUE_CLASS not in spec.columns:
+            subjects[TRUE_CLASS] = drawn.classes + 1
         subjects.index = pd.RangeIndex(len(subjects))
         for name in spec.tables:
             subject, columns = recorder.table(name)
@@ -200,6 +203,6 @@ class Simulating(abc.ABC):
                 if belief.best
                 else belief.draws(POSTERIOR_DRAWS)[random.integers(POSTERIOR_DRAWS)]
             )
-            return Parameters(one.coefficients, one.factor @ one.factor.T)
+            return one.parameters
 
-        return Simulator(belief.design, planned, chosen, parameters)
+        return Simulator(belief.design.whole, planned, chosen, parameters)

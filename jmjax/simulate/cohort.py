@@ -1,10 +1,11 @@
 """What happens to a planned cohort: random effects, then measurements, then events and censoring."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design
@@ -26,6 +27,7 @@ from jmjax.simulate.errors import correlated_noise, serial_errors
 from jmjax.simulate.events import event_times
 from jmjax.simulate.paths import NOTHING, Paths, draw_paths
 from jmjax.simulate.recording import noticed
+from jmjax.simulate.variants import Truth
 
 # Tries at reaching entry: the most in one round, and the most for one subject.
 TRIES_AT_ONCE, MOST_TRIES = 2**16, 2**18
@@ -48,6 +50,7 @@ class Drawn:
     paths: Paths
     # When follow-up stopped, which is after a terminal event if that is only found at a visit.
     end: Float[Array, " subject"]
+    classes: Int[Array, " subject"]
 
     @property
     def checks(self) -> Timed:
@@ -62,7 +65,8 @@ def draw(
     missed: float,
     random: np.random.Generator,
 ) -> Drawn:
-    spec, b = design.spec, _effects_at_entry(design, planned, parameters, random)
+    design, truth = design.single, Truth.of(design, parameters, planned.cohort)
+    spec, b = design.spec, _effects_at_entry(design, planned, truth, random)
 
     def follow(cohort: Cohort) -> tuple[Paths, Float[Array, " subject"]]:
         leaves = planned.entry + random.exponential(size=len(planned.end)) / max(dropout, 1e-300)
@@ -70,7 +74,7 @@ def draw(
         end = np.max([np.minimum(planned.end, leaves), *planned.starts.values()], 0)
         if not spec.events:
             return Paths(NOTHING, end), end
-        return draw_paths(design, planned, cohort, end, parameters, b, random), end
+        return draw_paths(design, planned, cohort, end, truth, b, random), end
 
     followed = None
     if planned.visit_event:
@@ -81,7 +85,7 @@ def draw(
     columns: dict[str, Any] = {}
     left_sides: dict[str, Array] = {}
     impossible: dict[str, Array] = {}
-    noise = correlated_noise(design, parameters.coefficients, len(cohort.time), random)
+    noise = correlated_noise(design, truth.parameters.coefficients, len(cohort.time), random)
     for marker in design.layout.markers:
         for name in sorted(
             _columns_read(design, marker) & spec.measured - columns.keys()
@@ -92,7 +96,7 @@ def draw(
             )
         rows = Rows.of_visits(cohort, cohort.clock, np.arange(len(cohort.time)))
         left = left_sides[marker.name] = _measure(
-            design, marker, rows, parameters, b, noise.get(marker.name), random
+            design, marker, rows, truth, b, noise.get(marker.name), random
         )
         values, impossible[marker.name] = column_for(design, marker, rows, left)
         columns[marker.spec.column] = values
@@ -107,9 +111,8 @@ def draw(
 
     paths, censored = followed or follow(cohort)
     end = noticed(design, cohort, paths, Timed(cohort.subject, cohort.time)[attended], censored)
-    return Drawn(
-        columns, left_sides, impossible, attended, cohort.time <= end[cohort.subject], planned, paths, end
-    )
+    held = cohort.time <= end[cohort.subject]
+    return Drawn(columns, left_sides, impossible, attended, held, planned, paths, end, truth.classes(b))
 
 
 def check_possible(design: Design, drawn: Drawn) -> None:
@@ -129,16 +132,13 @@ def _columns_read(design: Design, marker: MarkerDesign) -> set[str]:
 
 
 def _effects_at_entry(
-    design: Design, planned: Planned, parameters: Parameters, random: np.random.Generator
+    design: Design, planned: Planned, truth: Truth, random: np.random.Generator
 ) -> Float[Array, "b subject"]:
     """A late entrant's are drawn again until they are those of someone who lives to enter."""
-    sd = np.sqrt(np.diag(parameters.covariance))
-    unit = np.where(sd > 0, sd, 1.0)
-    values, vectors = np.linalg.eigh(parameters.covariance / unit / unit[:, None])
-    root = unit[:, None] * (vectors * np.sqrt(values.clip(0))) @ vectors.T
-    b = root @ random.standard_normal((len(root), len(planned.end)))
+    b = truth.effects(np.arange(len(planned.end)), random)
     bars = np.array([event.bars_entry for event in design.layout.events], bool)
     selects = any(atom.effect for e in design.layout.events if e.bars_entry for atom in e.atoms)
+    selects |= design.spec.classes > 1 and bool(bars.any())
     waiting, copies, tries = np.flatnonzero((planned.entry > design.origin) & selects), 1, 0
     if len(waiting) and any(f.columns() & design.spec.measured for f in design.spec.hazard_factors()):
         raise ModelError(
@@ -150,16 +150,10 @@ def _effects_at_entry(
         trying = replace(
             planned, starts=starts, entry=planned.entry[who], first_state=planned.first_state[who]
         )
-        tried = root @ random.standard_normal((len(root), len(who)))
+        tried = truth.effects(who, random)
         before = trying.following(design.origin, trying.entry, from_origin=True)
-        times = event_times(
-            design,
-            with_happened(design.spec, planned.cohort.take(who), before),
-            before,
-            parameters,
-            tried,
-            random,
-        )
+        cohort = with_happened(design.spec, planned.cohort.take(who), before)
+        times = truth.given(tried, functools.partial(event_times, design, cohort, before, random=random))
         alive = np.isinf(times[bars]).all(0).reshape(-1, copies)
         b[:, waiting] = tried[:, np.arange(len(waiting)) * copies + alive.argmax(1)]
         waiting, tries = waiting[~alive.any(1)], tries + copies
@@ -176,7 +170,7 @@ def _measure(
     design: Design,
     marker: MarkerDesign,
     rows: Rows,
-    parameters: Parameters,
+    truth: Truth,
     b: Float[Array, "b subject"],
     noise: Float[Array, "visit 1"] | None,
     random: np.random.Generator,
@@ -184,8 +178,12 @@ def _measure(
     """The marker's left side."""
     trajectory = Trajectory.at(design.layout, marker, rows, design.evaluator)
     noise = random.uniform(size=(len(rows.subject), 1)) if noise is None else noise
-    values = trajectory.measure(noise, parameters.coefficients[None], b[None, :, rows.subject]).flatten()
-    return values + serial_errors(design, marker, rows.cohort, parameters.coefficients, random)
+
+    def measure(parameters: Parameters, own: Float[Array, "b visit"]) -> Float[Array, " visit"]:
+        return trajectory.measure(noise, parameters.coefficients[None], own[None]).flatten()
+
+    values = truth.given(b[:, rows.subject], measure)
+    return values + serial_errors(design, marker, rows.cohort, truth.parameters.coefficients, random)
 
 
 def column_for(

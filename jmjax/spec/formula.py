@@ -41,6 +41,8 @@ class Formula:
     strata: tuple[Expression, ...]
     # Factors that the part reads through its other arguments.
     beside: tuple[Expression, ...] = ()
+    # Those of its terms that each latent class has to itself. None leaves it to the default.
+    by_class: tuple[Term, ...] | None = None
 
     def trajectory(self) -> Iterator[Expression]:
         """Every factor of the fixed and random terms."""
@@ -78,7 +80,7 @@ def parse_formula(text: str) -> Formula:
     left, right = split_formula(text)
     response = parse_expression(left, response=True)
     fixed, random = _cut_bars(right)
-    terms = _terms(fixed)
+    terms, by_class = _with_classes(fixed)
     apart = [term[0] for term in terms if len(term) == 1 and term[0].is_call("offset", "strata")]
     formula = Formula(
         response,
@@ -86,6 +88,7 @@ def parse_formula(text: str) -> Formula:
         tuple(factor.arguments[0] for factor in apart if factor.name == "offset"),
         random,
         tuple(factor.arguments[0] for factor in apart if factor.name == "strata"),
+        by_class=by_class,
     )
     for call in formula.calls("offset", "strata"):
         raise ModelError(f"In {text!r}, {call.name}() must be a term of its own.")
@@ -162,6 +165,25 @@ def _cut_bars(text: str) -> tuple[str, tuple[RandomTerms, ...]]:
             resume = starts[index + 2] + 1
     fixed = "".join([*kept, text[resume:]]).strip()
     return fixed or ("1" if random else ""), tuple(random)
+
+
+def _with_classes(text: str) -> tuple[tuple[Term, ...], tuple[Term, ...] | None]:
+    """All the terms, and those in `by_class()`, which has an intercept unless it says `0 +`."""
+    tokens = _tokens(text)
+    found = [k for k, token in enumerate(tokens) if token.token.startswith("by_class(")]
+    if not found:
+        return _terms(text), None
+    k, symbols = found[0], [*map(_symbol, tokens), "+"]
+    nested = symbols[:k].count("(") > symbols[:k].count(")")
+    if found[1:] or nested or symbols[k - 1] != "+" or symbols[k + 1] not in ("+", "-"):
+        raise ModelError(f"In {text!r}, add by_class() once, around its terms: age + by_class(year).")
+    own = _terms(tokens[k].token.removeprefix("by_class(")[:-1])
+    for factor in (f for term in own for f in term if f.is_call("offset", "strata")):
+        raise ModelError(f"{factor.text} has no coefficient, so it cannot be in by_class().")
+    after = text[tokens[k + 1].source_start :] if tokens[k + 1 :] else ""
+    terms = _terms(text[: tokens[k - 1].source_start] + after if k else "1" + after)
+    added = [term for term in own if term and set(term) not in map(set, terms)]
+    return tuple(sorted([*terms, *added], key=len)), own
 
 
 def _is_added_bracket(symbols: list[str], opening: int, bar: int) -> bool:

@@ -11,6 +11,7 @@ from jmjax.spec import processes, readings, serial
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.formula import Formula
+from jmjax.spec.latent import CLASS_PART, Latent
 from jmjax.spec.markers import Marker
 from jmjax.spec.parts import check_choice, is_count, is_number
 from jmjax.spec.predictors import Trait
@@ -35,6 +36,7 @@ class ModelSpec:
     priors: Choices | None = None
     traits: Mapping[str, Trait] = field(default_factory=dict)
     residual_correlation: bool | Sequence[Sequence[str]] = False
+    latent: Latent | None = None
 
     def __post_init__(self) -> None:
         self._check_names()
@@ -57,10 +59,23 @@ class ModelSpec:
         readings.check_readings(self.traits, self.markers, self.predictors)
         for name, event in self.events.items():
             self._check_event(name, event)
+        if self.latent:
+            varying = self.measured.union(*map(self.outcomes_in, (None, *self.tables)), [str(self.time)])
+            self.latent.check(self.predictors, self.events, varying - self._start_columns, self.rank)
 
     @property
     def parts(self) -> dict[str, Marker | Trait | Event]:
         return {**self.traits, **self.markers, **self.events}
+
+    @property
+    def formulas(self) -> dict[str, Formula]:
+        """Each part's, with all that it reads, and that of membership."""
+        own = {name: part.parsed for name, part in self.parts.items()}
+        return own | {CLASS_PART: self.latent.parsed} if self.latent else own
+
+    @property
+    def classes(self) -> int:
+        return self.latent.classes if self.latent else 1
 
     @cached_property
     def predictors(self) -> dict[str, Formula]:
@@ -79,6 +94,7 @@ class ModelSpec:
             *self.events,
             *cures,
             *[serial.RESIDUAL_PART] * bool(self.correlated),
+            *[CLASS_PART] * (self.classes > 1),
             RANDOM_PART,
         ]
 
@@ -208,7 +224,7 @@ class ModelSpec:
 
     def factors(self) -> Iterator[tuple[str, Expression]]:
         """Every factor of every right side, with its part's name."""
-        return ((name, factor) for name, part in self.parts.items() for factor in part.parsed.factors())
+        return ((name, factor) for name, formula in self.formulas.items() for factor in formula.factors())
 
     def hazard_factors(self) -> list[Expression]:
         """The factors that a hazard reads, itself or through a marker's trajectory."""
@@ -223,7 +239,7 @@ class ModelSpec:
         return factors
 
     def calls(self, *names: str) -> list[Expression]:
-        written = [call for part in self.parts.values() for call in part.parsed.calls(*names)]
+        written = [call for formula in self.formulas.values() for call in formula.calls(*names)]
         return written + [call for call in self.grids.values() if call.is_call(*names)]
 
     @property
@@ -237,7 +253,7 @@ class ModelSpec:
             for name, part in parts.items():
                 if not isinstance(part, kind):
                     raise ModelError(f"{name!r} must be a jm.{kind.__name__}(...); got {part!r}.")
-                if not isinstance(name, str) or name in ("", RANDOM_PART, "class"):
+                if not isinstance(name, str) or name in ("", RANDOM_PART, CLASS_PART):
                     raise ModelError(f"{name!r} cannot name a marker or an event. Choose another name.")
         for name in self.markers.keys() & self.events.keys():
             raise ModelError(f"{name!r} names both a marker and an event. Rename one.")
@@ -282,11 +298,14 @@ class ModelSpec:
         elif not is_count(self.rank):
             raise ModelError("covariance='factor' needs rank=, a whole number of factors from 1 up.")
 
+    @property
+    def _start_columns(self) -> set[str]:
+        """A start time is known at entry, so it may be a covariate."""
+        return {name for event in self.events.values() if event.start for name in event.start.columns()}
+
     def _check_right_side(self, name: str, part: Marker | Trait | Event) -> None:
-        # A start time is known at entry, so it may be a covariate.
-        starts = {name for event in self.events.values() if event.start for name in event.start.columns()}
         outcomes = {name for table in (None, *self.tables) for name in self.outcomes_in(table)}
-        outcomes -= {*starts, self.time}
+        outcomes -= {*self._start_columns, self.time}
         for factor in part.parsed.factors():
             for outcome in sorted(factor.columns() & outcomes):
                 hint = f" For the running time, write {self.time!r}." if self.time else ""

@@ -105,7 +105,7 @@ def is_smoothing(name: str) -> bool:
 
 
 def smoothing_blocks(start: Start, chosen: dict[Name, tuple[str, Choice]]) -> list[Shrunk]:
-    layout = start.dataset.design.layout
+    layout = start.layout
     each, roots = np.eye(len(layout.coefficients)), {}
     for event in layout.events:
         if (root := event.baseline.penalty_root()) is not None:
@@ -129,7 +129,7 @@ def build_prior(start: Start, for_mode: bool = False) -> Prior:
     """`for_mode` makes a Laplace distribution a lasso, because a mode may sit on its kink."""
     from numpyro import distributions
 
-    layout = start.dataset.design.layout
+    layout = start.layout
     chosen, scales, count = chosen_priors(layout), Scales.of(start), len(layout.coefficients)
     kinds = layout.kinds[: len(scales.sizes)]
     groups: dict[tuple[str, str], list[int]] = {}

@@ -47,7 +47,7 @@ class Coordinates(eqx.Module):
 
     @classmethod
     def of(cls, start: Start, prior: Prior, closed: bool, pivots: tuple[int, ...] = ()) -> "Coordinates":
-        plain = start.dataset.design.layout
+        plain = start.layout
         layout = replace(plain, pivots=pivots) if pivots else plain
         count, mask = len(layout.coefficients), layout.mask
         source = np.where(mask, count + np.cumsum(mask).reshape(mask.shape) - 1, 0)

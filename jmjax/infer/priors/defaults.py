@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.infer.inversion import inverse
+from jmjax.infer.mixture_start import MixtureStart, is_skewed, over_classes
 from jmjax.infer.stand_ins import StandIn, whiten
 from jmjax.infer.start import Start
 from jmjax.kernels.arrays import Array
@@ -22,6 +23,8 @@ LASSO = (1.0, 0.1)
 # EM stops short of a variance of zero, which would leave an association with no scale at all.
 EM_STEPS = 30
 EM_SUBJECTS = 5000
+# The standard deviation of each latent class's own log odds. Much more would favour empty classes.
+CLASS_WIDTH = 1.5
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,9 @@ class Scales:
 
     @classmethod
     def of(cls, start: Start) -> "Scales":
-        layout = start.dataset.design.layout
+        if isinstance(start, MixtureStart):
+            return cls.of(start.single).mixed(start)
+        layout = start.layout
         count, parameters = len(layout.coefficients), _markers_alone(start)
         products, centre, spreads = np.zeros((count, count)), parameters.coefficients.copy(), np.zeros(count)
         sizes, counts = np.zeros(count + layout.estimated), {}
@@ -82,6 +87,33 @@ class Scales:
             spreads[layout.position[term]] = spread
         return cls(products, centre, spreads, sizes, shapes, counts)
 
+    def mixed(self, start: MixtureStart) -> "Scales":
+        """From the ordinary model's, the same for every order of the classes."""
+        layout, mixture, count = start.layout, start.layout.mixture, len(self.centre)
+        # The precision of independent standard normals' differences from the last of them.
+        between, on_effects = (
+            np.eye(mixture.classes - 1) - 1 / mixture.classes,
+            np.diag(self.sizes[count:] ** -2),
+        )
+        products = over_classes(
+            layout,
+            self.products,
+            np.full(mixture.classes, 1 / mixture.classes),
+            np.kron(between, start.gram) * (WIDTH / CLASS_WIDTH) ** 2,
+            np.kron(between, on_effects),
+            on_effects if is_skewed(layout) else np.zeros(1),
+        )
+        columns = np.zeros((5, len(products)))
+        own = np.array([self.centre, self.spreads, self.sizes[:count], *self.shapes])
+        columns[:, mixture.coefficients] = own[:, None]
+        columns[1, mixture.membership] = np.sqrt(np.maximum(np.diag(start.gram) - start.gram[0] ** 2, 0))
+        for k in mixture.terms:
+            role = layout.constants[layout.names[k]]
+            columns[[0, 3, 4], k] = role.usual, role.usual, role.spread
+        sizes = np.append(columns[2], np.diag(layout.spread(np.diag(self.sizes[count:]))))
+        counts = dict.fromkeys(layout.spec.part_names, start.subjects) | self.counts
+        return Scales(products, columns[0], columns[1], sizes, columns[3:], counts)
+
     def whitening(self, taken: Float[Array, "taken coefficient"]) -> Float[Array, "default coefficient"]:
         """Zellner's prior on the predictors, given the combinations that have priors of their own."""
         from scipy.linalg import null_space
@@ -104,7 +136,7 @@ def _markers_alone(start: Start) -> Parameters:
     The start shares the variance equally among the effects. That can overstate a slope's tenfold, which
     would make the prior of its association as many times too tight.
     """
-    layout = start.dataset.design.layout
+    layout = start.layout
     parameters = layout.parameters(start.point)
     covariance = parameters.covariance.copy()
     for each in (each for each in start.stand_ins if each.measured and len(each.covariance)):

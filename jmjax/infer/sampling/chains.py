@@ -14,6 +14,7 @@ from jmjax.infer.sampling import schedule
 from jmjax.infer.sampling.block import STATISTICS, Block, Orders, advance, statistic
 from jmjax.infer.sampling.checkpoint import Checkpoint
 from jmjax.infer.sampling.diagnostics import MAX_R_HAT, MIN_ESS, Diagnostics
+from jmjax.infer.sampling.labels import Labels
 from jmjax.infer.sampling.metric import MOST_DENSE, Metric, Moments
 from jmjax.infer.sampling.nuts import State
 from jmjax.infer.sampling.samples import Samples
@@ -61,8 +62,10 @@ def stepping(target: Target, chains: int, quarter: bool) -> tuple[Any, ...]:
 
 
 class Chains:
-    def __init__(self, target: Target, options: Sampling, seed: int, progress: Progress) -> None:
-        self._options, self._seed, self._progress = options, seed, progress
+    def __init__(
+        self, target: Target, options: Sampling, seed: int, progress: Progress, labels: Labels | None = None
+    ) -> None:
+        self._options, self._seed, self._progress, self._labels = options, seed, progress, labels
         self._axes = target.transport.on_rest
         self._widths = target.transport.widths
         metric = Metric.unit(target.transport.size, target.size)
@@ -162,7 +165,8 @@ class Chains:
                 run.check(Diagnostics.of(self._draws().values))
 
     def _draws(self) -> Draw:
-        return Draw.unpack(self.run.records, self._widths)
+        draws = Draw.unpack(self.run.records, self._widths)
+        return self._labels(draws) if self._labels else draws
 
     def _samples(self) -> Samples:
         run, draws = self.run, self._draws()

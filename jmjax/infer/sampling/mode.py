@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from jmjax.infer.chart import PriorChart
 from jmjax.infer.likelihood import Likelihood
+from jmjax.infer.many_starts import begin
 from jmjax.infer.maximum_likelihood import SHIFT_TOLERANCE
 from jmjax.infer.refinement import Refinement
 from jmjax.infer.search import ROUGH, Search
@@ -38,7 +39,7 @@ def find_mode(
             accuracy = accuracy.with_rule(Rule.first(accuracy.rule.dimension, 0))
     search = Search(start, likelihood, accuracy, chart)
     progress.begin("compiling and starting")
-    search.run_em()
+    begin(search)
     progress.begin("finding the mode")
     search.evaluate()
     search.climb(ROUGH, STEPS)

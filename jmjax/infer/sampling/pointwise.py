@@ -62,7 +62,7 @@ class Marginal:
                 raise FitError(f"The marginal likelihood cannot be integrated. {failure}") from None
 
     def at_draws(self, free: Float[Array, "draw free"]) -> Iterator[Float[Array, "subject draw"]]:
-        return self.blocks([*map(self.start.dataset.design.layout.parameters, free)])
+        return self.blocks([*map(self.start.layout.parameters, free)])
 
     def blocks(self, points: Sequence[Parameters]) -> Iterator[Float[Array, "subject point"]]:
         dataset, accuracy, began = self.start.dataset, self.accuracy, time.monotonic()

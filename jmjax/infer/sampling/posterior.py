@@ -14,6 +14,7 @@ from jmjax.infer.sampling.chains import Chains, is_large, out_of_time, stepping
 from jmjax.infer.sampling.checkpoint import Checkpoint
 from jmjax.infer.sampling.diagnostics import Diagnostics
 from jmjax.infer.sampling.importance import DEFAULT_DRAWS, sample_by_importance
+from jmjax.infer.sampling.labels import Labels
 from jmjax.infer.sampling.mode import find_mode
 from jmjax.infer.sampling.prior_draws import draw_prior
 from jmjax.infer.sampling.samples import Samples
@@ -39,7 +40,7 @@ def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: P
         raise ModelError("checkpoint= is for NUTS. The other ways of drawing are quick: remove it.")
     if collectives.is_shared() and options.method == "nuts" and len(placement().devices) > 1:
         raise ModelError("Across processes, NUTS takes one device in each. Start a process for each device.")
-    layout, count = dataset.design.layout, options.chains * (options.draws or DEFAULT_DRAWS)
+    layout, count = start.layout, options.chains * (options.draws or DEFAULT_DRAWS)
     need = 8 * DRAW_COPIES * count * (len(layout.names) + layout.size)
     require(need, f"Keeping {count:,} draws of {len(layout.names):,} terms", "Use fewer draws= or chains=.")
     checkpoint = Checkpoint(path, dataset, options)
@@ -49,7 +50,7 @@ def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: P
     if options.prior_only:
         shape = (options.chains, options.draws or DEFAULT_DRAWS)
         with float64():
-            flat = draw_prior(prior, dataset.design.layout, shape[0] * shape[1], np.random.default_rng(seed))
+            flat = draw_prior(prior, layout, shape[0] * shape[1], np.random.default_rng(seed))
         draws = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), flat)
         return Samples("prior", seed, draws, Diagnostics.of(draws.values))
     try:
@@ -59,14 +60,17 @@ def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: P
             return sample_by_importance(find_mode(start, chart, progress, marginal=True), options.draws, seed)
         with compiling_ahead(*_likely_calls(start, chart, options.chains)):
             search = find_mode(start, chart, progress, marginal=False)
-            return Chains(Target.at(search), options, seed, progress).complete(checkpoint)
+            target = Target.at(search)
+            return Chains(target, options, seed, progress, Labels.of(search, target.transport)).complete(
+                checkpoint
+            )
     except OutOfTime:
         raise Failure(out_of_time(progress, options.method == "nuts")) from None
 
 
 def _likely_calls(start: Start, chart: PriorChart, chains: int) -> list[tuple[Any, ...]]:
     """Their shapes hold unless the search for the mode refines a rule."""
-    layout = start.dataset.design.layout
+    layout = start.layout
     target = Target.of(start.dataset, Transport.blank(chart, layout.size))
     parameters = kernel_parameters(target.kernel, layout, np.zeros(layout.size))
     freezing = [target.freezing(parameters, lanes, 0) for lanes in target.subjects if lanes.frozen]

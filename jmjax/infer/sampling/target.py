@@ -90,8 +90,10 @@ class Target(eqx.Module):
         ]
         followed = np.delete(np.arange(len(layout.coefficients) + 1), stacked)
 
+        whole = dataset.design.whole.layout
+
         def with_room(lanes: Lanes) -> Lanes:
-            parameters = kernel_parameters(kernel, layout, np.zeros(layout.size))
+            parameters = kernel_parameters(kernel, whole, np.zeros(whole.size))
             one = Frozen.blank(kernel, parameters, lanes.chunk(0), accuracy.time_rules(), followed)
             blank = jax.tree.map(lambda leaf: np.zeros((len(lanes.weight), *leaf.shape), leaf.dtype), one)
             blank.followed[:] = followed
@@ -123,7 +125,8 @@ class Target(eqx.Module):
     def freezing(self, parameters: Parameters, lanes: Lanes, chunk: int) -> tuple[Any, ...]:
         """A function and its arguments."""
         assert lanes.frozen is not None
-        return freeze, self.kernel, parameters, lanes.chunk(chunk), self.time_rules, lanes.frozen.followed[0]
+        followed = lanes.frozen.followed.reshape(-1, lanes.frozen.followed.shape[-1])[0]
+        return freeze, self.kernel, parameters, lanes.chunk(chunk), self.time_rules, followed
 
     @property
     def size(self) -> int:
@@ -133,7 +136,7 @@ class Target(eqx.Module):
     def by_precision(self) -> bool:
         """A block's covariance may be singular."""
         selected, effects = self.kernel.selection.shape
-        plain = not (self.transport.prior.reporting.blocks or self.kernel.series)
+        plain = not (self.transport.prior.reporting.blocks or self.kernel.series or self.kernel.mixture)
         return plain and selected == effects and effects in BY_PRECISION
 
     @property

@@ -21,6 +21,7 @@ class Stratified(Baseline):
     spline = property(lambda self: self.each.spline)  # type: ignore[assignment]
     stepped = property(lambda self: self.each.stepped)  # type: ignore[assignment]
     has_limit = property(lambda self: self.each.has_limit)  # type: ignore[assignment]
+    takes_knots = property(lambda self: self.each.takes_knots)  # type: ignore[assignment]
 
     @classmethod
     def freeze(
@@ -87,7 +88,7 @@ class Stratified(Baseline):
 
 
 def unstratified(baseline: Baseline) -> Baseline:
-    return baseline.each if isinstance(baseline, Stratified) else baseline
+    return unstratified(baseline.each) if isinstance(baseline, Stratified) else baseline
 
 
 def with_each(baseline: Baseline, each: Baseline) -> Baseline:

@@ -11,6 +11,7 @@ from jmjax.data.events import Source, freeze_events
 from jmjax.data.expressions import MAX_LEVELS, Evaluator
 from jmjax.data.layout import Layout, in_order
 from jmjax.data.markers import freeze_markers
+from jmjax.data.membership import Membership
 from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, Values
 from jmjax.data.transforms import BASES
@@ -20,6 +21,7 @@ from jmjax.results.storage import constants
 from jmjax.results.storage.forms import require
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import Expression
+from jmjax.spec.latent import CLASS_PART, Latent
 from jmjax.spec.markers import Marker
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.predictors import Trait
@@ -69,6 +71,7 @@ FORM = {
         "covariance": (str, [[str]]),
         "rank": (int, None),
         "residual_correlation?": [[str]],
+        "latent?": {"classes?": int, "membership?": str, "distribution?": str, "covariance_by?": str},
         "missing": str,
         "late_visits": str,
         "origin": (float, None),
@@ -91,13 +94,14 @@ FORM = {
 
 
 def describe(design: Design, subjects: int) -> dict[str, Any]:
-    spec, layout, evaluator = design.spec, design.layout, design.evaluator
+    spec, layout, evaluator = design.spec, design.single.layout, design.evaluator
     factors: dict[str, list[Expression]] = {name: [] for name in (*spec.traits, *spec.markers)}
     for part in layout.predictors:
         factors[spec.owner(part.name)] += [
             f for column in (*part.fixed, *part.random) for f, _ in column.choices
         ]
     factors |= {event.name: event.factors for event in layout.events}
+    factors |= {CLASS_PART: design.membership.factors} if design.membership else {}
     levels = {
         part: {
             factor.text: list(map(constants.describe_level, evaluator.levels[factor]))
@@ -125,7 +129,7 @@ def describe(design: Design, subjects: int) -> dict[str, Any]:
         part: {key if isinstance(key, str) else " + ".join(key): repr(prior) for key, prior in own.items()}
         for part, own in spec.priors.items()
     }
-    return {"model": _describe_model(spec), "priors": priors, "frozen": frozen, "terms": layout.names}
+    return {"model": _describe_model(spec), "priors": priors, "frozen": frozen, "terms": design.layout.names}
 
 
 def _describe_model(spec: ModelSpec) -> dict[str, Any]:
@@ -138,6 +142,7 @@ def _describe_model(spec: ModelSpec) -> dict[str, Any]:
         "covariance": spec.covariance if isinstance(spec.covariance, str) else list(spec.covariance),
         "rank": None if spec.rank is None else int(spec.rank),
         "residual_correlation": list(map(list, spec.correlated)),
+        **({"latent": spec.latent.arguments} if spec.latent else {}),
         "missing": spec.missing,
         "late_visits": spec.late_visits,
         "origin": None if spec.origin is None else float(spec.origin),
@@ -162,7 +167,7 @@ def rebuild(saved: dict[str, Any]) -> Design:
     calls = spec.calls(*BASES)
     require(frozen["bases"].keys() == {call.label for call in calls}, "its bases are not its formulas'")
     same_parts = frozen["baselines"].keys() == frozen["indicators"].keys() == spec.events.keys()
-    require(same_parts and frozen["levels"].keys() == spec.parts.keys(), "its parts are not its model's")
+    require(same_parts and frozen["levels"].keys() == spec.formulas.keys(), "its parts are not its model's")
     with_tail = {name for name, event in spec.events.items() if event.has_zero_tail}
     require(frozen["horizons"].keys() == with_tail, "its horizons are not its cure models'")
     require(frozen["span"] > 0 and frozen["rounding"] >= 0, "its span of time is not positive")
@@ -181,11 +186,17 @@ def rebuild(saved: dict[str, Any]) -> Design:
 
     events = freeze_events(spec, {each.name: each for each in in_order(markers, traits)}, source)
     layout = Layout(spec, markers, events, traits)
-    require(len(layout.effects) <= MAX_EFFECTS, f"it has more than {MAX_EFFECTS:,} random effects")
-    require(list(map(list, layout.names)) == saved["terms"], "its terms are not those that its model gives")
+    membership = None
+    if spec.latent:
+        membership = Membership.freeze(spec.latent, rows, _Recalled.of(CLASS_PART, frozen, evaluator))
     origin, span, changing = float(frozen["origin"]), float(frozen["span"]), frozenset(frozen["changing"])
     compared = {name: tuple(levels) for name, levels in frozen["compared"].items()}
-    return Design(layout, evaluator, origin, span, frozen["rounding"], changing, compared)
+    design = Design(layout, evaluator, origin, span, frozen["rounding"], changing, compared, membership).whole
+    require(len(design.layout.effects) <= MAX_EFFECTS, f"it has more than {MAX_EFFECTS:,} random effects")
+    require(
+        list(map(list, design.layout.names)) == saved["terms"], "its terms are not those that its model gives"
+    )
+    return design
 
 
 def _rebuild_model(model: dict[str, Any], priors: dict[str, Any] | None) -> ModelSpec:
@@ -194,6 +205,9 @@ def _rebuild_model(model: dict[str, Any], priors: dict[str, Any] | None) -> Mode
         "traits": {name: Trait(**trait) for name, trait in model["traits"].items()},
         "events": {name: Event(**event) for name, event in model["events"].items()},
     }
+    if "latent" in model:
+        usual = {"classes": None, "membership": None, "distribution": "normal", "covariance_by": None}
+        parts["latent"] = Latent.read(**usual | model["latent"])
     # Priors are only reported from here on, so their text is enough.
     stated = priors and {
         part: {key: Scalar(None, -np.inf, np.inf, text) for key, text in own.items()}

@@ -7,7 +7,15 @@ import numpy as np
 
 from jmjax.data.design import Design
 from jmjax.data.layout import Layout
-from jmjax.infer.estimate import Approximation, Errors, Estimate, IntegrationReport, Smooth
+from jmjax.infer.estimate import (
+    Approximation,
+    Classified,
+    Errors,
+    Estimate,
+    IntegrationReport,
+    Smooth,
+    Starts,
+)
 from jmjax.kernels.arrays import Array
 from jmjax.results.counts import Counts
 from jmjax.results.fit import Fit
@@ -37,6 +45,8 @@ FORM = {
         "log_likelihood_error": (ANY_NUMBER, None),
     },
     "float32?": {"rounding_error": (ANY_NUMBER, None)},
+    "starts?": {"tried": int, "finished": int, "reached": int},
+    "entropy?": ANY_NUMBER,
     # Only a fit with other standard errors than the model's says which.
     "std_errors?": {
         "kind": set(STD_ERRORS),
@@ -86,6 +96,10 @@ def describe(fit: Fit) -> tuple[dict[str, Any], dict[str, Array]]:
         description["float32"] = {"rounding_error": any_number(estimate.rounding_error)}
     if estimate.errors != Errors():
         description["std_errors"] = asdict(estimate.errors)
+    if estimate.starts:
+        description["starts"] = asdict(estimate.starts)
+    if estimate.classified:
+        description["entropy"], arrays["class_sums"] = estimate.classified.entropy, estimate.classified.sums
     return description, arrays
 
 
@@ -110,7 +124,7 @@ def rebuild(saved: dict[str, Any], arrays: Arrays, design: Design, counts: Count
             for part, smooth in saved["smoothing"].items()
         },
         spreads=shared.rebuild_spreads(saved["spreads"], layout),
-        integration=_rebuild_integration(saved["integration"], layout),
+        integration=_rebuild_integration(saved["integration"], design.single.layout),
         problem=saved["problem"] or None,
         at_fault=[(part, term) for part, term in saved["at_fault"]],
         errors=Errors(**{**own, "seed": tuple(own["seed"])})
@@ -118,7 +132,11 @@ def rebuild(saved: dict[str, Any], arrays: Arrays, design: Design, counts: Count
         else Errors(),
         precision="float32" if (single := saved.get("float32")) else "float64",
         rounding_error=optional_float(single["rounding_error"]) if single else None,
+        starts=Starts(**saved["starts"]) if "starts" in saved else None,
     )
+    if "entropy" in saved:
+        sums = arrays.read("class_sums", *[design.spec.classes] * 2)
+        estimate = replace(estimate, classified=Classified(sums, float(saved["entropy"])))
     if converged:
         interior = [name not in estimate.boundary for name in layout.names]
         kept = estimate.variances[interior] if covariance is None else covariance[np.ix_(interior, interior)]

@@ -89,7 +89,7 @@ def rebuild(saved: dict[str, Any], arrays: Arrays, design: Design, counts: Count
     known = Remembered(
         hyperparameters=[(part, name) for part, name in saved["hyperparameters"]],
         spreads=shared.rebuild_spreads(saved["spreads"], layout),
-        accuracy=saved["rules"] and shared.rebuild_rules(saved["rules"], layout),
+        accuracy=saved["rules"] and shared.rebuild_rules(saved["rules"], design.single.layout),
         log_likelihood=optional_float(saved["log_likelihood"]),
         degrees_of_freedom=optional_float(saved["degrees_of_freedom"]),
     )
