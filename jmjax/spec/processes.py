@@ -113,7 +113,12 @@ def _check_stepped(name: str, events: Events) -> None:
                 "Give them the same baseline, knots and forward clock."
             )
     for other in rivals(name, events) if event.baseline == "discrete" else ():
-        if events[other].knots != event.knots:
+        pair = (event, events[other])
+        # A clock that starts in another state has periods of its own.
+        apart = len({e.transition[0] for e in pair if e.transition}) > 1 and "reset" in (
+            e.clock for e in pair
+        )
+        if events[other].knots != event.knots and not apart:
             raise ModelError(
                 f"{name!r} and {other!r} compete in discrete time, so give them the same knots=."
             )
