@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from inspect import signature
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, cast, overload
 
 from jmjax.data.design import freeze
 from jmjax.data.layout import Name
 from jmjax.errors import FitError, ModelError
 from jmjax.infer.bound import BoundModel
+from jmjax.infer.centres.pointwise import MarginalByCentre
 from jmjax.infer.estimate import Failure
 from jmjax.infer.maximum_likelihood import maximise
 from jmjax.infer.mixture_start import starting
@@ -29,6 +30,7 @@ from jmjax.runtime.devices import using
 from jmjax.runtime.precision import refuse_float32
 from jmjax.runtime.progress import Progress
 from jmjax.spec import latent
+from jmjax.spec.centres import refuse_centres
 from jmjax.spec.events import Event
 from jmjax.spec.fitting import Fitting
 from jmjax.spec.integration import Integration
@@ -86,6 +88,7 @@ class JointModel(SimulatingModel):
             of markers, `"diagonal"`, or `"factor"` with `rank` factors.
         residual_correlation: `True` correlates the noise of all Gaussian markers within a visit. Groups of
             markers, such as `[["sbp", "dbp"]]`, correlate only those.
+        neighbours: for `(1 | icar(region))`, a list of each region's, as in `{"a": ["b"], ...}`.
         missing, late_visits: `"drop"` leaves out rows with an empty covariate, or visits after the end
             of follow-up, instead of raising `DataError`.
         origin: the time from which everyone is at risk, by default the cohort's earliest start. Later
@@ -117,13 +120,14 @@ class JointModel(SimulatingModel):
         membership: str | None = None,
         distribution: str = "normal",
         covariance_by: str | None = None,
+        neighbours: Mapping[Any, Sequence[Any]] | None = None,
         missing: str = "error",
         late_visits: str = "error",
         origin: float | None = None,
         priors: str | Mapping[str, Mapping[Any, Any]] | None = None,
         **extra: Any,
     ) -> None:
-        refuse_unknown("JointModel", extra, [*_ARGUMENTS, *latent.ARGUMENTS])
+        refuse_unknown("JointModel", extra, [*_ARGUMENTS, *latent.ARGUMENTS, "neighbours"])
         markers, events = _by_name("markers", markers), _by_name("events", events)
         arguments = (
             id,
@@ -137,7 +141,9 @@ class JointModel(SimulatingModel):
             _by_name("traits", traits),
         )
         mixing = latent.Latent.read(classes, membership, distribution, covariance_by)
-        spec = ModelSpec(markers, events, *arguments, residual_correlation, mixing)
+        spec = ModelSpec(
+            markers, events, *arguments, residual_correlation, mixing, neighbours=cast(Any, neighbours)
+        )
         if classes is None and latent.uses_by_class(spec.predictors.values(), spec.events.values()):
             raise ModelError("by_class() needs latent classes. Give JointModel classes=2 or more.")
         self.spec = spec if priors is None else replace(spec, priors=read_priors(priors, spec.part_names))
@@ -215,6 +221,7 @@ class JointModel(SimulatingModel):
         refuse_unknown("fit", extra, list(signature(JointModel.fit).parameters)[1:-1] if extra else [])
         wanted, options = Integration.read(integration), Fitting.read(method, std_errors, bootstrap, seed)
         check_path(checkpoint)
+        _check_centres(self.spec, options)
         if checkpoint is not None and options.method != "joint":
             raise ModelError(f"checkpoint= is for the joint fit. Remove it to use method={method!r}.")
         _check_shared(spec := self._with_starts(starts), options, wanted, precision, checkpoint is None)
@@ -225,7 +232,7 @@ class JointModel(SimulatingModel):
 
                 return fit_comparator(dataset, wanted, options, meter)
             estimate, effects = maximise(dataset, wanted, meter, FitCheckpoint(checkpoint, dataset, wanted))
-            design = dataset.design.with_baselines(estimate.baselines)
+            design = replace(dataset.design.with_baselines(estimate.baselines), centres=estimate.centres)
             fit = Fit(design, Counts.of(dataset), estimate, (dataset.cohort.ids, effects))
             if options.std_errors != "model" and not estimate.problem:
                 from jmjax.results.methods import other_errors
@@ -294,7 +301,10 @@ class JointModel(SimulatingModel):
             except Failure as failure:
                 at_fault = failure.at_fault(names)
                 raise FitError(_blaming(str(failure), at_fault), at_fault) from None
-        posterior = Posterior(dataset.design, Counts.of(dataset), samples, Marginal(start, prior, progress))
+        fitted = (MarginalByCentre if self.spec.centre else Marginal)(start, prior, progress)
+        posterior = Posterior(
+            replace(dataset.design, centres=samples.centres), Counts.of(dataset), samples, fitted
+        )
         if samples.problem:
             at_fault = Failure(samples.problem, samples.blame).at_fault(names)
             raise FitError(_blaming(samples.problem, at_fault), at_fault, posterior)
@@ -312,11 +322,15 @@ class JointModel(SimulatingModel):
     ) -> BoundModel:
         """The model on these tables, as pure JAX functions. `integration` is as in `fit`."""
         refuse_unknown("bind", extra, ["visits", "subjects", "tables", "integration"])
+        refuse_centres(
+            self.spec.centre, "bind()", "Its likelihood is a sum over subjects. Use fit() or sample()."
+        )
         return BoundModel(freeze(self.spec, visits, subjects, tables), Integration.read(integration))
 
     def __repr__(self) -> str:
         given = {name: getattr(self.spec, name) for name in _ARGUMENTS}
         given |= self.spec.latent.arguments if self.spec.latent else {}
+        given |= {"neighbours": self.spec.neighbours} if self.spec.neighbours else {}
         return f"JointModel({', '.join(f'{name}={value!r}' for name, value in given.items())})"
 
     def _with_starts(self, starts: int | None) -> ModelSpec:
@@ -330,10 +344,22 @@ class JointModel(SimulatingModel):
         return replace(self.spec, latent=mixing.with_starts(starts))
 
 
+def _check_centres(spec: ModelSpec, options: Fitting) -> None:
+    if options.method != "joint":
+        refuse_centres(spec.centre, f"method={options.method!r}", "Remove those, or use method='joint'.")
+    if spec.neighbours and options.std_errors in ("sandwich", "bootstrap"):
+        raise ModelError(
+            f"std_errors={options.std_errors!r} needs independent centres, and neighbours are not. Use "
+            "'parametric_bootstrap'."
+        )
+
+
 def _check_shared(spec: ModelSpec, options: Fitting | Sampling, *others: Any) -> None:
     """In a job of several processes, all must ask for one thing, and for one that is a sum over subjects."""
     if not collectives.is_shared():
         return
+    if spec.centre:
+        collectives.refuse_shared(f"A model with random effects by {spec.centre!r}")
     collectives.require_same("model", re.sub(r" at 0x\w+", "", repr(spec)))
     collectives.require_same("options", repr((options, *others)))
     if isinstance(options, Fitting) and options.method != "joint":

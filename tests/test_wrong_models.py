@@ -113,7 +113,7 @@ WRONG = [
     (in_marker("year | id"), "(year | id)"),
     (in_marker("sex * (1 | id)"), "(year | id)"),
     (in_marker("(1 | sex / id)"), "one grouping column"),
-    (in_marker("(1 | sex)"), "must be by 'id'"),
+    (in_marker("(1 | sex) + (1 | drug)"), "one level above the subject"),
     (in_marker("(0 | id)"), "no terms"),
     (in_marker("(1 | id) + (year | id)"), "Intercept twice"),
     (in_hazard("age + (1 | id)"), "cannot identify"),

@@ -31,7 +31,8 @@ from jmjax.runtime import collectives
 SAVED, DIAGNOSTICS, EFFECTS, DRAWS = "fit.jmjax", "diagnostics.png", "random_effects.csv", "draws.csv"
 FILE_NAMES = (SAVED, "summary.csv", "hazard_ratios.csv", EFFECTS, DRAWS, "report.txt", DIAGNOSTICS)
 # Only some models have these.
-OTHER_RATIOS = ("time_ratios.csv", "odds_ratios.csv")
+CENTRES = "centre_effects.csv"
+OTHER_TABLES = ("time_ratios.csv", "odds_ratios.csv", CENTRES)
 
 
 def check_folder(folder: Path, inputs: Iterable[Path], draws: bool) -> None:
@@ -41,7 +42,7 @@ def check_folder(folder: Path, inputs: Iterable[Path], draws: bool) -> None:
     # A checkpoint may not exist yet.
     for source in (source for source in inputs if resolved.is_relative_to(source.resolve())):
         raise JmjaxError(f"{source} cannot be both a file and the results' folder. Choose another --out.")
-    for name in (name for name in (*FILE_NAMES, *OTHER_RATIOS) if draws or name != DRAWS):
+    for name in (name for name in (*FILE_NAMES, *OTHER_TABLES) if draws or name != DRAWS):
         if (resolved / name).is_dir():
             raise JmjaxError(f"{folder / name} is a folder. Remove it, or choose another --out.")
         if is_among(resolved / name, inputs):
@@ -107,6 +108,8 @@ def _tables_and_report(result: Result) -> dict[str, Writer]:
     kinds = set(ratio_kinds(result.design).values()) or {"hazard"}
     frames = {f"{kind}_ratios.csv": getattr(result, f"{kind}_ratios")() for kind in sorted(kinds)}
     frames["summary.csv"] = result.summary()
+    if result.design.centres:
+        frames[CENTRES] = result.centre_effects()
     if isinstance(result, Posterior):
         frames[DRAWS] = _draws(result)
     writers: dict[str, Writer] = {name: partial(write_csv, frame) for name, frame in frames.items()}
@@ -139,7 +142,7 @@ def _write(
 ) -> None:
     folder, notes = folder.resolve(), []
     if "summary.csv" in writers:
-        aside = [*aside, *(name for name in ("hazard_ratios.csv", *OTHER_RATIOS) if name not in writers)]
+        aside = [*aside, *(name for name in ("hazard_ratios.csv", *OTHER_TABLES) if name not in writers)]
     with write_together({folder / name: writer for name, writer in writers.items()}):
         for stale in filter(Path.exists, map(folder.joinpath, aside)):
             moved = stale.rename(_unused(stale.with_stem(f"{stale.stem}-earlier")))

@@ -36,7 +36,10 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
     steady = not any(
         risk.changes[list(atoms)].any() for risk, atoms in zip(dataset.events, seen, strict=True)
     )
-    if not steady or sum(len(to_basis) for to_basis, _ in bases) >= len(touched):
+    directions = sum(len(to_basis) for to_basis, _ in bases)
+    # A centre's effects take no nodes if they are listed.
+    above = range(size)[layout.centre_effects]
+    if not steady or directions >= len(touched) or directions > len(set(touched).difference(above)):
         selected += touched
         bases = [(to_basis[:0], from_basis[:0]) for to_basis, from_basis in bases]
 
@@ -48,7 +51,7 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
     )
     numerical = tuple(wire_numerical(markers, layout, selected, dimension) for markers in stacks.numerical)
     exact = wire_exact(stacks.exact, layout, not dataset.series) if stacks.exact else None
-    frailties = sum(part in layout.spec.events for part, _ in layout.effects)
+    frailties = sum(len(event.random) for event in layout.events)
     return JointKernel(
         exact,
         numerical,

@@ -109,6 +109,10 @@ class Atoms:
         else:
             raise ModelError(f"cure= can read only normal random effects, and {reads[0][0].text} is not one.")
 
+    def add_effect(self, choices: Sequence[Choice], effect: Name) -> None:
+        """The product of a random effect and these factors, which read none."""
+        self.found.append(Atom(None, self._split(choices), effect=effect))
+
     def _split(self, choices: Sequence[Choice]) -> Factors:
         timed = [choice for choice in choices if _is_of_time(choice[0], self.spec.time, self.evaluator)]
         return Factors(tuple(choice for choice in choices if choice not in timed), tuple(timed))
@@ -149,7 +153,12 @@ class Atoms:
         with_fixed = form.adds_fixed and any(
             column.name == name[1] for column in self.predictors[target].fixed
         )
-        return [Atom(None, Factors(), effect=name)] + [Atom(None, Factors(), fixed=name)] * with_fixed
+        # A subject's coefficient has their centre's share too.
+        above = self.predictors[target].above if form.adds_fixed else ()
+        effects = [name, *((target, c.name) for c in above if c.name.rpartition("|")[0] == name[1])]
+        return [Atom(None, Factors(), effect=own) for own in effects] + [
+            Atom(None, Factors(), fixed=name)
+        ] * with_fixed
 
     def _of_sum(self, own: Sum, form: Association) -> list[Atom]:
         def atom(summand: Summand) -> Atom:

@@ -265,6 +265,7 @@ def gather_batch(
         np.zeros((len(design.layout.effects) + design.spec.classes * bool(design.membership), len(who))),
         alternatives,
         series,
+        centres=known[0].take(known[1][who]) if (known := dataset.known_centres) else None,
         membership=design.membership and dataset.membership[:, who],
     )
 

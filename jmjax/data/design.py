@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
+from jmjax.data.centres import CentreEffects, Centres
 from jmjax.data.cleaning import (
     check_has_times,
     check_overlap,
@@ -54,6 +55,7 @@ from jmjax.data.tables import refuse
 from jmjax.data.unseen import UnseenRule, unseen_events
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
+from jmjax.kernels.centres import KnownCentres
 from jmjax.runtime import collectives
 from jmjax.runtime.blas import one_blas_thread
 from jmjax.spec.model import ModelSpec
@@ -77,6 +79,8 @@ class Design:
     changing: frozenset[str]
     # The categories of each covariate or marker that a formula compares with text.
     compared: Mapping[str, tuple[str, ...]]
+    # Once they are estimated, what a new subject's centre is known to be like.
+    centres: CentreEffects | None = field(default=None, kw_only=True)
     membership: Membership | None = None
 
     @property
@@ -151,6 +155,14 @@ class Dataset:
         """The markers that are whitened row by row, by form."""
         return find_series(self.design.layout, self.markers, self.design.origin)
 
+    @cached_property
+    def centres(self) -> Centres:
+        return Centres.of(self.design.spec, self.cohort)
+
+    @cached_property
+    def known_centres(self) -> tuple[KnownCentres, Int[Array, " subject"]] | None:
+        return self.design.centres and self.design.centres.for_subjects(self.design.layout, self.cohort)
+
     @property
     def every_series(self) -> list[Series]:
         return [*itertools.chain(*self.series), *about_curves(self.design.layout, self.markers).values()]
@@ -172,6 +184,8 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> D
         check_informed(series)
     for risk in dataset.events:
         check_turns(risk, follow_up)
+    if spec.centre:
+        dataset.centres.check_estimable(spec, cohort)
     collectives.require_same("terms", design.whole.layout.names)
     return dataset
 

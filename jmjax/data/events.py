@@ -1,12 +1,13 @@
 """An event's frozen design: its baseline, its columns, and their atoms."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import jax
 import numpy as np
 
 from jmjax.data.atoms import CLOCK, CURE, RATE, Atom, Atoms, Link, Slot
+from jmjax.data.centre_columns import CentreColumn, freeze_above
 from jmjax.data.cohort import Cohort
 from jmjax.data.columns import Choice, Column, expand_terms
 from jmjax.data.expressions import Evaluator
@@ -26,6 +27,7 @@ from jmjax.kernels.bends import Bend
 from jmjax.kernels.intensity import CERTAIN
 from jmjax.runtime import collectives
 from jmjax.spec import processes
+from jmjax.spec.centres import within_subject
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import SPLINES, Expression, call, column, constant, operate
 from jmjax.spec.formula import Formula
@@ -57,6 +59,8 @@ class EventDesign:
     # those that would end this one's risk.
     turns: tuple[str, ...] | None
     rivals: tuple[str, ...]
+    # As in `Predictor`.
+    above: tuple[CentreColumn, ...] = field(default=(), kw_only=True)
 
     @property
     def cure_part(self) -> str:
@@ -151,7 +155,10 @@ def freeze_events(
     spec: ModelSpec, predictors: Mapping[str, Predictor], source: Callable[[str], Source]
 ) -> tuple[EventDesign, ...]:
     sources = {name: source(name) for name in spec.events}
-    frailties = {n: freeze_random(n, spec.events[n].parsed, s.rows, s.evaluator) for n, s in sources.items()}
+    frailties = {
+        n: freeze_random(n, within_subject(spec.events[n].parsed, spec.id), s.rows, s.evaluator)
+        for n, s in sources.items()
+    }
     effects = {name: m.random for name, m in predictors.items()} | {
         name: f[0] for name, f in frailties.items()
     }
@@ -190,6 +197,9 @@ def _freeze_event(name: str, source: Source, atoms: Atoms, brackets: tuple[int, 
         atoms.add(each.choices, borrowed=(shared[each.name], each.name))
     for k, each in enumerate(atoms.effects[name]):
         atoms.add([*each.choices, (call("ranef", column(name)), k)])
+    above = freeze_above(name, event.parsed, atoms.spec.id, rows, evaluator)
+    for each in above:
+        atoms.add_effect(each.choices, (name, each.name))
     cure_columns = expand(event.cure_formula, CURE) if event.cure_formula else ()
     for each in cure_columns:
         atoms.add(each.choices, borrowed=(f"{name}.cure", each.name), slot=CURE)
@@ -230,6 +240,7 @@ def _freeze_event(name: str, source: Source, atoms: Atoms, brackets: tuple[int, 
         processes.bars_entry(name, atoms.spec.events),
         processes.turns(atoms.spec.events),
         processes.rivals(name, atoms.spec.events),
+        above=above,
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jmjax.data.centre_columns import CentreColumn
 from jmjax.data.events import EventDesign
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.predictors import Name as Name
@@ -110,11 +111,21 @@ class Layout:
     @cached_property
     def effects(self) -> list[Name]:
         own = [(part.name, column.name) for part in self.parts for column in part.random]
+        own += [(part, column.name) for part, column in self.centre_columns]
         return own + [(p.name, c.name) for p in self.predictors for block in p.blocks for c in block.columns]
 
     @cached_property
     def estimated(self) -> int:
-        return sum(len(part.random) for part in self.parts)
+        return sum(len(part.random) for part in self.parts) + len(self.centre_columns)
+
+    @cached_property
+    def centre_columns(self) -> list[tuple[str, CentreColumn]]:
+        return [(part.name, column) for part in self.parts for column in part.above]
+
+    @cached_property
+    def centre_effects(self) -> slice:
+        """Where those are in `b`. For one subject alone, they are like any other random effects."""
+        return slice(self.estimated - len(self.centre_columns), self.estimated)
 
     @cached_property
     def labels(self) -> list[str]:
@@ -140,7 +151,7 @@ class Layout:
         return [nested[part][term] for part, term in self.names]
 
     def effects_of(self, part: str) -> list[int]:
-        """Not those in blocks."""
+        """Not those in blocks, nor a centre's."""
         return list(self._owned[0].get(part, ()))
 
     def coefficients_of(self, part: str) -> list[int]:
@@ -149,7 +160,9 @@ class Layout:
     @cached_property
     def _owned(self) -> list[dict[str, list[int]]]:
         owned: list[dict[str, list[int]]] = [{}, {}]
-        for own, names in zip(owned, (self.effects[: self.estimated], self.coefficients), strict=True):
+        for own, names in zip(
+            owned, (self.effects[: self.centre_effects.start], self.coefficients), strict=True
+        ):
             for k, (owner, _) in enumerate(names):
                 own.setdefault(owner, []).append(k)
         return owned
@@ -193,11 +206,11 @@ class Layout:
 
     @cached_property
     def _groups(self) -> list[object]:
-        return [
-            (p.name, bracket) if bracket else self._group_of(p.name)
-            for p in self.parts
-            for bracket in p.brackets
-        ]
+        def group(part: str, bracket: int) -> object:
+            return (part, bracket) if bracket else self._group_of(part)
+
+        own = [group(p.name, bracket) for p in self.parts for bracket in p.brackets]
+        return own + [("above", c.spatial, group(part, c.bracket)) for part, c in self.centre_columns]
 
     @cached_property
     def correlated(self) -> Bool[Array, "b b"]:

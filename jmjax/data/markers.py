@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Float, Int
 
+from jmjax.data.centre_columns import freeze_above
 from jmjax.data.cleaning import observed
 from jmjax.data.cohort import Cohort
 from jmjax.data.columns import Column
@@ -29,6 +30,7 @@ from jmjax.kernels.processes import PROCESSES, AtKnots, Process
 from jmjax.kernels.structured import FOLDED
 from jmjax.runtime import collectives, pooled
 from jmjax.spec import readings
+from jmjax.spec.centres import within_subject
 from jmjax.spec.expressions import Expression, column
 from jmjax.spec.markers import Marker
 from jmjax.spec.model import ModelSpec
@@ -222,13 +224,13 @@ def freeze_markers(
         frozen[name] = freeze_predictor(
             name,
             spec.link_of(name),
-            formula,
+            within_subject(formula, spec.id),
             *sources[spec.owner(name)],
             frozen,
             units.get(name),
             spec.has_level(name),
             curves,
-        )
+        ).with_above(freeze_above(name, formula, spec.id, *sources[spec.owner(name)]))
         if name in spec.grids:
             frozen[name] = frozen[name].with_block(_process_at_knots(spec, name, *sources[name]))
     for name, marker in spec.markers.items():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.data.centre_columns import CentreColumn
 from jmjax.data.columns import Choice, Column, expand_terms, products
 from jmjax.data.expressions import Evaluator
 from jmjax.data.rows import Rows
@@ -94,6 +95,8 @@ class Predictor:
     sum: Sum
     # Further random effects, which come last in the sum.
     blocks: tuple[Block, ...] = field(default=(), kw_only=True)
+    # Those that a centre's subjects share. They too are in the sum, after what it reads.
+    above: tuple[CentreColumn, ...] = field(default=(), kw_only=True)
     # By nonlinear marker that it reads, what multiplies that curve.
     weights: Mapping[str, Sum] = field(default_factory=dict, kw_only=True)
 
@@ -104,9 +107,14 @@ class Predictor:
         return replace(self.sum, random=tuple(s for s in self.sum.random if s.name not in errors))
 
     def with_block(self, block: Block) -> "Predictor":
-        effects = (Summand(column.choices, (self.name, column.name)) for column in block.columns)
-        whole = replace(self.sum, random=(*self.sum.random, *effects))
-        return replace(self, sum=whole, blocks=(*self.blocks, block))
+        return replace(self, sum=self._plus(block.columns), blocks=(*self.blocks, block))
+
+    def with_above(self, columns: tuple[CentreColumn, ...]) -> "Predictor":
+        return replace(self, sum=self._plus(columns), above=columns) if columns else self
+
+    def _plus(self, random: Sequence[Column]) -> Sum:
+        effects = (Summand(column.choices, (self.name, column.name)) for column in random)
+        return replace(self.sum, random=(*self.sum.random, *effects))
 
 
 def freeze_predictor(

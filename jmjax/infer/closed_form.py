@@ -214,4 +214,4 @@ def has_plain_markers(dataset: Dataset, kernel: JointKernel) -> bool:
         return False
     tabulated = any(link.frailty for event in layout.events for link in event.links)
     shared = dense(markers.selection, len(layout.effects)).sum((0, 1)).max() > 1
-    return not (tabulated or shared or layout.estimated < len(layout.effects))
+    return not (tabulated or shared or layout.centre_effects.start < len(layout.effects))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from jaxtyping import Float, Int
 
+from jmjax.data.centres import CentreEffects
 from jmjax.data.layout import Layout, Name
 from jmjax.infer.jacobian import Jacobian
 from jmjax.integrate.accuracy import Accuracy
@@ -134,6 +135,7 @@ class Estimate:
     precision: str = "float64"
     # In float32, the most that rounding had moved an estimate before the last step, in standard errors.
     rounding_error: float | None = None
+    centres: CentreEffects | None = None
     starts: Starts | None = None
     classified: Classified | None = None
 

@@ -131,7 +131,7 @@ class Likelihood:
         self.anew = functools.partial(
             type(self), dataset, progress, exact_gradient=exact_gradient, among=among, weights=weights
         )
-        self.kernel = build_kernel(dataset)
+        self.kernel = self._kernel_of(dataset)
         self.progress = progress
         self._factored = self.plain and suits_factors(dataset, self.kernel)
         chunks = make_chunks(dataset, among, widest=widest or (FACTORED_WIDTH if self._factored else None))
@@ -157,6 +157,9 @@ class Likelihood:
         # A checkpoint's, which has some gradients already and is given the rest as they come.
         self.recall: Callable[..., list[Array]] | None = None
         self._lay_out(dataset, chunks)
+
+    def _kernel_of(self, dataset: Dataset) -> JointKernel:
+        return build_kernel(dataset)
 
     def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
         self._chunks = hold([(chunk.batch, chunk.sign) for chunk in chunks])

@@ -7,6 +7,9 @@ from jaxtyping import Float
 
 from jmjax.data.components import learnt_freedom
 from jmjax.data.design import Dataset
+from jmjax.infer.centres.checking import check_centres
+from jmjax.infer.centres.effects import at_estimate
+from jmjax.infer.centres.likelihood import OverCentres, marginal_likelihood
 from jmjax.infer.chart import Chart, PriorChart
 from jmjax.infer.estimate import (
     Approximation,
@@ -38,7 +41,6 @@ from jmjax.infer.search import (
 )
 from jmjax.infer.smoothing import HorseshoePenalty, Penalty
 from jmjax.infer.start import Start
-from jmjax.infer.turnbull import likelihood_to_maximise
 from jmjax.infer.unseen import check_unseen
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
@@ -69,7 +71,7 @@ def maximise(
     dataset = checkpoint.refined(dataset)
     _require_memory(dataset)
     start = starting(dataset)
-    likelihood = likelihood_to_maximise(dataset, progress, exact_gradient=wanted.method is not None)
+    likelihood = marginal_likelihood(dataset, progress, exact_gradient=wanted.method is not None)
     # Again, now that the data have taken their share.
     _require_memory(dataset)
     search = Search(start, likelihood, Accuracy.first(likelihood.kernel, wanted), _chart(start))
@@ -87,12 +89,14 @@ def maximise(
         if finer:
             return maximise(finer, wanted, progress, checkpoint)
         differences += unseen
+        estimate, centres = _estimate(search, wanted, differences, None), None
+        if isinstance(likelihood, OverCentres) and estimate.approximation:
+            centres = at_estimate(dataset, likelihood, estimate.approximation, accuracy.for_subjects())
         effects = likelihood.random_effects([search.free], accuracy.for_subjects())
         baselines = likelihood.baselines(search.free, accuracy.for_subjects())
         classes = dataset.design.spec.classes
         classified = Classified.of(effects[:, -classes:]) if classes > 1 else None
-        estimate = _estimate(search, wanted, differences, None)
-        return replace(estimate, baselines=baselines, classified=classified), effects
+        return replace(estimate, baselines=baselines, classified=classified, centres=centres), effects
     except OutOfTime:
         advice = "Raise max_time=, or simplify the model."
         advice += " With this checkpoint=, the next call goes on from here." * checkpoint.is_kept
@@ -117,7 +121,10 @@ def _require_memory(dataset: Dataset) -> None:
 def _finest(search: Search, differences: list[Difference]) -> Accuracy:
     """The rule to report. With sampling, the search's own has only a few of the points."""
     sampled = (each.accuracy for each in differences if each.accuracy.rule.sampled)
-    return max([search.objective.accuracy, *sampled], key=lambda accuracy: accuracy.rule.count)
+    finest = max([search.objective.accuracy, *sampled], key=lambda accuracy: accuracy.rule.count)
+    return replace(
+        finest, centre_level=max([finest.centre_level, *(d.accuracy.centre_level for d in differences)])
+    )
 
 
 def _chart(start: Start) -> Chart:
@@ -157,6 +164,9 @@ def _run(search: Search, wanted: Integration, checkpoint: FitCheckpoint) -> list
         progress.begin("checking the integration")
         refinement = Refinement(search, SHIFT_TOLERANCE, _value_tolerance(subjects), LAST_STEP)
         coarser, finer = refinement.run(wanted)
+        above = check_centres(search, SHIFT_TOLERANCE, _value_tolerance(subjects), LAST_STEP)
+        if search.objective.accuracy.centre_level != taken_on.centre_level:
+            continue
         if not finer:
             if search.objective.accuracy == taken_on:
                 break
@@ -173,7 +183,7 @@ def _run(search: Search, wanted: Integration, checkpoint: FitCheckpoint) -> list
             search.use(stricter)
     else:
         raise search.not_converged()
-    ascent, finer = search.ascent, refinement.finish(finer)
+    ascent, finer = search.ascent, refinement.finish(finer) + above
     if ascent.remaining > SHIFT_TOLERANCE:
         raise search.not_converged()
     if search.rounding:

@@ -111,7 +111,15 @@ class MixtureStart(Start):
         blocks = [information[a:b, a:b] for a, b in itertools.pairwise(np.cumsum([0, *sizes]))]
         mimics = np.zeros((layout.estimated, len(information)))
         each = self.subjects // len(mixture.effects)
-        return Rough(layout, blocks, layout.factor(point), layout.spread(one.seen), mimics, each)
+        return Rough(
+            layout,
+            blocks,
+            layout.factor(point),
+            layout.spread(one.seen),
+            mimics,
+            each,
+            np.full(layout.estimated, each),
+        )
 
 
 def is_skewed(layout: MixtureLayout) -> bool:

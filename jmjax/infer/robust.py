@@ -8,14 +8,15 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float, Int
 
+from jmjax.data.centres import draw_centres
 from jmjax.data.design import Dataset, read_dataset
 from jmjax.data.follow_up import check_happens
 from jmjax.data.layout import Layout
 from jmjax.data.markers import check_varies
 from jmjax.errors import DataError
+from jmjax.infer.centres.likelihood import marginal_likelihood
 from jmjax.infer.estimate import Approximation, Errors, Estimate, Failure, keeps_covariance
 from jmjax.infer.jacobian import Jacobian
-from jmjax.infer.turnbull import likelihood_to_maximise
 from jmjax.kernels.arrays import Array
 from jmjax.runtime import collectives, pooled
 from jmjax.runtime.progress import Progress
@@ -29,13 +30,18 @@ def sandwich(dataset: Dataset, estimate: Estimate, progress: Progress) -> Estima
     """The subjects' scores around the observed information. A penalty or prior keeps its own share."""
     progress.begin("taking the subjects' scores")
     normal, layout = _normal(dataset.design.whole.layout, estimate)
-    likelihood = likelihood_to_maximise(dataset, progress, exact_gradient=estimate.integration.exact_gradient)
+    likelihood = marginal_likelihood(dataset, progress, exact_gradient=estimate.integration.exact_gradient)
     likelihood.use(layout)
     accuracy = estimate.integration.accuracy.for_subjects()
     # Along the columns of the root, the information with its penalty is the identity.
     points = [normal.mean + sign * STEP * column for column in normal.root.T for sign in (1, -1)]
     values = likelihood.by_subject_at(points, accuracy)
     scores = np.array([up - down for up, down in zip(values, values, strict=True)]).T / (2 * STEP)
+    if layout.centre_columns:
+        # One subject of each centre has its score. Centres can be few, hence the usual correction.
+        count = len(dataset.centres.labels)
+        scores = np.column_stack([np.bincount(dataset.centres.of_subject, own) for own in scores.T])
+        scores *= np.sqrt(count / (count - 1))
     rows = [pooled.triangle(scores - pooled.mean(scores))]
     if estimate.smooths or layout.spec.priors is not None:
         gradients = likelihood.gradients(points, accuracy) @ normal.root
@@ -82,6 +88,14 @@ def resample(dataset: Dataset, chosen: Int[Array, " subject"]) -> Dataset:
     """Those subjects, under the same knots, levels and origin."""
     follow_up = dataset.follow_up.take(chosen)
     return estimable(read_dataset(dataset.design, dataset.cohort.take(chosen), follow_up, complete=True))
+
+
+def redrawn(dataset: Dataset, random: np.random.Generator) -> Dataset:
+    """A bootstrap's draw of the subjects, or of whole centres if the model has any."""
+    if not dataset.design.spec.centre:
+        return resample(dataset, draw_subjects(random, len(dataset.cohort.ids)))
+    chosen, cohort = draw_centres(dataset.centres, dataset.cohort, random)
+    return estimable(read_dataset(dataset.design, cohort, dataset.follow_up.take(chosen), complete=True))
 
 
 def estimable(dataset: Dataset) -> Dataset:

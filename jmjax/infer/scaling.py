@@ -13,6 +13,7 @@ from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout
 from jmjax.data.moments import HazardMoments
 from jmjax.infer.blocks import BlockDiagonal
+from jmjax.infer.centres.start import centre_sizes
 from jmjax.infer.inversion import LARGE, inverse, inverse_root, invert_in_place
 from jmjax.infer.stand_ins import StandIn
 from jmjax.kernels.arrays import Array
@@ -39,12 +40,15 @@ class Rough:
     # The shift in the effects' means that best mimics each coefficient.
     mimics: Float[Array, "b coefficient"]
     subjects: int
+    # As in `Start`.
+    realised: Float[Array, " b"]
 
     @cached_property
     def _spans(self) -> list[slice]:
         """The entries of `F`: all together, or in a wide model each part's rows."""
         layout, first = self.layout, 0
         counts = [layout.mask[layout.effects_of(part.name)].sum() for part in layout.parts]
+        counts += [layout.mask[layout.centre_effects].sum()] * bool(layout.centre_columns)
         return [slice(first, first := first + n) for n in (counts if is_wide(layout) else [sum(counts)])]
 
     @cached_property
@@ -85,7 +89,8 @@ class Rough:
         precision = inverse(self.seen)
         cross = precision @ self.factor
         inner = self.factor.T @ cross + RIDGE * np.eye(self.factor.shape[1])
-        return precision, *np.nonzero(self.layout.mask), self.subjects * inner, self.subjects**0.5 * cross
+        of_columns = np.append(np.full(self.layout.rank, self.subjects), self.realised)
+        return precision, *np.nonzero(self.layout.mask), of_columns * inner, of_columns**0.5 * cross
 
     def _on_entries(self, left: slice, right: slice) -> Float[Array, "left right"]:
         """The expected information between two runs of the entries of `F`."""
@@ -102,6 +107,7 @@ def rough_information(
     hazards: Sequence[HazardMoments],
     layout: Layout,
     point: Float[Array, " free"],
+    realised: Float[Array, " b"],
 ) -> Rough:
     sampled, parameters = len(pilot.cohort.ids), layout.parameters(point)
     blocks, noise = [], np.zeros_like(parameters.covariance)
@@ -120,12 +126,15 @@ def rough_information(
     for moments in hazards:
         for k in layout.effects_of(moments.part):
             noise[k, k] = subjects / moments.events / moments.risk.mean_square(layout.effects[k])
+    above, events = layout.centre_effects, {moments.part: moments.events for moments in hazards}
+    telling = [events.get(part, subjects) for part, _ in layout.centre_columns]
+    noise[above, above] = np.diag(centre_sizes(pilot, stand_ins) ** 2 * realised[above] / telling)
     blocks += [event_information(moments, layout, parameters) for moments in hazards]
     for group, pairs in layout.error_pairs.items():
         visits = min(len(marker.response) for marker in pilot.markers if marker.design.name in group)
         blocks.append(visits * (subjects / sampled) / 2 * np.eye(len(pairs)))
     seen = (parameters.covariance + noise)[: layout.estimated, : layout.estimated]
-    return Rough(layout, blocks, layout.factor(point), seen, mimics, subjects)
+    return Rough(layout, blocks, layout.factor(point), seen, mimics, subjects, realised[: layout.estimated])
 
 
 def event_information(

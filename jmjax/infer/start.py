@@ -14,6 +14,7 @@ from jmjax.data.layout import Layout, Name
 from jmjax.data.moments import HazardMoments, moments_of
 from jmjax.data.risk_rows import RiskRows
 from jmjax.errors import DataError
+from jmjax.infer.centres.start import FIRST_SHARE, centre_sizes
 from jmjax.infer.likelihood import Evaluation
 from jmjax.infer.moment_start import moment_factor
 from jmjax.infer.pivoting import best_pivots
@@ -90,6 +91,8 @@ class Start:
         for risk, whole in zip(pilot.events, dataset.events, strict=True):
             moments += moments_of(risk, None if lots is None else (whole, lots))
             _start_event(dataset, moments[-1], coefficients, covariance)
+        above = layout.centre_effects
+        covariance[above, above] = np.diag((FIRST_SHARE * centre_sizes(pilot, found)) ** 2)
         point, subjects = (
             free_vector(layout, coefficients, covariance),
             collectives.total(len(dataset.cohort.ids)),
@@ -113,6 +116,19 @@ class Start:
         """The size that each random effect could have, whatever its unit."""
         return (self.layout.factor(self.point) ** 2).sum(1)
 
+    @cached_property
+    def centre_sizes(self) -> Float[Array, " effect"]:
+        return centre_sizes(self.pilot, self.stand_ins)
+
+    @cached_property
+    def realised(self) -> Float[Array, " b"]:
+        """How many times each random effect is drawn: once for each subject, or for each centre."""
+        layout = self.layout
+        counts = np.full(len(layout.effects), float(self.subjects))
+        if layout.centre_columns:
+            counts[layout.centre_effects] = np.count_nonzero(self.dataset.centres.sizes)
+        return counts
+
     def em_step(self, point: Float[Array, " free"], at: Evaluation) -> Float[Array, " free"]:
         """One EM update of the variances, which the likelihood's gradient gives in closed form."""
         layout = self.layout
@@ -122,7 +138,7 @@ class Start:
             if marker.design.is_exact:
                 k = layout.position[marker.design.name, "sigma"]
                 coefficients[k] += np.log(max(1 + at.gradient[k] / count, 0.01)) / 2
-        change = 2 * covariance @ at.covariance_gradient @ covariance / self.subjects
+        change = 2 * covariance @ at.covariance_gradient @ covariance / self.realised
         return free_vector(layout, coefficients, covariance + change)
 
     @cached_property
@@ -143,7 +159,9 @@ class Start:
         return self.rough(layout, point).scale.dense()
 
     def rough(self, layout: Layout, point: Float[Array, " free"]) -> Rough:
-        return rough_information(self.subjects, self.pilot, self.stand_ins, self.moments, layout, point)
+        return rough_information(
+            self.subjects, self.pilot, self.stand_ins, self.moments, layout, point, self.realised
+        )
 
     def spreads(self, parameters: Parameters) -> dict[Name, float]:
         """The standard deviation of each hazard column, over subjects and their time at risk."""

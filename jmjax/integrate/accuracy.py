@@ -21,6 +21,8 @@ class Accuracy:
     # Gauss-Legendre nodes in each piece of each event's time at risk, and the room compiled for them.
     time_nodes: tuple[int, ...]
     time_slots: tuple[int, ...]
+    # Over any centres' effects: 0 is Laplace's approximation, and then come ever finer rules.
+    centre_level: int = 0
 
     @classmethod
     def first(cls, kernel: JointKernel, wanted: Integration) -> "Accuracy":

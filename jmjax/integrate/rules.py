@@ -119,7 +119,7 @@ class Rule:
 def nodes(rule: Rule, padded: bool = True) -> Nodes:
     if rule.sampled:
         return SobolPoints.of(rule.dimension, rule.count, rule.method == "skewed", padded)
-    points, weights = _hermite(rule.per_axis)
+    points, weights = hermite(rule.per_axis)
     room = max(rule.count, rule.limit if padded else 0)
     shape = (-(-room // BLOCK), BLOCK)
     spare = (0, shape[0] * BLOCK - rule.count)
@@ -133,7 +133,7 @@ def nodes(rule: Rule, padded: bool = True) -> Nodes:
     )
 
 
-def _hermite(sizes: tuple[int, ...]) -> tuple[Float[Array, "node u"], Float[Array, " node"]]:
+def hermite(sizes: tuple[int, ...]) -> tuple[Float[Array, "node u"], Float[Array, " node"]]:
     points, weights = np.zeros((1, 0)), np.ones(1)
     for size in sizes:
         line, shares = np.polynomial.hermite_e.hermegauss(size)

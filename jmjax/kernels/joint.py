@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, matvec
+from jmjax.kernels.centres import KnownCentres
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
 from jmjax.kernels.latent import Component, DenseCovariance, FactorCovariance
 from jmjax.kernels.markers import GaussianData, GaussianMarkers, NumericalMarkers, VisitData
@@ -42,6 +43,7 @@ class Batch(eqx.Module):
     series: tuple[SeriesData, ...] = ()
     # The lane's place in the cohort, from which sampling takes its randomness.
     serial: Float[Array, " subject"] | None = None
+    centres: KnownCentres | None = None
     membership: Float[Array, "row subject"] | None = None
 
 
@@ -84,6 +86,8 @@ class JointKernel(eqx.Module):
         return any(markers.located for markers in self.numerical)
 
     def components(self, parameters: Parameters, batch: Batch) -> tuple[Component, ...]:
+        if batch.centres is not None:
+            return (batch.centres.component(parameters, batch.prior_mean),)
         given = parameters.covariance
         covariance = (
             FactorCovariance(given[:, :-1], given[:, -1]) if self.factored else DenseCovariance(given)

@@ -75,7 +75,7 @@ def draw_given_history(
         parameters = Parameters(draw.coefficients, draw.covariance(kernel.factored))
         given = kernel.contributions(parameters, batch, rules)
         (component,) = kernel.components(parameters, batch)
-        centre = batch.prior_mean if draw.mean is None else draw.mean[:, None] * jnp.ones(lanes)
+        centre = component.mean if draw.mean is None else draw.mean[:, None] * jnp.ones(lanes)
 
         def moments(effects: Float[Array, "member b"]) -> Moments:
             projection = jnp.concatenate([given.projection, effects[..., None] * jnp.ones(lanes)])

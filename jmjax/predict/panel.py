@@ -11,6 +11,7 @@ from jmjax.data.design import Dataset
 from jmjax.kernels.arrays import Array
 from jmjax.predict.censoring import Window
 from jmjax.predict.completion import Completions
+from jmjax.predict.metric import Metric
 from jmjax.predict.watch import causes, next_outcome
 
 
@@ -27,6 +28,24 @@ class Trial:
     state: Float[Array, " subject"]
     window: Window
     risks: dict[str, Float[Array, "time subject"]] = field(default_factory=dict)
+    # Of everybody in the panel, if intervals are to go by centre.
+    of_centre: Int[Array, " panel"] | None = None
+
+    @property
+    def units(self) -> int:
+        """How many independent ones an interval rests on."""
+        most = self.window.rarer_outcome
+        return most if self.of_centre is None else min(most, len(np.unique(self.of_centre[self.subjects])))
+
+    def by_centre(self, metric: Metric) -> Metric:
+        """A centre's subjects are not independent, so their influences add up."""
+        who = self.subjects if self.window.owner is None else np.unique(self.subjects)
+        if self.of_centre is None or len(metric.influence) != len(who):
+            return metric
+        count = len(np.unique(centres := self.of_centre[who]))
+        return replace(
+            metric, influence=np.bincount(centres, metric.influence) * (count / max(count - 1, 1)) ** 0.5
+        )
 
     def __getitem__(self, kept: Bool[Array, " subject"]) -> "Trial":
         risks = {model: own[:, kept] for model, own in self.risks.items()}

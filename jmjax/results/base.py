@@ -16,6 +16,7 @@ from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief
 from jmjax.results import tables
+from jmjax.results.centres import centre_table
 from jmjax.results.checks import Checks
 from jmjax.results.classes import Classes
 from jmjax.results.counts import Counts
@@ -132,8 +133,16 @@ class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating,
             labels, covariance = layout.total_covariance(self._values(), covariance)
         return pd.DataFrame(covariance, labels, labels)
 
+    def centre_effects(self, level: float = 0.95) -> pd.DataFrame:
+        """`centre, subjects, part, term, estimate, std_error, lower, upper`: a row a centre and effect.
+
+        They are its mean and standard deviation given the data, with the parameters' uncertainty.
+        """
+        return centre_table(self.design, level)
+
     def random_effects(self, visits: Any = None, subjects: Any = None, *, tables: Any = None) -> pd.DataFrame:
         """Posterior means given visits and outcomes, a row a subject. With no tables, the fitted ones."""
         ids, means = self._subject_means(self._applied(visits, subjects, tables))
         columns = dict(zip(self.design.single.layout.labels, means.T, strict=False))
-        return pd.DataFrame({self.design.spec.id: ids, **columns})
+        table, layout = pd.DataFrame({self.design.spec.id: ids, **columns}), self.design.layout
+        return table.drop(columns=layout.labels[layout.centre_effects])

@@ -19,6 +19,7 @@ from jmjax.results.counts import shares_key
 from jmjax.results.criteria import standard_error
 from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
+from jmjax.spec.centres import within_subject
 from jmjax.spec.latent import Latent
 from jmjax.spec.model import RANDOM_PART
 
@@ -109,6 +110,11 @@ def _footings(result: Fit | Posterior) -> dict[int, tuple[Any, ...]]:
 
 
 def _of_posteriors(models: dict[str, Posterior]) -> pd.DataFrame:
+    if len({posterior.design.spec.centre for posterior in models.values()}) > 1:
+        raise ModelError(
+            "These posteriors leave out different things: a model with centres leaves out a centre at a "
+            "time. Give all some effect by the same column, or compare fits, or use jm.cross_validate."
+        )
     scores = {name: posterior.loo() for name, posterior in models.items()}
     best, rows = max(scores.values(), key=lambda score: score.elpd), []
     for name, score in scores.items():
@@ -162,6 +168,8 @@ def _is_nested(small: Fit, large: Fit) -> bool:
     inner, outer = small.design, large.design
     if small.counts.outcomes != large.counts.outcomes or inner.origin != outer.origin:
         return False
+    if inner.spec.neighbours not in (None, outer.spec.neighbours):
+        return False
     if _given(inner) != _given(outer) or _mixing(inner) != _mixing(outer):
         return False
     if any(
@@ -199,7 +207,9 @@ def _is_special_case(name: str, inner: Design, outer: Design) -> bool:
     """Whether an event's terms mean the same in both, where they have the same names."""
     ours, theirs = inner.spec.events[name], outer.spec.events[name]
     alike = ["scale", "clock", "time_offset", "link"]
-    alike += ["frailty"] * bool(ours.parsed.random) + ["cure_model"] * bool(ours.cure)
+    alike += ["frailty"] * bool(within_subject(ours.parsed, inner.spec.id).random) + ["cure_model"] * bool(
+        ours.cure
+    )
     # Under cure, a flexible baseline ends at the last event, and a constant one goes on.
     constant = ours.baseline == "exponential" and not (ours.cure and theirs.has_zero_tail)
     same = (ours.baseline, ours.knots) == (theirs.baseline, theirs.knots)

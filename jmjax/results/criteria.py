@@ -26,6 +26,8 @@ class Criterion:
     unreliable: int
     # Each subject's share of `elpd`, by id.
     pointwise: pd.Series
+    # Or "centre", in a model with centres, which then stand for subjects throughout.
+    unit: str = "subject"
 
     @property
     def deviance(self) -> float:
@@ -33,7 +35,7 @@ class Criterion:
         return -2 * self.elpd
 
     def __repr__(self) -> str:
-        doubt = f"; unreliable for {self.unreliable:,} of {len(self.pointwise):,} subjects" * bool(
+        doubt = f"; unreliable for {self.unreliable:,} of {len(self.pointwise):,} {self.unit}s" * bool(
             self.unreliable
         )
         return (
@@ -64,4 +66,4 @@ def waic(ids: pd.Index, each: Pointwise) -> Criterion:
 
 
 def dic(ids: pd.Index, each: Pointwise, at_mean: Float[Array, " subject"]) -> Criterion:
-    return _criterion("DIC", ids, at_mean, 2 * (at_mean - each.mean), 0)
+    return _criterion("DIC", ids, at_mean, 2 * (at_mean - each.mean_share), 0)

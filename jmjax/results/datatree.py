@@ -36,10 +36,10 @@ def build(
     if samples.method != "prior":
         groups["log_prior"] = xarray.Dataset({"prior": (AXES, samples.draws.log_prior.copy())}, axes)
     if log_likelihood is not None:
-        pointwise = (*AXES, "subject"), log_likelihood.T.reshape(*shape, -1)
+        pointwise = (*AXES, design.spec.unit), log_likelihood.T.reshape(*shape, -1)
         # netCDF holds numbers or text, but not both in one array.
         subjects = ids.astype(str) if ids.inferred_type in ("mixed", "mixed-integer") else ids
         groups["log_likelihood"] = xarray.Dataset(
-            {"joint": pointwise}, axes | {"subject": subjects.to_numpy()}
+            {"joint": pointwise}, axes | {design.spec.unit: subjects.to_numpy()}
         )
     return xarray.DataTree.from_dict(groups)

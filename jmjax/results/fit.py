@@ -22,6 +22,7 @@ from jmjax.results.base import Result
 from jmjax.results.classes import count_classes
 from jmjax.runtime.collectives import of_whole_tables
 from jmjax.runtime.progress import Progress
+from jmjax.spec.centres import refuse_centres
 from jmjax.spec.parts import refuse_unknown
 
 
@@ -123,6 +124,7 @@ class Fit(Result):
         refuse_unknown(
             "pattern_mixture", extra, ["marker", "delta", "by", "tables", "imputations", "level", "seed"]
         )
+        refuse_centres(self.design.spec.centre, "pattern_mixture()", "Model the empty cells with missing().")
         given = Given(visits, subjects, tables)
         return shifted_fits(self.design, self._belief, given, marker, delta, by, imputations, level, seed)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from jmjax.data.curved import CurvedTerm
 from jmjax.data.design import Design
+from jmjax.infer.centres.quadrature import describe_level
 from jmjax.infer.estimate import Errors, Estimate, Smooth, Starts, smooth_key
 from jmjax.infer.priors.assign import smoothing_of
 from jmjax.results import classes, report
@@ -38,7 +39,7 @@ def write(fit: Result, estimate: Estimate) -> str:
         ),
         *report.body(fit, notes, estimate.boundary, lambda term: _curviness(term, estimate)),
         *([_priors(design)] if design.spec.priors is not None else []),
-        *([std_errors(estimate.errors)] if estimate.errors.kind != "model" else []),
+        *([std_errors(estimate.errors, unit=design.spec.unit)] if estimate.errors.kind != "model" else []),
         *([_starts(estimate.starts)] if estimate.starts else []),
         ["Integration", *_integration(design, estimate)],
         *([_precision(estimate.rounding_error)] if estimate.precision == "float32" else []),
@@ -55,12 +56,12 @@ def _priors(design: Design) -> list[str]:
     return [*report.priors(design), *wrap(note * any(isinstance(choice, Horseshoe) for choice in stated))]
 
 
-def std_errors(errors: Errors, caveat: str = "") -> list[str]:
+def std_errors(errors: Errors, caveat: str = "", unit: str = "subject") -> list[str]:
     count = f"{errors.replicates:,} replicates"
     text = {
         "model": "From the observed information.",
-        "sandwich": "Sandwich, from each subject's score.",
-        "bootstrap": f"Bootstrap over subjects, {count}",
+        "sandwich": f"Sandwich, from each {unit}'s score.",
+        "bootstrap": f"Bootstrap over {unit}s, {count}",
         "parametric_bootstrap": f"Parametric bootstrap from the fitted joint model, {count}",
     }[errors.kind]
     if errors.replicates:
@@ -103,10 +104,13 @@ def _curviness(term: CurvedTerm, estimate: Estimate) -> str:
 
 def _integration(design: Design, estimate: Estimate) -> Iterator[str]:
     report, layout = estimate.integration, design.single.layout
-    rule, size = report.accuracy.rule, len(layout.effects)
+    rule, size = report.accuracy.rule, len(layout.effects) - len(layout.centre_columns)
     if size:
         exact = f"{size - rule.dimension} of {size} dimensions exactly, then " * (0 < rule.dimension < size)
         yield from wrap(f"Over the random effects: {exact}{rule}.")
+    if above := len(layout.centre_columns):
+        used = describe_level(report.accuracy.centre_level, above, design.spec.neighbours is not None)
+        yield from wrap(f"Over the effects of {design.spec.centre}: {used}.")
     if layout.events:
         counts = " or ".join(map(str, sorted(set(report.accuracy.time_nodes))))
         yield f"  Over time: {counts} Gauss-Legendre nodes between knots and covariate changes."

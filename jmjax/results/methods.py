@@ -49,9 +49,7 @@ def other_errors(
         draw: Draw = (
             _simulator(dataset, fit)
             if options.std_errors == "parametric_bootstrap"
-            else lambda random: robust.resample(
-                dataset, robust.draw_subjects(random, len(dataset.cohort.ids))
-            )
+            else lambda random: robust.redrawn(dataset, random)
         )
         quiet = _quiet(progress)
 

@@ -82,7 +82,18 @@ def with_design(design: Design, values: Nested, everywhere: bool = False) -> dic
 
 def same_model(one: ModelSpec, other: ModelSpec) -> bool:
     """As far as drawing cohorts goes, so whatever the priors."""
-    fields = ("traits", "events", "id", "time", "covariance", "rank", "origin", "correlated", "latent")
+    fields = (
+        "traits",
+        "events",
+        "id",
+        "time",
+        "covariance",
+        "rank",
+        "origin",
+        "correlated",
+        "latent",
+        "neighbours",
+    )
 
     def written(spec: ModelSpec) -> dict[str, Any]:
         """A fit's model has what the other left to the data."""

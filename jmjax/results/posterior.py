@@ -1,6 +1,6 @@
 """`Posterior`: draws from a model's posterior, and what they say."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -102,16 +102,16 @@ class Posterior(Result):
         return self.dic().effective_parameters
 
     def loo(self) -> Criterion:
-        """Leave-one-subject-out cross-validation, by Pareto-smoothed importance sampling."""
-        return criteria.loo(self._ids, self._pointwise)
+        """Leaving out each subject, or any centres instead, by Pareto-smoothed importance sampling."""
+        return replace(criteria.loo(self._ids, self._pointwise), unit=self.design.spec.unit)
 
     def waic(self) -> Criterion:
         """On each subject's marginal likelihood."""
-        return criteria.waic(self._ids, self._pointwise)
+        return replace(criteria.waic(self._ids, self._pointwise), unit=self.design.spec.unit)
 
     def dic(self) -> Criterion:
         """On the marginal likelihood."""
-        return criteria.dic(self._ids, self._pointwise, self._at_mean)
+        return replace(criteria.dic(self._ids, self._pointwise, self._at_mean), unit=self.design.spec.unit)
 
     def influence(self) -> pd.DataFrame:
         """What leaving out each subject would do: `id, divergence, part, term, shift, elpd_loo, pareto_k`.
@@ -123,7 +123,7 @@ class Posterior(Result):
         parts, terms = np.array(self.design.layout.names, object)[each.moved].T
         return pd.DataFrame(
             {
-                self.design.spec.id: self._ids,
+                self._ids.name: self._ids,
                 "divergence": each.mean - each.left_out,
                 "part": parts,
                 "term": terms,
@@ -162,7 +162,7 @@ class Posterior(Result):
         """The draws as ArviZ reads them, with a variable for each part.
 
         `log_likelihood` adds each subject's at each draw. By default it does so up to ten million values,
-        and not for a saved posterior.
+        and not for a saved posterior. With centres it has each centre's, and must be asked for.
         """
         from jmjax.results.datatree import build
 
@@ -171,7 +171,7 @@ class Posterior(Result):
             log_likelihood = (
                 self.samples.method != "prior"
                 and isinstance(self._fitted, Marginal)
-                and not self._is_share
+                and not (self._is_share or self.design.spec.centre)
                 and len(flat.free) * self.counts.subjects <= DATATREE_CELLS
             )
         if log_likelihood:
@@ -216,7 +216,8 @@ class Posterior(Result):
 
     @property
     def _ids(self) -> pd.Index:
-        return pd.Index(self._marginal.start.dataset.cohort.ids, name=self.design.spec.id)
+        name, values = self._marginal.units
+        return pd.Index(values, name=name)
 
     @cached_property
     def _flat(self) -> Draw:
@@ -233,7 +234,7 @@ class Posterior(Result):
     @cached_property
     def _at_mean(self) -> Float[Array, " subject"]:
         self._require_data()
-        return np.concatenate(list(self._marginal.blocks([self._mean])))[:, 0]
+        return self._marginal.shares(self._mean)
 
     @cached_property
     def _pointwise(self) -> Pointwise:

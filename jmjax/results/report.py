@@ -103,6 +103,9 @@ def cohort(design: Design, counts: Counts) -> Iterator[str]:
         counts.late_entrants
     )
     yield f"  {counts.subjects:,} subjects{late}"
+    if design.centres:
+        sizes, kind = design.centres.subjects.tolist(), "regions" if spec.neighbours else "centres"
+        yield f"  {spec.centre}: {len(sizes):,} {kind} of {_span(sizes)} subjects"
     for name, event in spec.events.items():
         if counts.late_entrants and not (event.terminal or event.transition or event.recurrent):
             yield f"  Late entry is not conditional on being free of {name}, which is not terminal"
@@ -236,6 +239,7 @@ def _marker_rows(design: Design, summary: pd.DataFrame, boundary: Mapping[Name, 
 def _briefly(design: Design, own: pd.DataFrame, boundary: Mapping[Name, str]) -> Iterator[str]:
     layout = design.layout
     frailties = {f"sd({layout.labels[k]})" for event in layout.events for k in layout.effects_of(event.name)}
+    frailties |= {f"sd({label})" for label in layout.labels[layout.centre_effects]}
     yield from coefficients(own[own["term"].isin(frailties)], boundary)
     loadings = f" and {len(layout.reporting.loadings[0]):,} loadings on {layout.rank} factors" * bool(
         layout.rank

@@ -166,11 +166,12 @@ class Validation:
 
 
 def measure(trial: Trial) -> dict[str, dict[str, Metric]]:
-    return {model: scores.measure(trial.window, trial.times, own) for model, own in trial.risks.items()}
+    found = {model: scores.measure(trial.window, trial.times, own) for model, own in trial.risks.items()}
+    return {model: {name: trial.by_centre(m) for name, m in own.items()} for model, own in found.items()}
 
 
 def metric_rows(trial: Trial, metrics: Mapping[str, Metric], level: float) -> list[dict[str, Any]]:
-    width, window = reach(level, trial.window.rarer_outcome), trial.window
+    width, window = reach(level, trial.units), trial.window
     return [
         {"event": trial.event, "landmark": trial.landmark, "horizon": window.horizon, "metric": name}
         | dict(zip(("estimate", "lower", "upper"), (metric.estimate, *metric.interval(width)), strict=True))

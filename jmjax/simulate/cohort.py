@@ -23,6 +23,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.curves import COMPARISONS
 from jmjax.kernels.families.ordinal import Categorical
 from jmjax.kernels.joint import Parameters
+from jmjax.simulate.centres import AmongCentres
 from jmjax.simulate.errors import correlated_noise, serial_errors
 from jmjax.simulate.events import event_times
 from jmjax.simulate.paths import NOTHING, Paths, draw_paths
@@ -66,6 +67,8 @@ def draw(
     random: np.random.Generator,
 ) -> Drawn:
     design, truth = design.single, Truth.of(design, parameters, planned.cohort)
+    if design.spec.centre:
+        truth = AmongCentres.drawn(design.layout, parameters, planned.cohort, random)
     spec, b = design.spec, _effects_at_entry(design, planned, truth, random)
 
     def follow(cohort: Cohort) -> tuple[Paths, Float[Array, " subject"]]:

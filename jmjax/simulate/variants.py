@@ -18,7 +18,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.parameters import Parameters
 
 
-def _root(covariance: Float[Array, "b b"]) -> Float[Array, "b b"]:
+def covariance_root(covariance: Float[Array, "b b"]) -> Float[Array, "b b"]:
     sd = np.sqrt(np.diag(covariance))
     unit = np.where(sd > 0, sd, 1.0)
     values, vectors = np.linalg.eigh(covariance / unit / unit[:, None])
@@ -44,7 +44,7 @@ class Truth:
         )
 
     def effects(self, who: Int[Array, " lane"], random: np.random.Generator) -> Float[Array, "b lane"]:
-        root = _root(self.parameters.covariance)
+        root = covariance_root(self.parameters.covariance)
         return root @ random.standard_normal((len(root), len(who)))
 
     def given(

@@ -24,6 +24,10 @@ NOT_ACCELERATED = {
     "each event's period as Interval(lower, upper), with baseline='pspline' or a law.",
 }
 
+ONE_FRAILTY = (
+    "frailty={!r} is the law of (1 | id), which must be the formula's only random effect by subject."
+)
+
 
 @dataclass(init=False)
 class Event:
@@ -214,7 +218,8 @@ class Event:
             raise ModelError(f"{self.formula!r} has several strata(). Combine their columns in one.")
 
     def _check_together(self) -> None:
-        random, reset = [term for bar in self.parsed.random for term in bar.terms], self.clock == "reset"
+        bars, reset = self.parsed.random, self.clock == "reset"
+        by_group = {b.group: [t for own in bars if own.group == b.group for t in own.terms] for b in bars}
         for wrong, message in (
             (self.recurrent and self.terminal, "A recurrent event cannot be terminal. Remove terminal=."),
             (
@@ -245,11 +250,7 @@ class Event:
                 "clock='reset' needs something to reset it: recurrent=True or transition=.",
             ),
             (reset and self.time_offset, "A clock that is reset starts at 0, so it takes no time_offset=."),
-            (
-                self.frailty != "normal" and random != [()],
-                f"frailty={self.frailty!r} is the law of (1 | id), which must be the formula's only "
-                "random effect.",
-            ),
+            (self.frailty != "normal" and [()] not in by_group.values(), ONE_FRAILTY.format(self.frailty)),
             (self.link != "logit" and self.baseline != "discrete", "link= is for baseline='discrete'."),
             (self.cure_model != "mixture" and not self.cure, "cure_model= needs a formula in cure=."),
             (

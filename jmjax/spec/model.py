@@ -8,6 +8,14 @@ from functools import cached_property
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.spec import processes, readings, serial
+from jmjax.spec.centres import (
+    Neighbours,
+    centre_column,
+    is_above,
+    read_neighbours,
+    refuse_centres,
+    within_subject,
+)
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.formula import Formula
@@ -37,11 +45,13 @@ class ModelSpec:
     traits: Mapping[str, Trait] = field(default_factory=dict)
     residual_correlation: bool | Sequence[Sequence[str]] = False
     latent: Latent | None = None
+    neighbours: Neighbours | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self._check_names()
         object.__setattr__(self, "events", processes.with_terminal_states(self.events))
         self._check_roles()
+        self._check_centres()
         self._check_covariance()
         object.__setattr__(self, "residual_correlation", self.correlated or False)
         if self.correlated and serial.RESIDUAL_PART in self.parts:
@@ -56,7 +66,7 @@ class ModelSpec:
             self._check_marker(name, marker)
         for name, trait in self.traits.items():
             self._check_right_side(name, trait)
-        readings.check_readings(self.traits, self.markers, self.predictors)
+        readings.check_readings(self.traits, self.markers, self._within_subjects)
         for name, event in self.events.items():
             self._check_event(name, event)
         if self.latent:
@@ -84,6 +94,24 @@ class ModelSpec:
         for name, marker in self.markers.items():
             found |= {name: marker.parsed} | {f"{name}.{own}": f for own, f in marker.own_formulas.items()}
         return found
+
+    @property
+    def _right_sides(self) -> list[Formula]:
+        return [*self.predictors.values(), *(event.parsed for event in self.events.values())]
+
+    @cached_property
+    def centre(self) -> str | None:
+        """The column that groups the subjects, if any random effects are by it."""
+        return centre_column(self._right_sides, self.id)
+
+    @property
+    def unit(self) -> str:
+        """What is resampled, and left out."""
+        return "centre" if self.centre else "subject"
+
+    @cached_property
+    def _within_subjects(self) -> dict[str, Formula]:
+        return {name: within_subject(formula, self.id) for name, formula in self.predictors.items()}
 
     @property
     def part_names(self) -> list[str]:
@@ -173,6 +201,7 @@ class ModelSpec:
     def covariates(self) -> set[str]:
         """The columns on right sides, and those that a marker's left side reads beside its measurement."""
         beside = {name for m in self.markers.values() for name in m.parsed.response.columns() - {m.column}}
+        beside |= {self.centre} if self.centre else set()
         return beside | {name for _, factor in self.factors() for name in factor.columns()}
 
     @property
@@ -279,6 +308,17 @@ class ModelSpec:
                     "Start its left side with the measured column."
                 )
 
+    def _check_centres(self) -> None:
+        object.__setattr__(self, "neighbours", read_neighbours(self.neighbours, self._right_sides))
+        if self.latent:
+            refuse_centres(self.centre, f"{next(iter(self.latent.arguments))}=", "Remove one or the other.")
+        outcomes = {name for table in (None, *self.tables) for name in self.outcomes_in(table)}
+        if self.centre and self.centre in {self.time, *self.measured, *outcomes}:
+            raise ModelError(
+                f"Random effects cannot be grouped by {self.centre!r}, which is the time, a marker or an "
+                f"outcome. Group them by {self.id!r}, or by a column of centres."
+            )
+
     def _check_covariance(self) -> None:
         if isinstance(self.covariance, str) or not isinstance(self.covariance, Sequence):
             check_choice("covariance", self.covariance, ["full", "blocks", "diagonal", "factor"])
@@ -312,7 +352,7 @@ class ModelSpec:
                 raise ModelError(f"{name!r} has the outcome {outcome!r} on its right side.{hint}")
         formulas = [part.parsed, *(part.own_formulas.values() if isinstance(part, Marker) else ())]
         for bar in (bar for formula in formulas for bar in formula.random):
-            if bar.group != self.id:
+            if bar.group != self.id and not is_above(bar, self.id):
                 raise ModelError(
                     f"{name!r} groups random effects by {bar.group!r}; they must be by {self.id!r}."
                 )
@@ -331,14 +371,14 @@ class ModelSpec:
 
     def _check_event(self, name: str, event: Event) -> None:
         self._check_right_side(name, event)
-        processes.check_event(name, self.predictors, self.events)
+        processes.check_event(name, self._within_subjects, self.events, self.id)
         for factor in event.parsed.factors():
             processes.check_smooth(factor, self.link_of)
         for call in (call for call in event.associations if call.arguments[0].name in self.predictors):
             values = (call, *self.predictors[call.arguments[0].name].calls("value"))
             read = [each.arguments[0].name for each in values]
             serial.check_derivative(call, {own: self.markers[own] for own in read if own in self.markers})
-        processes.check_frailty(name, self.events, self.covariance)
+        processes.check_frailty(name, self.events, self.covariance, self.id)
         if event.time_offset is not None and event.time_offset == self.time:
             raise ModelError(
                 f"time_offset= of {name!r} is added to {self.time!r}, so it must be another column, such as "

@@ -7,7 +7,8 @@ from jmjax.errors import ModelError, unknown
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.kernels.baselines import BASELINES
 from jmjax.kernels.curves import COMPARISONS
-from jmjax.spec.events import Event
+from jmjax.spec.centres import within_subject
+from jmjax.spec.events import ONE_FRAILTY, Event
 from jmjax.spec.expressions import HISTORY, Expression
 from jmjax.spec.formula import Formula
 from jmjax.spec.parts import check_choice
@@ -124,12 +125,12 @@ def _check_stepped(name: str, events: Events) -> None:
             )
 
 
-def check_event(name: str, predictors: Mapping[str, Formula], events: Events) -> None:
+def check_event(name: str, predictors: Mapping[str, Formula], events: Events, id: str) -> None:
     event = events[name]
     if BASELINES[event.baseline].stepped:
         _check_stepped(name, events)
     for call in event.associations:
-        _check_target(name, call, predictors, events)
+        _check_target(name, call, predictors, events, id)
     for factor in event.parsed.factors():
         for call in factor.calls(*HISTORY):
             for inner in call.calls("count", *ASSOCIATIONS):
@@ -143,7 +144,10 @@ def check_event(name: str, predictors: Mapping[str, Formula], events: Events) ->
         if events[target.name].terminal or (target.name == name and not can_repeat(name, events)):
             raise ModelError(f"{call.text} is always 0 while anyone is at risk of {name!r}. Remove it.")
     read = {call.arguments[0].name for other in events.values() for call in other.associations}
-    if event.parsed.random and not can_repeat(name, events) and name not in read:
+    own = within_subject(event.parsed, id).random
+    if event.frailty != "normal" and [term for bar in own for term in bar.terms] != [()]:
+        raise ModelError(ONE_FRAILTY.format(event.frailty))
+    if own and not can_repeat(name, events) and name not in read:
         raise ModelError(
             f"{event.formula!r} has a frailty, which one event time per subject cannot identify. "
             "Remove it, or share a marker's random effects with ranef(marker)."
@@ -171,10 +175,13 @@ def _check_births(call: Expression, event: Event, is_own: bool) -> None:
             )
 
 
-def check_frailty(name: str, events: Events, covariance: str | Sequence[Sequence[str]]) -> None:
+def check_frailty(name: str, events: Events, covariance: str | Sequence[Sequence[str]], id: str) -> None:
     """A frailty that may correlate with a marker's effects can take up any multiple of them."""
     event = events[name]
-    if not any(() in bar.terms for bar in event.parsed.random) or event.frailty != "normal":
+    if (
+        not any(() in bar.terms for bar in within_subject(event.parsed, id).random)
+        or event.frailty != "normal"
+    ):
         return
     readers = [e for e in events.values() if any(call.arguments[0].name == name for call in e.associations)]
     grouped = not isinstance(covariance, str)
@@ -197,15 +204,17 @@ def _effects_read(event: Event) -> list[Expression]:
     return [term[0] for term in event.parsed.terms if len(term) == 1 and term[0].is_call("ranef", "coef")]
 
 
-def _check_target(name: str, call: Expression, predictors: Mapping[str, Formula], events: Events) -> None:
+def _check_target(
+    name: str, call: Expression, predictors: Mapping[str, Formula], events: Events, id: str
+) -> None:
     target = call.arguments[0]
     frail = {other: event.parsed for other, event in events.items() if call.name == "ranef" and other != name}
     parts = {**predictors, **frail}
     if target.kind != "column" or target.name not in parts:
         hint = f" An event's frailty is read by others as ranef({target.name})." * (target.name in events)
         raise ModelError(f"In {call.text}: " + unknown("marker", target.text, predictors) + hint)
-    if call.form.per_effect and not parts[target.name].random:
-        raise ModelError(f"{call.text} needs random effects, and {target.name!r} has none.")
+    if call.form.per_effect and not within_subject(parts[target.name], id).random:
+        raise ModelError(f"{call.text} needs random effects, and {target.name!r} has none by {id!r}.")
 
 
 def _check_transition(name: str, events: Events) -> None:

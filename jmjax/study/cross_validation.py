@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -27,7 +27,7 @@ from jmjax.runtime.collectives import of_whole_tables
 from jmjax.runtime.devices import on_its_devices
 from jmjax.runtime.progress import Progress
 from jmjax.spec.parts import check_choice, check_whole, refuse_unknown
-from jmjax.study.folds import ALWAYS_FITTED, deal
+from jmjax.study.folds import ALWAYS_FITTED, centres_in, deal
 
 MAX_FOLDS = 1_000
 _ARGUMENTS = (
@@ -72,6 +72,7 @@ def cross_validate(
         models: a `JointModel`, or a mapping from names to models of the same events.
         visits, subjects, tables, landmark, horizon, within: as in `score`.
         folds, seed: the folds are balanced on the events. They depend on the ids, not on the rows' order.
+            If any model has centres, each centre is in one fold.
         method: `"fit"` or `"sample"`.
         devices: for each fit and its predictions, as in `fit`.
         progress, options: passed on: `integration`, `precision`, `max_time` (each fit's), `draws`, `chains`.
@@ -112,7 +113,8 @@ def cross_validate(
             if problem := getattr(result, "problem", None):
                 notes.append(f"{name!r} did not converge in fold {fold}. {problem}")
     dealt = pd.DataFrame({"id": study.ids, "fold": fold_of})
-    outcome = CrossValidation(dealt, (*failures, *notes), tuple(study.finish(named, fold_of)))
+    trials = (replace(trial, of_centre=centres_in(study.panel)) for trial in study.finish(named, fold_of))
+    outcome = CrossValidation(dealt, (*failures, *notes), tuple(trials))
     if failures:
         raise FitError(
             f"{len(failures)} of {folds * len(named)} fits failed. {failures[0]} More folds leave more to "
@@ -142,6 +144,8 @@ def _notes(study: Validation, fold_of: Int[Array, " subject"], rare: list[str]) 
     notes = []
     if dropped := len(study.tables.roster.given_ids) - len(study.ids):
         notes.append(f"Not scored, since a model drops them for an empty value: {dropped:,} of the subjects.")
+    if (centres := centres_in(study.panel)) is not None:
+        notes.append(f"Folds and intervals go by centre, of which there are {centres.max() + 1:,}.")
     if rare:
         notes.append(
             f"In every fit and not scored, since a rare category of {', '.join(rare)} could not be estimated "

@@ -17,6 +17,7 @@ from jmjax.results.simulating import Options, Simulator, read_values
 from jmjax.runtime.collectives import alone
 from jmjax.runtime.devices import on_its_devices
 from jmjax.runtime.progress import Progress
+from jmjax.spec.centres import refuse_centres
 from jmjax.spec.parts import as_list, check_choice, check_whole, is_number, refuse_unknown
 from jmjax.study.hypothesis import Hypothesis, Parameters, read_test
 from jmjax.study.trials import Count, Information, Plan, needed_z
@@ -80,6 +81,10 @@ def power(
     refuse_unknown("power", extra, list(signature(power).parameters)[:-1])
     if not isinstance(model, JointModel):
         raise ModelError("power takes a JointModel, then its parameters or a fit.")
+    advice = (
+        "Information then depends on the centres too, so compare designs with run_study(), which gives power."
+    )
+    refuse_centres(model.spec.centre, "power()", advice)
     check_choice("method", method, ["simulation", "information"])
     check_whole("replicates", replicates, 1, MAX_REPLICATES)
     check_whole("seed", seed, 0, 2**63 - 1)

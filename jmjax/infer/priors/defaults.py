@@ -81,6 +81,7 @@ class Scales:
             counts[name] = moments.events
             for k in layout.effects_of(name):
                 sizes[count + k] = moments.risk.mean_square(layout.effects[k]) ** -0.5
+        sizes[count:][layout.centre_effects] = start.centre_sizes
         for event in layout.events:
             products[np.ix_(*[layout.baseline_of(event)] * 2)] += WIDTH**2 * event.baseline.prior_precision()
         for term, spread in start.spreads(parameters).items():

@@ -45,7 +45,7 @@ def side_by_side() -> bool:
 def is_large(target: Target) -> bool:
     """Whether to try quarter turns first. If they fail, NUTS must be compiled too."""
     subjects = collectives.total(sum(int(lanes.weight.sum()) for lanes in target.subjects))
-    return target.kernel.dimension * subjects >= LARGE or target.transport.size > MOST_DENSE
+    return target.dimension * subjects >= LARGE or target.transport.size > MOST_DENSE
 
 
 def stepping(target: Target, chains: int, quarter: bool) -> tuple[Any, ...]:
@@ -56,7 +56,7 @@ def stepping(target: Target, chains: int, quarter: bool) -> tuple[Any, ...]:
     count = chains if side_by_side() else 1
     state = State(np.zeros((count, target.size)), np.zeros(count), np.zeros((count, target.size)))
     metric, spread = Metric.unit(target.transport.size, target.size), Spread.of(target)
-    block = Block.begin(state, 1.0, metric, target.transport.widths)
+    block = Block.begin(state, 1.0, metric, target.widths)
     orders = Orders(np.zeros((BLOCK, count, 2), np.uint32), np.zeros(2, np.int32), np.array(DRAWING), quarter)
     return spread.mapped(advance), *spread.shapes(block, orders, metric, target)
 
@@ -67,7 +67,7 @@ class Chains:
     ) -> None:
         self._options, self._seed, self._progress, self._labels = options, seed, progress, labels
         self._axes = target.transport.on_rest
-        self._widths = target.transport.widths
+        self._widths = target.widths
         metric = Metric.unit(target.transport.size, target.size)
         record = sum(self._widths) + len(STATISTICS)
         self.run = Run.begin(metric, options.chains, record, np.random.default_rng(seed))
@@ -165,8 +165,12 @@ class Chains:
                 run.check(Diagnostics.of(self._draws().values))
 
     def _draws(self) -> Draw:
-        draws = Draw.unpack(self.run.records, self._widths)
+        draws = Draw.unpack(self.run.records, self._widths[:-1])
         return self._labels(draws) if self._labels else draws
+
+    @property
+    def centre_effects(self) -> Float[Array, "chain draw centre*effect"]:
+        return self.run.records[..., sum(self._widths[:-1]) : sum(self._widths)]
 
     def _samples(self) -> Samples:
         run, draws = self.run, self._draws()

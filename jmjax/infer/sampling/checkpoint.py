@@ -88,6 +88,8 @@ def _identity(dataset: Dataset, options: Sampling) -> str:
     for risk in dataset.events:
         arrays += [risk.pieces.bounds, risk.pieces.at_risk, risk.multipliers, risk.pieces.event]
         arrays += [risk.pieces.window, risk.pieces.found] * risk.design.spec.is_interval
+    if dataset.design.spec.centre:
+        arrays.append(dataset.centres.of_subject)
     if dataset.unseen:
         arrays.append(dataset.unseen.log_weights)
     for array in arrays:

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from jmjax.infer.centres.checking import check_centres
+from jmjax.infer.centres.likelihood import marginal_likelihood
 from jmjax.infer.chart import PriorChart
-from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.many_starts import begin
 from jmjax.infer.maximum_likelihood import SHIFT_TOLERANCE
 from jmjax.infer.refinement import Refinement
@@ -31,7 +32,7 @@ def find_mode(
     wanted, or for delayed entry's divisor; otherwise it only shapes the sampler's coordinates. With `level`,
     the log-likelihood's value must be right too.
     """
-    likelihood = Likelihood(start.dataset, progress)
+    likelihood = marginal_likelihood(start.dataset, progress)
     accuracy, wanted = Accuracy.first(likelihood.kernel, Integration()), Integration()
     if not (marginal or likelihood.has_divisors):
         wanted = replace(wanted, method="gauss_hermite")
@@ -50,5 +51,7 @@ def find_mode(
     for found in refinement.finish(refinement.run(wanted)[1]):
         if found.accuracy.rule.sampled:
             search.use(found.accuracy)
+    if marginal:
+        check_centres(search, SHIFT_TOLERANCE, tolerance, ROUGH, newton=False)
     _, finer = check_unseen(search, SHIFT_TOLERANCE, tolerance)
     return find_mode(replace(start, dataset=finer), chart, progress, marginal, level) if finer else search

@@ -17,7 +17,6 @@ from jaxtyping import Float, UInt32
 
 from jmjax.infer.sampling.metric import Metric
 from jmjax.infer.sampling.target import Target
-from jmjax.infer.sampling.transport import Draw
 from jmjax.kernels.arrays import Array
 
 MAX_DOUBLINGS = 10
@@ -58,7 +57,7 @@ def _momenta(target: Target) -> Any:
     """Standard normal ones. Each device has its own subjects' effects, and a copy of the parameters."""
     from blackjax.mcmc import metrics
 
-    head = target.transport.size
+    head = target.head
 
     def sample(key: Array, position: Array) -> Array:
         if (part := target.part) is None:
@@ -83,7 +82,7 @@ def _momenta(target: Target) -> Any:
 
 def _transition(
     state: State, key: UInt32[Array, " 2"], step: Array, metric: Metric, target: Target, quarter: bool
-) -> tuple[State, Draw, Statistics]:
+) -> tuple[State, Float[Array, " record"], Statistics]:
     from blackjax.mcmc import hmc, nuts
 
     def value_and_gradient(x: Array) -> tuple[Array, Array]:
@@ -111,8 +110,7 @@ def _transition(
         step,
     )
     gradient = metric.times(after.logdensity_grad, inverse=True, transposed=True)
-    draw = target.transport(position[: target.transport.size])[2]
-    return State(position, after.logdensity, gradient), draw, statistics
+    return State(position, after.logdensity, gradient), target.record(position), statistics
 
 
 def transition(
@@ -127,7 +125,7 @@ def transition(
 
     def one(state: State, key: Array, step: Array) -> tuple[State, Array]:
         state, draw, statistics = _transition(state, key, step, metric, target, quarter)
-        return state, jnp.concatenate([draw.pack(), jnp.array(jax.tree.leaves(statistics), float)])
+        return state, jnp.concatenate([draw, jnp.array(jax.tree.leaves(statistics), float)])
 
     if len(steps) > 1:
         return jax.vmap(one)(state, keys, steps)

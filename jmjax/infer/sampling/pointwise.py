@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 
 from jmjax.data.design import Dataset
 from jmjax.errors import FitError
+from jmjax.infer.centres.likelihood import marginal_likelihood
 from jmjax.infer.chart import PriorChart
 from jmjax.infer.estimate import Failure
 from jmjax.infer.likelihood import Likelihood
@@ -41,6 +42,8 @@ class Pointwise:
     moved: Int[Array, " subject"]
     shift: Float[Array, " subject"]
     by_draw: Float[Array, " draw"]
+    # The same as `mean`, unless the likelihood is not the product of its terms.
+    mean_share: Float[Array, " subject"]
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,15 @@ class Marginal:
                 return find_mode(self.start, chart, progress, marginal=True, level=True).objective.accuracy
             except Failure as failure:
                 raise FitError(f"The marginal likelihood cannot be integrated. {failure}") from None
+
+    @property
+    def units(self) -> tuple[str, Array]:
+        """What has a term each: their column, and their values in it."""
+        return self.start.dataset.design.spec.id, self.start.dataset.cohort.ids
+
+    def shares(self, parameters: Parameters) -> Float[Array, " subject"]:
+        """They add up to the log-likelihood."""
+        return np.concatenate(list(self.blocks([parameters])))[:, 0]
 
     def at_draws(self, free: Float[Array, "draw free"]) -> Iterator[Float[Array, "subject draw"]]:
         return self.blocks([*map(self.start.layout.parameters, free)])
@@ -97,7 +109,8 @@ class Marginal:
                 ]
             )
             by_draw += block.sum(0)
-        return Pointwise(*map(np.concatenate, zip(*columns, strict=True)), by_draw=by_draw)  # type: ignore[misc]
+        joined = [*map(np.concatenate, zip(*columns, strict=True))]
+        return Pointwise(*joined, by_draw=by_draw, mean_share=joined[0])  # type: ignore[misc]
 
 
 def mean_effects(
@@ -107,6 +120,7 @@ def mean_effects(
     chosen = free[:: max(len(free) // DRAWS_FOR_EFFECTS, 1)]
     with Progress(show) as progress:
         progress.begin("averaging the random effects")
-        likelihood = Likelihood(dataset, progress)
+        # Other tables' subjects are taken one by one, given what is known of their centres.
+        likelihood = (Likelihood if dataset.design.centres else marginal_likelihood)(dataset, progress)
         accuracy = accuracy or Accuracy.generous(likelihood.kernel, Integration())
         return likelihood.random_effects(chosen, accuracy.for_kernel(likelihood.kernel))

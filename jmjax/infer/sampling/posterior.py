@@ -1,12 +1,15 @@
 """From a data set to draws, by whichever method was asked for."""
 
 import secrets
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
 from jmjax.errors import ModelError
+from jmjax.infer.centres.effects import given_draws, of_draws
+from jmjax.infer.centres.likelihood import OverCentres
 from jmjax.infer.chart import PriorChart
 from jmjax.infer.estimate import Failure
 from jmjax.infer.priors.density import Prior
@@ -57,13 +60,23 @@ def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: P
         turns = options.method == "nuts" and layout.rank > 1
         chart = PriorChart(start, prior, closed=False, pivots=start.pivots if turns else ())
         if options.method == "laplace":
-            return sample_by_importance(find_mode(start, chart, progress, marginal=True), options.draws, seed)
+            search = find_mode(start, chart, progress, marginal=True)
+            samples = sample_by_importance(search, options.draws, seed)
+            if samples.problem or not isinstance(search.likelihood, OverCentres):
+                return samples
+            centres = given_draws(
+                dataset, search.likelihood, samples.draws.free[0], search.objective.accuracy
+            )
+            return replace(samples, centres=centres)
         with compiling_ahead(*_likely_calls(start, chart, options.chains)):
             search = find_mode(start, chart, progress, marginal=False)
             target = Target.at(search)
-            return Chains(target, options, seed, progress, Labels.of(search, target.transport)).complete(
-                checkpoint
-            )
+            chains = Chains(target, options, seed, progress, Labels.of(search, target.transport))
+            samples = chains.complete(checkpoint)
+        if not (layout.centre_columns and samples.draws.log_prior.size):
+            return samples
+        effects = chains.centre_effects.reshape(-1, len(dataset.centres.labels), len(layout.centre_columns))
+        return replace(samples, centres=of_draws(dataset, np.concatenate(samples.draws.free), effects))
     except OutOfTime:
         raise Failure(out_of_time(progress, options.method == "nuts")) from None
 

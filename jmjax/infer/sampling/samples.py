@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from jaxtyping import Float
 
+from jmjax.data.centres import CentreEffects
 from jmjax.infer.sampling.diagnostics import Diagnostics
 from jmjax.infer.sampling.transport import Draw
 from jmjax.kernels.arrays import Array
@@ -26,3 +27,4 @@ class Samples:
     # Why this is not an answer, with a weight on each reported term at fault.
     problem: str | None = None
     blame: Float[Array, " reported"] | None = None
+    centres: CentreEffects | None = None

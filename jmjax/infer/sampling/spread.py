@@ -34,7 +34,7 @@ class Spread:
     @classmethod
     def of(cls, target: Target) -> "Spread":
         where = placement()
-        effects = (target.size - target.transport.size) // len(where.devices)
+        effects = (target.size - target.head) // len(where.devices)
         return cls(where.mesh if where.mesh.size > 1 else None, effects)
 
     def mapped(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,7 +87,7 @@ class Spread:
         count, (outer, inner) = len(self.mesh.local_devices), (getattr(path[k], "name", "") for k in (0, -1))
         if outer in ("subjects", "divisors"):
             return np.split(leaf, count)
-        if outer in ("transport", "kernel") or inner not in WITH_EFFECTS:
+        if outer in ("transport", "kernel", "centres") or inner not in WITH_EFFECTS:
             return [leaf] * count
         head, tail = np.split(leaf, [leaf.shape[-1] - count * self.effects], -1)
         return [np.concatenate([head, own], -1) for own in np.split(tail, count, -1)]

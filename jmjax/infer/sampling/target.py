@@ -10,13 +10,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jmjax.data.assemble import build_kernel
 from jmjax.data.batches import Chunk, make_chunks
 from jmjax.data.design import Dataset
 from jmjax.data.factored import FACTORED_WIDTH, Factored, factored
 from jmjax.data.layout import Layout
+from jmjax.infer.centres.standard import NEARLY_KNOWN, StandardCentres
 from jmjax.infer.likelihood import suits_factors
 from jmjax.infer.sampling import across
 from jmjax.infer.sampling.transport import Transport
@@ -35,7 +36,8 @@ from jmjax.runtime.devices import placement
 from jmjax.runtime.threads import map_on_cores
 from jmjax.spec.integration import Integration
 
-Shared = tuple[Parameters, Precision | None]
+# With any centres' effects.
+Shared = tuple[Parameters, Precision | None, Float[Array, "centre effect"] | None]
 # With this many effects, all of them sampled, their precision saves most of the algebra.
 BY_PRECISION = range(5, 41)
 
@@ -46,15 +48,20 @@ class Lanes(eqx.Module):
     batch: Batch
     weight: Float[Array, "chunk lane"]
     frozen: Frozen | None = None
+    of_centre: Int[Array, "chunk lane"] | None = None
 
     @classmethod
-    def stacks(cls, chunks: list[Chunk], sign: int, devices: int) -> Iterator["Lanes"]:
+    def stacks(
+        cls, chunks: list[Chunk], sign: int, devices: int, of_subject: Int[Array, " subject"] | None
+    ) -> Iterator["Lanes"]:
         """Of the lanes with this sign, in as many chunks for each device."""
-        for batch, _, signs in Chunk.stacks([chunk for chunk in chunks if (chunk.sign == sign).any()]):
+        for batch, who, signs in Chunk.stacks([chunk for chunk in chunks if (chunk.sign == sign).any()]):
             weight = np.pad(signs * (signs == sign), ((0, -len(signs) % devices), (0, 0)))
             if len(weight) > len(signs):
-                batch = jax.tree.map(itemgetter(np.arange(len(weight)) % len(signs)), batch)
-            yield cls(batch, weight)
+                batch, who = jax.tree.map(itemgetter(np.arange(len(weight)) % len(signs)), (batch, who))
+            yield cls(
+                batch, weight, of_centre=None if of_subject is None else of_subject[who].astype(np.int32)
+            )
 
     def chunk(self, index: int) -> Batch:
         return jax.tree.map(itemgetter(index), self.batch)
@@ -72,6 +79,7 @@ class Target(eqx.Module):
     axis: str | None = eqx.field(static=True, default=None)
     # In a job of several processes, the rank of the one whose lanes these are, and how many there are.
     process: tuple[int, int] | None = eqx.field(static=True, default=None)
+    centres: StandardCentres | None = None
 
     @classmethod
     def of(cls, dataset: Dataset, transport: Transport, accuracy: Accuracy | None = None) -> "Target":
@@ -80,8 +88,10 @@ class Target(eqx.Module):
         kernel = build_kernel(dataset)
         kernel = replace(kernel, factored=suits_factors(dataset, kernel))
         chunks = make_chunks(dataset, snug=True, widest=FACTORED_WIDTH if kernel.factored else None)
-        accuracy, layout = accuracy or Accuracy.first(kernel, Integration()), dataset.design.layout
-        subjects, divisors = (list(Lanes.stacks(chunks, sign, devices)) for sign in (1, -1))
+        centres = StandardCentres.blank(dataset, kernel) if dataset.design.spec.centre else None
+        integrated, of_subject = (centres.kernel, dataset.centres.of_subject) if centres else (kernel, None)
+        accuracy, layout = accuracy or Accuracy.first(integrated, Integration()), dataset.design.layout
+        subjects, divisors = (list(Lanes.stacks(chunks, sign, devices, of_subject)) for sign in (1, -1))
         stacked = [
             k
             for name, data in zip(layout.spec.events, chunks[0].batch.events, strict=True)
@@ -99,16 +109,24 @@ class Target(eqx.Module):
             blank.followed[:] = followed
             return replace(lanes, frozen=blank)
 
-        subjects = [*map(with_room, subjects)] if kernel.dimension else subjects
+        subjects = [*map(with_room, subjects)] if integrated.dimension else subjects
         rule = nodes(accuracy.rule) if divisors else None
         process = (collectives.rank(), collectives.processes()) if collectives.is_shared() else None
         return cls(
-            transport, kernel, accuracy.time_rules(), (*subjects,), (*divisors,), rule, process=process
+            transport,
+            kernel,
+            accuracy.time_rules(),
+            (*subjects,),
+            (*divisors,),
+            rule,
+            process=process,
+            centres=centres,
         )
 
     @classmethod
     def at(cls, search: Search) -> "Target":
         target = cls.of(search.start.dataset, Transport.at(search), search.objective.accuracy)
+        target = replace(target, centres=target.centres and target.centres.at(search))
         parameters = kernel_parameters(target.kernel, search.layout, search.free)
 
         def fill(lanes: Lanes, chunk: int) -> None:
@@ -126,18 +144,43 @@ class Target(eqx.Module):
         """A function and its arguments."""
         assert lanes.frozen is not None
         followed = lanes.frozen.followed.reshape(-1, lanes.frozen.followed.shape[-1])[0]
-        return freeze, self.kernel, parameters, lanes.chunk(chunk), self.time_rules, followed
+        batch = lanes.chunk(chunk)
+        if self.centres and lanes.of_centre is not None:
+            parameters = self.centres.given(parameters, NEARLY_KNOWN)
+            batch = self.centres.placed(batch, self.centres.mode, lanes.of_centre[chunk])
+        return freeze, self.kernel, parameters, batch, self.time_rules, followed
+
+    @property
+    def dimension(self) -> int:
+        """Of each subject's `z`."""
+        return 0 if self.centres and not self.centres.kernel.dimension else self.kernel.dimension
+
+    @property
+    def head(self) -> int:
+        """How much of a position comes before the subjects': the parameters, then the centres' `z`."""
+        return self.transport.size + (self.centres.size if self.centres else 0)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of the fields of a draw, and then of the centres' effects."""
+        return *self.transport.widths, self.head - self.transport.size
+
+    def record(self, position: Float[Array, " size"]) -> Float[Array, " record"]:
+        point, _, draw = self.transport(position[: self.transport.size])
+        if self.centres is None:
+            return draw.pack()
+        return jnp.append(draw.pack(), self.centres(point, position[self.transport.size : self.head])[0])
 
     @property
     def size(self) -> int:
-        return self.transport.size + self.kernel.dimension * sum(lanes.weight.size for lanes in self.subjects)
+        return self.head + self.dimension * sum(lanes.weight.size for lanes in self.subjects)
 
     @property
     def by_precision(self) -> bool:
         """A block's covariance may be singular."""
         selected, effects = self.kernel.selection.shape
         plain = not (self.transport.prior.reporting.blocks or self.kernel.series or self.kernel.mixture)
-        return plain and selected == effects and effects in BY_PRECISION
+        return plain and not self.centres and selected == effects and effects in BY_PRECISION
 
     @property
     def part(self) -> tuple[Any, int] | None:
@@ -163,15 +206,18 @@ class Target(eqx.Module):
         """Where either overflows, the value is minus infinity, which ends a trajectory as divergent."""
 
         def prior(vector: Array) -> tuple[Array, Shared]:
-            point, log_density, _ = self.transport(vector)
+            point, log_density, _ = self.transport(vector[: self.transport.size])
             reporting = self.transport.prior.reporting
             if self.kernel.factored:
-                return log_density, (factored(point.coefficients, point.factor), None)
+                return log_density, (factored(point.coefficients, point.factor), None, None)
             parameters = reporting.parameters(point.coefficients, point.factor @ point.factor.T)
+            if self.centres:
+                effects, more = self.centres(point, vector[self.transport.size :])
+                return log_density + more, (self.centres.given(parameters), None, effects)
             precision = Precision.of(self.kernel, parameters.covariance) if self.by_precision else None
-            return log_density, (parameters, precision)
+            return log_density, (parameters, precision, None)
 
-        first, dimension = self.transport.size, self.kernel.dimension
+        first, dimension = self.head, self.dimension
         (value, parameters), pull_back = jax.vjp(prior, position[:first])
         total, in_z = (self.is_first * value, jax.tree.map(jnp.zeros_like, parameters)), []
         for lanes in self.subjects:
@@ -188,9 +234,12 @@ class Target(eqx.Module):
         sums = self.total(jnp.append(head, jnp.where(finite, total[0], -jnp.inf)))
         return sums[-1], jnp.concatenate([sums[:-1], tail])
 
+    def _batch(self, shared: Shared, chunk: Lanes) -> Batch:
+        return self.centres.placed(chunk.batch, shared[2], chunk.of_centre) if self.centres else chunk.batch
+
     def _of_subjects(self, shared: Shared, z: Array, chunk: Lanes) -> Float[Array, ""]:
         densities = log_joint(
-            self.kernel, shared[0], chunk.batch, self.time_rules, chunk.frozen, z, shared[1]
+            self.kernel, shared[0], self._batch(shared, chunk), self.time_rules, chunk.frozen, z, shared[1]
         )
         # Padding gets a standard normal, which the integrator follows exactly.
         return chunk.weight @ densities - (1 - chunk.weight) @ (z**2).sum(0) / 2
@@ -198,9 +247,10 @@ class Target(eqx.Module):
     def _of_divisors(self, shared: Shared, _: None, chunk: Lanes) -> Float[Array, ""]:
         assert self.rule is not None
         # NUTS is exact with any gradient that depends on the position alone, and a full grid's is close.
-        held = self.kernel.dimension <= 2
+        kernel = self.centres.kernel if self.centres else self.kernel
+        held = kernel.dimension <= 2
         values = log_marginal(
-            self.kernel, shared[0], chunk.batch, self.time_rules, self.rule, hold_nodes=held
+            kernel, shared[0], self._batch(shared, chunk), self.time_rules, self.rule, hold_nodes=held
         )
         return chunk.weight @ values
 

@@ -9,20 +9,22 @@ from typing import Any
 from jmjax.errors import ModelError
 from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
-from jmjax.results.storage import archive, cohort, design, fit, posterior
+from jmjax.results.storage import archive, centres, cohort, design, fit, posterior
 from jmjax.results.storage.forms import conform
 
 
 def save(result: Any, path: str | os.PathLike[str]) -> None:
     kind, section = ("fit", fit) if isinstance(result, Fit) else ("posterior", posterior)
     own, arrays = section.describe(result)
+    of_centres, more = centres.describe(result.design)
     description = {
         "written_by": f"jmjax {version('jmjax')}",
         **design.describe(result.design, result.counts.subjects),
         "cohort": cohort.describe(result.counts),
+        **of_centres,
         kind: own,
     }
-    archive.write(_as_path(path), description, arrays)
+    archive.write(_as_path(path), description, arrays | more)
 
 
 def load(path: str | os.PathLike[str]) -> Fit | Posterior:
@@ -33,9 +35,9 @@ def load(path: str | os.PathLike[str]) -> Fit | Posterior:
     """
     with archive.opened(_as_path(path)) as (description, arrays):
         kind, section = ("fit", fit) if "fit" in description else ("posterior", posterior)
-        form = {"written_by": str, **design.FORM, "cohort": cohort.FORM, kind: section.FORM}
+        form = {"written_by": str, **design.FORM, **centres.FORM, "cohort": cohort.FORM, kind: section.FORM}
         saved = conform(description, form)
-        rebuilt = design.rebuild(saved)
+        rebuilt = centres.rebuild(saved, arrays, design.rebuild(saved))
         result = section.rebuild(saved[kind], arrays, rebuilt, cohort.rebuild(saved["cohort"], rebuilt.spec))
     if problem := result.estimate.problem if isinstance(result, Fit) else result.problem:
         warnings.warn(f"{path} holds a result that did not converge. {problem}", RuntimeWarning, stacklevel=2)

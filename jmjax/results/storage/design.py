@@ -71,6 +71,7 @@ FORM = {
         "covariance": (str, [[str]]),
         "rank": (int, None),
         "residual_correlation?": [[str]],
+        "neighbours?": {str: [str]},
         "latent?": {"classes?": int, "membership?": str, "distribution?": str, "covariance_by?": str},
         "missing": str,
         "late_visits": str,
@@ -98,7 +99,7 @@ def describe(design: Design, subjects: int) -> dict[str, Any]:
     factors: dict[str, list[Expression]] = {name: [] for name in (*spec.traits, *spec.markers)}
     for part in layout.predictors:
         factors[spec.owner(part.name)] += [
-            f for column in (*part.fixed, *part.random) for f, _ in column.choices
+            f for column in (*part.fixed, *part.random, *part.above) for f, _ in column.choices
         ]
     factors |= {event.name: event.factors for event in layout.events}
     factors |= {CLASS_PART: design.membership.factors} if design.membership else {}
@@ -143,6 +144,7 @@ def _describe_model(spec: ModelSpec) -> dict[str, Any]:
         "rank": None if spec.rank is None else int(spec.rank),
         "residual_correlation": list(map(list, spec.correlated)),
         **({"latent": spec.latent.arguments} if spec.latent else {}),
+        **({"neighbours": spec.neighbours} if spec.neighbours else {}),
         "missing": spec.missing,
         "late_visits": spec.late_visits,
         "origin": None if spec.origin is None else float(spec.origin),

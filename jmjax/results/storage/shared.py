@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.layout import Layout, Name
+from jmjax.infer.centres.quadrature import has_level
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.rules import MAX_HERMITE_SIZE, MAX_NODES, Rule
 from jmjax.kernels.arrays import Array
@@ -18,6 +19,7 @@ RULES = {
     "dimensions": int,
     "nodes": [int],
     "time_nodes": [int],
+    "centre_level?": int,
 }
 
 
@@ -47,11 +49,13 @@ def describe_rules(accuracy: Accuracy) -> dict[str, Any]:
         "dimensions": int(rule.dimension),
         "nodes": list(map(int, rule.sizes)),
         "time_nodes": list(map(int, accuracy.time_nodes)),
+        **({"centre_level": int(accuracy.centre_level)} if accuracy.centre_level else {}),
     }
 
 
 def rebuild_rules(saved: dict[str, Any], layout: Layout) -> Accuracy:
     rule, in_time = Rule(saved["method"], saved["dimensions"], (*saved["nodes"],)), (*saved["time_nodes"],)
+    level = saved.get("centre_level", 0)
     axes = rule.dimension if rule.method == "principal" else min(rule.dimension, 1)
     largest = MAX_NODES if rule.sampled else MAX_HERMITE_SIZE
     require(
@@ -59,10 +63,11 @@ def rebuild_rules(saved: dict[str, Any], layout: Layout) -> Accuracy:
         and (len(rule.sizes), len(in_time)) == (axes, len(layout.events))
         and all(1 <= size <= largest for size in rule.sizes)
         and rule.count <= MAX_NODES
+        and (not level or has_level(level, len(layout.centre_columns)))
         and all(1 <= count <= MAX_TIME_NODES for count in in_time),
         "its integration rules do not suit its model",
     )
-    return Accuracy(rule, in_time, in_time)
+    return Accuracy(rule, in_time, in_time, level)
 
 
 @np.errstate(all="ignore")

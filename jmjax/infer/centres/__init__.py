@@ -1,0 +1,1 @@
+"""Random effects above the subject: given them, subjects are independent."""
