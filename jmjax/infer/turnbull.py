@@ -35,7 +35,7 @@ LOOSE, IN_DIFFERENCE = 1e-2, 2e-4
 # A longer difference needs fewer digits of the jumps.
 MAGNIFIED = 100
 # In standard errors. Past `FAR`, what was learnt of the curvature no longer holds.
-EXACT, SETTLED, FAR, TILT = 1e-9, 1e-5, 1.0, 1e-2
+EXACT, STALLED, SETTLED, FAR, TILT = 1e-9, 1e-7, 1e-5, 1.0, 1e-2
 MAX_ROUNDS, MAX_BACKTRACKS, MEMORY = 300, 20, 40
 # The log of a run of jumps is near enough to normal while its standard error is below this.
 MOST_ERROR = 0.35
@@ -108,14 +108,16 @@ class Turnbull(WithJumps):
         tilt: Array = 0.0,
     ) -> _Visit:
         """From the last jumps, until this share of their error is left. `tilt` is added to their slope."""
-        now, tolerance = self._visit(free, self._warm, accuracy, keep, tilt), None
+        now, tolerance, error = self._visit(free, self._warm, accuracy, keep, tilt), None, np.inf
         for _ in range(MAX_ROUNDS):
             if not (np.isfinite(now.value) and np.isfinite(now.slope).all()):
                 break
             step = self._step(now)
-            error = float(np.sqrt(abs(now.slope @ step)))
+            before, error = error, float(np.sqrt(abs(now.slope @ step)))
             tolerance = tolerance or max(share * min(error, FAR), enough, self._exact)
-            after = now if error <= tolerance else self._advance(free, now, step, accuracy, keep, tilt)
+            # Rounding may leave more than is asked for.
+            done = error <= tolerance or 0.9 * before < error < STALLED
+            after = now if done else self._advance(free, now, step, accuracy, keep, tilt)
             if after is now:
                 if error > max(tolerance, 100 * SETTLED):
                     break
