@@ -35,6 +35,8 @@ from jmjax.runtime.progress import Progress
 REMEMBERED = 12
 # Up to this many, gradients in the prior means are kept, which spares `random_effects` an evaluation.
 FEW_MEANS = 2**16
+# With no more subjects, a fit by sampling spends a third of its time compiling.
+BRIEF_SUBJECTS = 1000
 
 Model = tuple[JointKernel, tuple[TimeRule, ...]]
 Subjects = tuple[Batch, Float[Array, " subject"]]
@@ -54,6 +56,8 @@ def _nodes_in(rule: Rule, precision: object) -> Common:
 @dataclass(frozen=True)
 class BatchGradient:
     hold_nodes: bool
+    # Whether compiling it takes about as long as all of its calls.
+    brief: bool = False
 
     def __call__(self, rule: Nodes, parameters: Parameters, model: Model, subjects: Subjects) -> Shares:
         (kernel, time_rules), (batch, sign) = model, subjects
@@ -132,7 +136,7 @@ class Likelihood:
             type(self), dataset, progress, exact_gradient=exact_gradient, among=among, weights=weights
         )
         self.kernel = self._kernel_of(dataset)
-        self.progress = progress
+        self.progress, self._brief = progress, len(dataset.cohort.ids) <= BRIEF_SUBJECTS
         self._factored = self.plain and suits_factors(dataset, self.kernel)
         chunks = make_chunks(dataset, among, widest=widest or (FACTORED_WIDTH if self._factored else None))
         # The narrowest have the longest subjects, which would otherwise keep one core busy after the rest.
@@ -290,7 +294,8 @@ class Likelihood:
         return self._models[key]
 
     def _evaluate(self, points: Sequence[Array], accuracy: Accuracy, keep: int) -> Iterator[Evaluation]:
-        function, parameters = BatchGradient(self.hold_nodes), map(self.form.parameters, points)
+        function = BatchGradient(self.hold_nodes, self._brief and accuracy.rule.sampled)
+        parameters = map(self.form.parameters, points)
         found = self.over_chunks(
             function, parameters, accuracy, len(points), self._factored, keep=keep, often=True
         )

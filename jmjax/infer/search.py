@@ -204,9 +204,14 @@ class Search:
         sampled = objective.accuracy.rule.sampled
         slow = len(objective.penalties) >= (1 if sampled else MANY_PENALTIES) and len(ascent.x) < LARGE
         # How little the penalties' logarithms must change, and how near each climb must get.
-        settled, near = (0.2, ROUGH) if sampled and guess is not None else (0.01, ROUGH / 10)
+        roughly = sampled and guess is not None and not self.nearly_smooth
+        settled, near = (0.2, ROUGH) if roughly else (0.01, ROUGH / 10)
         if slow and guess is None and not self.nearly_smooth:
-            self.smooth(np.linalg.inv(ascent.inverse) - objective.precision(list(range(len(ascent.x)))))
+            self.smooth(self._guess([]))
+            # A penalty that leaves a straight line seldom moves again, so the others settle first.
+            bending = [each for each in objective.penalties if each.smoothing < each.infinite]
+            if sampled and 0 < 2 * len(bending) <= len(objective.penalties):
+                self.smooth(self._guess(sorted({k for each in bending for k in each.block})))
         self.nearly_smooth |= guess is not None
         columns = sorted({k for penalty in objective.penalties for k in penalty.block})
         large, measured, travelled = len(ascent.x) >= LARGE, np.zeros(0), np.inf
@@ -234,6 +239,15 @@ class Search:
                 if travelled < ROUGH:
                     return
                 travelled = np.inf
+
+    def _guess(self, measured: list[int]) -> Float[Array, "free free"]:
+        """The search's own idea of the information, but for some columns."""
+        objective, ascent = self.objective, self.ascent
+        guess = np.linalg.inv(ascent.inverse) - objective.precision(list(range(len(ascent.x))))
+        if measured:
+            guess[:, measured] = objective.information(ascent.x, measured)
+            guess[measured] = guess[:, measured].T
+        return guess
 
     def _sketch(self, columns: list[int]) -> Float[Array, "free column"]:
         """The search's own idea of these columns, put right along the few directions that penalties read."""

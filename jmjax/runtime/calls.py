@@ -126,6 +126,10 @@ class _OnPacked:
     function: Callable[..., Any]
     batched: bool
 
+    @property
+    def brief(self) -> bool:
+        return getattr(self.function, "brief", False)
+
     def __call__(self, common: Any, calls: list[Any]) -> Returned:
         def one(limits: Any, own: list[Packed], stacks: list[Packed]) -> Returned:
             total, rows = over_rows(self.function, common, own, stacks, limits)

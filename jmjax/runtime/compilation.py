@@ -34,6 +34,8 @@ CPU_OPTIONS: dict[str, Any] = {
     # Where there is a choice (JAX 0.10), the older emitters vectorise better and compile faster.
     **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
 }
+# For a function whose `brief` is true. A large one then compiles a quarter sooner, and runs 2% slower.
+BRIEF_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 2}
 # Making and timing variants of each loop and matrix product slows compiling. Its gain is unmeasured.
 GPU_OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 OPTIONS = {"cpu": CPU_OPTIONS, "gpu": GPU_OPTIONS}
@@ -93,8 +95,9 @@ def _compile(
         if where.accelerated:
             return _in_turn(_with_options(lowered, where), where.devices[0])
         mark_pieces(lowered.compiler_ir())
+        brief = getattr(function, "brief", False) and not jax.config.values["jax_disable_most_optimizations"]
         try:
-            return _with_options(lowered, where)
+            return _with_options(lowered, where, **BRIEF_OPTIONS if brief else {})
         except jax.errors.JaxRuntimeError:
             # Another version of XLA may be unable to put some operation in a piece.
             return _with_options(lower(), where)
@@ -111,8 +114,8 @@ def _in_turn(compiled: Callable[..., Any], device: Any) -> Callable[..., Any]:
     return call
 
 
-def _with_options(lowered: Any, where: Placement) -> Callable[..., Any]:
-    options = dict(OPTIONS.get(where.devices[0].platform, {}))
+def _with_options(lowered: Any, where: Placement, **more: Any) -> Callable[..., Any]:
+    options = OPTIONS.get(where.devices[0].platform, {}) | more
     while True:
         try:
             return lowered.compile(options)
