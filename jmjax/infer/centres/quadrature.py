@@ -19,7 +19,7 @@ from jmjax.kernels.arrays import Array
 
 # A level moves every axis one place up this list. Each later axis is one place lower, being nearer to normal.
 # The first level has four nodes, since three would share most of Laplace's error and so confirm it.
-SIZES = (2, 3, 4, 5, 7, 9, 12, 16, 22, 30, 42, 60)
+SIZES = (2, 3, 4, 6, 8, 11, 15, 21, 30, 42, 60)
 MAX_NODES = 20_000
 MATCHING_ROUNDS = 5
 
