@@ -64,9 +64,9 @@ class Accuracy:
 
     def for_subjects(self) -> "Accuracy":
         """Enough for each subject's own effects or scores. Only the log-likelihood's sum needs more."""
-        return (
-            self.with_points(min(self.rule.count, SUBJECT_POINTS)) if self.rule.method == "skewed" else self
-        )
+        # The finest rule over the centres only confirms the one before.
+        own = replace(self, centre_level=self.centre_level - 1) if self.centre_level > 1 else self
+        return own.with_points(min(own.rule.count, SUBJECT_POINTS)) if own.rule.method == "skewed" else own
 
     def coarser_time(self) -> "Accuracy":
         """A check on the time rule that runs on the same compiled kernel."""
