@@ -106,4 +106,6 @@ def poisson_over(root, intercept, events, exposure, draws=2**16):
     z = mode + x @ spread.T
     rates = intercept + z @ root.T
     logs = rates @ events - np.exp(rates) @ exposure + ((x**2).sum(1) - (z**2).sum(1)) / 2
-    return special.logsumexp(logs) - np.log(draws) + np.log(np.diag(spread)).sum(), special.softmax(logs) @ z @ root.T
+    return special.logsumexp(logs) - np.log(draws) + np.log(np.diag(spread)).sum(), special.softmax(
+        logs
+    ) @ z @ root.T
