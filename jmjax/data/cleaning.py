@@ -73,6 +73,7 @@ def handle_empty_subjects(spec: ModelSpec, cohort: Cohort) -> Cohort:
     strict = [e.parsed.response for e in spec.events.values() if not e.is_interval]
     outcomes = spec.outcome_columns - (_columns(spec, bounds) - _columns(spec, strict))
     needed |= dict.fromkeys(outcomes | _columns(spec, spec.hazard_factors()), everyone)
+    needed |= {spec.centre: everyone} if spec.centre else {}
     incomplete = ~everyone
     for name in sorted(needed):
         empty = needed[name] & _has_no_value(cohort, name)
