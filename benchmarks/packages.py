@@ -24,7 +24,8 @@ def jmjax_process(bench: Bench, model: Model, cohort: Path, cache: Path, *comman
     sections |= {
         f"{kind}.{name}": part for kind in ("markers", "events") for name, part in model[kind].items()
     }
-    lines = [f"time = {json.dumps(model['time'])}"]
+    sections |= {"fit": model.get("fit", {})}
+    lines = [f"{key} = {json.dumps(value)}" for key, value in model.items() if not isinstance(value, dict)]
     for name, keys in sections.items():
         lines += [f"[{name}]", *(f"{key} = {json.dumps(value)}" for key, value in keys.items())]
     config = cohort / "config.toml"

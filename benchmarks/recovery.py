@@ -35,7 +35,7 @@ def cohort_facts(settings: dict[str, Any]) -> tuple[list[tuple[str, str]], list[
     for index in range(settings["replicates"]):
         dataset = freeze(model.spec, *simulate(settings, index))
         events.append(sum(risk.count for risk in dataset.events))
-    layout = dataset.design.layout
+    layout = dataset.design.whole.layout
     fixed = [
         name
         for name, kind in zip(layout.names, layout.kinds, strict=True)
@@ -46,6 +46,7 @@ def cohort_facts(settings: dict[str, Any]) -> tuple[list[tuple[str, str]], list[
     fixed += [(e.name, column.name) for e in layout.events for column in e.columns if not column.penalised]
     fixed += [(event.cure_part, column.name) for event in layout.events for column in event.cure_columns]
     fixed += [layout.names[k] for pairs in layout.error_pairs.values() for k in pairs]
+    fixed += [name for name in layout.names if name[0] == "class" or name[1].startswith(("shift(", "skew("))]
     return fixed, events
 
 

@@ -97,7 +97,7 @@ class JointModel(SimulatingModel):
             class, unless a formula names others in `by_class()`.
         membership: covariates of the odds of each class, as in `"~ age + sex"`.
         distribution: of the random effects: `"normal"`, `"student_t"`, `"skew_normal"`, or with `classes`
-            components, `"mixture"` or `"mass_points"`.
+            components, `"mixture"`, `"mass_points"` or `"dirichlet_process"`.
         covariance_by: `"class"`, or a column whose categories each have a covariance of the random effects.
         priors: `{part: {term: prior}}`, where a prior is a NumPyro distribution in the term's own unit,
             text such as `"Normal(0, 1)"`, or `Ridge`, `Lasso`, `Horseshoe` or `LKJ`. Other terms keep their

@@ -90,7 +90,7 @@ def brute_force(name, tables, landmark=None):
 def test_the_likelihood_and_posterior_means_equal_brute_force(name, tables):
     dataset, expected = freeze(model_of(name).spec, *tables), brute_force(name, tables)
     with jax.enable_x64():
-        likelihood = Likelihood(dataset, Progress(False))
+        likelihood = Likelihood(dataset, Progress(False), widest=8)
         layout, accuracy = likelihood.layout, Accuracy.generous(likelihood.kernel, Integration())
         free = layout.from_reported(np.array(layout.flatten(CASES[name][1], ""), float))
         found = likelihood.at(free, accuracy)
@@ -116,7 +116,7 @@ def test_predictions_equal_brute_force(name, tables):
         assert marker == pytest.approx(mixtures.trajectory(each, weights, 4), abs=5e-3)
 
 
-@pytest.mark.parametrize("name", ["classes", "skew_normal"])
+@pytest.mark.parametrize("name", ["classes", "mixture"])
 def test_population_curves_and_simulated_cohorts_equal_brute_force(name, tables):
     model, (options, parameters) = model_of(name), CASES[name]
     result, nobody = Fixed.at(model, parameters, *tables), tables[0].iloc[:0]

@@ -1,4 +1,4 @@
-"""Real cohorts: agreement with R's JM, GLMMadaptive and JMbayes2, and convergence of the large PBC models."""
+"""Real cohorts: agreement with R's JM, GLMMadaptive, lcmm and JMbayes2, and convergence on PBC."""
 
 import json
 
@@ -23,7 +23,14 @@ def read_case(shared, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["pbc_weibull_value", "pbc_weibull_aft", "pbc_piecewise_slope", "pbc_glmm_binary", "nafld_weibull_value"],
+    [
+        "pbc_weibull_value",
+        "pbc_weibull_aft",
+        "pbc_piecewise_slope",
+        "pbc_glmm_binary",
+        "nafld_weibull_value",
+        "paquid_latent_class",
+    ],
 )
 def test_agrees_with_the_reference_fit(shared, name):
     case, visits, subjects = read_case(shared, name)

@@ -26,11 +26,12 @@ from jmjax.spec.parts import check_choice
 TABLE_WRITERS = {"csv": files.write_csv, "parquet": files.write_parquet, "pq": files.write_parquet}
 FIGURE_KINDS = ("png", "pdf", "svg")
 PLOTS_WITHOUT_TABLES = ("forest", "effect", "baseline", "traces")
-PLOTS_WITHOUT_OUTCOMES = ("patient", "states", "mean-risk", "mean-trajectory")
+PLOTS_WITHOUT_OUTCOMES = ("patient", "states", "mean-risk", "mean-trajectory", "classes")
 ROWS_ON_A_TERMINAL = 200
 # A call takes only one of these, so one on the command line replaces any in the config.
 _ENDS = {"times", "horizon", "within"}
-_FLAGS = ("states", "counts", "cure", "categories")
+_FLAGS = ("states", "counts", "cure", "categories", "classes")
+_TIMELESS = {"cure": "Being cured", "classes": "A latent class"}
 _TARGETS = {"markers", *_FLAGS}
 
 
@@ -113,9 +114,11 @@ def predict(saved: Path, given: dict[str, Any]) -> None:
     if len(targets) > 1:
         raise JmjaxError(f"Predict one thing at a time: {' or '.join(map(_flag, targets))}.")
     target = targets[0] if targets else "risk" if result.design.spec.events else "markers"
-    if target == "cure":
+    if target in _TIMELESS:
         for name in sorted(_ENDS & options.keys() & given.keys()):
-            raise JmjaxError(f"Being cured does not change with time, so --cure takes no {_flag(name)}.")
+            raise JmjaxError(
+                f"{_TIMELESS[target]} does not change with time, so {_flag(target)} takes no {_flag(name)}."
+            )
         options = {name: value for name, value in options.items() if name not in _ENDS}
     elif not _ENDS & options.keys():
         raise JmjaxError("Say when to predict for: --times, on the clock, or --within, from the landmark.")
@@ -124,10 +127,13 @@ def predict(saved: Path, given: dict[str, Any]) -> None:
             raise JmjaxError(
                 f"{_flag(name)} is for markers. Name them with --markers, or write --markers all."
             )
-    tables = job.tables(outcomes=False)
+    if target == "classes":
+        options = {"landmark": options.get("landmark")}
+    tables = job.tables(outcomes=target == "classes" and options["landmark"] is None)
+    call = result.class_probabilities if target == "classes" else getattr(result, f"predict_{target}")
     # No process passes for having finished the job unless all have.
     with collectives.together(), collectives.alone():
-        job.emit(getattr(result, f"predict_{target}")(**tables, **options))
+        job.emit(call(**tables, **options))
 
 
 def score(saved: Path, given: dict[str, Any]) -> None:
@@ -144,7 +150,7 @@ def plot(saved: Path, given: dict[str, Any]) -> None:
     for name in (name for name in job.options if name not in PLOTS[kind]):
         takes = ", ".join(map(_flag, PLOTS[kind])) or "none but the tables"
         raise JmjaxError(f"--kind {kind} has no {_flag(name)}. It takes {takes}.")
-    alone = kind in PLOTS_WITHOUT_TABLES or (kind.startswith("mean") and not job.paths)
+    alone = kind in PLOTS_WITHOUT_TABLES or (kind.startswith(("mean", "classes")) and not job.paths)
     tables = {} if alone else job.tables(outcomes=kind not in PLOTS_WITHOUT_OUTCOMES)
     figure = getattr(job.result, f"plot_{kind.replace('-', '_')}")(**tables, **job.options)
     files.write_file(given["out"], partial(files.write_figure, figure, files.kind_of(given["out"])))

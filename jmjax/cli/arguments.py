@@ -17,6 +17,7 @@ PLOTS = {
     "trajectories": ("by", "markers"),
     "mean-trajectory": ("times", "at", "by", "markers", "back_transform", "level"),
     "mean-risk": ("times", "at", "by", "level"),
+    "classes": ("times", "at", "level"),
     "forest": ("per", "level"),
     "effect": ("part", "term", "reference", "level"),
     "baseline": ("times", "level"),

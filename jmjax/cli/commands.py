@@ -165,6 +165,9 @@ def predict(
         bool | None, typer.Option("--categories", help="The chance of each category of an ordinal marker.")
     ] = None,
     cure: Annotated[bool | None, typer.Option("--cure", help="The chance of being cured.")] = None,
+    classes: Annotated[
+        bool | None, typer.Option("--classes", help="The chance of each latent class.")
+    ] = None,
     measurement: Annotated[
         bool | None, typer.Option("--measurement", help="A marker's interval is for a new measurement.")
     ] = None,

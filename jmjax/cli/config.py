@@ -20,14 +20,14 @@ SECTIONS = {
     "cluster": ("coordinator", "listen", "timeout", "wait"),
     "fit": (
         *("method", "std_errors", "bootstrap", "seed", "integration", "checkpoint", "max_time"),
-        *("devices", "precision"),
+        *("starts", "devices", "precision"),
     ),
     "sample": (
         *("draws", "chains", "seed", "method", "prior_only", "checkpoint", "max_time"),
-        *("devices", "precision"),
+        *("starts", "devices", "precision"),
     ),
     "predict": (
-        *("landmark", "times", "within", "markers", "states", "counts", "cure", "categories"),
+        *("landmark", "times", "within", "markers", "states", "counts", "cure", "categories", "classes"),
         *("measurement", "back_transform", "level", "draws", "devices"),
     ),
     "score": ("landmark", "horizon", "within", "level", "devices"),

@@ -31,8 +31,8 @@ from jmjax.runtime import collectives
 SAVED, DIAGNOSTICS, EFFECTS, DRAWS = "fit.jmjax", "diagnostics.png", "random_effects.csv", "draws.csv"
 FILE_NAMES = (SAVED, "summary.csv", "hazard_ratios.csv", EFFECTS, DRAWS, "report.txt", DIAGNOSTICS)
 # Only some models have these.
-CENTRES = "centre_effects.csv"
-OTHER_TABLES = ("time_ratios.csv", "odds_ratios.csv", CENTRES)
+CENTRES, CLASSES = "centre_effects.csv", "class_probabilities.csv"
+OTHER_TABLES = ("time_ratios.csv", "odds_ratios.csv", CENTRES, CLASSES)
 
 
 def check_folder(folder: Path, inputs: Iterable[Path], draws: bool) -> None:
@@ -65,14 +65,15 @@ def write_results(folder: Path, result: Result, tables: Mapping[str, Any], plots
     plots = plots and not _is_prior(result)
     aside, remove = ([], [DIAGNOSTICS]) if plots else ([DIAGNOSTICS], [])
     if not isinstance(result, Posterior):
-        effects = {EFFECTS: partial(write_csv, result.random_effects())}
-        _write_result(folder, result, effects, aside + [DRAWS] * _holds_draws(folder / DRAWS), remove)
+        _write_result(
+            folder, result, _by_subject(result), aside + [DRAWS] * _holds_draws(folder / DRAWS), remove
+        )
     elif _is_prior(result):
         _write_result(folder, result, {}, [*aside, EFFECTS], remove)
     else:
         _write_result(folder, result, {}, aside, [*remove, EFFECTS])
         try:
-            effects = {EFFECTS: partial(write_csv, result.random_effects())}
+            effects = _by_subject(result)
             # Saved again, it keeps the integration rule that those took to find.
             _write(folder, effects | ({SAVED: result.save} if (folder / SAVED).exists() else {}))
         except JmjaxError as error:
@@ -87,7 +88,13 @@ def _write_share(folder: Path, result: Any) -> None:
         stale = [DRAWS] * (isinstance(result, Fit) and _holds_draws(folder / DRAWS))
         _write_result(folder, result, {}, [EFFECTS, DIAGNOSTICS, *stale], [])
     if not _is_prior(result):
-        _write(folder, {own_file(Path(EFFECTS)).name: partial(write_csv, result.random_effects())})
+        _write(folder, {own_file(Path(name)).name: writer for name, writer in _by_subject(result).items()})
+
+
+def _by_subject(result: Result) -> dict[str, Writer]:
+    frames = {EFFECTS: result.random_effects()}
+    frames |= {CLASSES: result.class_probabilities()} if result.design.spec.classes > 1 else {}
+    return {name: partial(write_csv, frame) for name, frame in frames.items()}
 
 
 def keep_unconverged(folder: Path, posterior: Posterior) -> str:

@@ -54,6 +54,11 @@ class Layout:
     def mixture(self) -> Mixture | None:
         return None
 
+    @property
+    def incidental(self) -> tuple[int, ...]:
+        """Terms that mean little one by one, and on which a sampler's convergence is not judged."""
+        return ()
+
     @cached_property
     def predictors(self) -> list[Predictor]:
         return in_order(self.markers, self.traits)

@@ -150,6 +150,11 @@ class MixtureLayout(Layout):
             len(self.membership.levels) or 1,
         )
 
+    @property
+    def incidental(self) -> tuple[int, ...]:
+        own = (*self.mixture.membership.flat, *self.mixture.shifts.flat)
+        return tuple(map(int, own)) if self.latent.is_process else ()
+
     @cached_property
     def differs(self) -> Array:
         """For each of the ordinary model's coefficients, whether every class has its own."""

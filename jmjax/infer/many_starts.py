@@ -19,7 +19,8 @@ from jmjax.infer.start import free_vector
 from jmjax.kernels.arrays import Array
 from jmjax.spec.latent import CLASS_PART
 
-STARTS_A_CLASS, MOST_STARTS, SKEW_STARTS = 10, 50, 4
+# A skew has few optima, and a Dirichlet process many that differ little. Both get the fewest starts.
+STARTS_A_CLASS, MOST_STARTS, FEWEST_STARTS = 10, 50, 8
 # By default, so many more rounds are tried while only one start has found the best optimum.
 MORE_ROUNDS = 2
 POOLED_STEPS, FIRST_STEPS, LAST_STEPS = 40, 25, 200
@@ -46,12 +47,12 @@ def begin(search: Search) -> None:
         # Equal classes stay equal, so this fits the ordinary model with no kernel of its own.
         search.climb(5 * ROUGH, POOLED_STEPS)
         search.centre_on(search.free, search.objective.accuracy)
-    usual = (
-        min(STARTS_A_CLASS * layout.latent.classes, MOST_STARTS) if layout.latent.classes > 1 else SKEW_STARTS
-    )
-    scatter, count = _Scatter(start, search), layout.latent.starts or usual
+    latent = layout.latent
+    usual = min(STARTS_A_CLASS * latent.classes, MOST_STARTS)
+    count = latent.starts or (FEWEST_STARTS if latent.is_process or is_skewed(layout) else usual)
+    scatter = _Scatter(start, search)
     ends: list[tuple[float, Array]] = []
-    for done in range(1 + MORE_ROUNDS * (layout.latent.starts is None)):
+    for done in range(1 + MORE_ROUNDS * (latent.starts is None and not latent.is_process)):
         ends += _race(search, [scatter.point(done * count + k) for k in range(count)])
         best, x = max(ends, key=lambda end: end[0], default=(-np.inf, None))
         if (reached := sum(bool(value > best - SAME) for value, _ in ends)) > 1:

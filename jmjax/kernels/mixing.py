@@ -11,8 +11,9 @@ from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.families import Parameter
 
 DF = Parameter("log", np.log(8), 1.0, 0.05, limit=1e4)
-# Points on the half-normal that a skew-normal adds, and how far they reach.
-SKEW_POINTS, SKEW_REACH = 24, 5.0
+# The normals that make up a half-normal: how many, the gap between the first two, the rate at which the gaps
+# grow, and each one's standard deviation beside its gap.
+SKEW_NORMALS, FIRST_GAP, GROWTH, OVERLAP = 32, 0.005, 0.23, 0.75
 
 
 class Normals(NamedTuple):
@@ -21,6 +22,8 @@ class Normals(NamedTuple):
     means: Float[Array, "*#draw #normal #b"]
     # Of the standard deviations.
     scales: Float[Array, "*#draw #normal"]
+    # A further column of the covariance's factor.
+    added: Float[Array, "*draw normal b"] | None = None
 
 
 class Distribution(HostModule):
@@ -77,20 +80,29 @@ class StudentT(Distribution):
 
 
 class SkewNormal(Distribution):
-    """Azzalini and Dalla Valle's: a normal, plus `skew` times a centred half-normal."""
+    """Azzalini and Dalla Valle's: a normal, plus `skew` times a centred half-normal.
+
+    The half-normal is a sum of overlapping normals that narrow towards its edge. Points without width would
+    show through wherever the normal part is small, and a fit would use the gaps between them.
+    """
 
     @property
     def count(self) -> int:
-        return SKEW_POINTS
+        return SKEW_NORMALS
 
     def terms(self, labels: Sequence[str]) -> dict[str, Parameter]:
         return {f"skew({label})": Parameter() for label in labels}
 
     def normals(self, terms: Float[Array, "*draw term"]) -> Normals:
-        points, weights = np.polynomial.legendre.leggauss(SKEW_POINTS)
-        half = SKEW_REACH * (points + 1) / 2
-        means = (half - np.sqrt(2 / np.pi))[:, None] * terms[..., None, :]
-        return Normals(np.log(weights) - half**2 / 2, means, np.ones(1))
+        steps = GROWTH * (np.arange(SKEW_NORMALS) + 0.5)
+        places, gaps = FIRST_GAP * np.sinh(steps) / GROWTH, FIRST_GAP * np.cosh(steps)
+        # These normals add up to a step at zero. Each is then multiplied by the standard normal.
+        total = 1 + (OVERLAP * gaps) ** 2
+        weights, means = gaps * np.exp(-(places**2) / total / 2) / np.sqrt(total), places / total
+        means, skew = means - weights @ means / weights.sum(), terms[..., None, :]
+        return Normals(
+            np.log(weights), means[:, None] * skew, np.ones(1), np.sqrt(1 - 1 / total)[:, None] * skew
+        )
 
     def covariance(self, terms: Float[Array, " term"], normal: Float[Array, "b b"]) -> Float[Array, "b b"]:
         return normal + (1 - 2 / np.pi) * np.outer(terms, terms)
@@ -98,6 +110,12 @@ class SkewNormal(Distribution):
 
 class NormalMixture(Distribution):
     has_shifts = True
+
+
+class DirichletProcess(NormalMixture):
+    """Its prior empties the components that the data do not need."""
+
+    classes = 8
 
 
 class MassPoints(NormalMixture):
@@ -110,4 +128,5 @@ DISTRIBUTIONS: dict[str, type[Distribution]] = {
     "skew_normal": SkewNormal,
     "mixture": NormalMixture,
     "mass_points": MassPoints,
+    "dirichlet_process": DirichletProcess,
 }

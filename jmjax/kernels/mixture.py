@@ -24,6 +24,7 @@ class Components(NamedTuple):
     # Of the effects that are in no block.
     means: Float[Array, "*draw component estimated"]
     scales: Float[Array, "*draw component"]
+    added: Float[Array, "*draw component estimated"] | None
 
 
 def _normalised(logs: Array, axis: int) -> Array:
@@ -94,13 +95,14 @@ class Mixture(HostModule):
 
     def components(self, coefficients: Float[Array, "*draw coefficient"]) -> Components:
         xp, (classes, _, normals, _) = namespace(coefficients), self.indices
-        _, means, scales = self.distribution.normals(coefficients[..., self.terms])
+        _, means, scales, added = self.distribution.normals(coefficients[..., self.terms])
         means = means[..., normals % means.shape[-2], :] + self.class_means(coefficients)[..., classes, :]
         shape = (*coefficients.shape[:-1], len(classes))
         return Components(
             coefficients[..., self.coefficients][..., classes, :],
             xp.broadcast_to(means, (*shape, self.effects.shape[1])),
             xp.broadcast_to(scales[..., normals % scales.shape[-1]], shape),
+            None if added is None else added[..., normals, :],
         )
 
     def cut(self, matrix: Float[Array, "*draw b b"]) -> Float[Array, "*draw covariance estimated estimated"]:
@@ -115,8 +117,10 @@ class Mixture(HostModule):
 
     def each(self, parameters: Parameters) -> tuple[Parameters, Float[Array, "component b"]]:
         """Every component's ordinary parameters, stacked, and its mean of the effects."""
-        coefficients, means, scales = self.components(parameters.coefficients)
+        coefficients, means, scales, added = self.components(parameters.coefficients)
         covariances = self.cut(parameters.covariance)[self.indices[3]] * scales[:, None, None] ** 2
+        if added is not None:
+            covariances += added[:, None] * added[..., None]
         blocks = (structure.covariance(coefficients[:, own]) for structure, own in self.blocks)
         return Parameters(coefficients, block_diagonal(covariances, *blocks)), self.padded(means)
 

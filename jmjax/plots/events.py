@@ -20,6 +20,8 @@ Labels = Mapping[str, tuple[str, str]]
 def baseline(table: pd.DataFrame, labels: Labels) -> Section:
     """From `baseline_hazard()`."""
     table = table.assign(stratum=table["stratum"].fillna("") if "stratum" in table else "")
+    if "class" in table:
+        table["stratum"] = ("class " + table["class"].astype(str) + " " + table["stratum"]).str.strip()
     return Section(canvas.panels(_baseline, table, "event", labels=labels))
 
 

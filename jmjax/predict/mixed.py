@@ -31,11 +31,14 @@ class Mixed:
     @cached_property
     def components(self) -> list[Draws]:
         mixture, factor = self.layout.mixture, self.whole.factor
-        coefficients, means, scales = mixture.components(self.whole.coefficients)
+        coefficients, means, scales, added = mixture.components(self.whole.coefficients)
         factors = factor[:, None] if self.layout.rank else mixture.cut(factor)
 
         def component(k: int) -> Draws:
             own = factors[:, mixture.indices[3, k]] * scales[:, k, None, None]
+            if added is not None:
+                own = np.linalg.qr(np.concatenate([own.mT, added[:, k, None]], 1), mode="r").mT
+                own = own * np.where(np.diagonal(own, 0, 1, 2) < 0, -1, 1)[:, None]
             roots = (structure.root(coefficients[:, k, terms]) for structure, terms in mixture.blocks)
             return Draws(coefficients[:, k], block_diagonal(own, *roots), mixture.padded(means[:, k]))
 

@@ -40,7 +40,7 @@ def write(fit: Result, estimate: Estimate) -> str:
         *report.body(fit, notes, estimate.boundary, lambda term: _curviness(term, estimate)),
         *([_priors(design)] if design.spec.priors is not None else []),
         *([std_errors(estimate.errors, unit=design.spec.unit)] if estimate.errors.kind != "model" else []),
-        *([_starts(estimate.starts)] if estimate.starts else []),
+        *([_starts(estimate.starts)] if estimate.starts and not design.layout.incidental else []),
         ["Integration", *_integration(design, estimate)],
         *([_precision(estimate.rounding_error)] if estimate.precision == "float32" else []),
     ]

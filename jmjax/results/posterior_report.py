@@ -60,9 +60,10 @@ def _sampling(samples: Samples) -> Iterator[str]:
             f"with seed={samples.seed}: {statistics['n_steps'].mean():.0f} steps a draw, and "
             f"{statistics['diverging'].sum() or 'no'} divergences."
         )
+        r_hat, bulk, tail = (each[found.judged] for each in (found.r_hat, found.ess_bulk, found.ess_tail))
         yield (
-            f"R-hat is at most {found.r_hat.max():.3f}; the effective sample size is at least "
-            f"{found.ess_bulk.min():,.0f} in the bulk and {found.ess_tail.min():,.0f} in the tails."
+            f"R-hat is at most {r_hat.max():.3f}; the effective sample size is at least "
+            f"{bulk.min():,.0f} in the bulk and {tail.min():,.0f} in the tails."
         )
     if samples.restarts:
         times = "once" if samples.restarts == 1 else f"{samples.restarts} times"

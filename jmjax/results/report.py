@@ -150,6 +150,7 @@ def body(
     design, summary = result.design, result.summary()
     smooth, brief = smooth_terms(design.layout), len(design.spec.markers) > MAX_MARKER_TABLES
     hidden = {design.layout.names[k] for term in smooth for k in term.penalised}
+    hidden |= {design.layout.names[k] for k in design.layout.incidental}
     if brief:
         hidden |= {name for kind in tables.RATIOS for name in tables.ratio_columns(design, kind)}
     summary = summary[[name not in hidden for name in zip(summary["part"], summary["term"], strict=True)]]
@@ -197,7 +198,10 @@ def body(
     if design.spec.correlated:
         own = summary[summary["part"] == RESIDUAL_PART]
         yield ["Residual correlations within a visit", *coefficients(own, boundary)]
-    if (count := design.spec.classes) > 1:
+    if design.layout.incidental:
+        text = f"Truncated at {design.spec.classes} components. summary() lists their odds and shifts"
+        yield ["Dirichlet process", *wrap(text + ", which mean little one by one.")]
+    elif (count := design.spec.classes) > 1:
         own = summary[summary["part"] == CLASS_PART]
         title = f"Latent classes (log odds of each against class {count})"
         yield [title, *coefficients(own, boundary), *notes.get(CLASS_PART, "").splitlines()]

@@ -70,7 +70,7 @@ def posterior_summary(
     check_level(level)
     lower, upper = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], 0)
     columns = {"estimate": draws.mean(0), "std_error": draws.std(0, ddof=1), "lower": lower, "upper": upper}
-    return by_term(design, columns | vars(diagnostics))
+    return by_term(design, columns | diagnostics.columns)
 
 
 def check_level(level: float) -> None:

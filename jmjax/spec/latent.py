@@ -77,6 +77,10 @@ class Latent:
         return DISTRIBUTIONS[self.distribution].has_shifts
 
     @property
+    def is_process(self) -> bool:
+        return self.distribution == "dirichlet_process"
+
+    @property
     def has_terms(self) -> bool:
         """Whether terms of the formulas differ by class."""
         return self.classes > 1 and not self.has_shifts

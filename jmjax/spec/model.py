@@ -69,6 +69,8 @@ class ModelSpec:
         readings.check_readings(self.traits, self.markers, self._within_subjects)
         for name, event in self.events.items():
             self._check_event(name, event)
+        if self.latent and self.latent.is_process and self.priors is None:
+            object.__setattr__(self, "priors", {})
         if self.latent:
             varying = self.measured.union(*map(self.outcomes_in, (None, *self.tables)), [str(self.time)])
             self.latent.check(self.predictors, self.events, varying - self._start_columns, self.rank)

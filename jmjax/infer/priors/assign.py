@@ -10,6 +10,7 @@ from jmjax.errors import ModelError
 from jmjax.infer.priors import defaults
 from jmjax.infer.priors.defaults import Scales
 from jmjax.infer.priors.density import Independent, Prior
+from jmjax.infer.priors.dirichlet import DirichletOdds
 from jmjax.infer.priors.shrinkage import HorseshoeBlock, LaplaceBlock, NormalBlock, Shrunk
 from jmjax.infer.start import Start
 from jmjax.kernels.arrays import Array
@@ -163,6 +164,11 @@ def build_prior(start: Start, for_mode: bool = False) -> Prior:
             independent.append(Independent(spreads, normal))
         if len(shapes := np.flatnonzero((kinds == "shape") & ~stated)):
             independent.append(Independent(shapes, distributions.LogNormal(*scales.shapes[:, shapes])))
+    if layout.mixture and layout.spec.latent and layout.spec.latent.is_process:
+        odds = layout.mixture.membership.ravel()
+        if stated[odds].any():
+            raise ModelError("A Dirichlet process is itself the prior of 'class'. Remove that part's priors.")
+        independent.append(Independent(odds, DirichletOdds(len(odds) + 1)))
     alone = [k for each in independent for k in each.terms if k < count]
     alone += np.flatnonzero(kinds == "error_cor").tolist()
     whitening = scales.whitening(np.vstack([np.eye(count)[alone], *(block.root for block in shrunk)]))

@@ -101,7 +101,7 @@ class Scales:
             self.products,
             np.full(mixture.classes, 1 / mixture.classes),
             np.kron(between, start.gram) * (WIDTH / CLASS_WIDTH) ** 2,
-            np.kron(between, on_effects),
+            np.kron(between, on_effects) * (WIDTH**2 if layout.latent.is_process else 1),
             on_effects if is_skewed(layout) else np.zeros(1),
         )
         columns = np.zeros((5, len(products)))

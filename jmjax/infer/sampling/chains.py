@@ -162,7 +162,7 @@ class Chains:
             elif draws:
                 run.stage = FINISHED
             else:
-                run.check(Diagnostics.of(self._draws().values))
+                run.check(self._diagnose(self._draws()))
 
     def _draws(self) -> Draw:
         draws = Draw.unpack(self.run.records, self._widths[:-1])
@@ -172,9 +172,12 @@ class Chains:
     def centre_effects(self) -> Float[Array, "chain draw centre*effect"]:
         return self.run.records[..., sum(self._widths[:-1]) : sum(self._widths)]
 
+    def _diagnose(self, draws: Draw) -> Diagnostics:
+        return Diagnostics.of(draws.values, self._labels.layout.incidental if self._labels else ())
+
     def _samples(self) -> Samples:
         run, draws = self.run, self._draws()
-        diagnostics = Diagnostics.of(draws.values)
+        diagnostics = self._diagnose(draws)
         statistics: dict[str, Any] = {name: statistic(run.records, name) for name in STATISTICS}
         statistics |= {name: statistics[name].astype(int) for name in ("n_steps", "tree_depth")}
         diverging = statistics["diverging"] = statistics["diverging"] > 0

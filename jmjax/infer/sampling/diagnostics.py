@@ -7,7 +7,7 @@ than a small model takes to sample.
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jmjax.kernels.arrays import Array
 
@@ -21,10 +21,12 @@ class Diagnostics:
     ess_bulk: Float[Array, " term"]
     ess_tail: Float[Array, " term"]
     r_hat: Float[Array, " term"]
+    # As in `Layout.incidental`.
+    excused: tuple[int, ...] = ()
 
     @classmethod
     @np.errstate(all="ignore")
-    def of(cls, draws: Float[Array, "chain draw term"]) -> "Diagnostics":
+    def of(cls, draws: Float[Array, "chain draw term"], excused: tuple[int, ...] = ()) -> "Diagnostics":
         from scipy.special import ndtri
 
         half = draws.shape[1] // 2
@@ -41,14 +43,24 @@ class Diagnostics:
             # Ties can put every draw on one side of a quantile, which then has no error at all.
             tail = np.nan_to_num([_ess(1.0 * (split <= end)) for end in (low, high)], nan=count).min(0)
             found.append([_ess(bulk), tail, np.maximum(_r_hat(bulk), _r_hat(folded))])
-        return cls(*np.concatenate(found, 1))
+        bulk, tail, r_hat = np.concatenate(found, 1)
+        return cls(bulk, tail, r_hat, excused)
+
+    @property
+    def columns(self) -> dict[str, Float[Array, " term"]]:
+        return {"ess_bulk": self.ess_bulk, "ess_tail": self.ess_tail, "r_hat": self.r_hat}
+
+    @property
+    def judged(self) -> Bool[Array, " term"]:
+        return ~np.isin(np.arange(len(self.r_hat)), self.excused)
 
     @property
     def shortfall(self) -> Float[Array, " term"]:
         """How many times the present draws each term seems to need. At most 1 passes."""
         with np.errstate(all="ignore"):
             ess = MIN_ESS / np.minimum(self.ess_bulk, self.ess_tail)
-            return np.nan_to_num(np.maximum(ess, (self.r_hat - 1) / (MAX_R_HAT - 1)), nan=1e9, posinf=1e9)
+            needed = np.maximum(ess, (self.r_hat - 1) / (MAX_R_HAT - 1))
+        return np.nan_to_num(needed, nan=1e9, posinf=1e9) * self.judged
 
 
 def _twice_ranks(values: Float[Array, "term chain draw"]) -> Array:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jmjax.data.mixture_layout import MixtureLayout
 from jmjax.infer.many_starts import is_exchangeable
@@ -38,20 +38,25 @@ class Labels:
         return cls(layout, traits.mean(0), np.where(scale > 1e-9 * abs(traits).max(0), scale, np.inf))
 
     def __call__(self, draws: Draw) -> Draw:
+        orders, free, values = self._orders(draws.free), draws.free.copy(), draws.values.copy()
+        for at in map(tuple, np.argwhere((orders != np.arange(len(self.centre))).any(-1))):
+            free[at] = self.layout.relabelled(free[at], orders[at])
+            values[at] = self.layout.to_reported(free[at])
+        return replace(draws, free=free, values=values)
+
+    def _orders(self, free: Float[Array, "*draw free"]) -> Int[Array, "*draw class"]:
         from scipy.optimize import linear_sum_assignment
 
-        traits = _traits(self.layout, draws.free)
+        if self.layout.latent.is_process:
+            # Its components come and go, so they have only their sizes to go by.
+            return np.argsort(-with_reference(free[..., self.layout.mixture.membership])[..., 0])
         # The mode's classes by the draw's. Heavy tails keep one stray term from deciding.
-        gaps = (traits[..., None, :, :] - self.centre[:, None]) / self.scale[:, None]
-        costs, same = np.log1p(gaps**2 / 4).sum(-1), np.arange(len(self.centre))
-        free, values = draws.free.copy(), draws.values.copy()
-        for at in map(
-            tuple, np.argwhere((costs.argmin(-1) != same).any(-1) & np.isfinite(costs).all((-1, -2)))
-        ):
-            if ((order := linear_sum_assignment(costs[at])[1]) != same).any():
-                free[at] = self.layout.relabelled(free[at], order)
-                values[at] = self.layout.to_reported(free[at])
-        return replace(draws, free=free, values=values)
+        gaps = (_traits(self.layout, free)[..., None, :, :] - self.centre[:, None]) / self.scale[:, None]
+        costs = np.nan_to_num(np.log1p(gaps**2 / 4).sum(-1), posinf=0.0)
+        orders = costs.argmin(-1)
+        for at in map(tuple, np.argwhere((np.sort(orders) != np.arange(len(self.centre))).any(-1))):
+            orders[at] = linear_sum_assignment(costs[at])[1]
+        return orders
 
 
 def _traits(layout: MixtureLayout, free: Float[Array, "*draw free"]) -> Float[Array, "*draw class trait"]:

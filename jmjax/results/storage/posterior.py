@@ -38,7 +38,7 @@ def describe(posterior: Posterior) -> tuple[dict[str, Any], dict[str, Array]]:
     draws = samples.draws
     arrays = {"draws": draws.values, "working": draws.free, "hyperparameters": draws.shared}
     arrays |= {"log_prior": draws.log_prior}
-    arrays |= {name: getattr(samples.diagnostics, name) for name in DIAGNOSTICS}
+    arrays |= samples.diagnostics.columns
     arrays |= {name: samples.statistics[name] for name in STATISTICS if samples.method == "nuts"}
     description = {
         "problem": samples.problem,
@@ -75,7 +75,10 @@ def rebuild(saved: dict[str, Any], arrays: Arrays, design: Design, counts: Count
         method,
         saved["seed"],
         draws,
-        Diagnostics(**{name: arrays.read(name, len(layout.names), finite=False) for name in DIAGNOSTICS}),
+        Diagnostics(
+            **{name: arrays.read(name, len(layout.names), finite=False) for name in DIAGNOSTICS},
+            excused=layout.incidental,
+        ),
         {
             name: arrays.read(name, *shape, finite=False, kinds="fib")
             for name in STATISTICS
