@@ -14,6 +14,7 @@ import jmjax as jm
 from jmjax.data.design import freeze
 from jmjax.infer import robust
 from jmjax.infer.centres.likelihood import OverCentres
+from jmjax.infer.sampling.mode import CRITERION_TOLERANCES
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
@@ -178,12 +179,13 @@ def test_draws_and_leaving_out_centres_match_a_grid():
     assert (abs(found["estimate"] - weights @ effects) < 0.2 * found["std_error"]).all()
     left_out = posterior.loo().pointwise
     assert left_out.index.name == "centre"
-    # Reweighting is noisy for a centre that moves the posterior much, so the error is on its scale.
-    noise = np.diag(np.cov(logs.T, aweights=weights, ddof=0)) ** 0.5
-    assert (abs(left_out + np.log(weights @ np.exp(-logs))) < 0.25 * noise).all()
+    # So few draws can be reweighted accurately only for a centre that moves the posterior little.
+    slight = np.diag(np.cov(logs.T, aweights=weights, ddof=0)) < 0.25
+    assert slight.sum() > 12
+    assert_allclose(left_out[slight], -np.log(weights @ np.exp(-logs))[slight], atol=0.05)
     drawn = by_grid(*totals, *posterior.samples.draws.values.reshape(-1, 2).T)[0]
     waic = special.logsumexp(drawn, 0, 1 / len(drawn)) - drawn.var(0, ddof=1)
-    assert_allclose(posterior.waic().pointwise, waic, atol=0.005)
+    assert abs(posterior.waic().pointwise - waic).sum() < CRITERION_TOLERANCES["gauss_hermite"]
 
 
 def test_folds_keep_centres_whole_and_predict_them_as_new():

@@ -111,7 +111,9 @@ class Posterior(Result):
 
     def dic(self) -> Criterion:
         """On the marginal likelihood."""
-        return replace(criteria.dic(self._ids, self._pointwise, self._at_mean), unit=self.design.spec.unit)
+        found = replace(criteria.dic(self._ids, self._pointwise, self._at_mean), unit=self.design.spec.unit)
+        # Neighbours have no shares of their own to take a standard error from.
+        return replace(found, std_error=np.nan) if self.design.spec.neighbours else found
 
     def influence(self) -> pd.DataFrame:
         """What leaving out each subject would do: `id, divergence, part, term, shift, elpd_loo, pareto_k`.
