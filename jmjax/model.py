@@ -40,6 +40,7 @@ from jmjax.spec.parts import is_number, refuse_unknown
 from jmjax.spec.predictors import Trait
 from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge, read_priors
 from jmjax.spec.sampling import Sampling
+from jmjax.spec.switching import STATE_ARGUMENTS, check_wording, read_latent
 
 if TYPE_CHECKING:
     from jmjax.results.comparator import ComparatorFit
@@ -99,6 +100,10 @@ class JointModel(SimulatingModel):
         distribution: of the random effects: `"normal"`, `"student_t"`, `"skew_normal"`, or with `classes`
             components, `"mixture"`, `"mass_points"` or `"dirichlet_process"`.
         covariance_by: `"class"`, or a column whose categories each have a covariance of the random effects.
+        latent_states: the number of hidden states between which subjects switch. Markers' intercepts and the
+            hazards' levels differ by state, unless a formula names others in `by_state()`. `membership` is
+            then of the state at the origin.
+        switching: covariates of the log rate of each switch, as in `"~ drug"`.
         priors: `{part: {term: prior}}`, where a prior is a NumPyro distribution in the term's own unit,
             text such as `"Normal(0, 1)"`, or `Ridge`, `Lasso`, `Horseshoe` or `LKJ`. Other terms keep their
             defaults. With priors, even `"default"`, `fit` finds the posterior's mode.
@@ -120,6 +125,8 @@ class JointModel(SimulatingModel):
         membership: str | None = None,
         distribution: str = "normal",
         covariance_by: str | None = None,
+        latent_states: int | None = None,
+        switching: str | None = None,
         neighbours: Mapping[Any, Sequence[Any]] | None = None,
         missing: str = "error",
         late_visits: str = "error",
@@ -127,7 +134,7 @@ class JointModel(SimulatingModel):
         priors: str | Mapping[str, Mapping[Any, Any]] | None = None,
         **extra: Any,
     ) -> None:
-        refuse_unknown("JointModel", extra, [*_ARGUMENTS, *latent.ARGUMENTS, "neighbours"])
+        refuse_unknown("JointModel", extra, [*_ARGUMENTS, *latent.ARGUMENTS, *STATE_ARGUMENTS, "neighbours"])
         markers, events = _by_name("markers", markers), _by_name("events", events)
         arguments = (
             id,
@@ -140,11 +147,14 @@ class JointModel(SimulatingModel):
             None,
             _by_name("traits", traits),
         )
-        mixing = latent.Latent.read(classes, membership, distribution, covariance_by)
+        mixing = read_latent(latent_states, switching, classes, membership, distribution, covariance_by)
         spec = ModelSpec(
             markers, events, *arguments, residual_correlation, mixing, neighbours=cast(Any, neighbours)
         )
-        if classes is None and latent.uses_by_class(spec.predictors.values(), spec.events.values()):
+        check_wording(spec.predictors.values(), spec.events.values(), latent_states is not None)
+        if (classes or latent_states) is None and latent.uses_by_class(
+            spec.predictors.values(), spec.events.values()
+        ):
             raise ModelError("by_class() needs latent classes. Give JointModel classes=2 or more.")
         self.spec = spec if priors is None else replace(spec, priors=read_priors(priors, spec.part_names))
 

@@ -1,6 +1,7 @@
 """Wiring the kernel: which coefficient goes where, and which dimensions need numerical integration."""
 
 from collections import defaultdict
+from typing import cast
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from jmjax.data.layout import UNIT, Layout
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.series import wire_series
 from jmjax.data.stacks import Stacks, picks, wire_exact, wire_numerical
+from jmjax.data.state_layout import StateLayout
 from jmjax.data.stepped import kernel_baseline
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.strata import unstratified
@@ -18,7 +20,9 @@ from jmjax.kernels.curves import ONE
 from jmjax.kernels.hazards import CureModel, Hazard, Reader
 from jmjax.kernels.joint import JointKernel
 from jmjax.kernels.sparse import wiring
+from jmjax.kernels.switching import InShortPieces, SwitchingKernel
 from jmjax.runtime import collectives
+from jmjax.spec.switching import has_states
 
 
 def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) -> JointKernel:
@@ -39,6 +43,8 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
     directions = sum(len(to_basis) for to_basis, _ in bases)
     # A centre's effects take no nodes if they are listed.
     above = range(size)[layout.centre_effects]
+    # A hazard's directions would differ between latent states.
+    steady &= not dataset.switches
     if not steady or directions >= len(touched) or directions > len(set(touched).difference(above)):
         selected += touched
         bases = [(to_basis[:0], from_basis[:0]) for to_basis, from_basis in bases]
@@ -52,14 +58,26 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
     numerical = tuple(wire_numerical(markers, layout, selected, dimension) for markers in stacks.numerical)
     exact = wire_exact(stacks.exact, layout, not dataset.series) if stacks.exact else None
     frailties = sum(len(event.random) for event in layout.events)
-    return JointKernel(
+    kernel = JointKernel(
         exact,
         numerical,
         hazards,
         picks(selected, size),
         (*map(wire_series, dataset.series),),
         frailties=frailties,
-        mixture=dataset.design.whole.layout.mixture,
+        mixture=None if has_states(layout.spec.latent) else dataset.design.whole.layout.mixture,
+    )
+    return _with_states(kernel, dataset) if dataset.switches else kernel
+
+
+def _with_states(kernel: JointKernel, dataset: Dataset) -> SwitchingKernel:
+    """Its hazards share their nodes, which can crowd towards time 0 only if all clocks start there."""
+    graded = any(h.graded for h in kernel.hazards) and all(h.clock is None for h in kernel.hazards)
+    hazards = tuple(InShortPieces(**vars(hazard) | {"graded": graded}) for hazard in kernel.hazards)
+    return SwitchingKernel(
+        **vars(kernel) | {"hazards": hazards},
+        chain=cast(StateLayout, dataset.design.whole.layout).chain,
+        hazards_read_effects=any(atom.effect for risk in dataset.events for atom in risk.atoms),
     )
 
 

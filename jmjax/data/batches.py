@@ -18,6 +18,7 @@ from jmjax.data.recurrences import Apart
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.series import series_data
 from jmjax.data.stacks import exact_data, numerical_data
+from jmjax.data.timeline import Lanes as TimelineLanes
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import EventData
 from jmjax.kernels.joint import Batch, UnseenData
@@ -207,7 +208,10 @@ def rows_needed(
     """Visits for each stack of filtered markers and of numerical ones, then pieces of time for each event.
 
     With unseen times those are the common pieces; then come the alternatives, and the pieces that vary.
+    With latent states, there are only the pieces of their timeline.
     """
+    if dataset.switches:
+        return np.tile(dataset.timeline.needed(subject, own), (max(len(dataset.events), 1), 1))
     stacks: list[Any] = [*dataset.series, *dataset.stacks.numerical]
     needs = [np.max([each.groups.count for each in stack], 0)[subject] * own for stack in stacks]
     if not (unseen := dataset.unseen):
@@ -244,6 +248,8 @@ def gather_batch(
     dataset: Dataset, who: Int[Array, " lane"], own: Bool[Array, " lane"], sizes: list[int]
 ) -> Batch:
     """`sizes` is the room for each part of `rows_needed`."""
+    if dataset.switches:
+        return _on_timeline(dataset, dataset.timeline.lanes(who, own, min(sizes)))
     design, (gaussian, families) = dataset.design, dataset.stacks
     series = tuple(
         series_data(form, who, own, size) for form, size in zip(dataset.series, sizes, strict=False)
@@ -267,6 +273,18 @@ def gather_batch(
         series,
         centres=known[0].take(known[1][who]) if (known := dataset.known_centres) else None,
         membership=design.membership and dataset.membership[:, who],
+    )
+
+
+def _on_timeline(dataset: Dataset, lanes: TimelineLanes) -> Batch:
+    (gaussian, families), who, own = dataset.stacks, lanes.who, lanes.own
+    return Batch(
+        exact_data(gaussian, who, own) if gaussian else None,
+        tuple(numerical_data(markers, who, own, 0, lanes.visits) for markers in families),
+        tuple(map(lanes.event, dataset.events)),
+        np.zeros((len(dataset.design.layout.effects), len(who))),
+        membership=dataset.membership[:, who],
+        timeline=lanes.bounds,
     )
 
 

@@ -50,8 +50,11 @@ from jmjax.data.rows import Rows, SharedRows
 from jmjax.data.scales import settle
 from jmjax.data.series import Series, about_curves, check_informed, check_started, find_series
 from jmjax.data.shared_bases import freeze_bases_of_readings, freeze_shared_bases
+from jmjax.data.spells import Timed
 from jmjax.data.stacks import Stacks
+from jmjax.data.state_layout import StateLayout
 from jmjax.data.tables import refuse
+from jmjax.data.timeline import Timeline
 from jmjax.data.unseen import UnseenRule, unseen_events
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
@@ -60,6 +63,7 @@ from jmjax.runtime import collectives
 from jmjax.runtime.blas import one_blas_thread
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.readings import items
+from jmjax.spec.switching import has_states
 
 UNSEEN_NODES, SINGULAR_UNSEEN_NODES = 4, 8
 MANY = 20_000
@@ -92,7 +96,8 @@ class Design:
         """With all of a mixture's terms, as a result has them."""
         if self.membership is None or isinstance(self.layout, MixtureLayout):
             return self
-        return replace(self, layout=MixtureLayout.of(self.layout, self.membership))
+        kind = StateLayout if has_states(self.spec.latent) else MixtureLayout
+        return replace(self, layout=kind.of(self.layout, self.membership))
 
     @cached_property
     def single(self) -> "Design":
@@ -134,6 +139,18 @@ class Dataset:
     markers: tuple[MarkerVisits, ...]
     events: tuple[RiskRows, ...]
     unseen: Unseen | None = None
+    # With latent states, times other than the visits' at which their chances are wanted.
+    marks: Timed | None = None
+
+    @property
+    def switches(self) -> bool:
+        """Whether latent states are to be summed out. Events are drawn without the markers, given them."""
+        return has_states(self.design.spec.latent) and bool(self.markers)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        markers = [marker for stack in self.stacks.numerical for marker in stack]
+        return Timeline.of(self.cohort, self.follow_up, markers, self.events, self.design.span, self.marks)
 
     def near(self, free: Float[Array, " free"]) -> "Dataset":
         """For a search that must find the same latent classes as an earlier fit did."""

@@ -59,6 +59,8 @@ class EventDesign:
     # those that would end this one's risk.
     turns: tuple[str, ...] | None
     rivals: tuple[str, ...]
+    # Whether it may differ between latent classes or states, so that surviving to a late entry tells of them.
+    by_latent: bool = field(default=False, kw_only=True)
     # As in `Predictor`.
     above: tuple[CentreColumn, ...] = field(default=(), kw_only=True)
 
@@ -240,6 +242,7 @@ def _freeze_event(name: str, source: Source, atoms: Atoms, brackets: tuple[int, 
         processes.bars_entry(name, atoms.spec.events),
         processes.turns(atoms.spec.events),
         processes.rivals(name, atoms.spec.events),
+        by_latent=bool(atoms.spec.latent and atoms.spec.latent.has_terms),
         above=above,
     )
 

@@ -21,6 +21,7 @@ from jmjax.runtime import collectives
 from jmjax.spec import processes
 from jmjax.spec.events import Event
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.switching import has_states
 
 _ORDER_ADVICE = (
     "Terminal events end all other risk. Correct the data, or give the earlier event terminal=False."
@@ -88,8 +89,9 @@ class FollowUp:
 
 def read_follow_up(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin: float | None) -> FollowUp:
     if not spec.events:
-        # Only a serial process can then begin at the origin.
-        start = (origin or 0.0) * any(marker.serial for marker in spec.markers.values())
+        # Only a serial process or latent states can then begin at the origin.
+        begins = has_states(spec.latent) or any(marker.serial for marker in spec.markers.values())
+        start = (origin or 0.0) * begins
         return FollowUp({}, start, np.full(len(cohort.ids), start), np.full(len(cohort.ids), np.inf))
     records = read_records(spec, cohort, evaluator)
     if origin is None:
@@ -201,8 +203,9 @@ def with_happened(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> Cohor
 def check_entries(spec: ModelSpec, follow_up: FollowUp, cohort: Cohort) -> None:
     """The chance of reaching a late entry is known only for someone who has made no transition."""
     moving = [event for event in spec.events.values() if event.transition]
+    latent = spec.latent and spec.latent.has_terms
     if follow_up.states is None or not any(
-        event.associations or event.parsed.random or event.clock == "reset" or event.accumulates
+        latent or event.associations or event.parsed.random or event.clock == "reset" or event.accumulates
         for event in moving
     ):
         return

@@ -145,7 +145,10 @@ def _attach(spec: ModelSpec, cohort: Cohort, name: str, table: Table, roster: Ta
 def _is_read_elsewhere(spec: ModelSpec, table: str, column: str) -> bool:
     """By another part, or for the chance of reaching a late entry that another event gives."""
     own = {name: event for name, event in spec.events.items() if event.table == table}
-    selects = any(bars_entry(n, spec.events) and (e.associations or e.parsed.random) for n, e in own.items())
+    latent = spec.latent and spec.latent.has_terms
+    selects = any(
+        bars_entry(n, spec.events) and (latent or e.associations or e.parsed.random) for n, e in own.items()
+    )
     if selects and any(event.start for name, event in spec.events.items() if name not in own):
         return True
     return any(part not in own and column in factor.columns() for part, factor in spec.factors())

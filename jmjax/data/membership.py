@@ -13,6 +13,7 @@ from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
 from jmjax.spec.expressions import Expression
 from jmjax.spec.latent import MAX_CLASSES, Latent
+from jmjax.spec.switching import Switching
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Membership:
     levels: tuple[str, ...]
     # The whole model's free vector from an earlier fit. A search starts there alone, and keeps its labels.
     near: Float[Array, " free"] | None = field(default=None, compare=False)
+    # Of the log rates at which latent states switch.
+    switching: tuple[Column, ...] = ()
 
     @classmethod
     def freeze(cls, latent: Latent, rows: Rows, evaluator: Evaluator) -> "Membership":
@@ -33,18 +36,19 @@ class Membership:
                 f"covariance_by={latent.covariance_by!r} has {len(levels):,} values; the limit is "
                 f"{MAX_CLASSES}. Band them."
             )
-        return cls(columns, group, levels)
+        rates = expand_terms(latent.rates.terms, evaluator, rows) if isinstance(latent, Switching) else ()
+        return cls(columns, group, levels, switching=rates)
 
     @property
     def factors(self) -> list[Expression]:
         """As frozen."""
-        return [factor for column in self.columns for factor, _ in column.choices] + [
+        return [factor for column in (*self.columns, *self.switching) for factor, _ in column.choices] + [
             *filter(None, [self.group])
         ]
 
     def read(self, cohort: Cohort, evaluator: Evaluator) -> Float[Array, "row subject"]:
         """The `rows` of `kernels.mixture`."""
-        choices = [column.choices for column in self.columns]
+        choices = [column.choices for column in (*self.columns, *self.switching)]
         choices += [((self.group, k),) for k in range(len(self.levels)) if self.group]
         return np.asarray(products(choices, evaluator, steady_rows(self.factors, cohort)))
 
@@ -54,6 +58,6 @@ def steady_rows(factors: list[Expression], cohort: Cohort) -> Rows:
     for name in sorted(read - cohort.by_subject.keys()):
         raise DataError(
             f"{cohort.source[name]}: {name!r} changes within a subject, whose class and covariance do not. "
-            f"Use its value at the start: in membership=, write first({name})."
+            f"Use its value at the start: in membership= or switching=, write first({name})."
         )
     return Rows.of_subjects(cohort)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -36,8 +36,8 @@ class ByClass(Stratified):
     has_limit = property(lambda self: True)  # type: ignore[assignment]
 
 
-def class_labels(classes: int) -> tuple[str, ...]:
-    return tuple(f"{CLASS_PART} {k + 1}" for k in range(classes))
+def class_labels(classes: int, word: str = CLASS_PART) -> tuple[str, ...]:
+    return tuple(f"{word} {k + 1}" for k in range(classes))
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class MixtureLayout(Layout):
 
     @classmethod
     def of(cls, single: Layout, membership: Membership) -> "MixtureLayout":
-        copier = _Copier(single.spec, membership)
+        copier = cls.copier(single.spec, membership)
         parts = {
             "markers": tuple(
                 replace(copier.predictor(marker), parts=tuple(map(copier.predictor, marker.parts)))
@@ -63,12 +63,24 @@ class MixtureLayout(Layout):
         }
         same: dict[str, Any] = {own.name: getattr(single, own.name) for own in fields(single)}
         whole = cls(**{**same, **parts}, single=single, membership=membership)
-        mixture = whole.mixture
+        whole.check()
+        return whole
+
+    @staticmethod
+    def copier(spec: ModelSpec, membership: Membership) -> "Copier":
+        return Copier(spec, membership)
+
+    def check(self) -> None:
+        mixture = self.mixture
         if mixture.classes > 1 and not (
-            whole.differs.any() or mixture.shifts.size or len(mixture.effects) > 1
+            self.differs.any() or mixture.shifts.size or len(mixture.effects) > 1
         ):
             raise ModelError("Nothing differs between the classes. Name some terms in by_class().")
-        return whole
+
+    @property
+    def contrasts(self) -> list[int]:
+        """The terms that set one class against another, and so change with their order."""
+        return [*self.mixture.membership.flat, *self.mixture.shifts.flat]
 
     @property
     def latent(self) -> Latent:
@@ -81,14 +93,17 @@ class MixtureLayout(Layout):
 
     @cached_property
     def _sets(self) -> tuple[str, ...]:
-        return _Copier(self.spec, self.membership).sets
+        return Copier(self.spec, self.membership).sets
 
     def _against_last(self, part: str, terms: Sequence[str]) -> list[list[Name]]:
-        return [[(part, f"{term}[{own}]") for term in terms] for own in class_labels(self.latent.classes - 1)]
+        return [
+            [(part, f"{term}[{own}]") for term in terms]
+            for own in class_labels(self.latent.classes - 1, self.latent.part)
+        ]
 
     @cached_property
     def _odds(self) -> list[list[Name]]:
-        return self._against_last(CLASS_PART, [column.name for column in self.membership.columns])
+        return self._against_last(self.latent.part, [column.name for column in self.membership.columns])
 
     @cached_property
     def _shifts(self) -> list[list[Name]]:
@@ -140,7 +155,7 @@ class MixtureLayout(Layout):
 
         place = {name: k for k, name in enumerate(self.effects)}
         return Mixture(
-            copies(self.position, single.coefficients, class_labels(classes)),
+            copies(self.position, single.coefficients, class_labels(classes, self.latent.part)),
             copies(place, single.effects[: single.estimated], self._sets or [""]),
             positions(self._odds),
             positions(self._shifts),
@@ -194,7 +209,7 @@ class MixtureLayout(Layout):
 
 
 @dataclass(frozen=True)
-class _Copier:
+class Copier:
     spec: ModelSpec
     membership: Membership
 
@@ -222,7 +237,7 @@ class _Copier:
                 return [column]
             return [
                 Column(f"{column.name}[{own}]", column.choices and (*column.choices, (CLASS, k)))
-                for k, own in enumerate(class_labels(self.latent.classes))
+                for k, own in enumerate(class_labels(self.latent.classes, self.latent.part))
             ]
 
         return tuple(copy for column in columns for copy in copies(column))
@@ -233,16 +248,16 @@ class _Copier:
         copies = [replace(c, name=f"{c.name}[{own}]") for own in self.sets for c in part.random]
         return {"random": tuple(copies), "brackets": part.brackets * len(self.sets)} if self.sets else {}
 
-    def predictor(self, part: Any) -> Any:
+    def usually_differs(self, part: Predictor, column: Column) -> bool:
+        """Those of time alone do, in a location or a curve's parameter."""
         spec, owner = self.spec, self.spec.owner(part.name)
         is_course = owner == part.name or part.name.rpartition(".")[2] in spec.markers[owner].curve_parameters
+        return is_course and all(
+            f.columns() == {spec.time} and not f.calls(*HISTORY, *ASSOCIATIONS) for f, _ in column.choices
+        )
 
-        def of_time_alone(column: Column) -> bool:
-            return is_course and all(
-                f.columns() == {spec.time} and not f.calls(*HISTORY, *ASSOCIATIONS) for f, _ in column.choices
-            )
-
-        fixed = self._fixed(part.fixed, spec.predictors[part.name], of_time_alone)
+    def predictor(self, part: Any) -> Any:
+        fixed = self._fixed(part.fixed, self.spec.predictors[part.name], partial(self.usually_differs, part))
         return replace(part, fixed=fixed, blocks=(), **self._random(part))
 
     def event(self, event: EventDesign) -> EventDesign:

@@ -104,7 +104,7 @@ def read_risk(
         # An unseen time meets this spline only in its integral, which is smooth enough at the knots.
         lasting = [at_times(_curve_breaks(distinct), len(everyone)), *change_times(columns, cohort, clock)]
     # With no random effect in the hazard, the time before entry cancels against the divisor.
-    selects = design.bars_entry and any(atom.effect for atom in (*atoms, *carried))
+    selects = design.bars_entry and (design.by_latent or any(atom.effect for atom in (*atoms, *carried)))
     opens = _jump_before(design, cohort, follow_up, evaluator)
     cuts = cuts if opens is None else [*cuts, (everyone, opens)]
     whole = cut(design.name, selects, follow_up, cuts + echoes, since)

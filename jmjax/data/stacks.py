@@ -1,6 +1,6 @@
 """Markers of one form side by side: how they are wired into the kernel, and their visits in a batch."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -137,11 +137,17 @@ def exact_data(markers: Markers, who: Int[Array, " lane"], own: Bool[Array, " la
 
 
 def numerical_data(
-    markers: Markers, who: Int[Array, " lane"], own: Bool[Array, " lane"], size: int
+    markers: Markers,
+    who: Int[Array, " lane"],
+    own: Bool[Array, " lane"],
+    size: int,
+    place: Callable[[MarkerVisits], tuple[Array, Array]] | None = None,
 ) -> VisitData:
+    """`place` puts the visits elsewhere than `pad` does."""
     sums, responses, observed, constant = [], [], [], np.zeros(len(who))
     for marker in markers:
-        rows, real = pad(marker.groups.first[who], marker.groups.count[who] * own, size)
+        groups = marker.groups
+        rows, real = place(marker) if place else pad(groups.first[who], groups.count[who] * own, size)
 
         def gather(values: Array, rows: Array = rows) -> Array:
             """Padding repeats a real visit, where the density and its gradient are finite."""

@@ -212,6 +212,8 @@ def has_plain_markers(dataset: Dataset, kernel: JointKernel) -> bool:
     layout, markers = dataset.design.layout, kernel.gaussian
     if markers is None or markers.loadings is not None or kernel.series or not layout.effects:
         return False
+    if kernel.switches:
+        return False
     tabulated = any(link.frailty for event in layout.events for link in event.links)
     shared = dense(markers.selection, len(layout.effects)).sum((0, 1)).max() > 1
     return not (tabulated or shared or layout.centre_effects.start < len(layout.effects))

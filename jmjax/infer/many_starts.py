@@ -20,7 +20,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.spec.latent import CLASS_PART
 
 # A skew has few optima, and a Dirichlet process many that differ little. Both get the fewest starts.
-STARTS_A_CLASS, MOST_STARTS, FEWEST_STARTS = 10, 50, 8
+MOST_STARTS, FEWEST_STARTS = 50, 8
 # By default, so many more rounds are tried while only one start has found the best optimum.
 MORE_ROUNDS = 2
 POOLED_STEPS, FIRST_STEPS, LAST_STEPS = 40, 25, 200
@@ -48,7 +48,7 @@ def begin(search: Search) -> None:
         search.climb(5 * ROUGH, POOLED_STEPS)
         search.centre_on(search.free, search.objective.accuracy)
     latent = layout.latent
-    usual = min(STARTS_A_CLASS * latent.classes, MOST_STARTS)
+    usual = min(start.starts_a_class * latent.classes, MOST_STARTS)
     count = latent.starts or (FEWEST_STARTS if latent.is_process or is_skewed(layout) else usual)
     scatter = _Scatter(start, search)
     ends: list[tuple[float, Array]] = []
@@ -83,11 +83,11 @@ def _race(search: Search, points: list[Array]) -> list[tuple[float, Float[Array,
 
 
 def in_order(search: Search) -> Float[Array, " free"] | None:
-    """The same point with the largest class first, unless it is so already or the labels are not free."""
+    """The same point with its classes in order, unless it is so already or the labels are not free."""
     start, layout = search.start, cast(MixtureLayout, search.layout)
     if not isinstance(start, MixtureStart) or layout.membership.near is not None:
         return None
-    order = np.argsort(-start.shares(search.free[: len(layout.coefficients)]), stable=True)
+    order = start.order(search.free[: len(layout.coefficients)])
     if (order == np.arange(len(order))).all() or not is_exchangeable(layout):
         return None
     return layout.relabelled(search.free, order)
@@ -102,9 +102,7 @@ def is_exchangeable(layout: MixtureLayout) -> bool:
     alike = all(
         len({stated.get(layout.names[k]) for k in own}) == 1 for own in (*mixture.coefficients.T, *deviations)
     )
-    return alike and not any(
-        layout.names[k] in stated for k in (*mixture.membership.flat, *mixture.shifts.flat)
-    )
+    return alike and not any(layout.names[k] in stated for k in layout.contrasts)
 
 
 @dataclass

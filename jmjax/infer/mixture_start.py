@@ -3,10 +3,10 @@
 import itertools
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jmjax.data.columns import check_independent
 from jmjax.data.design import Dataset
@@ -29,6 +29,10 @@ SKEW_INFORMATION = 0.1
 
 def starting(dataset: Dataset) -> Start:
     single = Start.of(dataset)
+    if dataset.switches:
+        from jmjax.infer.state_start import StateStart
+
+        return StateStart.around(single)
     return single if dataset.design.membership is None else MixtureStart.around(single)
 
 
@@ -37,6 +41,7 @@ class MixtureStart(Start):
     """All classes start alike. `single` is the ordinary model's start, and has the hazards' moments."""
 
     single: Start
+    starts_a_class: ClassVar[int] = 10
 
     @classmethod
     def around(cls, single: Start) -> "MixtureStart":
@@ -71,6 +76,10 @@ class MixtureStart(Start):
     def shares(self, coefficients: Float[Array, " coefficient"]) -> Float[Array, " class"]:
         logs = self.layout.mixture.log_shares(coefficients, self.dataset.membership)
         return collectives.total(np.exp(logs).sum(1)) / self.subjects
+
+    def order(self, coefficients: Float[Array, " coefficient"]) -> Int[Array, " class"]:
+        """The one in which they are reported."""
+        return np.argsort(-self.shares(coefficients), stable=True)
 
     def pooled(self, parameters: Parameters) -> Float[Array, " single"]:
         """The ordinary model's free vector for a typical class."""

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jmjax.data.layout import Layout, Name
+from jmjax.data.state_layout import StateLayout
 from jmjax.infer.blocks import BlockDiagonal
 from jmjax.infer.inversion import LARGE, invert_in_place
 from jmjax.infer.jacobian import Jacobian
@@ -103,6 +104,8 @@ class Reported:
             )
             if is_shape and (loose[k] or values[k] > role.limit / 3):
                 labels[k] = "at or near a limit of the family"
+        if isinstance(layout, StateLayout):
+            labels[[k for k in layout.chances if loose[k]]] = "at or near a limit of a chance or a rate"
         labels[perfect & (kinds == "loading")] = "no variance of its own"
         labels[kinds == "sd"] = np.where(vanished, "variance of zero", labels[kinds == "sd"])
         labels[kinds == "cor"] = np.select(

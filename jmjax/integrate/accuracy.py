@@ -11,6 +11,7 @@ from jmjax.spec.integration import MAX_TIME_NODES, Integration
 
 GENEROUS_SIZES = {1: 65, 2: 25, 3: 13, 4: 9, 5: 6}
 NONLINEAR_SIZES = {1: 101, 2: 45}
+SWITCHING_SIZES = (15, 3, 3)
 SUBJECT_POINTS = 2048
 _time_rule = functools.lru_cache(maxsize=64)(TimeRule.gauss)
 
@@ -33,6 +34,8 @@ class Accuracy:
             rule = Rule.first_sampled(kernel.dimension)
             # With more room to bend, a posterior needs more points for a smooth search.
             rule = (kernel.dimension > 2 and rule.finer()) or rule
+        if kernel.switches and kernel.dimension:
+            rule = _across_states(kernel.dimension)
         if wanted.method is not None and kernel.dimension:
             rule = _fixed_rule(kernel.dimension, wanted)
         counts = tuple(wanted.time_nodes or hazard.first_time_nodes for hazard in kernel.hazards)
@@ -75,6 +78,13 @@ class Accuracy:
     def finer_time(self) -> "Accuracy | None":
         counts = tuple(min(2 * count, MAX_TIME_NODES) for count in self.time_nodes)
         return replace(self, time_nodes=counts, time_slots=counts) if counts != self.time_nodes else None
+
+
+def _across_states(dimension: int) -> Rule:
+    """Its first axis must cover a mode for each latent state."""
+    if dimension > len(SWITCHING_SIZES):
+        return Rule.first_sampled(dimension)
+    return Rule("principal" if dimension > 1 else "gauss_hermite", dimension, SWITCHING_SIZES[:dimension])
 
 
 def _fixed_rule(dimension: int, wanted: Integration) -> Rule:

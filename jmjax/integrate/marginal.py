@@ -10,6 +10,7 @@ from jmjax.integrate.mode import expand, find_mode
 from jmjax.integrate.node_sum import Summand, node_sum
 from jmjax.integrate.rules import Grid, Nodes
 from jmjax.integrate.sobol import STRETCH, pilot, probe, sampled_mean
+from jmjax.integrate.switching import Span
 from jmjax.kernels.arrays import Array, cholesky, diagonal, matmul, matvec, transpose
 from jmjax.kernels.eigen import eigh
 from jmjax.kernels.hazards import TimeRule
@@ -67,7 +68,9 @@ def log_marginal(
     integrals = []
     for component in kernel.components(parameters, batch):
         u = component.covariance.condition(component.mean, given.factor, given.projection)
-        integrals.append(component.log_weight + log_integral(u, given.terms, nodes, batch.serial, hold_nodes))
+        staying = kernel.staying(parameters, batch, time_rules)
+        integral = log_integral(u, given.terms, nodes, batch.serial, hold_nodes, staying)
+        integrals.append(component.log_weight + integral)
     return given.constant + functools.reduce(jnp.logaddexp, integrals)
 
 
@@ -80,16 +83,27 @@ def in_standard_effects(
 
 
 def log_integral(
-    u: Conditional, given: tuple[Term, ...], nodes: Nodes, serial: Array, hold_nodes: bool
+    u: Conditional,
+    given: tuple[Term, ...],
+    nodes: Nodes,
+    serial: Array,
+    hold_nodes: bool,
+    staying: tuple[Term, ...] = (),
 ) -> Float[Array, " subject"]:
     if len(u.mean) == 0:
         return u.log_evidence + sum(term.log_density(u.mean) for term in given)
 
-    terms = in_standard_effects(u, given, None if isinstance(nodes, Grid) else nodes.ridge)
-    held = jax.lax.stop_gradient(terms) if hold_nodes else terms
-    mode = find_mode(held)
-    peak, _, curvature = expand(held, mode)
-    root, log_volume = _root(curvature, nodes)
+    ridge = None if isinstance(nodes, Grid) else nodes.ridge
+    terms = in_standard_effects(u, given, ridge)
+    if staying:
+        placing = staying, u.mean, u.spread(ridge)
+        span = Span.of(*(jax.lax.stop_gradient(placing) if hold_nodes else placing), ridge is not None)
+        mode, root, log_volume, peak = span.centre, span.root, span.log_volume, span.level(terms, 2)
+    else:
+        held = jax.lax.stop_gradient(terms) if hold_nodes else terms
+        mode = find_mode(held)
+        peak, _, curvature = expand(held, mode)
+        root, log_volume = _root(curvature, nodes)
 
     def centred(mode: Array, root: Array) -> tuple[Term, ...]:
         prior = NumericalTerm(mode, transpose(root), _StandardNormal())
@@ -101,7 +115,7 @@ def log_integral(
         total = node_sum(_OnGrid(centred(mode, root), peak, nodes), peak)
     else:
         skew, stretch = 0.0, None
-        if nodes.skewed:
+        if nodes.skewed and not staying:
             widths, skew = probe(jax.lax.stop_gradient(centred(mode, root)), peak)
             if not all(term.concave for term in terms):
                 mode, root = _steadied(mode, root, curvature, jnp.log(widths) ** 2 + skew**2)

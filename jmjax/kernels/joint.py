@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -44,6 +44,8 @@ class Batch(eqx.Module):
     # The lane's place in the cohort, from which sampling takes its randomness.
     serial: Float[Array, " subject"] | None = None
     centres: KnownCentres | None = None
+    # With latent states, the bounds of the pieces in which all visits and events then come.
+    timeline: Float[Array, "2 piece subject"] | None = None
     membership: Float[Array, "row subject"] | None = None
 
 
@@ -57,6 +59,8 @@ class Contributions(eqx.Module):
 
 
 class JointKernel(eqx.Module):
+    # Whether it has latent states.
+    switches: ClassVar[bool] = False
     gaussian: GaussianMarkers | None
     numerical: tuple[NumericalMarkers, ...]
     hazards: tuple[Hazard, ...]
@@ -133,6 +137,10 @@ class JointKernel(eqx.Module):
         constant = sum((rest for _, rest in numerical), jnp.zeros(subjects))
         projection = self.projection(parameters, batch.events, subjects)
         return Contributions(constant, factor, tuple(terms), projection)
+
+    def staying(self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]) -> tuple[Term, ...]:
+        """With latent states, the terms of a subject who never leaves one."""
+        return ()
 
     def lone(
         self, events: tuple[Any, ...], rules: tuple[TimeRule, ...]

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jmjax.data.design import Design
 from jmjax.data.layout import Layout
-from jmjax.errors import FitError
+from jmjax.errors import FitError, ModelError
 from jmjax.infer.estimate import Approximation
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.parameters import Parameters
@@ -85,6 +85,28 @@ class Belief(abc.ABC):
 
     @abc.abstractmethod
     def _draw(self, count: int) -> Draws: ...
+
+
+@dataclass(frozen=True)
+class SwitchingBelief(Belief):
+    """Of a model with latent states. Its design is one state's, so only what knows of them gets `whole`."""
+
+    whole: Belief
+
+    @property
+    def best(self) -> Draws | None:
+        return self.centre
+
+    @property
+    def centre(self) -> Draws:
+        raise ModelError("This is not available for a model with latent_states=.")
+
+    def _draw(self, count: int) -> Draws:
+        return self.centre
+
+
+def over_states(belief: Belief) -> Belief:
+    return belief.whole if isinstance(belief, SwitchingBelief) else belief
 
 
 @dataclass(frozen=True)

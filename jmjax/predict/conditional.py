@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jmjax.integrate.mode import expand, find_mode
+from jmjax.integrate.switching import Span
 from jmjax.kernels.arrays import Array, cholesky, diagonal, transpose
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
@@ -24,8 +25,11 @@ from jmjax.predict.picking import Moments, Picked
 # A round is so many blocks, and a block so many points that share their parameters.
 BLOCKS, BLOCK = 128, 4
 ROUND = BLOCKS * BLOCK
+# Enough that the height of a case's integrand is found between the modes of its latent states.
+SPAN_STEPS = 6
 
-# Given `u`, the log weight of each time at which an unseen event in the history may have happened.
+# Given `u`, the log weight of each time at which an unseen event in the history may have happened. With
+# latent states, their chances instead.
 Alternatives: TypeAlias = Callable[[Float[Array, "u subject"]], Float[Array, "alternative subject"]]
 # From draws of `u`, and a different number for each, to what is wanted of them.
 Read: TypeAlias = Callable[
@@ -90,7 +94,10 @@ def draw_given_history(
             mean, spread = moments(np.zeros((0, len(draw.factor))))
         terms = tuple(term.substitute(mean[:size], spread[:size, :size]) for term in given.terms)
         mode, peak, root = mean[:0], 0.0, spread[:0, :0]
-        if size:
+        if size and kernel.switches:
+            span = Span.of(kernel.staying(parameters, batch, rules), mean[:size], spread[:size, :size], True)
+            mode, peak, root = span.centre, span.level(terms, SPAN_STEPS), span.root
+        elif size:
             mode = find_mode(terms)
             peak, _, curvature = expand(terms, mode)
             root = transpose(cholesky(curvature)[1])

@@ -3,6 +3,7 @@
 import abc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ from jmjax.infer.likelihood import suits_factors
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel
-from jmjax.predict.belief import Belief, Draws
+from jmjax.predict.belief import Belief, Draws, over_states
 from jmjax.predict.conditional import BLOCK, Reader, Round, draw_given_history
 from jmjax.predict.incidence import build_forecasting_kernel
 from jmjax.predict.mixed import Mixed, components
@@ -67,6 +68,7 @@ class Forecast:
 class Forecaster(abc.ABC):
     # The random effects that are drawn, if they are wanted themselves.
     picked: Picked | None = None
+    knows_states: ClassVar[bool] = False
 
     def __init__(self, belief: Belief, history: History) -> None:
         self.belief, self.history = belief, history
@@ -98,10 +100,11 @@ class Forecaster(abc.ABC):
 
     def _plans(self, probabilities: Sequence[float], count: int | None) -> list[Plan]:
         """The first gives the estimate, and the last the quantiles."""
-        count, best = count or DEFAULT_DRAWS, self.belief.best
+        belief = over_states(self.belief) if self.knows_states else self.belief
+        count, best = count or DEFAULT_DRAWS * self._spare, belief.best
         plans = [] if best is None else [self._plan(best, self._points_at_estimate())]
         if len(probabilities) or best is None:
-            plans.append(self._plan(self.belief.draws(count // BLOCK), count))
+            plans.append(self._plan(belief.draws(count // BLOCK), count))
         return plans
 
     def _forecast(
@@ -137,7 +140,12 @@ class Forecaster(abc.ABC):
 
     def _points_at_estimate(self) -> int:
         count = POINTS_AT_ESTIMATE[min(self.kernel.dimension, len(POINTS_AT_ESTIMATE) - 1)]
-        return max(count, 512 * bool(self.picked))
+        return max(count * self._spare, 512 * bool(self.picked))
+
+    @property
+    def _spare(self) -> int:
+        """Points that span the modes of latent states mostly fall between them."""
+        return 4 if self.kernel.switches and self.kernel.dimension else 1
 
     def _plan(self, draws: Draws, count: int) -> Plan:
         points = normal_points(count, self.kernel.dimension, self.axes, len(draws) == 1)
@@ -169,6 +177,8 @@ class Forecaster(abc.ABC):
             for k, (risk, hazard) in enumerate(zip(past.events, self.kernel.hazards, strict=True)):
                 rows_vary = risk.changes.any() or risk.design.spec.recurrent
                 least[k - len(past.events)] = len(hazard.breaks()) + 3 + ROOMY_VISITS * rows_vary
+        if self.few and past.switches:
+            least[:] = least.max() + ROOMY_VISITS // 2 * bool(past.events)
         widest, narrowest = self._widths(draws)
         size_class = np.zeros(count, int) if self.few else size_classes(rows, past)
         for level in np.unique(size_class[cases]):

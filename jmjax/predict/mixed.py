@@ -14,9 +14,10 @@ from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.structured import block_diagonal
-from jmjax.predict.belief import Belief, Draws
+from jmjax.predict.belief import Belief, Draws, SwitchingBelief
 from jmjax.predict.conditional import BLOCK
 from jmjax.predict.summaries import Drawn
+from jmjax.spec.switching import has_states
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,8 @@ class MixedBelief(Belief):
 def ordinary(belief: Belief) -> Belief:
     """For a result's belief, one whose design reads data."""
     design: Design = belief.design
+    if has_states(design.spec.latent):
+        return SwitchingBelief(design.single, belief, informed=belief.informed)
     return (
         belief if design.membership is None else MixedBelief(design.single, belief, informed=belief.informed)
     )

@@ -29,12 +29,15 @@ from jmjax.results.predictive import Predictive
 from jmjax.results.saving import Saving
 from jmjax.results.scoring import Scoring
 from jmjax.results.simulating import Simulating
+from jmjax.results.switching import LatentStates
 
 MOST_COVARIANCE_TERMS = 10_000
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Result(Scoring, Population, Checks, Effects, Plotting, Saving, Simulating, Predictive, Classes):
+class Result(
+    Scoring, Population, Checks, Effects, Plotting, Saving, Simulating, Predictive, Classes, LatentStates
+):
     """Everything is in the user's units, and printing gives the whole report."""
 
     design: Design

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 def count_classes(design: Design) -> int:
     latent = design.spec.latent
-    if latent is None or latent.classes == 1:
+    if latent is None or design.spec.classes == 1:
         raise ModelError("This model has no latent classes. Give JointModel classes=2 or more.")
     return latent.classes
 

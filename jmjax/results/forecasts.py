@@ -24,9 +24,11 @@ from jmjax.predict.forecast import Forecast, Forecaster
 from jmjax.predict.markers import MarkerForecaster
 from jmjax.predict.paths import PathForecaster, risk_forecaster
 from jmjax.predict.risk import EndingForecaster
+from jmjax.predict.switching import StateForecaster, SwitchingEndings, SwitchingMarkers, SwitchingRisks
 from jmjax.runtime.memory import require
 from jmjax.spec import processes
 from jmjax.spec.parts import as_list, check_choice
+from jmjax.spec.switching import count_states, refuse_states
 
 MAX_ROWS = 100_000_000
 # At the peak, with the arrays that it is made from.
@@ -61,7 +63,10 @@ def risk_table(belief: Belief, request: Request) -> Quantiles:
     kept = ahead[:, None] & ~(np.stack([risk.status for risk in history.past.events], 1) & once)[..., None]
     if not kept.any():
         raise DataError("Every subject has had the event by the landmark, so none is at risk.")
-    forecast = risk_forecaster(belief, history, times).run(request.probabilities, request.draws)
+    forecaster = SwitchingRisks if history.past.switches else risk_forecaster
+    for name in (name for name in spec.events if not systems.of_first(spec, name).is_plain):
+        refuse_states(spec.latent, f"The risk of {name!r}, which other events can change,")
+    forecast = forecaster(belief, history, times).run(request.probabilities, request.draws)
     return _table(history, "event", list(spec.events), times, "risk", forecast, kept)
 
 
@@ -70,6 +75,7 @@ def count_table(belief: Belief, request: Request) -> Quantiles:
     names = [name for name in spec.events if processes.can_repeat(name, spec.events)]
     if not names:
         raise ModelError("No event of this model can happen twice, so it has no counts. Use predict_risk.")
+    refuse_states(spec.latent, "predict_counts()")
     parts = [[systems.system_of(spec, [name]).event(name)] for name in names]
     history, times, ahead = _read_ahead(belief.design, request, len(names))
     for name in (name for name in names if spec.events[name].frailty == "positive_stable"):
@@ -99,11 +105,12 @@ def state_table(belief: Belief, request: Request) -> Quantiles:
     for name, state in ends.items():
         parts.setdefault(state, []).append(system.event(name))
     history, times, ahead = _read_ahead(belief.design, request, len(parts))
-    forecaster: Forecaster = (
-        EndingForecaster(belief, history, times)
-        if system.is_plain and systems.EVENT_FREE not in ends
-        else PathForecaster(belief, history, times, list(parts.values()))
-    )
+    forecaster: Forecaster
+    if system.is_plain and systems.EVENT_FREE not in ends:
+        forecaster = (SwitchingEndings if history.past.switches else EndingForecaster)(belief, history, times)
+    else:
+        refuse_states(spec.latent, "predict_states(), where an event changes another's hazard,")
+        forecaster = PathForecaster(belief, history, times, list(parts.values()))
     forecast = forecaster.run(request.probabilities, request.draws)
     return _table(history, "state", list(parts), times, "estimate", forecast, ahead[:, None])
 
@@ -131,7 +138,7 @@ def marker_table(
     design = belief.design
     markers = choose_markers(design, names)
     history, times = _read(design, request, len(markers))
-    forecaster = MarkerForecaster(belief, history, times, markers, measurement)
+    forecaster = _of_markers(history)(belief, history, times, markers, measurement)
     forecast = forecaster.run(request.probabilities, request.draws)
     if back:
         rows = Rows.at_times(history.past.cohort, times)
@@ -156,13 +163,25 @@ def category_table(belief: Belief, request: Request, names: str | Sequence[str] 
         replace(m, family=Chance(m.family, score)) for m in markers for score in cast(Any, m.family).scores
     ]
     history, times = _read(belief.design, request, len(each))
-    forecast = MarkerForecaster(belief, history, times, each, False).run(request.probabilities, request.draws)
+    forecaster = _of_markers(history)(belief, history, times, each, False)
+    forecast = forecaster.run(request.probabilities, request.draws)
     kept = np.ones(forecast.estimate.shape, bool)
     table, quantiles = _table(
         history, "marker", [name for name, _ in labels], times, "estimate", forecast, kept
     )
     table.insert(2, "category", pd.Index([level for _, level in labels]).take(np.nonzero(kept)[1]))
     return table, quantiles
+
+
+def latent_state_table(belief: Belief, request: Request) -> Quantiles:
+    states = list(range(1, count_states(belief.design.spec.latent) + 1))
+    history, times = _read(belief.design, request, len(states))
+    forecast = StateForecaster(belief, history, times).run(request.probabilities, request.draws)
+    return _table(history, "state", states, times, "estimate", forecast, np.ones((1, 1, 1), bool))
+
+
+def _of_markers(history: History) -> type[MarkerForecaster]:
+    return SwitchingMarkers if history.past.switches else MarkerForecaster
 
 
 def choose_markers(design: Design, names: str | Sequence[str] | None) -> list[MarkerDesign]:
@@ -208,7 +227,7 @@ def _read(design: Design, request: Request, parts: int) -> tuple[History, Float[
 def _table(
     history: History,
     kind: str,
-    parts: list[str],
+    parts: list[Any],
     times: Float[Array, "case time"],
     column: str,
     forecast: Forecast,

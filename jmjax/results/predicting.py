@@ -16,6 +16,7 @@ from jmjax.results.forecasts import (
     Tabulate,
     count_table,
     cure_table,
+    latent_state_table,
     risk_table,
     state_table,
 )
@@ -171,6 +172,30 @@ class Predictor(abc.ABC):
         refuse_unknown("predict_states", extra, _ARGUMENTS)
         request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws), tables)
         return with_interval(*self._events(state_table, request), "estimate")
+
+    @on_its_devices
+    def predict_latent_states(
+        self,
+        visits: Any = None,
+        subjects: Any = None,
+        *,
+        tables: Any = None,
+        landmark: Any = None,
+        times: Any = None,
+        within: Any = None,
+        level: float | None = 0.95,
+        draws: int | None = None,
+        devices: Any = None,
+        **extra: Any,
+    ) -> pd.DataFrame:
+        """`id, state, landmark, time, estimate, lower, upper`: the chance of each of `latent_states=`.
+
+        It is given the history up to the landmark, and times may be before that. After it, the states
+        switch as if no event ended them. The arguments are as in `predict_risk`.
+        """
+        refuse_unknown("predict_latent_states", extra, _ARGUMENTS)
+        request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws), tables)
+        return with_interval(*self._events(latent_state_table, request), "estimate")
 
     @on_its_devices
     def predict_cure(

@@ -21,6 +21,7 @@ from jmjax.spec.markers import Marker
 from jmjax.spec.model import RANDOM_PART
 from jmjax.spec.readings import anchor
 from jmjax.spec.serial import RESIDUAL_PART
+from jmjax.spec.switching import STATE_PART, SWITCHING_PART, count_states, has_states
 
 WIDTH = 100
 MAX_CORRELATION_ROWS = 6
@@ -93,7 +94,9 @@ def _is_linked(design: Design) -> bool:
     read = {call.arguments[0].name for event in spec.events.values() for call in event.associations}
     first, second = design.layout.pairs
     return bool(
-        spec.classes > 1 or read & spec.predictors.keys() or (of_marker[first] != of_marker[second]).any()
+        (spec.latent and spec.latent.classes > 1)
+        or read & spec.predictors.keys()
+        or (of_marker[first] != of_marker[second]).any()
     )
 
 
@@ -205,6 +208,13 @@ def body(
         own = summary[summary["part"] == CLASS_PART]
         title = f"Latent classes (log odds of each against class {count})"
         yield [title, *coefficients(own, boundary), *notes.get(CLASS_PART, "").splitlines()]
+    if has_states(latent := design.spec.latent):
+        titles = {
+            STATE_PART: f"Latent states (log odds against state {count_states(latent)}, at the origin)",
+            SWITCHING_PART: "Switching between latent states (log rates)",
+        }
+        for part, title in titles.items():
+            yield [title, *coefficients(summary[summary["part"] == part], boundary)]
     if len(own := summary[summary["part"] == RANDOM_PART]):
         lines = (_briefly if brief else _random_effects)(design, own, boundary)
         yield [f"Random effects ({_structure(design)})", *lines, *wrap(notes.get(RANDOM_PART, ""))]

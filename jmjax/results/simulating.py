@@ -15,7 +15,7 @@ from jmjax.data.planned import MAX_SUBJECTS, Planned, jittered, plan
 from jmjax.data.tables import refuse
 from jmjax.errors import ModelError
 from jmjax.kernels.joint import Parameters
-from jmjax.predict.belief import Belief
+from jmjax.predict.belief import Belief, over_states
 from jmjax.results.parameters import (
     Nested,
     check_nested,
@@ -33,7 +33,7 @@ from jmjax.spec.parts import as_list, check_choice, is_count, is_number, refuse_
 
 Tables = tuple[pd.DataFrame | None, pd.DataFrame, dict[str, pd.DataFrame]]
 POSTERIOR_DRAWS = 4096
-TRUE_CLASS = "true_class"
+TRUE_CLASS, TRUE_STATE = "true_class", "true_state"
 
 
 @dataclass(frozen=True)
@@ -138,6 +138,8 @@ class Simulator:
         else:
             kept = drawn.held & drawn.attended
         visits: Any = planned.visits(spec, kept, measured)
+        if drawn.states is not None and TRUE_STATE not in spec.columns:
+            visits[TRUE_STATE] = drawn.states[kept] + 1
         # The order is kept, unless that would change a covariate's reference.
         for marker in (m for m in spec.markers.values() if m.codes and m.column not in spec.covariates):
             visits[marker.column] = pd.Categorical(visits[marker.column], marker.codes, ordered=True)
@@ -193,7 +195,7 @@ class Simulating(abc.ABC):
         return simulator(simulator.options.seed)
 
     def _simulator(self, subjects: Any, chosen: Options) -> Simulator:
-        belief = self._belief
+        belief = over_states(self._belief)
         planned = plan(self.design.spec, subjects, chosen.visit_times, chosen.follow_up)
         check_within(self.design, planned)
 

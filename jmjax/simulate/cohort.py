@@ -1,6 +1,5 @@
 """What happens to a planned cohort: random effects, then measurements, then events and censoring."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,10 +24,11 @@ from jmjax.kernels.families.ordinal import Categorical
 from jmjax.kernels.joint import Parameters
 from jmjax.simulate.centres import AmongCentres
 from jmjax.simulate.errors import correlated_noise, serial_errors
-from jmjax.simulate.events import event_times
 from jmjax.simulate.paths import NOTHING, Paths, draw_paths
 from jmjax.simulate.recording import noticed
+from jmjax.simulate.switching import Switches
 from jmjax.simulate.variants import Truth
+from jmjax.spec.switching import has_states
 
 # Tries at reaching entry: the most in one round, and the most for one subject.
 TRIES_AT_ONCE, MOST_TRIES = 2**16, 2**18
@@ -52,6 +52,7 @@ class Drawn:
     # When follow-up stopped, which is after a terminal event if that is only found at a visit.
     end: Float[Array, " subject"]
     classes: Int[Array, " subject"]
+    states: Int[Array, " visit"] | None = None
 
     @property
     def checks(self) -> Timed:
@@ -66,7 +67,7 @@ def draw(
     missed: float,
     random: np.random.Generator,
 ) -> Drawn:
-    design, truth = design.single, Truth.of(design, parameters, planned.cohort)
+    design, truth = design.single, _truth(design, parameters, planned)
     if design.spec.centre:
         truth = AmongCentres.drawn(design.layout, parameters, planned.cohort, random)
     spec, b = design.spec, _effects_at_entry(design, planned, truth, random)
@@ -115,7 +116,14 @@ def draw(
     paths, censored = followed or follow(cohort)
     end = noticed(design, cohort, paths, Timed(cohort.subject, cohort.time)[attended], censored)
     held = cohort.time <= end[cohort.subject]
-    return Drawn(columns, left_sides, impossible, attended, held, planned, paths, end, truth.classes(b))
+    latent = truth.classes(b), truth.states_at(b, cohort)
+    return Drawn(columns, left_sides, impossible, attended, held, planned, paths, end, *latent)
+
+
+def _truth(design: Design, parameters: Parameters, planned: Planned) -> Truth:
+    if has_states(design.spec.latent):
+        return Switches.for_plan(design, parameters, planned)
+    return Truth.of(design, parameters, planned.cohort)
 
 
 def check_possible(design: Design, drawn: Drawn) -> None:
@@ -141,7 +149,7 @@ def _effects_at_entry(
     b = truth.effects(np.arange(len(planned.end)), random)
     bars = np.array([event.bars_entry for event in design.layout.events], bool)
     selects = any(atom.effect for e in design.layout.events if e.bars_entry for atom in e.atoms)
-    selects |= design.spec.classes > 1 and bool(bars.any())
+    selects |= (design.spec.classes > 1 or has_states(design.spec.latent)) and bool(bars.any())
     waiting, copies, tries = np.flatnonzero((planned.entry > design.origin) & selects), 1, 0
     if len(waiting) and any(f.columns() & design.spec.measured for f in design.spec.hazard_factors()):
         raise ModelError(
@@ -156,7 +164,7 @@ def _effects_at_entry(
         tried = truth.effects(who, random)
         before = trying.following(design.origin, trying.entry, from_origin=True)
         cohort = with_happened(design.spec, planned.cohort.take(who), before)
-        times = truth.given(tried, functools.partial(event_times, design, cohort, before, random=random))
+        times = truth.event_times(design, cohort, before, tried, random)
         alive = np.isinf(times[bars]).all(0).reshape(-1, copies)
         b[:, waiting] = tried[:, np.arange(len(waiting)) * copies + alive.argmax(1)]
         waiting, tries = waiting[~alive.any(1)], tries + copies
@@ -185,7 +193,7 @@ def _measure(
     def measure(parameters: Parameters, own: Float[Array, "b visit"]) -> Float[Array, " visit"]:
         return trajectory.measure(noise, parameters.coefficients[None], own[None]).flatten()
 
-    values = truth.given(b[:, rows.subject], measure)
+    values = truth.at_visits(b, rows.cohort, measure)
     return values + serial_errors(design, marker, rows.cohort, truth.parameters.coefficients, random)
 
 

@@ -41,10 +41,12 @@ def event_times(
     b: Float[Array, "b subject"],
     random: np.random.Generator,
     roomy: bool = False,
+    log_ratios: Float[Array, " event"] | None = None,
 ) -> Float[Array, "event subject"]:
     """When each event would happen if no other did, or infinity if not within follow-up.
 
     `roomy` suits calls for ever fewer subjects and shorter times, which should share what is compiled.
+    `log_ratios` add to the log hazards.
     """
     dataset, count = (
         Dataset(design, cohort, follow_up, (), read_risks(design, cohort, follow_up)),
@@ -54,6 +56,7 @@ def event_times(
         dataset, (0.0, max(design.origin + design.span, follow_up.end.max())) if roomy else None
     )
     needed = random.exponential(size=(len(dataset.events), count))
+    needed = needed if log_ratios is None else needed * np.exp(-log_ratios)[:, None]
     rows = rows_needed(dataset, np.arange(count), np.ones(count, bool))
     times, size_class = np.empty_like(needed), size_classes(rows, dataset)
 

@@ -1,6 +1,5 @@
 """Each subject's events in order. After one that changes what may follow, the next is drawn afresh."""
 
-import functools
 import itertools
 from dataclasses import dataclass, replace
 
@@ -14,7 +13,6 @@ from jmjax.data.planned import Planned
 from jmjax.data.spells import Spells, Steps, Timed
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
-from jmjax.simulate.events import event_times
 from jmjax.simulate.variants import Truth
 from jmjax.spec import processes
 from jmjax.spec.model import ModelSpec
@@ -61,8 +59,7 @@ def draw_paths(
     past, active, now, end = NOTHING, np.arange(count), planned.entry, censored.copy()
     for _ in range(MOST_EVENTS):
         own, follow_up = _ahead(design, planned, cohort, active, past.take(active, count), now)
-        draw = functools.partial(event_times, design, own, follow_up, random=random, roomy=bool(in_turn))
-        times = truth.given(b[:, active], draw)
+        times = truth.event_times(design, own, follow_up, b[:, active], random, bool(in_turn))
         if np.isnan(times).any():
             raise ModelError("A hazard is not finite under these parameters. Check their sizes.")
         limit = np.minimum(end[active], (times if in_turn else times[terminal]).min(0, initial=np.inf))

@@ -6,6 +6,7 @@ For a mixture, each subject's variant goes with them as a last row of `b`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -13,9 +14,11 @@ from jaxtyping import Float, Int
 
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design
+from jmjax.data.follow_up import FollowUp
 from jmjax.data.mixture_layout import MixtureLayout
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.parameters import Parameters
+from jmjax.simulate.events import event_times
 
 
 def covariance_root(covariance: Float[Array, "b b"]) -> Float[Array, "b b"]:
@@ -52,6 +55,26 @@ class Truth:
     ) -> Float[Array, "*any lane"]:
         """`draw(parameters, effects)`, under each lane's own parameters."""
         return draw(self.parameters, b)
+
+    def at_visits(
+        self, b: Float[Array, "b subject"], cohort: Cohort, draw: Callable[[Parameters, Array], Array]
+    ) -> Float[Array, " visit"]:
+        return self.given(b[:, cohort.subject], draw)
+
+    def event_times(
+        self,
+        design: Design,
+        cohort: Cohort,
+        follow_up: FollowUp,
+        b: Float[Array, "b lane"],
+        random: np.random.Generator,
+        roomy: bool = False,
+    ) -> Float[Array, "event lane"]:
+        return self.given(b, partial(event_times, design, cohort, follow_up, random=random, roomy=roomy))
+
+    def states_at(self, b: Float[Array, "b subject"], cohort: Cohort) -> Int[Array, " visit"] | None:
+        """The latent ones."""
+        return None
 
     def classes(self, b: Float[Array, "b lane"]) -> Int[Array, " lane"]:
         return np.zeros(b.shape[1], int)

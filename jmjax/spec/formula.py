@@ -43,6 +43,8 @@ class Formula:
     beside: tuple[Expression, ...] = ()
     # Those of its terms that each latent class has to itself. None leaves it to the default.
     by_class: tuple[Term, ...] | None = None
+    # Whether they were written in `by_state()`, for latent states.
+    by_state: bool = False
 
     def trajectory(self) -> Iterator[Expression]:
         """Every factor of the fixed and random terms."""
@@ -89,6 +91,7 @@ def parse_formula(text: str) -> Formula:
         random,
         tuple(factor.arguments[0] for factor in apart if factor.name == "strata"),
         by_class=by_class,
+        by_state=any(token.token.startswith("by_state(") for token in _tokens(fixed)),
     )
     for call in formula.calls("offset", "strata"):
         raise ModelError(f"In {text!r}, {call.name}() must be a term of its own.")
@@ -168,18 +171,19 @@ def _cut_bars(text: str) -> tuple[str, tuple[RandomTerms, ...]]:
 
 
 def _with_classes(text: str) -> tuple[tuple[Term, ...], tuple[Term, ...] | None]:
-    """All the terms, and those in `by_class()`, which has an intercept unless it says `0 +`."""
+    """All the terms, and those in `by_class()` or `by_state()`, with an intercept unless it says `0 +`."""
     tokens = _tokens(text)
-    found = [k for k, token in enumerate(tokens) if token.token.startswith("by_class(")]
+    found = [k for k, token in enumerate(tokens) if token.token.startswith(("by_class(", "by_state("))]
     if not found:
         return _terms(text), None
     k, symbols = found[0], [*map(_symbol, tokens), "+"]
+    word, _, inside = tokens[k].token.partition("(")
     nested = symbols[:k].count("(") > symbols[:k].count(")")
     if found[1:] or nested or symbols[k - 1] != "+" or symbols[k + 1] not in ("+", "-"):
-        raise ModelError(f"In {text!r}, add by_class() once, around its terms: age + by_class(year).")
-    own = _terms(tokens[k].token.removeprefix("by_class(")[:-1])
+        raise ModelError(f"In {text!r}, add {word}() once, around its terms: age + {word}(year).")
+    own = _terms(inside[:-1])
     for factor in (f for term in own for f in term if f.is_call("offset", "strata")):
-        raise ModelError(f"{factor.text} has no coefficient, so it cannot be in by_class().")
+        raise ModelError(f"{factor.text} has no coefficient, so it cannot be in {word}().")
     after = text[tokens[k + 1].source_start :] if tokens[k + 1 :] else ""
     terms = _terms(text[: tokens[k - 1].source_start] + after if k else "1" + after)
     added = [term for term in own if term and set(term) not in map(set, terms)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS
@@ -21,6 +21,8 @@ ARGUMENTS = ("classes", "membership", "distribution", "covariance_by")
 
 @dataclass(frozen=True)
 class Latent:
+    # What each is called, and the part that has their odds.
+    part: ClassVar[str] = CLASS_PART
     classes: int = 1
     membership: str | None = None
     distribution: str = "normal"

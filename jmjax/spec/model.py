@@ -7,7 +7,7 @@ from functools import cached_property
 
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS
-from jmjax.spec import processes, readings, serial
+from jmjax.spec import processes, readings, serial, switching
 from jmjax.spec.centres import (
     Neighbours,
     centre_column,
@@ -71,6 +71,8 @@ class ModelSpec:
             self._check_event(name, event)
         if self.latent and self.latent.is_process and self.priors is None:
             object.__setattr__(self, "priors", {})
+        if switching.has_states(self.latent):
+            switching.check_markers(self.markers, bool(self.correlated))
         if self.latent:
             varying = self.measured.union(*map(self.outcomes_in, (None, *self.tables)), [str(self.time)])
             self.latent.check(self.predictors, self.events, varying - self._start_columns, self.rank)
@@ -87,7 +89,7 @@ class ModelSpec:
 
     @property
     def classes(self) -> int:
-        return self.latent.classes if self.latent else 1
+        return self.latent.classes if self.latent and not switching.has_states(self.latent) else 1
 
     @cached_property
     def predictors(self) -> dict[str, Formula]:
@@ -125,6 +127,7 @@ class ModelSpec:
             *cures,
             *[serial.RESIDUAL_PART] * bool(self.correlated),
             *[CLASS_PART] * (self.classes > 1),
+            *[switching.STATE_PART, switching.SWITCHING_PART] * switching.has_states(self.latent),
             RANDOM_PART,
         ]
 

@@ -26,7 +26,7 @@ def compare_classes(
         classes: the numbers to try. By default, from 1 up to the model's own.
         options: as in `fit`.
     """
-    if not isinstance(model, JointModel) or (latent := model.spec.latent) is None or latent.classes == 1:
+    if not isinstance(model, JointModel) or (latent := model.spec.latent) is None or model.spec.classes == 1:
         raise ModelError("compare_classes needs a JointModel with classes=2 or more.")
     counts = range(1, latent.classes + 1) if classes is None else as_list(classes) or [classes]
     variants, rows = {}, []

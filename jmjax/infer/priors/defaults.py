@@ -1,6 +1,6 @@
 """The scales of the default priors, read from the data so that no unit matters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
@@ -9,6 +9,7 @@ from jmjax.infer.inversion import inverse
 from jmjax.infer.mixture_start import MixtureStart, is_skewed, over_classes
 from jmjax.infer.stand_ins import StandIn, whiten
 from jmjax.infer.start import Start
+from jmjax.infer.state_start import StateStart
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Parameters
 
@@ -46,6 +47,8 @@ class Scales:
 
     @classmethod
     def of(cls, start: Start) -> "Scales":
+        if isinstance(start, StateStart):
+            return cls.of(start.single).mixed(start).switching(start)
         if isinstance(start, MixtureStart):
             return cls.of(start.single).mixed(start)
         layout = start.layout
@@ -114,6 +117,23 @@ class Scales:
         sizes = np.append(columns[2], np.diag(layout.spread(np.diag(self.sizes[count:]))))
         counts = dict.fromkeys(layout.spec.part_names, start.subjects) | self.counts
         return Scales(products, columns[0], columns[1], sizes, columns[3:], counts)
+
+    def switching(self, start: StateStart) -> "Scales":
+        """With the rates at which latent states switch, and their hazard ratios."""
+        layout, gram, centre, spreads = (
+            start.layout,
+            start.rates_gram,
+            self.centre.copy(),
+            self.spreads.copy(),
+        )
+        products = start.with_chain(
+            self.products, (WIDTH / CLASS_WIDTH) ** 2, dict.fromkeys(layout.ratios, 1.0)
+        )
+        centre[layout.rates[:, 0]] = start.usual_log_rate
+        spreads[layout.rates] = np.sqrt(np.maximum(np.diag(gram) - gram[0] ** 2, 0))
+        for own in layout.ratios.values():
+            spreads[own] = np.sqrt(products[own, own])
+        return replace(self, products=products, centre=centre, spreads=spreads)
 
     def whitening(self, taken: Float[Array, "taken coefficient"]) -> Float[Array, "default coefficient"]:
         """Zellner's prior on the predictors, given the combinations that have priors of their own."""

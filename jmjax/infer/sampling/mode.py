@@ -34,7 +34,7 @@ def find_mode(
     """
     likelihood = marginal_likelihood(start.dataset, progress)
     accuracy, wanted = Accuracy.first(likelihood.kernel, Integration()), Integration()
-    if not (marginal or likelihood.has_divisors):
+    if not (marginal or likelihood.has_divisors or likelihood.kernel.switches):
         wanted = replace(wanted, method="gauss_hermite")
         if accuracy.rule.sampled:
             accuracy = accuracy.with_rule(Rule.first(accuracy.rule.dimension, 0))

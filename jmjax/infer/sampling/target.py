@@ -72,7 +72,7 @@ class Target(eqx.Module):
     kernel: JointKernel
     time_rules: tuple[TimeRule, ...]
     subjects: tuple[Lanes, ...]
-    # Delayed entry divides by integrals, which cannot be sampled.
+    # Delayed entry divides by integrals, which cannot be sampled. With latent states, all lanes are here.
     divisors: tuple[Lanes, ...]
     rule: Nodes | None
     # Inside `shard_map`, the axis of the devices. The lanes and their `z` are then one device's.
@@ -92,6 +92,9 @@ class Target(eqx.Module):
         integrated, of_subject = (centres.kernel, dataset.centres.of_subject) if centres else (kernel, None)
         accuracy, layout = accuracy or Accuracy.first(integrated, Integration()), dataset.design.layout
         subjects, divisors = (list(Lanes.stacks(chunks, sign, devices, of_subject)) for sign in (1, -1))
+        if kernel.switches:
+            # Latent states give a subject's effects several modes, between which a chain would seldom pass.
+            subjects, divisors = [], subjects + divisors
         stacked = [
             k
             for name, data in zip(layout.spec.events, chunks[0].batch.events, strict=True)

@@ -26,6 +26,7 @@ from jmjax.spec.markers import Marker
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.predictors import Trait
 from jmjax.spec.priors import Scalar
+from jmjax.spec.switching import Switching, has_states
 
 # Their covariance is built before its size can be checked against the file's.
 MAX_EFFECTS = 2_000
@@ -73,6 +74,7 @@ FORM = {
         "residual_correlation?": [[str]],
         "neighbours?": {str: [str]},
         "latent?": {"classes?": int, "membership?": str, "distribution?": str, "covariance_by?": str},
+        "switching?": {"latent_states": int, "membership?": str, "switching?": str},
         "missing": str,
         "late_visits": str,
         "origin": (float, None),
@@ -143,7 +145,11 @@ def _describe_model(spec: ModelSpec) -> dict[str, Any]:
         "covariance": spec.covariance if isinstance(spec.covariance, str) else list(spec.covariance),
         "rank": None if spec.rank is None else int(spec.rank),
         "residual_correlation": list(map(list, spec.correlated)),
-        **({"latent": spec.latent.arguments} if spec.latent else {}),
+        **(
+            {"switching" if has_states(spec.latent) else "latent": spec.latent.arguments}
+            if spec.latent
+            else {}
+        ),
         **({"neighbours": spec.neighbours} if spec.neighbours else {}),
         "missing": spec.missing,
         "late_visits": spec.late_visits,
@@ -210,6 +216,8 @@ def _rebuild_model(model: dict[str, Any], priors: dict[str, Any] | None) -> Mode
     if "latent" in model:
         usual = {"classes": None, "membership": None, "distribution": "normal", "covariance_by": None}
         parts["latent"] = Latent.read(**usual | model["latent"])
+    if "switching" in model:
+        parts["latent"] = Switching.of(**(model := dict(model)).pop("switching"))
     # Priors are only reported from here on, so their text is enough.
     stated = priors and {
         part: {key: Scalar(None, -np.inf, np.inf, text) for key, text in own.items()}

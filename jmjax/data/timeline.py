@@ -1,0 +1,127 @@
+"""The pieces of time that a model with latent states shares between all its markers and events."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jmjax.data.cohort import Cohort
+from jmjax.data.follow_up import FollowUp
+from jmjax.data.markers import MarkerVisits
+from jmjax.data.ragged import Groups, pad
+from jmjax.data.risk_rows import RiskRows
+from jmjax.data.spells import Timed
+from jmjax.data.tables import refuse
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.hazards import EventData
+
+# No piece at risk is longer than the fitted follow-up over this.
+PIECES_IN_SPAN = 6
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Pieces from the origin on, without gaps. Each visit ends its own, so some have no length."""
+
+    subject: Int[Array, " piece"]
+    bounds: Float[Array, "2 piece"]
+    # The row of the cohort's visits that ends each, or -1.
+    visit: Int[Array, " piece"]
+    groups: Groups
+    before_entry: Int[Array, " subject"]
+
+    @classmethod
+    def of(
+        cls,
+        cohort: Cohort,
+        follow_up: FollowUp,
+        markers: Sequence[MarkerVisits],
+        events: Sequence[RiskRows],
+        span: float,
+        marks: Timed | None,
+    ) -> "Timeline":
+        """`marks` are further times at which a piece must end."""
+        origin, count = follow_up.origin, len(cohort.ids)
+        visits = np.unique(np.concatenate([marker.visit for marker in markers]))
+        if (early := cohort.time[visits] < origin).any():
+            refuse(
+                f"visits: {cohort.clock!r} is before the origin, {origin:g}, where the latent states begin,",
+                cohort.ids_at(visits[early]),
+                "Give an earlier origin=, or leave those visits out.",
+            )
+        # Complex numbers sort by subject, then time.
+        seen, cuts = cohort.subject[visits] + 1j * cohort.time[visits], [np.arange(count) + 1j * origin]
+        cuts += [] if marks is None else [marks.subject + 1j * marks.start]
+        for pieces in (risk.pieces for risk in events):
+            cuts += [pieces.subject + 1j * edge for edge in pieces.bounds]
+        others = np.setdiff1d(np.concatenate(cuts), seen)
+        others = others[others.imag >= origin]
+        if events:
+            others = np.append(others, _halts(np.union1d(seen, others), span / PIECES_IN_SPAN))
+        keys = np.append(seen, others)
+        order = np.argsort(keys, stable=True)
+        subject, stop = keys.real[order].astype(int), keys.imag[order]
+        start = np.where(np.diff(subject, prepend=-1) != 0, origin, np.roll(stop, 1))
+        early = np.bincount(subject[stop <= follow_up.entry[subject]], minlength=count)
+        visit = np.append(visits, np.full(len(others), -1))[order]
+        return cls(subject, np.stack([start, stop]), visit, Groups.of(subject, count), early)
+
+    def needed(self, who: Int[Array, " lane"], own: Bool[Array, " lane"]) -> Int[Array, " lane"]:
+        return np.where(own, self.groups.count[who], self.before_entry[who])
+
+    def from_end(self, who: Int[Array, " lane"], times: Float[Array, "time lane"]) -> Int[Array, "time lane"]:
+        """The last piece to have ended by each time, counted back from -1."""
+        first = self.groups.first[who]
+        piece = np.maximum(Timed(self.subject, self.bounds[1]).latest(who, times), first)
+        return piece - first - self.groups.count[who]
+
+    def lanes(self, who: Int[Array, " lane"], own: Bool[Array, " lane"], size: int) -> "Lanes":
+        return Lanes(self, who, own, *pad(self.groups.first[who], self.needed(who, own), size))
+
+
+def _halts(keys: Array, longest: float) -> Array:
+    """Even cuts in the gaps that are longer."""
+    gaps = np.diff(keys.imag) * (np.diff(keys.real) == 0)
+    parts = np.ceil(gaps / longest - 1e-6).clip(1).astype(int)
+    gap, step = Groups(0 * parts + 1, parts - 1).rows_of(np.arange(len(gaps)))
+    return keys[gap] + 1j * gaps[gap] * step / parts[gap]
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """One batch's pieces. Padding comes first, and has no length."""
+
+    timeline: Timeline
+    who: Int[Array, " lane"]
+    # False for the divisor of a delayed entry, which has no visits and no events.
+    own: Bool[Array, " lane"]
+    rows: Int[Array, "piece lane"]
+    real: Bool[Array, "piece lane"]
+
+    @property
+    def bounds(self) -> Float[Array, "2 piece lane"]:
+        start, stop = self.timeline.bounds[:, self.rows]
+        return np.stack([start, np.where(self.real, stop, start)])
+
+    def visits(self, marker: MarkerVisits) -> tuple[Int[Array, "piece lane"], Bool[Array, "piece lane"]]:
+        """As `ragged.pad` gives them, but each at the end of its piece."""
+        visit = self.timeline.visit[self.rows]
+        found = np.searchsorted(marker.visit, visit)
+        real = (np.append(marker.visit, -2)[found] == visit) & self.real & self.own
+        return np.where(real, found, marker.groups.first[self.who]), real
+
+    def event(self, risk: RiskRows) -> EventData:
+        """Where it is not at risk, a piece has no length."""
+        pieces, (start, stop), first = risk.pieces, self.bounds, risk.groups.first[self.who]
+        within = Timed(pieces.subject, pieces.bounds[1]).latest(self.who, stop, "left") + 1
+        within = np.clip(within, first, first + risk.groups.count[self.who] - 1)
+        opens, closes = pieces.bounds[:, within]
+        at_risk = pieces.at_risk[within] & (opens <= start) & (stop <= closes)
+        # Of several pieces that end at one time, the first has the event.
+        is_new = self.real & ((start < stop) | (self.rows == self.timeline.groups.first[self.who]))
+        return EventData(
+            np.where(at_risk, np.stack([start, stop]), closes),
+            risk.multiplier_columns(within if risk.changes.any() else within[-1:]),
+            1.0 * (pieces.event[within] & (stop == closes) & is_new & self.own),
+        )

@@ -1,0 +1,199 @@
+"""Forecasts from a model with latent states: of risks, of markers, and of the states themselves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, cast
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from jmjax.data.history import History
+from jmjax.data.markers import MarkerDesign
+from jmjax.data.spells import Timed
+from jmjax.data.trajectory import Trajectory
+from jmjax.kernels.arrays import Array
+from jmjax.kernels.chain import Chain, product, transitions
+from jmjax.kernels.hazards import TimeRule
+from jmjax.kernels.joint import JointKernel, Parameters
+from jmjax.kernels.switching import SwitchingKernel
+from jmjax.predict.belief import Belief
+from jmjax.predict.conditional import Alternatives, Read
+from jmjax.predict.forecast import Forecaster
+from jmjax.predict.incidence import Future
+from jmjax.predict.markers import MarkerForecaster
+from jmjax.predict.picking import Picked
+from jmjax.predict.points import uniform_points, weighted_quantiles
+from jmjax.predict.risk import EndingForecaster, RiskForecaster
+from jmjax.predict.summaries import Sample, Summary, Values
+
+# Enough that moving each switch to a node changes no risk by 0.001.
+TIME_NODES = 8
+
+
+class _Ahead(eqx.Module):
+    future: Future
+    rows: Float[Array, "row subject"]
+
+    def reader(self, kernel: JointKernel, parameters: Parameters, chances: Alternatives) -> Read:
+        """Each event's cumulative incidence at the end of each piece, as a function of `u`."""
+        events, terminal = self.future.events, self.future.terminal
+        rule = TimeRule.gauss(TIME_NODES, TIME_NODES)
+        at_risk = cast(SwitchingKernel, kernel).at_risk(parameters, self.rows, events[0].bounds, events, rule)
+        # An event that is not terminal ends only its own risk.
+        ends = 1.0 * (np.eye(len(events), dtype=bool) | terminal)[: 1 if all(terminal) else None]
+
+        def in_turn(values: Float[Array, "node *any piece subject"]) -> Float[Array, "step *any subject"]:
+            return jnp.moveaxis(values, -2, 0).reshape(-1, *values.shape[1:-2], values.shape[-1])
+
+        def step(
+            alive: Float[Array, "state event subject"], node: tuple[Array, Array]
+        ) -> tuple[Array, Array]:
+            moves, accrued = node
+            alive = product(moves.swapaxes(0, 1)[:, :, None], alive[:, None])[:, 0]
+            total = (ends[..., None] * accrued[:, None]).sum(2)
+            # A Weibull's first node can carry a correction of either sign.
+            total = jnp.where(abs(total) < 1e-12, 1e-12, total)
+            return alive * jnp.exp(-total), (-alive * jnp.expm1(-total) * accrued / total).sum(0)
+
+        def incidence(u: Float[Array, "u subject"]) -> Float[Array, "event piece subject"]:
+            accrued = jnp.moveaxis(jnp.stack([own for own, _ in at_risk.rates(u)], 1), 3, 0)
+            now = jnp.repeat(chances(u)[:, -1:], len(ends), 1)
+            lost = jax.lax.scan(step, now, (in_turn(at_risk.moves), in_turn(accrued)))[1]
+            return jnp.cumsum(lost, 0)[TIME_NODES :: TIME_NODES + 1].swapaxes(0, 1)
+
+        return lambda u, _: jax.vmap(incidence)(u)
+
+
+class SwitchingRisks(RiskForecaster):
+    """After the landmark the states go on switching, and the hazards read them."""
+
+    knows_states: ClassVar[bool] = True
+
+    def prepare(self, who: Int[Array, " lane"]) -> tuple[Any, Summary]:
+        future, summary = super().prepare(who)
+        return _Ahead(future, self.history.past.membership[:, who]), summary
+
+
+class SwitchingEndings(SwitchingRisks, EndingForecaster):
+    pass
+
+
+class _AtTimes(eqx.Module):
+    # The piece of the past that ends at each time or at the landmark, and how much later the time is.
+    piece: Int[Array, "time subject"]
+    later: Float[Array, "time subject"]
+    rows: Float[Array, "row subject"]
+
+    @classmethod
+    def of(cls, history: History, times: Float[Array, "case time"], who: Int[Array, " lane"]) -> "_AtTimes":
+        past, asked = history.past, times[who].T
+        later = np.maximum(asked - np.maximum(history.landmark[who], past.design.origin), 0.0)
+        return cls(past.timeline.from_end(who, asked).astype(np.int32), later, past.membership[:, who])
+
+    def reader(self, kernel: JointKernel, parameters: Parameters, chances: Alternatives) -> Read:
+        """The chance of each state at each time, as a function of `u`."""
+        rates = cast(SwitchingKernel, kernel).chain.switching(parameters.coefficients, self.rows)
+        moves = transitions(rates, self.later)
+
+        def at_times(u: Float[Array, "u subject"]) -> Float[Array, "state time subject"]:
+            return product(jnp.take_along_axis(chances(u), self.piece[None], 1)[None], moves)[0]
+
+        return lambda u, _: jax.vmap(at_times)(u[:, : kernel.dimension])
+
+
+def _with_marks(history: History, times: Float[Array, "case time"]) -> History:
+    """Its pieces end at those of the times that are past, and at the landmark."""
+    ends = np.minimum(np.column_stack([times, history.landmark]), history.landmark[:, None])
+    marks = Timed(np.repeat(np.arange(len(ends)), ends.shape[1]), ends.ravel())
+    return replace(history, past=replace(history.past, marks=marks))
+
+
+class StateForecaster(Forecaster):
+    knows_states: ClassVar[bool] = True
+
+    def __init__(self, belief: Belief, history: History, times: Float[Array, "case time"]) -> None:
+        super().__init__(belief, _with_marks(history, times))
+        self.times = times
+
+    def values_per_draw(self) -> int:
+        return self.times.shape[1] * cast(SwitchingKernel, self.kernel).chain.states
+
+    def prepare(self, who: Int[Array, " lane"]) -> tuple[_AtTimes, Summary]:
+        return _AtTimes.of(self.history, self.times, who), Values(1)
+
+
+class _PickedWithStates(Picked):
+    times: _AtTimes
+
+    def reader(self, kernel: JointKernel, *given: Any) -> Read:
+        """The effects, and then each state's chance at each time."""
+        effects, chances = super().reader(kernel), self.times.reader(kernel, *given)
+
+        def read(drawn: Array, numbers: Array) -> Array:
+            flat = chances(drawn, numbers).reshape(len(drawn), -1, drawn.shape[-1])
+            return jnp.concatenate([effects(drawn, numbers), flat], 1)
+
+        return read
+
+
+class SwitchingMarkers(MarkerForecaster):
+    knows_states: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        belief: Belief,
+        history: History,
+        times: Float[Array, "case time"],
+        markers: Sequence[MarkerDesign],
+        measurement: bool,
+    ) -> None:
+        super().__init__(belief, _with_marks(history, times), times, markers, measurement)
+        self.chain = cast(SwitchingKernel, self.kernel).chain
+
+    def values_per_draw(self) -> int:
+        return super().values_per_draw() + 2 * self.count * self.chain.states
+
+    def prepare(self, who: Int[Array, " lane"]) -> tuple[Picked, Summary]:
+        reader = _PickedWithStates(**vars(self.picked), times=_AtTimes.of(self.history, self.times, who))
+        trajectories, used = [each[who] for each in self.trajectories], self.kernel.dimension + self.axes
+        return reader, _OverStates(trajectories, self.chain, self.count, self.measurement, used)
+
+
+@dataclass(frozen=True)
+class _OverStates(Summary):
+    """Each draw counts once for each state, by its chance at that time."""
+
+    trajectories: list[Trajectory]
+    chain: Chain
+    times: int
+    measurement: bool
+    # How many of the points' axes the random effects have used. A measurement's noise takes the next.
+    used: int
+
+    def _split(self, sample: Sample) -> tuple[Array, Float[Array, "draw b lane"], Array]:
+        """Each state's coefficients, the effects, and the weights by time and lane, state after state."""
+        draws, rows, lanes = sample.output.shape
+        b, chances = np.split(sample.output, [rows - self.chain.states * self.times], 1)
+        weights = chances.reshape(draws, -1, self.times, lanes).transpose(1, 2, 3, 0) * sample.weights
+        return self.chain.own(sample.coefficients).swapaxes(0, 1), b, np.concatenate(weights, -1)
+
+    def mean(self, sample: Sample) -> Float[Array, "lane marker time"]:
+        states, b, weights = self._split(sample)
+        means = (np.concatenate([each.mean(own, b) for own in states], -1) for each in self.trajectories)
+        return np.stack([(values * weights).sum(-1).T for values in means], 1)
+
+    def quantiles(
+        self, sample: Sample, probabilities: Sequence[float]
+    ) -> Float[Array, "lane marker time probability"]:
+        (states, b, weights), found = self._split(sample), []
+        noise = uniform_points(len(b), self.used + 1, False)[:, -1]
+        for each in self.trajectories:
+            values = [
+                each.measure(noise, own, b) if self.measurement else each.mean(own, b) for own in states
+            ]
+            whole = self.measurement and each.marker.family.discrete
+            found.append(weighted_quantiles(np.concatenate(values, -1), weights, probabilities, whole))
+        return np.stack(found).transpose(2, 0, 1, 3)
