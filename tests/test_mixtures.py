@@ -116,7 +116,7 @@ def test_predictions_equal_brute_force(name, tables):
         assert marker == pytest.approx(mixtures.trajectory(each, weights, 4), abs=5e-3)
 
 
-@pytest.mark.parametrize("name", ["classes", "mixture"])
+@pytest.mark.parametrize("name", ["classes", "skew_normal"])
 def test_population_curves_and_simulated_cohorts_equal_brute_force(name, tables):
     model, (options, parameters) = model_of(name), CASES[name]
     result, nobody = Fixed.at(model, parameters, *tables), tables[0].iloc[:0]

@@ -75,11 +75,14 @@ class Mixture(HostModule):
         slopes = with_reference(coefficients[..., self.membership])
         return _normalised((slopes[..., None] * rows[: slopes.shape[-1]]).sum(-2), -2)
 
+    def log_normals(self, coefficients: Float[Array, "*draw coefficient"]) -> Float[Array, "*draw normal"]:
+        return _normalised(self.distribution.normals(coefficients[..., self.terms]).log_weights, -1)
+
     def log_weights(
         self, coefficients: Float[Array, "*draw coefficient"], rows: Float[Array, "row subject"]
     ) -> Float[Array, "*draw component subject"]:
         classes, groups, normals, _ = self.indices
-        own = _normalised(self.distribution.normals(coefficients[..., self.terms]).log_weights, -1)
+        own = self.log_normals(coefficients)
         logs = self.log_shares(coefficients, rows)[..., classes, :] + own[..., normals, None]
         if self.groups == 1:
             return logs

@@ -23,10 +23,11 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import EventData
 from jmjax.kernels.joint import JointKernel
 from jmjax.predict.belief import Belief, Draws
+from jmjax.predict.dealing import Variant
 from jmjax.predict.markers import population_mean
-from jmjax.predict.mixed import Mixed, weighed
+from jmjax.predict.mixed import Mixed
 from jmjax.predict.paths import PathForecaster, risk_forecaster
-from jmjax.predict.points import normal_points
+from jmjax.predict.points import normal_points, uniform_points
 from jmjax.predict.summaries import Sample, Values
 from jmjax.predict.systems import of_first
 from jmjax.runtime.compilation import executable, on_device
@@ -57,6 +58,8 @@ class Lanes:
     subject: Int[Array, "batch lane"]
     weights: Float[Array, "batch lane"]
     points: Float[Array, "batch point b lane"]
+    # A further axis of those points, for a mixture.
+    uniform: Float[Array, "batch point lane"]
 
     @classmethod
     def of(cls, design: Design, cohort: Cohort, through: Cohort, batches: int, width: int) -> "Lanes":
@@ -64,12 +67,14 @@ class Lanes:
         spaced = (2 * np.arange(count) + 1) * len(cohort.ids) // (2 * count)
         chosen, subject, repeats = np.unique(spaced, return_inverse=True, return_counts=True)
         subject, origin = subject.reshape(batches, width), np.full(len(chosen), design.origin)
-        points = normal_points(count * POINTS, 0, size)[0].reshape(batches, width, POINTS, size)
+        axes = size + bool(design.membership)
+        points = normal_points(count * POINTS, 0, axes)[0][:, :size].reshape(batches, width, POINTS, size)
+        uniform = uniform_points(count * POINTS, axes, False)[:, size:].sum(1).reshape(batches, width, POINTS)
         start = moment_after(design, cohort.take(chosen), origin, through := through.take(chosen))
         first = Steps.of(np.zeros(len(chosen)), *[np.zeros(0, int)] * 3)
         history = History(replace(start, follow_up=replace(start.follow_up, states=first)), origin, through)
         weights = 1 / (repeats[subject] * len(chosen) * POINTS)
-        return cls(history, subject, weights, np.ascontiguousarray(points.transpose(0, 2, 3, 1)))
+        return cls(history, subject, weights, np.ascontiguousarray(points.transpose(0, 2, 3, 1)), uniform.mT)
 
 
 def over_population(
@@ -140,6 +145,7 @@ class _Averages:
         # Latent classes act through the markers.
         cohort = history.through or history.past.cohort
         self.membership: Array = design.membership and design.membership.read(cohort, design.evaluator)
+        self.centre = belief.centre
         self.terminal = np.array([event.terminal for event in design.spec.events.values()], bool)
         self.risks = risk_forecaster(belief, history, grid) if design.spec.events else None
         if isinstance(self.risks, PathForecaster):
@@ -158,8 +164,9 @@ class _Averages:
         """With the share who survive, and then the share who are in view at all, last."""
         who, points = self.lanes.subject[batch], self.lanes.points[batch]
         trajectories = [t[who] for t in self.trajectories]
-        each = [*weighed(draws, None if self.membership is None else self.membership[:, who])]
-        like = replace(each[0][0][0], mean=None)
+        rows = None if self.membership is None else self.membership[:, who]
+        variants = Variant.each(draws, self.centre, rows, self.lanes.uniform[batch])
+        like, of_lanes = replace(variants[0].normals[0][0], mean=None), self.lanes.weights[batch]
         if self.risks:
             (reader, summary), kernel = self.risks.prepare(who), self.risks.kernel
             numbers = np.arange(POINTS * len(who)).reshape(-1, POINTS).T + batch * POINTS * len(who)
@@ -167,23 +174,30 @@ class _Averages:
             function, shared = executable(_incidence, like, points, *arguments), on_device(arguments)
 
         def at_draw(index: int) -> Float[Array, "quantity time"]:
-            return sum(of_one(own[index], chance[index] * self.lanes.weights[batch]) for own, chance in each)
+            return sum(of_one(variant, index) for variant in variants)
 
-        def of_one(draw: Draws, weights: Float[Array, " lane"]) -> Float[Array, "quantity time"]:
-            b = draw.factor @ points + (0 if draw.mean is None else draw.mean[:, None])
+        def of_one(variant: Variant, index: int) -> Float[Array, "quantity time"]:
+            draw, b = variant.normals[0][index], variant.effects(index, points)
+            weights, exact = variant.weights(index, of_lanes), variant.chances[:, index] * of_lanes * POINTS
             risk = np.zeros((POINTS, 0, self.times, len(who)))
             if self.risks and isinstance(summary, Values):
                 output = np.asarray(function(draw.coefficients, draw.factor, b, *shared))
                 risk = np.moveaxis(summary.values(Sample(draw.coefficients, weights, output)), -1, 0)
-            alive = np.maximum(1 - risk[:, self.terminal].sum(1), 0) * weights
+            alive = np.maximum(1 - risk[:, self.terminal].sum(1), 0) * weights[:, None]
             means = [t.mean(np.tile(draw.coefficients, (POINTS, 1)), b) for t in trajectories]
             return np.array(
                 [
-                    *(risk @ weights).sum(0),
-                    *(population_mean(t, draw) @ weights * POINTS for t in trajectories),
+                    *np.einsum("petl,pl->et", risk, weights),
+                    *(
+                        sum(
+                            population_mean(t, own[index]) @ share
+                            for own, share in zip(variant.normals, exact, strict=True)
+                        )
+                        for t in trajectories
+                    ),
                     *(np.einsum("tlp,ptl->t", mean, alive) for mean in means),
                     alive.sum((0, 2)),
-                    np.full(self.times, weights.sum() * POINTS),
+                    np.full(self.times, weights.sum()),
                 ]
             )
 
