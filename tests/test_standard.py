@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from process_cases import case_named
+from scipy import optimize
 from test_sampling import unfitted
 
 import jmjax as jm
@@ -17,6 +18,7 @@ from jmjax.infer.sampling import target as targets
 from jmjax.infer.sampling.target import Target
 from jmjax.infer.sampling.transport import Transport
 from jmjax.infer.start import Start
+from jmjax.integrate.rates import Rates
 from jmjax.runtime.compilation import executable
 
 
@@ -55,6 +57,23 @@ def test_one_factorisation_gives_the_density_that_three_do(monkeypatch):
     (value, gradient), (expected, slopes) = at(position)
     np.testing.assert_allclose(value, expected, rtol=1e-10)
     np.testing.assert_allclose(gradient[: transport.size], slopes[: transport.size], rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.parametrize(("expected", "events"), [(0.05, 1), (1.0, 0), (20.0, 30)])
+def test_a_hazard_far_from_its_frozen_parabola_gets_the_variational_one(expected, events):
+    """The log rate is `1.5 + 2 * u`, for a standard normal `u`."""
+
+    def loss(guess):
+        mean, variance = guess[0], np.exp(guess[1])
+        accrued = expected * np.exp(1.5 + 2 * mean + 2 * variance)
+        return accrued - 2 * events * mean + (mean**2 + variance - guess[1]) / 2
+
+    rates = Rates(np.full((1, 1), expected), np.full((1, 1), 1.5), np.full((1, 1, 1), 2.0))
+    frozen = np.full((1, 1, 1), 1 + 4 * expected), np.full((1, 1), 2 * (events - 2.5 * expected))
+    precision, shift = (each.item() for each in jax.jit(Rates.refit)(rates, *frozen))
+    mean, log_variance = optimize.minimize(loss, [-1, -2]).x
+    assert shift / precision == pytest.approx(mean, abs=0.05 * np.exp(log_variance / 2))
+    assert precision == pytest.approx(np.exp(-log_variance), rel=0.05)
 
 
 def test_loadings_sampled_about_other_effects_keep_their_prior():

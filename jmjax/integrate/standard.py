@@ -17,6 +17,7 @@ from jaxtyping import Float, Int
 
 from jmjax.integrate.marginal import in_standard_effects
 from jmjax.integrate.mode import find_mode
+from jmjax.integrate.rates import Rates
 from jmjax.kernels.arrays import (
     Array,
     cholesky,
@@ -50,6 +51,8 @@ class Frozen(eqx.Module):
     rows: Float[Array, "followed event u+1 subject"]
     followed: Int[Array, " followed"]
     regressions: tuple[Regression, ...]
+    # The hazard that each row has accrued, if rows are to be fitted again as `Rates`.
+    expected: Float[Array, "event subject"] | None
 
     @classmethod
     def blank(
@@ -69,8 +72,8 @@ class Frozen(eqx.Module):
             )
             return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), one)
         size, count, lone = kernel.dimension, len(followed), len(kernel.lone(batch.events, time_rules))
-        shapes = (size, size), (count, size), (count, lone, size + 1)
-        precision, shift, rows = (
+        shapes = (size, size), (count, size), (count, lone, size + 1), (lone,)
+        precision, shift, rows, expected = (
             jax.ShapeDtypeStruct((*shape, batch.prior_mean.shape[-1]), np.float64) for shape in shapes
         )
 
@@ -79,11 +82,11 @@ class Frozen(eqx.Module):
 
         with float64():
             stacked = jax.eval_shape(regressions, kernel, parameters, batch, time_rules)
-        return cls(precision, shift, rows, followed, stacked)
+        return cls(precision, shift, rows, followed, stacked, expected if _refits(kernel, lone) else None)
 
     def at(
         self, parameters: Parameters, recurrent: tuple[RecurrentTerm, ...]
-    ) -> tuple[Float[Array, "u subject"], Float[Array, "u u subject"]]:
+    ) -> tuple[Float[Array, "u subject"], Float[Array, "u u subject"], Rates | None]:
         """The whole shift and precision."""
         coefficients = parameters.with_unit[self.followed] if recurrent else parameters.with_unit
         shift, rows = (jnp.tensordot(coefficients, each, 1) for each in (self.shift, self.rows))
@@ -92,7 +95,12 @@ class Frozen(eqx.Module):
         for term, regression in zip(recurrent, self.regressions, strict=True):
             more = term.factor(regression)
             shift, precision = shift + more[0], precision + more[1]
-        return shift, precision
+        return shift, precision, None if self.expected is None else Rates.of(self.expected, rows)
+
+
+def _refits(kernel: JointKernel, lone: int) -> bool:
+    """Whether there is an event with no frailty of its own, which might read another's."""
+    return 0 < kernel.frailties < lone
 
 
 def freeze(
@@ -143,15 +151,22 @@ def freeze(
     slopes = jax.lax.map(along, jnp.eye(len(parameters.coefficients))[followed[:-1]])
     shift, rows = map(linear, (gradient + matvec(precision, mode), rows), slopes)
     regressions = tuple(term.regression(mode) for term in given.terms if isinstance(term, RecurrentTerm))
-    return Frozen(precision, shift, rows, followed, regressions)
+    weights = [sum_rows(_weights(term, mode)) for term in given.terms[events]]
+    expected = jnp.array(weights) if _refits(kernel, len(weights)) else None
+    return Frozen(precision, shift, rows, followed, regressions, expected)
+
+
+def _weights(term: Term, mode: Float[Array, "u subject"]) -> Float[Array, "#row subject"]:
+    if not isinstance(term, NumericalTerm):
+        return jnp.zeros_like(mode[:1])
+    return jax.lax.stop_gradient(jnp.maximum(-term.derivatives(term.predictor(mode))[2], 0))
 
 
 def _mean_row(term: Term, mode: Float[Array, "u subject"]) -> Float[Array, "u+1 subject"]:
     """The predictor's departure from that at the mode, in standard errors. Its weights are held fixed."""
     if not isinstance(term, NumericalTerm):
         return jnp.zeros((len(mode) + 1, mode.shape[1]))
-    predictor = jax.lax.stop_gradient(term.predictor(mode))
-    weights = jnp.maximum(-jax.lax.stop_gradient(term.derivatives(predictor)[2]), 0)
+    predictor, weights = jax.lax.stop_gradient(term.predictor(mode)), _weights(term, mode)
     sums = sum_rows(weights * jnp.concatenate([term.loading, (term.offset - predictor)[None]]))
     return sums / jnp.sqrt(sum_rows(weights) + 1e-100)
 
@@ -202,11 +217,12 @@ def log_joint(
         u = component.covariance.condition(component.mean, given.factor, given.projection)
         effects, density = u.mean, component.log_weight + u.log_evidence
         if approximation:
-            spread, (shift, precision) = u.spread(), approximation
+            spread, (shift, precision, rates) = u.spread(), approximation
             curvature = identity(len(z)) + matmul(transpose(spread), matmul(precision, spread))
-            w, log_volume = _placed(
-                curvature, matvec(transpose(spread), shift - matvec(precision, u.mean)), z
-            )
+            pull = matvec(transpose(spread), shift - matvec(precision, u.mean))
+            if rates:
+                curvature, pull = rates.substitute(u.mean, spread).refit(curvature, pull)
+            w, log_volume = _placed(curvature, pull, z)
             effects, density = effects + matvec(spread, w), density + log_volume - (w**2).sum(0) / 2
         densities.append(with_terms(effects, density))
     return given.constant + functools.reduce(jnp.logaddexp, densities)
@@ -230,6 +246,7 @@ class Precision(eqx.Module):
         factor: GaussianFactor | None,
         shift: Float[Array, "u subject"],
         precision: Float[Array, "u u subject"],
+        rates: Rates | None,
         z: Float[Array, "u subject"],
     ) -> tuple[Float[Array, "u subject"], Float[Array, " subject"]]:
         """The effects, and the log density of `z` under their prior and the Gaussian markers."""
@@ -240,6 +257,8 @@ class Precision(eqx.Module):
             scaled = (rows / factor.noise[:, None, None]).reshape(len(z), -1, z.shape[-1])
             shift += matvec(scaled, factor.residual.reshape(scaled.shape[1:]))
             precision += matmul_apart(scaled, transpose(rows.reshape(scaled.shape)))
+        if rates:
+            precision, shift = rates.refit(precision, shift)
         u, density = _placed(precision, shift, z)
         density += (self.log_determinant - (u * (self.matrix @ u)).sum(0)) / 2
         return u, density if factor is None else density + factor.log_density(u)
