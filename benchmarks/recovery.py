@@ -47,6 +47,7 @@ def cohort_facts(settings: dict[str, Any]) -> tuple[list[tuple[str, str]], list[
     fixed += [(event.cure_part, column.name) for event in layout.events for column in event.cure_columns]
     fixed += [layout.names[k] for pairs in layout.error_pairs.values() for k in pairs]
     fixed += [name for name in layout.names if name[0] == "class" or name[1].startswith(("shift(", "skew("))]
+    fixed += [name for name in layout.names if name[0] in ("state", "switching")]
     return fixed, events
 
 

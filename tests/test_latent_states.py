@@ -149,14 +149,15 @@ def test_risks_read_the_states_that_follow_the_landmark(fixed):
 
 def test_states_and_markers_are_predicted_before_and_after_the_landmark(fixed):
     asked = {**TABLES, "landmark": 2, "times": [0.2, 2, 3.5]}
-    states, markers = fixed.predict_latent_states(**asked, level=None), fixed.predict_markers(**asked)
+    states, markers = (
+        fixed.predict_latent_states(**asked, level=None),
+        fixed.predict_markers(**asked, level=None),
+    )
     for t in asked["times"]:
         chances, own = subject(1).at(t, 2), "id == 1 and time == @t"
         np.testing.assert_allclose(states.query(own).estimate, chances.sum(1), atol=1e-3)
         means = [(chances * level(t)).sum(), (chances * np.exp(COUNTS + TRENDS * t)).sum()]
         np.testing.assert_allclose(markers.query(own).estimate, means, atol=2e-3)
-        below = [chances[level(t) < bound].sum() for bound in markers.query(own)[["lower", "upper"]].iloc[0]]
-        np.testing.assert_allclose(below, [0.025, 0.975], atol=0.012)
 
 
 def test_a_simulated_cohort_is_recovered_scored_and_saved(tmp_path):
@@ -187,10 +188,14 @@ def test_a_simulated_cohort_is_recovered_scored_and_saved(tmp_path):
     loaded = jm.load(tmp_path / "fit.jmjax")
     assert str(loaded) == str(fit) and "Switching between latent states" in str(fit)
     assert (loaded.latent_state_probabilities(visits, subjects).state == visits.true_state).mean() > 0.97
+    # Nearly sure of state 1 at first, and then a third of the way to the other.
+    sure = pd.DataFrame({"id": 1, "t": 0.0, "y": [0.0] * 4})
+    bounds = loaded.predict_markers(sure, entries[:1].assign(id=1), times=[0, 1.5])[["lower", "upper"]]
+    np.testing.assert_allclose(bounds, [[0, 0], [0, 2]], atol=0.15)
     scores = loaded.score(visits, subjects, landmark=2, horizon=3).set_index(["model", "metric"]).estimate
     assert scores["joint", "auc"] > 0.6
     with pytest.raises(jm.ModelError, match=r"residuals\(\) is not available .* latent_states="):
-        fit.residuals(visits, subjects)
+        fit.marker_residuals(visits, subjects)
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,14 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jmjax.data.columns import check_independent
-from jmjax.data.layout import Layout
+from jmjax.data.layout import Layout, Name
 from jmjax.data.state_layout import StateLayout
 from jmjax.infer.blocks import BlockDiagonal
 from jmjax.infer.mixture_start import MixtureStart
 from jmjax.infer.scaling import Rough
 from jmjax.infer.start import Start
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.parameters import Parameters
 from jmjax.runtime import collectives
 from jmjax.spec.switching import SWITCHING_PART
 
@@ -59,6 +60,12 @@ class StateStart(MixtureStart):
 
     def order(self, coefficients: Float[Array, " coefficient"]) -> Int[Array, " state"]:
         return self.layout.order(coefficients)
+
+    def spreads(self, parameters: Parameters) -> dict[Name, float]:
+        """A state's indicator has that of equal shares."""
+        layout, share = self.layout, 1 / self.layout.chain.states
+        names = (layout.names[k] for own in layout.ratios.values() for k in own)
+        return super().spreads(parameters) | dict.fromkeys(names, (share * (1 - share)) ** 0.5)
 
     def with_chain(
         self, form: Float[Array, "coefficient coefficient"], on_rates: float, on_ratios: dict[str, float]

@@ -105,6 +105,27 @@ class SwitchingBelief(Belief):
         return self.centre
 
 
+@dataclass(frozen=True)
+class FirstState(SwitchingBelief):
+    """For the terms that all latent states share."""
+
+    def _own(self, draws: Draws) -> Draws:
+        mixture = self.whole.design.layout.mixture
+        assert mixture is not None
+        return Draws(draws.coefficients[:, mixture.coefficients[0]], draws.factor)
+
+    @property
+    def best(self) -> Draws | None:
+        return None if self.whole.best is None else self.centre
+
+    @property
+    def centre(self) -> Draws:
+        return self._own(self.whole.centre)
+
+    def _draw(self, count: int) -> Draws:
+        return self._own(self.whole.draws(count))
+
+
 def over_states(belief: Belief) -> Belief:
     return belief.whole if isinstance(belief, SwitchingBelief) else belief
 

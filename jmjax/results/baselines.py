@@ -17,7 +17,7 @@ from jmjax.kernels.baselines.discrete import Discrete
 from jmjax.kernels.baselines.spline_laws import SplineLaw
 from jmjax.kernels.baselines.strata import Stratified, unstratified
 from jmjax.predict.baselines import baseline_hazards
-from jmjax.predict.belief import Belief
+from jmjax.predict.belief import Belief, FirstState, SwitchingBelief
 from jmjax.predict.mixed import by_class
 from jmjax.predict.watch import on_own_clock
 from jmjax.results.curves import curve_table
@@ -56,6 +56,8 @@ def followed_times(dataset: Dataset) -> Times:
 def baseline_table(
     belief: Belief, times: Times, probabilities: Sequence[float], cumulative: bool = False
 ) -> pd.DataFrame:
+    if isinstance(belief, SwitchingBelief):
+        return _of_one_class(FirstState(belief.design, belief.whole), times, probabilities, cumulative)
     if not ((latent := belief.design.spec.latent) and latent.has_terms):
         return _of_one_class(belief, times, probabilities, cumulative)
     each = [_of_one_class(own, times, probabilities, cumulative) for own in by_class(belief)]

@@ -18,6 +18,7 @@ from jmjax.results.measurements import groups_of, measurements
 from jmjax.results.tables import check_level
 from jmjax.runtime.collectives import of_whole_tables
 from jmjax.spec.parts import is_number, refuse_unknown
+from jmjax.spec.switching import refuse_states
 
 
 class Checks(abc.ABC):
@@ -100,6 +101,8 @@ class Checks(abc.ABC):
     def _to_check(self, kind: str, given: Given) -> Dataset:
         if not getattr(self.design.spec, kind):
             raise ModelError(f"This model has no {kind} to check.")
+        calls = "marker_residuals()" if kind == "markers" else "event_residuals(), like survival_check(),"
+        refuse_states(self.design.spec.latent, calls, "Use predictive_check().")
         if not self._belief.informed:
             raise ModelError("These draws are from the prior alone. Sample without prior_only=True.")
         return apply(self._belief.design, *given)

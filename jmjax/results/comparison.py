@@ -192,7 +192,7 @@ def _is_nested(small: Fit, large: Fit) -> bool:
 def _mixing(design: Design) -> tuple[Any, ...]:
     """A further class, or a limit of the distribution, gives no chi-square."""
     latent = design.spec.latent or Latent()
-    return latent.classes, latent.distribution, latent.covariance_by
+    return latent.part, latent.classes, latent.distribution, latent.covariance_by
 
 
 def _given(design: Design) -> set[tuple[str, Any]]:

@@ -34,8 +34,10 @@ from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
 from jmjax.spec.latent import CLASS_PART
 from jmjax.spec.parts import check_choice, refuse_unknown
+from jmjax.spec.switching import refuse_states
 
 DEFAULT_TIMES = 25
+_FROM_THE_ORIGIN = "Average the predictions for subjects with no visits, at landmark=0."
 _ARGUMENTS = ("visits", "subjects", "tables", "times", "level")
 
 
@@ -74,6 +76,7 @@ class Population(abc.ABC):
         """
         names = [*_ARGUMENTS, "at", "by", "markers", "naive", "back_transform"]
         refuse_unknown("mean_trajectory", extra, names)
+        refuse_states(self.design.spec.latent, "mean_trajectory()", _FROM_THE_ORIGIN)
         check_flags(naive=naive, back_transform=back_transform)
         design, probabilities, curves = self.design.single, tails(level), []
         chosen, times = choose_markers(design, markers), _read_times(design, times, from_origin=False)
@@ -131,6 +134,7 @@ class Population(abc.ABC):
             level: of the intervals, which carry the parameters' uncertainty. None leaves them out.
         """
         refuse_unknown("mean_risk", extra, [*_ARGUMENTS, "at", "by"])
+        refuse_states(self.design.spec.latent, "mean_risk()", _FROM_THE_ORIGIN)
         events, probabilities, curves = _events(self.design), tails(level), []
         times = _read_times(self.design, times)
         for labels, cohort, belief in self._populations(Given(visits, subjects, tables), at, by):
@@ -172,6 +176,7 @@ class Population(abc.ABC):
             visits, subjects, tables, times, at, level: as in `mean_risk`, but with one value each in `at`.
         """
         refuse_unknown("treatment_effects", extra, [*_ARGUMENTS, "treatment", "values", "at"])
+        refuse_states(self.design.spec.latent, "treatment_effects()", _FROM_THE_ORIGIN)
         design, belief, probabilities, curves = self.design.single, self._belief, tails(level), []
         times, markers = _read_times(design, times), design.layout.markers
         check_choice("covariate", treatment, design.spec.covariates - {design.spec.time})

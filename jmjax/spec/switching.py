@@ -95,9 +95,9 @@ def count_states(latent: Latent | None) -> int:
     return latent.classes
 
 
-def refuse_states(latent: Latent | None, what: str) -> None:
+def refuse_states(latent: Latent | None, what: str, advice: str = "") -> None:
     if has_states(latent):
-        raise ModelError(f"{what} is not available for a model with latent_states=.")
+        raise ModelError(f"{what} is not available for a model with latent_states=. {advice}".strip())
 
 
 def read_latent(latent_states: Any, switching: Any, *mixing: Any) -> Latent | None:
