@@ -38,7 +38,7 @@ def read_tables(
             )
             raise DataError(f"{path}: {choices}")
         table = tables[key] = read_table(
-            path, wanted if key == name else spec.columns_of(name), spec.id, share
+            path, wanted if key == name else spec.columns_of(name), spec.id, share, name
         )
         for column in sorted(spec.outcomes_in(name) - set(table.columns)) if key != name else ():
             raise DataError(f"{path}: {unknown('column', column, table.attrs['file_columns'])}")

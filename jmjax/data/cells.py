@@ -14,7 +14,8 @@ from jmjax.errors import DataError
 
 MAX_NUMBER_LIKE_LABELS = 20
 
-_MISSING = ("", ".", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "Null", "null")
+# "None" and "-" are left out: they are common names of real categories.
+MISSING = ("", ".", "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "Null", "null")
 _THOUSANDS = {".": "[, '\u2019\u00a0\u202f]", ",": "[. '\u2019\u00a0\u202f]"}  # by decimal mark
 _NUMBER = {
     mark: rf"^[-+]?((\d+|[1-9]\d{{0,2}}({group}\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE][-+]?\d+)?$"
@@ -107,7 +108,7 @@ def _tidy(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     cells = pc.utf8_trim_whitespace(cells)
     if pc.any(pc.starts_with(cells, '"')).as_py():  # the parser leaves quotes that follow a space
         cells = pc.replace_substring_regex(cells, r'^"\s*([^"]*?)\s*"$', r"\1")
-    return pc.if_else(pc.is_in(cells, pa.array(_MISSING)), None, cells)
+    return pc.if_else(pc.is_in(cells, pa.array(MISSING)), None, cells)
 
 
 def _ids(cells: pa.ChunkedArray, rows: np.ndarray, name: str) -> pa.ChunkedArray:

@@ -54,12 +54,13 @@ def _own_share(spec: ModelSpec, visits: Any, subjects: Any, tables: Any) -> tupl
         return visits, subjects, tables
     share = choose_share(paths, spec.id)
     visits, subjects = (
-        path and read_table(path, spec.columns, spec.id, share) for path in (visits, subjects)
+        path and read_table(path, spec.columns, spec.id, share, name)
+        for name, path in (("visits", visits), ("subjects", subjects))
     )
     return (
         visits,
         subjects,
-        {n: read_table(t, spec.columns_of(n), spec.id, share) for n, t in named.items()} or tables,
+        {n: read_table(t, spec.columns_of(n), spec.id, share, n) for n, t in named.items()} or tables,
     )
 
 

@@ -20,8 +20,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from jmjax.data import parquet
-from jmjax.data.cells import name_key, typed_frame
+from jmjax.data import foreign, parquet
+from jmjax.data.cells import typed_frame
+from jmjax.data.headers import MAX_HEADER_ROW, likeness, match_columns
 from jmjax.data.shares import in_several, is_own, loose_ids
 from jmjax.errors import DataError, unknown
 from jmjax.runtime import collectives
@@ -30,7 +31,6 @@ from jmjax.runtime.threads import map_on_cores
 
 MAX_BYTES = 4 * 2**30
 MAX_PARQUET_ROWS = 100_000_000
-MAX_HEADER_ROW = 100
 # Until a table is sorted, its numbers are held this many times, and each row has these bytes more.
 PARQUET_COPIES, ROW_BYTES = 3, 16
 ROWS_AT_ONCE = 2**18
@@ -41,25 +41,19 @@ Share = Literal["files", "ids"] | None
 _SEPARATORS = ",;\t|"
 _PARQUET_SUFFIXES = (".parquet", ".pq")
 _UNSUPPORTED = {
-    "an Excel workbook": (".xls", ".xlsx", ".xlsm", ".xlsb"),
-    "an OpenDocument spreadsheet": (".ods",),
-    "a SAS file": (".sas7bdat", ".xpt"),
-    "a Stata file": (".dta",),
-    "an SPSS file": (".sav", ".zsav", ".por"),
     "an R data file": (".rds", ".rda", ".rdata"),
     "a compressed file": (".gz", ".bz2", ".xz", ".zst", ".zip"),
 }
-# "None" and "-" are left out: they are common names of real categories.
 
 
 def read_table(
-    path: str | os.PathLike[str], wanted: Collection[str], id: str, share: Share = None
+    path: str | os.PathLike[str], wanted: Collection[str], id: str, share: Share = None, name: str = "data"
 ) -> pd.DataFrame:
-    """The `wanted` columns that a CSV, TSV or Parquet file has, under the wanted spelling.
+    """The `wanted` columns that a file has, under the wanted spelling.
 
     The file must have the column `id`. A Parquet path may be a glob. `attrs["file_columns"]` of the result
     lists all of the file's columns, so that a caller can offer the nearest to one that is absent.
-    With a `share`, only this process's subjects are kept.
+    With a `share`, only this process's subjects are kept. `name` chooses among a workbook's sheets.
     """
     path, names = Path(path), {*wanted, id}
     try:
@@ -67,15 +61,19 @@ def read_table(
         files = _own(files) if share == "files" else files
         parts = collectives.processes() if share == "ids" else 1
         _check_files(files, parts if path.suffix.lower() in _PARQUET_SUFFIXES else 1)
-        separator = None
-        if path.suffix.lower() in _PARQUET_SUFFIXES:
+        separator, suffix = None, path.suffix.lower()
+        if suffix in foreign.WORKBOOKS:
+            header, table, rows = foreign.read_workbook(path, names, id, name)
+        elif suffix in foreign.STATISTICAL:
+            header, table, rows = foreign.read_statistical(path, names, id)
+        elif suffix in _PARQUET_SUFFIXES:
             header, table = _read_parquet(files, names, id, by_id=share == "ids")
             rows = np.arange(1, len(table) + 1)
         else:
             separator, header_line, header = _find_header(path, names, id)
             table, rows = _read_cells(path, separator, header_line, header, names)
         frame = typed_frame(table, rows, id, point_is_default=separator != ";")
-        if separator and share:
+        if share and suffix not in _PARQUET_SUFFIXES:
             frame = frame[is_own(pa.concat_arrays(pa.table(frame[[id]])[id].chunks))]
     except UnicodeDecodeError:
         raise DataError(f"{path}: The file is not UTF-8 text. Save it again as 'CSV UTF-8'.") from None
@@ -83,7 +81,7 @@ def read_table(
         raise DataError(f"{path}: The file cannot be read: {error.strerror or error}.") from None
     except (DataError, pa.ArrowException) as error:
         raise DataError(f"{path}: {error}") from None
-    frame.attrs["file_columns"] = [name.strip() for name in header if name.strip()]
+    frame.attrs["file_columns"] = [cell.strip() for cell in header if cell.strip()]
     return frame
 
 
@@ -169,7 +167,7 @@ def _read_parquet(
         if (rows := rows + metadata.num_rows // parts) > MAX_PARQUET_ROWS:
             raise DataError(f"The table has more rows than the limit of {MAX_PARQUET_ROWS:,}.")
         header = [*schema.names, *parquet.unstored(schema, metadata.num_rows)]
-        own = chosen[file] = {name: header[k] for name, k in _match_columns(header, wanted).items()}
+        own = chosen[file] = {name: header[k] for name, k in match_columns(header, wanted).items()}
         if id not in own:
             raise DataError(unknown("id column", id, header))
         if odd := chosen[first := next(iter(chosen))].keys() ^ own.keys():
@@ -234,36 +232,17 @@ def _find_header(path: Path, wanted: set[str], id: str) -> tuple[str, int, list[
         with suppress(csv.Error):  # under the wrong separator a cell can outgrow the module's limit
             for cells in islice(reader, MAX_HEADER_ROW):
                 candidates.append((separator, reader.line_num, cells))
-    keys = {name_key(name) for name in wanted}
     separator, line, header = max(
         candidates,
-        key=lambda row: (len(keys.intersection(map(name_key, row[2]))), -row[1] if row[2][1:] else -np.inf),
+        key=lambda row: (likeness(row[2], wanted), -row[1] if row[2][1:] else -np.inf),
         default=(",", 1, []),
     )
-    if id not in _match_columns(header, wanted):
+    if id not in match_columns(header, wanted):
         raise DataError(
             f"{unknown('id column', id, (name[:60] for name in header))} The header must be within the first "
             f"{MAX_HEADER_ROW} rows, separated by commas, semicolons, tabs or '|'."
         )
     return separator, line, header
-
-
-def _match_columns(header: Sequence[str], wanted: set[str]) -> dict[str, int]:
-    """The position of each wanted name, in the file's order. An exact spelling wins over a loose one."""
-    exact = [name.strip() for name in header]
-    loose = [None if name in wanted else name_key(name) for name in exact]
-    positions = {}
-    for name in sorted(wanted):
-        key = name_key(name)
-        found = [i for i, cell in enumerate(exact) if cell == name]
-        found = found or [i for i, cell in enumerate(loose) if cell == key]
-        if len(found) > 1:
-            raise DataError(
-                f"Columns {found[0] + 1} and {found[1] + 1} are both named {name!r}. Rename or remove one."
-            )
-        if found:
-            positions[name] = found[0]
-    return dict(sorted(positions.items(), key=lambda item: item[1]))
 
 
 def _read_cells(
@@ -278,7 +257,7 @@ def _read_cells(
     if line_count <= header_line:
         raise DataError("The table has no rows of data.")
 
-    positions = _match_columns(header, wanted)
+    positions = match_columns(header, wanted)
     text = path.stat().st_size * len(positions) // len(header)
     _require_memory(2 * text + (32 * len(positions) + ROW_BYTES) * line_count, f"{line_count:,} lines")
     kept = [str(position) for position in positions.values()]

@@ -1,6 +1,7 @@
 """One input table: typed columns, and errors that name the table, the column and the subjects."""
 
 import os
+import re
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from jmjax.runtime import collectives
 # What pandas calls the contents of a column of Python objects.
 _NUMBERS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
 _DATES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
+_ANSWERS = {"no": 0.0, "yes": 1.0, "false": 0.0, "true": 1.0}
 
 
 @dataclass(frozen=True)
@@ -62,17 +64,18 @@ def parse_numbers(levels: tuple[Any, ...]) -> Float[Array, " level"]:
 
 
 def numbers(values: Values, where: str, ids: Array, advice: str | None = None) -> Float[Array, " row"]:
-    """A column as numbers, which may have arrived as text."""
+    """A column as numbers, which may have arrived as text, or as yes and no."""
     if not isinstance(values, Categories):
         return values
-    parsed = np.append(parse_numbers(values.levels), np.nan)[values.codes]
+    answers = [_ANSWERS.get(loosely(level)) for level in values.levels]
+    parsed = np.append(parse_numbers(values.levels) if None in answers else answers, np.nan)[values.codes]
     text = np.isnan(parsed) & ~is_empty(values)
     if text.any():
-        refuse(
-            f"{where} must be a number, but has text such as {values.levels[values.codes[text][0]]!r}",
-            ids[text],
-            advice or "Correct or empty those cells.",
-        )
+        first = values.levels[values.codes[text][0]]
+        if re.match(r"\d{1,4}[-/.]\w{1,3}[-/.]\d{2}", str(first)):
+            advice = "Write dates as the time since the origin."
+        problem = f"{where} must be a number, but has text such as {first!r}"
+        refuse(problem, ids[text], advice or "Correct or empty those cells.")
     return parsed
 
 
@@ -221,7 +224,7 @@ def as_frame(name: str, table: Any, wanted: frozenset[str], id: str) -> pd.DataF
     if isinstance(table, str | os.PathLike):
         from jmjax.data.read import read_table
 
-        return read_table(table, wanted, id)
+        return read_table(table, wanted, id, name=name)
     return _with_plain_columns(name, _to_pandas(name, table, wanted), wanted)
 
 
