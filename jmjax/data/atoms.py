@@ -1,21 +1,26 @@
 """An event's terms, split into the atoms that `kernels.hazards` sums and the bends that it applies."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from jmjax.data.cluster_columns import in_slot, share, slot_of
 from jmjax.data.columns import Choice, Column
 from jmjax.data.expressions import Evaluator
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.nonlinear import CurveReader
 from jmjax.data.predictors import Name, Predictor, Sum, Summand
 from jmjax.errors import ModelError
+from jmjax.kernels.arrays import Array
 from jmjax.kernels.associations import ASSOCIATIONS, VALUE, Association
 from jmjax.kernels.bends import Bend, Combine, Mean, Number, Read, Through, fold
 from jmjax.kernels.curves import Time
+from jmjax.kernels.extremes import Extreme
 from jmjax.kernels.frailties import FRAILTIES, Frailty
-from jmjax.spec.expressions import HISTORY, Expression
+from jmjax.spec.expressions import HISTORY, SUMMARIES, Expression, constant
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.signals import position_of, signal_of
 
 
 class Slot(NamedTuple):
@@ -78,7 +83,10 @@ class Atoms:
     found: list[Atom] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     bends: list[Bend] = field(default_factory=list)
-    _read: dict[Choice, Bend] = field(default_factory=dict)
+    _read: dict[tuple[Choice, int | None, bool], Bend] = field(default_factory=dict)
+    # Inside a summary: the slot of the cluster whose covariates are read, and whether its effects are too.
+    _slot: int | None = None
+    _own_effects: bool = False
 
     def labels(self, factor: Expression) -> list[str]:
         """The columns of a factor that holds an association."""
@@ -102,7 +110,9 @@ class Atoms:
             self.found.append(Atom(column, own, slot=slot, borrowed=borrowed))
         elif len(reads) == 1 and self._is_linear(reads[0][0]):
             read = self._linear(*reads[0])
-            self.found += [replace(a, column=column, own=own, slot=slot, borrowed=borrowed) for a in read]
+            for atom in read:
+                both = replace(own, covariates=own.covariates + atom.own.covariates)
+                self.found.append(replace(atom, column=column, own=both, slot=slot, borrowed=borrowed))
         elif slot == RATE:
             self.found.append(Atom(column, own, slot=Slot("bend", len(self.bends)), borrowed=borrowed))
             self.bends.append(fold("*", [self._bend(*choice) for choice in reads]))
@@ -115,7 +125,14 @@ class Atoms:
 
     def _split(self, choices: Sequence[Choice]) -> Factors:
         timed = [choice for choice in choices if _is_of_time(choice[0], self.spec.time, self.evaluator)]
-        return Factors(tuple(choice for choice in choices if choice not in timed), tuple(timed))
+        covariates = [choice for choice in choices if choice not in timed]
+        if self._slot is not None:
+            covariates = [(in_slot(factor, self._slot), k) for factor, k in covariates]
+        return Factors(tuple(covariates), tuple(timed))
+
+    def _in(self, slot: int, own_effects: bool = True) -> "Atoms":
+        """Adds to the same atoms."""
+        return replace(self, _slot=slot, _own_effects=own_effects)
 
     def _link(self, call: Expression) -> Link:
         target = call.arguments[0].name
@@ -138,6 +155,10 @@ class Atoms:
 
     def _is_linear(self, node: Expression) -> bool:
         """An atom has room for two coefficients, so a trajectory with loadings is read by itself first."""
+        if node.is_call("sum", "mean"):
+            return self._is_linear(node.arguments[0])
+        if signal := signal_of(node):
+            return self._is_linear(signal.arguments[0])
         if not node.is_call(*ASSOCIATIONS) or self._needs_all(node) or self._link(node) != Link():
             return False
         return node.form.per_effect or not (
@@ -146,6 +167,14 @@ class Atoms:
 
     def _linear(self, call: Expression, k: int) -> list[Atom]:
         """What an association reads."""
+        if call.is_call("sum", "mean"):
+            return [
+                replace(atom, own=Factors(((share(slot, call.name == "mean"), 0),)))
+                for slot in range(self.spec.max_clusters)
+                for atom in self._in(slot)._linear(call.arguments[0], 0)
+            ]
+        if signal := signal_of(call):
+            return self._integrated(signal, *self.evaluator.rule_over(call), k)
         target, form = call.arguments[0].name, call.form
         if not form.per_effect:
             return self._of_sum(self.predictors[target].trajectory, form)
@@ -160,10 +189,26 @@ class Atoms:
             Atom(None, Factors(), fixed=name)
         ] * with_fixed
 
+    def _integrated(self, signal: Expression, points: Array, weights: Array, k: int) -> list[Atom]:
+        """Each column's factors of the position become one number."""
+        atoms, position = [], {position_of(signal)}
+        for atom in self._linear(signal.arguments[0], 0):
+            along = [choice for choice in atom.read.covariates if choice[0].columns() == position]
+            for factor in (factor for factor, _ in along if factor in self.evaluator.levels):
+                raise ModelError(f"{signal.text} needs positions that are numbers, and {factor.text} is not.")
+            values = math.prod(self.evaluator.curve(*choice)(points) for choice in along)
+            others = [choice for choice in atom.read.covariates if choice not in along]
+            covariates = (*others, (constant(float((weights[k] * values).sum())), 0))
+            atoms.append(replace(atom, read=replace(atom.read, covariates=covariates)))
+        return atoms
+
     def _of_sum(self, own: Sum, form: Association) -> list[Atom]:
         def atom(summand: Summand) -> Atom:
-            return Atom(None, Factors(), form, self._split(summand.choices), borrowed=summand.loading)
+            choices = summand.choices if slot_of(summand.choices) is None else summand.choices[:-1]
+            return Atom(None, Factors(), form, self._split(choices), borrowed=summand.loading)
 
+        read = (None, self._slot if self._own_effects else None)
+        own = replace(own, random=tuple(each for each in own.random if slot_of(each.choices) in read))
         fixed = [replace(atom(summand), fixed=summand.name) for summand in own.fixed]
         return fixed + [replace(atom(summand), effect=summand.name) for summand in own.random]
 
@@ -201,8 +246,10 @@ class Atoms:
     def _bend(self, node: Expression, k: int) -> Bend:
         if node.kind == "constant":
             return Number(int(node.name) if node.name % 1 == 0 else node.name)
-        if node.is_call(*ASSOCIATIONS) or not node.calls(*ASSOCIATIONS):
+        if node.is_call(*ASSOCIATIONS) or not node.calls(*ASSOCIATIONS) or self._is_summed(node):
             return self._reading(node, k)
+        if node.is_call(*SUMMARIES):
+            return self._summary(node)
         for inner in node.arguments:
             if inner.calls(*ASSOCIATIONS) and len(self.labels(inner)) > 1:
                 raise ModelError(
@@ -213,17 +260,40 @@ class Atoms:
             return Through(self.evaluator.bases[node].column(k, Time()), arguments[0])
         return arguments[0] if node.is_call("I") else Combine(node.name, arguments)
 
+    def _is_summed(self, node: Expression) -> bool:
+        """Whether it is one sum of atoms, over clusters or positions."""
+        return bool(signal_of(node)) or (node.is_call(*SUMMARIES) and self._is_linear(node))
+
+    def _summary(self, call: Expression) -> Bend:
+        (inner,), slots = call.arguments, range(self.spec.max_clusters)
+        values = [self._in(slot)._bend(inner, 0) for slot in slots]
+        shares = [
+            self._record(
+                Link(), [Atom(None, Factors(), read=Factors(((share(slot, call.name == "mean"), 0),)))]
+            )
+            for slot in slots[call.name != "mean" :]
+        ]
+        if call.is_call("min", "max"):
+            centre = self._in(0, own_effects=False)._bend(inner, 0)
+            return Extreme(tuple(values), tuple(shares), centre, 1 if call.name == "max" else -1)
+        # Everybody has a first cluster.
+        always = len(values) - len(shares)
+        weighed = [fold("*", pair) for pair in zip(shares, values[always:], strict=True)]
+        return fold("+", values[:always] + weighed)
+
     def _reading(self, node: Expression, k: int) -> Bend:
-        if (node, k) not in self._read:
-            if not node.is_call(*ASSOCIATIONS):
-                self._read[node, k] = self._record(Link(), [Atom(None, self._split([(node, 0)]))])
+        if (key := ((node, k), self._slot, self._own_effects)) not in self._read:
+            if not node.calls(*ASSOCIATIONS):
+                self._read[key] = self._record(Link(), [Atom(None, self._split([(node, 0)]))])
+            elif not node.is_call(*ASSOCIATIONS):
+                self._read[key] = self._record(Link(), self._linear(node, k))
             elif self._curved(node) and not node.form.inverts_link:
-                self._read[node, k] = self._location(node)
+                self._read[key] = self._location(node)
             elif self._curved(node) or self._needs_all(node):
-                self._read[node, k] = self._mean(node)
+                self._read[key] = self._mean(node)
             else:
-                self._read[node, k] = self._record(self._link(node), self._linear(node, k))
-        return self._read[node, k]
+                self._read[key] = self._record(self._link(node), self._linear(node, k))
+        return self._read[key]
 
 
 def _is_of_time(factor: Expression, clock: str | None, evaluator: Evaluator) -> bool:

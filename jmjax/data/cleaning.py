@@ -103,7 +103,10 @@ def handle_empty_visits(spec: ModelSpec, cohort: Cohort) -> Cohort:
     # A change in a table of rows is a visit at which nothing else is recorded.
     from_rows = [name for name, table in cohort.source.items() if table in cohort.tables]
     carried_from = _any_filled(cohort, spec.measured) if spec.markers else timed_rows(spec, cohort, from_rows)
-    needed |= dict.fromkeys(read_between_visits(spec), carried_from)
+    if spec.cluster in cohort.by_visit:
+        # A row of the whole subject has no cluster's covariates.
+        carried_from = carried_from & _any_filled(cohort, [str(spec.cluster)])
+    needed |= {name: carried_from | needed.get(name, False) for name in read_between_visits(spec)}
     empty = {str(spec.time): timed & np.isnan(cohort.time)}
     for name in sorted(needed.keys() & cohort.by_visit.keys()):
         empty[name] = needed[name] & is_empty(cohort.by_visit[name])

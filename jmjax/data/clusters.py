@@ -64,7 +64,10 @@ def cluster_covariates(spec: ModelSpec, cohort: Cohort) -> frozenset[str]:
     """The columns that differ between a subject's clusters, and never change within one."""
     if spec.cluster in (None, spec.time):
         return frozenset()
-    clusters, markers = _Clusters.of(cohort, str(spec.cluster)), (m for m in spec.markers.values() if m.cluster)
+    clusters, markers = (
+        _Clusters.of(cohort, str(spec.cluster)),
+        (m for m in spec.markers.values() if m.cluster),
+    )
     read = {name for marker in markers for factor in spec.visit_factors(marker) for name in factor.columns()}
     return frozenset(
         name
@@ -142,8 +145,7 @@ def with_room(spec: ModelSpec, cohort: Cohort) -> ModelSpec:
 def check_room(spec: ModelSpec, cohort: Cohort, spare: int = 0) -> None:
     if spec.cluster and ((counts := cluster_counts(cohort) + spare) > spec.max_clusters).any():
         refuse(
-            f"visits: {spec.cluster!r} has more clusters than the {spec.max_clusters} that the model has room "
-            "for,",
+            f"visits: {spec.cluster!r} has more clusters than the model's max_clusters={spec.max_clusters}",
             cohort.ids[counts > spec.max_clusters],
             f"Fit it with max_clusters={counts.max()} in its Marker, which changes no estimate.",
             "subject",

@@ -18,6 +18,14 @@ from jmjax.kernels.arrays import Array
 from jmjax.runtime import collectives
 from jmjax.spec.model import ModelSpec
 
+# No formula can name these columns: a row's place among its subject's clusters, and how many are seen.
+SLOT, COUNT = "`slot`", "`clusters`"
+
+
+def slot_key(name: str, slot: int) -> str:
+    """Where `by_subject` has a column's value for that cluster."""
+    return f"`{name} {slot}`"
+
 
 @dataclass(frozen=True)
 class Listed:
@@ -51,6 +59,8 @@ class Cohort:
     tables: dict[str, Listed] = field(default_factory=dict)
     # What `count()` and a reset clock read, once the follow-up is known.
     happened: dict[str, Steps] = field(default_factory=dict)
+    # The columns of visits that have one value for each of a subject's clusters.
+    nested: frozenset[str] = frozenset()
 
     @property
     def changing(self) -> set[str]:
@@ -59,6 +69,12 @@ class Cohort:
     @cached_property
     def groups(self) -> Groups:
         return Groups.of(self.subject, len(self.ids))
+
+    @cached_property
+    def visit_starts(self) -> Int[Array, " visit"]:
+        """For each row, the first of its subject's at that time. A cluster or a position has a row each."""
+        tied = (np.diff(self.subject, prepend=-1) == 0) & (np.diff(self.time, prepend=np.nan) == 0)
+        return np.maximum.accumulate(np.where(tied, 0, np.arange(len(tied))))
 
     def ids_at(self, visits: Array) -> Array:
         return self.ids[self.subject[visits]]

@@ -40,6 +40,12 @@ class Column:
         return any(factor.is_call("ps") and k > 0 for factor, k in self.choices)
 
 
+def constant_beside(choices: Iterable[Choice], basis: Expression) -> frozenset[Choice]:
+    """The factors of the column that holds the constant of this one's spline."""
+    others = frozenset(choice for choice in choices if choice[0] != basis)
+    return others | {(basis.arguments[0], 0)} if basis.weighs_signal else others
+
+
 def expand_terms(
     terms: Sequence[Term],
     evaluator: Evaluator,

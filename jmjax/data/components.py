@@ -101,7 +101,7 @@ def learn_components(
         )
     splines = orthonormal_splines(evaluator.bases[call].edges)
     products = _Products.of(visits.groups, splines(x), visits.columns[0].fixed, visits.linearised[0])
-    directions = products.directions(len(marker.random))
+    directions = products.directions(len(marker.by_subject))
     # The first spline is the constant 1.
     directions *= np.where(directions[0] < 0, -1, 1)
     return PiecewisePolynomial(

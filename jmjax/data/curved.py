@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jaxtyping import Float
 
-from jmjax.data.columns import Column
+from jmjax.data.columns import Column, constant_beside
 from jmjax.data.layout import Layout
 from jmjax.kernels.arrays import Array
 from jmjax.spec.expressions import Expression
@@ -56,7 +56,9 @@ def _in_part(
             while (choices := others | {(basis, len(own))}) in position:
                 own.append(position[choices])
             first = f"{basis.text}[1]"
-            constant = position.get(others) if others else None
-            if (plain := f":{column.name}".replace(f":{first}", "")[1:]) in shared:
+            beside = constant_beside(others, basis)
+            constant = position.get(beside) if beside else None
+            instead = f":{basis.arguments[0].text}" * basis.weighs_signal
+            if (plain := f":{column.name}".replace(f":{first}", instead)[1:]) in shared:
                 constant = layout.position[shared[plain], plain]
             yield CurvedTerm(part, column.name.replace(first, basis.text), basis, tuple(own), constant)

@@ -20,7 +20,8 @@ from jmjax.data.cleaning import (
     read_between_visits,
     rounding_slack,
 )
-from jmjax.data.cohort import Cohort
+from jmjax.data.clusters import check_not_copied, check_room, with_clusters, with_room
+from jmjax.data.cohort import COUNT, SLOT, Cohort
 from jmjax.data.compared import check_categories, check_texts, compared_categories
 from jmjax.data.components import learn_components
 from jmjax.data.drift import check_not_time
@@ -209,7 +210,8 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> D
 
 def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evaluator, slack: float) -> Design:
     check_texts(spec, cohort, fitting=True)
-    for name in sorted(read_between_visits(spec) & cohort.changing):
+    spec, changing = with_room(spec, cohort), frozenset(cohort.changing - {SLOT, COUNT, *cohort.nested})
+    for name in sorted(read_between_visits(spec) & changing):
         if cohort.source[name] not in cohort.tables:
             check_not_time(name, _many_of(cohort))
     cohort = with_happened(spec, cohort, follow_up)
@@ -232,7 +234,7 @@ def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evalu
 
     events = freeze_events(spec, {each.name: each for each in in_order(markers, traits)}, source)
     layout = Layout(spec, markers, events, traits)
-    changing, compared = frozenset(cohort.changing), compared_categories(spec, cohort)
+    compared = compared_categories(spec, cohort)
     membership = None
     if latent := spec.latent:
         membership = Membership.freeze(latent, steady_rows([*latent.parsed.factors()], cohort), evaluator)
@@ -267,16 +269,18 @@ def _clean(
         check_overlap(spec, whole, follow_up)
     slack = frozen.slack if frozen else rounding_slack(whole, follow_up)
     cohort = handle_empty_visits(spec, handle_late_visits(spec, whole, follow_up, slack))
-    if collectives.everywhere(cohort is whole):
-        return cohort, follow_up, slack
-    # The visits left out may have held a subject's only value of a covariate.
-    cohort = handle_empty_subjects(spec, cohort)
-    return cohort, read_follow_up(spec, cohort, evaluator, origin), slack
+    if not collectives.everywhere(cohort is whole):
+        # The visits left out may have held a subject's only value of a covariate.
+        cohort = handle_empty_subjects(spec, cohort)
+        follow_up = read_follow_up(spec, cohort, evaluator, origin)
+    check_not_copied(spec, cohort)
+    return with_clusters(spec, cohort, frozen.changing if frozen else ()), follow_up, slack
 
 
 def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, complete: bool = False) -> Dataset:
     design, clock, evaluator = design.single, design.spec.time, design.evaluator
     cohort = with_happened(design.spec, cohort, follow_up)
+    check_room(design.spec, cohort)
     markers = read_markers(design.layout.markers, cohort, clock, evaluator)
     markers = tuple(replace(m, origin=design.origin) if m.design.process else m for m in markers)
     dataset = Dataset(design, cohort, follow_up, markers, read_risks(design, cohort, follow_up, complete))

@@ -9,7 +9,7 @@ import numpy as np
 from jmjax.data.atoms import CLOCK, CURE, RATE, Atom, Atoms, Link, Slot
 from jmjax.data.centre_columns import CentreColumn, freeze_above
 from jmjax.data.cohort import Cohort
-from jmjax.data.columns import Choice, Column, expand_terms
+from jmjax.data.columns import Choice, Column, constant_beside, expand_terms
 from jmjax.data.expressions import Evaluator
 from jmjax.data.follow_up import FollowUp, Outcome
 from jmjax.data.innermost import jump_times
@@ -161,7 +161,7 @@ def freeze_events(
         n: freeze_random(n, within_subject(spec.events[n].parsed, spec.id), s.rows, s.evaluator)
         for n, s in sources.items()
     }
-    effects = {name: m.random for name, m in predictors.items()} | {
+    effects = {name: m.by_subject for name, m in predictors.items()} | {
         name: f[0] for name, f in frailties.items()
     }
     events = {
@@ -255,7 +255,7 @@ def _shared_columns(name: str, event: Event, written: Sequence[Column]) -> dict[
             curve = each.name.replace(f"{basis.text}[{k + 1}]", basis.text)
             named.setdefault(curve, set()).add(each.name)
             if basis.is_call("ps"):
-                others, in_smooth[each.name] = set(each.choices) - {(basis, k)}, curve
+                others, in_smooth[each.name] = constant_beside(each.choices, basis), curve
                 named[curve] |= {own.name for own in written if set(own.choices) == others}
     shared: dict[str, str] = {}
     for term, owner in event.shared.items():

@@ -16,7 +16,8 @@ from jmjax.errors import DataError, ModelError, unknown
 from jmjax.kernels import curves
 from jmjax.kernels.arrays import Array
 from jmjax.runtime import collectives
-from jmjax.spec.expressions import HAPPENED, HISTORY, Expression
+from jmjax.spec.expressions import HAPPENED, HISTORY, IN_SLOT, SIGNAL, Expression
+from jmjax.spec.signals import domain, signal_rule
 
 MAX_LEVELS = 500
 # Past this, sums of squares could overflow.
@@ -46,6 +47,8 @@ class Evaluator:
 
     def factor(self, expression: Expression, rows: Rows) -> Float[Array, "column row"] | Categories:
         """A frozen factor's columns of numbers, or its codes among its levels."""
+        if expression.is_call(IN_SLOT):
+            return self.factor(expression.arguments[0], rows.in_slot(dict(expression.options)["slot"]))
         values = self._evaluate(expression, rows, None)
         if expression in self.levels:
             return _among(self.levels[expression], expression, values, rows)
@@ -77,6 +80,8 @@ class Evaluator:
             return np.full(len(rows.subject), float(name))
         if expression.is_call(*HAPPENED):
             return rows.cohort.happened[expression.key].at(rows.subject, rows.time)
+        if expression.is_call(SIGNAL) or expression.weighs_signal:
+            return self._integral(expression, rows, history)
         inner = name if expression.is_call(*HISTORY) else history
         operands = [_single(below, self._evaluate(below, rows, inner)) for below in expression.arguments]
         if expression.is_call("I", *HISTORY):
@@ -86,6 +91,22 @@ class Evaluator:
         if name in ("==", "!=") and all(isinstance(operand, Categories) for operand in operands):
             return curves.OPERATIONS[name](operands[0].recode(operands[1].levels), operands[1].codes) * 1.0
         return self._calculate(expression, operands, rows)
+
+    def rule_over(self, factor: Expression) -> tuple[Float[Array, " point"], Float[Array, "column point"]]:
+        """The positions of a signal or of its coefficient function, and each column's weights on them."""
+        if not factor.weighs_signal:
+            points, weights = signal_rule(factor)
+            return points, weights[None]
+        points, weights = signal_rule(signal := factor.arguments[0])
+        if factor not in self.bases:
+            with collectives.alone():
+                self.bases[factor] = BASES[factor.name](factor, domain(signal), **dict(factor.options))
+        return points, self.bases[factor](points) * weights
+
+    def _integral(self, factor: Expression, rows: Rows, history: str | None) -> Float[Array, "column row"]:
+        columns = (factor.arguments[0] if factor.weighs_signal else factor).arguments
+        values = [_as_numbers(each, rows.column(each.name, history), rows) for each in columns]
+        return self.rule_over(factor)[1] @ np.array(values)
 
     def _calculate(
         self, expression: Expression, operands: list[Values], rows: Rows

@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Float, Int
 
 from jmjax.data.cleaning import check_has_times, handle_empty_subjects, handle_empty_visits, timed_rows
+from jmjax.data.clusters import check_not_copied, cluster_covariates, with_clusters
 from jmjax.data.cohort import Cohort
 from jmjax.data.compared import check_categories, check_texts
 from jmjax.data.design import Dataset, Design, read_dataset
@@ -165,7 +166,9 @@ def read_history(design: Design, visits: Any, subjects: Any, landmark: Any, tabl
 def clean_new(design: Design, cohort: Cohort) -> Cohort:
     spec = Reading.of(design.spec)
     check_categories(design.compared, cohort)
-    return handle_empty_subjects(spec, handle_empty_visits(spec, handle_empty_subjects(spec, cohort)))
+    cohort = handle_empty_subjects(spec, handle_empty_visits(spec, handle_empty_subjects(spec, cohort)))
+    check_not_copied(spec, cohort)
+    return with_clusters(spec, cohort, design.changing)
 
 
 def moment_after(
@@ -247,8 +250,11 @@ def _until(design: Design, cohort: Cohort, time: Float[Array, " case"]) -> Cohor
         for name, values in cohort.by_subject.items()
         if not (name in design.changing and name in cohort.by_visit)
     }
+    nested = cluster_covariates(design.spec, before)
     for name in sorted(cohort.changing - design.changing):
         if (changes := before.changes(before.by_visit[name])).any():
+            if name in nested:
+                continue
             refuse(
                 f"visits: {name!r} was fitted as constant within a subject, but changes",
                 before.ids_at(changes),

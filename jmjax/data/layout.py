@@ -8,9 +8,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jmjax.data.centre_columns import CentreColumn
+from jmjax.data.cluster_columns import ClusterColumn
 from jmjax.data.events import EventDesign
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.predictors import Name as Name
@@ -21,7 +22,7 @@ from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.families import Parameter
 from jmjax.kernels.mixture import Mixture
 from jmjax.kernels.parameters import Parameters
-from jmjax.kernels.structured import FOLDED, Correlations, block_diagonal
+from jmjax.kernels.structured import FOLDED, Copies, Correlations, block_diagonal
 from jmjax.spec.model import RANDOM_PART, ModelSpec
 from jmjax.spec.readings import read_by
 from jmjax.spec.serial import RESIDUAL_PART
@@ -117,7 +118,27 @@ class Layout:
     def effects(self) -> list[Name]:
         own = [(part.name, column.name) for part in self.parts for column in part.random]
         own += [(part, column.name) for part, column in self.centre_columns]
-        return own + [(p.name, c.name) for p in self.predictors for block in p.blocks for c in block.columns]
+        own += [(p.name, c.name) for p in self.predictors for block in p.blocks for c in block.columns]
+        return own + [name for slot in self._copied for name in slot]
+
+    @cached_property
+    def _copied(self) -> list[list[Name]]:
+        """For each slot after the first, its clusters' effects."""
+        parts = [each for each in self.predictors if each.copies]
+        slots = range(len(parts[0].copies) if parts else 0)
+        return [[(part.name, column.name) for part in parts for column in part.copies[k]] for k in slots]
+
+    @cached_property
+    def copies(self) -> Copies:
+        columns = [column for part in self.parts for column in part.random]
+        own = tuple(k for k, column in enumerate(columns) if isinstance(column, ClusterColumn))
+        return Copies(own, len(self._copied))
+
+    @cached_property
+    def cluster_effects(self) -> Int[Array, "slot effect"]:
+        """Where those are in `b`."""
+        later = range(len(self.effects) - self.copies.size, len(self.effects))
+        return np.array([*self.copies.effects, *later], int).reshape(1 + self.copies.count, -1)
 
     @cached_property
     def estimated(self) -> int:
@@ -215,6 +236,8 @@ class Layout:
             return (part, bracket) if bracket else self._group_of(part)
 
         own = [group(p.name, bracket) for p in self.parts for bracket in p.brackets]
+        for k in self.copies.effects:
+            own[k] = "below", own[k]
         return own + [("above", c.spatial, group(part, c.bracket)) for part, c in self.centre_columns]
 
     @cached_property
@@ -324,13 +347,13 @@ class Layout:
         roots = (structure.root(free[:, own]) for structure, own in self.reporting.blocks)
         factors = np.zeros((len(free), *self.mask.shape))
         factors[:, self.mask] = free[:, len(self.coefficients) :]
-        return block_diagonal(factors, *roots)
+        return block_diagonal(factors, *roots, *self.copies.of(factors))
 
     def pull(
         self, free: Float[Array, " free"], in_coefficients: Array, in_covariance: Float[Array, "b b"]
     ) -> Float[Array, " free"]:
         """A gradient in the `parameters`, as one in the free vector."""
-        first = self.estimated
+        first, in_covariance = self.estimated, self.copies.pull(in_covariance)
         in_factor = 2 * in_covariance[:first, :first] @ self.factor(free)
         gradient = np.concatenate([in_coefficients, in_factor[self.mask]])
         for structure, own in self.reporting.blocks:
@@ -373,6 +396,7 @@ class Layout:
                 for block in each.blocks
             ),
             tuple(Correlations(len(group)) for group in self.error_pairs),
+            self.copies,
         )
 
     def to_reported(self, free: Float[Array, " free"], *, orient: bool = True) -> Float[Array, " reported"]:

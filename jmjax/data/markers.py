@@ -235,6 +235,7 @@ def freeze_markers(
             spec.has_level(name),
             curves,
         ).with_above(freeze_above(name, formula, spec.id, *sources[spec.owner(name)]))
+        frozen[name] = frozen[name].with_slots(spec.max_clusters)
         if name in spec.grids:
             frozen[name] = frozen[name].with_block(_process_at_knots(spec, name, *sources[name]))
     for name, marker in spec.markers.items():

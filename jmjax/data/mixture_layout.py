@@ -162,6 +162,7 @@ class MixtureLayout(Layout):
             self._distribution,
             np.array([self.position[name] for name in self._shaping], np.int32),
             single.reporting.blocks,
+            single.copies,
             len(self.membership.levels) or 1,
         )
 
@@ -258,7 +259,7 @@ class Copier:
 
     def predictor(self, part: Any) -> Any:
         fixed = self._fixed(part.fixed, self.spec.predictors[part.name], partial(self.usually_differs, part))
-        return replace(part, fixed=fixed, blocks=(), **self._random(part))
+        return replace(part, fixed=fixed, blocks=(), copies=(), **self._random(part))
 
     def event(self, event: EventDesign) -> EventDesign:
         own = self.latent.has_terms and has_own_baselines(event.spec)

@@ -60,7 +60,7 @@ def changing_columns(expression: Expression, cohort: Cohort, clock: str | None) 
     carried = {
         name for node in expression.walk(("first",)) if node.is_call("last") for name in node.columns()
     }
-    plain = expression.columns(stop_at=("first", "last")) - cohort.by_subject.keys() - {clock}
+    plain = expression.columns(stop_at=("first", "last")) - cohort.by_subject.keys() - {clock, *cohort.nested}
     return plain | (carried & {*cohort.by_visit, clock}) | {call.key for call in expression.calls(*HAPPENED)}
 
 

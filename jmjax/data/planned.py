@@ -9,6 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cleaning import handle_empty_subjects, handle_empty_visits
+from jmjax.data.clusters import with_clusters
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design, learn
 from jmjax.data.expressions import Evaluator
@@ -165,9 +166,8 @@ def plan(spec: ModelSpec, subjects: Any, visit_times: Any, follow_up: Any) -> Pl
         unheld |= cohort.time < entry[cohort.subject]
     kept = roster.frame.take(np.asarray(cohort.by_subject[ROW]))
     first_state = _first_states(spec, roster)[np.asarray(cohort.by_subject[ROW])]
-    return Planned(
-        visits, kept, cohort.without_visits(unheld), times, entry, end, written, first_state, visit_event
-    )
+    cohort = with_clusters(spec, cohort.without_visits(unheld))
+    return Planned(visits, kept, cohort, times, entry, end, written, first_state, visit_event)
 
 
 def _visit_event(spec: ModelSpec, visit_times: Any) -> str | None:
@@ -279,13 +279,13 @@ def design_of(
     return learn(spec, planned.cohort, follow_up, Evaluator(dict(bases)), 0.0)
 
 
-def jittered(planned: Planned, shifts: Float[Array, " visit"]) -> Planned:
+def jittered(spec: ModelSpec, planned: Planned, shifts: Float[Array, " visit"]) -> Planned:
     """Each visit but a subject's first is moved, to between that first and the end of follow-up."""
     cohort = planned.cohort
     if not shifts.any() or planned.visit_event:
         return planned
     first = Groups.of(cohort.subject, len(cohort.ids)).first[cohort.subject]
-    time = np.where(first == np.arange(len(first)), cohort.time, cohort.time + shifts)
+    time = np.where(first == cohort.visit_starts, cohort.time, cohort.time + shifts[cohort.visit_starts])
     # Reflected, since a tie could give a covariate two values at one time.
     time = np.minimum(time, 2 * planned.end[cohort.subject] - time)
     time = cohort.time[first] + abs(time - cohort.time[first])
@@ -294,4 +294,4 @@ def jittered(planned: Planned, shifts: Float[Array, " visit"]) -> Planned:
     cohort = replace(
         cohort, time=time[order], by_visit={name: v[order] for name, v in cohort.by_visit.items()}
     )
-    return replace(planned, cohort=cohort)
+    return replace(planned, cohort=with_clusters(spec, cohort, cohort.changing - cohort.nested))

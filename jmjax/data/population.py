@@ -39,7 +39,7 @@ def read_populations(
         for name in sorted(spec.covariates - {spec.time, *spec.limit_columns, *(at or ())} | {by} - {None}):  # type: ignore[type-var]
             raise DataError(f"This needs {name!r}. Give the tables to average over, or a value in at=.")
         frames = {"subjects": pd.DataFrame({spec.id: [1]})}
-    choices = _read_at(design, {} if at is None else at)
+    choices = read_at(design, {} if at is None else at)
     _check_steady(design, choices)
     for values in itertools.product(*choices.values()):
         setting = dict(zip(choices, values, strict=True))
@@ -104,7 +104,7 @@ def _check_steady(design: Design, choices: Mapping[str, Any]) -> None:
         )
 
 
-def _read_at(design: Design, at: Any) -> dict[str, list[Any]]:
+def read_at(design: Design, at: Any) -> dict[str, list[Any]]:
     if not isinstance(at, Mapping):
         raise ModelError(f"at= must map covariates to values, as in {{'age': [50, 70]}}; got {at!r}.")
     spec, choices = design.spec, {}

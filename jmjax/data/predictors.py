@@ -1,6 +1,7 @@
 """A linear predictor of visits: its frozen columns, the sum that they make, and its values in the data."""
 
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.data.centre_columns import CentreColumn
+from jmjax.data.cluster_columns import ClusterColumn
 from jmjax.data.columns import Choice, Column, expand_terms, products
 from jmjax.data.expressions import Evaluator
 from jmjax.data.rows import Rows
@@ -97,6 +99,8 @@ class Predictor:
     blocks: tuple[Block, ...] = field(default=(), kw_only=True)
     # Those that a centre's subjects share. They too are in the sum, after what it reads.
     above: tuple[CentreColumn, ...] = field(default=(), kw_only=True)
+    # For each slot after the first, its clusters' effects, which are in the sum too.
+    copies: tuple[tuple[Column, ...], ...] = field(default=(), kw_only=True)
     # By nonlinear marker that it reads, what multiplies that curve.
     weights: Mapping[str, Sum] = field(default_factory=dict, kw_only=True)
 
@@ -105,6 +109,16 @@ class Predictor:
         """What other parts read."""
         errors = {(self.name, c.name) for block in self.blocks if block.is_error for c in block.columns}
         return replace(self.sum, random=tuple(s for s in self.sum.random if s.name not in errors))
+
+    @property
+    def by_subject(self) -> tuple[Column, ...]:
+        """The random columns that are not a cluster's, which come first."""
+        return tuple(column for column in self.random if not isinstance(column, ClusterColumn))
+
+    def with_slots(self, count: int) -> "Predictor":
+        own = [column for column in self.random if isinstance(column, ClusterColumn)]
+        copies = tuple(tuple(column.copy(slot) for column in own) for slot in range(1, count) if own)
+        return replace(self, sum=self._plus([*itertools.chain(*copies)]), copies=copies) if copies else self
 
     def with_block(self, block: Block) -> "Predictor":
         return replace(self, sum=self._plus(block.columns), blocks=(*self.blocks, block))
@@ -179,8 +193,10 @@ def freeze_random(
 ) -> tuple[tuple[Column, ...], tuple[int, ...]]:
     random: list[Column] = []
     brackets: list[int] = []
-    for position, bar in enumerate(formula.random):
-        for column in expand_terms(bar.terms, evaluator, rows):
+    own, clusters = ([bar for bar in formula.random if bool(bar.cluster) == below] for below in (False, True))
+    for position, bar in (*enumerate(own), *enumerate(clusters)):
+        for plain in expand_terms(bar.terms, evaluator, rows):
+            column = ClusterColumn.of(plain, bar.cluster) if bar.cluster else plain
             if column in random:
                 raise ModelError(
                     f"{name!r} has the random effect {column.name} twice. Write (0 + x | id) to omit it."

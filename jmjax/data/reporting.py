@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.parameters import Parameters
-from jmjax.kernels.structured import Correlations, Structure, block_diagonal
+from jmjax.kernels.structured import Copies, Correlations, Structure, block_diagonal
 
 
 class Standardised(NamedTuple):
@@ -42,11 +42,12 @@ class Reporting(HostModule):
     blocks: tuple[tuple[Structure, Int[Array, " term"]], ...]
     # Of errors. Their spans follow the baselines'.
     correlations: tuple[Correlations, ...]
+    copies: Copies
 
     def parameters(self, coefficients: Float[Array, " coefficient"], estimated: Array) -> Parameters:
         """`estimated` is the covariance of the effects that are in no block."""
         blocks = (structure.covariance(coefficients[own]) for structure, own in self.blocks)
-        return Parameters(coefficients, block_diagonal(estimated, *blocks) if self.blocks else estimated)
+        return Parameters(coefficients, block_diagonal(estimated, *blocks, *self.copies.of(estimated)))
 
     def error_correlations(self) -> list[tuple[Correlations, slice]]:
         spans = self.spans[len(self.baselines) :]

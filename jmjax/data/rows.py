@@ -1,14 +1,16 @@
 """Places where formulas are evaluated: visits, subjects, or moments between visits."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jmjax.data.cohort import Cohort
+from jmjax.data.cohort import COUNT, SLOT, Cohort, slot_key
 from jmjax.data.ragged import Groups
 from jmjax.data.tables import Values, comparable, is_empty, pick, refuse
+from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
 
 
@@ -23,6 +25,8 @@ class Rows:
     visit: Int[Array, " row"] | None = None
     # Rows that add nothing to the likelihood, and so may hold a category that has no estimate.
     idle: Bool[Array, " row"] | None = None
+    # Values that stand in for the cohort's.
+    given: Mapping[str, Values] = field(default_factory=dict)
 
     @classmethod
     def of_subjects(cls, cohort: Cohort) -> "Rows":
@@ -53,6 +57,14 @@ class Rows:
         cohort = self.cohort
         return cohort.groups if self.subject is cohort.subject else Groups.of(self.subject, len(cohort.ids))
 
+    def in_slot(self, slot: int) -> "Rows":
+        """With the covariates of each subject's cluster there, or of their first if they have none."""
+        known = self.cohort.by_subject
+        own = {
+            n: known.get(slot_key(n, slot), known[slot_key(n, 0)])[self.subject] for n in self.cohort.nested
+        }
+        return replace(self, given={**own, SLOT: np.full(len(self.subject), float(slot)), **self.given})
+
     def where(self, columns: set[str]) -> str:
         """The tables that these columns came from."""
         return " and ".join(sorted({self.cohort.source.get(name, "visits") for name in columns}))
@@ -60,6 +72,13 @@ class Rows:
     def column(self, name: str, history: str | None = None) -> Values:
         """`history` is `"first"` or `"last"` inside those calls."""
         cohort = self.cohort
+        if name in self.given:
+            return self.given[name]
+        if self.visit is None and history is None and (name == SLOT or name in cohort.nested):
+            return self._of_any_cluster(name)
+        if name == COUNT and name not in cohort.by_subject:
+            since = np.maximum(self.time, cohort.time[cohort.groups.first[self.subject]])
+            return replace(self, time=since)._from_history(name, cohort.by_visit[name], None)
         if name == cohort.clock and history is not None:
             return self._from_history(name, cohort.time, history)
         if name == self.clock:
@@ -70,6 +89,16 @@ class Rows:
         if name in cohort.by_subject and not (history == "last" and name in cohort.by_visit):
             return cohort.by_subject[name][self.subject]
         return self._from_history(name, cohort.by_visit[name], history)
+
+    def _of_any_cluster(self, name: str) -> Values:
+        """Clusters' effects are all alike, so the first can stand for any. Their covariates are not."""
+        if name != SLOT:
+            raise DataError(
+                f"visits: {name!r} differs between a subject's clusters, and is needed for the whole. "
+                "In a hazard, read it through sum(), mean(), min() or max() of the marker. For a mean "
+                "trajectory, hold it at a value with at=."
+            )
+        return np.zeros(len(self.subject))
 
     def _from_history(self, name: str, values: Values, history: str | None) -> Values:
         """Each subject's first value, or the last one at or before each time."""
@@ -99,7 +128,8 @@ class Rows:
             refuse(
                 f"visits: {name!r} has different values at one time",
                 cohort.ids[np.unique(self.subject[ambiguous])],
-                "Keep one value for each time, or give those rows different times.",
+                "Keep one value for each time, or give those rows different times. If it is the position "
+                "along a curve, read the marker with signal(), and predict it with at=.",
                 "subject",
             )
         return pick(values, visit)

@@ -13,7 +13,7 @@ from jmjax.data.transforms import BASES, learns
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.runtime import collectives
-from jmjax.spec.expressions import HISTORY, Expression
+from jmjax.spec.expressions import HISTORY, SIGNAL, SUMMARIES, Expression
 from jmjax.spec.model import ModelSpec
 
 
@@ -29,19 +29,23 @@ def freeze_bases_of_readings(spec: ModelSpec, cohort: Cohort, evaluator: Evaluat
         # In a simulation, a fit may have lent it.
         if basis in evaluator.bases or not basis.calls(*ASSOCIATIONS):
             continue
+        if basis.weighs_signal:
+            evaluator.rule_over(basis)
+            continue
         (first, *others), values = basis.calls(*ASSOCIATIONS), np.linspace(0, 1, 99)
         marker = spec.markers.get(first.arguments[0].name)
         if (
             marker
-            and not others
+            and not (others or basis.calls(*SUMMARIES, SIGNAL))
             and first.is_call("value", "average", "expected")
             and marker.distribution.link == "identity"
             and not marker.is_monotone
         ):
             values = evaluator.number(measured(basis.arguments[0]), marker_rows(marker, cohort, spec.time))
         elif learns(basis):
+            unmeasured, *_ = basis.calls(*SUMMARIES, SIGNAL, *ASSOCIATIONS)
             raise ModelError(
-                f"{first.text} is never measured, so {basis.text} has nothing to learn from. Give "
+                f"{unmeasured.text} is never measured, so {basis.text} has nothing to learn from. Give "
                 "ps() a boundary=, another spline knots= as well, or write powers such as I(x**2)."
             )
         evaluator.bases[basis] = BASES[basis.name](basis, values, **dict(basis.options))

@@ -177,7 +177,7 @@ BASES: dict[str, Callable[..., PiecewisePolynomial]] = {
 
 def learns(expression: Expression) -> bool:
     """Whether it holds a constant that is taken from the data."""
-    for call in expression.calls(*BASES):
+    for call in (call for call in expression.calls(*BASES) if not call.weighs_signal):
         options = dict(call.options)
         placed = (call.name == "ps" or options.get("knots") is not None) and options.get(
             "boundary"

@@ -161,7 +161,7 @@ def _with_blocks(stand_in: StandIn, dataset: Dataset) -> StandIn:
 def _of_marker(marker: MarkerVisits, found: Mapping[str, StandIn]) -> Iterator[StandIn]:
     design, (response, noise) = marker.design, marker.linearised
     plain = all(s.name[0] == design.name for s in (*design.sum.fixed, *design.sum.random))
-    plain &= not (design.blocks or design.followed or design.above)
+    plain &= not (design.blocks or design.followed or design.above or design.copies)
     rows = marker.regression if plain else _own_rows(design, marker, marker.columns[0], response, found)
     if design.followed:
         rows = with_followed(rows, marker, lambda name, random: found[name[0]].estimate(name, random))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from jmjax.errors import ModelError
 from jmjax.integrate.rules import MAX_HERMITE_SIZE, MAX_NODES, Rule
+from jmjax.kernels.extremes import has_extremes
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import JointKernel
 from jmjax.spec.integration import MAX_TIME_NODES, Integration
@@ -36,6 +37,9 @@ class Accuracy:
             rule = (kernel.dimension > 2 and rule.finer()) or rule
         if kernel.switches and kernel.dimension:
             rule = _across_states(kernel.dimension)
+        elif has_extremes(kernel.hazards) and kernel.dimension > 1:
+            # A grid converges slowly on a corner.
+            rule = Rule.first_sampled(kernel.dimension)
         if wanted.method is not None and kernel.dimension:
             rule = _fixed_rule(kernel.dimension, wanted)
         counts = tuple(wanted.time_nodes or hazard.first_time_nodes for hazard in kernel.hazards)

@@ -13,6 +13,7 @@ from jmjax.integrate.sobol import STRETCH, pilot, probe, sampled_mean
 from jmjax.integrate.switching import Span
 from jmjax.kernels.arrays import Array, cholesky, diagonal, matmul, matvec, transpose
 from jmjax.kernels.eigen import eigh
+from jmjax.kernels.extremes import has_extremes
 from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.kernels.latent import Conditional
@@ -103,6 +104,9 @@ def log_integral(
         held = jax.lax.stop_gradient(terms) if hold_nodes else terms
         mode = find_mode(held)
         peak, _, curvature = expand(held, mode)
+        if has_extremes(terms):
+            # The mode and curvature are a smooth stand-in's, whose level differs.
+            peak = sum(term.log_density(mode) for term in terms) - (mode**2).sum(0) / 2
         root, log_volume = _root(curvature, nodes)
 
     def centred(mode: Array, root: Array) -> tuple[Term, ...]:

@@ -37,7 +37,9 @@ class Extreme(Bend):
 
 
 def _mean(values: tuple[AtNodes, ...], seen: tuple[AtNodes, ...]) -> AtNodes:
-    return (values[0] + sum(value * own for value, own in zip(values[1:], seen, strict=True))) / (1 + sum(seen))
+    return (values[0] + sum(value * own for value, own in zip(values[1:], seen, strict=True))) / (
+        1 + sum(seen)
+    )
 
 
 @jax.custom_jvp

@@ -41,6 +41,32 @@ class Structure(HostModule):
         return (self.covariance(terms + 1e-100j * np.eye(len(terms))).imag * gradient).sum((1, 2)) / 1e-100
 
 
+class Copies(HostModule):
+    """Further effects, in sets that are independent of all else. Each has the covariance of some others."""
+
+    effects: tuple[int, ...] = eqx.field(static=True, default=())
+    count: int = eqx.field(static=True, default=0)
+
+    @property
+    def size(self) -> int:
+        return self.count * len(self.effects)
+
+    def of(self, matrix: Float[Array, "*draw estimated column"]) -> list[Float[Array, "*draw own own"]]:
+        """The block of a covariance, or of its factor, for each set. A factor's own columns come last."""
+        rows = np.array(self.effects, int)
+        columns = rows + matrix.shape[-1] - matrix.shape[-2]
+        return [matrix[..., rows[:, None], columns]] * self.count if self.count else []
+
+    def pull(self, gradient: Float[Array, "b b"]) -> Float[Array, "b b"]:
+        """With the gradient in the copies, which come last, added to that in their originals."""
+        if not self.count:
+            return gradient
+        sets = gradient[-self.size :, -self.size :].reshape(2 * (self.count, len(self.effects)))
+        total = np.array(gradient)
+        total[np.ix_(self.effects, self.effects)] += np.trace(sets, 0, 0, 2)
+        return total
+
+
 def block_diagonal(first: Float[Array, "*draw row column"], *others: Array) -> Array:
     xp = namespace(first, *others)
     for other in others:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, combine, gram, matmul, matvec, sum_rows
+from jmjax.kernels.extremes import has_extremes, without_corners
 from jmjax.kernels.sparse import apply
 from jmjax.kernels.structured import block_diagonal
 
@@ -167,8 +168,10 @@ class CoupledTerm(Term):
         )
 
     def expand(self, u: Float[Array, "u subject"]) -> Expansion:
+        smooth = without_corners(self) if has_extremes(self) else self
+
         def with_gradient(u: Array) -> tuple[Array, Array]:
-            value, pull_back = jax.vjp(self.log_density, u)
+            value, pull_back = jax.vjp(smooth.log_density, u)
             return pull_back(jnp.ones_like(value))[0], value
 
         def along(axis: Array) -> tuple[Array, Array, Array]:

@@ -55,7 +55,10 @@ def patient(
             first_of.setdefault(marker, axes)
             own = fitted[(fitted["marker"] == marker) & (fitted["landmark"] == landmark)]
             seen = measured[(measured["marker"] == marker) & (measured["landmark"] == landmark)]
-            canvas.curve(axes, own, "estimate", {"color": COLOURS[0]})
+            # A cluster's column follows the marker's.
+            clusters = list(own.columns[2 : list(own.columns).index("landmark")])
+            for _, rows_of_one in own.groupby(clusters, dropna=False) if clusters else [(None, own)]:
+                canvas.curve(axes, rows_of_one, "estimate", {"color": COLOURS[0]})
             axes.plot(seen["time"], seen["observed"], **VISITS)  # type: ignore[arg-type]
             if marker in binary:
                 axes.set(ylim=(-0.1, 1.1), yticks=[0, 0.5, 1])

@@ -53,12 +53,14 @@ class MarkerForecaster(Forecaster):
         times: Float[Array, "case time"],
         markers: Sequence[MarkerDesign],
         measurement: bool,
+        rows: Sequence[Rows] | None = None,
     ) -> None:
+        """Each marker may have its own `rows`, for a cluster or a position."""
         super().__init__(belief, history)
         self.measurement, self.count, design = measurement, times.shape[1], belief.design
-        rows = Rows.at_times(history.past.cohort, times)
+        each = zip(markers, rows or [Rows.at_times(history.past.cohort, times)] * len(markers), strict=True)
         self.trajectories = [
-            Trajectory.at(design.layout, marker, rows, design.evaluator, self.count) for marker in markers
+            Trajectory.at(design.layout, marker, own, design.evaluator, self.count) for marker, own in each
         ]
         self.times, self.picked = times, Picked.of(history.past, markers, self.factored)
 

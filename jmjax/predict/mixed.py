@@ -41,7 +41,11 @@ class Mixed:
                 own = np.linalg.qr(np.concatenate([own.mT, added[:, k, None]], 1), mode="r").mT
                 own = own * np.where(np.diagonal(own, 0, 1, 2) < 0, -1, 1)[:, None]
             roots = (structure.root(coefficients[:, k, terms]) for structure, terms in mixture.blocks)
-            return Draws(coefficients[:, k], block_diagonal(own, *roots), mixture.padded(means[:, k]))
+            return Draws(
+                coefficients[:, k],
+                block_diagonal(own, *roots, *mixture.copies.of(own)),
+                mixture.padded(means[:, k]),
+            )
 
         return [*map(component, self.chosen)]
 

@@ -190,9 +190,11 @@ def _mix(answers: list[tuple[Quantiles, float]], wanted: Sequence[float]) -> Qua
     """The rows that are given by every model that has their event or marker."""
     tables = [table for (table, _), _ in answers]
     _, part, *_, column = tables[0].columns
+    for name in {name for table in tables for name in table.columns.symmetric_difference(tables[0].columns)}:
+        raise ModelError(f"Only some models predict by {name!r}. Leave such markers out of markers=.")
     stacked = pd.concat(tables, ignore_index=True)
     member = np.repeat(np.arange(len(tables)), [len(table) for table in tables])
-    row = stacked.groupby(list(stacked.columns[:-1]), sort=False).ngroup().to_numpy()
+    row = stacked.groupby(list(stacked.columns[:-1]), sort=False, dropna=False).ngroup().to_numpy()
     first = np.unique(row, return_index=True)[1]
     # A model without a row has no weight in it, and borrows another's numbers.
     source, weights = np.tile(first[:, None], len(tables)), np.zeros((len(first), len(tables)))

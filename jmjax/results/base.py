@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float, Int
 
-from jmjax.data.design import Design
+from jmjax.data.clusters import cluster_labels
+from jmjax.data.design import Design, apply
 from jmjax.data.layout import Name
 from jmjax.data.mixture_layout import MixtureLayout
 from jmjax.errors import ModelError
@@ -134,7 +135,8 @@ class Result(
         labels = layout.labels
         if isinstance(layout, MixtureLayout):
             labels, covariance = layout.total_covariance(self._values(), covariance)
-        return pd.DataFrame(covariance, labels, labels)
+        kept = len(labels) - layout.copies.size
+        return pd.DataFrame(covariance[:kept, :kept], labels[:kept], labels[:kept])
 
     def centre_effects(self, level: float = 0.95) -> pd.DataFrame:
         """`centre, subjects, part, term, estimate, std_error, lower, upper`: a row a centre and effect.
@@ -148,4 +150,20 @@ class Result(
         ids, means = self._subject_means(self._applied(visits, subjects, tables))
         columns = dict(zip(self.design.single.layout.labels, means.T, strict=False))
         table, layout = pd.DataFrame({self.design.spec.id: ids, **columns}), self.design.layout
-        return table.drop(columns=layout.labels[layout.centre_effects])
+        single = self.design.single.layout
+        below = [single.labels[k] for k in single.cluster_effects.ravel()]
+        return table.drop(columns=layout.labels[layout.centre_effects] + below)
+
+    def cluster_effects(self, visits: Any, subjects: Any = None, *, tables: Any = None) -> pd.DataFrame:
+        """As `random_effects`, with a row for each cluster of `(1 | id:lesion)`."""
+        spec, layout = self.design.spec, self.design.single.layout
+        if spec.cluster is None:
+            raise ModelError(f"This model has no clusters. Write (1 | {spec.id}:lesion) in a marker.")
+        dataset = apply(self.design, visits, subjects, tables)
+        (ids, means), (labels, exists) = (
+            self._subject_means(dataset),
+            cluster_labels(dataset.cohort, spec.cluster),
+        )
+        (subject, slot), effects = np.nonzero(exists), layout.cluster_effects
+        columns = {layout.labels[own[0]]: means[subject, own[slot]] for own in effects.T}
+        return pd.DataFrame({spec.id: ids[subject], spec.cluster: labels[exists], **columns}).infer_objects()

@@ -83,6 +83,7 @@ class Effects:
         deviations = cast("Result", self)._values()[layout.kinds == "sd"]
         for name in calls if marker is None else [marker]:
             basis, own = self.design.evaluator.bases[calls[name]], deviations[layout.effects_of(name)]
+            own = own[: len(basis.coefficients)]
             x = np.linspace(basis.edges[0], basis.edges[-1], POINTS) if at is None else _points(at)
             for k, (sd, value) in enumerate(zip(own, basis(x), strict=True)):
                 labels = {"marker": name, "component": k + 1, "sd": sd, "share": sd**2 / (own @ own or 1)}

@@ -12,8 +12,8 @@ from jmjax.data.design import Design
 from jmjax.data.history import IN_SEVERAL_CALLS, History, check_reach, read_history, read_times
 from jmjax.data.inverse import undo_left_side
 from jmjax.data.markers import MarkerDesign
-from jmjax.data.rows import Rows
 from jmjax.data.tables import refuse
+from jmjax.data.views import View, marker_views
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families.ordinal import Chance
@@ -49,6 +49,8 @@ class Request:
     probabilities: Sequence[float]
     draws: int | None
     tables: Any = None
+    # For markers: covariates to set, each to one value or several.
+    at: Any = None
 
 
 Tabulate = Callable[[Belief, Request], Quantiles]
@@ -138,18 +140,37 @@ def marker_table(
     design = belief.design
     markers = choose_markers(design, names)
     history, times = _read(design, request, len(markers))
-    forecaster = _of_markers(history)(belief, history, times, markers, measurement)
-    forecast = forecaster.run(request.probabilities, request.draws)
-    if back:
-        rows = Rows.at_times(history.past.cohort, times)
-        for k, marker in enumerate(markers):
-            both = np.concatenate([forecast.estimate[:, k, :, None], forecast.quantiles[:, k]], -1).T
-            raw = undo_left_side(marker.spec, both.reshape(len(both), -1), rows, design.evaluator)
-            raw = raw.reshape(both.shape).T
-            # A falling transformation turns the quantiles round.
-            forecast.estimate[:, k], forecast.quantiles[:, k] = raw[..., 0], np.sort(raw[..., 1:], -1)
-    kept = np.ones(forecast.estimate.shape, bool)
-    return _table(history, "marker", [m.name for m in markers], times, "estimate", forecast, kept)
+    views = marker_views(design, history, times, markers, request.at, measurement)
+    forecast = _of_views(belief, request, history, times, views, measurement)
+    for k, view in enumerate(views if back else ()):
+        both = np.concatenate([forecast.estimate[:, k, :, None], forecast.quantiles[:, k]], -1).T
+        raw = undo_left_side(view.marker.spec, both.reshape(len(both), -1), view.rows, design.evaluator)
+        raw = raw.reshape(both.shape).T
+        # A falling transformation turns the quantiles round.
+        forecast.estimate[:, k], forecast.quantiles[:, k] = raw[..., 0], np.sort(raw[..., 1:], -1)
+    return _view_table(history, times, views, forecast)
+
+
+def _of_views(
+    belief: Belief, request: Request, history: History, times: Array, views: Sequence[View], measurement: bool
+) -> Forecast:
+    _check_size(times.size * len(views))
+    markers, rows = [view.marker for view in views], [view.rows for view in views]
+    forecaster = _of_markers(history)(belief, history, times, markers, measurement, rows)
+    return forecaster.run(request.probabilities, request.draws)
+
+
+def _view_table(history: History, times: Array, views: Sequence[View], forecast: Forecast) -> Quantiles:
+    kept = np.broadcast_to(np.stack([view.kept for view in views], 1)[..., None], forecast.estimate.shape)
+    names = [view.marker.name for view in views]
+    table, quantiles = _table(history, "marker", names, times, "estimate", forecast, kept)
+    taken, (case, part, _) = {*table.columns, "lower", "upper"}, np.nonzero(kept)
+    for place, name in enumerate(dict.fromkeys(name for view in views for name in view.labels), 2):
+        labels = np.empty(kept.shape[:2], object)
+        for k, view in enumerate(views):
+            labels[:, k] = view.labels.get(name)
+        table.insert(place, name + "_" * (name in taken), pd.Series(labels[case, part]).infer_objects())
+    return table, quantiles
 
 
 def category_table(belief: Belief, request: Request, names: str | Sequence[str] | None) -> Quantiles:
@@ -158,19 +179,18 @@ def category_table(belief: Belief, request: Request, names: str | Sequence[str] 
         raise ModelError(f"{marker.name!r} is not ordinal, so it has no categories. Use predict_markers.")
     if not markers:
         raise ModelError("This model has no ordinal marker, so it has no categories. Use predict_markers.")
-    labels = [(marker.name, level) for marker in markers for level in marker.spec.levels or ()]
-    each = [
-        replace(m, family=Chance(m.family, score)) for m in markers for score in cast(Any, m.family).scores
+    history, times = _read(belief.design, request, sum(len(marker.spec.levels or ()) for marker in markers))
+    views = [
+        view._replace(
+            marker=replace(view.marker, family=Chance(view.marker.family, score)),
+            labels={"category": level, **view.labels},
+        )
+        for view in marker_views(belief.design, history, times, markers, request.at, True)
+        for level, score in zip(
+            view.marker.spec.levels or (), cast(Any, view.marker.family).scores, strict=True
+        )
     ]
-    history, times = _read(belief.design, request, len(each))
-    forecaster = _of_markers(history)(belief, history, times, each, False)
-    forecast = forecaster.run(request.probabilities, request.draws)
-    kept = np.ones(forecast.estimate.shape, bool)
-    table, quantiles = _table(
-        history, "marker", [name for name, _ in labels], times, "estimate", forecast, kept
-    )
-    table.insert(2, "category", pd.Index([level for _, level in labels]).take(np.nonzero(kept)[1]))
-    return table, quantiles
+    return _view_table(history, times, views, _of_views(belief, request, history, times, views, False))
 
 
 def latent_state_table(belief: Belief, request: Request) -> Quantiles:
@@ -216,12 +236,16 @@ def _read(design: Design, request: Request, parts: int) -> tuple[History, Float[
     name = "times" if request.within is None else "within"
     asked = read_times(name, getattr(request, name))
     history = read_history(design, request.visits, request.subjects, request.landmark, request.tables)
-    if (rows := len(history.landmark) * parts * len(asked)) > MAX_ROWS:
-        raise ModelError(f"That is over {MAX_ROWS:,} predictions. Ask for fewer times or subjects at once.")
-    require(ROW_BYTES * rows, f"A table of {rows:,} predictions", IN_SEVERAL_CALLS)
+    _check_size(len(history.landmark) * parts * len(asked))
     times = asked + history.landmark[:, None] * (name == "within")
     check_reach(design, "A time", times, earliest=-np.inf)
     return history, times
+
+
+def _check_size(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise ModelError(f"That is over {MAX_ROWS:,} predictions. Ask for fewer times or subjects at once.")
+    require(ROW_BYTES * rows, f"A table of {rows:,} predictions", IN_SEVERAL_CALLS)
 
 
 def _table(

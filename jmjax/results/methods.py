@@ -105,6 +105,8 @@ def _check(dataset: Dataset, wanted: Integration, kind: type[Method]) -> None:
         raise ModelError(
             f"{asked} takes one normal for the random effects. Remove {next(iter(spec.latent.arguments))}=."
         )
+    if spec.cluster:
+        raise ModelError(f"{asked} takes no clusters by {spec.cluster!r}. Use method='joint'.")
     if kind is not MarkerOnly:
         spec.require_plain_events(asked)
         for name in (name for name, event in spec.events.items() if event.baseline == "discrete"):

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from jmjax.data.clusters import check_room
 from jmjax.data.compared import check_categories
 from jmjax.data.design import Design
 from jmjax.data.events import EventDesign
@@ -98,6 +99,7 @@ def same_model(one: ModelSpec, other: ModelSpec) -> bool:
     def written(spec: ModelSpec) -> dict[str, Any]:
         """A fit's model has what the other left to the data."""
         learnt = {(name, key) for s in (one, other) for name, m in s.markers.items() for key in m.left_open}
+        learnt |= {(name, "max_clusters") for name in (*one.markers, *other.markers)}
         return {
             n: {k: v for k, v in m.arguments.items() if (n, k) not in learnt} for n, m in spec.markers.items()
         }
@@ -109,6 +111,7 @@ def same_model(one: ModelSpec, other: ModelSpec) -> bool:
 
 def check_within(design: Design, planned: Planned) -> None:
     check_categories(design.compared, planned.cohort)
+    check_room(design.spec, planned.cohort)
     check_reach(design, "The end of follow-up", planned.end)
 
 

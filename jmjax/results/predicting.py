@@ -1,7 +1,8 @@
 """Dynamic predictions as tables."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,7 @@ class Predictor(abc.ABC):
         times: Any = None,
         within: Any = None,
         markers: str | Sequence[str] | None = None,
+        at: Mapping[str, Any] | None = None,
         measurement: bool = False,
         back_transform: bool = False,
         level: float | None = 0.95,
@@ -89,15 +91,19 @@ class Predictor(abc.ABC):
         Args:
             visits, subjects, tables, landmark, times, within, level, draws, devices: as in `predict_risk`.
                 Times before the landmark give the fitted trajectory.
-            markers: only these.
+            markers: only these. One with clusters has a row for each, and their column is added.
+            at: covariates to set at those times, each to one value or several, such as the positions along
+                a curve. They are added to the table.
             measurement: the interval is for a new measurement, not for the true trajectory.
             back_transform: undo the left side, so that `log(bili)` comes back as `bili`. The estimate is
                 then a geometric mean.
         """
-        refuse_unknown("predict_markers", extra, [*_ARGUMENTS, "markers", "measurement", "back_transform"])
+        refuse_unknown(
+            "predict_markers", extra, [*_ARGUMENTS, "markers", "at", "measurement", "back_transform"]
+        )
         check_flags(measurement=measurement, back_transform=back_transform)
         request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws), tables)
-        table, quantiles = self._markers(request, markers, measurement, back_transform)
+        table, quantiles = self._markers(replace(request, at=at), markers, measurement, back_transform)
         # A whole number's bounds need not hold its mean.
         return with_interval(table, quantiles, "estimate", enclose=not measurement)
 

@@ -14,6 +14,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cleaning import observed
+from jmjax.data.cohort import COUNT, SLOT, Cohort
 from jmjax.data.design import Dataset, Design, apply
 from jmjax.data.follow_up import at_rest
 from jmjax.data.gaps import Gaps
@@ -108,9 +109,30 @@ def like_dataset(dataset: Dataset, seed: Seed) -> tuple[pd.DataFrame, dict[str, 
             "Cohorts like this one need visits, for the covariates that change or the checks that bound an "
             "Interval(). Give the model time=, and give it a table of visits."
         )
+    time = cohort.time[visit]
+    if spec.cluster not in (None, spec.time):
+        subject, time, visit = _with_own_clusters(cohort, subject, visit)
     changing = {name: _column(cohort.by_visit[name][visit]) for name in sorted(cohort.changing)}
-    schedule = pd.DataFrame({spec.id: cohort.ids[subject], str(spec.time): cohort.time[visit], **changing})
+    schedule = pd.DataFrame({spec.id: cohort.ids[subject], str(spec.time): time, **changing})
     return subjects, {"visit_times": schedule, "follow_up": FOLLOW_UP}
+
+
+def _with_own_clusters(
+    cohort: Cohort, subject: Int[Array, " row"], visit: Int[Array, " row"]
+) -> tuple[Int[Array, " own"], Float[Array, " own"], Int[Array, " own"]]:
+    """Another subject lends only a visit's time. Its rows are those of the borrower's last visit."""
+    lent, groups = cohort.subject[visit] != subject, cohort.groups
+    keys = np.unique((subject + 1j * cohort.time[visit])[lent & (groups.count[subject] > 0)])
+    who = keys.real.astype(int)
+    past = (groups.first + groups.count)[who]
+    first = cohort.visit_starts[past - 1]
+    place, rows = Groups(first, past - first).rows_of(np.arange(len(who)))
+    owner, time = (
+        np.append(subject[~lent], who[place]),
+        np.append(cohort.time[visit[~lent]], keys.imag[place]),
+    )
+    order = np.lexsort((time, owner))
+    return owner[order], time[order], np.append(visit[~lent], rows)[order]
 
 
 def _starting_points(dataset: Dataset) -> dict[str, Array]:
@@ -241,7 +263,7 @@ class _Traits:
     def __init__(self, dataset: Dataset, keys: Array) -> None:
         cohort, self.keys, self.entry = dataset.cohort, keys, dataset.follow_up.entry
         self.first, self.carried = Groups.of(cohort.subject, len(cohort.ids)).first, []
-        for name in sorted(cohort.changing - dataset.design.spec.measured):
+        for name in sorted(cohort.changing - {SLOT, COUNT, *cohort.nested, *dataset.design.spec.measured}):
             values = cohort.by_visit[name]
             known = pd.Series(np.where(is_empty(values), np.nan, comparable(values)))
             carried = known.groupby(cohort.subject).ffill().to_numpy() / (known.std() or 1)

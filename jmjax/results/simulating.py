@@ -110,7 +110,7 @@ class Simulator:
         truth = self.parameters(random)
         if size := n or options.n:
             planned = planned.take(spec, random.integers(len(planned.end), size=size))
-        planned = jittered(planned, options.jitter * random.uniform(-1, 1, len(planned.cohort.time)))
+        planned = jittered(spec, planned, options.jitter * random.uniform(-1, 1, len(planned.cohort.time)))
         drawn = draw(self.design, planned, truth, options.dropout, options.missed, random)
         return drawn.planned, drawn
 

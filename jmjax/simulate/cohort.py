@@ -86,6 +86,7 @@ def draw(
         planned = planned.with_visits(followed[0].happenings.of(list(spec.events).index(planned.visit_event)))
     cohort = planned.cohort
     attended = (random.uniform(size=len(cohort.time)) >= missed) | (np.diff(cohort.subject, prepend=-1) != 0)
+    attended = attended[cohort.visit_starts]
     columns: dict[str, Any] = {}
     left_sides: dict[str, Array] = {}
     impossible: dict[str, Array] = {}

@@ -17,7 +17,7 @@ Neighbours = Mapping[str, tuple[str, ...]]
 
 
 def is_above(bar: RandomTerms, id: str) -> bool:
-    return bar.group != id and not bar.group.startswith(f"{id}:")
+    return bar.group != id
 
 
 def within_subject(formula: Formula, id: str) -> Formula:

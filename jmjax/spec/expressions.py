@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,10 @@ from jmjax.kernels.associations import ASSOCIATIONS, Association
 MAX_DEPTH = 40
 # The functions that give several columns.
 SPLINES = ("ns", "bs", "ps", "poly", "fpca")
+
+# Over a subject's clusters; the integral of a curve; and a factor for one cluster, which cannot be written.
+SUMMARIES, SIGNAL, IN_SLOT = ("sum", "mean", "min", "max"), "signal", "in_slot"
+MAX_POSITIONS = 2_000
 
 HISTORY = ("first", "last")
 RESPONSES = ("Surv", "Interval")
@@ -64,6 +69,11 @@ class Expression:
     @property
     def is_text(self) -> bool:
         return self.kind == "constant" and isinstance(self.name, str)
+
+    @property
+    def weighs_signal(self) -> bool:
+        """Whether it is a coefficient function: each column is the integral of a spline times a curve."""
+        return self.is_call("ps", "ns", "bs") and self.arguments[0].is_call(SIGNAL)
 
     @property
     def form(self) -> Association:
@@ -171,6 +181,13 @@ class _Parser:
             case ast.Call(func=ast.Name(id=name), args=[_, *_]) if self.free_calls and name not in FUNCTIONS:
                 named = {str(keyword.arg): _constant(keyword.value, shown) for keyword in node.keywords}
                 return Expression("call", name, below(*node.args), tuple(sorted(named.items())), shown)
+            case ast.Call(func=ast.Name(id=name)) if name in SUMMARIES:
+                if len(node.args) != 1 or node.keywords:
+                    raise ModelError(f"{name}() goes over a subject's clusters, as in {name}(value(size)).")
+                return Expression("call", name, below(*node.args), text=shown)
+            case ast.Call(func=ast.Name(id=name)) if name == SIGNAL:
+                named = {str(keyword.arg): _constant(keyword.value, shown) for keyword in node.keywords}
+                return _signal(below(*node.args), named, shown)
             case ast.Call() if name := _dotted_name(node.func):
                 options = _options(name, node, shown)
                 if name in ASSOCIATIONS:
@@ -204,6 +221,33 @@ class _Parser:
             case ast.Compare(ops=[op], comparators=[right]) if type(op) in _OPERATORS:
                 return op, node.left, right
         return None
+
+
+def _signal(arguments: tuple[Expression, ...], named: dict[str, Any], shown: str) -> Expression:
+    """`signal(ecg1, ecg50)` of numbered columns, or `signal(value(m), s, at=[0, 1])` of a marker."""
+    usage = f"Write {shown} as signal(x1, x50) of numbered columns, or as signal(value(m), s, at=[0, 1])."
+    if len(arguments) != 2 or arguments[1].kind != "column" or named.keys() - {"at"}:
+        raise ModelError(usage)
+    (first, last), given = arguments, named.get("at", ())
+    at = given if isinstance(given, tuple) else (given,)
+    if any(type(x) not in (int, float) for x in at) or any(a >= b for a, b in itertools.pairwise(at)):
+        raise ModelError(f"In {shown}, at= must be numbers that rise.")
+    if first.is_call(*ASSOCIATIONS) and len(at) in (1, 2):
+        return Expression("call", SIGNAL, (first,), (("at", at), ("over", last.name)), shown)
+    start, stop = (
+        re.fullmatch(r"(.*?)([0-9]+)", each.name) if each.kind == "column" else None for each in arguments
+    )
+    if not (start and stop and start[1] == stop[1]):
+        raise ModelError(usage)
+    numbers = range(int(start[2]), int(stop[2]) + 1)
+    if not 2 <= numbers.stop - numbers.start <= MAX_POSITIONS:
+        raise ModelError(f"{shown} must name the first and the last of 2 to {MAX_POSITIONS:,} columns.")
+    if len(at) == 2:
+        at = tuple(at[0] + (at[1] - at[0]) * k / (len(numbers) - 1) for k in range(len(numbers)))
+    if len(at) not in (0, len(numbers)):
+        raise ModelError(f"In {shown}, at= must give the first and last positions, or all {len(numbers)}.")
+    columns = tuple(column(f"{start[1]}{k:0{len(start[2])}}") for k in numbers)
+    return Expression("call", SIGNAL, columns, (("at", at or tuple(numbers)),), shown)
 
 
 def _check_form(name: str, options: tuple[tuple[str, Any], ...], unnamed: int, shown: str) -> None:
@@ -246,7 +290,7 @@ def _options(function: str, node: ast.Call, shown: str) -> tuple[tuple[str, Any]
     if function in _HABITS:
         raise ModelError(f"Unknown function {function!r}. Write {_HABITS[function]} instead.")
     if function not in FUNCTIONS:
-        raise ModelError(unknown("function", function, [*FUNCTIONS, *RESPONSES]))
+        raise ModelError(unknown("function", function, [*FUNCTIONS, *RESPONSES, *SUMMARIES, SIGNAL]))
     names = FUNCTIONS[function]
     if not 1 <= len(node.args) <= 1 + len(names):
         raise ModelError(f"Write {shown} as {function}({', '.join(['x', *names])}).")

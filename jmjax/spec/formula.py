@@ -30,6 +30,8 @@ class RandomTerms:
     terms: tuple[Term, ...]
     group: str
     independent: bool
+    # The column that tells apart the clusters within the group, as in `id:lesion`.
+    cluster: str | None = None
 
 
 @dataclass(frozen=True)
@@ -114,10 +116,11 @@ def _with_components(formula: Formula) -> Formula:
     """`fpca()` is marked with the left side, so that equal calls in two markers differ."""
     call, *others = formula.calls("fpca", "value", "ranef")
     measured = formula.response.columns() and not formula.response.is_call(*RESPONSES)
-    if others or not measured or [bar.terms for bar in formula.random] != [((call,),)]:
+    own, clusters = ([bar for bar in formula.random if bool(bar.cluster) == below] for below in (False, True))
+    if others or not measured or [bar.terms for bar in own] != [((call,),)]:
         raise misplaced_components(formula.calls("fpca")[0])
     marked = replace(call, options=(*call.options, ("of", formula.response)))
-    return replace(formula, random=(replace(formula.random[0], terms=((marked,),)),))
+    return replace(formula, random=(replace(own[0], terms=((marked,),)), *clusters))
 
 
 @contextlib.contextmanager
@@ -163,9 +166,15 @@ def _cut_bars(text: str) -> tuple[str, tuple[RandomTerms, ...]]:
             terms = _terms(text[starts[opened[0]] + 1 : starts[index]])
             if not terms:
                 raise ModelError(f"In {text.strip()!r}, a bracket of random effects has no terms.")
-            random.append(RandomTerms(terms, tokens[index + 1].token, symbol == "||"))
+            closing, bar = (
+                symbols.index(")", index),
+                RandomTerms(terms, tokens[index + 1].token, symbol == "||"),
+            )
+            # `id/lesion` stands for both `id` and `id:lesion`.
+            random += [bar] * (symbols[index + 2] != ":")
+            random += [replace(bar, cluster=tokens[index + 3].token)] if closing > index + 2 else []
             kept.append(text[resume : starts[max(opened[0] - 1, 0)]])
-            resume = starts[index + 2] + 1
+            resume = starts[closing] + 1
     fixed = "".join([*kept, text[resume:]]).strip()
     return fixed or ("1" if random else ""), tuple(random)
 
@@ -192,11 +201,12 @@ def _with_classes(text: str) -> tuple[tuple[Term, ...], tuple[Term, ...] | None]
 
 def _is_added_bracket(symbols: list[str], opening: int, bar: int) -> bool:
     """Whether the symbols run `+ ( ... | group ) +`, where either end may be the formula's own."""
+    closing = bar + 2 + 2 * (symbols[bar + 2 : bar + 4] in ([":", ""], ["/", ""]))
     return (
         (opening == 0 or symbols[opening - 1] == "+")
         and symbols[bar] in ("|", "||")
-        and symbols[bar + 1 : bar + 3] == ["", ")"]
-        and symbols[bar + 3 : bar + 4] in ([], ["+"], ["-"])
+        and symbols[bar + 1 : bar + 2] + symbols[closing : closing + 1] == ["", ")"]
+        and symbols[closing + 1 : closing + 2] in ([], ["+"], ["-"])
     )
 
 
@@ -221,16 +231,21 @@ def _terms(text: str) -> tuple[Term, ...]:
 
 
 def _with_constants(terms: tuple[Term, ...]) -> tuple[Term, ...]:
-    """A `ps()` has no constant, so `x:ps(t)` brings `x` with it, and is the whole coefficient of `x`."""
+    """A `ps()` has no constant, so `x:ps(t)` brings `x` with it, and is the whole coefficient of `x`.
+
+    A coefficient function's constant is that of its signal.
+    """
     complete = list(terms)
-    for term in terms:
-        others = tuple(factor for factor in term if not factor.is_call("ps"))
-        if len(term) - len(others) > 1:
+    for term in complete:
+        if sum(factor.is_call("ps") for factor in term) > 1:
             raise ModelError(
                 f"{':'.join(f.text for f in term)}: a term may hold one ps(). Use ns() for the rest."
             )
-        if others and others != term and set(others) not in map(set, complete):
-            complete.append(others)
+        for basis in (factor for factor in term if factor.is_call("ps") or factor.weighs_signal):
+            place = term.index(basis)
+            others = (*term[:place], *basis.arguments * basis.weighs_signal, *term[place + 1 :])
+            if others and set(others) not in map(set, complete):
+                complete.append(others)
     return tuple(sorted(complete, key=len)) if len(complete) > len(terms) else terms
 
 

@@ -12,11 +12,13 @@ from jmjax.kernels.families.ordinal import Categorical
 from jmjax.spec.expressions import HISTORY, RESPONSES, Expression, column, constant
 from jmjax.spec.formula import Formula, parse_formula
 from jmjax.spec.nonlinear import Nonlinear, find_curve
-from jmjax.spec.parts import check_choice, check_knots, check_text, is_number, refuse_unknown
+from jmjax.spec.parts import check_choice, check_knots, check_text, check_whole, is_number, refuse_unknown
 from jmjax.spec.predictors import check_predictor, parse_right_side
 from jmjax.spec.registry import ADVICE, families
 from jmjax.spec.scales import check_levels, check_scale, family_on_scale, scores_of
 from jmjax.spec.serial import check_serial, obstacle, read_grid
+
+MAX_CLUSTERS = 50
 
 
 def _by_parameter(argument: str, given: Any) -> dict[str, Any]:
@@ -50,6 +52,7 @@ class Marker:
         serial: a process beside the random effects and the noise: `"ar1"`, `"brownian"` or `"iou"`.
         shared: whether that process is part of `value()`.
         grid: its knots, or their number, if it is shared or the marker is not plainly Gaussian.
+        max_clusters: the most that a subject may have in `(1 | id:lesion)`; by default, the most in the data.
     """
 
     formula: str
@@ -68,6 +71,7 @@ class Marker:
     serial: str | None
     shared: bool | None
     grid: int | list[float] | None
+    max_clusters: int | None
 
     def __init__(
         self,
@@ -89,6 +93,7 @@ class Marker:
         serial: str | None = None,
         shared: bool = False,
         grid: int | Sequence[float] | None = None,
+        max_clusters: int | None = None,
         **extra: Any,
     ) -> None:
         refuse_unknown("Marker", extra, [field.name for field in fields(Marker)])
@@ -107,6 +112,11 @@ class Marker:
         self._check_parameters()
         self._check_formula()
         check_serial(self)
+        self.max_clusters = max_clusters
+        if max_clusters is not None:
+            self.max_clusters = check_whole("max_clusters", max_clusters, 1, MAX_CLUSTERS)
+            if not self.cluster:
+                raise ModelError(f"max_clusters= is for (1 | id:lesion), and {formula!r} has no clusters.")
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -201,8 +211,15 @@ class Marker:
         if self.nonproportional is not None:
             beside += parse_right_side(self.nonproportional, "nonproportional=").factors()
         beside += [*self.known.values(), *filter(None, self.limits)]
+        beside += [column(self.cluster)] if self.cluster else []
         parsed = replace(self._main, beside=(*self._main.beside, *beside))
         return replace(parsed, response=column(f"missing({self.misses})")) if self.misses else parsed
+
+    @functools.cached_property
+    def cluster(self) -> str | None:
+        """The column that tells a subject's clusters apart, if it has random effects by them."""
+        bars = (bar for formula in (self._main, *self.own_formulas.values()) for bar in formula.random)
+        return next((bar.cluster for bar in bars if bar.cluster), None)
 
     @property
     def misses(self) -> str | None:

@@ -16,14 +16,16 @@ from jmjax.spec.centres import (
     refuse_centres,
     within_subject,
 )
+from jmjax.spec.clusters import check_clusters, cluster_column
 from jmjax.spec.events import Event
-from jmjax.spec.expressions import HISTORY, Expression
+from jmjax.spec.expressions import HISTORY, SIGNAL, SUMMARIES, Expression, column
 from jmjax.spec.formula import Formula
 from jmjax.spec.latent import CLASS_PART, Latent
 from jmjax.spec.markers import Marker
 from jmjax.spec.parts import check_choice, is_count, is_number
 from jmjax.spec.predictors import Trait
 from jmjax.spec.priors import Choices
+from jmjax.spec.signals import check_signals, without_positions
 
 RANDOM_PART = "ranef"
 # The columns in which start-stop rows may give their states.
@@ -51,6 +53,7 @@ class ModelSpec:
         self._check_names()
         object.__setattr__(self, "events", processes.with_terminal_states(self.events))
         self._check_roles()
+        check_clusters(self)
         self._check_centres()
         self._check_covariance()
         object.__setattr__(self, "residual_correlation", self.correlated or False)
@@ -69,6 +72,7 @@ class ModelSpec:
         readings.check_readings(self.traits, self.markers, self._within_subjects)
         for name, event in self.events.items():
             self._check_event(name, event)
+        check_signals(self)
         if self.latent and self.latent.is_process and self.priors is None:
             object.__setattr__(self, "priors", {})
         if switching.has_states(self.latent):
@@ -107,6 +111,16 @@ class ModelSpec:
     def centre(self) -> str | None:
         """The column that groups the subjects, if any random effects are by it."""
         return centre_column(self._right_sides, self.id)
+
+    @cached_property
+    def cluster(self) -> str | None:
+        """The column that tells a subject's clusters apart, if any random effects are by them."""
+        return cluster_column(self)
+
+    @property
+    def max_clusters(self) -> int:
+        """Zero until it is given, or taken from the data."""
+        return max((marker.max_clusters or 0 for marker in self.markers.values()), default=0)
 
     @property
     def unit(self) -> str:
@@ -263,13 +277,17 @@ class ModelSpec:
     def hazard_factors(self) -> list[Expression]:
         """The factors that a hazard reads, itself or through a marker's trajectory."""
         factors = [factor for event in self.events.values() for factor in event.parsed.factors()]
+        signals = [call for factor in factors for call in factor.calls(SIGNAL)]
+        if any(factor.calls(*SUMMARIES) for factor in factors):
+            # Everybody needs a cluster, and it is not carried from visit to visit.
+            factors.append(Expression("call", "first", (column(str(self.cluster)),)))
         for call in (call for event in self.events.values() for call in event.associations):
             form, target = ASSOCIATIONS[call.name], call.arguments[0].name
             if form.inverts_link and not self.has_plain_mean(target):
                 marker = self.markers[target]
                 factors += Counter(self.visit_factors(marker)) - Counter(filter(None, marker.limits))
             elif not form.per_effect:
-                factors += self.trajectory(target)
+                factors += without_positions(signals, call, self.trajectory(target))
         return factors
 
     def calls(self, *names: str) -> list[Expression]:

@@ -9,7 +9,7 @@ from jmjax.kernels.baselines import BASELINES
 from jmjax.kernels.curves import COMPARISONS
 from jmjax.spec.centres import within_subject
 from jmjax.spec.events import ONE_FRAILTY, Event
-from jmjax.spec.expressions import HISTORY, Expression
+from jmjax.spec.expressions import HISTORY, SUMMARIES, Expression
 from jmjax.spec.formula import Formula
 from jmjax.spec.parts import check_choice
 
@@ -245,7 +245,7 @@ def check_smooth(factor: Expression, link_of: Callable[[str], str]) -> None:
         if node.name == "+" and node.kind == "operator":
             sides = [positive(side) + (positive(side) or _is_square(side)) for side in node.arguments]
             return sum(sides) >= 3
-        if node.is_call("I", "sqrt") or (node.kind == "operator" and node.name in ("*", "/")):
+        if node.is_call("I", "sqrt", *SUMMARIES) or (node.kind == "operator" and node.name in ("*", "/")):
             return all(map(positive, node.arguments))
         return node.is_call("exp")
 

@@ -1,5 +1,6 @@
 """`cross_validate`: scoring models on subjects whom they were not fitted to."""
 
+import copy
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +12,8 @@ import pandas as pd
 from jaxtyping import Int
 
 from jmjax.comparators.landmark import NAME as COMPARATOR
-from jmjax.data.design import freeze
+from jmjax.data.clusters import with_room
+from jmjax.data.design import Dataset, freeze
 from jmjax.data.split import Given
 from jmjax.errors import DataError, FitError, JmjaxError, ModelError
 from jmjax.kernels.arrays import Array
@@ -86,7 +88,9 @@ def cross_validate(
     named, windows = _read_models(models), validation.read_windows(landmark, horizon, within)
     check_whole("seed", seed, 0, 2**31 - 1)
     given = Given(visits, subjects, tables)
-    study = Validation([freeze(model.spec, *given) for model in named.values()], given, windows)
+    datasets = {name: freeze(model.spec, *given) for name, model in named.items()}
+    study = Validation(list(datasets.values()), given, windows)
+    named = {name: _with_room(model, datasets[name]) for name, model in named.items()}
     check_whole("folds", folds, 2, min(len(study.ids), MAX_FOLDS))
     fold_of, rare = deal(study.panel, study.keys, folds, seed)
     notes, failures = _notes(study, fold_of, rare), []
@@ -122,6 +126,13 @@ def cross_validate(
             partial=outcome,
         )
     return outcome
+
+
+def _with_room(model: JointModel, whole: Dataset) -> JointModel:
+    """The subject with the most clusters is in some fold too."""
+    roomy = copy.copy(model)
+    roomy.spec = with_room(model.spec, whole.cohort)
+    return roomy
 
 
 def _read_models(models: Any) -> dict[str, JointModel]:

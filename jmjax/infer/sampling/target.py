@@ -183,6 +183,7 @@ class Target(eqx.Module):
         """A block's covariance may be singular."""
         selected, effects = self.kernel.selection.shape
         plain = not (self.transport.prior.reporting.blocks or self.kernel.series or self.kernel.mixture)
+        plain &= not self.transport.prior.reporting.copies.count
         return plain and not self.centres and selected == effects and effects in BY_PRECISION
 
     @property

@@ -48,6 +48,7 @@ MARKER = {
     "serial?": str,
     "shared?": bool,
     "grid?": (int, [float]),
+    "max_clusters?": int,
 }
 EVENT = {
     "formula": str,
