@@ -32,7 +32,9 @@ def posterior(rows):
     """Given one subject's Gaussian measurements: their log density, and draws of each lesion's line."""
     lesions = rows.sort_values("year").drop_duplicates("lesion")
     count, which = len(lesions), pd.Index(lesions["lesion"]).get_indexer(rows["lesion"])
-    mean = np.column_stack([SIZE["Intercept"] + SIZE["liver"] * lesions["liver"], [SIZE["year"]] * count]).ravel()
+    mean = np.column_stack(
+        [SIZE["Intercept"] + SIZE["liver"] * lesions["liver"], [SIZE["year"]] * count]
+    ).ravel()
     covariance = np.kron(np.ones((count, count)), SUBJECT) + np.kron(np.eye(count), CLUSTER)
     design = np.zeros((len(rows), count, 2))
     design[np.arange(len(rows)), which] = np.column_stack([np.ones(len(rows)), rows["year"]])
@@ -72,6 +74,8 @@ def weighted(rows, stop, dead, term):
 def log_likelihoods(visits, subjects, term):
     found = []
     for subject in subjects.itertuples():
-        evidence, *_, weights = weighted(visits[visits["id"] == subject.id], subject.years, subject.dead, term)
+        evidence, *_, weights = weighted(
+            visits[visits["id"] == subject.id], subject.years, subject.dead, term
+        )
         found.append(evidence + np.log(weights.mean()))
     return np.array(found)

@@ -64,7 +64,7 @@ class Cohort:
 
     @property
     def changing(self) -> set[str]:
-        return self.by_visit.keys() - self.by_subject.keys()
+        return self.by_visit.keys() - self.by_subject.keys() - {SLOT, COUNT}
 
     @cached_property
     def groups(self) -> Groups:

@@ -21,7 +21,7 @@ from jmjax.data.cleaning import (
     rounding_slack,
 )
 from jmjax.data.clusters import check_not_copied, check_room, with_clusters, with_room
-from jmjax.data.cohort import COUNT, SLOT, Cohort
+from jmjax.data.cohort import Cohort
 from jmjax.data.compared import check_categories, check_texts, compared_categories
 from jmjax.data.components import learn_components
 from jmjax.data.drift import check_not_time
@@ -210,7 +210,7 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> D
 
 def learn(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp, evaluator: Evaluator, slack: float) -> Design:
     check_texts(spec, cohort, fitting=True)
-    spec, changing = with_room(spec, cohort), frozenset(cohort.changing - {SLOT, COUNT, *cohort.nested})
+    spec, changing = with_room(spec, cohort), frozenset(cohort.changing - cohort.nested)
     for name in sorted(read_between_visits(spec) & changing):
         if cohort.source[name] not in cohort.tables:
             check_not_time(name, _many_of(cohort))

@@ -16,7 +16,7 @@ from jaxtyping import Float, Int
 from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.mixing import Distribution
 from jmjax.kernels.parameters import Parameters
-from jmjax.kernels.structured import Structure, block_diagonal
+from jmjax.kernels.structured import Copies, Structure, block_diagonal
 
 
 class Components(NamedTuple):
@@ -51,6 +51,7 @@ class Mixture(HostModule):
     terms: Int[Array, " term"]
     # As in the ordinary model, among whose coefficients these positions are.
     blocks: tuple[tuple[Structure, Int[Array, " term"]], ...]
+    copies: Copies
     groups: int = eqx.field(static=True)
 
     @property
@@ -115,7 +116,7 @@ class Mixture(HostModule):
 
     def padded(self, means: Float[Array, "*any estimated"]) -> Float[Array, "*any b"]:
         """With zeros for the effects in blocks."""
-        size = sum(structure.size for structure, _ in self.blocks)
+        size = sum(structure.size for structure, _ in self.blocks) + self.copies.size
         return namespace(means).pad(means, [(0, 0)] * (means.ndim - 1) + [(0, size)])
 
     def each(self, parameters: Parameters) -> tuple[Parameters, Float[Array, "component b"]]:
@@ -125,7 +126,9 @@ class Mixture(HostModule):
         if added is not None:
             covariances += added[:, None] * added[..., None]
         blocks = (structure.covariance(coefficients[:, own]) for structure, own in self.blocks)
-        return Parameters(coefficients, block_diagonal(covariances, *blocks)), self.padded(means)
+        return Parameters(
+            coefficients, block_diagonal(covariances, *blocks, *self.copies.of(covariances))
+        ), self.padded(means)
 
     def log_sum(
         self,

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 
 from jmjax.data.history import History
 from jmjax.data.markers import MarkerDesign
+from jmjax.data.rows import Rows
 from jmjax.data.spells import Timed
 from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
@@ -149,8 +150,9 @@ class SwitchingMarkers(MarkerForecaster):
         times: Float[Array, "case time"],
         markers: Sequence[MarkerDesign],
         measurement: bool,
+        rows: Sequence[Rows] | None = None,
     ) -> None:
-        super().__init__(belief, _with_marks(history, times), times, markers, measurement)
+        super().__init__(belief, _with_marks(history, times), times, markers, measurement, rows)
         self.chain = cast(SwitchingKernel, self.kernel).chain
 
     def values_per_draw(self) -> int:

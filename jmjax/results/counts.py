@@ -63,7 +63,9 @@ class Counts:
         for event in dataset.design.layout.events:
             outcomes[event.name] = _of_event(event, follow_up.outcomes[event.name], bool(late))
         whole = np.sum(list(outcomes.values()), 0)
-        columns = {name: hash_rows(values) for name, values in cohort.by_subject.items()}
+        columns = {
+            name: hash_rows(values) for name, values in cohort.by_subject.items() if name in cohort.source
+        }
         columns |= {name: _of_changing(cohort, name) for name in sorted(cohort.changing)}
         fingerprints = {name: _digest(hashed + whole) for name, hashed in columns.items()}
         for risk in dataset.events:

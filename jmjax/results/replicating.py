@@ -14,7 +14,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cleaning import observed
-from jmjax.data.cohort import COUNT, SLOT, Cohort
+from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset, Design, apply
 from jmjax.data.follow_up import at_rest
 from jmjax.data.gaps import Gaps
@@ -92,7 +92,7 @@ def like_dataset(dataset: Dataset, seed: Seed) -> tuple[pd.DataFrame, dict[str, 
             f"Covariates change between visits, and in a simulated cohort {flag} would count those changes "
             "as visits, so it would not be like this one. Use the bootstrap over subjects, or residuals."
         )
-    constant = {name: _column(values) for name, values in cohort.by_subject.items()}
+    constant = {name: _column(values) for name, values in cohort.by_subject.items() if name in cohort.source}
     subjects = pd.DataFrame({spec.id: cohort.ids, **constant})
     subjects = subjects.assign(**_starting_points(dataset))
     subject, visit = cohort.subject, np.arange(len(cohort.time))
@@ -263,7 +263,7 @@ class _Traits:
     def __init__(self, dataset: Dataset, keys: Array) -> None:
         cohort, self.keys, self.entry = dataset.cohort, keys, dataset.follow_up.entry
         self.first, self.carried = Groups.of(cohort.subject, len(cohort.ids)).first, []
-        for name in sorted(cohort.changing - {SLOT, COUNT, *cohort.nested, *dataset.design.spec.measured}):
+        for name in sorted(cohort.changing - cohort.nested - dataset.design.spec.measured):
             values = cohort.by_visit[name]
             known = pd.Series(np.where(is_empty(values), np.nan, comparable(values)))
             carried = known.groupby(cohort.subject).ffill().to_numpy() / (known.std() or 1)

@@ -6,6 +6,7 @@ from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS
 from jmjax.spec.expressions import SIGNAL, SPLINES, SUMMARIES, Expression
 from jmjax.spec.formula import Formula, RandomTerms
+from jmjax.spec.latent import CLASS_PART
 from jmjax.spec.predictors import reads
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ def check_clusters(spec: "ModelSpec") -> None:
         for call in reads(formula) if name not in spec.events else ():
             if _is_clustered(spec, call):
                 raise ModelError(f"{name!r} cannot read {call.text}, which has clusters. Only a hazard can.")
+    if spec.cluster and spec.latent and spec.latent.part != CLASS_PART:
+        raise ModelError(f"Latent states are not available with clusters by {spec.cluster!r}. Remove one.")
     if spec.cluster and spec.latent and spec.latent.distribution != "normal":
         raise ModelError(
             f"With clusters by {spec.cluster!r}, random effects are normal. Remove distribution=."
