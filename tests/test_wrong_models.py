@@ -112,7 +112,7 @@ WRONG = [
     # Random effects
     (in_marker("year | id"), "(year | id)"),
     (in_marker("sex * (1 | id)"), "(year | id)"),
-    (in_marker("(1 | sex / id)"), "one grouping column"),
+    (in_marker("(1 | sex / id)"), "with the id first"),
     (in_marker("(1 | sex) + (1 | drug)"), "one level above the subject"),
     (in_marker("(0 | id)"), "no terms"),
     (in_marker("(1 | id) + (year | id)"), "Intercept twice"),
