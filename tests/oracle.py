@@ -4,6 +4,7 @@ Design columns are written by hand. Slopes are differences, areas and cumulative
 quadrature, and the integral runs over every random effect: nothing is collapsed or projected.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -89,8 +90,12 @@ class Model:
         ]
 
 
+_legendre = functools.cache(np.polynomial.legendre.leggauss)
+_hermite = functools.cache(np.polynomial.hermite_e.hermegauss)
+
+
 def gauss_legendre(edges, count):
-    nodes, weights = np.polynomial.legendre.leggauss(count)
+    nodes, weights = _legendre(count)
     half = np.diff(edges)[:, None] / 2
     return (edges[:-1, None] + half * (nodes + 1)).ravel(), (half * weights).ravel()
 
@@ -232,7 +237,7 @@ def normal_expectation(log_density, covariance, nodes):
 
     mode = optimize.minimize(lambda z: -log_integrand(z[None])[0], np.zeros(size), tol=1e-3).x
     spread = np.linalg.cholesky(np.linalg.inv(-hessian(log_integrand, mode, np.full(size, 1e-3))))
-    points, weights = np.polynomial.hermite_e.hermegauss(nodes)
+    points, weights = _hermite(nodes)
     grid = np.indices((nodes,) * size).reshape(size, -1).T
     log_weights = np.log(weights / weights.sum())[grid].sum(1)
     # Most of a product grid lies in corners of no weight.

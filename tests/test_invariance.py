@@ -62,43 +62,37 @@ def test_row_order_and_text_ids(original):
     np.testing.assert_allclose(after, before.drop(columns="id"), atol=1e-4)
 
 
-@pytest.mark.parametrize("unit", [365.25, 31_557_600, 0.01], ids=["days", "seconds", "centuries"])
-def test_time_unit(original, unit):
+@pytest.mark.parametrize(
+    ("time", "marker", "covariate"),
+    [(365.25, 1000, 1e6), (31_557_600, 1e-6, 1e-6), (0.01, 1, 1)],
+    ids=["days", "seconds", "centuries"],
+)
+def test_units(original, time, marker, covariate):
     visits, subjects = original.visits, original.subjects
     fit = original.model.fit(
-        visits.assign(t=visits["t"] * unit), subjects.assign(stop=subjects["stop"] * unit)
+        visits.assign(t=visits["t"] * time, y=visits["y"] * marker),
+        subjects.assign(stop=subjects["stop"] * time, x=subjects["x"] * covariate),
     )
-    factors = {
-        "y: t": 1 / unit,
-        "ranef: sd(y:t)": 1 / unit,
-        "death: slope(y)": unit,
-        "death: area(y)": 1 / unit,
+    factors = {f"y: {term}": marker for term in fit.parameters["y"]} | {
+        "y: t": marker / time,
+        "y: x": marker / covariate,
+        "ranef: sd(y:Intercept)": marker,
+        "ranef: sd(y:t)": marker / time,
+        "death: x": 1 / covariate,
+        "death: value(y)": 1 / marker,
+        "death: slope(y)": time / marker,
+        "death: area(y)": 1 / (time * marker),
     }
-    log_jacobian = -subjects["dead"].sum() * np.log(unit)
+    log_jacobian = -subjects["dead"].sum() * np.log(time) - visits["y"].count() * np.log(marker)
     check_same(original.fit, fit, factors=factors, shifted=BASELINE_LEVEL, log_jacobian=log_jacobian)
     old, new = original.fit.parameters["death"], fit.parameters["death"]
     for term in (term for term in old if f"death: {term}".startswith(BASELINE_LEVEL)):
-        assert new[term] + new.get("shape", 1) * np.log(unit) == pytest.approx(old[term], abs=0.002)
+        assert new[term] + new.get("shape", 1) * np.log(time) == pytest.approx(old[term], abs=0.002)
 
 
-@pytest.mark.parametrize("unit", [1000, 1e-6])
-def test_marker_unit(original, unit):
-    visits = original.visits
-    fit = original.model.fit(visits.assign(y=visits["y"] * unit), original.subjects)
-    factors = {f"y: {term}": unit for term in fit.parameters["y"]}
-    factors |= {f"ranef: sd(y:{term})": unit for term in ("Intercept", "t")}
-    factors |= {f"death: {form}(y)": 1 / unit for form in ("value", "slope", "area")}
-    check_same(original.fit, fit, factors=factors, log_jacobian=-visits["y"].count() * np.log(unit))
-
-
-@pytest.mark.parametrize(
-    ("unit", "zero"), [(1e6, 0), (1e-6, 0), (1, 2000)], ids=["large", "small", "calendar"]
-)
-def test_covariate_unit(original, unit, zero):
-    subjects = original.subjects
-    fit = original.model.fit(original.visits, subjects.assign(x=subjects["x"] * unit + zero))
-    shifted = (*BASELINE_LEVEL, "y: Intercept") if zero else ()
-    check_same(original.fit, fit, factors={"y: x": 1 / unit, "death: x": 1 / unit}, shifted=shifted)
+def test_covariate_far_from_zero(original):
+    fit = original.model.fit(original.visits, original.subjects.assign(x=original.subjects["x"] + 2000))
+    check_same(original.fit, fit, shifted=(*BASELINE_LEVEL, "y: Intercept"))
 
 
 def test_marker_far_from_zero():

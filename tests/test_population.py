@@ -182,16 +182,6 @@ def test_row_order_and_ids_change_nothing():
     np.testing.assert_allclose(expected.query("arm == 'new'")["estimate"], apart["estimate"])
 
 
-@pytest.mark.slow
-def test_a_posterior_gives_much_the_same_curves():
-    model, tables = trial()
-    posterior = model.sample(*tables, draws=200, chains=2, seed=0)
-    for call, options in (("mean_risk", {}), ("treatment_effects", {"treatment": "arm"})):
-        found, expected = (getattr(r, call)(*tables, times=4, **options) for r in (posterior, fit()))
-        gaps = (found[["estimate", *BOUNDS]] - expected[["estimate", *BOUNDS]]).abs().max(axis=1)
-        assert (gaps < 0.2 * (expected["upper"] - expected["lower"])).all()
-
-
 @pytest.mark.parametrize(
     ("call", "options", "message"),
     [

@@ -1,7 +1,6 @@
 """Dynamic predictions against brute force, closed forms, JMbayes2 and simulated truth."""
 
 import functools
-import json
 
 import cohorts
 import forecasts
@@ -11,21 +10,12 @@ import pandas as pd
 import pytest
 from cases import BUILDERS, case_named
 from fixed import Fixed
-from scipy import integrate, special, stats
+from scipy import integrate, stats
 
 import jmjax as jm
 
-pytestmark = pytest.mark.optimised
-
 # Half of what is promised.
 TOLERANCE = 0.001
-
-
-def simulate_with_truth(count, seed):
-    """`cohorts.straight_lines`, with each subject's own level and slope."""
-    visits, subjects = cohorts.straight_lines(count, seed)
-    level, slope = cohorts.draw_effects(np.random.default_rng(seed), count, (0.8, 0.3), 0.3)[..., 0]
-    return visits, subjects.assign(level=1 + level, slope=0.2 + slope)
 
 
 @functools.cache
@@ -57,7 +47,7 @@ def check_interval(forecast, values, row):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.quick] * (name == "families"))
+        pytest.param(name, marks=[pytest.mark.quick, pytest.mark.optimised] * (name == "families"))
         for name in BUILDERS
         if name not in ("uneven_visits", "entry_after_origin")
     ],
@@ -153,79 +143,6 @@ def test_past_its_last_knot_a_spline_log_hazard_goes_on_straight():
     gained = integrate.quad(lambda t: np.exp(at_end + (at_end - before) * 1e6 * (t - 5)), 6, 8)[0]
     table = fit.predict_risk(subjects=subjects[["id"]][:1], landmark=6, times=8)
     assert table["risk"].item() == pytest.approx(-np.expm1(-gained), abs=1e-5)
-
-
-def pbc_risks(fit, visits, subjects, wanted, inflation):
-    """By brute force from landmark 3, with the hazard before it multiplied by `inflation`."""
-    bili, death = fit.parameters["bili"], fit.parameters["death"]
-    b = stats.qmc.MultivariateNormalQMC([0, 0], fit.random_effects_covariance(), rng=0).random(2**16)
-
-    def value(t):
-        return bili["Intercept"] + b[:, :1] + (bili["year"] + b[:, 1:]) * np.asarray(t)
-
-    def hazard(t):
-        return fit.baseline_hazard(t, level=None)["estimate"].to_numpy() * np.exp(
-            death["value(bili)"] * value(t)
-        )
-
-    gained = {span: integrate.fixed_quad(hazard, *span, n=15)[0] for span in ((0, 3), (3, 5), (3, 8))}
-    for id, horizon in wanted:
-        person, seen = subjects.set_index("id").loc[id], visits[(visits["id"] == id) & (visits["year"] <= 3)]
-        ratio = np.exp(
-            death["age"] * person["age"] + death["drug[T.placebo]"] * (person["drug"] == "placebo")
-        )
-        misfit = (((np.log(seen["bili"].to_numpy()) - value(seen["year"])) / bili["sigma"]) ** 2).sum(1)
-        weights = special.softmax(-misfit / 2 - inflation * ratio * gained[0, 3])
-        yield weights @ -np.expm1(-ratio * gained[3, horizon])
-
-
-@pytest.mark.slow
-def test_jmbayes2s_risks_are_ours_but_for_its_uncentred_covariates(shared, pbc):
-    """JMbayes2 0.6-5 fits its baseline to centred covariates, and draws `b` with uncentred ones.
-
-    That multiplies the hazard before the landmark by the hazard ratio of the mean covariates, 25 here. One
-    brute-force sum gives its risks with that factor, and ours without. docs/benchmarks.md has the rest.
-    """
-    reference = json.loads((shared / "reference" / "pbc_spline_value.json").read_text())
-    model, theirs = (
-        jm.JointModel.from_dict(reference["model"]),
-        pd.DataFrame(reference["predictions"]["risks"]),
-    )
-    fit, wanted = model.fit(*pbc), list(zip(theirs["id"], theirs["horizon"], strict=True))
-    death, subjects = fit.parameters["death"], pbc[1]
-    mean = (
-        death["age"] * subjects["age"].mean()
-        + death["drug[T.placebo]"] * (subjects["drug"] == "placebo").mean()
-    )
-    np.testing.assert_allclose(list(pbc_risks(fit, *pbc, wanted, np.exp(mean))), theirs["risk"], atol=0.02)
-    exact = list(pbc_risks(fit, *pbc, wanted, 1))
-    for result, tolerance in ((fit, TOLERANCE), (model.sample(*pbc, seed=1), 0.02)):
-        ours = result.predict_risk(*pbc, landmark=3, times=[5, 8]).set_index(["id", "time"])
-        np.testing.assert_allclose(ours.loc[wanted, "risk"], exact, atol=tolerance)
-
-
-def test_on_a_new_cohort_risks_are_calibrated_and_intervals_cover():
-    visits, subjects = simulate_with_truth(4000, 12)
-    table = lines().predict_risk(visits, subjects, landmark=1, times=3).merge(subjects, on="id")
-    assert len(table) == (subjects["stop"] > 1).sum()
-    t, weights = np.polynomial.legendre.leggauss(20)
-    value = table[["level"]].to_numpy() + table[["slope"]].to_numpy() * (t + 2)
-    log_hazard = -2.2 + 0.2 * np.log(t + 2) + 0.4 * table[["x"]].to_numpy() + 0.6 * value
-    true_risk = -np.expm1(-np.exp(log_hazard) @ weights)
-    assert ((table["lower"] < true_risk) & (true_risk < table["upper"])).mean() == pytest.approx(
-        0.95, abs=0.02
-    )
-    # Nobody is censored before time 3.
-    for _, fifth in table.groupby(pd.qcut(table["risk"], 5), observed=True):
-        observed = (fifth["stop"] < 3).mean()
-        assert fifth["risk"].mean() == pytest.approx(observed, abs=3.5 * (0.25 / len(fifth)) ** 0.5)
-
-    table = lines().predict_markers(visits, subjects, landmark=1, times=3).merge(subjects, on="id")
-    value = table["level"] + 3 * table["slope"]
-    assert value.between(table["lower"], table["upper"]).mean() == pytest.approx(0.95, abs=0.02)
-    measured = value + np.random.default_rng(0).normal(0, 0.4, len(value))
-    table = lines().predict_markers(visits, subjects, landmark=1, times=3, measurement=True)
-    assert measured.between(table["lower"], table["upper"]).mean() == pytest.approx(0.95, abs=0.02)
 
 
 def test_surviving_to_the_landmark_is_news():

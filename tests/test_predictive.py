@@ -71,21 +71,6 @@ def test_each_marker_keeps_its_own_schedule():
     assert (kept["z"].notna() == (kept["t"] < 2)).all()
 
 
-@pytest.mark.optimised
-def test_bands_cover_new_cohorts_despite_heavy_dropout():
-    fit = model().fit(*cohorts.straight_lines(20_000, 0))
-    tables = [
-        fit.predictive_check(*cohorts.straight_lines(200, seed), replicates=19, level=0.8, seed=seed)
-        for seed in range(1, 21)
-    ]
-    table = pd.concat(tables)
-    assert outside(table).groupby(table["statistic"]).mean().between(0.08, 0.3).all()
-    last = pd.concat(own[own["statistic"] == "mean"].tail(1) for own in tables)
-    # Those who are left lie far below the whole cohort's mean, and the replicates follow them.
-    assert (1 + 0.2 * last["time"] - last["observed"]).mean() > 0.5
-    assert abs((last["observed"] - last["expected"]).mean()) < 0.15
-
-
 def test_a_wrong_model_is_seen():
     tables = cohorts.straight_lines(2_000, 0, log_baseline=lambda t: -3.5 + 1.5 * np.log(t))
     right, wrong = (

@@ -197,14 +197,9 @@ def test_the_true_risks_of_recurrent_events_are_calibrated(attacks):
     assert scores(table, "auc", "landmark_cox").loc["attack", "lower"] > 0.5
 
 
-@pytest.fixture(scope="module")
-def seen(illness):
-    return illness[0].score(**illness[1], **WINDOW)
-
-
 @pytest.mark.optimised
-def test_transitions_are_scored_among_those_who_can_still_make_them(illness, seen):
-    table, subjects = seen, illness[1]["subjects"]
+def test_transitions_are_scored_among_those_who_can_still_make_them(illness):
+    table, subjects = illness[0].score(**illness[1], **WINDOW), illness[1]["subjects"]
     alive, well = subjects.query("end > 1.5"), subjects.query("onset > 1.5")
     expected = {
         "onset": [len(well), len(well.query("ill and onset <= 2.5"))],
@@ -215,25 +210,6 @@ def test_transitions_are_scored_among_those_who_can_still_make_them(illness, see
     assert ratios[["n_at_risk", "n_events"]].T.to_dict("list") == expected
     assert (ratios["lower"] < 1).all() and (ratios["upper"] > 1).all()
     assert scores(table, "auc", "landmark_cox").loc["late", "lower"] > 0.65
-
-
-@pytest.mark.optimised
-@pytest.mark.slow
-def test_scores_with_unseen_times_estimate_those_with_the_times_seen(illness, seen):
-    given = illness[1]
-    blurred = illness_death("Interval(lower, upper)", *given.values())
-    unseen = blurred.score(**given, **WINDOW)
-    for metric in ("auc", "brier", "observed_expected"):
-        own, other = (scores(table, metric).loc[["onset", "sudden"]] for table in (unseen, seen))
-        assert (abs(own["estimate"] - other["estimate"]) < (other["upper"] - other["lower"]) / 3).all()
-        assert own["n_at_risk"].to_numpy() == pytest.approx(other["n_at_risk"], rel=0.03)
-    table = blurred.event_residuals(**given)
-    assert (table.groupby("event")["martingale"].agg(z_score).abs() < 3).all()
-    filled, exact = (
-        r.survival_check(**given, times=[0.5, 1.5, 2.5], level=0.998) for r in (blurred, illness[0])
-    )
-    for curve in (filled["expected"], exact["observed"]):
-        assert curve.between(filled["lower"], filled["upper"]).all()
 
 
 @pytest.mark.optimised

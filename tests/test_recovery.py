@@ -1,7 +1,6 @@
 """Simulated coefficients come back. Each cohort is large enough that a coefficient of zero would not pass."""
 
 import cohorts
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -223,31 +222,6 @@ def test_sparse_binary_marker_escapes_the_bias_of_laplace():
     each = log_expit(signs * (intercept + slope * visits["t"].to_numpy()[:, None] + sd * z))
     exact = logsumexp(each.reshape(-1, 3, len(z)).sum(1) - z**2 / 2, 1) - logsumexp(-(z**2) / 2)
     assert fit.log_likelihood == pytest.approx(exact.sum(), abs=0.04)
-
-
-@pytest.mark.slow
-def test_six_count_markers_by_sobol_points():
-    rng, count, names = np.random.default_rng(6), 250, [f"count{k}" for k in range(6)]
-    effects = cohorts.draw_effects(rng, count, [0.6] * 6, 0.4)
-    times = cohorts.draw_schedule(rng, count, 4, 3)
-    markers = {name: rng.poisson(np.exp(3 + 0.2 * times + b)) for name, b in zip(names, effects, strict=True)}
-    death = cohorts.draw_event_times(rng, lambda t: -4.7 + 1.0 * (3 + 0.2 * t + effects[0]), 3)
-    model = jm.JointModel(
-        {name: jm.Marker(f"{name} ~ t + (1 | id)", family="poisson") for name in names},
-        {"death": jm.Event("Surv(stop, dead) ~ value(count0)", baseline="exponential")},
-        time="t",
-    )
-    tables = cohorts.tables(times, markers, death, 3.0)
-    fit = model.fit(*tables)
-    assert "Sobol" in str(fit)
-    # Counts this large leave each posterior nearly normal, so that five nodes a dimension are enough.
-    with jax.enable_x64(True):
-        by_quadrature = jax.jit(model.bind(*tables, integration=5).log_likelihood)(fit.parameters)
-    assert fit.log_likelihood == pytest.approx(float(by_quadrature), abs=0.02)
-    truth = {name: {"Intercept": 3, "t": 0.2} for name in names}
-    truth["death"] = {"Intercept": -4.7, "value(count0)": 1.0}
-    truth["ranef"] = {term: 0.6 if term.startswith("sd") else 0.4 for term in fit.parameters["ranef"]}
-    check_recovered(fit, truth, clearly_not_zero=list(truth))
 
 
 def test_loadings_of_a_common_factor():

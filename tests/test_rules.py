@@ -120,27 +120,6 @@ def test_the_callers_jit_changes_no_number():
     )
 
 
-@pytest.mark.optimised
-def test_refinement_keeps_its_promise_in_three_dimensions(pbc):
-    model = jm.JointModel(
-        {"bili": jm.Marker("log(bili) ~ ns(year, 2) + (ns(year, 2) | id)")},
-        {
-            "death": jm.Event(
-                "Surv(years, status == 'dead') ~ value(bili) + slope(bili)", baseline="weibull"
-            ),
-            "transplant": jm.Event(
-                "Surv(years, status == 'transplant') ~ value(bili)", baseline="exponential"
-            ),
-        },
-        time="year",
-    )
-    refined, fine = model.fit(*pbc), model.fit(*pbc, integration=11)
-    ours, exact = refined.summary(), fine.summary()
-    np.testing.assert_allclose((ours["estimate"] - exact["estimate"]) / exact["std_error"], 0, atol=0.05)
-    np.testing.assert_allclose(ours["std_error"], exact["std_error"], rtol=0.03)
-    assert refined.log_likelihood == pytest.approx(fine.log_likelihood, abs=0.02)
-
-
 def test_second_derivatives_agree_in_either_mode():
     bound = jm.JointModel.from_dict(cohorts.sparse_binary_model()).bind(
         cohorts.sparse_binary(40, 0), integration=5

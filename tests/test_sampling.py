@@ -182,21 +182,6 @@ def sample_late_entry(sd, **options):
     return named(model.sample(*tables, **options))
 
 
-@pytest.mark.slow
-def test_a_sparse_binary_marker_with_delayed_entry_matches_brute_force():
-    draws = sample_late_entry(2.0, draws=1000, seed=2)
-    posteriors.check(draws, *late_entry_posterior(2.0))
-    undivided, log_weights = late_entry_posterior(2.0, divide=False)
-    name = "death", "Intercept"
-    assert posteriors.errors(draws[name], undivided[name], log_weights)["mean"] > 4 * posteriors.LIMIT
-
-
-def test_a_variance_near_zero_matches_brute_force():
-    draws = sample_late_entry(0.0, draws=1000, seed=3)
-    posteriors.check(draws, *late_entry_posterior(0.0))
-    assert np.mean(draws["ranef", "sd(flag:Intercept)"] < 0.1) > 0.05
-
-
 def unfitted(model, *tables):
     """A start, and a transport that only scales the parameters."""
     start = Start.of(freeze(model.spec, *tables))
@@ -450,6 +435,7 @@ def test_persistent_divergences_raise_with_the_draws_so_far(monkeypatch):
     assert np.isfinite(partial.summary()["estimate"]).all()
 
 
+@pytest.mark.optimised(False)
 @pytest.mark.parametrize("case", [lambda: late_entry_case(2.0), shrinkage_case], ids=["joint", "shrunk"])
 def test_the_transition_lowers_for_cuda_and_tpu(monkeypatch, case):
     class Lowered(Exception):

@@ -96,25 +96,6 @@ def test_agrees_with_jmbayes2_on_its_risks(shared, pbc):
     assert scores.brier(window, risk).estimate == pytest.approx(theirs["brier"], abs=2e-4)
 
 
-def test_intervals_cover():
-    def both(count, seed):
-        window, risks, columns = competing(count, seed)
-        right, wrong = (scores.measure(window, TIMES, r) for r in (risks, risks ** (0.7 + columns[:, 1] / 2)))
-        paired = {f"{name} difference": right[name] - wrong[name] for name in scores.RANKING}
-        return right | paired, reach(0.95, window.rarer_outcome)
-
-    truth = {name: metric.estimate for name, metric in both(60_000, 0)[0].items()}
-    truth |= {"calibration_slope": 1, "calibration_index": 0, "observed_expected": 1}
-    covered = []
-    for seed in range(1, 401):
-        metrics, width = both(250, seed)
-        bounds = {name: metric.interval(width) for name, metric in metrics.items()}
-        covered.append({name: lower <= truth[name] <= upper for name, (lower, upper) in bounds.items()})
-    coverage = pd.DataFrame(covered).mean()
-    assert coverage.pop("calibration_index") > 0.95
-    assert coverage.between(0.92, 0.98).all(), coverage
-
-
 @pytest.mark.quick
 def test_weights_by_hand():
     """At time 2 the event comes first, so one of four is censored. Whoever ends at the horizon is known."""

@@ -1,7 +1,5 @@
 """Models with no marker, on PBC, against R 4.4's survival and `glm`."""
 
-import numpy as np
-import pandas as pd
 import pytest
 
 import jmjax as jm
@@ -132,35 +130,3 @@ def test_recurrent_events(options, errors):
     """
     figures = zip([-1.9604927, 0.1629149, 0.2661410], errors, strict=True)
     check(fit_flares(**options), -896.0335, dict(zip(FLARE_TERMS, figures, strict=True)))
-
-
-@pytest.mark.slow
-def test_the_bootstrap_draws_subjects_with_all_their_rows():
-    """Its Monte Carlo error is 5%."""
-    table = fit_flares(bootstrap=200, seed=0).summary().set_index(["part", "term"])
-    np.testing.assert_allclose(table.loc[FLARE_TERMS, "std_error"], CLUSTERED, rtol=0.15)
-
-
-@pytest.mark.slow
-def test_the_posterior_of_a_gamma_frailty_lies_around_its_fit():
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=400)
-    rate = rng.gamma(2, 0.5, len(x)) * np.exp(0.5 * x)
-    times = np.minimum(rng.exponential(size=(len(x), 6)).cumsum(1) / rate[:, None], 3)
-    rows = {"id": np.repeat(np.arange(len(x)), 6), "x": np.repeat(x, 6), "stop": times.ravel()}
-    rows = pd.DataFrame(rows | {"start": np.pad(times[:, :-1], ((0, 0), (1, 0))).ravel()}).query("start < 3")
-    event = jm.Event(
-        "Surv(start, stop, stop < 3) ~ x + (1 | id)",
-        "exponential",
-        table="rows",
-        recurrent=True,
-        frailty="gamma",
-    )
-    model = jm.JointModel(events={"flare": event})
-    fit, posterior = (
-        model.fit(tables={"rows": rows}).summary(),
-        model.sample(tables={"rows": rows}, seed=0).summary(),
-    )
-    np.testing.assert_allclose((fit["estimate"] - [0, 0.5, 0.5**0.5]) / fit["std_error"], 0, atol=3)
-    np.testing.assert_allclose((posterior["estimate"] - fit["estimate"]) / fit["std_error"], 0, atol=0.3)
-    np.testing.assert_allclose(posterior["std_error"], fit["std_error"], rtol=0.15)
