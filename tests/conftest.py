@@ -80,6 +80,11 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_sessionfinish():
+    """Nor need all that was traced, in the several collections on the way out."""
+    gc.freeze()
+
+
 @pytest.fixture
 def pbc():
     return jm.datasets.pbc()
