@@ -56,13 +56,13 @@ def log_stable_moment(count, accrued, sd):
     ("law", "log_moment", "sds"),
     [
         ("gamma", log_gamma_moment, (0.05, 0.3, 1.0, 1.6)),
-        ("positive_stable", log_stable_moment, (1.0, 1.6, 2.5)),
+        ("positive_stable", log_stable_moment, (0.1, 0.3, 0.6, 1.0, 2.5)),
     ],
 )
 def test_frailties_have_their_closed_forms(law, log_moment, sds):
     """A subject's likelihood is their hazards at their events, times `E[w**events * exp(-w * accrued)]`.
 
-    A narrower positive stable frailty can have two modes, and needs more nodes than a bound model has.
+    With a narrow positive stable frailty, that integral has two modes.
     """
     subjects = people()[1]
     rows = episodes(subjects)
@@ -70,10 +70,7 @@ def test_frailties_have_their_closed_forms(law, log_moment, sds):
         "Surv(start, stop, kind > 0) ~ x + (1 | id)", "weibull", table="rows", recurrent=True, frailty=law
     )
     model, data = jm.JointModel(events={"flare": event}), {"subjects": subjects, "tables": {"rows": rows}}
-    if law == "positive_stable":
-        with pytest.raises(jm.ModelError, match="two modes"):
-            model.bind(**data)
-    bound = model.bind(**data, integration=65 if law == "positive_stable" else None)
+    bound = model.bind(**data)
     risk, weibull = np.exp(-0.4 + 0.3 * rows["id"].map(subjects["x"])), stats.weibull_min(0.8)
     rows["accrued"] = risk * (weibull.logsf(rows["start"]) - weibull.logsf(rows["stop"]))
     rows["count"] = rows["kind"] > 0

@@ -33,6 +33,8 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
     # A reading, or the odds of cure, is not on the hazard's own directions.
     apart = {a.effect for risk in dataset.events for a in risk.atoms if a.effect and a.slot != RATE}
     selected += [k for k, effect in enumerate(layout.effects) if effect in apart and k not in selected]
+    stable = [(event.name, "Intercept") for event in layout.events if event.spec.frailty == "positive_stable"]
+    selected.sort(key=lambda k: layout.effects[k] not in stable)
     # Hazards see the other effects through a few directions each, unless listing them is shorter.
     seen = [_atoms_on(risk, layout, set(range(size)) - set(selected)) for risk in dataset.events]
     touched = sorted({effect for atoms in seen for effect in atoms.values()})
@@ -65,6 +67,7 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
         picks(selected, size),
         (*map(wire_series, dataset.series),),
         frailties=frailties,
+        leads_with_stable=len(stable) == 1,
         mixture=None if has_states(layout.spec.latent) else dataset.design.whole.layout.mixture,
     )
     return _with_states(kernel, dataset) if dataset.switches else kernel

@@ -38,14 +38,14 @@ class BoundModel:
     def __init__(self, dataset: Dataset, wanted: Integration) -> None:
         self._layout = layout = dataset.design.whole.layout
         kernel = build_kernel(dataset)
-        for event in layout.events if wanted.method is None else ():
+        accuracy = Accuracy.generous(kernel, wanted)
+        for event in layout.events if wanted.method is None and accuracy.rule.method != "even" else ():
             if event.spec.frailty == "positive_stable":
                 raise ModelError(
                     f"The positive stable frailty of {event.name!r} can give a subject's integral two modes, "
-                    "so no one rule suits all parameters. Choose one: integration=201 is good to 0.0002 a "
-                    "subject while its sd is 0.6 or more. fit() and sample() need none."
+                    "so with this model's other effects no one rule suits all parameters. Choose one with "
+                    "integration=. fit() and sample() need none."
                 )
-        accuracy = Accuracy.generous(kernel, wanted)
         self._time_rules, self._nodes = accuracy.time_rules(), nodes(accuracy.rule, padded=False)
         self._jumps = BoundJumps(dataset, kernel, make_chunks(dataset), accuracy.time_slots)
         self._stacks = self._jumps.stacks

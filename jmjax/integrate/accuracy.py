@@ -40,6 +40,8 @@ class Accuracy:
         elif has_extremes(kernel.hazards) and kernel.dimension > 1:
             # A grid converges slowly on a corner.
             rule = Rule.first_sampled(kernel.dimension)
+        elif kernel.leads_with_stable and not rule.sampled:
+            rule = Rule.even(kernel.dimension)
         if wanted.method is not None and kernel.dimension:
             rule = _fixed_rule(kernel.dimension, wanted)
         counts = tuple(wanted.time_nodes or hazard.first_time_nodes for hazard in kernel.hazards)
@@ -48,10 +50,12 @@ class Accuracy:
     @classmethod
     def generous(cls, kernel: JointKernel, wanted: Integration) -> "Accuracy":
         """For use at any parameters, with no refinement to fall back on."""
+        is_even = cls.first(kernel, wanted).rule.method == "even"
         if wanted.method is None:
             size = (NONLINEAR_SIZES if kernel.is_nonlinear else GENEROUS_SIZES).get(kernel.dimension)
             wanted = replace(wanted, method="gauss_hermite" if size else "sobol", nodes=size or 8192)
         accuracy = cls.first(kernel, wanted)
+        accuracy = accuracy.with_rule(Rule.even(kernel.dimension, generous=True)) if is_even else accuracy
         return accuracy if wanted.time_nodes else accuracy.finer_time() or accuracy
 
     def for_kernel(self, kernel: JointKernel) -> "Accuracy":

@@ -4,14 +4,16 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Float
 
 from jmjax.integrate.mode import expand, find_mode
 from jmjax.integrate.node_sum import Summand, node_sum
-from jmjax.integrate.rules import Grid, Nodes
+from jmjax.integrate.rules import Grid, Nodes, Slices
+from jmjax.integrate.slices import in_slices
 from jmjax.integrate.sobol import STRETCH, pilot, probe, sampled_mean
 from jmjax.integrate.switching import Span
-from jmjax.kernels.arrays import Array, cholesky, diagonal, matmul, matvec, transpose
+from jmjax.kernels.arrays import Array, cholesky, diagonal, identity, matmul, matvec, transpose
 from jmjax.kernels.eigen import eigh
 from jmjax.kernels.extremes import has_extremes
 from jmjax.kernels.hazards import TimeRule
@@ -94,6 +96,10 @@ def log_integral(
     if len(u.mean) == 0:
         return u.log_evidence + sum(term.log_density(u.mean) for term in given)
 
+    if isinstance(nodes, Slices):
+        over_rest = Partial(functools.partial(_standard_integral, hold_nodes), nodes.rest)
+        return u.log_evidence + in_slices(in_standard_effects(u, given), nodes, over_rest)
+
     ridge = None if isinstance(nodes, Grid) else nodes.ridge
     terms = in_standard_effects(u, given, ridge)
     if staying:
@@ -135,6 +141,12 @@ def log_integral(
             log_volume = jnp.log(diagonal(root)).sum(0)
         total = sampled_mean(centred(mode, root), peak, skew, nodes, serial, stretch)
     return u.log_evidence + log_volume + peak + jnp.log(total)
+
+
+def _standard_integral(hold_nodes: bool, grid: Grid, terms: tuple[Term, ...]) -> Float[Array, " subject"]:
+    zero = terms[0].zero
+    standard = Conditional(zero[0], zero, identity(len(zero)) + zero, zero)
+    return log_integral(standard, terms, grid, None, hold_nodes)
 
 
 def _steadied(

@@ -30,7 +30,11 @@ def expand(
 
 @jax.custom_jvp
 def find_mode(terms: tuple[Term, ...]) -> Float[Array, "u subject"]:
-    """Newton steps from zero, cut back for any subject whose last one went downhill."""
+    return climb(terms, terms[0].zero)
+
+
+def climb(terms: tuple[Term, ...], start: Float[Array, "u subject"]) -> Float[Array, "u subject"]:
+    """Newton steps, cut back for any subject whose last one went downhill."""
     zero = terms[0].zero
     # Convergence is quadratic, so the step that follows leaves an error near rounding.
     tolerance = jnp.sqrt(jnp.finfo(zero.dtype).eps) / 100
@@ -55,7 +59,7 @@ def find_mode(terms: tuple[Term, ...]) -> Float[Array, "u subject"]:
         )
 
     lowest = jnp.full(zero.shape[-1], -jnp.inf, zero.dtype)
-    first = (zero, lowest, zero, jnp.ones_like(lowest), 0)
+    first = (start, lowest, zero, jnp.ones_like(lowest), 0)
     z, _, step, *_ = in_one_piece(lambda: jax.lax.while_loop(unfinished, improve, first))()
     return z + step
 

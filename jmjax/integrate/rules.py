@@ -26,6 +26,7 @@ MAX_PRINCIPAL_NODES = 2**15
 LADDERS = {
     "gauss_hermite": (5, 7, 10, 15, 21, 31, 45, 65, 101, 151, 201),
     "principal": (1, 3, 5, 7, 10, 15, 21, 31, 45, 65, 101),
+    "even": (31, 45, 65, 101, 151, 201),
     "skewed": (128, 512, 2048, 8192, 32768, 131072),
 }
 
@@ -44,7 +45,15 @@ class Grid(eqx.Module):
     principal: bool = eqx.field(static=True)
 
 
-Nodes: TypeAlias = Grid | SobolPoints
+class Slices(eqx.Module):
+    """For `integrate.slices`: how many there are, as data or else fixed, and the rule within each."""
+
+    count: Int[Array, ""] | None
+    fixed_count: int | None = eqx.field(static=True)
+    rest: Grid
+
+
+Nodes: TypeAlias = Grid | Slices | SobolPoints
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,8 @@ class Rule:
 
     `principal` is Gauss-Hermite with a size for each axis. A subject's events inform one or two
     directions however many they read, and the posterior is nearly normal in the others.
+
+    `even` is `integrate.slices` on the first axis, and `principal` on the others.
 
     `skewed` is `sobol` with each axis fitted to the subject.
     """
@@ -74,6 +85,11 @@ class Rule:
     def first_sampled(cls, dimension: int) -> "Rule":
         return cls("skewed", dimension, LADDERS["skewed"][:1])
 
+    @classmethod
+    def even(cls, dimension: int, generous: bool = False) -> "Rule":
+        sizes = (151, 7, 5, 3, 3) if generous else (31, 3, 3)
+        return cls("even", dimension, (*sizes, *[1] * dimension)[:dimension])
+
     @property
     def sampled(self) -> bool:
         return self.method in ("sobol", "skewed")
@@ -81,7 +97,8 @@ class Rule:
     @property
     def costly(self) -> bool:
         """Whether sampling would do as well for less."""
-        return not self.sampled and self.dimension >= SAMPLED_DIMENSIONS and self.count > COSTLY_GRID
+        adapted = not self.sampled and self.method != "even"
+        return adapted and self.dimension >= SAMPLED_DIMENSIONS and self.count > COSTLY_GRID
 
     @property
     def per_axis(self) -> tuple[int, ...]:
@@ -95,11 +112,14 @@ class Rule:
     def limit(self) -> int:
         if self.method == "principal":
             return MAX_PRINCIPAL_NODES
+        if self.method == "even":
+            return MAX_NODES
         return min(MAX_NODES, MAX_HERMITE_SIZE**self.dimension)
 
     def finer(self, axis: int = 0) -> "Rule | None":
         """The next rule for one of `sizes`, or None at the limit."""
-        size = next((size for size in LADDERS[self.method] if size > self.sizes[axis]), MAX_NODES + 1)
+        ladder = LADDERS["principal" if self.method == "even" and axis else self.method]
+        size = next((size for size in ladder if size > self.sizes[axis]), MAX_NODES + 1)
         rule = replace(self, sizes=(*self.sizes[:axis], size, *self.sizes[axis + 1 :]))
         return rule if rule.count <= self.limit else None
 
@@ -109,6 +129,9 @@ class Rule:
             return "exact, in closed form"
         if self.sampled:
             return f"importance sampling at {self.count:,} Sobol points in {dimensions}"
+        if self.method == "even":
+            rest = f", and at each {Rule('principal', self.dimension - 1, self.sizes[1:])}"
+            return f"{self.sizes[0]} even nodes over the stable frailty" + rest * (self.dimension > 1)
         if self.count == 1:
             return f"Laplace approximation in {dimensions}"
         axes = " on each subject's principal axes" * (self.method == "principal")
@@ -119,6 +142,14 @@ class Rule:
 def nodes(rule: Rule, padded: bool = True) -> Nodes:
     if rule.sampled:
         return SobolPoints.of(rule.dimension, rule.count, rule.method == "skewed", padded)
+    if rule.method != "even":
+        return _grid(rule, padded)
+    rest = _grid(Rule("principal", rule.dimension - 1, rule.sizes[1:]), padded)
+    count = rule.sizes[0]
+    return Slices(np.array(count, np.int32), None, rest) if padded else Slices(None, count, rest)
+
+
+def _grid(rule: Rule, padded: bool) -> Grid:
     points, weights = hermite(rule.per_axis)
     room = max(rule.count, rule.limit if padded else 0)
     shape = (-(-room // BLOCK), BLOCK)

@@ -68,6 +68,8 @@ class JointKernel(eqx.Module):
     selection: Float[Array, "selected b"]
     series: tuple[SeriesMarkers, ...] = ()
     frailties: int = eqx.field(static=True, default=0, kw_only=True)
+    # Whether the first coordinate of `u` is the model's one positive stable frailty.
+    leads_with_stable: bool = eqx.field(static=True, default=False, kw_only=True)
     # Whether the parameters' covariance is given as the loadings, beside each effect's own variance.
     factored: bool = eqx.field(static=True, default=False)
     # If there is one, `parameters` are the whole model's only where a method goes through `mixed`.

@@ -20,7 +20,7 @@ STEPS = 200
 # Only differences in the log-likelihood shape a posterior, so its level may be this far off.
 LEVEL_TOLERANCE = 0.5
 # Criteria report the level. Sobol's error falls too slowly to ask as much of it.
-CRITERION_TOLERANCES = {"gauss_hermite": 0.05, "principal": 0.05, "skewed": 0.1}
+CRITERION_TOLERANCES = {"gauss_hermite": 0.05, "principal": 0.05, "even": 0.05, "skewed": 0.1}
 
 
 def find_mode(
@@ -36,7 +36,7 @@ def find_mode(
     accuracy, wanted = Accuracy.first(likelihood.kernel, Integration()), Integration()
     if not (marginal or likelihood.has_divisors or likelihood.kernel.switches):
         wanted = replace(wanted, method="gauss_hermite")
-        if accuracy.rule.sampled:
+        if accuracy.rule.sampled or accuracy.rule.method == "even":
             accuracy = accuracy.with_rule(Rule.first(accuracy.rule.dimension, 0))
     search = Search(start, likelihood, accuracy, chart)
     progress.begin("compiling and starting")

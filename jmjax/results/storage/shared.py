@@ -15,7 +15,7 @@ from jmjax.results.storage.forms import require
 from jmjax.spec.integration import MAX_TIME_NODES
 
 RULES = {
-    "method": {"gauss_hermite", "principal", "sobol", "skewed"},
+    "method": {"gauss_hermite", "principal", "even", "sobol", "skewed"},
     "dimensions": int,
     "nodes": [int],
     "time_nodes": [int],
@@ -56,7 +56,7 @@ def describe_rules(accuracy: Accuracy) -> dict[str, Any]:
 def rebuild_rules(saved: dict[str, Any], layout: Layout) -> Accuracy:
     rule, in_time = Rule(saved["method"], saved["dimensions"], (*saved["nodes"],)), (*saved["time_nodes"],)
     level = saved.get("centre_level", 0)
-    axes = rule.dimension if rule.method == "principal" else min(rule.dimension, 1)
+    axes = rule.dimension if rule.method in ("principal", "even") else min(rule.dimension, 1)
     largest = MAX_NODES if rule.sampled else MAX_HERMITE_SIZE
     require(
         rule.dimension <= len(layout.effects)
