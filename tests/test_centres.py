@@ -165,6 +165,35 @@ def test_the_sandwich_has_a_score_for_each_centre():
     assert_allclose(robust_fit.covariance(), bread @ (17 * np.cov(scores)) @ bread, rtol=0.02, atol=1e-4)
 
 
+def test_a_cox_baseline_is_profiled_out_of_the_exact_likelihood(tmp_path):
+    table, events, _ = survival_cohort(survival(), 17, 110, 0.9)
+    times = np.sort(table["stop"][table["dead"] == 1].to_numpy())
+    at_risk = np.eye(17)[table["centre"]].T @ (table["stop"].to_numpy()[:, None] >= times)
+    points, log_weights = multicentre.grid(81)
+
+    def profile(sd):
+        jumps = 1 / at_risk.sum(0)
+        for _ in range(200):
+            logs = (
+                np.outer(events, sd * points) - np.outer(at_risk @ jumps, np.exp(sd * points)) + log_weights
+            )
+            jumps = 1 / (special.softmax(logs, 1) @ np.exp(sd * points) @ at_risk)
+        return special.logsumexp(logs, 1).sum() + np.log(jumps).sum()
+
+    fit = survival(baseline="cox").fit(table, checkpoint=tmp_path / "checkpoint")
+    ((sd, error),) = fit.summary()[["estimate", "std_error"]].to_numpy()
+    down, here, up = (profile(sd + 0.1 * k * error) for k in (-1, 0, 1))
+    assert fit.log_likelihood == pytest.approx(here, abs=0.01)
+    assert abs(up - down) / 0.2 < 0.02 and (2 * here - up - down) / 0.1**2 == pytest.approx(1, abs=0.04)
+
+
+def test_a_fit_that_is_resumed_has_the_same_centres(tmp_path):
+    table = survival_cohort(survival(), 17, 110, 0.9)[0]
+    plain, *kept = (survival().fit(table, checkpoint=path) for path in (None, *[tmp_path / "checkpoint"] * 2))
+    for fit in kept:
+        pd.testing.assert_frame_equal(fit.centre_effects(), plain.centre_effects(), atol=1e-3)
+
+
 def test_draws_and_leaving_out_centres_match_a_grid():
     priors = {"death": {"Intercept": "Normal(-1, 1)"}, "ranef": {"sd(*)": "HalfNormal(1)"}}
     table, *totals = survival_cohort(survival(), 17, 110, 0.9)
@@ -251,6 +280,7 @@ PAIR = {"a": ["b"], "b": ["a"]}
         (lambda *_: joint(hazard="ranef(y)", marker="(1 | centre)"), "has none by 'id'"),
         (lambda *_: joint(event={"frailty": "gamma"}), "is the law of"),
         (lambda *_: joint(classes=2), "classes= is not available with random effects by 'centre'"),
+        (lambda *_: joint(latent_states=2), "latent_states= is not available"),
         (lambda *_: joint(distribution="student_t"), "distribution= is not available"),
         (lambda *_: survival("icar(centre)"), "needs neighbours="),
         (lambda *_: survival(neighbours=PAIR), "is for spatial effects"),
@@ -260,7 +290,7 @@ PAIR = {"a": ["b"], "b": ["a"]}
         (lambda v, s: survival("icar(centre)", neighbours=PAIR).fit(s, bootstrap=50), "independent centres"),
         (lambda v, s: joint().fit(v, s.assign(centre="a")), "the same for everyone"),
         (lambda v, s: joint().fit(v, s.assign(centre=s["id"])), "different for every subject"),
-        (lambda v, s: joint().fit(v.assign(centre=v["t"]), s.drop(columns="centre")), "within a subject"),
+        (lambda v, s: joint().fit(v.merge(s).assign(centre=v["t"])), "within a subject"),
         (lambda v, s: joint().fit(v, s.assign(centre=s["centre"].mask(s["id"] == 3))), "'centre' is empty"),
         (lambda v, s: joint().fit(v, s, method="two_stage"), "method='two_stage' is not available"),
         (lambda v, s: joint().fit(v, s, precision="float32"), "float32"),

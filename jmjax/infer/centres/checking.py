@@ -8,9 +8,6 @@ from jmjax.infer.centres.quadrature import has_level
 from jmjax.infer.refinement import LAST_SHIFT, Difference, Refinement
 from jmjax.infer.search import CURVATURE_TOLERANCE, Search
 
-# A rule whose optimum is within this share of the tolerance has much the same curvature.
-SAME_CURVATURE = 0.5
-
 
 def check_centres(
     search: Search, shift: float, value: float, nearness: float, newton: bool = True
@@ -53,11 +50,17 @@ class _Ladder(Refinement):
         return Difference(fine.accuracy, change, gradient, abs(change), shifts)
 
     def _serves(self, last: Difference, finer: Difference) -> bool:
-        """Whether one Newton step will do. The curvature is tried along it, where the rules differ most."""
-        search, shift = self._search, last.shifts.max() / self._tolerances.shift
-        if not SAME_CURVATURE < shift <= LAST_SHIFT:
-            return shift <= LAST_SHIFT
-        step = search.ascent.newton(last.gradient)
-        step /= np.sqrt(step @ last.gradient)
-        (measured,) = search.objective.curvature(search.ascent.x, step[None], finer.accuracy)
-        return bool(abs((measured - step @ search.information) @ step) < 2 * CURVATURE_TOLERANCE)
+        """Whether one Newton step will do, and the curvature holds in the centres' standard deviations."""
+        if last.shifts.max() > LAST_SHIFT * self._tolerances.shift:
+            return False
+        search, reported, layout = self._search, self._reported, self._search.layout
+        sds = len(layout.coefficients) + np.arange(layout.estimated)[layout.centre_effects]
+        if self._tolerances.excess(last) <= 1 or not reported.interior[sds].any():
+            return True
+        rows = reported.jacobian.rows(sds[reported.interior[sds]].tolist()) @ reported.tangent
+        steps = rows @ search.ascent.inverse
+        steps /= np.sqrt((steps * rows).sum(1, keepdims=True))
+        errors = (
+            search.objective.curvature(search.ascent.x, steps, finer.accuracy) - steps @ search.information
+        )
+        return bool((abs((errors * steps).sum(1)) < CURVATURE_TOLERANCE).all())

@@ -28,6 +28,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.given_centres import GivenCentres
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.runtime.chunks import Gathered
+from jmjax.runtime.memory import require
 from jmjax.runtime.packing import Packed
 from jmjax.runtime.precision import refuse_float32
 from jmjax.runtime.progress import Progress
@@ -37,6 +38,8 @@ from jmjax.spec.centres import refuse_centres
 RIDGE = 1e-6
 # Once this many subjects' values have been taken, a function that gives nothing else is worth compiling.
 VALUES_APART = 300_000
+# How many matrices over all of the regions' effects are held at once.
+SQUARE_MATRICES = 16
 NEGLIGIBLE_WEIGHT = 1e-13
 UNSETTLED = "The centres' effects have no mode at some of the parameters' values. Simplify those effects."
 
@@ -107,6 +110,13 @@ class OverCentres(Likelihood):
     def _lay_out(self, dataset: Dataset, chunks: list[Chunk]) -> None:
         super()._lay_out(dataset, chunks)
         centres, spatial = dataset.centres, np.array([c.spatial for _, c in self.layout.centre_columns])
+        if self.layout.spec.neighbours:
+            need = 8 * SQUARE_MATRICES * (len(centres.labels) * len(spatial)) ** 2
+            require(
+                need,
+                f"Integrating over {len(centres.labels):,} regions",
+                "Give them fewer effects, or merge some.",
+            )
         self.centres, self.units, between = centres, Start.of(dataset).centre_sizes, centres.correlation
         self.dependence = Dependence(spatial, np.ones((1, 1)) if between is None else between)
         self._of_lane = centres.of_subject[np.concatenate([chunk.subject for chunk in chunks])]
@@ -162,7 +172,8 @@ class OverCentres(Likelihood):
 
     def modes(self, points: Iterable[Float[Array, " free"]], accuracy: Accuracy) -> Iterator[Mode]:
         for point in points:
-            with self._with(_modes_only=True, _tolerance=LOOSE / 100):
+            # A checkpoint must neither answer for these gradients nor keep them.
+            with self._with(_modes_only=True, recall=None, _tolerance=LOOSE / 100):
                 if not np.isfinite(self.gradients([point], accuracy)).all():
                     raise Failure(UNSETTLED)
             yield self.mode
