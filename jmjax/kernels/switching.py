@@ -26,7 +26,7 @@ from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.special import finite_exp
 from jmjax.kernels.terms import CoupledTerm, Density, NumericalTerm, Term
 
-TIME_NODES = 4
+TIME_NODES = 6
 
 
 class InShortPieces(Hazard):
@@ -34,7 +34,35 @@ class InShortPieces(Hazard):
 
     @property
     def first_time_nodes(self) -> int:
-        return TIME_NODES + self.graded
+        return TIME_NODES
+
+
+class SharedRule(TimeRule):
+    """The same nodes on every event's clock: even in the root of the youngest one that is singular at 0."""
+
+    # The root of that clock at each piece's start, over its root at the end. It is 1 if there is none.
+    ratio: Float[Array, "#piece 1 #subject"]
+
+    @classmethod
+    def of(cls, rule: TimeRule, hazards: tuple[Hazard, ...], events: tuple[EventData, ...]) -> "SharedRule":
+        ratio = jnp.ones((1, 1))
+        for hazard, data in (pair for pair in zip(hazards, events, strict=True) if pair[0].graded):
+            start, stop = data.bounds + (0.0 if hazard.clock is None else hazard.shift(data.multipliers))
+            ratio = jnp.minimum(ratio, jnp.where((stop > start) & (stop > 0), start.clip(0) / stop, 1.0))
+        return cls(rule.nodes, rule.weights, jax.lax.stop_gradient(jnp.sqrt(ratio))[:, None])
+
+    @property
+    def shares(self) -> tuple[Float[Array, "#piece node #subject"], Float[Array, "#piece node #subject"]]:
+        """Nodes and weights in a piece of length 1."""
+        x, ratio = self.nodes[:, None], self.ratio
+        root = ratio + (1 - ratio) * x
+        return x * (ratio + root) / (1 + ratio), 2 * self.weights[:, None] * root / (1 + ratio)
+
+    def place(self, bounds: Float[Array, "2 piece subject"], graded: bool) -> tuple[Array, Array]:
+        (start, stop), (at, weights) = bounds[:, :, None], self.shares
+        return jnp.where(self.nodes[:, None] == 1, stop, start + (stop - start) * at), (
+            stop - start
+        ) * weights
 
 
 class Measured(eqx.Module):
@@ -77,7 +105,7 @@ class AtRisk(eqx.Module):
     # To each node from the one before, or from the piece's start.
     moves: Float[Array, "node state state piece subject"]
     # Half the mean square of how far the nodes displace a switch, in lengths of the piece.
-    displacement: Float[Array, "piece subject"]
+    displacement: Float[Array, "#piece #subject"]
 
     def rates(self, u: Effects) -> list[tuple[Float[Array, "state piece node subject"], Array]]:
         """For each event, the hazard accrued at each node and the log hazard there."""
@@ -146,17 +174,21 @@ class SwitchingKernel(JointKernel):
         events: tuple[EventData, ...],
         rule: TimeRule,
     ) -> AtRisk:
+        shared = SharedRule.of(rule, self.hazards, events)
+
         def intensities(own: Parameters, ratios: Float[Array, " event"]) -> tuple[Intensity, ...]:
-            found = (h.intensity(own, data, rule) for h, data in zip(self.hazards, events, strict=True))
+            found = (h.intensity(own, data, shared) for h, data in zip(self.hazards, events, strict=True))
             return tuple(
                 replace(each, linear=replace(each.linear, offset=each.linear.offset + ratios[k]))
                 for k, each in enumerate(found)
             )
 
-        times, weights = rule.place(bounds, self.hazards[0].graded)
-        gaps = jnp.maximum(jnp.diff(times, axis=1, prepend=bounds[0, :, None]), 0.0)
-        length = jnp.where(bounds[1] > bounds[0], bounds[1] - bounds[0], 1.0)[:, None]
-        squares = (gaps / length * ((jnp.cumsum(weights, 1) - weights) / length) ** 2).sum(1)
+        at, weights = shared.shares
+        steps = jnp.maximum(jnp.diff(at, axis=1, prepend=0.0), 0.0)
+        squares, gaps = (
+            (steps * (jnp.cumsum(weights, 1) - weights) ** 2).sum(1),
+            steps * jnp.diff(bounds, axis=0)[0, :, None],
+        )
         moves = transitions(self.chain.switching(parameters.coefficients, rows), gaps.swapaxes(0, 1))
         return AtRisk(
             self._in_each_state(intensities, parameters),
