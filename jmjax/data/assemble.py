@@ -74,9 +74,7 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
 
 
 def _with_states(kernel: JointKernel, dataset: Dataset) -> SwitchingKernel:
-    """Its hazards share their nodes, which can crowd towards time 0 only if all clocks start there."""
-    graded = any(h.graded for h in kernel.hazards) and all(h.clock is None for h in kernel.hazards)
-    hazards = tuple(InShortPieces(**vars(hazard) | {"graded": graded}) for hazard in kernel.hazards)
+    hazards = tuple(InShortPieces(**vars(hazard)) for hazard in kernel.hazards)
     return SwitchingKernel(
         **vars(kernel) | {"hazards": hazards},
         chain=cast(StateLayout, dataset.design.whole.layout).chain,

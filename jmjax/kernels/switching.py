@@ -104,8 +104,8 @@ class AtRisk(eqx.Module):
     events: tuple[Float[Array, "piece subject"], ...]
     # To each node from the one before, or from the piece's start.
     moves: Float[Array, "node state state piece subject"]
-    # Half the mean square of how far the nodes displace a switch, in lengths of the piece.
-    displacement: Float[Array, "#piece #subject"]
+    # Each node's part in half the mean square of how far a switch is displaced, over its squared weight.
+    displacement: Float[Array, "#piece node-1 #subject"]
 
     def rates(self, u: Effects) -> list[tuple[Float[Array, "state piece node subject"], Array]]:
         """For each event, the hazard accrued at each node and the log hazard there."""
@@ -118,9 +118,9 @@ class AtRisk(eqx.Module):
         rates = self.rates(u)
         accrued = functools.reduce(jnp.add, (own[:, :, :-1] for own, _ in rates))
         least = jax.lax.stop_gradient(accrued.min(0))
-        whole = accrued.sum(2)
         # Displacing a switch overstates survival, to second order (Laskar and Robutel 2001).
-        kept = 1 / (1 + self.displacement * jnp.clip(whole[:, None] - whole, -1e6, 1e6) ** 2)
+        apart = jnp.clip(accrued[:, None] - accrued, -1e6, 1e6)
+        kept = 1 / (1 + (self.displacement * apart**2).sum(3))
 
         def step(passage: Array, node: tuple[Array, Array]) -> tuple[Array, None]:
             return product(passage * node[0], node[1] * kept), None
@@ -194,7 +194,7 @@ class SwitchingKernel(JointKernel):
             self._in_each_state(intensities, parameters),
             tuple(data.events_by_piece for data in events),
             jnp.moveaxis(moves, 2, 0),
-            jnp.maximum(squares - 1 / 3, 0.0) / 2,
+            (weights * (squares[:, None] - 1 / 3) / 2 / (weights**3).sum(1, keepdims=True))[:, :-1],
         )
 
     def contributions(
