@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from jmjax.data.cohort import Cohort
 from jmjax.data.layout import Layout, Name
-from jmjax.data.tables import Categories, refuse
+from jmjax.data.tables import Categories, comparable, refuse
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.centres import KnownCentres
@@ -96,9 +96,9 @@ def read_labels(spec: ModelSpec, cohort: Cohort) -> tuple[tuple[str, ...], Int[A
             "Random effects are grouped by it, so give each subject one value, such as that at entry.",
         )
     values = cohort.by_subject.get(COPY, cohort.by_subject[name])
-    is_text = isinstance(values, Categories)
-    distinct, codes = np.unique(values.codes if is_text else values, return_inverse=True)
-    return tuple(label_of(values.levels[k] if is_text else k) for k in distinct.tolist()), codes
+    distinct, codes = np.unique(comparable(values), return_inverse=True)
+    found = [values.levels[k] for k in distinct] if isinstance(values, Categories) else distinct.tolist()
+    return tuple(map(label_of, found)), codes
 
 
 def draw_centres(

@@ -179,7 +179,8 @@ class Dataset:
 
     @cached_property
     def known_centres(self) -> tuple[KnownCentres, Int[Array, " subject"]] | None:
-        return self.design.centres and self.design.centres.for_subjects(self.design.layout, self.cohort)
+        learnt = self.design.centres
+        return learnt.for_subjects(self.design.layout, self.cohort) if learnt else None
 
     @property
     def every_series(self) -> list[Series]:
