@@ -90,6 +90,12 @@ def test_counts_between_checks_with_a_marker():
     assert fit.log_likelihood == pytest.approx(log_likelihood(jumps), abs=0.01)
     assert best(log_likelihood, jumps) < log_likelihood(jumps) + 0.001
 
+    # A jump can bring several events.
+    counts = fit.simulate(2000, visit_times=[0, 4.5], follow_up=4.5, seed=0)[2]["rows"]["n"]
+    spread = (alpha * fit.parameters["ranef"]["sd(y:Intercept)"]) ** 2 / 2
+    mean = jumps @ np.exp(alpha * (y["Intercept"] + y["t"] * times) + spread)
+    assert counts.mean() == pytest.approx(mean, abs=3 * counts.sem())
+
 
 def illness_and_death(baseline):
     return {

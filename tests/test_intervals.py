@@ -1,5 +1,7 @@
 """Events that are only found at checks: in tables, again and again, and in discrete time."""
 
+import functools
+
 import jax
 import numpy as np
 import pandas as pd
@@ -251,6 +253,53 @@ def test_a_doubly_interval_censored_time_is_summed_over_periods_of_a_reset_clock
     with jax.enable_x64(True):
         found = jm.JointModel(events=events).bind(subjects).subject_log_likelihood(truth)
     np.testing.assert_allclose(found, np.log(expected), atol=1e-8)
+
+
+def test_a_late_entrant_who_is_already_ill_fell_ill_at_an_unseen_time():
+    def move(left, states, **options):
+        return jm.Event(f"{left} ~ value(y)", "weibull", transition=states, **options)
+
+    events = {
+        "illness": move("Interval(lower, upper)", ("well", "ill")),
+        "death": move("Surv(entry, years, dead)", ("well", "dead")),
+        "later": move("Surv(entry, years, dead)", ("ill", "dead"), clock="reset"),
+    }
+    subjects = pd.DataFrame(
+        [(0, 2.0, NAN, 2.0, 3.5, 1), (1, 1.0, 0, 1.0, 4.0, 0), (2, 1.5, 2.0, NAN, 4.0, 1)],
+        columns=["id", "entry", "lower", "upper", "years", "dead"],
+    )
+    visits = subjects.assign(t=subjects["entry"], y=[1.0, -0.5, 0.3])[["id", "t", "y"]]
+    hazards = {"illness": (-1.5, 1.3, 0.8), "death": (-2.5, 1.0, 0.4), "later": (-1.2, 1.5, 0.6)}
+    b = np.linspace(-6, 6, 61)
+    prior = stats.norm.pdf(b) * 0.2
+
+    @functools.cache
+    def law(name):
+        intercept, shape, slope = hazards[name]
+        return stats.weibull_min(shape, scale=np.exp(-(intercept + slope * b) / shape))
+
+    def ill(lower, upper, until, dies):
+        def path(t):
+            then = law("later").pdf if dies else law("later").sf
+            return law("illness").pdf(t) * law("death").sf(t) * then(until - t)
+
+        return integrate.quad_vec(path, lower, upper, epsrel=1e-6)[0]
+
+    expected = []
+    for person, y in zip(subjects.fillna(0).itertuples(), visits["y"], strict=True):
+        entering = law("illness").sf(person.entry) * law("death").sf(person.entry)
+        if person.upper == person.entry:
+            entering = ill(0, person.entry, person.entry, False)
+        seen = ill(person.lower, person.upper or person.years, person.years, person.dead)
+        if not person.upper:
+            seen += law("illness").sf(person.years) * law("death").pdf(person.years)
+        expected.append(np.log(prior @ (seen * stats.norm.pdf(y, b, 0.7)) / (prior @ entering)))
+    truth = {n: dict(zip(["Intercept", "shape", "value(y)"], v, strict=True)) for n, v in hazards.items()}
+    truth |= {"y": {"Intercept": 0, "sigma": 0.7}, "ranef": {"sd(y:Intercept)": 1}}
+    model = jm.JointModel({"y": jm.Marker("y ~ 1 + (1 | id)")}, events, time="t", origin=0)
+    with jax.enable_x64(True):
+        found = model.bind(visits, subjects).subject_log_likelihood(truth)
+    np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -220,11 +220,11 @@ def rows_needed(
         first, (common, varying) = unseen.groups.first, unseen.split
 
         def pieces(risk: RiskRows) -> Array:
-            return np.where(
-                own, np.maximum.reduceat(risk.groups.count, first)[subject], risk.before_entry[first[subject]]
-            )
+            every, early = (np.maximum.reduceat(n, first) for n in (risk.groups.count, risk.before_entry))
+            return np.where(own, every[subject], early[subject])
 
-        needs += [*map(pieces, common), np.where(own, unseen.groups.count[subject], 1), *map(pieces, varying)]
+        count = np.where(own | dataset.follow_up.prevalent[subject], unseen.groups.count[subject], 1)
+        needs += [*map(pieces, common), count, *map(pieces, varying)]
     return np.array(needs, int).reshape(len(needs), len(subject))
 
 
@@ -258,10 +258,11 @@ def gather_batch(
     risks, rows, room, alternatives = dataset.events, who, sizes[len(families) :], None
     if unseen := dataset.unseen:
         (risks, varying), rows, count = unseen.split, unseen.groups.first[who], len(dataset.events)
-        each, real = pad(rows, np.where(own, unseen.groups.count[who], 1), room[count])
+        summed = own | dataset.follow_up.prevalent[who]
+        each, real = pad(rows, np.where(summed, unseen.groups.count[who], 1), room[count])
         data = tuple(event_data(r, each, own, size) for r, size in zip(varying, room[-count:], strict=True))
         alternatives = UnseenData(
-            np.where(real, unseen.log_weights[each] * own, -np.inf),
+            np.where(real, unseen.log_weights[each] * summed, -np.inf),
             jax.tree.map(lambda leaf: np.ascontiguousarray(np.moveaxis(leaf, -2, 0)), data),
         )
     return Batch(
@@ -334,7 +335,7 @@ def event_data(
     return EventData(
         np.stack([np.where(real, start, stop), stop]),
         risk.multiplier_columns(rows if risk.changes.any() else rows[-1:]),
-        pieces.event[rows[ends]] * real[ends] * own * 1.0,
+        pieces.event[rows[ends]] * real[ends] * (own | risk.had_before[who]) * 1.0,
         (pieces.at_risk[rows] & ~pieces.window[rows]) * 1.0
         if event.accumulates or window is not None
         else None,

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 from jmjax.data.checks import check_counts
 from jmjax.data.cohort import Cohort
 from jmjax.data.expressions import Evaluator
+from jmjax.data.prevalent import with_unseen_past
 from jmjax.data.records import Records, read_records
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Spells, Steps
@@ -71,6 +72,12 @@ class FollowUp:
     states: Steps | None = None
     # Kept if risks depend on unseen times. The outcomes are then only one way that it may have gone.
     records: Records | None = None
+    # As in `Records`.
+    found_later: Bool[Array, " subject"] | None = None
+
+    @property
+    def prevalent(self) -> Bool[Array, " subject"]:
+        return np.zeros(len(self.entry), bool) if self.found_later is None else self.found_later
 
     @property
     def span(self) -> float:
@@ -84,7 +91,8 @@ class FollowUp:
             self.states and self.states.take(chosen, len(self.end)),
             self.records and self.records.take(chosen),
         )
-        return FollowUp(outcomes, self.origin, self.entry[chosen], self.end[chosen], states, records)
+        entry, end, prevalent = self.entry[chosen], self.end[chosen], self.prevalent[chosen]
+        return FollowUp(outcomes, self.origin, entry, end, states, records, prevalent)
 
 
 def read_follow_up(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin: float | None) -> FollowUp:
@@ -108,6 +116,7 @@ def follow(spec: ModelSpec, records: Records, origin: float, ids: Array) -> Foll
         follow_up, faults = _settle(spec, records, origin)
         _refuse(faults, ids)
         return follow_up
+    records = with_unseen_past(spec, records, origin)
     who, _, placed = place_unseen(spec, records, origin, UnseenRule(1))
     follow_up, faults = _settle(spec, placed, origin)
     sound = _sound(faults, len(who))
@@ -168,7 +177,7 @@ def _settle(spec: ModelSpec, records: Records, origin: float) -> tuple[FollowUp,
     if states and endings:
         # Someone who stays in a state with no way to a terminal one is still being followed.
         end = np.max([end, *(outcomes[name].last for name, e in spec.events.items() if e.transition)], 0)
-    return FollowUp(outcomes, origin, entry, end, states), faults
+    return FollowUp(outcomes, origin, entry, end, states, None, records.prevalent), faults
 
 
 def at_rest(spec: ModelSpec, follow_up: FollowUp) -> Bool[Array, " subject"]:
@@ -201,21 +210,19 @@ def with_happened(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> Cohor
 
 
 def check_entries(spec: ModelSpec, follow_up: FollowUp, cohort: Cohort) -> None:
-    """The chance of reaching a late entry is known only for someone who has made no transition."""
-    moving = [event for event in spec.events.values() if event.transition]
+    """The chance of reaching a late entry is known for those who have made no transition, or one unseen."""
     latent = spec.latent and spec.latent.has_terms
-    if follow_up.states is None or not any(
-        latent or event.associations or event.parsed.random or event.clock == "reset" or event.accumulates
-        for event in moving
-    ):
+    if follow_up.states is None or not (latent or processes.past_matters(spec.events)):
         return
     state = follow_up.states.at(np.arange(len(cohort.ids)), follow_up.entry)
-    if (unknown := (follow_up.entry > follow_up.origin) & (state != 0)).any():
+    if (unknown := (follow_up.entry > follow_up.origin) & (state != 0) & ~follow_up.prevalent).any():
         refuse(
             f"subjects: follow-up starts after the origin, in a state other than {spec.states[0]!r},",
             cohort.ids[unknown],
             "The model needs to know when they got there. Add the earlier rows if they were followed then. "
-            "If not, leave them out, or count time from each one's entry and give their age in time_offset=.",
+            "If not, leave them out, or count time from each one's entry and give their age in time_offset=. "
+            "Except in simulation, the way from the first state may instead be the model's one Interval(), "
+            "with their entry as its upper bound.",
             "subject",
         )
 

@@ -92,7 +92,7 @@ def on_own_clock(
     return shift.subject[row], moved[row, knot]
 
 
-def cut(name: str, from_origin: bool, follow_up: FollowUp, cuts: Cuts, since: Array = None) -> Pieces:
+def cut(name: str, from_origin: Array | bool, follow_up: FollowUp, cuts: Cuts, since: Array = None) -> Pieces:
     """Follow-up from the origin or from `since`, cut at entry, at each row's ends and at these times."""
     outcome, everyone, origin = follow_up.outcomes[name], np.arange(len(follow_up.entry)), follow_up.origin
     rows, since = outcome.rows, np.zeros(len(everyone)) + (origin if since is None else since)
@@ -127,7 +127,11 @@ def cut(name: str, from_origin: bool, follow_up: FollowUp, cuts: Cuts, since: Ar
         hidden = (start >= window[0, subject]) & (window[0] < window[1])[subject]
         event, found = event & ~hidden, 1.0 * (hidden & last)
     # Given the random effects, a late entrant is known to have survived from the origin.
-    at_risk |= from_origin & (start >= origin) & (stop <= follow_up.entry[subject])
+    at_risk |= (
+        np.broadcast_to(from_origin, len(everyone))[subject]
+        & (start >= origin)
+        & (stop <= follow_up.entry[subject])
+    )
     return Pieces(
         subject, np.stack([start, stop]), at_risk, event, hidden, found, np.zeros(len(stop), np.int32)
     )

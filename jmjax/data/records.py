@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jmjax.data.checks import read_checks
 from jmjax.data.cohort import Cohort
@@ -32,6 +32,8 @@ class Records:
     entry: Float[Array, " subject"]
     # What the tables' `from` columns say, by place in the model's states. These do not start from `EVER`.
     stated: Steps
+    # See `data.prevalent`.
+    prevalent: Bool[Array, " subject"] | None = None
 
     def entering(self, entry: Float[Array, " subject"]) -> "Records":
         """Whoever has no rows in a table of checks is watched for no time, at their entry."""
@@ -46,7 +48,8 @@ class Records:
 
     def take(self, chosen: Int[Array, " chosen"]) -> "Records":
         spells = {name: own.take(chosen, len(self.entry)) for name, own in self.spells.items()}
-        return Records(spells, self.entry[chosen], self.stated.take(chosen, len(self.entry)))
+        prevalent = None if self.prevalent is None else self.prevalent[chosen]
+        return Records(spells, self.entry[chosen], self.stated.take(chosen, len(self.entry)), prevalent)
 
 
 def read_records(

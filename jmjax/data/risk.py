@@ -107,7 +107,10 @@ def read_risk(
     selects = design.bars_entry and (design.by_latent or any(atom.effect for atom in (*atoms, *carried)))
     opens = _jump_before(design, cohort, follow_up, evaluator)
     cuts = cuts if opens is None else [*cuts, (everyone, opens)]
-    whole = cut(design.name, selects, follow_up, cuts + echoes, since)
+    # Nor does it cancel for a prevalent entrant, whose rows of each transition already go back to the origin.
+    prevalent, moves = follow_up.prevalent, event.transition is not None
+    selects = np.where(prevalent, design.bars_entry or moves, selects)
+    whole = cut(design.name, selects & ~(prevalent & moves), follow_up, cuts + echoes, since)
     if opens is not None:
         whole = whole.hidden_from(opens)
     kept = whole.at_risk | whole.is_last | event.accumulates
@@ -138,9 +141,8 @@ def read_risk(
             multipliers[len(atoms) + k] *= recall.carried(levels[len(lagged) + k], atom.form, curve, pieces)
 
     groups = Groups.of(pieces.subject, len(everyone))
-    early = (
-        selects & (pieces.at_risk | event.accumulates) & (pieces.bounds[1] <= follow_up.entry[pieces.subject])
-    )
+    early = (pieces.at_risk | event.accumulates) & (pieces.bounds[1] <= follow_up.entry[pieces.subject])
+    early &= selects[pieces.subject]
     early &= follow_up.entry[pieces.subject] > origin
     risk = RiskRows(
         design,
@@ -156,6 +158,7 @@ def read_risk(
         lasting + echoes if follow_up.records else [],
         _restarts(design, cohort, pieces),
         echoes,
+        prevalent & (moves and event.has_window),
     )
     check_finite(risk, cohort)
     check_clock(risk, cohort)

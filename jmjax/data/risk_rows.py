@@ -46,6 +46,8 @@ class RiskRows:
     restarts: Bool[Array, " piece"] | None
     # When an earlier change of a covariate reaches the hazard, through a lag or a window.
     echoes: Cuts
+    # Who had it before their entry.
+    had_before: Bool[Array, " subject"]
     # In discrete time, if events are recorded inside the periods.
     part_periods: PartPeriods | None = None
 

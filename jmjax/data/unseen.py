@@ -166,6 +166,7 @@ def _reset_clocks(
             zeros += began
         if state in after:
             ends = [Timed(own.subject, end) for end in (own.stop, own.lower) if end is not None]
+            ends += [] if records.prevalent is None else [Timed(everyone, records.entry)[records.prevalent]]
             knots += [replace(each, start=each.start - knot) for each in ends for knot in times]
             reads += ends
     return _joined(zeros), _joined(reads), knots

@@ -48,7 +48,8 @@ def timed_events(dataset: Dataset, required: bool = False) -> list[str]:
             f"This check needs exact times at risk, and {next(iter(spec.events))!r} is an Interval(). Use "
             "calibration() instead."
         )
-    return [] if any(risk.part_periods for risk in dataset.events) else names
+    unplaced = dataset.follow_up.prevalent.any() or any(risk.part_periods for risk in dataset.events)
+    return [] if unplaced else names
 
 
 def _check_periods(dataset: Dataset) -> None:
@@ -70,6 +71,11 @@ class EventChecks:
     dataset: Dataset
 
     def __post_init__(self) -> None:
+        if self.dataset.follow_up.prevalent.any():
+            raise ModelError(
+                "This check needs to know when each subject came to their state, and some entered late in a "
+                "later one. Leave those out of the tables that it is given, or use calibration()."
+            )
         if unseen_events(self._spec):
             self.dataset = completed(self.belief, self.dataset)
 

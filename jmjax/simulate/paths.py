@@ -13,6 +13,8 @@ from jmjax.data.planned import Planned
 from jmjax.data.spells import Spells, Steps, Timed
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines.cox import Cox
+from jmjax.kernels.baselines.strata import unstratified, with_each
 from jmjax.simulate.variants import Truth
 from jmjax.spec import processes
 from jmjax.spec.model import ModelSpec
@@ -53,7 +55,7 @@ def draw_paths(
     b: Float[Array, "b subject"],
     random: np.random.Generator,
 ) -> Paths:
-    spec, count = design.spec, len(censored)
+    design, spec, count = _with_grains(design), design.spec, len(censored)
     terminal = np.array([event.terminal for event in spec.events.values()])
     in_turn = processes.counted(spec.events) or any(e.recurrent or e.transition for e in spec.events.values())
     past, active, now, end = NOTHING, np.arange(count), planned.entry, censored.copy()
@@ -75,6 +77,15 @@ def draw_paths(
         f"Under these parameters, id {cohort.ids[active[0]]} has over {MOST_EVENTS:,} events. Lower the "
         "hazard, or the effect of count()."
     )
+
+
+def _with_grains(design: Design) -> Design:
+    grained = {
+        event.name: with_each(event.baseline, cox.in_grains())
+        for event in design.layout.events
+        if event.spec.is_counted and isinstance(cox := unstratified(event.baseline), Cox)
+    }
+    return design.with_baselines(grained) if grained else design
 
 
 def states_of(spec: ModelSpec, first: Float[Array, " subject"], past: Happenings) -> Steps:

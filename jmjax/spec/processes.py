@@ -36,6 +36,12 @@ def bars_entry(name: str, events: Events) -> bool:
     return event.transition[0] == states(events)[0] if event.transition else event.terminal
 
 
+def past_matters(events: Events) -> bool:
+    """Whether a late entrant's state says too little about their risk of the next transition."""
+    moving = (event for event in events.values() if event.transition)
+    return any(e.associations or e.parsed.random or e.clock == "reset" or e.accumulates for e in moving)
+
+
 def can_repeat(name: str, events: Events) -> bool:
     event = events[name]
     if not event.transition:

@@ -26,6 +26,7 @@ BLOCKS, ALL_BLOCKS = 48, 128
 # The hazard is shown as its mean between times that are this many parts of the jumps apart.
 SHOWN = 10
 TRACE, MOST_LARGE = 1e-30, 48
+GRAIN, MOST_GRAINS = 5e-4, 4000
 
 
 class Cox(Baseline):
@@ -68,6 +69,13 @@ class Cox(Baseline):
 
     def of_stratum(self, index: Int[Array, "*#any"]) -> Self:
         return replace(self, jumps=self.jumps[index][None])
+
+    def in_grains(self) -> Self:
+        """Each jump as many small ones, a moment apart, so that it can bring a Poisson number of events."""
+        count = int(np.clip(np.ceil(self.jumps.max() / GRAIN), 1, MOST_GRAINS))
+        times = (self.times[:, None] - 4 * TIE * self.times[-1] * np.arange(count)).ravel()
+        order = np.argsort(times)
+        return replace(self, times=times[order], jumps=np.repeat(self.jumps / count, count, 1)[:, order])
 
     def is_consistent(self) -> bool:
         shaped = self.jumps.shape == (len(self.errors), len(self.times)) and self.errors.size > 0
