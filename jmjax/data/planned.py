@@ -21,7 +21,7 @@ from jmjax.data.ragged import Groups
 from jmjax.data.records import state_numbers
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Steps, Timed
-from jmjax.data.tables import Table, as_frame, numbers, refuse
+from jmjax.data.tables import Table, as_frame, is_empty, numbers, refuse
 from jmjax.data.transforms import BASES, learns
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
@@ -90,6 +90,9 @@ class Planned:
             return None
         cohort = self.cohort
         own: dict[Any, Any] = {name: values[kept] for name, values in measured.items()}
+        for name in spec.measured if spec.cluster else ():
+            if (unmeasured := is_empty(cohort.by_visit[name])[kept]).any():
+                own[name] = pd.Series(own[name]).mask(unmeasured).to_numpy()
         own[spec.id], own[spec.time] = (
             self.subjects[spec.id].array.take(cohort.subject[kept]),
             cohort.time[kept],
@@ -232,6 +235,11 @@ def _schedule(spec: ModelSpec, roster: Table, visit_times: Any) -> tuple[pd.Data
         )
     covariates = sorted(spec.covariates.intersection(table.frame.columns) - {clock} - spec.measured)
     frame = table.frame[[spec.id, *covariates]].assign(**{clock: time}, **placeholders)
+    for marker in (marker for marker in spec.markers.values() if spec.cluster and not marker.cluster):
+        # It is measured once a visit, however many rows the clusters take.
+        read = {name for factor in spec.visit_factors(marker) for name in factor.columns()}
+        spare = frame.duplicated([spec.id, clock, *read.intersection(covariates)]).to_numpy()
+        frame.loc[is_empty(table[marker.column]) if marker.column in table else spare, marker.column] = np.nan
     return frame[list(dict.fromkeys([spec.id, clock, *frame]))].take(np.lexsort((time, subject))), False
 
 

@@ -110,7 +110,11 @@ def like_dataset(dataset: Dataset, seed: Seed) -> tuple[pd.DataFrame, dict[str, 
             "Interval(). Give the model time=, and give it a table of visits."
         )
     time = cohort.time[visit]
-    if spec.cluster not in (None, spec.time):
+    if spec.cluster and spec.cluster == spec.time:
+        # Nobody is lent more visits than the model has room for.
+        kept = pd.Series(time).groupby(subject).rank(method="dense").to_numpy() <= spec.max_clusters
+        subject, time, visit = subject[kept], time[kept], visit[kept]
+    elif spec.cluster:
         subject, time, visit = _with_own_clusters(cohort, subject, visit)
     changing = {name: _column(cohort.by_visit[name][visit]) for name in sorted(cohort.changing)}
     schedule = pd.DataFrame({spec.id: cohort.ids[subject], str(spec.time): time, **changing})
