@@ -3,6 +3,8 @@
 import functools
 import itertools
 import random
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,19 +57,37 @@ EVENTS: dict[str, dict[str, dict[str, Any]]] = {
         | {"formula": "Surv(start, stop, to == 'dead') ~ 1", "transition": ["ill", "dead"], **ROWS},
     },
 }
-# Arguments of the model, and a term for the marker.
-STRUCTURES: dict[str, tuple[dict[str, Any], str]] = {
-    "normal": ({}, ""),
-    "classes": ({"classes": 2, "membership": "~ x"}, ""),
-    "student_t": ({"distribution": "student_t"}, ""),
-    "skew_normal": ({"distribution": "skew_normal"}, ""),
-    "mixture": ({"distribution": "mixture", "classes": 2}, ""),
-    "mass_points": ({"distribution": "mass_points", "classes": 2}, ""),
-    "dirichlet_process": ({"distribution": "dirichlet_process", "classes": 3}, ""),
-    "groups": ({"covariance_by": "x"}, ""),
-    "centres": ({}, " + (1 | centre)"),
-    "latent states": ({"latent_states": 2}, ""),
+
+
+class Structure(NamedTuple):
+    options: Mapping[str, Any] = {}
+    # A term for the marker, and what becomes of each reading of it in the hazard.
+    term: str = ""
+    reading: str = "{}"
+    # The column, and its values, that each visit has a row for.
+    rows: Mapping[str, list[float]] = {}
+
+
+LESIONS = {"term": " + (1 | id:lesion)", "rows": {"lesion": [1, 2]}}
+STRUCTURES = {
+    "normal": Structure(),
+    "classes": Structure({"classes": 2, "membership": "~ x"}),
+    "student_t": Structure({"distribution": "student_t"}),
+    "skew_normal": Structure({"distribution": "skew_normal"}),
+    "mixture": Structure({"distribution": "mixture", "classes": 2}),
+    "mass_points": Structure({"distribution": "mass_points", "classes": 2}),
+    "dirichlet_process": Structure({"distribution": "dirichlet_process", "classes": 3}),
+    "groups": Structure({"covariance_by": "x"}),
+    "centres": Structure(term=" + (1 | centre)"),
+    "latent states": Structure({"latent_states": 2}),
+    "sum of lesions": Structure(reading="sum({})", **LESIONS),
+    "greatest lesion": Structure(reading="max({})", **LESIONS),
+    "baseline curve": Structure(term=" + ns(signal(curve1, curve5, at=[0, 1]), 2)"),
+    "visit curves": Structure(
+        term=" + s + (1 | id:year)", reading="signal({}, s, at=[0, 1])", rows={"s": [0, 0.5, 1]}
+    ),
 }
+READING = re.compile(r"(?!ranef|coef)\b\w+\(y\b[^()]*\)")
 FAMILY_ARGUMENTS = {
     "quantile": {"quantile": 0.3},
     **{name: {"trials": 8} for name in ("binomial", "beta_binomial")},
@@ -87,7 +107,11 @@ class Combination(NamedTuple):
         return ", ".join(self)
 
     def model(self) -> jm.JointModel:
-        (right, reads), (options, term) = ASSOCIATIONS[self.association], STRUCTURES[self.structure]
+        (right, reads), (options, term, reading, _) = (
+            ASSOCIATIONS[self.association],
+            STRUCTURES[self.structure],
+        )
+        reads = READING.sub(lambda found: reading.format(found[0]), reads)
         marker = {
             "formula": f"y ~ {right}{term}",
             "family": self.family,
@@ -114,6 +138,12 @@ class Combination(NamedTuple):
     def pairs(self) -> set["Pair"]:
         return set(itertools.combinations(zip(self._fields, self, strict=True), 2))
 
+    @property
+    def positions(self) -> Mapping[str, list[float]] | None:
+        """Where along a curve the marker is predicted."""
+        rows = STRUCTURES[self.structure].rows
+        return rows if "s" in rows else None
+
     def simulate(self, subjects: int, seed: int) -> dict[str, Any]:
         """The tables, as arguments."""
         # A Cox baseline has no terms to draw from.
@@ -122,8 +152,13 @@ class Combination(NamedTuple):
         people = pd.DataFrame({"id": range(subjects), "x": rng.integers(2, size=subjects), "age": 0.0})
         people = people.assign(centre=people["id"] % 12, age=rng.integers(3, size=subjects) / 1.0)
         people["entry"] = rng.choice([0.0, 1.0], subjects)
-        options = {"visit_times": VISITS, "follow_up": FOLLOW_UP}
-        layout = design_for(model.spec, {}, plan(model.spec, people, VISITS, FOLLOW_UP), True).layout
+        people[[f"curve{k}" for k in range(1, 6)]] = rng.normal(size=(subjects, 5))
+        visits: Any = VISITS
+        if rows := STRUCTURES[self.structure].rows:
+            grid = {"id": people["id"], "year": VISITS, **rows}
+            visits = pd.DataFrame(itertools.product(*grid.values()), columns=list(grid))
+        options = {"visit_times": visits, "follow_up": FOLLOW_UP}
+        layout = design_for(model.spec, {}, plan(model.spec, people, visits, FOLLOW_UP), True).layout
         tables = model.simulate(truth(layout), people, **options, knots="planned", seed=seed)
         return dict(zip(("visits", "subjects", "tables"), tables, strict=True))
 

@@ -42,8 +42,8 @@ def stages(own: Combination, subjects: int, max_time: float, sample: bool = Fals
     yield "predict"
     risks = loaded.predict_risk(**tables, landmark=LANDMARK, times=HORIZON, level=None)["risk"]
     assert len(risks) and risks.between(0, 1).all(), "a risk is out of range"
-    markers = loaded.predict_markers(**tables, landmark=LANDMARK, times=HORIZON, level=None)["estimate"]
-    assert np.isfinite(markers).all(), "a marker's prediction is not finite"
+    markers = loaded.predict_markers(**tables, landmark=LANDMARK, times=HORIZON, at=own.positions, level=None)
+    assert np.isfinite(markers["estimate"]).all(), "a marker's prediction is not finite"
     yield "score"
     assert loaded.score(**tables, landmark=LANDMARK, horizon=HORIZON)["estimate"].notna().any(), "no score"
 
