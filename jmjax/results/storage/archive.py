@@ -19,7 +19,7 @@ from jmjax.results.storage.forms import Damaged, conform, require
 from jmjax.results.storage.upgrades import UPGRADES
 from jmjax.runtime.files import replacing
 
-VERSION = 4
+VERSION = 5
 DESCRIPTION = "jmjax.json"
 # Of the file and of what it expands to, and of the description within it.
 MAX_BYTES = 2**31

@@ -30,4 +30,8 @@ def _from_third(description: dict[str, Any]) -> None:
         _within(description, "fit")["whole_covariance"] = True
 
 
-UPGRADES = (_from_first, _from_second, _from_third)
+def _from_fourth(description: dict[str, Any]) -> None:
+    """Random effects were normal and by subject, which is what the newer keys' absence means."""
+
+
+UPGRADES = (_from_first, _from_second, _from_third, _from_fourth)
