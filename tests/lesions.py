@@ -28,7 +28,11 @@ def schedule(counts, late=()):
     return pd.DataFrame(rows, columns=["id", "year", "lesion", "liver"]).astype({"liver": float})
 
 
-def posterior(rows):
+def normal(dimension, power=13):
+    return special.ndtri(stats.qmc.Sobol(dimension, seed=1).random(2**power) + 2.0**-31)
+
+
+def posterior(rows, measured=True):
     """Given one subject's Gaussian measurements: their log density, and draws of each lesion's line."""
     lesions = rows.sort_values("year").drop_duplicates("lesion")
     count, which = len(lesions), pd.Index(lesions["lesion"]).get_indexer(rows["lesion"])
@@ -36,14 +40,16 @@ def posterior(rows):
         [SIZE["Intercept"] + SIZE["liver"] * lesions["liver"], [SIZE["year"]] * count]
     ).ravel()
     covariance = np.kron(np.ones((count, count)), SUBJECT) + np.kron(np.eye(count), CLUSTER)
+    if not measured:
+        lines = mean + normal(2 * count) @ np.linalg.cholesky(covariance).T
+        return 0.0, lines.reshape(-1, count, 2), lesions
     design = np.zeros((len(rows), count, 2))
     design[np.arange(len(rows)), which] = np.column_stack([np.ones(len(rows)), rows["year"]])
     design = design.reshape(len(rows), -1)
     marginal = design @ covariance @ design.T + SIGMA**2 * np.eye(len(rows))
     gain = covariance @ design.T @ np.linalg.inv(marginal)
     root = np.linalg.cholesky(covariance - gain @ design @ covariance)
-    normal = special.ndtri(stats.qmc.Sobol(2 * count, seed=1).random(2**13) + 2.0**-31)
-    lines = mean + gain @ (rows["size"] - design @ mean) + normal @ root.T
+    lines = mean + gain @ (rows["size"] - design @ mean) + normal(2 * count) @ root.T
     evidence = stats.multivariate_normal(design @ mean, marginal).logpdf(rows["size"])
     return evidence, lines.reshape(-1, count, 2), lesions
 
@@ -74,8 +80,8 @@ def weighted(rows, stop, dead, term):
 def log_likelihoods(visits, subjects, term):
     found = []
     for subject in subjects.itertuples():
-        evidence, *_, weights = weighted(
-            visits[visits["id"] == subject.id], subject.years, subject.dead, term
-        )
-        found.append(evidence + np.log(weights.mean()))
+        rows = visits[visits["id"] == subject.id]
+        evidence, *_, weights = weighted(rows, subject.years, subject.dead, term)
+        reached = np.exp(-accrued(*posterior(rows, measured=False)[1:], 0, subject.entry, term))
+        found.append(evidence + np.log(weights.mean() / reached.mean()))
     return np.array(found)
