@@ -37,11 +37,15 @@ nav:
       - trajectories.md
       - nonlinear.md
       - serial.md
+      - functional.md
       - associations.md
       - baselines.md
       - events.md
       - classes.md
       - distributions.md
+      - latent-states.md
+      - lesions.md
+      - centres.md
   - Fitting it:
       - fitting.md
       - sampling.md
