@@ -1,7 +1,7 @@
 """Applying a saved fit to tables: what `predict`, `score` and `plot` do."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -79,7 +79,8 @@ class Job:
         optional = set() if outcomes else spec.outcome_columns - spec.covariates - {spec.time}
         if not outcomes and "visits" not in self.paths:
             optional |= {str(spec.time), *spec.measured, *spec.limit_columns}
-        optional.update(self.options.get("at", ()))
+        if isinstance(at := self.options.get("at"), Mapping):
+            optional.update(at)
         try:
             tables = read_tables(self.paths, spec, named, optional - set(named))
         except DataError as error:
@@ -122,7 +123,7 @@ def predict(saved: Path, given: dict[str, Any]) -> None:
         options = {name: value for name, value in options.items() if name not in _ENDS}
     elif not _ENDS & options.keys():
         raise JmjaxError("Say when to predict for: --times, on the clock, or --within, from the landmark.")
-    for name in ("measurement", "back_transform") * (target != "markers"):
+    for name in ("measurement", "back_transform", *["at"] * (target != "categories")) * (target != "markers"):
         if options.pop(name, False):
             raise JmjaxError(
                 f"{_flag(name)} is for markers. Name them with --markers, or write --markers all."

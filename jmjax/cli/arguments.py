@@ -12,7 +12,7 @@ FURTHER = "tables."
 # Each kind of plot, and the options of its `plot_` method that the command line has.
 PLOTS = {
     "diagnostics": (),
-    "patient": ("id", "landmark", "horizon", "within", "markers", "back_transform", "level"),
+    "patient": ("id", "landmark", "horizon", "within", "markers", "at", "back_transform", "level"),
     "states": ("id", "landmark", "horizon", "within", "times"),
     "trajectories": ("by", "markers"),
     "mean-trajectory": ("times", "at", "by", "markers", "back_transform", "level"),
@@ -52,6 +52,7 @@ Times = Annotated[list[str] | None, _list("T", "Times on the model's clock.")]
 Horizon = Annotated[list[str] | None, _list("T", "The end of the window, on the model's clock.")]
 Within = Annotated[list[str] | None, _list("T", "Instead, times counted from the landmark.")]
 Markers = Annotated[list[str] | None, _list("NAME", "These markers, or 'all'.")]
+At = Annotated[list[str] | None, typer.Option(metavar="COLUMN=V,...", help="Set a covariate for everybody.")]
 BackTransform = Annotated[
     bool | None, typer.Option("--back-transform", help="Give bili for a marker fitted as log(bili).")
 ]

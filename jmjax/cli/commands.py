@@ -155,6 +155,7 @@ def predict(
     times: a.Times = None,
     within: a.Within = None,
     markers: a.Markers = None,
+    at: a.At = None,
     states: Annotated[
         bool | None, typer.Option("--states", help="The chance of being in each state.")
     ] = None,
@@ -224,9 +225,7 @@ def plot(
     markers: a.Markers = None,
     back_transform: a.BackTransform = None,
     by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Plot its groups apart.")] = None,
-    at: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN=V,...", help="Set a covariate for everybody.")
-    ] = None,
+    at: a.At = None,
     per: Annotated[str | None, typer.Option(metavar="STEP", help="unit, sd, doubling or a number.")] = None,
     part: Annotated[str | None, typer.Option(metavar="NAME", help="The part whose effects to draw.")] = None,
     term: Annotated[str | None, typer.Option(metavar="NAME", help="The curve to draw.")] = None,

@@ -28,7 +28,7 @@ SECTIONS = {
     ),
     "predict": (
         *("landmark", "times", "within", "markers", "states", "counts", "cure", "categories", "classes"),
-        *("measurement", "back_transform", "level", "draws", "devices"),
+        *("at", "measurement", "back_transform", "level", "draws", "devices"),
     ),
     "score": ("landmark", "horizon", "within", "level", "devices"),
     "study": (

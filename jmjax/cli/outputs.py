@@ -31,8 +31,8 @@ from jmjax.runtime import collectives
 SAVED, DIAGNOSTICS, EFFECTS, DRAWS = "fit.jmjax", "diagnostics.png", "random_effects.csv", "draws.csv"
 FILE_NAMES = (SAVED, "summary.csv", "hazard_ratios.csv", EFFECTS, DRAWS, "report.txt", DIAGNOSTICS)
 # Only some models have these.
-CENTRES, CLASSES = "centre_effects.csv", "class_probabilities.csv"
-OTHER_TABLES = ("time_ratios.csv", "odds_ratios.csv", CENTRES, CLASSES)
+CENTRES, CLUSTERS, CLASSES = "centre_effects.csv", "cluster_effects.csv", "class_probabilities.csv"
+OTHER_TABLES = ("time_ratios.csv", "odds_ratios.csv", CENTRES, CLUSTERS, CLASSES)
 
 
 def check_folder(folder: Path, inputs: Iterable[Path], draws: bool) -> None:
@@ -66,14 +66,18 @@ def write_results(folder: Path, result: Result, tables: Mapping[str, Any], plots
     aside, remove = ([], [DIAGNOSTICS]) if plots else ([DIAGNOSTICS], [])
     if not isinstance(result, Posterior):
         _write_result(
-            folder, result, _by_subject(result), aside + [DRAWS] * _holds_draws(folder / DRAWS), remove
+            folder,
+            result,
+            _by_subject(result, tables),
+            aside + [DRAWS] * _holds_draws(folder / DRAWS),
+            remove,
         )
     elif _is_prior(result):
         _write_result(folder, result, {}, [*aside, EFFECTS], remove)
     else:
         _write_result(folder, result, {}, aside, [*remove, EFFECTS])
         try:
-            effects = _by_subject(result)
+            effects = _by_subject(result, tables)
             # Saved again, it keeps the integration rule that those took to find.
             _write(folder, effects | ({SAVED: result.save} if (folder / SAVED).exists() else {}))
         except JmjaxError as error:
@@ -91,9 +95,11 @@ def _write_share(folder: Path, result: Any) -> None:
         _write(folder, {own_file(Path(name)).name: writer for name, writer in _by_subject(result).items()})
 
 
-def _by_subject(result: Result) -> dict[str, Writer]:
+def _by_subject(result: Result, tables: Mapping[str, Any] | None = None) -> dict[str, Writer]:
     frames = {EFFECTS: result.random_effects()}
     frames |= {CLASSES: result.class_probabilities()} if result.design.spec.classes > 1 else {}
+    if tables and result.design.spec.cluster:
+        frames[CLUSTERS] = result.cluster_effects(**tables)
     return {name: partial(write_csv, frame) for name, frame in frames.items()}
 
 

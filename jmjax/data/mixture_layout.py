@@ -89,7 +89,7 @@ class MixtureLayout(Layout):
 
     @cached_property
     def _distribution(self) -> Distribution:
-        return DISTRIBUTIONS[self.latent.distribution](self.single.estimated)
+        return DISTRIBUTIONS[self.latent.distribution](self.single.estimated + self.single.copies.size)
 
     @cached_property
     def _sets(self) -> tuple[str, ...]:
@@ -106,13 +106,18 @@ class MixtureLayout(Layout):
         return self._against_last(self.latent.part, [column.name for column in self.membership.columns])
 
     @cached_property
+    def _of_subject(self) -> list[str]:
+        labels = self.single.labels[: self.single.estimated]
+        return [label for k, label in enumerate(labels) if k not in self.single.copies.effects]
+
+    @cached_property
     def _shifts(self) -> list[list[Name]]:
-        labels = self.single.labels[: self.single.estimated * self.latent.has_shifts]
+        labels = self._of_subject * self.latent.has_shifts
         return self._against_last(RANDOM_PART, [f"shift({label})" for label in labels])
 
     @cached_property
     def _shaping(self) -> dict[Name, Parameter]:
-        terms = self._distribution.terms(self.single.labels[: self.single.estimated])
+        terms = self._distribution.terms(self._of_subject)
         return {(RANDOM_PART, term): role for term, role in terms.items()}
 
     @cached_property
@@ -194,7 +199,9 @@ class MixtureLayout(Layout):
     ) -> tuple[list[str], Float[Array, "effect effect"]]:
         """Of the effects, with their labels, given that of their normal part. Each covariance has a block."""
         mixture, size = self.mixture, self.single.estimated
-        each = [mixture.distribution.covariance(reported[mixture.terms], own) for own in mixture.cut(normal)]
+        terms = reported[mixture.terms]
+        terms = mixture.placed(terms) if self.latent.distribution == "skew_normal" else terms
+        each = [mixture.distribution.covariance(terms, own) for own in mixture.cut(normal)]
         if len(each) > 1:
             order = np.argsort(mixture.effects.ravel())
             return self.labels, block_diagonal(*each)[np.ix_(order, order)]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jmjax.data.cleaning import read_between_visits
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design
 from jmjax.data.further import listed_subjects, wrap_further
@@ -20,15 +21,20 @@ from jmjax.data.tables import Categories, Table, comparable, is_empty, refuse
 from jmjax.errors import DataError, MissingColumnError, ModelError, unknown
 from jmjax.spec.expressions import HISTORY
 from jmjax.spec.parts import as_list, check_choice, is_number
+from jmjax.spec.signals import positions
 
 MAX_CURVES = 100
 
 
 def read_populations(
-    design: Design, given: Given, at: Mapping[str, Any] | None, by: str | None
+    design: Design, given: Given, at: Mapping[str, Any] | None, by: str | None, markers: bool = True
 ) -> Iterator[tuple[dict[str, Any], Cohort]]:
-    """One for each combination of the values in `at` and each group of `by`, with those as its labels."""
+    """One for each combination of the values in `at` and each group of `by`, with those as its labels.
+
+    Unless it is for `markers`, a position that the hazards integrate over need not be set.
+    """
     spec = design.spec
+    unread = set() if markers else positions(spec) - read_between_visits(spec)
     if by is not None and (not isinstance(by, str) or by not in spec.covariates - {spec.time, *(at or ())}):
         raise ModelError(
             f"by= must be a covariate of the model that at= does not set; got {by!r}. The model knows of no "
@@ -40,7 +46,7 @@ def read_populations(
             raise DataError(f"This needs {name!r}. Give the tables to average over, or a value in at=.")
         frames = {"subjects": pd.DataFrame({spec.id: [1]})}
     choices = read_at(design, {} if at is None else at)
-    _check_steady(design, choices)
+    _check_steady(design, {*choices, *unread})
     for values in itertools.product(*choices.values()):
         setting = dict(zip(choices, values, strict=True))
         tables = _with_values(design, frames, setting)
@@ -92,12 +98,12 @@ def _frozen_levels(design: Design, name: str) -> tuple[Any, ...]:
     return ()
 
 
-def _check_steady(design: Design, choices: Mapping[str, Any]) -> None:
+def _check_steady(design: Design, settled: set[str]) -> None:
     """The model says nothing of how a covariate goes on, so a curve needs it held at a stated value."""
     spec = design.spec
     current = {name for _, factor in spec.factors() for name in factor.columns(stop_at=("first",))}
     latest = {name for call in spec.calls("last") for name in call.columns()}
-    for name in sorted((current & design.changing | latest & {spec.time}) - {*choices, *spec.limit_columns}):
+    for name in sorted((current & design.changing | latest & {spec.time}) - settled - spec.limit_columns):
         raise ModelError(
             f"{name!r} changes over time, and the model does not say how. Hold it at a value with at=, model "
             "it as a marker, or use survival_check for the course that it took."

@@ -95,8 +95,7 @@ class Rows:
         if name != SLOT:
             raise DataError(
                 f"visits: {name!r} differs between a subject's clusters, and is needed for the whole. "
-                "In a hazard, read it through sum(), mean(), min() or max() of the marker. For a mean "
-                "trajectory, hold it at a value with at=."
+                "In a hazard, read it through sum(), mean(), min() or max() of the marker."
             )
         return np.zeros(len(self.subject))
 

@@ -43,6 +43,14 @@ class Categories:
 Values = Float[Array, " row"] | Categories
 
 
+def as_column(values: Values) -> Any:
+    """For a table that goes back to the user."""
+    if not isinstance(values, Categories):
+        return values
+    column = pd.Categorical.from_codes(values.codes, pd.Index(values.levels))
+    return column if values.declared else np.asarray(column)
+
+
 def is_empty(values: Values) -> Bool[Array, " row"]:
     return values.codes < 0 if isinstance(values, Categories) else np.isnan(values)
 

@@ -17,6 +17,7 @@ from jmjax.data.population import read_at
 from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, Values
 from jmjax.kernels.arrays import Array
+from jmjax.spec.markers import Marker
 
 
 class View(NamedTuple):
@@ -65,6 +66,15 @@ def _clusters(design: Design, marker: MarkerDesign, rows: Rows, measurement: boo
             # Somebody with no cluster yet has a row for one that has no name.
             named = np.where(exists[:, slot], labels[:, slot].astype(object), None)
             yield View(marker, rows.in_slot(slot), {name: named}, exists[:, slot] | (slot == 0))
+
+
+def over_clusters(marker: Marker, rows: Rows) -> list[tuple[Rows, Float[Array, " subject"]]]:
+    """For a mean over each subject's clusters, of whom each has one visit. Only covariates set them apart."""
+    cohort = rows.cohort
+    if not (marker.cluster and cohort.nested):
+        return [(rows, np.ones(len(cohort.ids)))]
+    counts = cluster_counts(cohort)
+    return [(rows.in_slot(slot), (slot < counts) / counts) for slot in range(counts.max())]
 
 
 def _repeated(value: Any, count: int) -> Values:

@@ -122,7 +122,7 @@ class _Scatter:
         information = BlockDiagonal(rough.parts).dense()[np.ix_(self.moved, self.moved)] / self.start.subjects
         sizes = [1.0 if single.names[k][0] in single.spec.predictors else IN_HAZARD for k in self.moved]
         self.root = np.array(sizes)[:, None] * np.linalg.cholesky(inverse(information))
-        self.effects = rough.factor
+        self.effects = rough.factor[layout.mixture.shifted]
 
     def point(self, number: int) -> Float[Array, " free"]:
         layout = cast(MixtureLayout, self.search.layout)

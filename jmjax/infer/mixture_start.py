@@ -103,7 +103,8 @@ class MixtureStart(Start):
         mixture, parameters = layout.mixture, layout.parameters(point)
         one = self.single.rough(layout.single, self.pooled(parameters))
         shares = np.maximum(self.shares(parameters.coefficients), LEAST_SHARE)
-        shares, on_means = shares / shares.sum(), self.subjects * inverse(one.seen)
+        shares = shares / shares.sum()
+        on_means = self.subjects * inverse(one.seen)[np.ix_(mixture.shifted, mixture.shifted)]
         between = (np.diag(shares) - np.outer(shares, shares))[:-1, :-1]
         on_terms = self.subjects * np.diag(
             [layout.constants[layout.names[k]].information for k in mixture.terms]

@@ -89,24 +89,35 @@ class Mixture(HostModule):
             return logs
         return namespace(logs).where(rows[-self.groups :][groups] > 0, logs, -np.inf)
 
+    @property
+    def shifted(self) -> Int[Array, " shifted"]:
+        """The effects that can have a mean or a skew: the subject's own. A cluster's are all alike."""
+        return np.setdiff1d(np.arange(self.effects.shape[1]), self.copies.effects)
+
+    def placed(self, values: Float[Array, "*any #shifted"]) -> Float[Array, "*any #estimated"]:
+        if not self.copies.effects:
+            return values
+        return (values[..., None] * np.eye(self.effects.shape[1])[self.shifted]).sum(-2)
+
     def class_means(self, coefficients: Float[Array, "*draw coefficient"]) -> Float[Array, "*draw class #b"]:
         """They average to zero."""
         if not self.shifts.size:
             return np.zeros((self.classes, 1))
         shifts = with_reference(coefficients[..., self.shifts])
         shares = namespace(shifts).exp(self.log_shares(coefficients, np.ones((1, 1))))
-        return shifts - (shares * shifts).sum(-2, keepdims=True)
+        return self.placed(shifts - (shares * shifts).sum(-2, keepdims=True))
 
     def components(self, coefficients: Float[Array, "*draw coefficient"]) -> Components:
         xp, (classes, _, normals, _) = namespace(coefficients), self.indices
         _, means, scales, added = self.distribution.normals(coefficients[..., self.terms])
-        means = means[..., normals % means.shape[-2], :] + self.class_means(coefficients)[..., classes, :]
+        means = self.placed(means[..., normals % means.shape[-2], :])
+        means = means + self.class_means(coefficients)[..., classes, :]
         shape = (*coefficients.shape[:-1], len(classes))
         return Components(
             coefficients[..., self.coefficients][..., classes, :],
             xp.broadcast_to(means, (*shape, self.effects.shape[1])),
             xp.broadcast_to(scales[..., normals % scales.shape[-1]], shape),
-            None if added is None else added[..., normals, :],
+            None if added is None else self.placed(added[..., normals, :]),
         )
 
     def cut(self, matrix: Float[Array, "*draw b b"]) -> Float[Array, "*draw covariance estimated estimated"]:

@@ -65,7 +65,12 @@ def _trajectories(
     shown = rows[rows["id"].isin(ids[canvas.evenly(len(ids), MAX_LINES)])]
     faint: dict[str, Any] = {"color": colour, "alpha": 0.3}
     if lines:
-        paths = [own[["time", "observed"]].to_numpy() for _, own in canvas.each(shown, "id")]
+        # A cluster's or a position's column follows the marker's, and each has a line.
+        keys = ["id", *rows.columns[2 : list(rows.columns).index("time")]]
+        paths = [
+            own[["time", "observed"]].to_numpy()
+            for _, own in shown.groupby(keys, sort=False, dropna=False, observed=True)
+        ]
         axes.add_collection(LineCollection(paths, linewidth=0.5, **faint))
     dots = shown[~shown["id"].duplicated(keep=False)] if lines else shown
     axes.plot(dots["time"], dots["observed"], "." if lines else "|", markersize=3, **faint)

@@ -19,6 +19,7 @@ from jmjax.data.markers import MarkerDesign
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Steps
 from jmjax.data.trajectory import Trajectory
+from jmjax.data.views import over_clusters
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import EventData
 from jmjax.kernels.joint import JointKernel
@@ -139,8 +140,13 @@ class _Averages:
         design, history, self.lanes, self.times = belief.design, lanes.history, lanes, len(times)
         grid = np.broadcast_to(times, (len(history.landmark), len(times)))
         rows = Rows.at_times(history.through or history.past.cohort, grid)
+        # For each marker, its clusters that may differ in covariates, and their shares in a subject's mean.
         self.trajectories = [
-            Trajectory.at(design.layout, marker, rows, design.evaluator, len(times)) for marker in markers
+            [
+                (Trajectory.at(design.layout, marker, own, design.evaluator, len(times)), share)
+                for own, share in over_clusters(marker.spec, rows)
+            ]
+            for marker in markers
         ]
         # Latent classes act through the markers.
         cohort = history.through or history.past.cohort
@@ -163,7 +169,7 @@ class _Averages:
     def _sums(self, batch: int, draws: Draws) -> Float[Array, "draw quantity time"]:
         """With the share who survive, and then the share who are in view at all, last."""
         who, points = self.lanes.subject[batch], self.lanes.points[batch]
-        trajectories = [t[who] for t in self.trajectories]
+        trajectories = [[(t[who], share[who]) for t, share in own] for own in self.trajectories]
         rows = None if self.membership is None else self.membership[:, who]
         variants = Variant.each(draws, self.centre, rows, self.lanes.uniform[batch])
         like, of_lanes = replace(variants[0].normals[0][0], mean=None), self.lanes.weights[batch]
@@ -184,16 +190,18 @@ class _Averages:
                 output = np.asarray(function(draw.coefficients, draw.factor, b, *shared))
                 risk = np.moveaxis(summary.values(Sample(draw.coefficients, weights, output)), -1, 0)
             alive = np.maximum(1 - risk[:, self.terminal].sum(1), 0) * weights[:, None]
-            means = [t.mean(np.tile(draw.coefficients, (POINTS, 1)), b) for t in trajectories]
+            tiled = np.tile(draw.coefficients, (POINTS, 1))
+            means = [sum(t.mean(tiled, b) * part[:, None] for t, part in own) for own in trajectories]
             return np.array(
                 [
                     *np.einsum("petl,pl->et", risk, weights),
                     *(
                         sum(
-                            population_mean(t, own[index]) @ share
+                            population_mean(t, own[index]) @ (share * part)
+                            for t, part in clusters
                             for own, share in zip(variant.normals, exact, strict=True)
                         )
-                        for t in trajectories
+                        for clusters in trajectories
                     ),
                     *(np.einsum("tlp,ptl->t", mean, alive) for mean in means),
                     alive.sum((0, 2)),

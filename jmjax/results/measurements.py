@@ -9,20 +9,24 @@ from jmjax.data.design import Dataset, Design
 from jmjax.data.further import join_all
 from jmjax.data.history import Reading
 from jmjax.data.split import Given, Tables
-from jmjax.data.tables import Categories, Table, is_empty, refuse
+from jmjax.data.tables import Categories, Table, as_column, is_empty, refuse
 from jmjax.errors import DataError, ModelError
 from jmjax.predict.checking import measured_at
+from jmjax.spec.signals import positions
 
 MAX_GROUPS = 6
 
 
 def measurements(dataset: Dataset) -> pd.DataFrame:
-    """`id, marker, time, observed`, marker by marker."""
-    cohort, tables = dataset.cohort, []
+    """`id, marker, time, observed`, marker by marker. A cluster or a position follows the marker."""
+    cohort, spec, tables = dataset.cohort, dataset.design.spec, []
+    within = sorted({spec.cluster, *positions(spec)}.intersection(cohort.by_visit) - {spec.time})
     for marker in dataset.markers:
         seen = measured_at(dataset, marker)
-        columns = {"marker": marker.design.name, "time": cohort.time[seen], "observed": marker.response}
-        tables.append(pd.DataFrame({"id": cohort.ids_at(seen), **columns}))
+        first = {"id": cohort.ids_at(seen), "marker": marker.design.name}
+        last = {"time": cohort.time[seen], "observed": marker.response}
+        own = {name + "_" * (name in first | last): as_column(cohort.by_visit[name][seen]) for name in within}
+        tables.append(pd.DataFrame(first | own | last))
     return pd.concat(tables, ignore_index=True)
 
 

@@ -1,5 +1,6 @@
 """A result's figures. Each is a matplotlib `Figure` of one of its tables, to change or to save."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -54,6 +55,7 @@ class Plotting(ScorePlotting, DiagnosticPlotting):
         horizon: float | None = None,
         within: float | None = None,
         markers: Names = None,
+        at: Mapping[str, Any] | None = None,
         back_transform: bool = False,
         level: float | None = 0.95,
         **extra: Any,
@@ -65,7 +67,7 @@ class Plotting(ScorePlotting, DiagnosticPlotting):
             landmark: as in `predict_risk`. Several give a panel each.
             horizon, within: where the risk stops, on the clock or counted from the landmark. By default,
                 where the fitted follow-up did.
-            markers, back_transform, level: as in `predict_markers`.
+            markers, at, back_transform, level: as in `predict_markers`.
         """
         from jmjax.plots.patient import patient
 
@@ -78,6 +80,7 @@ class Plotting(ScorePlotting, DiagnosticPlotting):
             "horizon",
             "within",
             "markers",
+            "at",
             "back_transform",
             "level",
         ]
@@ -92,11 +95,11 @@ class Plotting(ScorePlotting, DiagnosticPlotting):
             scales = labels.scales(self.design, markers, back_transform)
             measured = own.measured(list(scales), back_transform)
             fitted = own.fitted(
-                self._result, ends, markers=markers, back_transform=back_transform, level=level
+                self._result, ends, markers=markers, at=at, back_transform=back_transform, level=level
             )
         if spec.events:
             risks = own.ahead(self._result.predict_risk, ends, level)
-        titles = {at: f"{spec.id} {id}, {labels.clock(spec)} = {at:.5g}" for at in own.landmarks}
+        titles = {t: f"{spec.id} {id}, {labels.clock(spec)} = {t:.5g}" for t in own.landmarks}
         return patient(
             measured, fitted, risks, titles, labels.clock(spec), scales, labels.of_family(spec, "bernoulli")
         )

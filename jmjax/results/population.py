@@ -137,14 +137,16 @@ class Population(abc.ABC):
         refuse_states(self.design.spec.latent, "mean_risk()", _FROM_THE_ORIGIN)
         events, probabilities, curves = _events(self.design), tails(level), []
         times = _read_times(self.design, times)
-        for labels, cohort, belief in self._populations(Given(visits, subjects, tables), at, by):
+        for labels, cohort, belief in self._populations(Given(visits, subjects, tables), at, by, False):
             risk = standardise(belief, cohort, times, intervals=bool(probabilities)).risk
             curves += [(_labels({"event": name}, labels), risk[:, k]) for k, name in enumerate(events)]
         return curve_table(curves, times, probabilities)
 
-    def _populations(self, given: Given, at: Any, by: Any) -> Iterator[tuple[dict[str, Any], Cohort, Belief]]:
+    def _populations(
+        self, given: Given, at: Any, by: Any, markers: bool = True
+    ) -> Iterator[tuple[dict[str, Any], Cohort, Belief]]:
         design, apart = self.design.single, _is_class(self.design, by)
-        for labels, cohort in read_populations(design, given, at, None if apart else by):
+        for labels, cohort in read_populations(design, given, at, None if apart else by, markers):
             for k, belief in enumerate(by_class(self._belief) if apart else [self._belief]):
                 yield labels | {CLASS_PART: k + 1} if apart else labels, cohort, belief
 

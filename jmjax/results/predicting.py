@@ -118,6 +118,7 @@ class Predictor(abc.ABC):
         times: Any = None,
         within: Any = None,
         markers: str | Sequence[str] | None = None,
+        at: Mapping[str, Any] | None = None,
         level: float | None = 0.95,
         draws: int | None = None,
         devices: Any = None,
@@ -127,9 +128,9 @@ class Predictor(abc.ABC):
 
         There are rows for each ordinal marker. The arguments are as in `predict_markers`.
         """
-        refuse_unknown("predict_categories", extra, [*_ARGUMENTS, "markers"])
+        refuse_unknown("predict_categories", extra, [*_ARGUMENTS, "markers", "at"])
         request = Request(visits, subjects, landmark, times, within, tails(level), _read_draws(draws), tables)
-        return with_interval(*self._categories(request, markers), "estimate")
+        return with_interval(*self._categories(replace(request, at=at), markers), "estimate")
 
     @on_its_devices
     def predict_counts(

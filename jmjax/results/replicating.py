@@ -22,7 +22,7 @@ from jmjax.data.inverse import solve
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.ragged import Groups
 from jmjax.data.rows import Rows
-from jmjax.data.tables import Categories, Values, comparable, is_empty
+from jmjax.data.tables import as_column, comparable, is_empty
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.predict.censoring import CENSORED
@@ -92,7 +92,9 @@ def like_dataset(dataset: Dataset, seed: Seed) -> tuple[pd.DataFrame, dict[str, 
             f"Covariates change between visits, and in a simulated cohort {flag} would count those changes "
             "as visits, so it would not be like this one. Use the bootstrap over subjects, or residuals."
         )
-    constant = {name: _column(values) for name, values in cohort.by_subject.items() if name in cohort.source}
+    constant = {
+        name: as_column(values) for name, values in cohort.by_subject.items() if name in cohort.source
+    }
     subjects = pd.DataFrame({spec.id: cohort.ids, **constant})
     subjects = subjects.assign(**_starting_points(dataset))
     subject, visit = cohort.subject, np.arange(len(cohort.time))
@@ -116,7 +118,7 @@ def like_dataset(dataset: Dataset, seed: Seed) -> tuple[pd.DataFrame, dict[str, 
         subject, time, visit = subject[kept], time[kept], visit[kept]
     elif spec.cluster:
         subject, time, visit = _with_own_clusters(cohort, subject, visit)
-    changing = {name: _column(cohort.by_visit[name][visit]) for name in sorted(cohort.changing)}
+    changing = {name: as_column(cohort.by_visit[name][visit]) for name in sorted(cohort.changing)}
     schedule = pd.DataFrame({spec.id: cohort.ids[subject], str(spec.time): time, **changing})
     return subjects, {"visit_times": schedule, "follow_up": FOLLOW_UP}
 
@@ -210,13 +212,6 @@ def as_scheduled(spec: ModelSpec, visits: Any, options: dict[str, Any]) -> Any:
 
     taken = schedule[columns].notna().to_numpy()[keys(schedule).get_indexer(keys(visits))]
     return visits.assign(**{name: visits[name].where(taken[:, k]) for k, name in enumerate(columns)})
-
-
-def _column(values: Values) -> Any:
-    if not isinstance(values, Categories):
-        return values
-    column = pd.Categorical.from_codes(values.codes, pd.Index(values.levels))
-    return column if values.declared else np.asarray(column)
 
 
 def _complete(

@@ -148,11 +148,13 @@ def _straight(columns: Sequence[Column]) -> Iterator[Column]:
         return [call for factor, _ in column.choices for call in factor.calls(*ASSOCIATIONS)]
 
     factors = {factor for column in columns for factor, _ in column.choices}
+    # Beside its spline, a signal is only the constant of a coefficient function.
+    levels = {factor.arguments[0] for factor in factors if factor.weighs_signal}
     # One that is read in two ways, as beside its own square, cannot change in only one of them.
     ways = Counter(call for factor in factors for call in set(factor.calls(*ASSOCIATIONS)))
     for column in columns:
         single = sum(ways[call] for call in readings(column)) <= 1
-        if column.choices and single and not any(is_curve(factor) for factor, _ in column.choices):
+        if column.choices and single and not any(f in levels or is_curve(f) for f, _ in column.choices):
             yield column
 
 

@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING
 
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS
+from jmjax.kernels.mixing import DISTRIBUTIONS
 from jmjax.spec.expressions import SIGNAL, SPLINES, SUMMARIES, Expression
 from jmjax.spec.formula import Formula, RandomTerms
-from jmjax.spec.latent import CLASS_PART
+from jmjax.spec.latent import CLASS_PART, Latent
 from jmjax.spec.predictors import reads
 
 if TYPE_CHECKING:
@@ -43,11 +44,21 @@ def check_clusters(spec: "ModelSpec") -> None:
         for call in reads(formula) if name not in spec.events else ():
             if _is_clustered(spec, call):
                 raise ModelError(f"{name!r} cannot read {call.text}, which has clusters. Only a hazard can.")
-    if spec.cluster and spec.latent and spec.latent.part != CLASS_PART:
+    if spec.cluster and spec.latent:
+        _check_latent(spec, spec.latent)
+
+
+def _check_latent(spec: "ModelSpec", latent: Latent) -> None:
+    if latent.part != CLASS_PART:
         raise ModelError(f"Latent states are not available with clusters by {spec.cluster!r}. Remove one.")
-    if spec.cluster and spec.latent and spec.latent.distribution != "normal":
+    if DISTRIBUTIONS[latent.distribution].is_discrete:
         raise ModelError(
-            f"With clusters by {spec.cluster!r}, random effects are normal. Remove distribution=."
+            f"Mass points leave no variance for clusters by {spec.cluster!r}. Use distribution='mixture'."
+        )
+    bars = (bar for formula in spec.formulas.values() for bar in formula.random)
+    if latent.distribution not in ("normal", "student_t") and all(bar.cluster for bar in bars):
+        raise ModelError(
+            f"distribution={latent.distribution!r} is of a subject's own effects. Add (1 | {spec.id})."
         )
 
 

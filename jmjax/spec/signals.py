@@ -28,6 +28,11 @@ def position_of(signal: Expression) -> str | None:
     return dict(signal.options).get("over")
 
 
+def positions(spec: "ModelSpec") -> set[str]:
+    """The columns that say where along a marker's curve a row is."""
+    return {name for name in map(position_of, spec.calls(SIGNAL)) if name}
+
+
 def domain(signal: Expression) -> Float[Array, " point"]:
     """What a coefficient function takes its knots from."""
     at = dict(signal.options)["at"]

@@ -97,7 +97,7 @@ class Scales:
         # The precision of independent standard normals' differences from the last of them.
         between, on_effects = (
             np.eye(mixture.classes - 1) - 1 / mixture.classes,
-            np.diag(self.sizes[count:] ** -2),
+            np.diag(self.sizes[count:][mixture.shifted] ** -2),
         )
         products = over_classes(
             layout,
