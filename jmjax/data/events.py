@@ -32,6 +32,7 @@ from jmjax.spec.events import Event
 from jmjax.spec.expressions import SPLINES, Expression, call, column, constant, operate
 from jmjax.spec.formula import Formula
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.switching import has_states
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class EventDesign:
     rivals: tuple[str, ...]
     # Whether it may differ between latent classes or states, so that surviving to a late entry tells of them.
     by_latent: bool = field(default=False, kw_only=True)
+    # Whether it changes with latent states, whatever its curves.
+    switches: bool = field(default=False, kw_only=True)
     # As in `Predictor`.
     above: tuple[CentreColumn, ...] = field(default=(), kw_only=True)
 
@@ -243,6 +246,7 @@ def _freeze_event(name: str, source: Source, atoms: Atoms, brackets: tuple[int, 
         processes.turns(atoms.spec.events),
         processes.rivals(name, atoms.spec.events),
         by_latent=bool(atoms.spec.latent and atoms.spec.latent.has_terms),
+        switches=has_states(atoms.spec.latent),
         above=above,
     )
 

@@ -118,6 +118,13 @@ def in_periods(risk: RiskRows, follow_up: FollowUp, ids: Array, in_part: bool) -
     inside = found & (stop + slack < end)
     if design.spec.knots:
         inside |= opens & (start + placed.shift - slack > placed.edges[placed.period]) & ~_at_entry(risk)
+    if design.switches and inside.any():
+        refuse(
+            f"{design.name!r} is recorded inside a period, but would read the latent state at its end,",
+            ids[np.unique(subject[inside])],
+            "Record it at the periods' ends, or use baseline='piecewise'.",
+            "subject",
+        )
     in_part &= collectives.anywhere(inside.any())
     stop = np.where(pieces.event if in_part else found, end, np.where(again, start, stop))
     forfeited = np.zeros(len(stop), bool)

@@ -14,7 +14,7 @@ def kernel_baseline(design: EventDesign, curves: Sequence[Curve]) -> KernelBasel
     """One stratum's, for a hazard with these curves."""
     each = unstratified(design.baseline)
     if isinstance(each, Cox):
-        steady = all(isinstance(c, Constant) for c in curves)
+        steady = all(isinstance(c, Constant) for c in curves) and not design.switches
         return each.for_kernel(steady, any(map(is_rough, curves)), design.spec.is_interval)
     if isinstance(each, Discrete):
         later = None if design.turns is None else len(design.turns) - 1 - design.turns.index(design.name)

@@ -50,6 +50,8 @@ class Timeline:
                 cohort.ids_at(visits[early]),
                 "Give an earlier origin=, or leave those visits out.",
             )
+        for risk in (risk for risk in events if risk.design.spec.cure):
+            _check_watched(risk, cohort)
         # Complex numbers sort by subject, then time.
         seen, cuts = cohort.subject[visits] + 1j * cohort.time[visits], [np.arange(count) + 1j * origin]
         cuts += [] if marks is None else [marks.subject + 1j * marks.start]
@@ -78,6 +80,19 @@ class Timeline:
 
     def lanes(self, who: Int[Array, " lane"], own: Bool[Array, " lane"], size: int) -> "Lanes":
         return Lanes(self, who, own, *pad(self.groups.first[who], self.needed(who, own), size))
+
+
+def _check_watched(risk: RiskRows, cohort: Cohort) -> None:
+    """Being free of it after a gap is a condition, whose chance would depend on the whole path of states."""
+    pieces = risk.pieces
+    resumes = pieces.at_risk[1:] & ~pieces.at_risk[:-1] & ~pieces.is_last[:-1]
+    if resumes.any():
+        refuse(
+            f"{risk.design.name!r} has cure= beside latent_states=, but is not watched from the origin on",
+            cohort.ids[np.unique(pieces.subject[1:][resumes])],
+            "Only a terminal event can then have delayed entry, and its rows may leave no gaps.",
+            "subject",
+        )
 
 
 def _halts(keys: Array, longest: float) -> Array:
@@ -112,7 +127,7 @@ class Lanes:
         return np.where(real, found, marker.groups.first[self.who]), real
 
     def event(self, risk: RiskRows) -> EventData:
-        """Where it is not at risk, a piece has no length."""
+        """Where it is not at risk, a piece has no length. A discrete period goes to the one that ends it."""
         pieces, (start, stop), first = risk.pieces, self.bounds, risk.groups.first[self.who]
         within = Timed(pieces.subject, pieces.bounds[1]).latest(self.who, stop, "left") + 1
         within = np.clip(within, first, first + risk.groups.count[self.who] - 1)
@@ -120,8 +135,14 @@ class Lanes:
         at_risk = pieces.at_risk[within] & (opens <= start) & (stop <= closes)
         # Of several pieces that end at one time, the first has the event.
         is_new = self.real & ((start < stop) | (self.rows == self.timeline.groups.first[self.who]))
+        ends, event = (stop == closes) & is_new, risk.design.spec
+        if event.baseline == "discrete":
+            start, at_risk = opens, at_risk & ends
+        window = pieces.window[within] & at_risk & self.real & self.own
         return EventData(
             np.where(at_risk, np.stack([start, stop]), closes),
             risk.multiplier_columns(within if risk.changes.any() else within[-1:]),
-            1.0 * (pieces.event[within] & (stop == closes) & is_new & self.own),
+            1.0 * (pieces.event[within] & ends & self.own),
+            survived=1.0 * ~window if event.is_interval else None,
+            window=1.0 * window if event.is_interval else None,
         )

@@ -160,6 +160,8 @@ class CureModel(eqx.Module):
     promotion: bool = eqx.field(static=True)
     # On the baseline's clock.
     horizon: Float[Array, ""] | None
+    # See `Cure`.
+    threshold: Float[Array, " subject"] | None = None
 
 
 class Hazard(eqx.Module):
@@ -183,6 +185,8 @@ class Hazard(eqx.Module):
     strata: Float[Array, "stratum atom"] | None = None
     # Added to each curve's weight, so that a likelihood can be differentiated in those.
     lift: Float[Array, "curve subject"] | None = None
+    # What a latent state adds to the predictor.
+    log_ratio: Float[Array, ""] | None = None
 
     @property
     def first_time_nodes(self) -> int:
@@ -307,6 +311,8 @@ class Hazard(eqx.Module):
         offset = main[0] + by_stratum(lambda own: log_hazard(own, clock), free)
         if self.lift is not None:
             offset += (self.lift[:, None, None] * curves).sum(0)
+        if self.log_ratio is not None:
+            offset += self.log_ratio
         subjects, warps = jnp.ones(t.shape[-1]), list[Warp]()
         if isinstance(law := self.baseline, Accelerated):
             warps.append(
@@ -317,7 +323,8 @@ class Hazard(eqx.Module):
             margin = 1e-6 if is_single(clock) else 1e-12
             horizon = None if self.cure.horizon is None else self.cure.horizon * (1 + margin) * subjects
             # The odds may change from piece to piece, but never within one.
-            warps.append(Cure(read(self.cure.odds, shapes=1.0), self.cure.promotion, horizon))
+            odds = read(self.cure.odds, shapes=1.0)
+            warps.append(Cure(odds, self.cure.promotion, horizon, self.cure.threshold))
         exposure = by_stratum(lambda own: baseline.weights(own, bounds, clock, weights), free)
         return Intensity(
             clock,

@@ -71,11 +71,19 @@ class Cure(Warp):
     promotion: bool = eqx.field(static=True)
     # Nobody who is not cured outlasts this time. Without it, a flexible baseline could stand in for cure.
     horizon: Float[Array, "#piece 1 subject"] | None
+    # Where cure has been drawn, it is of those whose odds pass this.
+    threshold: Float[Array, " subject"] | None = None
+
+    def beyond(self, t: AtEdges) -> AtEdges:
+        """What the horizon has added to the cumulative hazard."""
+        return jnp.zeros_like(t) if self.horizon is None else CERTAIN * (t > self.horizon)
 
     def __call__(self, u: Effects, accumulated: AtEdges, t: AtEdges) -> tuple[AtEdges, AtEdges]:
         if self.horizon is not None:
-            accumulated = accumulated + CERTAIN * (t > self.horizon)
+            accumulated = accumulated + self.beyond(t)
         odds = self.predictor(u)
+        if self.threshold is not None:
+            return jnp.where(odds > self.threshold, 0.0, accumulated), jnp.zeros_like(accumulated)
         if self.promotion:
             return -finite_exp(-odds) * jnp.expm1(-accumulated), -odds - accumulated
         surviving = jnp.logaddexp(odds, -accumulated)

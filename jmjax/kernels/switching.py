@@ -5,26 +5,28 @@ pieces, which end at the visits and events. Within a piece, the chain moves exac
 time rule to the next, and at a node each state loses its own share of the hazard.
 """
 
-import functools
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines.discrete import log_chance
 from jmjax.kernels.chain import Chain, log_forward, product, transitions
 from jmjax.kernels.families import Family
+from jmjax.kernels.fates import Fates
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
-from jmjax.kernels.intensity import Effects, Intensity
+from jmjax.kernels.intensity import Cure, Effects, Intensity
 from jmjax.kernels.joint import Batch, Contributions, JointKernel
 from jmjax.kernels.markers import NumericalMarkers, Predictors, VisitData
 from jmjax.kernels.nonlinear.trees import Located
 from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.special import finite_exp
-from jmjax.kernels.terms import CoupledTerm, Density, NumericalTerm, Term
+from jmjax.kernels.terms import CoupledTerm, Density, Term
 
 TIME_NODES = 6
 
@@ -90,33 +92,61 @@ class Crossed(eqx.Module):
     """What the hazards make of each piece."""
 
     # From each state at its start to each at its end, with no event on the way, over a common factor.
-    passages: Float[Array, "state state piece subject"]
+    passages: Float[Array, "fate state state piece subject"]
     # The log of that factor, and of the hazard of any event at the end.
-    log_ends: Float[Array, "state piece subject"]
+    log_ends: Float[Array, "fate state piece subject"]
+    fates: Fates
 
     def __call__(self, u: Effects) -> "Crossed":
         return self
+
+
+def _cure(intensity: Intensity) -> Cure | None:
+    """The only warp that latent states allow."""
+    return cast(Cure, intensity.warps[0]) if intensity.warps else None
+
+
+def _uncured(
+    intensity: Intensity, u: Effects
+) -> tuple[Float[Array, "piece node subject"], Float[Array, "piece subject"]]:
+    """The hazard accrued at each node, and the log hazard at the last, which is the piece's end."""
+    log_rate = intensity.log_rate(u)
+    accrued, log_hazard = intensity.exposure * finite_exp(log_rate), log_rate[:, -1]
+    is_last = np.arange(accrued.shape[1])[:, None] == accrued.shape[1] - 1
+    if intensity.link:
+        # A period's chance is stood at its end, in the state then.
+        whole = accrued.sum(1)
+        accrued, log_hazard = is_last * whole[:, None], log_chance(whole) + whole
+    if cure := _cure(intensity):
+        accrued += is_last * (cure.beyond(intensity.times[:, -1:]) - cure.beyond(intensity.starts))
+    return accrued, log_hazard
 
 
 class AtRisk(eqx.Module):
     # Each leaf has the states first.
     intensities: tuple[Intensity, ...]
     events: tuple[Float[Array, "piece subject"], ...]
+    windows: tuple[Float[Array, "piece subject"] | None, ...]
     # To each node from the one before, or from the piece's start.
     moves: Float[Array, "node state state piece subject"]
     # Each node's part in half the mean square of how far a switch is displaced, over its squared weight.
     displacement: Float[Array, "#piece node-1 #subject"]
 
     def rates(self, u: Effects) -> list[tuple[Float[Array, "state piece node subject"], Array]]:
-        """For each event, the hazard accrued at each node and the log hazard there."""
-        logs = [jax.vmap(lambda own: own.log_rate(u))(each) for each in self.intensities]
-        return [
-            (each.exposure * finite_exp(log), log) for each, log in zip(self.intensities, logs, strict=True)
-        ]
+        """For each event, of the uncured: the hazard accrued at each node, and the log hazard at the end."""
+        return [jax.vmap(_uncured, (0, None))(each, u) for each in self.intensities]
 
-    def __call__(self, u: Effects) -> Crossed:
-        rates = self.rates(u)
-        accrued = functools.reduce(jnp.add, (own[:, :, :-1] for own, _ in rates))
+    def _fates(self, u: Effects) -> Fates:
+        fates = Fates.one(len(self.events), *self.events[0].shape)
+        for k, (cure, window) in enumerate(zip(map(_cure, self.intensities), self.windows, strict=True)):
+            if cure is not None or window is not None:
+                odds = cure and jax.vmap(lambda own: own.predictor(u))(cure)[0, -1, 0]
+                fates = fates.doubled(k, self.events[k], window, odds)
+        return fates
+
+    def _cross(self, accrued: Float[Array, "state piece node subject"]) -> tuple[Array, Array]:
+        """The passages, and the log of what they leave out."""
+        accrued, at_end = accrued[:, :, :-1], accrued[:, :, -1]
         least = jax.lax.stop_gradient(accrued.min(0))
         # Displacing a switch overstates survival, to second order (Laskar and Robutel 2001).
         apart = jnp.clip(accrued[:, None] - accrued, -1e6, 1e6)
@@ -126,9 +156,14 @@ class AtRisk(eqx.Module):
             return product(passage * node[0], node[1] * kept), None
 
         nodes = jnp.moveaxis(jnp.exp(least - accrued), 2, 0), self.moves[1:]
-        passages = jax.lax.scan(step, self.moves[0] * kept, nodes)[0]
-        ends = (events * log[:, :, -1] for events, (_, log) in zip(self.events, rates, strict=True))
-        return Crossed(passages, sum(ends) - least.sum(1))
+        return jax.lax.scan(step, self.moves[0] * kept, nodes)[0], -least.sum(1) - at_end
+
+    def __call__(self, u: Effects) -> Crossed:
+        rates, fates = self.rates(u), self._fates(u)
+        accrued = sum(fates.exposed[:, k, None, :, None] * own for k, (own, _) in enumerate(rates))
+        passages, log_rest = jax.vmap(self._cross)(accrued)
+        ends = (events * log for events, (_, log) in zip(self.events, rates, strict=True))
+        return Crossed(passages, sum(ends, log_rest), fates)
 
 
 class Paths(Density):
@@ -137,18 +172,22 @@ class Paths(Density):
     # Each leaf has the states first.
     measured: tuple[Measured, ...]
 
-    def _seen(self, u: Effects) -> tuple[Array, Float[Array, "state piece subject"]]:
+    def _seen(self, u: Effects) -> tuple[Crossed, Float[Array, "fate state piece subject"]]:
         crossed = self.crossing(u)
         each = (jax.vmap(lambda own: own(u))(stack) for stack in self.measured)
-        return crossed.passages, sum(each, crossed.log_ends)
+        return crossed, sum(each, crossed.log_ends)
+
+    def _log_sum(self, crossed: Crossed, log_seen: Array) -> Float[Array, " subject"]:
+        each = jax.vmap(log_forward, (None, 0, 0))(self.first, crossed.passages, log_seen)
+        return crossed.fates.log_sum(each)
 
     def log_density(self, u: Effects) -> Float[Array, " subject"]:
-        return log_forward(self.first, *self._seen(u))
+        return self._log_sum(*self._seen(u))
 
-    def each(self, u: Effects) -> Float[Array, "state piece subject"]:
-        """The chance of each state at each piece's end, given all the data: the backward pass."""
-        passages, log_seen = self._seen(u)
-        return jax.grad(lambda seen: log_forward(self.first, passages, seen).sum())(log_seen)
+    def each(self, u: Effects) -> Float[Array, "fate state piece subject"]:
+        """Each fate's part in a state's chance at each piece's end, given all data: the backward pass."""
+        crossed, log_seen = self._seen(u)
+        return jax.grad(lambda seen: self._log_sum(crossed, seen).sum())(log_seen)
 
 
 class SwitchingKernel(JointKernel):
@@ -160,11 +199,14 @@ class SwitchingKernel(JointKernel):
     hazards_read_effects: bool = eqx.field(static=True, kw_only=True)
 
     def _in_each_state(self, function: Any, parameters: Parameters) -> Any:
-        """`function(a state's ordinary parameters, its log hazard ratios)`, with the states first."""
-        own, ratios = self.chain.own(parameters.coefficients), self.chain.log_ratios(parameters.coefficients)
-        return jax.vmap(lambda one, ratio: function(Parameters(one, parameters.covariance), ratio))(
-            own, ratios
-        )
+        """`function(a state's ordinary parameters, its hazards)`, with the states first."""
+
+        def in_one(own: Float[Array, " own"], ratios: Float[Array, " event"]) -> Any:
+            hazards = [replace(hazard, log_ratio=ratios[k]) for k, hazard in enumerate(self.hazards)]
+            return function(Parameters(own, parameters.covariance), hazards)
+
+        coefficients = parameters.coefficients
+        return jax.vmap(in_one)(self.chain.own(coefficients), self.chain.log_ratios(coefficients))
 
     def at_risk(
         self,
@@ -176,12 +218,8 @@ class SwitchingKernel(JointKernel):
     ) -> AtRisk:
         shared = SharedRule.of(rule, self.hazards, events)
 
-        def intensities(own: Parameters, ratios: Float[Array, " event"]) -> tuple[Intensity, ...]:
-            found = (h.intensity(own, data, shared) for h, data in zip(self.hazards, events, strict=True))
-            return tuple(
-                replace(each, linear=replace(each.linear, offset=each.linear.offset + ratios[k]))
-                for k, each in enumerate(found)
-            )
+        def intensities(own: Parameters, hazards: list[Hazard]) -> tuple[Intensity, ...]:
+            return tuple(h.intensity(own, data, shared) for h, data in zip(hazards, events, strict=True))
 
         at, weights = shared.shares
         steps = jnp.maximum(jnp.diff(at, axis=1, prepend=0.0), 0.0)
@@ -193,6 +231,7 @@ class SwitchingKernel(JointKernel):
         return AtRisk(
             self._in_each_state(intensities, parameters),
             tuple(data.events_by_piece for data in events),
+            tuple(data.window for data in events),
             jnp.moveaxis(moves, 2, 0),
             (weights * (squares[:, None] - 1 / 3) / 2 / (weights**3).sum(1, keepdims=True))[:, :-1],
         )
@@ -208,9 +247,9 @@ class SwitchingKernel(JointKernel):
             crossing = at_risk if self.hazards_read_effects else at_risk(jnp.zeros((self.dimension, 1)))
         else:
             moves = transitions(self.chain.switching(coefficients, rows), bounds[1] - bounds[0])
-            crossing = Crossed(moves, jnp.zeros(moves.shape[1:]))
+            crossing = Crossed(moves[None], jnp.zeros(moves.shape[1:])[None], Fates.one(0, *bounds.shape[1:]))
 
-        def measured(own: Parameters, _: Array) -> tuple[Measured, ...]:
+        def measured(own: Parameters, _: list[Hazard]) -> tuple[Measured, ...]:
             each = zip(self.numerical, batch.visits, strict=True)
             return tuple(Measured.of(markers, own.with_unit, data) for markers, data in each)
 
@@ -228,13 +267,11 @@ class SwitchingKernel(JointKernel):
     def staying(self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]) -> tuple[Term, ...]:
         """Roughly, the terms of a subject who never leaves one state. Each leaf has the states first."""
 
-        def terms(own: Parameters, ratios: Float[Array, " event"]) -> tuple[Term, ...]:
+        def terms(own: Parameters, hazards: list[Hazard]) -> tuple[Term, ...]:
             each = zip(self.numerical, batch.visits, strict=True)
             found = [markers.term(own.with_unit, data)[0] for markers, data in each]
-            for k, hazard in enumerate(self.hazards if self.hazards_read_effects else ()):
-                term = hazard.term(own, batch.events[k], rules[0])
-                is_linear = isinstance(term, NumericalTerm)
-                found.append(replace(term, offset=term.offset + ratios[k]) if is_linear else term)  # type: ignore[attr-defined, call-arg]
+            if self.hazards_read_effects:
+                found += [h.term(own, data, rules[0]) for h, data in zip(hazards, batch.events, strict=True)]
             return tuple(found)
 
         return self._in_each_state(terms, parameters)

@@ -1,6 +1,7 @@
 """Forecasts from a model with latent states: of risks, of markers, and of the states themselves."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, cast
 
@@ -29,13 +30,21 @@ from jmjax.predict.picking import Picked
 from jmjax.predict.points import uniform_points, weighted_quantiles
 from jmjax.predict.risk import EndingForecaster, RiskForecaster
 from jmjax.predict.summaries import Sample, Summary, Values
+from jmjax.spec.events import Event
 
 # Enough that moving each switch to a node changes no risk by 0.001.
 TIME_NODES = 8
 
 
+def _at_risk_by_fate(events: Iterable[Event]) -> Float[Array, "fate event"]:
+    """As in `Fates`, 0 for an event that a fate is cured of, or that has already happened in a window."""
+    choices = [(1.0, 0.0) if event.cure or event.is_interval else (1.0,) for event in events]
+    return np.array(list(itertools.product(*choices[::-1])))[:, ::-1].copy()
+
+
 class _Ahead(eqx.Module):
     future: Future
+    at_risk: Float[Array, "fate event"]
     rows: Float[Array, "row subject"]
 
     def reader(self, kernel: JointKernel, parameters: Parameters, chances: Alternatives) -> Read:
@@ -61,8 +70,12 @@ class _Ahead(eqx.Module):
 
         def incidence(u: Float[Array, "u subject"]) -> Float[Array, "event piece subject"]:
             accrued = jnp.moveaxis(jnp.stack([own for own, _ in at_risk.rates(u)], 1), 3, 0)
-            now = jnp.repeat(chances(u)[:, -1:], len(ends), 1)
-            lost = jax.lax.scan(step, now, (in_turn(at_risk.moves), in_turn(accrued)))[1]
+
+            def of_fate(now: Float[Array, "state 1 subject"], counted: Float[Array, " event"]) -> Array:
+                nodes = in_turn(at_risk.moves), in_turn(accrued) * counted[:, None]
+                return jax.lax.scan(step, jnp.repeat(now, len(ends), 1), nodes)[1]
+
+            lost = jax.vmap(of_fate)(chances(u)[:, :, -1:], self.at_risk).sum(0)
             return jnp.cumsum(lost, 0)[TIME_NODES :: TIME_NODES + 1].swapaxes(0, 1)
 
         return lambda u, _: jax.vmap(incidence)(u)
@@ -75,11 +88,30 @@ class SwitchingRisks(RiskForecaster):
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[Any, Summary]:
         future, summary = super().prepare(who)
-        return _Ahead(future, self.history.past.membership[:, who]), summary
+        at_risk = _at_risk_by_fate(self.belief.design.spec.events.values())
+        return _Ahead(future, at_risk, self.history.past.membership[:, who]), summary
 
 
 class SwitchingEndings(SwitchingRisks, EndingForecaster):
     pass
+
+
+class _Cured(eqx.Module):
+    fates: Float[Array, "event fate"]
+
+    def reader(self, kernel: JointKernel, parameters: Parameters, chances: Alternatives) -> Read:
+        return lambda u, _: jax.vmap(lambda own: self.fates @ chances(own)[:, :, -1].sum(1))(u)[:, :, None]
+
+
+class SwitchingCure(Forecaster):
+    knows_states: ClassVar[bool] = True
+
+    def values_per_draw(self) -> int:
+        return len(self.kernel.hazards)
+
+    def prepare(self, who: Int[Array, " lane"]) -> tuple[_Cured, Summary]:
+        events = self.belief.design.spec.events.values()
+        return _Cured(1 - _at_risk_by_fate(events).T[[bool(event.cure) for event in events]]), Values(1)
 
 
 class _AtTimes(eqx.Module):
@@ -100,7 +132,7 @@ class _AtTimes(eqx.Module):
         moves = transitions(rates, self.later)
 
         def at_times(u: Float[Array, "u subject"]) -> Float[Array, "state time subject"]:
-            return product(jnp.take_along_axis(chances(u), self.piece[None], 1)[None], moves)[0]
+            return product(jnp.take_along_axis(chances(u).sum(0), self.piece[None], 1)[None], moves)[0]
 
         return lambda u, _: jax.vmap(at_times)(u[:, : kernel.dimension])
 

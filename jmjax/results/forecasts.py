@@ -24,7 +24,13 @@ from jmjax.predict.forecast import Forecast, Forecaster
 from jmjax.predict.markers import MarkerForecaster
 from jmjax.predict.paths import PathForecaster, risk_forecaster
 from jmjax.predict.risk import EndingForecaster
-from jmjax.predict.switching import StateForecaster, SwitchingEndings, SwitchingMarkers, SwitchingRisks
+from jmjax.predict.switching import (
+    StateForecaster,
+    SwitchingCure,
+    SwitchingEndings,
+    SwitchingMarkers,
+    SwitchingRisks,
+)
 from jmjax.runtime.memory import require
 from jmjax.spec import processes
 from jmjax.spec.parts import as_list, check_choice
@@ -130,7 +136,8 @@ def cure_table(belief: Belief, request: Request) -> Quantiles:
             kept.append(state == spec.states.index(event.transition[0]))
         else:
             kept.append(~follow_up.outcomes[name].status)
-    forecast = CureForecaster(belief, history).run(request.probabilities, request.draws)
+    forecaster = SwitchingCure if history.past.switches else CureForecaster
+    forecast = forecaster(belief, history).run(request.probabilities, request.draws)
     return _table(history, "event", list(events), times, "estimate", forecast, np.stack(kept, 1)[..., None])
 
 

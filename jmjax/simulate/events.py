@@ -1,6 +1,8 @@
 """Event times given the random effects, by inverting each cumulative hazard."""
 
 import functools
+from dataclasses import replace
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset, Design, read_risks
 from jmjax.data.follow_up import FollowUp
 from jmjax.kernels.arrays import Array, matvec
-from jmjax.kernels.hazards import EventData, Hazard, TimeRule
+from jmjax.kernels.hazards import CureModel, EventData, Hazard, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.runtime.calls import Common
 from jmjax.runtime.chunks import InCalls
@@ -24,8 +26,14 @@ TOLERANCE = 1e-9
 # How many chunks are held at once.
 AT_ONCE = 128
 
-# A chunk's time at risk, its random effects, and the cumulative hazard at which each event happens.
-Drawn = tuple[tuple[EventData, ...], Float[Array, "b subject"], Float[Array, "event subject"]]
+# A chunk's time at risk, its random effects, the cumulative hazard at which each event happens, and any
+# thresholds of cure.
+Drawn = tuple[
+    tuple[EventData, ...],
+    Float[Array, "b subject"],
+    Float[Array, "event subject"],
+    dict[int, Float[Array, " subject"]],
+]
 
 
 @functools.cache
@@ -42,11 +50,12 @@ def event_times(
     random: np.random.Generator,
     roomy: bool = False,
     log_ratios: Float[Array, " event"] | None = None,
+    thresholds: dict[int, Float[Array, " subject"]] | None = None,
 ) -> Float[Array, "event subject"]:
     """When each event would happen if no other did, or infinity if not within follow-up.
 
     `roomy` suits calls for ever fewer subjects and shorter times, which should share what is compiled.
-    `log_ratios` add to the log hazards.
+    `log_ratios` add to the predictors. `thresholds` settle who is cured, by event: see `Cure`.
     """
     dataset, count = (
         Dataset(design, cohort, follow_up, (), read_risks(design, cohort, follow_up)),
@@ -55,14 +64,17 @@ def event_times(
     kernel = build_kernel(
         dataset, (0.0, max(design.origin + design.span, follow_up.end.max())) if roomy else None
     )
+    if log_ratios is not None:
+        each = zip(kernel.hazards, log_ratios, strict=True)
+        kernel = replace(kernel, hazards=tuple(replace(h, log_ratio=np.array(own)) for h, own in each))
     needed = random.exponential(size=(len(dataset.events), count))
-    needed = needed if log_ratios is None else needed * np.exp(-log_ratios)[:, None]
     rows = rows_needed(dataset, np.arange(count), np.ones(count, bool))
     times, size_class = np.empty_like(needed), size_classes(rows, dataset)
 
     def chunk(members: Array, sizes: list[int], lanes: int) -> Drawn:
         who = np.pad(members, (0, lanes - len(members)), mode="edge")
-        return gather_batch(dataset, who, np.ones(lanes, bool), sizes).events, b[:, who], needed[:, who]
+        events = gather_batch(dataset, who, np.ones(lanes, bool), sizes).events
+        return events, b[:, who], needed[:, who], {k: own[who] for k, own in (thresholds or {}).items()}
 
     for level in np.unique(size_class):
         members = np.flatnonzero(size_class == level)
@@ -84,9 +96,11 @@ def event_times(
 def _invert_all(
     rule: TimeRule, parameters: Parameters, kernel: JointKernel, drawn: Drawn
 ) -> tuple[None, Float[Array, "event subject"]]:
-    events, b, needed = drawn
+    (events, b, needed, thresholds), hazards = drawn, list(kernel.hazards)
+    for k, own in thresholds.items():
+        hazards[k] = replace(hazards[k], cure=replace(cast(CureModel, hazards[k].cure), threshold=own))
     u = matvec(kernel.projection(parameters, events, b.shape[-1]), b)
-    each = zip(kernel.hazards, events, needed, strict=True)
+    each = zip(hazards, events, needed, strict=True)
     return None, jnp.stack([_invert(hazard, parameters, rule, data, u, own) for hazard, data, own in each])
 
 

@@ -30,12 +30,14 @@ def _chosen(weights: Float[Array, "state lane"], random: np.random.Generator) ->
 
 @dataclass(frozen=True)
 class Switches(Truth):
-    """The number of each lane's path goes with it as a last row of `b`."""
+    """Below each lane's `b` come its thresholds of cure, which hold in every state, and its path's number."""
 
     states: list[Parameters]
     first: Float[Array, "state subject"]
     rates: Float[Array, "state state subject"]
     log_ratios: Float[Array, "state event"]
+    # The events with a chance of cure.
+    curable: list[int]
     origin: float
     end: Float[Array, " subject"]
     # Each call of `effects` adds some paths.
@@ -52,11 +54,12 @@ class Switches(Truth):
             chain.first(coefficients, rows),
             chain.switching(coefficients, rows),
             chain.log_ratios(coefficients),
+            [k for k, event in enumerate(design.spec.events.values()) if event.cure],
             design.origin,
             np.where(np.isfinite(planned.end), planned.end, cohort.time.max(initial=design.origin)),
         )
 
-    def effects(self, who: Int[Array, " lane"], random: np.random.Generator) -> Float[Array, "b+1 lane"]:
+    def effects(self, who: Int[Array, " lane"], random: np.random.Generator) -> Float[Array, "b+more lane"]:
         lanes, now = np.arange(len(who)), np.full(len(who), self.origin)
         state = first = _chosen(self.first[:, who], random)
         switches = [(lanes[:0], now[:0], state[:0])]
@@ -73,44 +76,51 @@ class Switches(Truth):
             switches.append((lanes, now, state))
         paths, before = Steps.of(first, *map(np.concatenate, zip(*switches, strict=True))), self._count
         self._drawn.append(replace(paths, subject=paths.subject + before))
-        return np.vstack([super().effects(who, random), before + np.arange(len(who))])
+        thresholds = random.logistic(size=(len(self.curable), len(who)))
+        return np.vstack([super().effects(who, random), thresholds, before + np.arange(len(who))])
+
+    def _split(self, b: Float[Array, "b+more lane"]) -> list[Float[Array, "row lane"]]:
+        """The effects, and the thresholds."""
+        return np.split(b[:-1], [len(self.parameters.covariance)])
 
     @property
     def _count(self) -> int:
         return int(self._drawn[-1].subject[-1]) + 1 if self._drawn else 0
 
-    def _paths(self, b: Float[Array, "b+1 lane"]) -> Steps:
+    def _paths(self, b: Float[Array, "b+more lane"]) -> Steps:
         every = Steps(*map(np.concatenate, zip(*(vars(each).values() for each in self._drawn), strict=True)))
         place, rows = Groups.of(every.subject, self._count).rows_of(b[-1].astype(int))
         return replace(every[rows], subject=place)
 
-    def states_at(self, b: Float[Array, "b+1 subject"], cohort: Cohort) -> Int[Array, " visit"]:
+    def states_at(self, b: Float[Array, "b+more subject"], cohort: Cohort) -> Int[Array, " visit"]:
         return self._paths(b).at(cohort.subject, np.maximum(cohort.time, self.origin)).astype(int)
 
     def at_visits(
-        self, b: Float[Array, "b+1 subject"], cohort: Cohort, draw: Callable[[Parameters, Array], Array]
+        self, b: Float[Array, "b+more subject"], cohort: Cohort, draw: Callable[[Parameters, Array], Array]
     ) -> Float[Array, " visit"]:
-        return np.choose(
-            self.states_at(b, cohort), [draw(own, b[:-1, cohort.subject]) for own in self.states]
-        )
+        effects = self._split(b)[0][:, cohort.subject]
+        return np.choose(self.states_at(b, cohort), [draw(own, effects) for own in self.states])
 
     def event_times(
         self,
         design: Design,
         cohort: Cohort,
         follow_up: FollowUp,
-        b: Float[Array, "b+1 lane"],
+        b: Float[Array, "b+more lane"],
         random: np.random.Generator,
         roomy: bool = False,
     ) -> Float[Array, "event lane"]:
         """The first in any state, each at risk only while the subject is in it."""
         paths, origin, found = self._paths(b), np.full(len(cohort.ids), self.origin), []
-        outcomes = dict(follow_up.outcomes)
+        outcomes, (effects, thresholds) = dict(follow_up.outcomes), self._split(b)
+        cure = dict(zip(self.curable, thresholds, strict=True))
         for event in (event for event in design.layout.events if event.bars_entry):
             own = outcomes[event.name]
             outcomes[event.name] = replace(own, start=np.where(follow_up.entry > origin, origin, own.start))
         for k, (parameters, ratios) in enumerate(zip(self.states, self.log_ratios, strict=True)):
             within = {name: replace(own, rows=own.spells.within(paths, k)) for name, own in outcomes.items()}
             at_risk = replace(follow_up, outcomes=within, entry=origin)
-            found.append(event_times(design, cohort, at_risk, parameters, b[:-1], random, True, ratios))
+            found.append(
+                event_times(design, cohort, at_risk, parameters, effects, random, True, ratios, cure)
+            )
         return np.min(found, 0)

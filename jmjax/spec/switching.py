@@ -14,6 +14,7 @@ from jmjax.spec.latent import Latent
 from jmjax.spec.markers import Marker
 from jmjax.spec.parts import check_whole
 from jmjax.spec.predictors import parse_right_side, reads
+from jmjax.spec.processes import has_unseen_time
 
 # The odds of each state at the origin, and the rates of switching.
 STATE_PART, SWITCHING_PART = "state", "switching"
@@ -65,7 +66,9 @@ class Switching(Latent):
             if any(f.is_call("ps") for bar in formula.random for term in bar.terms for f in term):
                 raise _not_with_states(f"ps() among the random effects of {name!r}", "Use ns().")
         for name, event in events.items():
-            _check_event(name, event)
+            _check_event(name, events)
+            if event.cure_formula:
+                _check_cure(name, event, event.cure_formula, predictors)
             for call in event.associations:
                 if _has_memory(call) and _may_differ(call.arguments[0].name, predictors):
                     raise _not_with_states(
@@ -146,15 +149,40 @@ def _has_memory(call: Expression) -> bool:
     return not call.is_call(*_PRESENT) or any(call.form.delays)
 
 
-def _check_event(name: str, event: Event) -> None:
-    for what, found, advice in (
-        (f"baseline={event.baseline!r}", event.baseline in ("cox", "discrete"), "Use 'piecewise'."),
-        ("scale='aft'", event.scale == "aft", "Use the hazard scale."),
-        ("cure=", event.cure, "Remove one or the other."),
-        ("Interval()", event.is_interval, "They need the events' times."),
+def _check_event(name: str, events: Mapping[str, Event]) -> None:
+    event = events[name]
+    if event.scale == "aft":
+        why = "Its clock would add up all earlier states. Use the hazard scale."
+        raise _not_with_states(f"scale='aft' of {name!r}", why)
+    for what, found, why in (
+        ("A recurrent", event.is_panel, "Give the events' times, or make the counts a Poisson marker."),
+        (
+            "The unseen time of the",
+            has_unseen_time(name, events),
+            "Other risks depend on it, so it would be a second hidden state. If visits go on after it, write "
+            "terminal=False, with no transition= or count().",
+        ),
+        (
+            "A cox baseline for the",
+            event.is_interval and event.baseline == "cox",
+            "The data do not say when it jumps, and so in which state. Use baseline='pspline'.",
+        ),
     ):
         if found:
-            raise _not_with_states(f"{what} of {name!r}", advice)
+            raise _not_with_states(f"{what} Interval() of {name!r}", why)
+
+
+def _check_cure(name: str, event: Event, formula: Formula, predictors: Mapping[str, Formula]) -> None:
+    if event.cure_model == "promotion":
+        why = "Its hazard would depend on all earlier states. Use the mixture."
+        raise _not_with_states(f"cure_model='promotion' of {name!r}", why)
+    if event.recurrent or event.clock == "reset":
+        why = "Cure is settled at the origin, for an event that happens once on a forward clock."
+        raise _not_with_states(f"cure= of {name!r}, which recurs or resets its clock,", why)
+    read = (call.arguments[0].name for call in formula.calls(*ASSOCIATIONS) if not call.is_call("ranef"))
+    if formula.by_class or any(_may_differ(own, predictors) for own in read):
+        why = "Cure is settled at the origin. Give it covariates and ranef()."
+        raise _not_with_states(f"cure= of {name!r}, whose odds would change with time,", why)
 
 
 def _not_with_states(what: str, advice: str) -> ModelError:
