@@ -1,0 +1,66 @@
+"""Every allowed pair of a family, a baseline, an association, an event and a structure gives a likelihood.
+
+Compiling is what costs, so here they are only traced. `benchmarks/sweep.py` fits them all.
+"""
+
+import itertools
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from family_table import TABLE
+
+from benchmarks.combinations import CHOICES, STRUCTURES, covering
+from jmjax.data.assemble import build_kernel
+from jmjax.data.batches import make_chunks
+from jmjax.data.design import freeze
+from jmjax.integrate.accuracy import Accuracy
+from jmjax.integrate.marginal import log_marginal
+from jmjax.integrate.rules import nodes
+from jmjax.spec.integration import Integration
+
+COMBINATIONS, REFUSED = covering()
+SUBJECTS = 24
+CANDIDATES = np.array([0, 0.2, 0.5, 0.7, 1, 2, 3])
+
+
+def tables(own):
+    """Data that suit the model, though they do not come from it."""
+    rng, k = np.random.default_rng(0), np.arange(SUBJECTS)
+    first, years = 1.0 + k % 4, 1.0 + k % 4 + k % 3
+    subjects = pd.DataFrame({"id": k, "x": k // 4 % 2, "age": k % 7 // 5, "centre": k // 6, "years": years})
+    subjects[[f"curve{j}" for j in range(1, 6)]] = rng.normal(size=(SUBJECTS, 5))
+    subjects = subjects.assign(entry=1.0 * (k % 12 == 11), dead=k % 5 > 0, other=k % 10 == 0)
+    subjects = subjects.assign(lower=first - 1, upper=np.where(k % 5 > 0, first, np.nan))
+    stays = [
+        {"start": 0.0, "stop": first, "flare": k % 5 > 0, "to": "ill"},
+        {"start": first, "stop": years, "flare": k % 5 == 1, "to": np.where(k % 5 > 0, "dead", None)},
+    ]
+    grid = {"id": k, "year": [0, 0.4, 0.9], **STRUCTURES[own.structure].rows}
+    visits = pd.DataFrame(itertools.product(*grid.values()), columns=list(grid))
+    with np.errstate(all="ignore"):
+        density = TABLE[own.family].law.density(CANDIDATES)
+    visits["y"] = rng.choice(CANDIDATES[(density > 0) & np.isfinite(density)], len(visits))
+    rows = pd.concat([pd.DataFrame({"id": k, **stay}) for stay in stays]).query("start < stop")
+    return visits, subjects, dict.fromkeys(own.model().spec.tables, rows)
+
+
+@pytest.mark.parametrize("own", COMBINATIONS, ids=str)
+def test_the_likelihood_traces(own):
+    dataset = freeze(own.model().spec, *tables(own))
+    layout, kernel, (chunk, *_) = dataset.design.whole.layout, build_kernel(dataset), make_chunks(dataset)
+    accuracy = Accuracy.first(kernel, Integration())
+    with jax.enable_x64(True):
+        found = jax.eval_shape(
+            lambda parameters: log_marginal(
+                kernel, parameters, chunk.batch, accuracy.time_rules(), nodes(accuracy.rule, padded=False)
+            ),
+            layout.parameters(np.ones(layout.size)),
+        )
+    assert (found.shape, found.dtype) == (chunk.sign.shape, np.float64)
+
+
+def test_every_pair_is_covered_or_refused():
+    held = set(REFUSED).union(*(own.pairs for own in COMBINATIONS))
+    assert len(held) == sum(len(a) * len(b) for a, b in itertools.combinations(CHOICES.values(), 2))
