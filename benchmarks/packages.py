@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from benchmarks.bench import WORKERS, Bench, MeasurementError, Result
 from benchmarks.cohorts import Parameters
@@ -18,18 +19,19 @@ def jmjax_calls(bench: Bench, model: Model, *cohorts: Path) -> Result:
     return bench.ask([sys.executable, "-m", "benchmarks.workers.fit"], json.dumps(model), *cohorts)
 
 
+def _toml_pairs(mapping: dict[str, Any]) -> list[str]:
+    def written(value: Any) -> str:
+        return f"{{{', '.join(_toml_pairs(value))}}}" if isinstance(value, dict) else json.dumps(value)
+
+    return [f"{json.dumps(key)} = {written(value)}" for key, value in mapping.items()]
+
+
 def jmjax_process(bench: Bench, model: Model, cohort: Path, cache: Path, *command: str) -> float:
     """Seconds for `jmjax fit` or another `command`, from start to exit."""
-    sections = {"data": {"visits": "visits.csv", "subjects": "subjects.csv"}}
-    sections |= {
-        f"{kind}.{name}": part for kind in ("markers", "events") for name, part in model[kind].items()
-    }
-    sections |= {"fit": model.get("fit", {})}
-    lines = [f"{key} = {json.dumps(value)}" for key, value in model.items() if not isinstance(value, dict)]
-    for name, keys in sections.items():
-        lines += [f"[{name}]", *(f"{key} = {json.dumps(value)}" for key, value in keys.items())]
+    further = {path.stem: f"tables/{path.name}" for path in cohort.glob("tables/*.csv")}
+    data = {"visits": "visits.csv", "subjects": "subjects.csv"} | ({"tables": further} if further else {})
     config = cohort / "config.toml"
-    config.write_text("\n".join(lines))
+    config.write_text("\n".join(_toml_pairs({**model, "data": data})))
     return bench.run([sys.executable, "-m", "jmjax", *(command or ["fit"]), config], cache=cache)
 
 

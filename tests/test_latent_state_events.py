@@ -160,3 +160,9 @@ def test_data_that_would_need_earlier_states_are_refused(event, message):
     events = {"death": jm.Event("Surv(start, stop, dead) ~ 1", **event)}
     with pytest.raises(jm.DataError, match=message):
         jm.JointModel({"y": jm.Marker("y ~ 1")}, events, time="t", latent_states=2).fit(VISITS, SUBJECTS)
+
+
+def test_the_population_starts_in_each_state_and_is_partly_cured(fixed):
+    found = fixed.mean_risk(times=2.5, level=None).set_index("event").estimate
+    alive = over_cure(lambda seen: chance(seen, 2.5), [], 2.5, 0).sum()
+    assert found["death"] == pytest.approx(1 - alive, abs=1e-4)

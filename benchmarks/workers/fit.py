@@ -19,8 +19,11 @@ def main(answer: str, model: str, *cohorts: str) -> None:
     call_seconds = []
     for cohort in cohorts:
         visits, subjects = (pd.read_csv(Path(cohort, name)) for name in ("visits.csv", "subjects.csv"))
+        tables = {path.stem: pd.read_csv(path) for path in Path(cohort).glob("tables/*.csv")}
         start = time.perf_counter()
-        fit = JointModel.from_dict(json.loads(model)).fit(visits, subjects, progress=False)
+        fit = JointModel.from_dict(json.loads(model)).fit(
+            visits, subjects, tables=tables or None, progress=False
+        )
         summary = fit.summary()
         call_seconds.append(time.perf_counter() - start)
     result = {

@@ -50,7 +50,8 @@ class SharedRule(TimeRule):
         ratio = jnp.ones((1, 1))
         for hazard, data in (pair for pair in zip(hazards, events, strict=True) if pair[0].graded):
             start, stop = data.bounds + (0.0 if hazard.clock is None else hazard.shift(data.multipliers))
-            ratio = jnp.minimum(ratio, jnp.where((stop > start) & (stop > 0), start.clip(0) / stop, 1.0))
+            own = jnp.maximum(start, 0.0) / stop
+            ratio = jnp.minimum(ratio, jnp.where((stop > start) & (stop > 0), own, 1.0))
         return cls(rule.nodes, rule.weights, jax.lax.stop_gradient(jnp.sqrt(ratio))[:, None])
 
     @property
@@ -136,7 +137,7 @@ class AtRisk(eqx.Module):
         """For each event, of the uncured: the hazard accrued at each node, and the log hazard at the end."""
         return [jax.vmap(_uncured, (0, None))(each, u) for each in self.intensities]
 
-    def _fates(self, u: Effects) -> Fates:
+    def fates(self, u: Effects) -> Fates:
         fates = Fates.one(len(self.events), *self.events[0].shape)
         for k, (cure, window) in enumerate(zip(map(_cure, self.intensities), self.windows, strict=True)):
             if cure is not None or window is not None:
@@ -159,7 +160,7 @@ class AtRisk(eqx.Module):
         return jax.lax.scan(step, self.moves[0] * kept, nodes)[0], -least.sum(1) - at_end
 
     def __call__(self, u: Effects) -> Crossed:
-        rates, fates = self.rates(u), self._fates(u)
+        rates, fates = self.rates(u), self.fates(u)
         accrued = sum(fates.exposed[:, k, None, :, None] * own for k, (own, _) in enumerate(rates))
         passages, log_rest = jax.vmap(self._cross)(accrued)
         ends = (events * log for events, (_, log) in zip(self.events, rates, strict=True))
@@ -198,15 +199,17 @@ class SwitchingKernel(JointKernel):
     # If no hazard reads a random effect, the pieces are crossed once instead of at each of their nodes.
     hazards_read_effects: bool = eqx.field(static=True, kw_only=True)
 
+    def in_state(self, parameters: Parameters, state: Array | int) -> tuple[Parameters, list[Hazard]]:
+        """The ordinary model's parameters there, and its hazards."""
+        own, ratios = (
+            read(parameters.coefficients)[state] for read in (self.chain.own, self.chain.log_ratios)
+        )
+        hazards = [replace(hazard, log_ratio=ratios[k]) for k, hazard in enumerate(self.hazards)]
+        return Parameters(own, parameters.covariance), hazards
+
     def _in_each_state(self, function: Any, parameters: Parameters) -> Any:
-        """`function(a state's ordinary parameters, its hazards)`, with the states first."""
-
-        def in_one(own: Float[Array, " own"], ratios: Float[Array, " event"]) -> Any:
-            hazards = [replace(hazard, log_ratio=ratios[k]) for k, hazard in enumerate(self.hazards)]
-            return function(Parameters(own, parameters.covariance), hazards)
-
-        coefficients = parameters.coefficients
-        return jax.vmap(in_one)(self.chain.own(coefficients), self.chain.log_ratios(coefficients))
+        """`function` of what `in_state` gives, with the states first."""
+        return jax.vmap(lambda k: function(*self.in_state(parameters, k)))(jnp.arange(self.chain.states))
 
     def at_risk(
         self,
@@ -256,7 +259,7 @@ class SwitchingKernel(JointKernel):
         paths = Paths(
             self.chain.first(coefficients, rows), crossing, self._in_each_state(measured, parameters)
         )
-        steady, factor = Parameters(self.chain.own(coefficients)[0], parameters.covariance), None
+        steady, factor = self.in_state(parameters, 0)[0], None
         if self.gaussian is not None and batch.gaussian is not None:
             factor = self.gaussian.factor(steady.with_unit, batch.gaussian)
         constant = sum((data.constant for data in batch.visits), jnp.zeros(subjects))

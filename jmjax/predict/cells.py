@@ -147,7 +147,7 @@ def tabulated(
     """What the cumulative baseline hazard gains between one time and the next."""
     strata = jnp.zeros((1, hazard.placement.shape[-1])) if hazard.strata is None else hazard.strata
     bounds = jnp.stack([table[:-1], table[1:]])[..., None] * jnp.ones(len(strata))
-    alone = replace(hazard, clock=None, cure=None, readers=(), bends=())
+    alone = replace(hazard, clock=None, cure=None, readers=(), bends=(), log_ratio=None)
     intensity = alone.intensity(parameters, EventData(bounds, strata.T[:, None], 0 * bounds[0, :1]), RULE)
     return _gained(intensity, jnp.zeros((len(hazard.placement) - 1, 1)))
 

@@ -98,9 +98,13 @@ class Forecaster(abc.ABC):
         everyone = np.arange(len(self.history.landmark))
         return self._forecast(self._plans(probabilities, count), probabilities, everyone)
 
+    @property
+    def _drawn_from(self) -> Belief:
+        return over_states(self.belief) if self.knows_states else self.belief
+
     def _plans(self, probabilities: Sequence[float], count: int | None) -> list[Plan]:
         """The first gives the estimate, and the last the quantiles."""
-        belief = over_states(self.belief) if self.knows_states else self.belief
+        belief = self._drawn_from
         count, best = count or DEFAULT_DRAWS * self._spare, belief.best
         plans = [] if best is None else [self._plan(best, self._points_at_estimate())]
         if len(probabilities) or best is None:

@@ -40,8 +40,12 @@ class Forward:
         state: Float[Array, "state subject"],
         accrue: Accrue,
         accumulated: tuple,
+        switch: Callable[[Mass, Int[Array, ""]], Mass] = lambda mass, _: mass,
     ) -> Float[Array, "cell event+state subject"]:
-        """By the end of each cell, the expected number of each event, and the chance of each state."""
+        """By the end of each cell, the expected number of each event, and the chance of each state.
+
+        `switch` moves the mass among latent states for half a cell, before its hazards and again after.
+        """
         starts, later = len(cohorts), self.cells * bool(self.system.aged)
         mass = jnp.expand_dims(cohorts[:, None] * state, tuple(range(2, 2 + len(self.levels))))
         mass = jnp.pad(mass, [(0, later), (0, 0), *((0, size - 1) for size in self.levels), (0, 0)])
@@ -52,7 +56,9 @@ class Forward:
             each = [
                 (move, self._at_risk(move, h)) for move, h in zip(self.system.events, hazards, strict=True)
             ]
-            mass, gained = self._cross(mass, [h * (move.turn is None) for move, h in each], starts + cell)
+            continuous = [hazard * (move.turn is None) for move, hazard in each]
+            mass, gained = self._cross(switch(mass, cell), continuous, starts + cell)
+            mass = switch(mass, cell)
             if any(move.turn is not None for move, _ in each):
                 mass, more = self._end_period(mass, [hazard for _, hazard in each])
                 gained += more

@@ -20,17 +20,17 @@ from jmjax.data.tables import refuse
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.cox import Jumps, just_before
+from jmjax.kernels.hazards import Hazard
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.predict.accumulated import Starts, shares_of
 from jmjax.predict.belief import Belief
 from jmjax.predict.cells import Ages, Cells
 from jmjax.predict.conditional import Alternatives, Read
 from jmjax.predict.forecast import NARROW, Forecast, Forecaster
-from jmjax.predict.forward import Forward
+from jmjax.predict.forward import Accrue, Forward
 from jmjax.predict.incidence import Grid
-from jmjax.predict.risk import RiskForecaster
 from jmjax.predict.summaries import Summary, Values
-from jmjax.predict.systems import Move, System, of_first
+from jmjax.predict.systems import Move, System
 from jmjax.predict.walks import Walks
 
 # How far cells of twice the length may move a probability, and a count. The error is half of that or less.
@@ -74,28 +74,35 @@ class Start(eqx.Module):
     ages: Ages | None
 
     def reader(self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives) -> Callable:
+        accruing = self._accruing(parameters, kernel.hazards)
+        starts = 1 if self.ages is None else self.ages.ages.shape[1] - self.forward.cells
+        return lambda u, _: self.forward.solve(shares_of(alternatives, u, starts), self.state, *accruing(u))
+
+    def _accruing(
+        self, parameters: Parameters, hazards: Sequence[Hazard]
+    ) -> Callable[[Float[Array, "u subject"]], tuple[Accrue, tuple]]:
+        """With what has accumulated by the landmark."""
         forward, moves, lanes = self.forward, self.forward.system.events, self.state.shape[-1]
         readers = [
-            cells.reader(kernel.hazards[move.index], parameters, self.ages if move.aged else None)
+            cells.reader(hazards[move.index], parameters, self.ages if move.aged else None)
             for move, cells in zip(moves, self.events, strict=True)
         ]
-        starts = 1 if self.ages is None else self.ages.ages.shape[1] - forward.cells
 
-        def read(u: Float[Array, "u subject"], _: Array) -> Float[Array, "cell event+state subject"]:
+        def given(u: Float[Array, "u subject"]) -> tuple[Accrue, tuple]:
             accumulated, in_cell = zip(*(reader(u) for reader in readers), strict=True)
 
             def accrue(before: tuple, cell: Array) -> tuple[tuple, list[Array]]:
-                after, hazards = zip(
+                after, accrued = zip(
                     *(f(own, cell) for f, own in zip(in_cell, before, strict=True)), strict=True
                 )
                 return after, [
                     own.reshape(len(own), 1, *_variants(move, forward.levels), lanes)
-                    for move, own in zip(moves, hazards, strict=True)
+                    for move, own in zip(moves, accrued, strict=True)
                 ]
 
-            return forward.solve(shares_of(alternatives, u, starts), self.state, accrue, accumulated)
+            return accrue, accumulated
 
-        return read
+        return given
 
 
 class Paths(eqx.Module):
@@ -175,7 +182,7 @@ class PathForecaster(Forecaster):
     ) -> Iterator[tuple[Resolution, Int[Array, " case"]]]:
         cases = np.sort(cases)
         points = self._points_at_estimate()
-        plans = [self._plan(self.belief.centre, min(points, max(points // CHECK_PART, CHECK_POINTS)))]
+        plans = [self._plan(self._drawn_from.centre, min(points, max(points // CHECK_PART, CHECK_POINTS)))]
 
         def estimate(**changes: bool) -> Float[Array, "case part time"]:
             self.resolution = replace(resolution, **changes)
@@ -315,17 +322,6 @@ class PathForecaster(Forecaster):
                 "subject",
             )
         return found * 1.0
-
-
-def risk_forecaster(
-    belief: Belief, history: History, times: Float[Array, "case time"]
-) -> RiskForecaster | PathForecaster:
-    """Of each event's chance of happening, once or more."""
-    spec = belief.design.spec
-    each = {name: of_first(spec, name) for name in spec.events}
-    if all(system.is_plain for system in each.values()):
-        return RiskForecaster(belief, history, times)
-    return PathForecaster(belief, history, times, [[own.event(name)] for name, own in each.items()])
 
 
 def _variants(move: Move, levels: tuple[int, ...]) -> list[int]:

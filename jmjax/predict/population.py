@@ -5,31 +5,37 @@ draws, so their differences have intervals too.
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from jmjax.data.assemble import build_kernel
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Design
 from jmjax.data.history import History, moment_after
 from jmjax.data.markers import MarkerDesign
+from jmjax.data.risk_rows import RiskRows
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Steps
 from jmjax.data.trajectory import Trajectory
 from jmjax.data.views import over_clusters
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.chain import Chain, product, transitions
 from jmjax.kernels.hazards import EventData
 from jmjax.kernels.joint import JointKernel
-from jmjax.predict.belief import Belief, Draws
+from jmjax.kernels.switching import SwitchingKernel
+from jmjax.predict.belief import Belief, Draws, over_states
+from jmjax.predict.choosing import risk_forecaster
 from jmjax.predict.dealing import Variant
 from jmjax.predict.markers import population_mean
 from jmjax.predict.mixed import Mixed
-from jmjax.predict.paths import PathForecaster, risk_forecaster
+from jmjax.predict.paths import PathForecaster
 from jmjax.predict.points import normal_points, uniform_points
 from jmjax.predict.summaries import Sample, Values
+from jmjax.predict.switching import at_origin, membership
 from jmjax.predict.systems import of_first
 from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.threads import map_on_cores
@@ -41,6 +47,11 @@ LANES, POINTS = 256, 4
 # Following states and counts costs more, so its batches are narrower. So many subjects set its steps.
 PATH_LANES, SETTLED_ON = 64, 8
 FEWEST_BATCHES, MOST_BATCHES = 32, 512
+
+# One normal distribution of the effects with its coefficients, and each lane's chance of it.
+Weighed: TypeAlias = tuple[Draws, Float[Array, "*time #lane"]]
+# A marker's clusters that may differ in covariates, and their shares in a subject's mean.
+Clusters: TypeAlias = list[tuple[Trajectory, Float[Array, " lane"]]]
 
 
 @dataclass(frozen=True)
@@ -88,15 +99,16 @@ def over_population(
     width: int = LANES,
 ) -> Float[Array, "1+draw quantity time"]:
     """Draws move a quantity that is `logged` by a factor."""
+    design, belief = belief.design, over_states(belief)
     centre = belief.centre
     draws = belief.draws(DRAWS) if intervals or belief.best is None else centre[:0]
     centre, draws = _with_roots(centre, draws)
     batches = np.clip(1 << ((len(cohort.ids) - 1) // LANES).bit_length(), FEWEST_BATCHES, MOST_BATCHES)
-    curves = averages(Lanes.of(belief.design, cohort, through, int(batches) * LANES // width, width), centre)
+    curves = averages(Lanes.of(design, cohort, through, int(batches) * LANES // width, width), centre)
     if not len(draws):
         return curves
     # One batch is enough to tell how the parameters move a curve.
-    few = Lanes.of(belief.design, cohort, through, 1, width)
+    few = Lanes.of(design, cohort, through, 1, width)
     moved = averages(few, draws)
     # Normal draws of a covariance's factor are too large on average, so a fit's go around their median.
     middle = quietly(np.nanmedian, moved) if belief.best else averages(few, centre)
@@ -119,7 +131,8 @@ def standardise(
     logged = [False] * events + [marker.family.link == "log" for marker in markers] * 2
 
     def averages(lanes: Lanes, draws: Draws) -> Float[Array, "draw quantity time"]:
-        return _Averages(belief, lanes, times, markers).at(draws)
+        kind = _OverStates if lanes.history.past.switches else _Averages
+        return kind(belief, lanes, times, markers).at(draws)
 
     width = LANES if plain else PATH_LANES
     curves = over_population(belief, cohort, through or cohort, averages, intervals, logged, width)
@@ -140,8 +153,7 @@ class _Averages:
         design, history, self.lanes, self.times = belief.design, lanes.history, lanes, len(times)
         grid = np.broadcast_to(times, (len(history.landmark), len(times)))
         rows = Rows.at_times(history.through or history.past.cohort, grid)
-        # For each marker, its clusters that may differ in covariates, and their shares in a subject's mean.
-        self.trajectories = [
+        self.trajectories: list[Clusters] = [
             [
                 (Trajectory.at(design.layout, marker, own, design.evaluator, len(times)), share)
                 for own, share in over_clusters(marker.spec, rows)
@@ -149,9 +161,7 @@ class _Averages:
             for marker in markers
         ]
         # Latent classes act through the markers.
-        cohort = history.through or history.past.cohort
-        self.membership: Array = design.membership and design.membership.read(cohort, design.evaluator)
-        self.centre = belief.centre
+        self.membership, self.centre = membership(history), over_states(belief).centre
         self.terminal = np.array([event.terminal for event in design.spec.events.values()], bool)
         self.risks = risk_forecaster(belief, history, grid) if design.spec.events else None
         if isinstance(self.risks, PathForecaster):
@@ -176,7 +186,7 @@ class _Averages:
         if self.risks:
             (reader, summary), kernel = self.risks.prepare(who), self.risks.kernel
             numbers = np.arange(POINTS * len(who)).reshape(-1, POINTS).T + batch * POINTS * len(who)
-            arguments = (numbers, kernel, _at_origin(self.lanes, who), reader)
+            arguments = (numbers, kernel, _at_origin(self.lanes, who), rows, reader)
             function, shared = executable(_incidence, like, points, *arguments), on_device(arguments)
 
         def at_draw(index: int) -> Float[Array, "quantity time"]:
@@ -184,26 +194,28 @@ class _Averages:
 
         def of_one(variant: Variant, index: int) -> Float[Array, "quantity time"]:
             draw, b = variant.normals[0][index], variant.effects(index, points)
-            weights, exact = variant.weights(index, of_lanes), variant.chances[:, index] * of_lanes * POINTS
+            weights = variant.weights(index, of_lanes)
             risk = np.zeros((POINTS, 0, self.times, len(who)))
             if self.risks and isinstance(summary, Values):
                 output = np.asarray(function(draw.coefficients, draw.factor, b, *shared))
                 risk = np.moveaxis(summary.values(Sample(draw.coefficients, weights, output)), -1, 0)
             alive = np.maximum(1 - risk[:, self.terminal].sum(1), 0) * weights[:, None]
-            tiled = np.tile(draw.coefficients, (POINTS, 1))
-            means = [sum(t.mean(tiled, b) * part[:, None] for t, part in own) for own in trajectories]
+            each = [
+                (own, share * of_lanes * POINTS)
+                for own, share in (self._normals(variant, index, rows) if trajectories else ())
+            ]
             return np.array(
                 [
                     *np.einsum("petl,pl->et", risk, weights),
                     *(
                         sum(
-                            population_mean(t, own[index]) @ (share * part)
+                            (population_mean(t, own) * share) @ part
                             for t, part in clusters
-                            for own, share in zip(variant.normals, exact, strict=True)
+                            for own, share in each
                         )
                         for clusters in trajectories
                     ),
-                    *(np.einsum("tlp,ptl->t", mean, alive) for mean in means),
+                    *(self._among(alive, clusters, draw, b) for clusters in trajectories),
                     alive.sum((0, 2)),
                     np.full(self.times, weights.sum()),
                 ]
@@ -211,13 +223,57 @@ class _Averages:
 
         return np.array(map_on_cores(at_draw, range(len(draws))))
 
+    def _normals(self, variant: Variant, index: int, rows: Array) -> Iterable[Weighed]:
+        return zip((own[index] for own in variant.normals), variant.chances[:, index], strict=True)
+
+    def _among(
+        self, alive: Float[Array, "point time lane"], clusters: Clusters, draw: Draws, b: Array
+    ) -> Float[Array, " time"]:
+        tiled = np.tile(draw.coefficients, (POINTS, 1))
+        return np.einsum("tlp,ptl->t", sum(t.mean(tiled, b) * part[:, None] for t, part in clusters), alive)
+
+
+class _OverStates(_Averages):
+    """Latent states switch from the origin on, as if no event ended them."""
+
+    def __init__(
+        self, belief: Belief, lanes: Lanes, times: Float[Array, " time"], markers: Sequence[MarkerDesign]
+    ) -> None:
+        super().__init__(belief, lanes, times, markers)
+        self.chain = cast(SwitchingKernel, build_kernel(lanes.history.past)).chain
+        self.elapsed = np.maximum(times - belief.design.origin, 0.0)[:, None]
+
+    def _normals(self, variant: Variant, index: int, rows: Array) -> Iterable[Weighed]:
+        draw = variant.normals[0][index]
+        given = (self.chain, draw.coefficients, rows, self.elapsed)
+        chances = np.asarray(executable(_occupied, *given)(*on_device(given)))
+        states = (replace(draw, coefficients=own) for own in self.chain.own(draw.coefficients))
+        return zip(states, chances, strict=True)
+
+    def _among(
+        self, alive: Float[Array, "point time lane"], clusters: Clusters, draw: Draws, b: Array
+    ) -> Float[Array, " time"]:
+        """The forecasts of risk do not say what state the survivors are in."""
+        return np.full(self.times, np.nan)
+
+
+def _occupied(
+    chain: Chain, coefficients: Array, rows: Float[Array, "row lane"], elapsed: Float[Array, "time 1"]
+) -> Float[Array, "state time lane"]:
+    moves = transitions(chain.switching(coefficients, rows), elapsed)
+    return product(chain.first(coefficients, rows)[None, :, None], moves)[0]
+
 
 def _at_origin(lanes: Lanes, who: Int[Array, " lane"]) -> tuple[EventData, ...]:
     """Each event's covariates, with no time at risk."""
     none = np.zeros((1, len(who)))
-    risks = lanes.history.past.events
-    last = (risk.multiplier_columns(risk.groups.first[who] + risk.groups.count[who] - 1) for risk in risks)
-    return tuple(EventData(np.stack([none, none]), own[:, None], none) for own in last)
+
+    def of(risk: RiskRows) -> EventData:
+        last = risk.multiplier_columns(risk.groups.first[who] + risk.groups.count[who] - 1)
+        window = none if risk.design.spec.is_interval else None
+        return EventData(np.stack([none, none]), last[:, None], none, window=window)
+
+    return tuple(map(of, lanes.history.past.events))
 
 
 def _incidence(
@@ -226,11 +282,15 @@ def _incidence(
     numbers: Int[Array, "point lane"],
     kernel: JointKernel,
     events: tuple[EventData, ...],
+    rows: Float[Array, "row lane"] | None,
     reader: Any,
 ) -> Float[Array, "point event piece lane"]:
-    parameters = draw.parameters
-    u = (kernel.projection(parameters, events, b.shape[-1]) * b[:, None]).sum(2)
-    return reader.reader(kernel, parameters, None)(u, numbers)
+    parameters = own = draw.parameters
+    chances = None
+    if isinstance(kernel, SwitchingKernel):
+        own, chances = kernel.in_state(parameters, 0)[0], at_origin(kernel, parameters, rows, events)
+    u = (kernel.projection(own, events, b.shape[-1]) * b[:, None]).sum(2)
+    return reader.reader(kernel, parameters, chances)(u, numbers)
 
 
 def _with_roots(centre: Any, draws: Any) -> tuple[Any, Any]:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, cast
 
 import equinox as eqx
@@ -18,7 +19,7 @@ from jmjax.data.spells import Timed
 from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.chain import Chain, product, transitions
-from jmjax.kernels.hazards import TimeRule
+from jmjax.kernels.hazards import EventData, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.kernels.switching import SwitchingKernel
 from jmjax.predict.belief import Belief
@@ -36,7 +37,29 @@ from jmjax.spec.events import Event
 TIME_NODES = 8
 
 
-def _at_risk_by_fate(events: Iterable[Event]) -> Float[Array, "fate event"]:
+def membership(history: History) -> Float[Array, "row case"]:
+    """Latent states act as the markers do, so they follow the covariates that those are read `through`."""
+    design = history.past.design
+    return design.membership and design.membership.read(
+        history.through or history.past.cohort, design.evaluator
+    )
+
+
+def at_origin(
+    kernel: SwitchingKernel, parameters: Parameters, rows: Array, events: tuple[EventData, ...]
+) -> Alternatives:
+    """The chance of each fate and state. `events` have no time at risk."""
+    first = kernel.chain.first(parameters.coefficients, rows)
+    at_risk = kernel.at_risk(parameters, rows, events[0].bounds, events, TimeRule.gauss(2, 2))
+
+    def chances(u: Float[Array, "u subject"]) -> Float[Array, "fate state 1 subject"]:
+        fates = at_risk.fates(u)
+        return (fates.signs * jnp.exp(fates.log_weights))[:, None, None] * first[:, None]
+
+    return chances
+
+
+def at_risk_by_fate(events: Iterable[Event]) -> Float[Array, "fate event"]:
     """As in `Fates`, 0 for an event that a fate is cured of, or that has already happened in a window."""
     choices = [(1.0, 0.0) if event.cure or event.is_interval else (1.0,) for event in events]
     return np.array(list(itertools.product(*choices[::-1])))[:, ::-1].copy()
@@ -88,8 +111,12 @@ class SwitchingRisks(RiskForecaster):
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[Any, Summary]:
         future, summary = super().prepare(who)
-        at_risk = _at_risk_by_fate(self.belief.design.spec.events.values())
-        return _Ahead(future, at_risk, self.history.past.membership[:, who]), summary
+        at_risk = at_risk_by_fate(self.belief.design.spec.events.values())
+        return _Ahead(future, at_risk, self._rows[:, who]), summary
+
+    @cached_property
+    def _rows(self) -> Float[Array, "row case"]:
+        return membership(self.history)
 
 
 class SwitchingEndings(SwitchingRisks, EndingForecaster):
@@ -111,7 +138,7 @@ class SwitchingCure(Forecaster):
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[_Cured, Summary]:
         events = self.belief.design.spec.events.values()
-        return _Cured(1 - _at_risk_by_fate(events).T[[bool(event.cure) for event in events]]), Values(1)
+        return _Cured(1 - at_risk_by_fate(events).T[[bool(event.cure) for event in events]]), Values(1)
 
 
 class _AtTimes(eqx.Module):

@@ -19,22 +19,21 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.families.ordinal import Chance
 from jmjax.predict import systems
 from jmjax.predict.belief import Belief
+from jmjax.predict.choosing import path_forecaster, risk_forecaster
 from jmjax.predict.cure import CureForecaster
 from jmjax.predict.forecast import Forecast, Forecaster
 from jmjax.predict.markers import MarkerForecaster
-from jmjax.predict.paths import PathForecaster, risk_forecaster
 from jmjax.predict.risk import EndingForecaster
 from jmjax.predict.switching import (
     StateForecaster,
     SwitchingCure,
     SwitchingEndings,
     SwitchingMarkers,
-    SwitchingRisks,
 )
 from jmjax.runtime.memory import require
 from jmjax.spec import processes
 from jmjax.spec.parts import as_list, check_choice
-from jmjax.spec.switching import count_states, refuse_states
+from jmjax.spec.switching import count_states
 
 MAX_ROWS = 100_000_000
 # At the peak, with the arrays that it is made from.
@@ -71,10 +70,7 @@ def risk_table(belief: Belief, request: Request) -> Quantiles:
     kept = ahead[:, None] & ~(np.stack([risk.status for risk in history.past.events], 1) & once)[..., None]
     if not kept.any():
         raise DataError("Every subject has had the event by the landmark, so none is at risk.")
-    forecaster = SwitchingRisks if history.past.switches else risk_forecaster
-    for name in (name for name in spec.events if not systems.of_first(spec, name).is_plain):
-        refuse_states(spec.latent, f"The risk of {name!r}, which other events can change,")
-    forecast = forecaster(belief, history, times).run(request.probabilities, request.draws)
+    forecast = risk_forecaster(belief, history, times).run(request.probabilities, request.draws)
     return _table(history, "event", list(spec.events), times, "risk", forecast, kept)
 
 
@@ -83,7 +79,6 @@ def count_table(belief: Belief, request: Request) -> Quantiles:
     names = [name for name in spec.events if processes.can_repeat(name, spec.events)]
     if not names:
         raise ModelError("No event of this model can happen twice, so it has no counts. Use predict_risk.")
-    refuse_states(spec.latent, "predict_counts()")
     parts = [[systems.system_of(spec, [name]).event(name)] for name in names]
     history, times, ahead = _read_ahead(belief.design, request, len(names))
     for name in (name for name in names if spec.events[name].frailty == "positive_stable"):
@@ -95,7 +90,7 @@ def count_table(belief: Belief, request: Request) -> Quantiles:
                 "Give a later landmark, or use predict_risk.",
                 "subject",
             )
-    forecast = PathForecaster(belief, history, times, parts, counts=True).run(
+    forecast = path_forecaster(belief, history, times, parts, counts=True).run(
         request.probabilities, request.draws
     )
     return _table(history, "event", names, times, "estimate", forecast, ahead[:, None])
@@ -117,8 +112,7 @@ def state_table(belief: Belief, request: Request) -> Quantiles:
     if system.is_plain and systems.EVENT_FREE not in ends:
         forecaster = (SwitchingEndings if history.past.switches else EndingForecaster)(belief, history, times)
     else:
-        refuse_states(spec.latent, "predict_states(), where an event changes another's hazard,")
-        forecaster = PathForecaster(belief, history, times, list(parts.values()))
+        forecaster = path_forecaster(belief, history, times, list(parts.values()))
     forecast = forecaster.run(request.probabilities, request.draws)
     return _table(history, "state", list(parts), times, "estimate", forecast, ahead[:, None])
 

@@ -34,10 +34,9 @@ from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
 from jmjax.spec.latent import CLASS_PART
 from jmjax.spec.parts import check_choice, refuse_unknown
-from jmjax.spec.switching import refuse_states
+from jmjax.spec.switching import has_states
 
 DEFAULT_TIMES = 25
-_FROM_THE_ORIGIN = "Average the predictions for subjects with no visits, at landmark=0."
 _ARGUMENTS = ("visits", "subjects", "tables", "times", "level")
 
 
@@ -68,6 +67,7 @@ class Population(abc.ABC):
 
         `curve` is `joint` (corrected for dropout: had everybody stayed), `survivors` (among those still free
         of terminal events) or `naive` (from a mixed model of that marker alone, fitted to these tables).
+        Latent states have no curve of survivors.
 
         Args:
             visits, subjects, tables, times, at, by, level: as in `mean_risk`.
@@ -76,7 +76,6 @@ class Population(abc.ABC):
         """
         names = [*_ARGUMENTS, "at", "by", "markers", "naive", "back_transform"]
         refuse_unknown("mean_trajectory", extra, names)
-        refuse_states(self.design.spec.latent, "mean_trajectory()", _FROM_THE_ORIGIN)
         check_flags(naive=naive, back_transform=back_transform)
         design, probabilities, curves = self.design.single, tails(level), []
         chosen, times = choose_markers(design, markers), _read_times(design, times, from_origin=False)
@@ -84,14 +83,15 @@ class Population(abc.ABC):
             if len(marker.spec.parsed.response.columns()) > 1:
                 raise ModelError(f"A mean of {marker.spec.parsed.response.text} cannot be back-transformed.")
         populations = list(self._populations(Given(visits, subjects, tables), at, by))
-        alone = {}
+        alone, events = {}, design.spec.events.values()
+        with_survivors = any(event.terminal for event in events) and not has_states(design.spec.latent)
         if naive and visits is not None and design.spec.events and not _is_class(design, by):
             alone = _fit_alone(design, visits, subjects, chosen)
         for labels, cohort, belief in populations:
             joint = standardise(belief, cohort, times, chosen, intervals=bool(probabilities))
             for k, marker in enumerate(chosen):
                 own = {"joint": joint.mean[:, k]}
-                if any(event.terminal for event in design.spec.events.values()):
+                if with_survivors:
                     own["survivors"] = joint.survivors[:, k]
                 if alone:
                     found = standardise(
@@ -134,7 +134,6 @@ class Population(abc.ABC):
             level: of the intervals, which carry the parameters' uncertainty. None leaves them out.
         """
         refuse_unknown("mean_risk", extra, [*_ARGUMENTS, "at", "by"])
-        refuse_states(self.design.spec.latent, "mean_risk()", _FROM_THE_ORIGIN)
         events, probabilities, curves = _events(self.design), tails(level), []
         times = _read_times(self.design, times)
         for labels, cohort, belief in self._populations(Given(visits, subjects, tables), at, by, False):
@@ -178,7 +177,6 @@ class Population(abc.ABC):
             visits, subjects, tables, times, at, level: as in `mean_risk`, but with one value each in `at`.
         """
         refuse_unknown("treatment_effects", extra, [*_ARGUMENTS, "treatment", "values", "at"])
-        refuse_states(self.design.spec.latent, "treatment_effects()", _FROM_THE_ORIGIN)
         design, belief, probabilities, curves = self.design.single, self._belief, tails(level), []
         times, markers = _read_times(design, times), design.layout.markers
         check_choice("covariate", treatment, design.spec.covariates - {design.spec.time})

@@ -1,0 +1,31 @@
+"""Which forecaster a model's events need."""
+
+from jaxtyping import Float
+
+from jmjax.data.history import History
+from jmjax.kernels.arrays import Array
+from jmjax.predict.belief import Belief
+from jmjax.predict.paths import Parts, PathForecaster
+from jmjax.predict.risk import RiskForecaster
+from jmjax.predict.switching import SwitchingRisks
+from jmjax.predict.switching_paths import SwitchingPaths
+from jmjax.predict.systems import of_first
+
+
+def risk_forecaster(
+    belief: Belief, history: History, times: Float[Array, "case time"]
+) -> RiskForecaster | PathForecaster:
+    """Of each event's chance of happening, once or more."""
+    spec = belief.design.spec
+    each = {name: of_first(spec, name) for name in spec.events}
+    if all(system.is_plain for system in each.values()):
+        return (SwitchingRisks if history.past.switches else RiskForecaster)(belief, history, times)
+    return path_forecaster(belief, history, times, [[own.event(name)] for name, own in each.items()])
+
+
+def path_forecaster(
+    belief: Belief, history: History, times: Float[Array, "case time"], parts: Parts, counts: bool = False
+) -> PathForecaster:
+    return (SwitchingPaths if history.past.switches else PathForecaster)(
+        belief, history, times, parts, counts
+    )
