@@ -7,7 +7,8 @@ import numpy as np
 
 from jmjax.data.atoms import CLOCK, CURE, RATE, Link, Slot
 from jmjax.data.design import Dataset
-from jmjax.data.layout import UNIT, Layout
+from jmjax.data.layout import Layout
+from jmjax.data.places import UNIT
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.series import wire_series
 from jmjax.data.stacks import Stacks, picks, wire_exact, wire_numerical

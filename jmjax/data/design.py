@@ -36,13 +36,14 @@ from jmjax.data.follow_up import (
     with_happened,
 )
 from jmjax.data.further import join_all
-from jmjax.data.layout import Layout, in_order
+from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits, check_varies, freeze_markers, marker_rows, read_markers
 from jmjax.data.membership import Membership, steady_rows
 from jmjax.data.mixture_layout import MixtureLayout
 from jmjax.data.nonlinear import check_solvable
 from jmjax.data.periods import check_at_ends, check_turns, period_ends
 from jmjax.data.pieces import change_times, changing_columns, cut
+from jmjax.data.places import in_order
 from jmjax.data.ragged import Groups
 from jmjax.data.risk import read_risk
 from jmjax.data.risk_checks import check_timed

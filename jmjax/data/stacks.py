@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jmjax.data.layout import UNIT, Layout
+from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits
+from jmjax.data.places import UNIT
 from jmjax.data.predictors import Columns, Sum, Summand
 from jmjax.data.ragged import pad
 from jmjax.kernels.arrays import Array

@@ -6,7 +6,8 @@ from jaxtyping import Bool, Float, Int
 from jmjax.data.assemble import atom_positions
 from jmjax.data.atoms import RATE
 from jmjax.data.design import Dataset
-from jmjax.data.layout import UNIT, Layout
+from jmjax.data.layout import Layout
+from jmjax.data.places import UNIT
 from jmjax.data.stacks import stack
 from jmjax.infer.blocks import BlockDiagonal
 from jmjax.integrate.hessian import BatchHessian, Hessian, Roles, pair_positions

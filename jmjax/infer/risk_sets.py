@@ -13,7 +13,7 @@ from jmjax.data.assemble import atom_positions
 from jmjax.data.atoms import RATE
 from jmjax.data.batches import Chunk
 from jmjax.data.design import Dataset
-from jmjax.data.layout import UNIT
+from jmjax.data.places import UNIT
 from jmjax.data.tables import refuse
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array, namespace

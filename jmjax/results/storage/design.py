@@ -9,9 +9,10 @@ import numpy as np
 from jmjax.data.design import Design
 from jmjax.data.events import Source, freeze_events
 from jmjax.data.expressions import MAX_LEVELS, Evaluator
-from jmjax.data.layout import Layout, in_order
+from jmjax.data.layout import Layout
 from jmjax.data.markers import freeze_markers
 from jmjax.data.membership import Membership
+from jmjax.data.places import in_order
 from jmjax.data.rows import Rows
 from jmjax.data.tables import Categories, Values
 from jmjax.data.transforms import BASES
