@@ -21,21 +21,21 @@ from jmjax.integrate.rules import nodes
 from jmjax.spec.integration import Integration
 
 COMBINATIONS, REFUSED = covering()
-SUBJECTS = 24
+SUBJECTS = 36
 CANDIDATES = np.array([0, 0.2, 0.5, 0.7, 1, 2, 3])
 
 
 def tables(own):
     """Data that suit the model, though they do not come from it."""
     rng, k = np.random.default_rng(0), np.arange(SUBJECTS)
-    first, years = 1.0 + k % 4, 1.0 + k % 4 + k % 3
-    subjects = pd.DataFrame({"id": k, "x": k // 4 % 2, "age": k % 7 // 5, "centre": k // 6, "years": years})
+    first, years = 1.0 + k % 5, np.minimum(1.0 + k % 5 + k % 4, 5)
+    subjects = pd.DataFrame({"id": k, "x": k // 4 % 2, "age": k % 11 // 10, "centre": k // 9, "years": years})
     subjects[[f"curve{j}" for j in range(1, 6)]] = rng.normal(size=(SUBJECTS, 5))
-    subjects = subjects.assign(entry=1.0 * (k % 12 == 11), dead=k % 5 > 0, other=k % 10 == 0)
-    subjects = subjects.assign(lower=first - 1, upper=np.where(k % 5 > 0, first, np.nan))
+    subjects = subjects.assign(entry=1.0 * (k % 20 == 19), dead=k % 7 > 0, other=k % 14 == 0)
+    subjects = subjects.assign(lower=first - 1, upper=np.where(k % 7 > 0, first, np.nan))
     stays = [
-        {"start": 0.0, "stop": first, "flare": k % 5 > 0, "to": "ill"},
-        {"start": first, "stop": years, "flare": k % 5 == 1, "to": np.where(k % 5 > 0, "dead", None)},
+        {"start": 0.0, "stop": first, "flare": k % 7 > 0, "to": "ill"},
+        {"start": first, "stop": years, "flare": k % 3 == 1, "to": np.where(k % 7 > 0, "dead", None)},
     ]
     grid = {"id": k, "year": [0, 0.4, 0.9], **STRUCTURES[own.structure].rows}
     visits = pd.DataFrame(itertools.product(*grid.values()), columns=list(grid))

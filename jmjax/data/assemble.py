@@ -1,6 +1,7 @@
 """Wiring the kernel: which coefficient goes where, and which dimensions need numerical integration."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -77,7 +78,7 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
 def _with_states(kernel: JointKernel, dataset: Dataset) -> SwitchingKernel:
     hazards = tuple(InShortPieces(**vars(hazard)) for hazard in kernel.hazards)
     return SwitchingKernel(
-        **vars(kernel) | {"hazards": hazards},
+        **vars(replace(kernel, hazards=hazards)),
         chain=cast(StateLayout, dataset.design.whole.layout).chain,
         hazards_read_effects=any(atom.effect for risk in dataset.events for atom in risk.atoms),
     )

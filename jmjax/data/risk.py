@@ -104,12 +104,14 @@ def read_risk(
         # An unseen time meets this spline only in its integral, which is smooth enough at the knots.
         lasting = [at_times(_curve_breaks(distinct), len(everyone)), *change_times(columns, cohort, clock)]
     # With no random effect in the hazard, the time before entry cancels against the divisor.
-    selects = design.bars_entry and (design.by_latent or any(atom.effect for atom in (*atoms, *carried)))
+    reads_effects = design.bars_entry and (
+        design.by_latent or any(atom.effect for atom in (*atoms, *carried))
+    )
     opens = _jump_before(design, cohort, follow_up, evaluator)
     cuts = cuts if opens is None else [*cuts, (everyone, opens)]
     # Nor does it cancel for a prevalent entrant, whose rows of each transition already go back to the origin.
     prevalent, moves = follow_up.prevalent, event.transition is not None
-    selects = np.where(prevalent, design.bars_entry or moves, selects)
+    selects = np.where(prevalent, design.bars_entry or moves, reads_effects)
     whole = cut(design.name, selects & ~(prevalent & moves), follow_up, cuts + echoes, since)
     if opens is not None:
         whole = whole.hidden_from(opens)

@@ -76,7 +76,7 @@ class Rows:
             return self.given[name]
         if self.visit is None and history is None and (name == SLOT or name in cohort.nested):
             return self._of_any_cluster(name)
-        if name == COUNT and name not in cohort.by_subject:
+        if name == COUNT and name not in cohort.by_subject and self.time is not None:
             since = np.maximum(self.time, cohort.time[cohort.groups.first[self.subject]])
             return replace(self, time=since)._from_history(name, cohort.by_visit[name], None)
         if name == cohort.clock and history is not None:

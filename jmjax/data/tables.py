@@ -75,7 +75,7 @@ def numbers(values: Values, where: str, ids: Array, advice: str | None = None) -
     """A column as numbers, which may have arrived as text, or as yes and no."""
     if not isinstance(values, Categories):
         return values
-    answers = [_ANSWERS.get(loosely(level)) for level in values.levels]
+    answers: list[Any] = [_ANSWERS.get(loosely(level)) for level in values.levels]
     parsed = np.append(parse_numbers(values.levels) if None in answers else answers, np.nan)[values.codes]
     text = np.isnan(parsed) & ~is_empty(values)
     if text.any():

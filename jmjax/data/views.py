@@ -58,8 +58,8 @@ def _clusters(design: Design, marker: MarkerDesign, rows: Rows, measurement: boo
     elif name == design.spec.time:
         # A visit's own effects are no part of the trajectory. A new measurement has those of an empty slot.
         check_room(design.spec, cohort, spare=measurement)
-        slot = np.where(measurement, cluster_counts(cohort)[rows.subject], -1.0)
-        yield View(marker, replace(rows, given={SLOT: slot}), {}, everyone)
+        slots = np.where(measurement, cluster_counts(cohort)[rows.subject], -1.0)
+        yield View(marker, replace(rows, given={SLOT: slots}), {}, everyone)
     else:
         labels, exists = cluster_labels(cohort, name)
         for slot in range(labels.shape[1]):

@@ -157,7 +157,7 @@ class WithJumps(Likelihood, abc.ABC):
         )
         at, lanes, expected = self._gather(free, found), [found[k] for k in range(max(keep, 1))], []
         value, count = at.value, len(self.layout.coefficients)
-        in_cells = [found.by_chunk(2 + k) for k in range(len(moments))]
+        in_cells: list[Sequence[Array]] = [found.by_chunk(2 + k) for k in range(len(moments))]
         for own, logs, cells in zip(self._sets, log_jumps, in_cells, strict=True):
             at_events = own.at_events(logs, len(self._sign))
             value, lanes[0] = value + collectives.total(at_events.sum()), lanes[0] + at_events

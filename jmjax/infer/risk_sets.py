@@ -79,7 +79,7 @@ class RiskSets:
         )
         event = np.flatnonzero(happened * sign * once)
 
-        self._frozen: Any = unstratified(self._risk.design.baseline)
+        self._frozen = cast(Any, unstratified(self._risk.design.baseline))
         self._times = distinct(collectives.joined(stop[event])) if self.is_timed else self._frozen.times
         thresholds, width = just_before(self._times), len(self._times) + 1
         first, last = (stratum * width + np.searchsorted(thresholds, t, "right") for t in (start, stop))

@@ -157,7 +157,7 @@ class Turnbull(WithJumps):
             at.value + (tilt * jumps).sum(),
             at.gradient,
             at.covariance_gradient,
-            list(at.lanes),  # type: ignore[call-overload]
+            list(at.lanes),  # type: ignore[arg-type]
             jumps,
             (self._counts - expected) / jumps + tilt,
             claimed,

@@ -68,7 +68,7 @@ def transitions(
         # Both rows of a step are then the stationary distribution.
         return unit - jnp.expm1(-total * gaps) * (step - unit)
     steps = jnp.minimum(total * gaps / 2**SQUARINGS, 1e4)
-    power, weight, found = unit, 1.0, unit
+    power, weight, found = unit, jnp.ones(()), unit
     for k in range(1, SERIES + 1):
         power, weight = product(power, step), weight * steps / k
         found = found + weight * power

@@ -36,7 +36,8 @@ class Fates(NamedTuple):
         """First with all of the event's hazard. Then without the window's, or else cured."""
         window = jnp.zeros_like(happened) if window is None else window
         hidden = window.max(0)
-        weights, other = (0.0, 0.0), hidden
+        weights: tuple[Array, Array] = (0 * hidden, 0 * hidden)
+        other = hidden
         if odds_of_cure is not None:
             uncured = jax.nn.log_sigmoid(-odds_of_cure)
             weights, other = (uncured, uncured + (1 - hidden) * odds_of_cure), 1 - happened.max(0)

@@ -38,7 +38,7 @@ class Mixed:
         def component(k: int) -> Draws:
             own = factors[:, mixture.indices[3, k]] * scales[:, k, None, None]
             if added is not None:
-                own = np.linalg.qr(np.concatenate([own.mT, added[:, k, None]], 1), mode="r").mT
+                own = np.matrix_transpose(np.linalg.qr(np.concatenate([own.mT, added[:, k, None]], 1), "r"))
                 own = own * np.where(np.diagonal(own, 0, 1, 2) < 0, -1, 1)[:, None]
             roots = (structure.root(coefficients[:, k, terms]) for structure, terms in mixture.blocks)
             return Draws(

@@ -20,7 +20,7 @@ MAX_GROUPS = 6
 def measurements(dataset: Dataset) -> pd.DataFrame:
     """`id, marker, time, observed`, marker by marker. A cluster or a position follows the marker."""
     cohort, spec, tables = dataset.cohort, dataset.design.spec, []
-    within = sorted({spec.cluster, *positions(spec)}.intersection(cohort.by_visit) - {spec.time})
+    within = sorted({*cohort.by_visit} & {spec.cluster, *positions(spec)} - {spec.time})
     for marker in dataset.markers:
         seen = measured_at(dataset, marker)
         first = {"id": cohort.ids_at(seen), "marker": marker.design.name}

@@ -213,8 +213,8 @@ def body(
             STATE_PART: f"Latent states (log odds against state {count_states(latent)}, at the origin)",
             SWITCHING_PART: "Switching between latent states (log rates)",
         }
-        for part, title in titles.items():
-            yield [title, *coefficients(summary[summary["part"] == part], boundary)]
+        for name, title in titles.items():
+            yield [title, *coefficients(summary[summary["part"] == name], boundary)]
     if len(own := summary[summary["part"] == RANDOM_PART]):
         lines = (_briefly if brief else _random_effects)(design, own, boundary)
         yield [f"Random effects ({_structure(design)})", *lines, *wrap(notes.get(RANDOM_PART, ""))]

@@ -94,8 +94,8 @@ def _check_stepped(name: str, events: Events) -> None:
     event = events[name]
     unseen = [other for other in events if has_unseen_time(other, events)]
     if event.baseline == "cox":
-        for other in unseen if event.transition and event.clock == "reset" else ():
-            if (move := events[other].transition) and move[1] == event.transition[0]:
+        for other in unseen if event.clock == "reset" else ():
+            if event.transition and (move := events[other].transition) and move[1] == event.transition[0]:
                 raise ModelError(
                     f"The clock of {name!r} starts at {other!r}, whose time is unseen, so the data do not "
                     "say where on it a cox baseline would jump. Use baseline='pspline', or clock='forward'."

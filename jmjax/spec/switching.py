@@ -79,9 +79,9 @@ class Switching(Latent):
     def _check_rates(self, varying: set[str]) -> None:
         formula = self.rates
         special = formula.random or formula.offsets or formula.strata or formula.by_class is not None
-        special = special or formula.calls(*ASSOCIATIONS, *HAPPENED, "last", "ps", "fpca")
+        calls = formula.calls(*ASSOCIATIONS, *HAPPENED, "last", "ps", "fpca")
         read = {name for factor in formula.factors() for name in factor.columns()}
-        if special or read & varying or () not in formula.terms:
+        if special or calls or read & varying or () not in formula.terms:
             raise ModelError(
                 "switching= takes an intercept and plain terms of covariates that are known at the start, "
                 f"such as '~ age + drug'; got {self.switching!r}."

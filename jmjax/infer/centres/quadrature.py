@@ -44,7 +44,7 @@ def nodes(level: int, effects: int) -> tuple[Float[Array, "node effect"], Float[
     """Points for a standard normal, and their log weights. The axes of two share an orthogonal array."""
     points, weights = hermite(tuple(size for size in sizes_at(level, effects) if size > 2))
     if rest := effects - points.shape[1]:
-        signs = np.ones((1, 1))
+        signs: Array = np.ones((1, 1))
         while len(signs) < rest:
             signs = np.kron([[1, 1], [1, -1]], signs)
         signs = np.vstack([signs, -signs])[:, :rest]
