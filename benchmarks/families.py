@@ -27,6 +27,8 @@ import scales
 from family_table import TABLE
 
 SUBJECTS, VISITS, CHECKED = 1000, 6, 5
+# The least of so many times is steady to a few per cent.
+REPEATS = 60
 RULE, FINE = Integration("gauss_hermite", nodes=7), Integration("gauss_hermite", nodes=31)
 MOST_COST, TOLERANCE = 5, 1e-4
 RANEF = {"sd(y:Intercept)": 0.7, "sd(y:year)": 0.15, "cor(y:Intercept,y:year)": 0.3}
@@ -80,7 +82,7 @@ def measure(name: str) -> dict[str, float | str]:
     likelihood, layout = Likelihood(dataset, Progress(False)), dataset.design.layout
     true = np.array(layout.flatten(truth, ""))
     free, seconds = layout.from_reported(true), []
-    for _ in range(12):
+    for _ in range(REPEATS):
         start = time.process_time()
         likelihood.gradients([free], Accuracy.first(likelihood.kernel, RULE))
         seconds.append(time.process_time() - start)

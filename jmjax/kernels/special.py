@@ -42,12 +42,15 @@ def softplus(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
     return np.logaddexp(0, x) if namespace(x) is np else _softplus(x)
 
 
+_TWICE_ATANH = [2 / (2 * k + 1) for k in range(16)]
+
+
 @jax.custom_jvp
 def _softplus(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
     """By the series for atanh, exact to rounding. JAX 0.10's logarithm is slow."""
     small = jnp.exp(-abs(x))
     ratio = small / (2 + small)
-    return jnp.maximum(x, 0) + ratio * horner([2 / (2 * k + 1) for k in range(16)], ratio**2)
+    return jnp.maximum(x, 0) + ratio * horner(_TWICE_ATANH, ratio**2)
 
 
 _softplus.defjvps(lambda change, _, x: change * jax.nn.sigmoid(x))
@@ -62,17 +65,32 @@ def log_gamma(*over: Array, under: Sequence[Array] = ()) -> Array:
     return _log_gamma(over, tuple(under))[0]
 
 
+@jax.custom_jvp
+def _log_of_large(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    """Of a finite number past 1, from its exponent's bits and the series for atanh, which vectorise."""
+    if is_single(x):
+        return jnp.log(x)
+    bits = jax.lax.bitcast_convert_type(x, jnp.int64)
+    power = (bits - np.float64(0.5**0.5).view(np.int64)) >> 52
+    near_one = jax.lax.bitcast_convert_type(bits - (power << 52), x.dtype)
+    ratio = (near_one - 1) / (near_one + 1)
+    return power.astype(jnp.int32) * np.log(2) + ratio * horner(_TWICE_ATANH[:10], ratio**2)
+
+
+_log_of_large.defjvps(lambda change, _, x: change / x)
+
 # Bernoulli's numbers, each over its index.
 _STIRLING = np.array([1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760])
 
 
 def _stirling(x: Array) -> tuple[Array, Array, Array]:
     """`exp(first) / second` is the gamma function, from the series at `x + 6`. The last is the digamma."""
-    small, pair, log = 1 / (x + 6), x * (x + 5), jnp.log(x + 6)
+    small, pair, log = 1 / (x + 6), x * (x + 5), _log_of_large(x + 6)
     series = small * horner(list(_STIRLING / np.arange(1, 12, 2)), small**2)
-    shifts = (pair * small**2) * ((pair + 4) * small**2) * ((pair + 6) * small**2)
+    first, second, third = ((pair + k) * small**2 for k in (0, 4, 6))
+    shifts = first * second * third
     slope = log - small / 2 - small**2 * horner(list(_STIRLING), small**2)
-    slope -= (2 * x + 5) * (1 / pair + (2 * pair + 10) / ((pair + 4) * (pair + 6)))
+    slope -= (2 * x + 5) * small**2 * (first * (second + third) + second * third) / shifts
     return (x - 0.5) * log - x + series + (np.log(2 * np.pi) / 2 - 6), shifts, slope
 
 
