@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Float, Int
 
+from jmjax.data.cleaning import observed
 from jmjax.data.cohort import COUNT, SLOT, Cohort, slot_key
 from jmjax.data.ragged import Groups
 from jmjax.data.tables import Categories, Values, comparable, is_empty, pick, refuse
@@ -26,9 +27,11 @@ class _Clusters:
     of_visit: Int[Array, " visit"]
 
     @classmethod
-    def of(cls, cohort: Cohort, name: str) -> "_Clusters":
-        labels = _labels(cohort, name)
-        rows = np.flatnonzero(~is_empty(labels) & ~np.isnan(cohort.time))
+    def of(cls, spec: ModelSpec, cohort: Cohort) -> "_Clusters":
+        """Only a measurement shows a cluster: a table that was wide has empty rows for absent ones."""
+        labels = _labels(cohort, str(spec.cluster))
+        measured = np.any([observed(marker, cohort) for marker in spec.markers.values() if marker.cluster], 0)
+        rows = np.flatnonzero(measured & ~is_empty(labels) & ~np.isnan(cohort.time))
         # NumPy orders complex numbers by real part, then imaginary: here by subject, then label.
         keys = cohort.subject[rows] + 1j * comparable(labels)[rows]
         _, first, found = np.unique(keys, return_index=True, return_inverse=True)
@@ -64,10 +67,7 @@ def cluster_covariates(spec: ModelSpec, cohort: Cohort) -> frozenset[str]:
     """The columns that differ between a subject's clusters, and never change within one."""
     if spec.cluster in (None, spec.time):
         return frozenset()
-    clusters, markers = (
-        _Clusters.of(cohort, str(spec.cluster)),
-        (m for m in spec.markers.values() if m.cluster),
-    )
+    clusters, markers = _Clusters.of(spec, cohort), (m for m in spec.markers.values() if m.cluster)
     read = {name for marker in markers for factor in spec.visit_factors(marker) for name in factor.columns()}
     return frozenset(
         name
@@ -80,9 +80,9 @@ def with_clusters(spec: ModelSpec, cohort: Cohort, changing: Collection[str] = (
     """With the columns `SLOT` and `COUNT`, and a cluster's covariates by slot. Those `changing` are none."""
     if (name := spec.cluster) is None:
         return cohort
-    clusters, nested = _Clusters.of(cohort, name), cluster_covariates(spec, cohort).difference(changing)
+    clusters, nested = _Clusters.of(spec, cohort), cluster_covariates(spec, cohort).difference(changing)
     groups, most = clusters.groups, int(collectives.greatest(np.maximum(clusters.groups.count, 1)))
-    slot = np.where(clusters.of_visit < 0, np.nan, clusters.of_visit - groups.first[cohort.subject])
+    slot = np.where(clusters.of_visit < 0, -1.0, clusters.of_visit - groups.first[cohort.subject])
     by_visit = cohort.by_visit | {SLOT: slot, COUNT: _so_far(cohort, clusters)}
     by_subject = {key: values for key, values in cohort.by_subject.items() if key != COUNT}
     if not collectives.anywhere(cohort.changes(by_visit[COUNT]).any()):

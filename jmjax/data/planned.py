@@ -235,11 +235,14 @@ def _schedule(spec: ModelSpec, roster: Table, visit_times: Any) -> tuple[pd.Data
         )
     covariates = sorted(spec.covariates.intersection(table.frame.columns) - {clock} - spec.measured)
     frame = table.frame[[spec.id, *covariates]].assign(**{clock: time}, **placeholders)
-    for marker in (marker for marker in spec.markers.values() if spec.cluster and not marker.cluster):
-        # It is measured once a visit, however many rows the clusters take.
-        read = {name for factor in spec.visit_factors(marker) for name in factor.columns()}
-        spare = frame.duplicated([spec.id, clock, *read.intersection(covariates)]).to_numpy()
-        frame.loc[is_empty(table[marker.column]) if marker.column in table else spare, marker.column] = np.nan
+    for marker in spec.markers.values() if spec.cluster else ():
+        if marker.column in table and not (marker.cluster and marker.column in spec.missing_flags):
+            frame.loc[is_empty(table[marker.column]), marker.column] = np.nan
+        elif not marker.cluster:
+            # It is measured once a visit, however many rows the clusters take.
+            read = {name for factor in spec.visit_factors(marker) for name in factor.columns()}
+            spare = frame.duplicated([spec.id, clock, *read.intersection(covariates)]).to_numpy()
+            frame.loc[spare, marker.column] = np.nan
     return frame[list(dict.fromkeys([spec.id, clock, *frame]))].take(np.lexsort((time, subject))), False
 
 

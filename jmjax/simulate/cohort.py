@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jmjax.data.cohort import Cohort
+from jmjax.data.cohort import COUNT, Cohort
 from jmjax.data.design import Design
 from jmjax.data.follow_up import with_happened
 from jmjax.data.inverse import encode, solve
@@ -86,6 +86,9 @@ def draw(
         planned = planned.with_visits(followed[0].happenings.of(list(spec.events).index(planned.visit_event)))
     cohort = planned.cohort
     attended = (random.uniform(size=len(cohort.time)) >= missed) | (np.diff(cohort.subject, prepend=-1) != 0)
+    if spec.cluster not in (None, spec.time):
+        # A cluster joins the hazard when it is first measured.
+        attended |= np.diff(np.asarray(cohort.by_visit[COUNT]), prepend=0) > 0
     attended = attended[cohort.visit_starts]
     columns: dict[str, Any] = {}
     left_sides: dict[str, Array] = {}
