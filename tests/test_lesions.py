@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 import jmjax as jm
+from jmjax.data.design import freeze
+from jmjax.study import folds
 
 LINEAR = {"sum(value(size))": 0.25, "mean(value(size))": 0.5}
 EXTREME = {"max(value(size))": 0.8, "min(value(size))": -0.4, "sum(exp(value(size)))": 0.03}
@@ -90,6 +92,25 @@ def test_predictions_are_those_of_brute_force_and_know_no_later_lesion(few):
         exact = dict(zip(seen["lesion"], np.average(lines @ [1, 4], 0, weights), strict=True))
         found = sizes[sizes["landmark"] == landmark].set_index("lesion")["estimate"]
         assert found.to_dict() == pytest.approx(exact, abs=0.01)
+
+
+def test_empty_rows_show_no_lesion(few):
+    visits, subjects = few
+    every = visits[["id", "year"]].drop_duplicates().merge(visits[["lesion"]].drop_duplicates(), "cross")
+    padded, result = every.merge(visits, "left").fillna({"liver": 0}), Fixed.at(joint(), truth(), *few)
+    risks = (result.mean_risk(own, subjects, times=4, level=None)["estimate"] for own in (visits, padded))
+    assert_allclose(*risks, atol=1e-3)
+    safe = truth() | {"death": {"Intercept": -30, **LINEAR}}
+    plan = subjects[["id", "entry"]]
+    drawn = joint().simulate(safe, plan, visit_times=padded, follow_up=5, missed=1, seed=0)[0]
+    firsts = (own.dropna().groupby(["id", "lesion"])["year"].min().to_dict() for own in (drawn, visits))
+    assert next(firsts) == next(firsts)
+
+
+def test_the_subject_with_the_most_lesions_is_in_a_fold_like_any_other(few):
+    visits, subjects = (table[table["id"] != 4] for table in few)
+    dataset = freeze(joint(formula="size ~ year + (1 | id/lesion)").spec, visits, subjects)
+    assert not list(folds._categories(dataset))
 
 
 def test_simulated_lesions_have_the_covariance_of_the_model():

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Int
 
+from jmjax.data.cohort import COUNT, SLOT
 from jmjax.data.design import Dataset
 from jmjax.data.markers import marker_rows
 from jmjax.data.risk import piece_rows
@@ -88,12 +89,17 @@ def _categories(dataset: Dataset) -> Iterator[tuple[str, Int[Array, " row"]]]:
             factor for own in marker.sums for each in (*own.fixed, *own.random) for factor, _ in each.choices
         ]
         yield from _holders(dataset, factors, rows, np.ones(len(rows.subject), bool))
+    if membership := dataset.design.membership:
+        yield from _holders(
+            dataset, membership.factors, Rows.of_subjects(cohort), np.ones(len(cohort.ids), bool)
+        )
 
 
 def _holders(
     dataset: Dataset, factors: list[Expression], rows: Rows, telling: Bool[Array, " row"]
 ) -> Iterator[tuple[str, Int[Array, " row"]]]:
-    for factor in dict.fromkeys(factors):
+    # Clusters share their terms, so it does not matter how few subjects have so many.
+    for factor in (factor for factor in dict.fromkeys(factors) if not factor.columns() & {SLOT, COUNT}):
         values = dataset.design.evaluator.factor(factor, rows)
         codes = values.codes if isinstance(values, Categories) else values[0]
         levels = np.unique(codes)
