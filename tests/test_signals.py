@@ -107,6 +107,12 @@ def test_so_are_its_predictions(few):
         result.predict_markers(*new, landmark=1.5, times=4)
 
 
+def test_subjects_with_no_visits_need_no_positions(few):
+    result = Fixed.at(joint(), TRUTH, *few)
+    risks = (result.mean_risk(own, few[1], times=4, level=None)["estimate"] for own in (few[0], None))
+    assert_allclose(*risks, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("term", "message"),
     [

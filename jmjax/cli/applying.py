@@ -22,6 +22,7 @@ from jmjax.results.predicting import check_flags
 from jmjax.results.storage import load
 from jmjax.runtime import collectives
 from jmjax.spec.parts import check_choice
+from jmjax.spec.signals import positions
 
 TABLE_WRITERS = {"csv": files.write_csv, "parquet": files.write_parquet, "pq": files.write_parquet}
 FIGURE_KINDS = ("png", "pdf", "svg")
@@ -78,7 +79,7 @@ class Job:
         named = [name for name in map(self.options.get, ("landmark", "by")) if isinstance(name, str)]
         optional = set() if outcomes else spec.outcome_columns - spec.covariates - {spec.time}
         if not outcomes and "visits" not in self.paths:
-            optional |= {str(spec.time), *spec.measured, *spec.limit_columns}
+            optional |= {str(spec.time), *spec.measured, *spec.limit_columns, *positions(spec)}
         if isinstance(at := self.options.get("at"), Mapping):
             optional.update(at)
         try:

@@ -29,6 +29,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.runtime.memory import require
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.parts import as_list, is_number
+from jmjax.spec.signals import positions
 
 MAX_TIMES = 1_000
 MAX_CASES = 20_000_000
@@ -123,10 +124,8 @@ def join_new(
     if "subjects" in frames and not len(frames.get("visits", ())):
         frames.pop("visits", None)
         if spec.markers:
-            limits = spec.limit_columns.difference(frames["subjects"].columns)
-            frames["visits"] = pd.DataFrame(
-                columns=sorted({spec.id, str(spec.time), *spec.measured, *limits})
-            )
+            own = (spec.limit_columns | positions(spec)).difference(frames["subjects"].columns)
+            frames["visits"] = pd.DataFrame(columns=sorted({spec.id, str(spec.time), *spec.measured, *own}))
     cohort = join_all(
         Reading.of(spec, present | also), frames.get("visits"), frames.get("subjects"), tables, False
     )

@@ -42,7 +42,8 @@ def read_populations(
         )
     frames = _frames(design, given)
     if not frames:
-        for name in sorted(spec.covariates - {spec.time, *spec.limit_columns, *(at or ())} | {by} - {None}):  # type: ignore[type-var]
+        settled = {spec.time, *spec.limit_columns, *unread, *(at or ())}
+        for name in sorted(spec.covariates - settled | {by} - {None}):  # type: ignore[type-var]
             raise DataError(f"This needs {name!r}. Give the tables to average over, or a value in at=.")
         frames = {"subjects": pd.DataFrame({spec.id: [1]})}
     choices = read_at(design, {} if at is None else at)
