@@ -196,6 +196,7 @@ def test_a_simulated_cohort_is_recovered_scored_and_saved(tmp_path):
     assert scores["joint", "auc"] > 0.6
     with pytest.raises(jm.ModelError, match=r"residuals\(\) is not available .* latent_states="):
         fit.marker_residuals(visits, subjects)
+    assert fit.plot_diagnostics(visits, subjects).axes
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ SHARES = np.exp(-(SCORES**2) / 2) / np.exp(-(SCORES**2) / 2).sum()
 
 def has_residuals(dataset: Dataset) -> bool:
     dependent = any(marker.design.process or marker.design.partners for marker in dataset.markers)
-    return not (dependent and dataset.design.membership)
+    return not (dataset.switches or (dependent and dataset.design.membership))
 
 
 def measurement_means(

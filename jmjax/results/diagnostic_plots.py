@@ -113,7 +113,9 @@ class DiagnosticPlotting:
             count, given = some_subjects(self.design, Given(visits, subjects, tables), PAGE_SUBJECTS)
             dataset = apply(result._belief.design, *given)
             among = f", in {PAGE_SUBJECTS:,} of {count:,} subjects" * (count > PAGE_SUBJECTS)
-            if spec.events:
+            if spec.events and dataset.switches:
+                sections.append(replace(self._event_section(dataset), title="Baseline hazards"))
+            elif spec.events:
                 title = ". ".join(
                     filter(None, ["Events" + among, labels.left_out(spec, timed_events(dataset))])
                 )
@@ -142,7 +144,7 @@ class DiagnosticPlotting:
 
         belief = self._result._belief
         baselines = baseline_table(belief, followed_times(dataset), tails(0.95))
-        if not (timed := timed_events(dataset)):
+        if dataset.switches or not (timed := timed_events(dataset)):
             return events.baseline(baselines, labels.baseline_axes(self.design.spec))
         found = EventChecks(belief, dataset)
         return events.checks(
