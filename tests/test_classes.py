@@ -8,6 +8,7 @@ from scipy import special, stats
 
 import jmjax as jm
 from jmjax.data.design import freeze
+from jmjax.infer.mixture_start import starting
 from jmjax.infer.priors.dirichlet import DirichletOdds
 from jmjax.infer.sampling.labels import Labels, _traits
 from jmjax.infer.sampling.transport import Draw
@@ -62,6 +63,16 @@ def test_the_truth_is_recovered_with_the_largest_class_first(fit, tables):
     assert fit.entropy == pytest.approx(1 - stats.entropy(own, base=2, axis=1).mean())
     np.testing.assert_allclose(fit.class_summary()["share"], own.mean(0))
     assert "Entropy" in str(fit) and "Nothing links" not in str(fit)
+
+
+@pytest.mark.parametrize("term", ["value(y)", "I(2 * value(y))"])
+def test_an_association_varies_between_the_classes_too(term, tables):
+    spec = model("y ~ 1 + (1 | id)", f"Surv(time, dead) ~ {term}", classes=2, distribution="mixture").spec
+    start = starting(freeze(spec, *tables))
+    stated = {"Intercept[class 1]": np.log(3), "shift(y:Intercept)[class 1]": 2, "sd(y:Intercept)": 0.5}
+    values = np.array([stated.get(name, 1.0) for _, name in start.layout.names])
+    found = start.spreads(start.layout.parameters_from_reported(values))["death", term]
+    assert found == pytest.approx(np.sqrt(0.5**2 + 2**2 * 3 / 16) * (1 + ("2" in term)), rel=0.02)
 
 
 def test_before_any_history_a_class_has_its_prior_chance(fit):

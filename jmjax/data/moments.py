@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from jaxtyping import Float
@@ -15,6 +15,7 @@ from jmjax.data.risk_rows import RiskRows
 from jmjax.data.stacks import picks
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.links import LINKS
+from jmjax.kernels.mixture import Mixture
 from jmjax.kernels.nonlinear.trees import reads_curve
 from jmjax.kernels.parameters import Parameters
 from jmjax.runtime import collectives
@@ -24,6 +25,8 @@ SAMPLED_POINTS = 4096
 GOLDEN = 0.6180339887
 # Pieces, a time in each, and its weight.
 Points = tuple[Array, Array, Array]
+# Of the random effects.
+Mean: TypeAlias = Float[Array, " b"] | float
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,9 @@ class HazardMoments:
         left = whole - scaled.T @ np.linalg.pinv(unit, 1e-12, hermitian=True) @ scaled
         return np.delete(np.delete(left, taken, 0), taken, 1)
 
-    def of_all(self, products: Array, layout: Layout, parameters: Parameters) -> Float[Array, "term term"]:
+    def of_all(
+        self, products: Array, layout: Layout, parameters: Parameters, mean: Mean = 0.0
+    ) -> Float[Array, "term term"]:
         """Mean products of 1, the baseline's basis and the columns, with random effects at their prior."""
         atoms, size = self.risk.atoms, len(layout.effects)
         leading = len(products) - len(atoms)
@@ -65,8 +70,8 @@ class HazardMoments:
         gather[leading:] *= np.append(parameters.coefficients, 1.0)[
             atom_positions(self.risk, layout)[1], None
         ]
-        sources = np.pad(parameters.covariance, (0, 1))
-        sources[size, size] = 1
+        means = np.append(np.broadcast_to(mean, size), 1.0)
+        sources = np.pad(parameters.covariance, (0, 1)) + np.outer(means, means)
         source = [size] * leading + [
             layout.effects.index(atom.effect) if atom.effect else size for atom in atoms
         ]
@@ -85,16 +90,42 @@ class SampledMoments(HazardMoments):
 
     features: Float[Array, "feature point"]
 
-    def of_all(self, products: Array, layout: Layout, parameters: Parameters) -> Float[Array, "term term"]:
+    def of_all(
+        self, products: Array, layout: Layout, parameters: Parameters, mean: Mean = 0.0
+    ) -> Float[Array, "term term"]:
         count, features = len(self.risk.atoms), self.features.copy()
         points = np.random.default_rng(0).standard_normal((len(layout.effects), len(products)))
-        features[-count:] = weigh_atoms(self.risk, layout, parameters, features[-count:], points)
+        features[-count:] = weigh_atoms(self.risk, layout, parameters, features[-count:], points, mean)
         for row, atom in zip(features[-count:], self.risk.atoms, strict=True):
             # Under its prior a curve may have no variance at all, from values that nobody lives to reach.
             if atom.slot.kind == "bend" and reads_curve(self.risk.design.bends[atom.slot.number]):
                 row[:] = row.clip(*_usual_range(row))
         columns = self._gather(layout, len(features) - count).T @ features
         return columns * products @ columns.T
+
+
+@dataclass(frozen=True)
+class MixedMoments(HazardMoments):
+    """The ordinary model's, averaged over a mixture's components. It takes the whole model's parameters."""
+
+    single: HazardMoments
+    mixture: Mixture
+    weights: Float[Array, " component"]
+
+    @classmethod
+    def of(cls, single: HazardMoments, mixture: Mixture, weights: Array) -> "MixedMoments":
+        same = single.risk, single.events, single.slot, single.over_subjects, single.at_events
+        return cls(*same, single, mixture, weights)
+
+    def of_all(
+        self, products: Array, layout: Layout, parameters: Parameters, mean: Mean = 0.0
+    ) -> Float[Array, "term term"]:
+        each, means = self.mixture.each(parameters)
+        found = (
+            self.single.of_all(products, layout, Parameters(coefficients, covariance), mean + own)
+            for coefficients, covariance, own in zip(*each, means, strict=True)
+        )
+        return np.tensordot(self.weights, [*found], 1)
 
 
 def _usual_range(values: Float[Array, " point"]) -> Float[Array, " 2"]:
@@ -109,12 +140,13 @@ def weigh_atoms(
     parameters: Parameters,
     features: Float[Array, "atom point"],
     normal: Float[Array, "b point"],
+    mean: Mean = 0.0,
 ) -> Float[Array, "atom point"]:
     """What multiplies each atom's hazard coefficient, from its multiplier times its curve."""
     design, atoms = risk.design, risk.atoms
     sd = np.sqrt(np.diag(parameters.covariance)) + 1e-150
     values, vectors = np.linalg.eigh(parameters.covariance / sd / sd[:, None])
-    b = sd[:, None] * (vectors * np.sqrt(values.clip(0))) @ vectors.T @ normal
+    b = sd[:, None] * (vectors * np.sqrt(values.clip(0))) @ vectors.T @ normal + np.reshape(mean, (-1, 1))
     in_hazard, in_marker = np.append(parameters.coefficients, 1.0)[
         np.array(atom_positions(risk, layout), int)
     ]

@@ -1,7 +1,7 @@
 """A mixture's start and rough information, from those of the ordinary model that it mixes."""
 
 import itertools
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, cast
 
@@ -12,6 +12,7 @@ from jmjax.data.columns import check_independent
 from jmjax.data.design import Dataset
 from jmjax.data.layout import Layout, Name
 from jmjax.data.mixture_layout import MixtureLayout
+from jmjax.data.moments import MixedMoments
 from jmjax.infer.blocks import BlockDiagonal
 from jmjax.infer.inversion import inverse
 from jmjax.infer.scaling import Rough
@@ -90,8 +91,12 @@ class MixtureStart(Start):
         return free_vector(single, coefficients, mixture.cut(parameters.covariance).mean(0) + floor)
 
     def spreads(self, parameters: Parameters) -> dict[Name, float]:
+        """Subjects differ by their components too. Latent states count by their shares at the origin."""
         layout = self.layout
-        found = self.single.spreads(layout.single.parameters(self.pooled(parameters)))
+        logs = layout.mixture.log_weights(parameters.coefficients, self.dataset.membership)
+        weights = collectives.total(np.exp(logs).sum(1)) / self.subjects
+        mixed = tuple(MixedMoments.of(own, layout.mixture, weights) for own in self.single.moments)
+        found = replace(self.single, moments=mixed).spreads(parameters)
         copies = layout.mixture.coefficients.T
         return {
             layout.names[k]: sd for name, sd in found.items() for k in copies[layout.single.position[name]]
