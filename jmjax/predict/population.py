@@ -124,15 +124,17 @@ def standardise(
     markers: Sequence[MarkerDesign] = (),
     through: Cohort | None = None,
     intervals: bool = True,
+    with_risks: bool = True,
 ) -> Curves:
-    """`through` is as in `read_risk`."""
+    """`through` is as in `read_risk`. Risks are most of the work, and without them everybody survives."""
     spec = belief.design.spec
-    events, plain = len(spec.events), all(of_first(spec, name).is_plain for name in spec.events)
+    names = list(spec.events) if with_risks else []
+    events, plain = len(names), all(of_first(spec, name).is_plain for name in names)
     logged = [False] * events + [marker.family.link == "log" for marker in markers] * 2
 
     def averages(lanes: Lanes, draws: Draws) -> Float[Array, "draw quantity time"]:
         kind = _OverStates if lanes.history.past.switches else _Averages
-        return kind(belief, lanes, times, markers).at(draws)
+        return kind(belief, lanes, times, markers, names).at(draws)
 
     width = LANES if plain else PATH_LANES
     curves = over_population(belief, cohort, through or cohort, averages, intervals, logged, width)
@@ -148,7 +150,12 @@ def quietly(summary: Callable[..., Array], draws: Float[Array, "draw ..."], **op
 
 class _Averages:
     def __init__(
-        self, belief: Belief, lanes: Lanes, times: Float[Array, " time"], markers: Sequence[MarkerDesign]
+        self,
+        belief: Belief,
+        lanes: Lanes,
+        times: Float[Array, " time"],
+        markers: Sequence[MarkerDesign],
+        events: Sequence[str],
     ) -> None:
         design, history, self.lanes, self.times = belief.design, lanes.history, lanes, len(times)
         grid = np.broadcast_to(times, (len(history.landmark), len(times)))
@@ -162,8 +169,8 @@ class _Averages:
         ]
         # Latent classes act through the markers.
         self.membership, self.centre = membership(history), over_states(belief).centre
-        self.terminal = np.array([event.terminal for event in design.spec.events.values()], bool)
-        self.risks = risk_forecaster(belief, history, grid) if design.spec.events else None
+        self.terminal = np.array([design.spec.events[name].terminal for name in events], bool)
+        self.risks = risk_forecaster(belief, history, grid) if events else None
         if isinstance(self.risks, PathForecaster):
             self.risks.settle_for_all(np.unique(np.linspace(0, len(grid) - 1, SETTLED_ON).astype(int)))
 
@@ -237,9 +244,14 @@ class _OverStates(_Averages):
     """Latent states switch from the origin on, as if no event ended them."""
 
     def __init__(
-        self, belief: Belief, lanes: Lanes, times: Float[Array, " time"], markers: Sequence[MarkerDesign]
+        self,
+        belief: Belief,
+        lanes: Lanes,
+        times: Float[Array, " time"],
+        markers: Sequence[MarkerDesign],
+        events: Sequence[str],
     ) -> None:
-        super().__init__(belief, lanes, times, markers)
+        super().__init__(belief, lanes, times, markers, events)
         self.chain = cast(SwitchingKernel, build_kernel(lanes.history.past)).chain
         self.elapsed = np.maximum(times - belief.design.origin, 0.0)[:, None]
 

@@ -88,7 +88,7 @@ class Population(abc.ABC):
         if naive and visits is not None and design.spec.events and not _is_class(design, by):
             alone = _fit_alone(design, visits, subjects, chosen)
         for labels, cohort, belief in populations:
-            joint = standardise(belief, cohort, times, chosen, intervals=bool(probabilities))
+            joint = standardise(belief, cohort, times, chosen, None, bool(probabilities), with_survivors)
             for k, marker in enumerate(chosen):
                 own = {"joint": joint.mean[:, k]}
                 if with_survivors:
