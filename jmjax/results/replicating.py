@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float, Int
 
-from jmjax.data.cleaning import observed
+from jmjax.data.cleaning import observed, timed_rows
 from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset, Design, apply
 from jmjax.data.follow_up import at_rest
@@ -118,6 +118,10 @@ def like_dataset(dataset: Dataset, seed: Seed) -> tuple[pd.DataFrame, dict[str, 
         subject, time, visit = subject[kept], time[kept], visit[kept]
     elif spec.cluster:
         subject, time, visit = _with_own_clusters(cohort, subject, visit)
+        # The empty rows of a cluster that is not there have no covariates to draw from.
+        absent = np.any([is_empty(cohort.by_visit[name]) for name in cohort.nested], 0)
+        kept = (timed_rows(spec, cohort, cohort.nested) | ~absent)[visit]
+        subject, time, visit = subject[kept], time[kept], visit[kept]
     changing = {name: as_column(cohort.by_visit[name][visit]) for name in sorted(cohort.changing)}
     schedule = pd.DataFrame({spec.id: cohort.ids[subject], str(spec.time): time, **changing})
     return subjects, {"visit_times": schedule, "follow_up": FOLLOW_UP}
