@@ -8,6 +8,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +19,7 @@ from benchmarks.combinations import Combination, covering
 from benchmarks.report import Section
 from jmjax.runtime import compilation
 
-LANDMARK, HORIZON = 1.5, 3.5
+LANDMARK, HORIZON, STARTS = 1.5, 3.5, 3
 
 
 def stages(own: Combination, subjects: int, max_time: float, sample: bool = False) -> Iterator[str]:
@@ -26,7 +27,9 @@ def stages(own: Combination, subjects: int, max_time: float, sample: bool = Fals
     yield "simulate"
     tables, model = own.simulate(subjects, seed=0), own.model()
     yield "sample" if sample else "fit"
-    options = {"max_time": max_time, "progress": False}
+    options: dict[str, Any] = {"max_time": max_time, "progress": False}
+    # The default number of starts would take most of the time, and test nothing more.
+    options |= {"starts": STARTS} if model.spec.latent and model.spec.latent.has_optima else {}
     result = (
         model.sample(**tables, **options, draws=40, chains=2, seed=0)
         if sample
@@ -77,7 +80,7 @@ def main() -> int:
     add("--every", type=int, default=1, metavar="N", help="take every Nth combination")
     add("--first", type=int, default=0, metavar="K", help="starting from this one")
     add("--sample", action="store_true", help="sample instead of fitting")
-    add("--subjects", type=int, default=200, metavar="N")
+    add("--subjects", type=int, default=128, metavar="N")
     add("--max-time", type=float, default=120, metavar="SECONDS", help="for each fit")
     add("--seed", type=int, default=0, metavar="N")
     options = parser.parse_args()

@@ -31,7 +31,7 @@ PLOTS_WITHOUT_OUTCOMES = ("patient", "states", "mean-risk", "mean-trajectory", "
 ROWS_ON_A_TERMINAL = 200
 # A call takes only one of these, so one on the command line replaces any in the config.
 _ENDS = {"times", "horizon", "within"}
-_FLAGS = ("states", "counts", "cure", "categories", "classes")
+_FLAGS = ("states", "counts", "cure", "categories", "classes", "latent_states")
 _TIMELESS = {"cure": "Being cured", "classes": "A latent class"}
 _TARGETS = {"markers", *_FLAGS}
 

@@ -169,6 +169,9 @@ def predict(
     classes: Annotated[
         bool | None, typer.Option("--classes", help="The chance of each latent class.")
     ] = None,
+    latent_states: Annotated[
+        bool | None, typer.Option("--latent-states", help="The chance of each latent Markov state.")
+    ] = None,
     measurement: Annotated[
         bool | None, typer.Option("--measurement", help="A marker's interval is for a new measurement.")
     ] = None,

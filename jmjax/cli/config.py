@@ -28,7 +28,7 @@ SECTIONS = {
     ),
     "predict": (
         *("landmark", "times", "within", "markers", "states", "counts", "cure", "categories", "classes"),
-        *("at", "measurement", "back_transform", "level", "draws", "devices"),
+        *("latent_states", "at", "measurement", "back_transform", "level", "draws", "devices"),
     ),
     "score": ("landmark", "horizon", "within", "level", "devices"),
     "study": (

@@ -27,12 +27,14 @@ from jmjax.results.fit import Fit
 from jmjax.results.posterior import Posterior
 from jmjax.results.tables import ratio_kinds
 from jmjax.runtime import collectives
+from jmjax.spec.switching import has_states
 
 SAVED, DIAGNOSTICS, EFFECTS, DRAWS = "fit.jmjax", "diagnostics.png", "random_effects.csv", "draws.csv"
 FILE_NAMES = (SAVED, "summary.csv", "hazard_ratios.csv", EFFECTS, DRAWS, "report.txt", DIAGNOSTICS)
 # Only some models have these.
 CENTRES, CLUSTERS, CLASSES = "centre_effects.csv", "cluster_effects.csv", "class_probabilities.csv"
-OTHER_TABLES = ("time_ratios.csv", "odds_ratios.csv", CENTRES, CLUSTERS, CLASSES)
+STATES = "latent_state_probabilities.csv"
+OTHER_TABLES = ("time_ratios.csv", "odds_ratios.csv", CENTRES, CLUSTERS, CLASSES, STATES)
 
 
 def check_folder(folder: Path, inputs: Iterable[Path], draws: bool) -> None:
@@ -100,6 +102,8 @@ def _by_subject(result: Result, tables: Mapping[str, Any] | None = None) -> dict
     frames |= {CLASSES: result.class_probabilities()} if result.design.spec.classes > 1 else {}
     if tables and result.design.spec.cluster:
         frames[CLUSTERS] = result.cluster_effects(**tables)
+    if tables and has_states(result.design.spec.latent):
+        frames[STATES] = result.latent_state_probabilities(**tables)
     return {name: partial(write_csv, frame) for name, frame in frames.items()}
 
 
