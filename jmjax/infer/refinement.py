@@ -123,7 +123,8 @@ class Refinement:
                 rule = finer[unchecked[0]]
                 rule = Rule.first_sampled(rule.dimension) if rule.costly else rule
                 self._adopt(objective.accuracy.with_rule(rule))
-            elif rule.method == "principal":
+            elif rule.method != "even":
+                # A grid converges slowly where a steep hazard cuts the integrand off.
                 self._adopt(objective.accuracy.with_rule(Rule.first_sampled(rule.dimension)))
             else:
                 raise (
