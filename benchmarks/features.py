@@ -27,7 +27,7 @@ def fitted_model(config: Path) -> Model:
 
 def cohort(bench: Bench, config: Path, subjects: int, index: int) -> Path:
     visits, people, tables = simulate({"seed": 0, **read_study(config)[0], "n": subjects}, index)
-    folder = bench.write(Cohort(visits, people))
+    folder = bench.write(Cohort(people[:0] if visits is None else visits, people))
     (folder / "tables").mkdir()
     for name, table in tables.items():
         table.to_csv(folder / "tables" / f"{name}.csv", index=False)

@@ -143,10 +143,9 @@ def _hazard(
         effect = link.frailty and 1.0 * np.array(
             [name == risk.atoms[own[0]].effect for name in layout.effects]
         )
-        is_data = not any(a.effect or a.fixed or a.borrowed for a in risk.atoms if a.slot == slot)
-        return Reader(
-            placements[slot], steady, link.name, link.frailty, effect, is_data and slot.kind == "reading"
-        )
+        is_fixed = slot.kind == "reading" and not any(risk.atoms[k].effect for k in own)
+        is_data = is_fixed and not any(risk.atoms[k].fixed or risk.atoms[k].borrowed for k in own)
+        return Reader(placements[slot], steady, link.name, link.frailty, effect, is_fixed, is_data)
 
     def weights(bends: list[int]) -> Reader:
         own = [reader(Slot("bend", k), Link()) for k in bends]

@@ -151,7 +151,8 @@ class Reader(eqx.Module):
     frailty: Frailty | None = None
     # Picks the frailty's effect.
     effect: Float[Array, " b"] | None = None
-    # It reads no coefficient and no effect.
+    # It reads no effect, which keeps its functions out of the derivatives in `u`; or no coefficient either.
+    is_fixed: bool = eqx.field(static=True, default=False)
     is_data: bool = eqx.field(static=True, default=False)
 
 
@@ -301,9 +302,8 @@ class Hazard(eqx.Module):
 
         def read(reader: Reader, shapes: Array = kept) -> Linear:
             found = path(reader.placement, reader.steady, shapes=shapes) * (-1 if self.accelerated else 1)
-            if reader.is_data:
-                return Linear(jax.lax.stop_gradient(found[0]), found[:0])
-            return Linear(found[0], found[1:])
+            offset = jax.lax.stop_gradient(found[0]) if reader.is_data else found[0]
+            return Linear(offset, found[:0] if reader.is_fixed else found[1:])
 
         free, by_stratum = self.baseline_weights @ parameters.with_unit, self._by_stratum(data)
         main = path(self.placement, own=self.own_loading)
