@@ -55,16 +55,18 @@ def log_marginal(
     parameters: Parameters,
     batch: Batch,
     time_rules: tuple[TimeRule, ...],
-    nodes: Nodes,
+    nodes: Nodes | None,
     *,
     hold_nodes: bool = False,
 ) -> Float[Array, " subject"]:
     """Each subject's log-likelihood, with the random effects integrated out.
 
     `hold_nodes` treats the mode and curvature as constants when differentiating. That is cheaper to
-    compile and to run, but the gradient is then only as accurate as the rule.
+    compile and to run, but the gradient is then only as accurate as the rule. Effects that have no
+    variance need no `nodes`.
     """
     if kernel.mixture:
+        nodes = None if kernel.mixture.distribution.is_discrete and not kernel.mixture.blocks else nodes
         of_one = functools.partial(log_marginal, time_rules=time_rules, nodes=nodes, hold_nodes=hold_nodes)
         return kernel.mixed(of_one, parameters, batch)
     given = kernel.contributions(parameters, batch, time_rules)
@@ -88,12 +90,12 @@ def in_standard_effects(
 def log_integral(
     u: Conditional,
     given: tuple[Term, ...],
-    nodes: Nodes,
+    nodes: Nodes | None,
     serial: Array,
     hold_nodes: bool,
     staying: tuple[Term, ...] = (),
 ) -> Float[Array, " subject"]:
-    if len(u.mean) == 0:
+    if nodes is None or len(u.mean) == 0:
         return u.log_evidence + sum(term.log_density(u.mean) for term in given)
 
     if isinstance(nodes, Slices):
