@@ -87,10 +87,9 @@ def _stirling(x: Array) -> tuple[Array, Array, Array]:
     """`exp(first) / second` is the gamma function, from the series at `x + 6`. The last is the digamma."""
     small, pair, log = 1 / (x + 6), x * (x + 5), _log_of_large(x + 6)
     series = small * horner(list(_STIRLING / np.arange(1, 12, 2)), small**2)
-    first, second, third = ((pair + k) * small**2 for k in (0, 4, 6))
-    shifts = first * second * third
+    shifts = (pair * small**2) * ((pair + 4) * small**2) * ((pair + 6) * small**2)
     slope = log - small / 2 - small**2 * horner(list(_STIRLING), small**2)
-    slope -= (2 * x + 5) * small**2 * (first * (second + third) + second * third) / shifts
+    slope -= (2 * x + 5) * (1 / pair + (2 * pair + 10) / ((pair + 4) * (pair + 6)))
     return (x - 0.5) * log - x + series + (np.log(2 * np.pi) / 2 - 6), shifts, slope
 
 
