@@ -49,7 +49,6 @@ def test_log_likelihood_is_that_of_the_fit(bound, fit, cohort):
     assert bound.log_prior(fit.parameters) == 0
 
 
-@pytest.mark.quick
 def test_jit_vmap_and_grad_through_constrain(bound):
     size, step = len(bound.unconstrain(bound.initial)), 1e-4
     points = 0.3 + np.vstack([np.zeros(size), step * np.eye(size), -step * np.eye(size)])

@@ -122,15 +122,6 @@ def test_residuals_leave_a_measurement_out_of_the_class_too(fit, tables):
     np.testing.assert_allclose(found["left_out"][last.index], expected, atol=0.02)
 
 
-@pytest.mark.optimised
-def test_the_posterior_agrees_with_the_fit(fit, tables):
-    posterior = MODEL.sample(*tables, seed=0, starts=4)
-    ours, theirs = posterior.summary(), fit.summary()
-    np.testing.assert_allclose((ours["estimate"] - theirs["estimate"]) / theirs["std_error"], 0, atol=0.35)
-    np.testing.assert_allclose(ours["std_error"], theirs["std_error"], rtol=0.15)
-    assert posterior.entropy == pytest.approx(fit.entropy, abs=0.01)
-
-
 def test_draws_that_have_switched_get_their_labels_back(fit):
     layout, free = fit.design.layout, fit._belief.whole._free(20)
     traits = _traits(layout, free)

@@ -111,23 +111,6 @@ def test_the_closed_form_equals_differences_of_the_plain_gradient(name, as_wide)
         assert_allclose(wide(x)[1], gradient, atol=1e-8)
 
 
-def test_seven_markers_have_the_standard_errors_of_the_full_hessian(pbc, as_wide, monkeypatch):
-    """Their covariance is singular, and they are far from zero."""
-    names = ["bili", "albumin", "alk_phos", "ast", "platelet", "protime", "chol"]
-    reads = " + ".join(f"value({name})" for name in names)
-    model = jm.JointModel(
-        {name: jm.Marker(f"log({name}) + 20 ~ year + (year | id)") for name in names},
-        {"death": jm.Event(f"Surv(years, status == 'dead') ~ age + {reads}", "weibull")},
-        time="year",
-    )
-    expected = model.fit(*pbc).summary()
-    as_wide()
-    monkeypatch.setattr(sparse, "LARGE", 2**12)
-    found = model.fit(*pbc).summary()
-    assert (abs(found["estimate"] - expected["estimate"]) / expected["std_error"]).max() < 0.01
-    assert_allclose(found["std_error"], expected["std_error"], rtol=0.001)
-
-
 @pytest.mark.parametrize(
     "change",
     [

@@ -60,7 +60,6 @@ def monte_carlo(own_arm, marker_arm, time):
     return level + slope * time, np.exp(-gained)
 
 
-@pytest.mark.quick
 def test_standardised_risks_and_survivors_match_monte_carlo():
     subjects, at = trial()[1][1], {"arm": ["control", "new"]}
     risks = fit().mean_risk(subjects=subjects, times=TIMES, at=at)
