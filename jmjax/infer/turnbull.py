@@ -118,11 +118,15 @@ class Turnbull(WithJumps):
             # Rounding may leave more than is asked for.
             done = error <= tolerance or 0.9 * before < error < STALLED
             after = now if done else self._advance(free, now, step, accuracy, keep, tilt)
-            if after is now:
-                if error > max(tolerance, 100 * SETTLED):
-                    break
+            if after is now and error <= max(tolerance, 100 * SETTLED):
                 self._warm = now.jumps
                 return now
+            if after is now and not self._secants:
+                break
+            if after is now:
+                # Secants of tiny steps are mostly rounding, and can point downhill.
+                self._secants, error = [], np.inf
+                continue
             change = after.jumps - now.jumps, now.slope - after.slope
             self._secants = [*self._secants[-MEMORY:], change] if error > 30 * self._exact else self._secants
             if error > FAR:
