@@ -13,6 +13,7 @@ import jmjax as jm
 from jmjax.data.design import apply, freeze
 from jmjax.infer.likelihood import Likelihood
 from jmjax.integrate.accuracy import Accuracy
+from jmjax.predict.completion import Completions
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
 
@@ -166,3 +167,10 @@ def test_the_population_starts_in_each_state_and_is_partly_cured(fixed):
     found = fixed.mean_risk(times=2.5, level=None).set_index("event").estimate
     alive = over_cure(lambda seen: chance(seen, 2.5), [], 2.5, 0).sum()
     assert found["death"] == pytest.approx(1 - alive, abs=1e-4)
+
+
+def test_scores_weigh_each_possible_onset_by_its_paths(fixed):
+    dataset, (s,) = freeze(MODEL.spec, VISITS, SUBJECTS), SUBJECTS[:1].itertuples()
+    ways = Completions.of(dataset, everyone := np.arange(len(SUBJECTS)), np.array([1.0]))
+    early = ways.chances(fixed._belief, dataset, everyone) @ (ways.hidden_at(1.0) & (ways.subject == 0))
+    assert early == pytest.approx(exact(s._replace(upper=1.0), 3, 1).sum() / exact(s, 3, 1).sum(), abs=1e-4)

@@ -16,7 +16,7 @@ from jmjax.data.unseen import UnseenRule
 from jmjax.infer.likelihood import Likelihood
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
-from jmjax.predict.belief import Belief
+from jmjax.predict.belief import Belief, over_states
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
 
@@ -74,7 +74,8 @@ class Completions:
         self, belief: Belief, dataset: Dataset, rows: Int[Array, " subject"]
     ) -> Float[Array, " alternative"]:
         """Given all of a subject's data, which are at `rows` of `dataset`; zero where that is -1."""
-        design, parameters, log_chances = belief.design, belief.centre[0].parameters, self.log_widths.copy()
+        design, parameters = belief.design, over_states(belief).centre[0].parameters
+        log_chances = self.log_widths.copy()
         known = rows[self.subject] >= 0
         in_doubt = np.flatnonzero(known & (np.bincount(self.subject)[self.subject] > 1))
         for first in range(0, len(in_doubt), ALTERNATIVES_AT_ONCE):
