@@ -17,6 +17,8 @@ from jmjax.kernels.families import FAMILIES
 from jmjax.results.parameters import design_for
 
 FOLLOW_UP, VISITS, KNOTS = 5.0, [0, 0.7, 1.4, 2.1, 2.8, 3.5, 4.2], [1.5, 3]
+# No visit comes late enough to close an interval after the last of these.
+PERIODS = [1, 2, 3, 4]
 LEVEL, LINE = "year + (1 | id)", "year + (year | id)"
 # The marker's right side, and what the hazard reads of it.
 ASSOCIATIONS = {
@@ -122,7 +124,9 @@ class Combination(NamedTuple):
         reads += " + by_class(0)" * (self.structure == "classes" and self.baseline == "cox")
         first = first | {"formula": first["formula"].format(reads), "baseline": self.baseline}
         if BASELINES[self.baseline].takes_knots and self.baseline != "pspline":
-            first["knots"] = [1, 2, 3, 4] if self.baseline == "discrete" else KNOTS
+            first["knots"] = (
+                PERIODS[: 4 - (self.event == "interval")] if self.baseline == "discrete" else KNOTS
+            )
         parts = {"markers": {"y": marker}, "events": {name: first, **dict(others)}}
         return jm.JointModel.from_dict({"time": "year", "covariance": "blocks", **parts, **options})
 

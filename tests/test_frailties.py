@@ -12,7 +12,7 @@ SDS = [0.01, 0.07, 0.3, 0.62, 1.0, 1.9, 3.1, 4.0]
 
 def log_frailty(law, sd, z):
     frailty = FRAILTIES[law]
-    return frailty.log(frailty.given(np.float64(sd))[:, None], sd * np.asarray(z)[:, None])[:, 0]
+    return frailty.log(frailty.given(np.float64(sd)), sd * np.asarray(z))
 
 
 def alpha_of(sd):
@@ -60,7 +60,7 @@ def test_derivatives_are_right_and_finite_at_no_variance(law):
     frailty = FRAILTIES[law]
 
     def at(point):
-        return frailty.log(frailty.given(point[0])[:, None], point[1:])[0]
+        return frailty.log(frailty.given(point[0]), point[1:])[0]
 
     hessian = jax.jit(jax.hessian(at))
     assert np.isfinite(hessian(jnp.zeros(2))).all()

@@ -1,6 +1,7 @@
 """Wiring the kernel: which coefficient goes where, and which dimensions need numerical integration."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import cast
 
@@ -137,15 +138,17 @@ def _hazard(
     own_loading = np.zeros(placements[RATE].shape[:2])
     own_loading[1 + start : 1 + start + len(from_basis)] = from_basis
 
+    def is_steady(atoms: Iterable[int]) -> bool:
+        return all(curves[risk.curve_of_atom[k]] is ONE and not risk.changes[k] for k in atoms)
+
     def reader(slot: Slot, link: Link) -> Reader:
         own = [k for k, atom in enumerate(risk.atoms) if atom.slot == slot]
-        steady = all(curves[risk.curve_of_atom[k]] is ONE and not risk.changes[k] for k in own)
         effect = link.frailty and 1.0 * np.array(
             [name == risk.atoms[own[0]].effect for name in layout.effects]
         )
         is_fixed = slot.kind == "reading" and not any(risk.atoms[k].effect for k in own)
         is_data = is_fixed and not any(risk.atoms[k].fixed or risk.atoms[k].borrowed for k in own)
-        return Reader(placements[slot], steady, link.name, link.frailty, effect, is_fixed, is_data)
+        return Reader(placements[slot], is_steady(own), link.name, link.frailty, effect, is_fixed, is_data)
 
     def weights(bends: list[int]) -> Reader:
         own = [reader(Slot("bend", k), Link()) for k in bends]
@@ -170,6 +173,11 @@ def _hazard(
         else None,
         placements[CLOCK].sum((0, 1)) if CLOCK in placements else None,
         np.array(strata) if strata else None,
+        steady=is_steady(
+            k
+            for k, atom in enumerate(risk.atoms)
+            if atom.slot.kind in ("reading", "bend") or (atom.effect and atom.slot == RATE)
+        ),
     )
 
 

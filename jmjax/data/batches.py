@@ -20,6 +20,7 @@ from jmjax.data.series import series_data
 from jmjax.data.stacks import exact_data, numerical_data
 from jmjax.data.timeline import Lanes as TimelineLanes
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.families.censored import Censored
 from jmjax.kernels.hazards import EventData
 from jmjax.kernels.joint import Batch, UnseenData
 from jmjax.runtime import collectives, pooled
@@ -41,6 +42,7 @@ NARROWEST, FINELY_FROM, WIDEST = 64, 2**14, 2**18
 # The host holds such a batch's results on each of its cores.
 WIDEST_PASSING = 2**13
 LANES_AT_ONCE = 4096
+CENSORED_ROOM = 4
 
 
 @dataclass(frozen=True)
@@ -199,7 +201,14 @@ def _roomier(sizes: list[int], dataset: Dataset, base: int) -> list[int]:
     """The longest run of rows differs much between like cohorts, so events with tables get one round size."""
     events = [k - len(dataset.events) for k, risk in enumerate(dataset.events) if risk.design.spec.has_rows]
     room = 2 * base ** int(np.ceil(np.log(max([2, *(sizes[k] for k in events)]) / 2) / np.log(base) - 1e-9))
-    return [room if k - len(sizes) in events else size for k, size in enumerate(sizes)]
+    sizes = [room if k - len(sizes) in events else size for k, size in enumerate(sizes)]
+    # So does the most censored values that one subject has.
+    for k, (marker, *_) in enumerate(
+        () if dataset.switches else dataset.stacks.numerical, len(dataset.series)
+    ):
+        if isinstance(marker.design.family, Censored):
+            sizes[k] = max(sizes[k], CENSORED_ROOM)
+    return sizes
 
 
 def rows_needed(

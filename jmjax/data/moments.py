@@ -162,8 +162,7 @@ def weigh_atoms(
     for k, link in enumerate(design.links):
         reading = sums[Slot("reading", k)]
         if link.frailty:
-            table = link.frailty.given(spreads[Slot("reading", k)])
-            reading = link.frailty.log(table[:, None], reading[:, None])
+            reading = link.frailty.log(link.frailty.given(spreads[Slot("reading", k)]), reading)
         readings.append(LINKS[link.name].inverse(reading).ravel())
     for row, atom in zip(own, atoms, strict=True):
         if atom.slot.kind == "bend":

@@ -41,12 +41,14 @@ class _Slice(Summand):
     def __call__(self, block: Array) -> Float[Array, " subject"]:
         step, zero = (self.ends[1] - self.ends[0]) / self.blocks, self.terms[0].zero
         even, axes = self.ends[0] + (block + 0.5) * step, identity(len(zero)) + zero
-        first = self.centre + self.width * jnp.sinh(even)
+        # `sinh` and `cosh` themselves do not vectorise.
+        rising, falling = self.width / 2 * jnp.exp(even), self.width / 2 * jnp.exp(-even)
+        first = self.centre + rising - falling
         if len(zero) == 1:
             given = sum(term.log_density(first[None]) for term in self.terms)
         else:
             given = self.over_rest((*(t.substitute(axes[:, 0] * first, axes[:, 1:]) for t in self.terms),))
-        weight = self.width * jnp.cosh(even) * step / math.sqrt(2 * math.pi)
+        weight = (rising + falling) * step / math.sqrt(2 * math.pi)
         return weight * jnp.exp(given - first**2 / 2 - self.peak)
 
 

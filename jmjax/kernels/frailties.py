@@ -8,13 +8,17 @@ import abc
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, namespace
-from jmjax.kernels.curves import horner
+from jmjax.kernels.special import arcsinh, horner, softplus
+from jmjax.runtime.fusing import in_one_piece
 
 # Past this many standard deviations `Phi` underflows, and the frailty stays level.
 REACH = 37.0
@@ -37,17 +41,21 @@ _QUINTIC = np.array(
 ) / math.factorial(ORDER - 1)
 
 
+def _pieces(coefficients: Float[Array, "k *column"]) -> Float[Array, "power piece *column"]:
+    """Each column's spline as polynomials, on equal pieces of [0, 1]."""
+    count, weights = len(coefficients) - ORDER + 1, _QUINTIC.T.reshape(ORDER, ORDER, *[1] * coefficients.ndim)
+    return sum(own * coefficients[k : k + count] for k, own in enumerate(weights))
+
+
 def _spline(
-    coefficients: Float[Array, "k column"], share: Float[Array, "*point #column"]
-) -> Float[Array, "*point column"]:
-    """Each column's spline on equal pieces of [0, 1]."""
-    xp, pieces = namespace(coefficients, share), len(coefficients) - ORDER + 1
-    position = share.reshape(-1, share.shape[-1]) * pieces
-    piece = xp.clip(position.astype(np.int32), 0, pieces - 1)
-    rows = piece + np.arange(ORDER, dtype=np.int32)[:, None, None]
-    near = xp.take_along_axis(coefficients[None], rows, 1)
-    weights = horner(list(_QUINTIC[..., None, None]), position - piece)
-    return (weights * near).sum(0).reshape(*share.shape[:-1], -1)
+    pieces: Float[Array, "power piece *column"], share: Float[Array, "*point"], order: int = 0
+) -> Float[Array, "..."]:
+    """The derivative of this order, at each point and then for each column."""
+    xp, count = namespace(pieces, share), pieces.shape[1]
+    piece = xp.clip((share * count).astype(np.int32), 0, count - 1)
+    within = (share * count - piece).reshape(*share.shape, *[1] * (pieces.ndim - 2))
+    rows = [math.perm(k, order) * xp.take(pieces[k], piece, 0, mode="clip") for k in range(order, ORDER)]
+    return float(count) ** order * horner(rows, within)
 
 
 def _sites(pieces: int) -> Float[Array, " k"]:
@@ -56,7 +64,7 @@ def _sites(pieces: int) -> Float[Array, " k"]:
 
 
 def _interpolate(shares: Float[Array, " k"], values: Float[Array, "k *column"]) -> Float[Array, "k *column"]:
-    return np.linalg.solve(_spline(np.eye(len(shares)), shares[:, None]), values)
+    return np.linalg.solve(_spline(_pieces(np.eye(len(shares))), shares), values)
 
 
 class _Axis:
@@ -67,7 +75,7 @@ class _Axis:
         self.first, self.last = (math.asinh((end - centre) / width) for end in (lower, upper))
 
     def share(self, x: Array) -> Array:
-        return (namespace(x).arcsinh((x - self.centre) / self.width) - self.first) / (self.last - self.first)
+        return (arcsinh((x - self.centre) / self.width) - self.first) / (self.last - self.first)
 
     def at(self, share: Array) -> Array:
         return self.centre + self.width * np.sinh(self.first + share * (self.last - self.first))
@@ -77,34 +85,63 @@ class _Axis:
 _Z = _Axis(-REACH, REACH, 1.8, 1.2)
 
 
+class Spread(eqx.Module):
+    """All the work that depends on the standard deviation alone."""
+
+    # The standard deviation, its share of the table's range, and the law's own constants.
+    numbers: Float[Array, "k #subject"]
+    # The spline in `z` at that share, with its derivatives in the share. It counts as a constant.
+    table: Float[Array, "order power piece"]
+
+    @classmethod
+    def of(cls, along_z: Callable[[float], Array], sd: Array, share: Array, *more: Array) -> "Spread":
+        xp = namespace(sd)
+        share = xp.minimum(share, 1.0)
+        held = share if xp is np else jax.lax.stop_gradient(share)
+        table = xp.stack([_pieces(_spline(_table(along_z), held, order)) for order in range(ORDER)])
+        return cls(xp.stack([sd, share, *more])[:, None], table)
+
+    def standardised(self, b: Array) -> Array:
+        return namespace(b, self.numbers).clip(b / self.numbers[0], -REACH, REACH)
+
+    def spline(self, z: Array) -> Array:
+        if namespace(z) is np:
+            return _spline(self.table[0], _Z.share(z))
+        return _surface((0, 0), self.table, self.numbers[1], _Z.share(z))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _surface(orders: tuple[int, int], table: Array, spread: Array, share: Array) -> Array:
+    """A mixed derivative. A gradient in the table itself would be a scatter for each subject and node."""
+    if max(orders) >= ORDER:
+        return 0 * share
+    return in_one_piece(lambda *given: _spline(*given, orders[1]))(table[orders[0]], share)
+
+
+@functools.partial(_surface.defjvp, symbolic_zeros=True)
+def _surface_jvp(orders: tuple[int, int], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value, higher = _surface(orders, *primals), ((orders[0] + 1, orders[1]), (orders[0], orders[1] + 1))
+    moving = (pair for pair in zip(higher, tangents[1:], strict=True) if type(pair[1]) is not SymbolicZero)
+    return value, sum((_surface(own, *primals) * change for own, change in moving), 0 * value)
+
+
 class Frailty(eqx.Module):
     @abc.abstractmethod
-    def given(self, sd: Float[Array, ""]) -> Float[Array, " k"]:
-        """The coefficients that `log` reads: all the work that depends on the standard deviation alone."""
+    def given(self, sd: Float[Array, ""]) -> Spread: ...
 
     @abc.abstractmethod
-    def log(
-        self, coefficients: Float[Array, "k subject"], b: Float[Array, "*node subject"]
-    ) -> Float[Array, "*node subject"]: ...
+    def log(self, spread: Spread, b: Float[Array, "*node subject"]) -> Float[Array, "*node subject"]: ...
 
 
 def _floored(sd: Float[Array, ""]) -> Float[Array, ""]:
     return namespace(sd).sqrt(sd**2 + LEAST_SD**2)
 
 
-def _standardised(b: Array, sd: Array) -> Array:
-    return namespace(b, sd).clip(b / sd, -REACH, REACH)
-
-
 @functools.cache
-def _table(along_z: Callable[[float], Float[Array, " z"]]) -> Float[Array, "spread z"]:
+def _table(along_z: Callable[[float], Float[Array, " z"]]) -> Float[Array, "power piece z"]:
     """From a function that gives the spline in `z` at one share of the spread's range."""
     shares = _sites(SPREAD_PIECES)
-    return _interpolate(shares, np.array([along_z(share) for share in shares]))
-
-
-def _read(along_z: Callable[[float], Float[Array, " z"]], share: Float[Array, ""]) -> Float[Array, " z"]:
-    return _spline(_table(along_z), namespace(share).minimum(share, 1.0)[None])
+    return _pieces(_interpolate(shares, np.array([along_z(share) for share in shares])))
 
 
 _GAMMA_SD = _Axis(0.0, LARGEST_SD, 0.0, 0.7)
@@ -113,16 +150,13 @@ _GAMMA_SD = _Axis(0.0, LARGEST_SD, 0.0, 0.7)
 class GammaFrailty(Frailty):
     """Mean 1 and variance `sd**2`. Its logarithm is `b + sd**2 * spline`."""
 
-    def given(self, sd: Float[Array, ""]) -> Float[Array, " k"]:
+    def given(self, sd: Float[Array, ""]) -> Spread:
         xp, sd = namespace(sd), _floored(sd)
-        weight = sd * xp.minimum(sd, LARGEST_SD)
-        return xp.append(sd, weight * _read(_gamma_spline, _GAMMA_SD.share(sd)))
+        return Spread.of(_gamma_spline, sd, _GAMMA_SD.share(sd), sd * xp.minimum(sd, LARGEST_SD))
 
-    def log(
-        self, coefficients: Float[Array, "k subject"], b: Float[Array, "*node subject"]
-    ) -> Float[Array, "*node subject"]:
-        z = _standardised(b, coefficients[0])
-        return coefficients[0] * z + _spline(coefficients[1:], _Z.share(z))
+    def log(self, spread: Spread, b: Float[Array, "*node subject"]) -> Float[Array, "*node subject"]:
+        (sd, _, weight), z = spread.numbers, spread.standardised(b)
+        return sd * z + weight * spread.spline(z)
 
 
 def _gamma_spline(share: float) -> Float[Array, " z"]:
@@ -164,16 +198,14 @@ def _stable_constants(gap: Float[Array, ""]) -> tuple[Array, Array, Array]:
 class PositiveStableFrailty(Frailty):
     """The law with Laplace transform `exp(-s**alpha)`. The spline is `alpha` times its excess."""
 
-    def given(self, sd: Float[Array, ""]) -> Float[Array, " k"]:
-        xp, sd = namespace(sd), _floored(sd)
-        alpha, floor, unit = _stable_constants(gap := _stable_gap(sd))
-        return xp.append(xp.stack([sd, floor]), unit + _read(_stable_spline, _STABLE_GAP.share(gap)) / alpha)
+    def given(self, sd: Float[Array, ""]) -> Spread:
+        gap = _stable_gap(sd := _floored(sd))
+        return Spread.of(_stable_spline, sd, _STABLE_GAP.share(gap), *_stable_constants(gap))
 
-    def log(
-        self, coefficients: Float[Array, "k subject"], b: Float[Array, "*node subject"]
-    ) -> Float[Array, "*node subject"]:
-        above = _spline(coefficients[2:], _Z.share(_standardised(b, coefficients[0])))
-        return namespace(above).logaddexp(coefficients[1], above)
+    def log(self, spread: Spread, b: Float[Array, "*node subject"]) -> Float[Array, "*node subject"]:
+        alpha, floor, unit = spread.numbers[2:]
+        above = unit + spread.spline(spread.standardised(b)) / alpha
+        return floor + softplus(above - floor)
 
 
 def _stable_spline(share: float) -> Float[Array, " z"]:

@@ -23,7 +23,7 @@ from jmjax.kernels.baselines.discrete import PeriodDensity, Periods, log_chance
 from jmjax.kernels.bends import Bend
 from jmjax.kernels.counts import Checks, partial_sums
 from jmjax.kernels.curves import Constant, Curve
-from jmjax.kernels.frailties import Frailty
+from jmjax.kernels.frailties import Frailty, Spread
 from jmjax.kernels.intensity import Cure, Effects, Intensity, Law, Linear, Reading, Warp
 from jmjax.kernels.nonlinear.hazard import InGroups, suits_groups
 from jmjax.kernels.nonlinear.trees import sharpness, with_time_rule
@@ -188,6 +188,8 @@ class Hazard(eqx.Module):
     lift: Float[Array, "curve subject"] | None = None
     # What a latent state adds to the predictor.
     log_ratio: Float[Array, ""] | None = None
+    # Whether the effects act on the rate alike at all times, as a frailty or a random intercept does.
+    steady: bool = eqx.field(static=True, default=False)
 
     @property
     def first_time_nodes(self) -> int:
@@ -242,19 +244,28 @@ class Hazard(eqx.Module):
     def term(self, parameters: Parameters, data: EventData, rule: TimeRule) -> Term:
         intensity, events = self.intensity(parameters, data, rule), data.events_by_piece
         if self.bends and data.survived is None and data.window is None and suits_groups(intensity):
-            return CoupledTerm(InGroups.of(intensity, _at_ends(events, rule)))
-        if self.bends or self.accumulates or data.window is not None:
+            return CoupledTerm(InGroups.of(intensity, _at_ends(events, intensity.exposure.shape[1])))
+        is_sum = not self.accumulates and data.window is None
+        if self.steady and len(rule.nodes) > 2 and not intensity.link and data.checks is None:
+            intensity = intensity.merged(self.on_curves(parameters, data).sum(1)[:, None, None])
+            if is_sum:
+                intensity, events = intensity.in_one_piece(events), events.sum(0, keepdims=True)
+                data = replace(data, bounds=data.bounds[:, -1:], events=events)
+        if self.bends or not is_sum:
             return CoupledTerm(_observed(intensity, data, rule))
         exposure, linear = intensity.exposure, intensity.linear
-        rows = (exposure.shape[0] * exposure.shape[1], exposure.shape[2])
-        density: RowDensity = HazardDensity(exposure.reshape(rows), _at_ends(events, rule).reshape(rows))
         if intensity.link:
             # A period's nodes are all at its end, so one stands for them.
             periods = PeriodDensity(exposure.sum(1), events, intensity.link)
             return NumericalTerm(linear.offset[:, 0], linear.loading[:, :, 0], periods)
-        return NumericalTerm(
-            linear.offset.reshape(rows), linear.loading.reshape(len(linear.loading), *rows), density
-        )
+
+        def in_rows(values: Array) -> Array:
+            leading, (pieces, nodes, subjects) = values.shape[:-3], exposure.shape
+            whole = jnp.broadcast_to(values, (*leading, *exposure.shape))
+            return whole.reshape(*leading, pieces * nodes, subjects)
+
+        density = HazardDensity(in_rows(exposure), in_rows(_at_ends(events, exposure.shape[1])))
+        return NumericalTerm(in_rows(linear.offset), in_rows(linear.loading), density)
 
     def log_density(
         self, parameters: Parameters, data: EventData, rule: TimeRule, u: Float[Array, "u subject"]
@@ -280,7 +291,7 @@ class Hazard(eqx.Module):
             # An offset clock has run before time 0, at the speed that it has then.
             t = jnp.maximum(t, 0.0)
         # Unused nodes may sit where a curve is not finite, such as log(0).
-        used = (weights > 0) | (_at_ends(data.events_by_piece, rule) > 0)
+        used = (weights > 0) | (_at_ends(data.events_by_piece, len(rule.nodes)) > 0)
         curves = jnp.where(used, jnp.stack([curve(t) for curve in self.curves]), 0.0)
         atom_weights = self._weights(parameters)
 
@@ -331,7 +342,9 @@ class Hazard(eqx.Module):
             bounds[0, :, None],
             exposure if data.shares is None else exposure * data.shares[:, None],
             Linear(jnp.where(used, offset, 0.0), main[1:]),
-            tuple(Reading(read(r), r.link, r.frailty, _table(r, parameters, subjects)) for r in self.readers),
+            tuple(
+                Reading(read(r), r.link, r.frailty, _spread(r, parameters, subjects)) for r in self.readers
+            ),
             tuple(
                 with_time_rule(bend, rule.weights).weighed(path(weights.placement, weights.steady))
                 for weights, bend in self.bends
@@ -361,12 +374,13 @@ def _observed(intensity: Intensity, data: EventData, rule: TimeRule) -> Density:
     return Checked(intensity, data.survived, data.window, data.checks, sums)
 
 
-def _at_ends(events: Float[Array, "piece subject"], rule: TimeRule) -> Float[Array, "piece node subject"]:
-    return events[:, None] * (np.arange(len(rule.nodes)) == len(rule.nodes) - 1)[:, None]
+def _at_ends(events: Float[Array, "piece subject"], nodes: int) -> Float[Array, "piece node subject"]:
+    return events[:, None] * (np.arange(nodes) == nodes - 1)[:, None]
 
 
-def _table(reader: Reader, parameters: Parameters, subjects: Array) -> Float[Array, "k subject"] | None:
+def _spread(reader: Reader, parameters: Parameters, subjects: Array) -> Spread | None:
     if reader.frailty is None:
         return None
     variance = reader.effect @ parameters.covariance @ reader.effect
-    return reader.frailty.given(jnp.sqrt(variance + slight(1e-100, variance)))[:, None] * subjects
+    spread = reader.frailty.given(jnp.sqrt(variance + slight(1e-100, variance)))
+    return replace(spread, numbers=spread.numbers * subjects)

@@ -6,6 +6,7 @@ hazard.
 """
 
 import abc
+from dataclasses import replace
 from typing import TypeAlias
 
 import equinox as eqx
@@ -17,9 +18,9 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.accelerated import Accelerated
 from jmjax.kernels.baselines.discrete import period_hazard
 from jmjax.kernels.bends import AtNodes, Bend
-from jmjax.kernels.frailties import Frailty
+from jmjax.kernels.frailties import Frailty, Spread
 from jmjax.kernels.links import LINKS
-from jmjax.kernels.special import finite_exp, slight
+from jmjax.kernels.special import at_least, finite_exp, slight
 
 Effects: TypeAlias = Float[Array, "u #subject"]
 AtEdges: TypeAlias = Float[Array, "piece edge subject"]
@@ -43,12 +44,12 @@ class Reading(eqx.Module):
     linear: Linear
     link: str = eqx.field(static=True)
     frailty: Frailty | None
-    frailty_table: Float[Array, "k subject"] | None
+    spread: Spread | None
 
     def __call__(self, u: Effects) -> AtNodes:
         values = self.linear(u)
-        if self.frailty is not None:
-            return self.frailty.log(self.frailty_table, values)
+        if self.frailty is not None and self.spread is not None:
+            return self.frailty.log(self.spread, values)
         return LINKS[self.link].inverse(values)
 
 
@@ -112,6 +113,29 @@ class Intensity(eqx.Module):
         if self.link != "logit":
             return predictor
         return jnp.log(period_hazard(self.link, predictor) + slight(1e-100, predictor))
+
+    def merged(self, loading: Float[Array, "u 1 1 subject"]) -> "Intensity":
+        """The same `by_piece`, where `u` acts alike at all times: one node for all that a piece gains."""
+        gained = (self.exposure * finite_exp(self.linear.offset)).sum(1)
+        return self._in_two_nodes(gained, self.linear.offset[:, -1], loading)
+
+    def in_one_piece(self, events: Float[Array, "piece subject"]) -> "Intensity":
+        """Of a `merged` one with no warps. Its end has the mean log rate of the events."""
+        offset, loading = self.linear.offset, self.linear.loading
+        gained = (self.exposure[:, 0] * finite_exp(offset[:, 0])).sum(0, keepdims=True)
+        at_events = (events * offset[:, 1]).sum(0, keepdims=True) / jnp.maximum(events.sum(0), 1)
+        return replace(self._in_two_nodes(gained, at_events, loading), restarts=None)
+
+    def _in_two_nodes(self, gained: Array, at_end: Array, loading: Array) -> "Intensity":
+        # In the offset, it shows a sampler how coefficients move the hazard.
+        level = at_least(gained, 1e-30)
+        return replace(
+            self,
+            times=self.times[-len(gained) :, -2:],
+            starts=self.starts[: len(gained)],
+            exposure=jnp.stack([gained / level, 0 * gained], 1),
+            linear=Linear(jnp.stack([jnp.log(level), at_end], 1), loading),
+        )
 
     def by_piece(
         self, u: Effects, before: Float[Array, " subject"] | float = 0.0

@@ -79,6 +79,19 @@ def _log_of_large(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
 
 _log_of_large.defjvps(lambda change, _, x: change / x)
 
+
+def arcsinh(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    """Near zero it is exact to 1e-16, but not in relative terms."""
+    return np.arcsinh(x) if namespace(x) is np else _arcsinh(x)
+
+
+@jax.custom_jvp
+def _arcsinh(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    return jnp.sign(x) * _log_of_large(abs(x) + jnp.sqrt(1 + x**2))
+
+
+_arcsinh.defjvps(lambda change, _, x: change / jnp.sqrt(1 + x**2))
+
 # Bernoulli's numbers, each over its index.
 _STIRLING = np.array([1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760])
 
