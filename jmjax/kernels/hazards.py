@@ -25,6 +25,7 @@ from jmjax.kernels.counts import Checks, partial_sums
 from jmjax.kernels.curves import Constant, Curve
 from jmjax.kernels.frailties import Frailty, Spread
 from jmjax.kernels.intensity import Cure, Effects, Intensity, Law, Linear, Reading, Warp
+from jmjax.kernels.lifted import Lift, LiftedHazard
 from jmjax.kernels.nonlinear.hazard import InGroups, suits_groups
 from jmjax.kernels.nonlinear.trees import sharpness, with_time_rule
 from jmjax.kernels.parameters import Parameters
@@ -90,11 +91,7 @@ class HazardDensity(RowDensity):
     events: Float[Array, "row subject"]
 
     def __call__(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]:
-        return self.events * predictor - self.accrued(predictor)
-
-    def accrued(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]:
-        """Each row's share of the cumulative hazard."""
-        return self.exposure * finite_exp(predictor)
+        return self.events * predictor - self.exposure * finite_exp(predictor)
 
 
 class Observed(Density):
@@ -250,8 +247,8 @@ class Hazard(eqx.Module):
             intensity = intensity.merged(self.on_curves(parameters, data).sum(1)[:, None, None])
             if is_sum:
                 intensity, events = intensity.in_one_piece(events), events.sum(0, keepdims=True)
-                data = replace(data, bounds=data.bounds[:, -1:], events=events)
-        if self.bends or not is_sum:
+        varying = not all(each.steady for each in (*self.readers, *(weights for weights, _ in self.bends)))
+        if not is_sum or (self.bends and (varying or intensity.link)):
             return CoupledTerm(_observed(intensity, data, rule))
         exposure, linear = intensity.exposure, intensity.linear
         if intensity.link:
@@ -264,8 +261,12 @@ class Hazard(eqx.Module):
             whole = jnp.broadcast_to(values, (*leading, *exposure.shape))
             return whole.reshape(*leading, pieces * nodes, subjects)
 
-        density = HazardDensity(in_rows(exposure), in_rows(_at_ends(events, exposure.shape[1])))
-        return NumericalTerm(in_rows(linear.offset), in_rows(linear.loading), density)
+        offset, loading, weights, counts = map(
+            in_rows, (linear.offset, linear.loading, exposure, _at_ends(events, exposure.shape[1]))
+        )
+        if self.bends:
+            return LiftedHazard.of(offset, loading, weights, counts, Lift(intensity.readings, intensity.bends))
+        return NumericalTerm(offset, loading, HazardDensity(weights, counts))
 
     def log_density(
         self, parameters: Parameters, data: EventData, rule: TimeRule, u: Float[Array, "u subject"]

@@ -6,6 +6,7 @@ hazard.
 """
 
 import abc
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -51,6 +52,14 @@ class Reading(eqx.Module):
         if self.frailty is not None and self.spread is not None:
             return self.frailty.log(self.spread, values)
         return LINKS[self.link].inverse(values)
+
+
+def bent(
+    linear: AtNodes | float, readings: tuple[Reading, ...], bends: Iterable[tuple[AtNodes, Bend]], u: Effects
+) -> AtNodes:
+    """With each bend of the readings added, times its weight."""
+    values = tuple(reading(u) for reading in readings)
+    return sum((weight * bend(values) for weight, bend in bends), linear)
 
 
 class Warp(eqx.Module):
@@ -108,8 +117,7 @@ class Intensity(eqx.Module):
     link: str | None = eqx.field(static=True, default=None)
 
     def log_rate(self, u: Effects) -> Float[Array, "piece node subject"]:
-        readings = tuple(reading(u) for reading in self.readings)
-        predictor = sum((weight * bend(readings) for weight, bend in self.bends), self.linear(u))
+        predictor = bent(self.linear(u), self.readings, self.bends, u)
         if self.link != "logit":
             return predictor
         return jnp.log(period_hazard(self.link, predictor) + slight(1e-100, predictor))

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.bends import AtNodes, Bend, Spline
-from jmjax.kernels.intensity import Effects, Intensity, Linear, Reading
+from jmjax.kernels.intensity import Effects, Intensity, Linear, Reading, bent
 from jmjax.kernels.nonlinear.trees import reads_curve
 from jmjax.kernels.special import finite_exp
 from jmjax.kernels.terms import Density
@@ -56,10 +56,7 @@ class InGroups(Density):
     def log_density(self, u: Effects) -> Float[Array, " subject"]:
         def of_group(ones: Array, parts: tuple) -> Array:
             (linear, readings, weights, exposure, events), own = parts, ones * u
-            values = tuple(reading(own) for reading in readings)
-            log_rate = sum(
-                (w * bend(values) for w, bend in zip(weights, self.bends, strict=True)), linear(own)
-            )
+            log_rate = bent(linear(own), readings, zip(weights, self.bends, strict=True), own)
             return ones * (events * log_rate - exposure * finite_exp(log_rate)).sum((0, 1))
 
         return jax.vmap(of_group)(self.ones, self.parts).sum(0)
