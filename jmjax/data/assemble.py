@@ -178,6 +178,7 @@ def _hazard(
             for k, atom in enumerate(risk.atoms)
             if atom.slot.kind in ("reading", "bend") or (atom.effect and atom.slot == RATE)
         ),
+        only_bent=bool(design.bends) and not any(atom.effect for atom in risk.atoms if atom.slot == RATE),
     )
 
 

@@ -100,6 +100,10 @@ def _stretched(
     return x * (1 + gain[:, None]), weights * (1 + gain) ** (x.shape[1] - 1) * (1 + 3 * gain)
 
 
+# A loop that had the power in it would not vectorise.
+_tempered = in_one_piece(lambda weights: weights**TEMPERING)
+
+
 class _AtPoints(Summand):
     points: SobolPoints
     shifts: UInt32[Array, "u subject"]
@@ -154,7 +158,8 @@ def pilot(
             x, weights = _stretched(*drawn, 3 * STRETCH)
             x = before[0] + (before[1] * x[:, None]).sum(2)
             # Tempered, so that no one point decides.
-            weights = (weights * jnp.exp(sum((term.log_density(x) for term in terms), -peak))) ** TEMPERING
+            share = jnp.exp(TEMPERING * sum((term.log_density(x) for term in terms), -peak))
+            weights = _tempered(weights) * share
             x = jnp.concatenate([x, jnp.ones_like(x[:, :1])], 1)
             return sums + (weights[:, None, None] * x[:, None] * x[:, :, None]).sum(0)
 

@@ -187,6 +187,8 @@ class Hazard(eqx.Module):
     log_ratio: Float[Array, ""] | None = None
     # Whether the effects act on the rate alike at all times, as a frailty or a random intercept does.
     steady: bool = eqx.field(static=True, default=False)
+    # Whether they act only through its bends.
+    only_bent: bool = eqx.field(static=True, default=False)
 
     @property
     def first_time_nodes(self) -> int:
@@ -240,6 +242,9 @@ class Hazard(eqx.Module):
 
     def term(self, parameters: Parameters, data: EventData, rule: TimeRule) -> Term:
         intensity, events = self.intensity(parameters, data, rule), data.events_by_piece
+        varying = not all(each.steady for each in (*self.readers, *(weights for weights, _ in self.bends)))
+        if self.only_bent and varying:
+            intensity = replace(intensity, linear=Linear(intensity.linear.offset, intensity.linear.loading[:0]))
         if self.bends and data.survived is None and data.window is None and suits_groups(intensity):
             return CoupledTerm(InGroups.of(intensity, _at_ends(events, intensity.exposure.shape[1])))
         is_sum = not self.accumulates and data.window is None
@@ -247,7 +252,6 @@ class Hazard(eqx.Module):
             intensity = intensity.merged(self.on_curves(parameters, data).sum(1)[:, None, None])
             if is_sum:
                 intensity, events = intensity.in_one_piece(events), events.sum(0, keepdims=True)
-        varying = not all(each.steady for each in (*self.readers, *(weights for weights, _ in self.bends)))
         if not is_sum or (self.bends and (varying or intensity.link)):
             return CoupledTerm(_observed(intensity, data, rule))
         exposure, linear = intensity.exposure, intensity.linear

@@ -20,6 +20,7 @@ from jmjax.kernels.baselines.base import Baseline
 from jmjax.kernels.baselines.splines import PSpline, RoystonParmar, even_knots
 from jmjax.kernels.curves import horner
 from jmjax.kernels.special import at_least, finite_exp, is_single
+from jmjax.runtime.fusing import in_one_piece
 
 # Between two knots.
 NODES = 8
@@ -254,6 +255,8 @@ def _in_coordinate(
     return curve.freeze(times, first, last, None if few else even_knots(times, TIMES_IN_PIECE).tolist())
 
 
+# A piece of its own, or the table's gradient would be one long sum that does not vectorise.
+@in_one_piece
 def _on_interval(
     edges: Float[Array, " interval-1"], starts: Float[Array, " interval"], table: Table, x: Clock
 ) -> tuple[Clock, list[Clock]]:

@@ -14,6 +14,7 @@ from jmjax.kernels.intensity import Effects, Intensity, Linear, Reading, bent
 from jmjax.kernels.nonlinear.trees import reads_curve
 from jmjax.kernels.special import finite_exp
 from jmjax.kernels.terms import Density
+from jmjax.runtime.fusing import in_one_piece
 
 GROUP = 8
 
@@ -59,4 +60,4 @@ class InGroups(Density):
             log_rate = bent(linear(own), readings, zip(weights, self.bends, strict=True), own)
             return ones * (events * log_rate - exposure * finite_exp(log_rate)).sum((0, 1))
 
-        return jax.vmap(of_group)(self.ones, self.parts).sum(0)
+        return in_one_piece(jax.vmap(of_group))(self.ones, self.parts).sum(0)
