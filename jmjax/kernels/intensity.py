@@ -21,7 +21,7 @@ from jmjax.kernels.baselines.discrete import period_hazard
 from jmjax.kernels.bends import AtNodes, Bend
 from jmjax.kernels.frailties import Frailty, Spread
 from jmjax.kernels.links import LINKS
-from jmjax.kernels.special import at_least, finite_exp, slight
+from jmjax.kernels.special import at_least, capped, finite_exp, slight
 
 Effects: TypeAlias = Float[Array, "u #subject"]
 AtEdges: TypeAlias = Float[Array, "piece edge subject"]
@@ -57,9 +57,13 @@ class Reading(eqx.Module):
 def bent(
     linear: AtNodes | float, readings: tuple[Reading, ...], bends: Iterable[tuple[AtNodes, Bend]], u: Effects
 ) -> AtNodes:
-    """With each bend of the readings added, times its weight."""
+    """With each bend of the readings added, times its weight.
+
+    A bend can grow so fast that an event's log hazard would outweigh the capped hazard accrued.
+    """
     values = tuple(reading(u) for reading in readings)
-    return sum((weight * bend(values) for weight, bend in bends), linear)
+    added = [weight * bend(values) for weight, bend in bends]
+    return capped(sum(added, linear)) if added else linear
 
 
 class Warp(eqx.Module):

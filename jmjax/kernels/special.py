@@ -29,8 +29,13 @@ def at_least(x: Float[Array, "*any"], amount: float) -> Float[Array, "*any"]:
 
 def finite_exp(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
     """`exp`, capped far past any rate that data allow: at a distant node, infinity times no weight is NaN."""
-    xp, cap = namespace(x), np.log(jnp.finfo(x.dtype).max) / 3
-    return np.exp(np.minimum(x, cap)) if xp is np else jnp.exp(_at_most(x, float(cap)))
+    return namespace(x).exp(capped(x))
+
+
+def capped(x: Float[Array, "*any"]) -> Float[Array, "*any"]:
+    """The logarithm of `finite_exp`."""
+    cap = np.log(jnp.finfo(x.dtype).max) / 3
+    return np.minimum(x, cap) if namespace(x) is np else _at_most(x, float(cap))
 
 
 # The cap is hidden from derivatives, in which it would take as long as the exponential does.
