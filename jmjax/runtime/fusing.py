@@ -34,7 +34,8 @@ def in_one_piece(function: Callable[..., Any]) -> Any:
 def mark_pieces(module: Any) -> None:
     """Move those functions' operations, in a StableHLO module, into calls that have the attribute.
 
-    A loop that is itself in one piece cuts its caller's in two, because pieces compile side by side.
+    A loop that is itself in one piece cuts its callers in two, and the body of any loop around it. Pieces
+    compile side by side, and a large one takes far longer than its parts.
     """
     functions = {op.name.value: op for op in module.body if op.operation.name == "func.func"}
     bodies = {name: list(_within(function)) for name, function in functions.items()}
@@ -45,14 +46,33 @@ def mark_pieces(module: Any) -> None:
             is_plain(op.callee.value) if op.name == "func.call" else _is_plain(op) for op in bodies[name]
         )
 
-    def cuts(operation: Any) -> bool:
-        name = operation.callee.value if operation.name == "func.call" else ""
-        return name.startswith(NAME) and any(op.name == "stablehlo.while" for op in bodies[name])
+    @functools.cache
+    def has_cut(name: str) -> bool:
+        is_loop = name.startswith(NAME) and any(op.name == "stablehlo.while" for op in bodies[name])
+        return is_loop or any(has_cut(op.callee.value) for op in bodies[name] if op.name == "func.call")
 
-    runs = []
+    def cuts(operation: Any) -> bool:
+        calls = (op for op in (operation, *_within(operation)) if op.name == "func.call")
+        return any(has_cut(op.callee.value) for op in calls)
+
+    def gather(block: Any) -> None:
+        operations = [op for op in block if op.name not in ("func.return", "stablehlo.return", CONSTANT)]
+        for cut, run in itertools.groupby(operations, cuts):
+            if not cut:
+                runs.append(list(run))
+            for op in run if cut else ():
+                if op.name == "func.call":
+                    enter(op.callee.value)
+                elif op.name == "stablehlo.while":
+                    gather(op.body.blocks[0])
+
+    @functools.cache
+    def enter(name: str) -> None:
+        gather(functions[name].entry_block)
+
+    runs: list[list[Any]] = []
     for name in (name for name in functions if name.startswith(NAME) and is_plain(name)):
-        operations = [op for op in functions[name].entry_block if op.name not in ("func.return", CONSTANT)]
-        runs += [list(run) for cut, run in itertools.groupby(operations, cuts) if not cut]
+        enter(name)
     with module.context, ir.Location.unknown():
         for count, run in enumerate(runs):
             _move_to_call(run, f"piece_{count}", module)
@@ -60,10 +80,10 @@ def mark_pieces(module: Any) -> None:
 
 def _move_to_call(run: list[Any], name: str, module: Any) -> None:
     """XLA aborts on a piece with an argument that it has optimised away, so all go in one tuple."""
-    block, everything = run[0].operation.block, [op for top in run for op in (top, *_within(top))]
-    made, readers = {value for op in run for value in op.results}, {op.operation for op in everything}
-    outside = {*block.arguments, *(value for op in block for value in op.results)} - made
-    read = list(dict.fromkeys(value for op in everything for value in op.operands if value in outside))
+    everything = [op for top in run for op in (top, *_within(top))]
+    made, readers = {value for op in everything for value in op.results}, {op.operation for op in everything}
+    made |= {value for op in everything for region in op.regions for block in region for value in block.arguments}
+    read = list(dict.fromkeys(value for op in everything for value in op.operands if value not in made))
     inputs = [value for value in read if getattr(value.owner, "name", "") != CONSTANT]
     outputs = [
         v for op in run for v in op.results if any(use.owner.operation not in readers for use in v.uses)
