@@ -53,8 +53,9 @@ def test_softplus_is_exact_to_rounding():
 def test_log_gamma_and_its_derivatives_equal_scipys():
     x = np.logspace(-16, 12, 57)
     slope = jax.grad(log_gamma)
-    found = jax.jit(jax.vmap(lambda x: (log_gamma(x), slope(x), jax.grad(slope)(x))))(x)
-    expected = special.gammaln(x), special.digamma(x), special.polygamma(1, x)
+    bend = jax.grad(slope)
+    found = jax.jit(jax.vmap(lambda x: (log_gamma(x), slope(x), bend(x), jax.grad(bend)(x))))(x)
+    expected = special.gammaln(x), *(special.polygamma(order, x) for order in range(3))
     np.testing.assert_allclose(found, expected, rtol=1e-11, atol=1e-11)
 
 

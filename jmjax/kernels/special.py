@@ -122,15 +122,28 @@ def _log_gamma(over: tuple[Array, ...], under: tuple[Array, ...]) -> tuple[Array
     return value, [each[2] for each in top] + [-each[2] for each in bottom]
 
 
-@in_one_piece
-def _trigamma(x: Array) -> Array:
-    return jax.jvp(lambda x: _stirling(x)[2], (x,), (jnp.ones_like(x),))[1]
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _polygamma(order: int, x: Array) -> Array:
+    """That derivative of the digamma. Left to JAX, each would store all the steps of the one before."""
+
+    def series(x: Array) -> Array:
+        small, whole = 1 / (x + 6), math.factorial(order)
+        terms = [own * math.perm(2 * k + 1 + order, order) for k, own in enumerate(_STIRLING.tolist())]
+        far = small**order * (whole / order + small * (whole / 2 + small * horner(terms, small**2)))
+        return (-1) ** (order + 1) * (far + whole * sum((1 / (x + k)) ** (order + 1) for k in range(6)))
+
+    return in_one_piece(series)(x)
+
+
+@_polygamma.defjvp
+def _polygamma_jvp(order: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _polygamma(order, *primals), _polygamma(order + 1, *primals) * tangents[0]
 
 
 @_log_gamma.defjvp
 def _log_gamma_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     (value, slopes), changes = _log_gamma(*primals), jax.tree.leaves(tangents)
-    bends = [*map(_trigamma, primals[0]), *(-_trigamma(x) for x in primals[1])]
+    bends = [*(_polygamma(1, x) for x in primals[0]), *(-_polygamma(1, x) for x in primals[1])]
     return (value, slopes), (sum(map(jnp.multiply, slopes, changes)), list(map(jnp.multiply, bends, changes)))
 
 
