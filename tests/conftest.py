@@ -10,6 +10,7 @@ import functools
 import gc
 import os
 from pathlib import Path
+from unittest import mock
 
 # Before NumPy loads. Its idle threads spin, on cores that other workers need.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -18,6 +19,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest
+from jax._src.lru_cache import LRUCache
 
 import jmjax as jm
 from jmjax.runtime import calls, compilation
@@ -72,6 +74,13 @@ def pytest_fixture_setup(request):
     """A module's fixture follows the module's mark, whichever test asks for it first."""
     with compiling_for(request.node):
         return (yield)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_eviction():
+    """JAX reads every entry of its cache before it adds one, and the tests add over a thousand."""
+    with mock.patch.object(LRUCache, "_evict_if_needed"):
+        yield
 
 
 def pytest_collection_finish():

@@ -8,6 +8,8 @@ from scipy import special, stats
 
 import jmjax as jm
 from jmjax.data.design import freeze
+from jmjax.infer import many_starts
+from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.mixture_start import starting
 from jmjax.infer.priors.dirichlet import DirichletOdds
 from jmjax.infer.sampling.labels import Labels, _traits
@@ -63,6 +65,15 @@ def test_the_truth_is_recovered_with_the_largest_class_first(fit, tables):
     assert fit.entropy == pytest.approx(1 - stats.entropy(own, base=2, axis=1).mean())
     np.testing.assert_allclose(fit.class_summary()["share"], own.mean(0))
     assert "Entropy" in str(fit) and "Nothing links" not in str(fit)
+
+
+def test_starts_that_climb_on_a_subsample_end_at_the_optimum_of_all_the_data(fit, tables, monkeypatch):
+    sizes, stand_in = [], Likelihood.stand_in
+    monkeypatch.setattr(many_starts, "HEAT_SUBJECTS", 100)
+    monkeypatch.setattr(Likelihood, "stand_in", lambda *a: sizes.append(len(a[1])) or stand_in(*a))
+    found = MODEL.fit(*tables)
+    assert 70 < sizes[0] < 150 and found.starts.reached > 1
+    np.testing.assert_allclose(found.summary()["estimate"], fit.summary()["estimate"], atol=1e-3)
 
 
 @pytest.mark.parametrize("term", ["value(y)", "I(2 * value(y))"])

@@ -10,7 +10,7 @@ import jmjax as jm
 from benchmarks import biobank
 from jmjax.data import pilot
 from jmjax.data.design import freeze
-from jmjax.infer import head_start
+from jmjax.infer import likelihood
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.start import Start
 
@@ -35,9 +35,9 @@ def fit(monkeypatch):
         lambda self, *a: passes.update([len(self._sign) >= SUBJECTS]) or gather(self, *a),
     )
 
-    def run(visits, subjects, least_weight=head_start.LEAST_WEIGHT):
+    def run(visits, subjects, least_weight=likelihood.LEAST_WEIGHT):
         passes.clear()
-        monkeypatch.setattr(head_start, "LEAST_WEIGHT", least_weight)
+        monkeypatch.setattr(likelihood, "LEAST_WEIGHT", least_weight)
         return MODEL.fit(visits, subjects), passes[True]
 
     return run

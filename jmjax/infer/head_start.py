@@ -9,16 +9,12 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.infer.estimate import Failure
-from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.many_starts import begin
 from jmjax.infer.position import move_to, position_of
 from jmjax.infer.search import ROUGH, Search
 from jmjax.infer.uncertainty import invert
 from jmjax.kernels.arrays import Array
-from jmjax.runtime.devices import placement
 
-# It pays from this many subjects for each one in the pilot.
-LEAST_WEIGHT = 3.5
 # Its curvature is worth this many passes over all the data, given this many subjects a parameter.
 CURVATURE_PASSES, SUBJECTS_A_PARAMETER = 12, 20
 # Its optimum misleads if all the data's is this many times as far away as chance would put it.
@@ -32,17 +28,10 @@ def head_start(search: Search, approach: Callable[[Search, float], None]) -> boo
     """
     start, whole = search.start, search.likelihood
     weight = start.subjects / len(start.pilot.cohort.ids)
-    # A Cox baseline has other jumps in a pilot, and an accelerator would compile for longer than it saves.
-    if weight < LEAST_WEIGHT or not whole.plain or not placement().on_cpu:
+    if not whole.gains_from_stand_in(weight):
         return False
     search.progress.begin("starting on a subsample")
-    # A process of a job may have nobody in the pilot, and must still add its share to each sum.
-    among, weights = (start.chosen, start.weights) if len(start.chosen) else (np.zeros(1, int), np.zeros(1))
-    exact = not whole.hold_nodes
-    likelihood = Likelihood(
-        start.dataset, search.progress, exact_gradient=exact, among=among, weights=weights
-    )
-    likelihood.subjects, likelihood.closed_form = whole.subjects, whole.closed_form
+    likelihood = whole.stand_in(start.chosen, start.weights)
     pilot, before = Search(start, likelihood, search.objective.accuracy, search.chart), position_of(search)
     try:
         begin(pilot)

@@ -37,6 +37,8 @@ REMEMBERED = 12
 FEW_MEANS = 2**16
 # With no more subjects, a fit by sampling spends a third of its time compiling.
 BRIEF_SUBJECTS = 1000
+# A subsample pays from this many subjects for each one in it.
+LEAST_WEIGHT = 3.5
 
 Model = tuple[JointKernel, tuple[TimeRule, ...]]
 Subjects = tuple[Batch, Float[Array, " subject"]]
@@ -174,6 +176,20 @@ class Likelihood:
     def use(self, layout: Layout) -> None:
         """Read free vectors in this layout from now on."""
         self.layout, self._recent = layout, {}
+
+    def gains_from_stand_in(self, weight: float) -> bool:
+        """A Cox baseline has other jumps in a subsample, and an accelerator would compile for too long."""
+        return weight >= LEAST_WEIGHT and self.plain and placement().on_cpu
+
+    def stand_in(self, among: Int[Array, " subject"], weights: Float[Array, " subject"]) -> "Likelihood":
+        """Of some subjects, who are weighted to stand for all."""
+        if not len(among):
+            # A process of a job must still add its share to each sum.
+            among, weights = np.zeros(1, int), np.zeros(1)
+        few = self.anew(exact_gradient=not self.hold_nodes, among=among, weights=weights)
+        few.subjects, few.closed_form = self.subjects, self.closed_form
+        few.use(self.layout)
+        return few
 
     def follow(self, other: "Likelihood") -> None:
         """Go on from where the same likelihood has got to in another precision."""

@@ -1,17 +1,20 @@
 """Finding a mixture's best optimum: many searches in step, from points scattered about the pooled fit."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.data import pilot as pilots
 from jmjax.data.curved import smooth_terms
 from jmjax.data.mixture_layout import MixtureLayout
 from jmjax.infer.blocks import BlockDiagonal
 from jmjax.infer.estimate import Failure, Starts
 from jmjax.infer.inversion import inverse
 from jmjax.infer.mixture_start import MixtureStart, is_skewed
+from jmjax.infer.objective import Objective
 from jmjax.infer.priors.assign import chosen_priors
 from jmjax.infer.quasi_newton import Ascent, climb_together
 from jmjax.infer.search import ROUGH, Search
@@ -30,6 +33,8 @@ KEPT, LEAST_KEPT = 1 / 3, 3
 WIDTHS, IN_HAZARD = (0.5, 0.2, 0.8, 1.1), 0.3
 # In the log-likelihood: optima this close are one, and a start that is this far ahead need not have ended.
 SAME, UNFINISHED = 0.1, 10.0
+# Of a large cohort, the starts first climb on about this many.
+HEAT_SUBJECTS = 4000
 
 
 def begin(search: Search) -> None:
@@ -50,10 +55,10 @@ def begin(search: Search) -> None:
     latent = layout.latent
     usual = min(start.starts_a_class * latent.classes, MOST_STARTS)
     count = latent.starts or (FEWEST_STARTS if latent.is_process or is_skewed(layout) else usual)
-    scatter = _Scatter(start, search)
+    scatter, heats = _Scatter(start, search), _for_heats(search)
     ends: list[tuple[float, Array]] = []
     for done in range(1 + MORE_ROUNDS * (latent.starts is None and not latent.is_process)):
-        ends += _race(search, [scatter.point(done * count + k) for k in range(count)])
+        ends += _race(search, [scatter.point(done * count + k) for k in range(count)], *heats)
         best, x = max(ends, key=lambda end: end[0], default=(-np.inf, None))
         if (reached := sum(bool(value > best - SAME) for value, _ in ends)) > 1:
             break
@@ -63,22 +68,46 @@ def begin(search: Search) -> None:
     search.centre_on(search.free if (found := in_order(search)) is None else found, search.objective.accuracy)
 
 
-def _race(search: Search, points: list[Array]) -> list[tuple[float, Float[Array, " free"]]]:
+def _for_heats(search: Search) -> tuple[Objective, float]:
+    """What the starts first climb on, and how many subjects each of its own stands for."""
+    start, weight = search.start, search.start.subjects / HEAT_SUBJECTS
+    if not search.likelihood.gains_from_stand_in(weight):
+        return search.objective, 1.0
+    chance = pilots.chances(start.dataset, HEAT_SUBJECTS)
+    chosen = np.flatnonzero(pilots.lots(start.dataset.cohort) < chance)
+    return replace(
+        search.objective, likelihood=search.likelihood.stand_in(chosen, 1 / chance[chosen])
+    ), weight
+
+
+def _evaluated(ascents: list[Ascent], objective: Objective) -> list[Ascent]:
+    for ascent, found in zip(ascents, objective.at_many([a.x for a in ascents]), strict=True):
+        ascent.value, ascent.gradient = found
+    return [a for a in ascents if np.isfinite([a.value, *a.gradient]).all()]
+
+
+def _race(
+    search: Search, points: list[Array], heats: Objective, weight: float
+) -> list[tuple[float, Float[Array, " free"]]]:
     """The value and place of each start that was taken to the end."""
     objective, undo = search.objective, search.objective.scale.map(np.linalg.inv)
     moves = (search.chart.point(search.layout, free) - objective.centre for free in points)
-    ascents = [Ascent(undo @ move, search.ascent.inverse) for move in moves]
-    for ascent, found in zip(ascents, objective.at_many([a.x for a in ascents]), strict=True):
-        ascent.value, ascent.gradient = found
-    ascents = [a for a in ascents if np.isfinite([a.value, *a.gradient]).all()]
-    climb_together(ascents, objective.at_many, ROUGH, search.reach, FIRST_STEPS)
+    ascents = _evaluated([Ascent(undo @ move, search.ascent.inverse) for move in moves], heats)
+    climb_together(ascents, heats.at_many, ROUGH * weight**0.5, search.reach, FIRST_STEPS)
     ascents = sorted(ascents, key=lambda a: -a.value)[: max(round(KEPT * len(points)), LEAST_KEPT)]
-    climb_together(ascents, objective.at_many, ROUGH / 2, search.reach, LAST_STEPS)
+    climb_together(ascents, heats.at_many, ROUGH / 2 * weight**0.5, search.reach, LAST_STEPS)
+    copies = Counter(ascents)
+    if heats is not objective:
+        # A subsample finds the optima, but ranks close ones badly.
+        copies = Counter(next(a for a in ascents if abs(a.value - b.value) < SAME * weight) for b in ascents)
+        ascents = _evaluated(list(copies), objective)
+        climb_together(ascents, objective.at_many, ROUGH / 2, search.reach, LAST_STEPS)
     # A class of a few subjects can run off to a spike, or to where the rule in time overstates it.
     coarse = objective.at_many([a.x for a in ascents], objective.accuracy.coarser_time())
     return [
         (a.value - np.nan_to_num(abs(a.value - value), nan=np.inf) - UNFINISHED * (a.remaining > ROUGH), a.x)
         for a, (value, _) in zip(ascents, coarse, strict=True)
+        for _ in range(copies[a])
     ]
 
 

@@ -244,7 +244,9 @@ class Hazard(eqx.Module):
         intensity, events = self.intensity(parameters, data, rule), data.events_by_piece
         varying = not all(each.steady for each in (*self.readers, *(weights for weights, _ in self.bends)))
         if self.only_bent and varying:
-            intensity = replace(intensity, linear=Linear(intensity.linear.offset, intensity.linear.loading[:0]))
+            intensity = replace(
+                intensity, linear=Linear(intensity.linear.offset, intensity.linear.loading[:0])
+            )
         if self.bends and data.survived is None and data.window is None and suits_groups(intensity):
             return CoupledTerm(InGroups.of(intensity, _at_ends(events, intensity.exposure.shape[1])))
         is_sum = not self.accumulates and data.window is None
@@ -269,7 +271,9 @@ class Hazard(eqx.Module):
             in_rows, (linear.offset, linear.loading, exposure, _at_ends(events, exposure.shape[1]))
         )
         if self.bends:
-            return LiftedHazard.of(offset, loading, weights, counts, Lift(intensity.readings, intensity.bends))
+            return LiftedHazard.of(
+                offset, loading, weights, counts, Lift(intensity.readings, intensity.bends)
+            )
         return NumericalTerm(offset, loading, HazardDensity(weights, counts))
 
     def log_density(

@@ -44,7 +44,9 @@ class LiftedHazard(Term):
 
     @classmethod
     def of(cls, offset: Array, loading: Array, exposure: Array, events: Array, lift: Lift) -> "LiftedHazard":
-        at_events = NumericalTerm(sum_rows(events * offset)[None], sum_rows(events * loading)[:, None], _Itself())
+        at_events = NumericalTerm(
+            sum_rows(events * offset)[None], sum_rows(events * loading)[:, None], _Itself()
+        )
         accrued = NumericalTerm(offset, loading, Accrued(exposure))
         return cls(sum_rows(events), at_events, accrued, CoupledTerm(lift))
 

@@ -82,7 +82,9 @@ def _move_to_call(run: list[Any], name: str, module: Any) -> None:
     """XLA aborts on a piece with an argument that it has optimised away, so all go in one tuple."""
     everything = [op for top in run for op in (top, *_within(top))]
     made, readers = {value for op in everything for value in op.results}, {op.operation for op in everything}
-    made |= {value for op in everything for region in op.regions for block in region for value in block.arguments}
+    made |= {
+        value for op in everything for region in op.regions for block in region for value in block.arguments
+    }
     read = list(dict.fromkeys(value for op in everything for value in op.operands if value not in made))
     inputs = [value for value in read if getattr(value.owner, "name", "") != CONSTANT]
     outputs = [
