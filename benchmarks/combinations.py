@@ -16,9 +16,7 @@ from jmjax.kernels.baselines import BASELINES
 from jmjax.kernels.families import FAMILIES
 from jmjax.results.parameters import design_for
 
-FOLLOW_UP, VISITS, KNOTS = 5.0, [0, 0.7, 1.4, 2.1, 2.8, 3.5, 4.2], [1.5, 3]
-# No visit comes late enough to close an interval after the last of these.
-PERIODS = [1, 2, 3, 4]
+FOLLOW_UP, VISITS = 5.0, [0, 0.7, 1.4, 2.1, 2.8, 3.5, 4.2]
 LEVEL, LINE = "year + (1 | id)", "year + (year | id)"
 # The marker's right side, and what the hazard reads of it.
 ASSOCIATIONS = {
@@ -124,11 +122,16 @@ class Combination(NamedTuple):
         reads += " + by_class(0)" * (self.structure == "classes" and self.baseline == "cox")
         first = first | {"formula": first["formula"].format(reads), "baseline": self.baseline}
         if BASELINES[self.baseline].takes_knots and self.baseline != "pspline":
-            first["knots"] = (
-                PERIODS[: 4 - (self.event == "interval")] if self.baseline == "discrete" else KNOTS
-            )
+            first["knots"] = self.knots
         parts = {"markers": {"y": marker}, "events": {name: first, **dict(others)}}
         return jm.JointModel.from_dict({"time": "year", "covariance": "blocks", **parts, **options})
+
+    @property
+    def knots(self) -> list[float]:
+        """Inside follow-up, which the visits end for an interval, and early deaths for an accelerated clock."""
+        if self.baseline == "discrete":
+            return [1, 2, 3, 4][: 4 - (self.event == "interval")]
+        return [0.6, 1.2] if self.event == "accelerated" else [1.5, 3]
 
     @property
     def refusal(self) -> str | None:

@@ -2,7 +2,8 @@
 
 Without LLVM's optimisations a kernel compiles five times as fast and runs eight times as slowly, which suits
 most tests. Those marked `optimised`, or all with `--optimised`, get the machine code that users get.
-In a module with that mark, `optimised(False)` takes it from one test.
+In a module with that mark, `optimised(False)` takes it from one test. `optimised(1)` is in between: LLVM's
+first level, which compiles twice as fast and does not vectorise.
 """
 
 import contextlib
@@ -24,32 +25,37 @@ from jax._src.lru_cache import LRUCache
 import jmjax as jm
 from jmjax.runtime import calls, compilation
 
-# The two kinds of code round differently, so a test must not be handed the other's.
-CACHES = {
-    False: compilation._entry,
-    True: functools.lru_cache(**compilation._entry.cache_parameters())(compilation._entry.__wrapped__),
+HASTY, LIGHT, FULL = range(3)
+# The kinds of code round differently, so a test must not be handed another's.
+CACHES = {FULL: compilation._entry} | {
+    level: functools.lru_cache(**compilation._entry.cache_parameters())(compilation._entry.__wrapped__)
+    for level in (HASTY, LIGHT)
 }
-SWITCH = "jax_disable_most_optimizations"
+SWITCH, LEVEL = "jax_disable_most_optimizations", "xla_backend_optimization_level"
+BRIEF = compilation.BRIEF_OPTIONS
 
 
-def compile_hastily(hasty):
-    jax.config.update(SWITCH, hasty)
+def compile_at(level):
+    jax.config.update(SWITCH, level == HASTY)
     # For child processes.
-    os.environ[SWITCH.upper()] = str(hasty)
-    if compilation._entry is not CACHES[hasty]:
-        compilation._entry = CACHES[hasty]
+    os.environ[SWITCH.upper()] = str(level == HASTY)
+    compilation.CPU_OPTIONS.pop(LEVEL, None)
+    compilation.CPU_OPTIONS |= {LEVEL: 1} if level == LIGHT else {}
+    compilation.BRIEF_OPTIONS = {} if level == LIGHT else BRIEF
+    if compilation._entry is not CACHES[level]:
+        compilation._entry = CACHES[level]
         calls._compiled.cache_clear()
 
 
 @contextlib.contextmanager
 def compiling_for(node):
-    before = jax.config.values[SWITCH]
+    before = next(level for level, cache in CACHES.items() if cache is compilation._entry)
     mark = node.get_closest_marker("optimised")
-    compile_hastily(not (node.config.getoption("optimised") or (mark and all(mark.args))))
+    compile_at(FULL if node.config.getoption("optimised") else int((*mark.args, FULL)[0]) if mark else HASTY)
     try:
         yield
     finally:
-        compile_hastily(before)
+        compile_at(before)
 
 
 def pytest_addoption(parser):

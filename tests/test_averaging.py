@@ -12,7 +12,7 @@ from scipy.special import softmax
 import jmjax as jm
 from jmjax.predict import mixture
 
-pytestmark = pytest.mark.optimised
+pytestmark = pytest.mark.optimised(1)
 
 ASKED = {"landmark": 2, "times": [3, 4]}
 

@@ -7,7 +7,7 @@ import pytest
 
 import jmjax as jm
 
-pytestmark = pytest.mark.optimised
+pytestmark = pytest.mark.optimised(1)
 
 MODELS = {
     "weibull": cohorts.straight_line_model(),

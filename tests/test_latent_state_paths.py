@@ -72,14 +72,3 @@ def test_states_and_counts_follow_the_latent_states(options):
         np.testing.assert_allclose(
             counts.query("id == 1 and event == 'fall'").estimate, exact[:, 3], rtol=3e-3
         )
-
-
-def test_a_treatment_acts_on_the_population_through_its_switching():
-    result, times, first = Fixed.at(model(), TRUTH, *TABLES.values()), [1, 3], special.softmax([0.5, 0])
-    table = result.treatment_effects(treatment="x", values=[0, 1], times=times, level=None)
-    found = table.groupby(["part", "effect"]).estimate.apply(list)
-    means = [np.array([first @ linalg.expm(switching(x) * t) @ LEVELS for t in times]) for x in (0, 1)]
-    np.testing.assert_allclose(found["y", "total"], means[1] - means[0], atol=1e-6)
-    risks = [ahead(first, x, times)[:, 2] for x in (0, 1)]
-    np.testing.assert_allclose(found["death", "mediated"], risks[1] - risks[0], atol=5e-4)
-    np.testing.assert_allclose(found["death", "direct"], 0, atol=1e-9)

@@ -15,7 +15,7 @@ import jmjax as jm
 from jmjax.plots import markers
 from jmjax.results import diagnostic_plots
 
-pytestmark = [pytest.mark.optimised, pytest.mark.filterwarnings("error")]
+pytestmark = [pytest.mark.optimised(1), pytest.mark.filterwarnings("error")]
 
 # Names that matplotlib would take for mathematics, or leave out of a legend.
 DEATH, ARM = r"_death $\x^$", r"$\placebo_é$"

@@ -14,7 +14,7 @@ from fixed import Fixed
 import jmjax as jm
 from jmjax.runtime import compilation
 
-pytestmark = pytest.mark.optimised
+pytestmark = pytest.mark.optimised(1)
 
 BOUNDS = ["lower", "upper"]
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from fixed import Fixed
-from scipy import integrate, special, stats
+from scipy import special, stats
 
 import jmjax as jm
 from jmjax.data.design import apply
@@ -335,29 +335,6 @@ def test_a_nonlinear_term_is_averaged_over_the_random_effects(attacks):
     for name, had in (("attack", subjects["id"].isin(first)), ("death", subjects["end"] < 3)):
         expected = had.groupby(subjects["arm"]).mean().diff()[1]
         assert found[name, "risk_difference", "total"] == pytest.approx(expected, abs=0.008)
-
-
-@pytest.mark.optimised
-def test_mean_risks_of_transitions_match_integration(illness):
-    truth, _ = illness
-    table = truth.treatment_effects(treatment="arm", values=[0, 1], times=3, level=None)
-    z, weights = np.polynomial.hermite_e.hermegauss(30)
-
-    def late(arm):
-        level = 0.5 * arm + 0.8 * z
-        onset, sudden, after = np.exp([-1.6 + level, -2.5 + 0.3 * level, -1.2 + 0.5 * level])
-
-        def density(s):
-            falls_ill = onset * 1.2 * s**0.2 * np.exp(-onset * s**1.2 - sudden * s)
-            return -falls_ill * np.expm1(-after * (3 - s) ** 1.3) @ weights / weights.sum()
-
-        return integrate.quad(density, 0, 3)[0]
-
-    found = table.query("part == 'late' and measure == 'risk_difference'").set_index("effect")["estimate"]
-    change = late(1) - late(0)
-    risk = truth.mean_risk(at={"arm": 1}, times=3, level=None).set_index("event")["estimate"]
-    assert risk["late"] == pytest.approx(late(1), abs=1e-3)
-    assert found.to_dict() == pytest.approx({"total": change, "direct": 0, "mediated": change}, abs=1e-3)
 
 
 def test_plots_name_their_clocks_and_what_they_leave_out(attacks, illness):

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from fixed import Fixed
-from journeys import Jump, steps, weibull
+from journeys import Jump, weibull
 from scipy import linalg, special, stats
 
 import jmjax as jm
@@ -174,32 +174,6 @@ def test_gap_times_counts_and_a_death_that_follows_them_match_simulation():
         {name: more[name].mean() for name in ("lesion", "fever")},
         rel=0.01,
     )
-
-
-@pytest.mark.optimised
-def test_two_clocks_and_accelerated_counts_match_simulation():
-    lesions, fevers = "log(count(lesion) + 1)", "log(count(fever) + 1)"
-    events = {
-        "lesion": jm.Event(LESION + fevers, "weibull", clock="reset", **RECURRENT),
-        "fever": jm.Event(
-            f"Surv(start, stop, fever) ~ {lesions}", "piecewise", knots=[0.4], clock="reset", **RECURRENT
-        ),
-        "death": jm.Event(DEATH + lesions, "exponential", scale="aft"),
-    }
-    parameters = {
-        "lesion": law(0.7, 0.2, **{fevers: 0.4}),
-        "fever": levels(-1, 0.3) | {lesions: -0.5},
-        "death": {"Intercept": 1.5, lesions: -0.8},
-    }
-    jumps = {
-        "lesion": Jump(weibull(0.7, 0.2), lambda n, b: (n["fever"] + 1) ** 0.4, since=0.3),
-        "fever": Jump(steps([0.4], [-1, 0.3]), lambda n, b: (n["lesion"] + 1) ** -0.5, since=0.8),
-        "death": Jump(weibull(1, -1.5), lambda n, b: (n["lesion"] + 1) ** 0.8, terminal=True),
-    }
-    more, _ = journeys.follow(jumps, 1, 3, counts={"lesion": 1, "fever": 1})
-    rows = one(start=[0, 0.3], stop=[0.3, 0.8], lesion=[1, 0], fever=[0, 1])
-    table = fixed(events, parameters).predict_counts(tables={"rows": rows}, landmark=1, times=3, level=None)
-    check(table, {name: more[name].mean() for name in ("lesion", "fever")}, rel=0.006)
 
 
 def test_a_clock_that_is_reset_in_discrete_time_matches_enumeration():

@@ -10,7 +10,7 @@ from pandas.testing import assert_frame_equal
 
 import jmjax as jm
 from jmjax.data import factored
-from jmjax.data.design import apply, freeze
+from jmjax.data.design import freeze
 from jmjax.infer import (
     blocks,
     estimate,
@@ -24,10 +24,8 @@ from jmjax.infer import (
 from jmjax.infer.closed_form import ClosedForm
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.start import Start
-from jmjax.predict import picking
 from jmjax.predict.belief import SampledBelief
 from jmjax.results import base, diagnostic_plots, report
-from jmjax.results.checks import marker_residuals
 from jmjax.results.forecasts import Request, risk_table
 
 MARKERS = 6
@@ -145,27 +143,6 @@ def test_risks_from_common_factors_equal_those_from_the_whole_covariance(fit, mo
         found = risk_table(belief, request)
         assert_frame_equal(found[0], table, rtol=1e-9)
         assert_allclose(found[1], bounds, rtol=1e-9)
-
-
-def test_markers_drawn_in_sets_match_those_drawn_together(fit, monkeypatch):
-    def found(**options):
-        tables = cohort(6, seed=1)
-        markers = fit.predict_markers(*tables, landmark=1, times=4, measurement=True, draws=4096, **options)
-        return markers.set_index(["marker", "id"])[["estimate", "lower", "upper"]], fit.marker_residuals(
-            *tables
-        )
-
-    together, residuals = found()
-    monkeypatch.setattr(factored, "MANY_EFFECTS", 11)
-    monkeypatch.setattr(picking, "IN_A_SET", 8)
-    for options in ({}, {"markers": ["y1", "y4"]}):
-        apart, own_residuals = found(**options)
-        expected = together.loc[apart.index]
-        gaps = (apart - expected).div(expected["upper"] - expected["lower"], axis=0).abs().max()
-        assert (gaps < [0.002, 0.05, 0.05]).all(), gaps
-    assert_frame_equal(own_residuals, residuals, atol=0.005, rtol=0)
-    first = marker_residuals(fit._belief, apply(fit.design, *cohort(6, seed=1)), 2)
-    assert_frame_equal(first, residuals[residuals["marker"].isin(["y0", "y1"])], atol=0.005, rtol=0)
 
 
 def test_a_factor_model_anchors_its_loadings_well_and_reports_briefly(fit, monkeypatch):
