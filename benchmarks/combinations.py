@@ -128,7 +128,7 @@ class Combination(NamedTuple):
 
     @property
     def knots(self) -> list[float]:
-        """Inside follow-up, which the visits end for an interval, and early deaths for an accelerated clock."""
+        """Inside follow-up, which ends early with an interval or an accelerated clock."""
         if self.baseline == "discrete":
             return [1, 2, 3, 4][: 4 - (self.event == "interval")]
         return [0.6, 1.2] if self.event == "accelerated" else [1.5, 3]

@@ -1,4 +1,4 @@
-"""Longer checks on the cases of `tests/test_checkpoint.py`."""
+"""A sampler that is killed while it saves."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ __all__ = ["blocks", "finished"]
 def test_a_run_that_is_killed_goes_on_to_the_same_draws(tmp_path, finished, blocks):
     path = tmp_path / "run"
     code = f"import test_checkpoint; test_checkpoint.die_while_saving({str(path)!r})"
-    ended = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parent, timeout=300)
+    ended = subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2] / "tests", timeout=300)
     assert ended.returncode == -signal.SIGKILL
     resumed = sample(path)
     assert len(blocks) <= 3 and os.listdir(tmp_path) == ["run"]

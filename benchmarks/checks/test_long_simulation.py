@@ -1,4 +1,7 @@
-"""A large simulated cohort gives back the fit that it came from."""
+"""Large simulated cohorts against brute force, and against the fit that they came from."""
+
+import pytest
+import test_simulation
 
 import jmjax as jm
 
@@ -26,3 +29,8 @@ def test_tables_come_back_in_the_users_columns_and_the_model_fits_them(pbc):
     # Each fit places its own knots.
     plain = ~again["term"].str.contains(r"\[\d+\]")
     assert (abs(again["estimate"] - truth["estimate"]) < 3.5 * again["std_error"])[plain].all()
+
+
+@pytest.mark.parametrize("name", ["forms", "entry_after_origin"])
+def test_more_cases_have_their_brute_force_distribution(name):
+    test_simulation.test_events_and_markers_have_their_brute_force_distribution(name)
