@@ -128,9 +128,9 @@ class Combination(NamedTuple):
 
     @property
     def knots(self) -> list[float]:
-        """Inside follow-up, which ends early with an interval or an accelerated clock."""
+        """Inside follow-up, which ends early on an accelerated clock."""
         if self.baseline == "discrete":
-            return [1, 2, 3, 4][: 4 - (self.event == "interval")]
+            return [1, 2, 3, 4]
         return [0.6, 1.2] if self.event == "accelerated" else [1.5, 3]
 
     @property
@@ -160,9 +160,10 @@ class Combination(NamedTuple):
         people = people.assign(centre=people["id"] % 12, age=rng.integers(3, size=subjects) / 1.0)
         people["entry"] = rng.choice([0.0, 1.0], subjects)
         people[[f"curve{k}" for k in range(1, 6)]] = rng.normal(size=(subjects, 5))
-        visits: Any = VISITS
+        # An interval in the last period needs a visit to close it.
+        visits: Any = VISITS + [FOLLOW_UP] * (self.baseline == "discrete" and self.event == "interval")
         if rows := STRUCTURES[self.structure].rows:
-            grid = {"id": people["id"], "year": VISITS, **rows}
+            grid = {"id": people["id"], "year": visits, **rows}
             visits = pd.DataFrame(itertools.product(*grid.values()), columns=list(grid))
         options = {"visit_times": visits, "follow_up": FOLLOW_UP}
         layout = design_for(model.spec, {}, plan(model.spec, people, visits, FOLLOW_UP), True).layout

@@ -27,8 +27,10 @@ class ByNodes(Density):
 def parts(pbc, reads, family="gaussian", **options):
     marker = jm.Marker("platelet ~ year + (year | id)", family=family)
     death = jm.Event(f"Surv(years, status == 'dead') ~ age + {reads}", "piecewise", **options)
-    dataset = freeze(jm.JointModel({"y": marker}, {"death": death}, time="year").spec, *pbc)
-    kernel, layout, (data,) = (
+    other = jm.Event("Surv(years, status == 'transplant') ~ ranef(death)", "exponential")
+    events = {"death": death} | ({"transplant": other} if "frailty" in options else {})
+    dataset = freeze(jm.JointModel({"y": marker}, events, time="year").spec, *pbc)
+    kernel, layout, (data, *_) = (
         build_kernel(dataset),
         dataset.design.layout,
         make_chunks(dataset)[0].batch.events,
@@ -46,7 +48,9 @@ def expansions(hazard, parameters, data, u):
     [
         ("ranef(y)", {}, NumericalTerm, True),
         ("ranef(y)", {"cure": "~ 1"}, CoupledTerm, True),
-        ("value(y) + I(slope(y)**2)", {}, LiftedHazard, False),
+        ("value(y) + (1 | id)", {"frailty": "gamma"}, LiftedHazard, False),
+        # Its two parts could cancel, each far past the cap on a hazard.
+        ("slope(y) + I(slope(y)**2)", {}, CoupledTerm, False),
     ],
 )
 @jax.enable_x64(True)
@@ -66,3 +70,17 @@ def test_an_absurd_hazard_is_unlikely_for_one_who_had_the_event(pbc):
     far = np.full((size, data.bounds.shape[-1]), 300.0)
     found = jax.jit(lambda *a: hazard.term(*a, RULE).log_density(far))(parameters, data)
     assert data.events.any() and (found < -1e50).all()
+
+
+@jax.enable_x64(True)
+def test_effects_may_undo_an_offset_that_would_overflow(pbc):
+    hazard, parameters, data, size = parts(pbc, "ranef(y)")
+    parameters = parameters._replace(coefficients=np.full_like(parameters.coefficients, 5.0))
+    # Age puts 130 to 390 in the offset.
+    level = jax.jit(lambda *a: hazard.levels(*a).sum(0))(parameters, data)
+    u = -level / hazard.on_curves(parameters, data).sum((0, 1)) * np.ones((size, 1))
+    found, expected = executable(expansions, *(given := (hazard, parameters, data, u)))(
+        *jax.tree.leaves(given)
+    )
+    assert level.max() > 300
+    np.testing.assert_allclose(found[0], expected[0], rtol=1e-9)

@@ -173,7 +173,8 @@ def _hazard(
         else None,
         placements[CLOCK].sum((0, 1)) if CLOCK in placements else None,
         np.array(strata) if strata else None,
-        steady=is_steady(
+        steady=all(link.frailty for link in design.links)
+        and is_steady(
             k
             for k, atom in enumerate(risk.atoms)
             if atom.slot.kind in ("reading", "bend") or (atom.effect and atom.slot == RATE)

@@ -55,10 +55,11 @@ def begin(search: Search) -> None:
     latent = layout.latent
     usual = min(start.starts_a_class * latent.classes, MOST_STARTS)
     count = latent.starts or (FEWEST_STARTS if latent.is_process or is_skewed(layout) else usual)
-    scatter, heats = _Scatter(start, search), _for_heats(search)
+    scatter, heats = _Scatter(start, search), None if latent.starts else _for_heats(search)
     ends: list[tuple[float, Array]] = []
     for done in range(1 + MORE_ROUNDS * (latent.starts is None and not latent.is_process)):
-        ends += _race(search, [scatter.point(done * count + k) for k in range(count)], *heats)
+        points = [scatter.point(done * count + k) for k in range(count)]
+        ends += (heats and _race(search, points, *heats)) or _race(search, points, search.objective, 1.0)
         best, x = max(ends, key=lambda end: end[0], default=(-np.inf, None))
         if (reached := sum(bool(value > best - SAME) for value, _ in ends)) > 1:
             break
@@ -68,11 +69,11 @@ def begin(search: Search) -> None:
     search.centre_on(search.free if (found := in_order(search)) is None else found, search.objective.accuracy)
 
 
-def _for_heats(search: Search) -> tuple[Objective, float]:
-    """What the starts first climb on, and how many subjects each of its own stands for."""
+def _for_heats(search: Search) -> tuple[Objective, float] | None:
+    """A subsample for the starts to climb on first, and how many subjects each of its own stands for."""
     start, weight = search.start, search.start.subjects / HEAT_SUBJECTS
     if not search.likelihood.gains_from_stand_in(weight):
-        return search.objective, 1.0
+        return None
     chance = pilots.chances(start.dataset, HEAT_SUBJECTS)
     chosen = np.flatnonzero(pilots.lots(start.dataset.cohort) < chance)
     return replace(

@@ -242,8 +242,9 @@ class Hazard(eqx.Module):
 
     def term(self, parameters: Parameters, data: EventData, rule: TimeRule) -> Term:
         intensity, events = self.intensity(parameters, data, rule), data.events_by_piece
-        varying = not all(each.steady for each in (*self.readers, *(weights for weights, _ in self.bends)))
-        if self.only_bent and varying:
+        # A frailty is a factor of its own. Other bends may cancel with the linear part, far past the cap.
+        coupled = not all(r.frailty for r in self.readers) or not all(w.steady for w, _ in self.bends)
+        if self.only_bent and coupled:
             intensity = replace(
                 intensity, linear=Linear(intensity.linear.offset, intensity.linear.loading[:0])
             )
@@ -253,28 +254,10 @@ class Hazard(eqx.Module):
         if self.steady and len(rule.nodes) > 2 and not intensity.link and data.checks is None:
             intensity = intensity.merged(self.on_curves(parameters, data).sum(1)[:, None, None])
             if is_sum:
-                intensity, events = intensity.in_one_piece(events), events.sum(0, keepdims=True)
-        if not is_sum or (self.bends and (varying or intensity.link)):
+                intensity, events = intensity.joined(events), events.sum(0, keepdims=True)
+        if not is_sum or (self.bends and (coupled or intensity.link)):
             return CoupledTerm(_observed(intensity, data, rule))
-        exposure, linear = intensity.exposure, intensity.linear
-        if intensity.link:
-            # A period's nodes are all at its end, so one stands for them.
-            periods = PeriodDensity(exposure.sum(1), events, intensity.link)
-            return NumericalTerm(linear.offset[:, 0], linear.loading[:, :, 0], periods)
-
-        def in_rows(values: Array) -> Array:
-            leading, (pieces, nodes, subjects) = values.shape[:-3], exposure.shape
-            whole = jnp.broadcast_to(values, (*leading, *exposure.shape))
-            return whole.reshape(*leading, pieces * nodes, subjects)
-
-        offset, loading, weights, counts = map(
-            in_rows, (linear.offset, linear.loading, exposure, _at_ends(events, exposure.shape[1]))
-        )
-        if self.bends:
-            return LiftedHazard.of(
-                offset, loading, weights, counts, Lift(intensity.readings, intensity.bends)
-            )
-        return NumericalTerm(offset, loading, HazardDensity(weights, counts))
+        return _over_rows(intensity, events)
 
     def log_density(
         self, parameters: Parameters, data: EventData, rule: TimeRule, u: Float[Array, "u subject"]
@@ -373,6 +356,29 @@ class Hazard(eqx.Module):
             return (each * jnp.tensordot(self.strata, data.multipliers, 1)[:, :, None]).sum(-4)
 
         return evaluate
+
+
+def _over_rows(intensity: Intensity, events: Float[Array, "piece subject"]) -> Term:
+    """Where the likelihood is a sum over the nodes, and any bends are of frailties."""
+    exposure, linear = intensity.exposure, intensity.linear
+    if intensity.link:
+        # A period's nodes are all at its end, so one stands for them.
+        periods = PeriodDensity(exposure.sum(1), events, intensity.link)
+        return NumericalTerm(linear.offset[:, 0], linear.loading[:, :, 0], periods)
+    pieces, nodes, subjects = exposure.shape
+
+    def in_rows(values: Array) -> Array:
+        leading = values.shape[:-3]
+        return jnp.broadcast_to(values, (*leading, *exposure.shape)).reshape(
+            *leading, pieces * nodes, subjects
+        )
+
+    offset, loading, weights, counts = map(
+        in_rows, (linear.offset, linear.loading, exposure, _at_ends(events, nodes))
+    )
+    if intensity.bends:
+        return LiftedHazard.of(offset, loading, weights, counts, Lift(intensity.readings, intensity.bends))
+    return NumericalTerm(offset, loading, HazardDensity(weights, counts))
 
 
 def _observed(intensity: Intensity, data: EventData, rule: TimeRule) -> Density:

@@ -128,17 +128,19 @@ class Intensity(eqx.Module):
 
     def merged(self, loading: Float[Array, "u 1 1 subject"]) -> "Intensity":
         """The same `by_piece`, where `u` acts alike at all times: one node for all that a piece gains."""
-        gained = (self.exposure * finite_exp(self.linear.offset)).sum(1)
-        return self._in_two_nodes(gained, self.linear.offset[:, -1], loading)
+        return self._in_two_nodes(self.exposure, self.linear.offset, self.linear.offset[:, -1], loading)
 
-    def in_one_piece(self, events: Float[Array, "piece subject"]) -> "Intensity":
-        """Of a `merged` one with no warps. Its end has the mean log rate of the events."""
+    def joined(self, events: Float[Array, "piece subject"]) -> "Intensity":
+        """A `merged` one with no warps, as one piece. Its end has the mean log rate of the events."""
         offset, loading = self.linear.offset, self.linear.loading
-        gained = (self.exposure[:, 0] * finite_exp(offset[:, 0])).sum(0, keepdims=True)
         at_events = (events * offset[:, 1]).sum(0, keepdims=True) / jnp.maximum(events.sum(0), 1)
-        return replace(self._in_two_nodes(gained, at_events, loading), restarts=None)
+        return self._in_two_nodes(self.exposure[None, :, 0], offset[None, :, 0], at_events, loading)
 
-    def _in_two_nodes(self, gained: Array, at_end: Array, loading: Array) -> "Intensity":
+    def _in_two_nodes(self, exposure: AtNodes, offset: AtNodes, at_end: Array, loading: Array) -> "Intensity":
+        # The effects may undo an offset that would overflow by itself.
+        top = jnp.where(exposure != 0, jax.lax.stop_gradient(offset), -jnp.inf).max(1)
+        top = jnp.where(top > -jnp.inf, top, 0.0)
+        gained = (exposure * finite_exp(offset - top[:, None])).sum(1)
         # In the offset, it shows a sampler how coefficients move the hazard.
         level = at_least(gained, 1e-30)
         return replace(
@@ -146,7 +148,7 @@ class Intensity(eqx.Module):
             times=self.times[-len(gained) :, -2:],
             starts=self.starts[: len(gained)],
             exposure=jnp.stack([gained / level, 0 * gained], 1),
-            linear=Linear(jnp.stack([jnp.log(level), at_end], 1), loading),
+            linear=Linear(jnp.stack([top + jnp.log(level), at_end], 1), loading),
         )
 
     def by_piece(

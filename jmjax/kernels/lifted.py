@@ -1,6 +1,6 @@
 """A hazard that is log-linear in the effects but for a factor that is the same at all times.
 
-A frailty that is not log-normal is such a factor. Kept out of the sum over time, it is worked out once.
+That factor is of frailties that are not log-normal. Kept out of the sum over time, it is worked out once.
 """
 
 import jax
@@ -13,8 +13,9 @@ from jmjax.kernels.special import finite_exp
 from jmjax.kernels.terms import CoupledTerm, Density, Expansion, NumericalTerm, RowDensity, Term
 
 
-class Accrued(RowDensity):
+class _Accrued(RowDensity):
     exposure: Float[Array, "row subject"]
+    concave = property(lambda self: False)  # type: ignore[assignment]
 
     def __call__(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]:
         return self.exposure * finite_exp(predictor)
@@ -47,7 +48,7 @@ class LiftedHazard(Term):
         at_events = NumericalTerm(
             sum_rows(events * offset)[None], sum_rows(events * loading)[:, None], _Itself()
         )
-        accrued = NumericalTerm(offset, loading, Accrued(exposure))
+        accrued = NumericalTerm(offset, loading, _Accrued(exposure))
         return cls(sum_rows(events), at_events, accrued, CoupledTerm(lift))
 
     @property
