@@ -16,7 +16,7 @@ from jmjax.kernels.baselines import BASELINES
 from jmjax.kernels.families import FAMILIES
 from jmjax.results.parameters import design_for
 
-FOLLOW_UP, VISITS = 5.0, [0, 0.7, 1.4, 2.1, 2.8, 3.5, 4.2]
+FOLLOW_UP, VISITS, KNOTS = 5.0, [0, 0.7, 1.4, 2.1, 2.8, 3.5, 4.2], [1.5, 3]
 LEVEL, LINE = "year + (1 | id)", "year + (year | id)"
 # The marker's right side, and what the hazard reads of it.
 ASSOCIATIONS = {
@@ -121,17 +121,15 @@ class Combination(NamedTuple):
         # A Cox baseline is common to latent classes.
         reads += " + by_class(0)" * (self.structure == "classes" and self.baseline == "cox")
         first = first | {"formula": first["formula"].format(reads), "baseline": self.baseline}
-        if BASELINES[self.baseline].takes_knots and self.baseline != "pspline":
-            first["knots"] = self.knots
+        # On an accelerated clock, the events may all come before any fixed knot.
+        if (
+            BASELINES[self.baseline].takes_knots
+            and self.baseline != "pspline"
+            and self.event != "accelerated"
+        ):
+            first["knots"] = [1, 2, 3, 4] if self.baseline == "discrete" else KNOTS
         parts = {"markers": {"y": marker}, "events": {name: first, **dict(others)}}
         return jm.JointModel.from_dict({"time": "year", "covariance": "blocks", **parts, **options})
-
-    @property
-    def knots(self) -> list[float]:
-        """Inside follow-up, which ends early on an accelerated clock."""
-        if self.baseline == "discrete":
-            return [1, 2, 3, 4]
-        return [0.6, 1.2] if self.event == "accelerated" else [1.5, 3]
 
     @property
     def refusal(self) -> str | None:
