@@ -106,7 +106,7 @@ class Combination(NamedTuple):
     def __str__(self) -> str:
         return ", ".join(self)
 
-    def model(self) -> jm.JointModel:
+    def model(self, to_draw: bool = False) -> jm.JointModel:
         (right, reads), (options, term, reading, _) = (
             ASSOCIATIONS[self.association],
             STRUCTURES[self.structure],
@@ -121,12 +121,9 @@ class Combination(NamedTuple):
         # A Cox baseline is common to latent classes.
         reads += " + by_class(0)" * (self.structure == "classes" and self.baseline == "cox")
         first = first | {"formula": first["formula"].format(reads), "baseline": self.baseline}
-        # On an accelerated clock, the events may all come before any fixed knot.
-        if (
-            BASELINES[self.baseline].takes_knots
-            and self.baseline != "pspline"
-            and self.event != "accelerated"
-        ):
+        # On an accelerated clock, the events drawn may all come before a fixed knot.
+        is_fixed = to_draw or self.event != "accelerated"
+        if BASELINES[self.baseline].takes_knots and self.baseline != "pspline" and is_fixed:
             first["knots"] = [1, 2, 3, 4] if self.baseline == "discrete" else KNOTS
         parts = {"markers": {"y": marker}, "events": {name: first, **dict(others)}}
         return jm.JointModel.from_dict({"time": "year", "covariance": "blocks", **parts, **options})
@@ -152,7 +149,7 @@ class Combination(NamedTuple):
     def simulate(self, subjects: int, seed: int) -> dict[str, Any]:
         """The tables, as arguments."""
         # A Cox baseline has no terms to draw from.
-        model = (self._replace(baseline="weibull") if self.baseline == "cox" else self).model()
+        model = (self._replace(baseline="weibull") if self.baseline == "cox" else self).model(to_draw=True)
         rng = np.random.default_rng(seed)
         people = pd.DataFrame({"id": range(subjects), "x": rng.integers(2, size=subjects), "age": 0.0})
         people = people.assign(centre=people["id"] % 12, age=rng.integers(3, size=subjects) / 1.0)
