@@ -13,6 +13,7 @@ import pandas as pd
 import jmjax as jm
 from jmjax.data.planned import plan
 from jmjax.kernels.baselines import BASELINES
+from jmjax.kernels.baselines.spline_laws import SplineLaw
 from jmjax.kernels.families import FAMILIES
 from jmjax.results.parameters import design_for
 
@@ -106,7 +107,7 @@ class Combination(NamedTuple):
     def __str__(self) -> str:
         return ", ".join(self)
 
-    def model(self, to_draw: bool = False) -> jm.JointModel:
+    def model(self) -> jm.JointModel:
         (right, reads), (options, term, reading, _) = (
             ASSOCIATIONS[self.association],
             STRUCTURES[self.structure],
@@ -121,9 +122,7 @@ class Combination(NamedTuple):
         # A Cox baseline is common to latent classes.
         reads += " + by_class(0)" * (self.structure == "classes" and self.baseline == "cox")
         first = first | {"formula": first["formula"].format(reads), "baseline": self.baseline}
-        # On an accelerated clock, the events drawn may all come before a fixed knot.
-        is_fixed = to_draw or self.event != "accelerated"
-        if BASELINES[self.baseline].takes_knots and self.baseline != "pspline" and is_fixed:
+        if BASELINES[self.baseline].takes_knots and self.baseline != "pspline":
             first["knots"] = [1, 2, 3, 4] if self.baseline == "discrete" else KNOTS
         parts = {"markers": {"y": marker}, "events": {name: first, **dict(others)}}
         return jm.JointModel.from_dict({"time": "year", "covariance": "blocks", **parts, **options})
@@ -149,7 +148,7 @@ class Combination(NamedTuple):
     def simulate(self, subjects: int, seed: int) -> dict[str, Any]:
         """The tables, as arguments."""
         # A Cox baseline has no terms to draw from.
-        model = (self._replace(baseline="weibull") if self.baseline == "cox" else self).model(to_draw=True)
+        model = (self._replace(baseline="weibull") if self.baseline == "cox" else self).model()
         rng = np.random.default_rng(seed)
         people = pd.DataFrame({"id": range(subjects), "x": rng.integers(2, size=subjects), "age": 0.0})
         people = people.assign(centre=people["id"] % 12, age=rng.integers(3, size=subjects) / 1.0)
@@ -176,7 +175,10 @@ def truth(layout: Any) -> dict[str, dict[str, float]]:
     for k, name in enumerate(layout.coefficients):
         free[k] = layout.constants[name].usual if name in layout.constants else _coefficient(layout, *name)
     for event in layout.events:
-        free[layout.baseline_of(event)] = event.baseline.start(np.log(0.6 if event.spec.cure else 0.2))
+        baseline, log_rate = event.baseline, np.log(0.6 if event.spec.cure else 0.2)
+        # A spline law's own rate puts the events among its knots.
+        log_rate = baseline.log_rate if isinstance(baseline, SplineLaw) else log_rate
+        free[layout.baseline_of(event)] = baseline.start(log_rate)
     sd = [0.7 if label.partition(":")[2].startswith("Intercept") else 0.3 for label in layout.labels]
     factor = np.diag(sd[: layout.estimated])
     return layout.nest(layout.to_reported(np.append(free, factor[layout.mask])).tolist())
@@ -185,6 +187,9 @@ def truth(layout: Any) -> dict[str, dict[str, float]]:
 def _coefficient(layout: Any, part: str, term: str) -> float:
     if term.startswith("shift("):
         return -2.0 if "Intercept" in term else -0.6
+    if part == "switching":
+        # States that last for a few visits can be told apart.
+        return -1.5
     if part in layout.spec.predictors:
         apart = term.endswith(("[class 2]", "[state 2]"))
         return 0.2 + 2 * apart if term.startswith("Intercept") else 0.1 - 0.2 * apart

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array
+from jmjax.kernels.arrays import Array, repeated
 from jmjax.kernels.baselines.accelerated import Accelerated
 from jmjax.kernels.baselines.discrete import period_hazard
 from jmjax.kernels.bends import AtNodes, Bend
@@ -36,7 +36,10 @@ class Linear(eqx.Module):
     loading: Float[Array, "u #piece #node subject"]
 
     def __call__(self, u: Effects) -> AtNodes:
-        return self.offset + (self.loading * u[:, None, None]).sum(0) if len(self.loading) else self.offset
+        if not len(self.loading):
+            return self.offset
+        # The gradient in `u` then sums over nodes and over pieces in turn, and vectorises.
+        return self.offset + (self.loading * repeated(u[:, None, None], -3, self.loading.shape[1])).sum(0)
 
 
 class Reading(eqx.Module):
