@@ -29,7 +29,8 @@ def _toml_pairs(mapping: dict[str, Any]) -> list[str]:
 def jmjax_process(bench: Bench, model: Model, cohort: Path, cache: Path, *command: str) -> float:
     """Seconds for `jmjax fit` or another `command`, from start to exit."""
     further = {path.stem: f"tables/{path.name}" for path in cohort.glob("tables/*.csv")}
-    data = {"visits": "visits.csv", "subjects": "subjects.csv"} | ({"tables": further} if further else {})
+    given = {"visits": model.get("markers") and "visits.csv", "subjects": "subjects.csv", "tables": further}
+    data = {key: value for key, value in given.items() if value}
     config = cohort / "config.toml"
     config.write_text("\n".join(_toml_pairs({**model, "data": data})))
     return bench.run([sys.executable, "-m", "jmjax", *(command or ["fit"]), config], cache=cache)
