@@ -115,7 +115,7 @@ def _surface(orders: tuple[int, int], table: Array, spread: Array, share: Array)
     """A mixed derivative. A gradient in the table itself would be a scatter for each subject and node."""
     if max(orders) >= ORDER:
         return 0 * share
-    return in_one_piece(lambda *given: _spline(*given, orders[1]))(table[orders[0]], share)
+    return in_one_piece(functools.partial(_spline, order=orders[1]))(table[orders[0]], share)
 
 
 @functools.partial(_surface.defjvp, symbolic_zeros=True)
