@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 import pytest
-from test_bound import bound, cohort
+from test_bound import bound, cohort, float64
 
-__all__ = ["bound", "cohort"]
+__all__ = ["bound", "cohort", "float64"]
 
 
 def test_jit_vmap_and_grad_through_constrain(bound):
