@@ -305,13 +305,12 @@ def test_a_late_entrant_who_is_already_ill_fell_ill_at_an_unseen_time():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"clock": "reset"}, "when earlier"),
-        ({"terms": "count(flare)", "scale": "aft"}, "need their times"),
-        ({"terms": "count(flare)", "baseline": "cox"}, "hold several"),
+        ({"terms": "count(flare)", "baseline": "cox"}, "in no order"),
+        ({"clock": "reset", "baseline": "cox"}, "in no order"),
         ({"baseline": "discrete"}, "one event a period"),
     ],
 )
-def test_what_needs_the_times_of_counted_events_is_refused(options, cause):
+def test_a_baseline_whose_jumps_cannot_hold_counted_events_is_refused(options, cause):
     with pytest.raises(jm.ModelError, match=cause):
         jm.JointModel(MARKER, {"flare": checked("n", recurrent=True, **options)}, time="t")
 

@@ -57,13 +57,14 @@ from jmjax.data.stacks import Stacks
 from jmjax.data.state_layout import StateLayout
 from jmjax.data.tables import refuse
 from jmjax.data.timeline import Timeline
-from jmjax.data.unseen import UnseenRule, unseen_events
+from jmjax.data.unseen import Sampling, UnseenRule
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.centres import KnownCentres
 from jmjax.runtime import collectives
 from jmjax.runtime.blas import one_blas_thread
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.processes import integrated_over
 from jmjax.spec.readings import items
 from jmjax.spec.switching import has_states
 
@@ -122,6 +123,7 @@ class Unseen:
     events: tuple[RiskRows, ...]
     # In each smooth stretch of an interval.
     nodes: int
+    points: int
     follow_up: FollowUp
 
     @cached_property
@@ -302,16 +304,20 @@ def read_risks(
 
 
 def with_unseen(
-    dataset: Dataset, nodes: int | None = None, spare: int = 0, complete: bool = False
+    dataset: Dataset,
+    nodes: int | None = None,
+    spare: int = 0,
+    complete: bool = False,
+    sampling: Sampling | None = None,
 ) -> Dataset:
     design, singular = dataset.design, any(r.graded or r.design.spec.scale == "aft" for r in dataset.events)
     nodes = nodes or (SINGULAR_UNSEEN_NODES if singular else UNSEEN_NODES)
     cuts = [cut for risk in dataset.events for cut in risk.cuts]
     reset = [event for event in design.layout.events if event.spec.transition and event.spec.clock == "reset"]
     knots = {event.name: event.baseline.breaks() for event in reset}
-    unseen = [event for event in design.layout.events if event.name in unseen_events(design.spec)]
+    unseen = [event for event in design.layout.events if event.name in integrated_over(design.spec.events)]
     ends = period_ends(unseen, dataset.cohort, design.evaluator)
-    rule = UnseenRule(nodes, singular, cuts, knots, spare, ends)
+    rule = UnseenRule(nodes, singular, cuts, knots, spare, ends, sampling or Sampling())
     who, log_weights, each = alternatives(design.spec, dataset.follow_up, rule)
     events = read_risks(design, with_happened(design.spec, dataset.cohort.take(who), each), each, complete)
     if complete and dataset.follow_up.records:
@@ -321,12 +327,12 @@ def with_unseen(
         refuse(
             f"subjects: no period is left for {' and '.join(map(repr, ends))} to have happened in",
             dataset.cohort.ids[impossible],
-            "A subject makes one transition a period. Use shorter periods, or baseline='piecewise'.",
+            "A period has room for one transition, or one of a recurrent event. "
+            "Use shorter periods, or baseline='piecewise'.",
             "subject",
         )
-    return replace(
-        dataset, unseen=Unseen(Groups.of(who, len(dataset.cohort.ids)), log_weights, events, nodes, each)
-    )
+    groups = Groups.of(who, len(dataset.cohort.ids))
+    return replace(dataset, unseen=Unseen(groups, log_weights, events, nodes, rule.sampling.points, each))
 
 
 def _measuring(spec: ModelSpec, name: str, cohort: Cohort) -> Bool[Array, " visit"]:

@@ -116,11 +116,11 @@ def freeze_baseline(
         times = last
     elif event.is_panel:
         times = (spells.start + spells.stop) / 2 + shift
-    elif event.baseline == "discrete" and follow_up.records:
+    elif event.baseline == "discrete" and not follow_up.records:
+        times = last
+    if event.baseline == "discrete" and follow_up.records:
         # The last period must hold every way that things may have gone.
         last = np.max([own.last for own in follow_up.outcomes.values()], 0)[spells.subject] + shift
-    elif event.baseline == "discrete":
-        times = last
     has_tail, happens = event.has_zero_tail, collectives.anywhere(spells.status.any())
     end = collectives.greatest(last[spells.status] if has_tail and happens else last)
     # A planned cohort has had no events yet.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jmjax.data.between_checks import place_recurrences
 from jmjax.data.checks import check_counts
 from jmjax.data.cohort import Cohort
 from jmjax.data.expressions import Evaluator
@@ -115,7 +116,7 @@ def follow(spec: ModelSpec, records: Records, origin: float, ids: Array) -> Foll
     if not unseen_events(spec):
         follow_up, faults = _settle(spec, records, origin)
         _refuse(faults, ids)
-        return follow_up
+        return replace(follow_up, records=records if processes.integrated_over(spec.events) else None)
     records = with_unseen_past(spec, records, origin)
     who, _, placed = place_unseen(spec, records, origin, UnseenRule(1))
     follow_up, faults = _settle(spec, placed, origin)
@@ -137,6 +138,9 @@ def alternatives(
     """The ways that follow-up may have gone: whose each is, its log weight, and the follow-up then."""
     assert follow_up.records is not None
     who, log_weights, placed = place_unseen(spec, follow_up.records, follow_up.origin, rule, events)
+    if processes.timed_between_checks(spec.events):
+        parent, of_times, placed = place_recurrences(spec, placed, rule, who)
+        who, log_weights = who[parent], log_weights[parent] + of_times
     each, faults = _settle(spec, placed, follow_up.origin)
     sound = np.flatnonzero(_sound(faults, len(who)))
     return who[sound], log_weights[sound], each.take(sound)

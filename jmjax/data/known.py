@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from jmjax.data.checks import read_checks
 from jmjax.data.cohort import Cohort
@@ -15,6 +15,7 @@ from jmjax.data.tables import refuse
 from jmjax.kernels.arrays import Array
 from jmjax.spec.events import Event
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.processes import counted
 
 
 def read_known(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin: float) -> Records:
@@ -74,7 +75,7 @@ def followed_to(
             spells[name] = _event_free(spells[name], landmark)
             continue
         if event.is_panel:
-            remembers = name in event.counts_read or event.cure is not None
+            remembers = name in counted(spec.events) or event.cure is not None or event.clock == "reset"
             spells[name] = _checked_by(records.spells[name], cut.entry, landmark, remembers)
             continue
         last = cut.entry.copy()
@@ -85,7 +86,7 @@ def followed_to(
             np.maximum.at(last, begun.subject, begun.stop)
         own, over = spells[name], np.isfinite(spells[name].first_event(len(last)))
         who = np.flatnonzero((last < landmark) & ~(over & (not event.recurrent) & (not event.transition)))
-        spells[name] = _with_rows(own, who, last, landmark)
+        spells[name] = own.with_rows(who, last, landmark)
     return replace(follow(spec, replace(cut, spells=spells), origin, ids), end=landmark)
 
 
@@ -112,17 +113,4 @@ def _checked_by(
     """What has happened since the last check is not known. If the hazard `remembers` it, nothing has."""
     own = own[own.stop <= landmark[own.subject]]
     last = own.extreme(np.maximum, own.stop, entry)
-    return _with_rows(own, np.flatnonzero(last < landmark), last, landmark, 0.0 if remembers else np.nan)
-
-
-def _with_rows(
-    own: Spells,
-    who: Int[Array, " chosen"],
-    start: Float[Array, " case"],
-    stop: Float[Array, " case"],
-    found: float = np.nan,
-) -> Spells:
-    """One more for each of these, with no event and by default no check."""
-    rows = (own.subject, own.start, own.stop, own.status), (who, start[who], stop[who], who < 0)
-    counts = None if own.found is None else np.append(own.found, np.full(len(who), found))
-    return replace(Spells(*map(np.concatenate, zip(*rows, strict=True))), found=counts).in_order()
+    return own.with_rows(np.flatnonzero(last < landmark), last, landmark, 0.0 if remembers else np.nan)

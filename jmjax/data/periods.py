@@ -43,7 +43,7 @@ def period_slack(design: EventDesign) -> float:
 def period_ends(events: Iterable[EventDesign], cohort: Cohort, evaluator: Evaluator) -> dict[str, PeriodEnds]:
     """Of each `Interval` whose baseline rises in jumps."""
     found, rows = {}, Rows.of_subjects(cohort)
-    for event in (event for event in events if event.spec.has_window and event.baseline.stepped):
+    for event in (event for event in events if event.spec.is_interval and event.baseline.stepped):
         reset, offset, shift = event.spec.clock == "reset", clock_shift(event.name, event.spec), None
         if not reset:
             shift = evaluator.number(offset, rows) if offset else np.zeros(len(cohort.ids))
@@ -59,7 +59,8 @@ def check_at_ends(risks: Iterable[RiskRows], ends: Mapping[str, PeriodEnds], rec
     """Where a time is unseen, nothing says how much of a period anyone was at risk for."""
     names = [risk.design.name for risk in risks if risk.part_periods]
     for name, own in ends.items():
-        spells = records.spells[name]
+        if (spells := records.spells[name]).lower is None:
+            continue
         seen = spells[spells.status & (spells.start < spells.stop)]
         bounds = [seen.stop, np.where(seen.lower > seen.start, seen.lower, seen.stop)]
         names += [name] * any((own.floor(seen.subject, time) + own.slack < time).any() for time in bounds)

@@ -7,12 +7,8 @@ that state then, which divides it.
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import Int
 
 from jmjax.data.records import Records
-from jmjax.data.spells import Spells
-from jmjax.data.unseen import unseen_events
-from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import BASELINES
 from jmjax.spec import processes
 from jmjax.spec.model import ModelSpec
@@ -20,7 +16,7 @@ from jmjax.spec.model import ModelSpec
 
 def way_in(spec: ModelSpec) -> str | None:
     """The model's one unseen time, if it is the only way from the first state to one that cannot recur."""
-    unseen, events = unseen_events(spec), spec.events.values()
+    unseen, events = processes.integrated_over(spec.events), spec.events.values()
     if len(unseen) != 1 or spec.latent or any(BASELINES[event.baseline].stepped for event in events):
         return None
     move = spec.events[unseen[0]].transition
@@ -40,13 +36,8 @@ def with_unseen_past(spec: ModelSpec, records: Records, origin: float) -> Record
     spells = dict(records.spells)
     for other, event in spec.events.items():
         if event.transition and event.has_rows:
-            spells[other] = _with_past(spells[other], np.flatnonzero(prevalent), origin, entry)
+            spells[other] = spells[other].with_rows(np.flatnonzero(prevalent), 0 * entry + origin, entry)
         elif event.transition:
             spells[other] = replace(spells[other], start=np.where(prevalent, origin, spells[other].start))
     spells[name] = replace(spells[name], lower=np.where(prevalent, origin, np.asarray(own.lower)))
     return replace(records, spells=spells, prevalent=prevalent)
-
-
-def _with_past(own: Spells, who: Int[Array, " chosen"], origin: float, entry: Array) -> Spells:
-    past = (who, np.full(len(who), origin), entry[who], who < 0)
-    return Spells(*map(np.append, (own.subject, own.start, own.stop, own.status), past)).in_order()

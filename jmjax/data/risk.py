@@ -118,7 +118,9 @@ def read_risk(
     kept = whole.at_risk | whole.is_last | event.accumulates
     pieces = whole[kept]
     pieces.bounds[0] = np.where(pieces.at_risk | event.accumulates, pieces.bounds[0], pieces.bounds[1])
-    if event.is_counted and (event.baseline == "discrete" or design.name in event.counts_read):
+    # Where its times are sampled, the alternatives have exact ones, and these rows only stand in for them.
+    as_checked = event.is_panel and outcome.spells.found is not None
+    if as_checked and event.is_counted and (event.baseline == "discrete" or design.name in event.counts_read):
         pieces = pieces.in_levels()
     rows = piece_rows(cohort, clock, pieces) if changes.any() else Rows.of_subjects(cohort)
     if complete:
@@ -164,10 +166,10 @@ def read_risk(
     )
     check_finite(risk, cohort)
     check_clock(risk, cohort)
-    if event.baseline == "discrete" and event.is_panel:
-        check_room(risk, cohort.ids)
-    elif event.baseline == "discrete":
+    if event.baseline == "discrete" and not as_checked:
         return in_periods(risk, follow_up, cohort.ids, complete and not follow_up.records)
+    if event.baseline == "discrete" and event.clock != "reset":
+        check_room(risk, cohort.ids)
     return risk
 
 

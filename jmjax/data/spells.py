@@ -78,6 +78,18 @@ class Spells(Timed):
         cut = replace(self, stop=np.minimum(self.stop, limit), status=self.status & (self.stop <= limit))
         return cut[cut.start < cut.stop]
 
+    def with_rows(
+        self,
+        who: Int[Array, " chosen"],
+        start: Float[Array, " subject"],
+        stop: Float[Array, " subject"],
+        found: float = np.nan,
+    ) -> "Spells":
+        """One more for each of these, with no event and by default no check."""
+        rows = (self.subject, self.start, self.stop, self.status), (who, start[who], stop[who], who < 0)
+        counts = None if self.found is None else np.append(self.found, np.full(len(who), found))
+        return replace(Spells(*map(np.concatenate, zip(*rows, strict=True))), found=counts).in_order()
+
     def first_event(self, subjects: int) -> Float[Array, " subject"]:
         return self.extreme(np.minimum, np.where(self.status, self.stop, np.inf), np.full(subjects, np.inf))
 

@@ -6,7 +6,7 @@ the subject, to whom the event happened exactly then.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -62,6 +62,13 @@ class PeriodEnds:
         return row, time, share if self.in_part else np.ones(len(row))
 
 
+class Sampling(NamedTuple):
+    """For `data.between_checks`: a power of two of Sobol's points, and which run of so many is taken."""
+
+    points: int = 64
+    block: int = 0
+
+
 @dataclass(frozen=True)
 class UnseenRule:
     """Gauss-Legendre `nodes` in each stretch over which the likelihood is smooth in the unseen time."""
@@ -75,6 +82,12 @@ class UnseenRule:
     # How many of the nodes have next to no weight, so that a coarser rule needs no compiling.
     spare: int = 0
     ends: Mapping[str, PeriodEnds] = field(default_factory=dict)
+    sampling: Sampling = field(default_factory=Sampling)
+
+
+def check_alternatives(count: int) -> None:
+    if count > MAX_ALTERNATIVES:
+        raise DataError(f"The unseen times need over {MAX_ALTERNATIVES:,} nodes in all. Fit fewer subjects.")
 
 
 def unseen_events(spec: ModelSpec) -> list[str]:
@@ -113,10 +126,7 @@ def place_unseen(
             zeros, reads, knots = _reset_clocks(spec, records, origin, names, rule)
             rough = [Timed(*pair).in_order().take(who, subjects) for pair in rule.cuts] + knots
             parent, start, stop = _stretches(records, np.asarray(own.lower), upper, rough)
-            if len(parent) * rule.nodes > MAX_ALTERNATIVES:
-                raise DataError(
-                    f"The unseen times need over {MAX_ALTERNATIVES:,} nodes in all. Fit fewer subjects."
-                )
+            check_alternatives(len(parent) * rule.nodes)
             if rule.singular:
                 parent, times, weights = _graded(parent, start, stop, zeros, reads, rule)
             else:

@@ -251,6 +251,9 @@ class Likelihood:
         sizes = steps.sizes_given_rest[: len(self.layout.coefficients)] * self.subjects**0.5
         return self.closed_form.function(steps), (self.form.parameters(free), self.closed_form.roles(sizes))
 
+    def of_subjects(self, evaluation: Evaluation) -> Float[Array, " subject"]:
+        return np.bincount(self._subject, evaluation.values)
+
     def by_subject(
         self, points: Sequence[Parameters], accuracy: Accuracy
     ) -> Iterator[Float[Array, " subject"]]:

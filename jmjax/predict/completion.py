@@ -43,11 +43,15 @@ class Completions:
         rows: Int[Array, " subject"],
         edges: Float[Array, " time"],
         stagger: Array = 0.0,
+        whole: bool = False,
     ) -> "Completions":
-        """No alternative stands for times on both sides of an edge. `stagger` moves each subject's nodes."""
+        """No alternative stands for times on both sides of an edge. `stagger` moves each subject's nodes.
+
+        Events that cannot be scored are filled in for their own sake only if the `whole` is wanted.
+        """
         design, follow_up = dataset.design, dataset.follow_up.take(rows)
         names = [name for name, event in design.spec.events.items() if event.has_window]
-        if not names:
+        if not (names or (whole and follow_up.records)):
             return cls(np.arange(len(rows)), np.zeros(len(rows)), follow_up, {})
         cohort = dataset.cohort.take(rows)
         records = read_records(design.spec, cohort, design.evaluator).entering(follow_up.entry)
@@ -106,6 +110,6 @@ class Completions:
 def completed(belief: Belief, dataset: Dataset) -> Dataset:
     """With one draw of each unseen time. Under the model, that is distributed as if it had been seen."""
     everyone, luck = np.arange(len(dataset.cohort.ids)), luck_of(dataset.cohort.ids)
-    ways = Completions.of(dataset, everyone, np.zeros(0), stagger=luck * 32 % 1)
+    ways = Completions.of(dataset, everyone, np.zeros(0), stagger=luck * 32 % 1, whole=True)
     chosen = np.flatnonzero(ways.copies(ways.chances(belief, dataset, everyone), luck, most=1))
     return read_dataset(dataset.design, dataset.cohort, ways.follow_up.take(chosen))

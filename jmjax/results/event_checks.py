@@ -25,6 +25,7 @@ from jmjax.predict.product_limit import Accrued, AtRisk
 from jmjax.predict.watch import cause_at_end, causes, covers, on_own_clock
 from jmjax.spec.events import Event
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.processes import integrated_over
 
 
 def counts_hazard(event: Event) -> bool:
@@ -34,7 +35,7 @@ def counts_hazard(event: Event) -> bool:
 
 def timed_events(dataset: Dataset, required: bool = False) -> list[str]:
     """Those that can be checked against time: an `Interval` only where its time is filled in."""
-    spec, filled = dataset.design.spec, unseen_events(dataset.design.spec)
+    spec, filled = dataset.design.spec, integrated_over(dataset.design.spec.events)
     if required:
         _check_periods(dataset)
     # A Cox baseline puts those at a few large jumps, where a residual is not a unit exponential.
@@ -76,7 +77,7 @@ class EventChecks:
                 "This check needs to know when each subject came to their state, and some entered late in a "
                 "later one. Leave those out of the tables that it is given, or use calibration()."
             )
-        if unseen_events(self._spec):
+        if self.dataset.unseen:
             self.dataset = completed(self.belief, self.dataset)
 
     @cached_property

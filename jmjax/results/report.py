@@ -11,7 +11,6 @@ from jmjax.data.components import components_of
 from jmjax.data.curved import CurvedTerm, smooth_terms
 from jmjax.data.design import Design
 from jmjax.data.layout import Name
-from jmjax.data.unseen import unseen_events
 from jmjax.kernels.processes import PROCESSES
 from jmjax.results import event_report, tables
 from jmjax.results.base import Result
@@ -19,6 +18,7 @@ from jmjax.results.counts import Counts
 from jmjax.spec.latent import CLASS_PART
 from jmjax.spec.markers import Marker
 from jmjax.spec.model import RANDOM_PART
+from jmjax.spec.processes import integrated_over
 from jmjax.spec.readings import anchor
 from jmjax.spec.serial import RESIDUAL_PART
 from jmjax.spec.switching import STATE_PART, SWITCHING_PART, count_states, has_states
@@ -120,7 +120,7 @@ def cohort(design: Design, counts: Counts) -> Iterator[str]:
             yield f"  {name}: {values:,} measurements in {subjects:,} subjects"
     for name in spec.events:
         yield from wrap(event_report.tally(name, spec, counts))
-    if unseen := " or ".join(unseen_events(spec)):
+    if unseen := " or ".join(integrated_over(spec.events)):
         yield from wrap(f"The time of {unseen} is integrated over; these counts are of what was seen.")
     for reason, count in counts.dropped.items():
         yield f"  Dropped {reason}: {count:,}"

@@ -16,8 +16,6 @@ from jmjax.spec.formula import Formula, parse_formula
 from jmjax.spec.parts import check_choice, check_knots, check_text, is_count, refuse_unknown
 
 NOT_ACCELERATED = {
-    "piecewise": "the likelihood would jump whenever a coefficient moved an event across a knot, so it has "
-    "no smooth maximum and no standard errors. Use baseline='pspline'.",
     "cox": "the coefficients move the events on the clock, so with a jump at each event the likelihood has "
     "no useful maximum. Use baseline='pspline'.",
     "discrete": "its terms belong to periods of time, which a clock at another speed does not keep. Write "
@@ -188,7 +186,7 @@ class Event:
     def is_singular(self) -> bool:
         """Whether its hazard may have no finite value when its clock is 0."""
         baseline = BASELINES[self.baseline]
-        return baseline.singular or (self.scale == "aft" and not baseline.spline)
+        return baseline.singular or (self.scale == "aft" and not baseline.flexible)
 
     @property
     def has_zero_tail(self) -> bool:
@@ -225,11 +223,6 @@ class Event:
             (
                 self.recurrent and self.transition,
                 "A transition cannot be recurrent=True. It recurs whenever its state is entered again.",
-            ),
-            (
-                self.is_panel and reset,
-                "With a reset clock, the hazard depends on when earlier events happened, which a recurrent "
-                "Interval() does not say. Leave it out; count() of it lets the rate change with each.",
             ),
             (
                 self.is_counted and self.baseline == "discrete" and not self.knots,

@@ -71,6 +71,25 @@ def has_unseen_time(name: str, events: Events) -> bool:
     return bool(event.has_window and matters and (len(events) > 1 or event.transition))
 
 
+def timed_between_checks(events: Events) -> list[str]:
+    """The recurrent `Interval`s on whose own times, or whose number between checks, some hazard depends.
+
+    A birth process is left out: forward equations sum over its times exactly.
+    """
+
+    def matters(name: str, event: Event) -> bool:
+        readers = {other for other, own in events.items() if name in own.counts_read}
+        births = readers == {name} and event.is_counted and event.scale != "aft"
+        return event.clock == "reset" or (bool(readers) and not births)
+
+    return [name for name, event in events.items() if event.is_panel and matters(name, event)]
+
+
+def integrated_over(events: Events) -> list[str]:
+    """Those whose times are integrated over, through copies of the subject."""
+    return [name for name in events if has_unseen_time(name, events)] + timed_between_checks(events)
+
+
 def turns(events: Events) -> tuple[str, ...] | None:
     """The events in discrete time as listed, but with those that end no risk first."""
     discrete = [name for name, event in events.items() if event.baseline == "discrete"]
@@ -94,15 +113,20 @@ def _check_stepped(name: str, events: Events) -> None:
     event = events[name]
     unseen = [other for other in events if has_unseen_time(other, events)]
     if event.baseline == "cox":
+        if name in timed_between_checks(events) or (event.is_panel and name in event.counts_read):
+            raise ModelError(
+                f"A hazard depends on when {name!r} happened between checks, and a cox baseline would put "
+                "several of those events at one jump, in no order. Use baseline='pspline'."
+            )
         for other in unseen if event.clock == "reset" else ():
             if event.transition and (move := events[other].transition) and move[1] == event.transition[0]:
                 raise ModelError(
                     f"The clock of {name!r} starts at {other!r}, whose time is unseen, so the data do not "
                     "say where on it a cox baseline would jump. Use baseline='pspline', or clock='forward'."
                 )
-    elif unseen and not event.knots:
+    elif (hidden := integrated_over(events)) and not event.knots:
         raise ModelError(
-            f"The periods of {name!r} cannot be learned from its events while the time of {unseen[0]!r} is "
+            f"The periods of {name!r} cannot be learned from its events while the time of {hidden[0]!r} is "
             "unseen. Give their ends in knots=."
         )
     for other in (other for other in unseen if events[other].parsed.response == event.parsed.response):
@@ -145,8 +169,6 @@ def check_event(name: str, predictors: Mapping[str, Formula], events: Events, id
         target = call.arguments[0]
         if target.kind != "column" or target.name not in events:
             raise ModelError(f"In {call.text}: " + unknown("event", target.text, events))
-        if events[target.name].is_panel:
-            _check_births(call, event, target.name == name)
         if events[target.name].terminal or (target.name == name and not can_repeat(name, events)):
             raise ModelError(f"{call.text} is always 0 while anyone is at risk of {name!r}. Remove it.")
     read = {call.arguments[0].name for other in events.values() for call in other.associations}
@@ -164,21 +186,6 @@ def check_event(name: str, predictors: Mapping[str, Formula], events: Events, id
             raise ModelError(f"{name!r} and {owner!r} differ in scale=, so they cannot share a coefficient.")
     if event.transition:
         _check_transition(name, events)
-
-
-def _check_births(call: Expression, event: Event, is_own: bool) -> None:
-    """Events between checks can be summed over if their number is all that must be remembered."""
-    for wrong, reason in (
-        (not is_own, f"is for its own hazard. Share a frailty with ranef({call.arguments[0].name}), or give"),
-        (not event.is_counted, "needs checks that say how many there were. Give"),
-        (event.scale == "aft", "takes no scale='aft', whose clock would need their times. Give"),
-        (event.baseline == "cox", "takes no cox baseline, whose jumps would each hold several. Give"),
-    ):
-        if wrong:
-            raise ModelError(
-                f"Of events that are only found at checks, {call.text} {reason} the number found so far as "
-                "a covariate."
-            )
 
 
 def check_frailty(name: str, events: Events, covariance: str | Sequence[Sequence[str]], id: str) -> None:

@@ -43,6 +43,7 @@ def accelerated_law(baseline: str, has_offset: bool) -> type[Accelerated]:
         "gompertz": LateGompertzLaw if has_offset else GompertzLaw,
         "lognormal": LogNormalLaw,
         "loglogistic": LogLogisticLaw,
+        "piecewise": HazardSpline,
         "bspline": HazardSpline,
         "mspline": PositiveSpline,
         "royston_parmar": CumulativeSpline,

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.kernels import bases
 from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.baselines.accelerated import Accelerated, Clock, Table, mean_growth
 from jmjax.kernels.baselines.base import Baseline
-from jmjax.kernels.baselines.splines import PSpline, RoystonParmar, even_knots
+from jmjax.kernels.baselines.splines import Piecewise, PSpline, RoystonParmar, even_knots
 from jmjax.kernels.curves import horner
 from jmjax.kernels.special import at_least, finite_exp, is_single
 from jmjax.runtime.fusing import in_one_piece
@@ -247,6 +248,10 @@ def _in_coordinate(
     early: float,
 ) -> Baseline:
     times, (first, last), inner = (np.log1p(np.array(t) / early) for t in (event_times, span, knots or ()))
+    if isinstance(curve, Piecewise):
+        # At a step, the likelihood would jump as a coefficient moved an event across it.
+        inner = even_knots(times, TIMES_IN_PIECE) if knots is None else inner
+        return Piecewise(bases.natural_slopes(np.array([first, *inner, last])))
     if knots is not None:
         return curve.freeze(times, first, last, inner.tolist())
     if isinstance(curve, PSpline):

@@ -1,0 +1,156 @@
+"""Recurrent events that are only found at checks, when a hazard depends on just when they happened.
+
+The likelihood is then an integral over all their times, and over their number where no check gives it. That
+has too many dimensions for quadrature, so each alternative of `data.unseen` is one of Sobol's points.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, UInt64
+
+from jmjax.data.fingerprints import hash_rows
+from jmjax.data.ragged import Groups
+from jmjax.data.records import Records
+from jmjax.data.spells import Spells
+from jmjax.data.unseen import PeriodEnds, Sampling, UnseenRule, check_alternatives
+from jmjax.kernels.arrays import Array
+from jmjax.spec.events import Event
+from jmjax.spec.model import ModelSpec
+from jmjax.spec.processes import timed_between_checks
+
+# Later axes repeat these, with shifts of their own.
+AXES, BITS = 128, 30
+# Within about this share of a wait, points crowd towards a pole of the hazard.
+CROWDING = 0.3
+
+
+class _Points:
+    """One for each alternative. A subject's digital shift owes nothing to ids or to anyone else."""
+
+    def __init__(self, sampling: Sampling, point: Int[Array, " way"], luck: UInt64[Array, " way"]) -> None:
+        from scipy.stats import qmc
+
+        sequence, (count, block) = qmc.Sobol(AXES, bits=BITS, seed=0), sampling
+        sequence = sequence.fast_forward(block * count) if block else sequence
+        self._digits = (sequence.random(count) * 2**BITS).astype(np.uint64)
+        self._point, self._luck, self._used = point, luck, np.zeros(len(point), int)
+
+    def take(self, way: Int[Array, " draw"]) -> Float[Array, " draw"]:
+        """The next axis for each of these, which are in order and may repeat."""
+        axis = self._used[way] + np.arange(len(way)) - np.searchsorted(way, way)
+        self._used += np.bincount(way, minlength=len(self._used))
+        shift = hash_rows(self._luck[way] >> np.uint64(12), axis) >> np.uint64(64 - BITS)
+        return ((self._digits[self._point[way], axis % AXES] ^ shift) + 0.5) / 2**BITS
+
+
+def place_recurrences(
+    spec: ModelSpec, records: Records, rule: UnseenRule, subject: Int[Array, " record"]
+) -> tuple[Int[Array, " way"], Float[Array, " way"], Records]:
+    """Which record each way comes from, its log weight, and its records. A `subject` may have several."""
+    count, points = len(subject), rule.sampling.points
+    watched = {name: _watched(spec, records, name) for name in timed_between_checks(spec.events)}
+    in_doubt, luck = np.zeros(count, bool), np.zeros(count, np.uint64)
+    for rows in watched.values():
+        in_doubt[rows.subject[rows.found != 0]] = True
+        last = rows.extreme(np.maximum, rows.stop, records.entry)[rows.subject]
+        np.add.at(luck, rows.subject, hash_rows((rows.stop / last).round(5), np.fmax(rows.found, -1)))
+    copies = np.where(in_doubt, points, 1)
+    check_alternatives(copies.sum())
+    parent, point = Groups(0 * copies, copies).rows_of(np.arange(count))
+    draws, records = _Points(rule.sampling, point, luck[parent]), records.take(parent)
+    log_weights = -np.log(copies[parent])
+    for name, own in watched.items():
+        event, ends = spec.events[name], rule.ends.get(name)
+        rows, of_numbers = _with_numbers(own.take(parent, count), event, draws)
+        if ends and ends.shift is not None:
+            ends = replace(ends, shift=ends.shift[subject[parent]])
+        exact, of_times = _with_times(rows, event, draws, ends)
+        log_weights += np.bincount(rows.subject, of_numbers + of_times, len(parent))
+        records = replace(records, spells=records.spells | {name: exact})
+    possible = np.flatnonzero(np.isfinite(log_weights))
+    return parent[possible], log_weights[possible], records.take(possible)
+
+
+def _watched(spec: ModelSpec, records: Records, name: str) -> Spells:
+    """Its rows, and one with no check for as long as another event's hazard goes on reading its count."""
+    own, entry = records.spells[name], records.entry
+    readers = [
+        records.spells[other] for other, e in spec.events.items() if other != name and name in e.counts_read
+    ]
+    last = np.max([entry, *(each.extreme(np.maximum, each.stop, entry) for each in readers)], 0)
+    for other in (other for other, event in spec.events.items() if event.terminal):
+        last = np.minimum(last, records.spells[other].first_event(len(entry)))
+    checked = own.extreme(np.maximum, own.stop, entry)
+    return own.with_rows(np.flatnonzero(checked < last), checked, last)
+
+
+def _with_numbers(rows: Spells, event: Event, draws: _Points) -> tuple[Spells, Float[Array, " row"]]:
+    """With a number in every row, and its log weight.
+
+    A number that no check gives is drawn in runs, each half as likely as the last. So every chance is a power
+    of a half, of which Sobol's points hold exactly their share.
+    """
+    least, length = np.nan_to_num(rows.found), rows.stop - rows.start
+    unknown = np.flatnonzero(np.isnan(rows.found) | ((least > 0) & (not event.is_counted)))
+    way = rows.subject[unknown]
+    rate = (1 + np.bincount(rows.subject, least))[way] / np.bincount(rows.subject, length)[way]
+    run = 2 ** np.log2(rate * length[unknown]).round().clip(0)
+    share, halvings = np.frexp(draws.take(way))
+    log_weights = np.zeros(len(least))
+    least[unknown] += np.floor(run * (2 * share - 1 - halvings))
+    log_weights[unknown] = np.log(run) + (1 - halvings) * np.log(2)
+    return replace(rows, found=least), log_weights
+
+
+def _with_times(
+    rows: Spells, event: Event, draws: _Points, ends: PeriodEnds | None
+) -> tuple[Spells, Float[Array, " row"]]:
+    """Rows that end at each event, and each checked row's log weight. Events are drawn in their order."""
+    reset, numbers = event.clock == "reset", np.asarray(rows.found, int)
+    row, before = Groups(0 * numbers, numbers).rows_of(np.arange(len(numbers)))
+    way = rows.subject[row]
+    order = np.arange(len(way)) - np.searchsorted(way, way)
+    # What is left of each row, and when each way's clock was last reset.
+    start, zero = rows.start.copy(), rows.start[np.searchsorted(rows.subject, way)]
+    log_weights, spells = np.zeros(len(numbers)), np.zeros((2, len(row)))
+    for k in range(order.max(initial=-1) + 1):
+        now = np.flatnonzero(order == k)
+        own, draw = row[now], draws.take(way[now])
+        bounds, left = np.stack([start[own], rows.stop[own]]), numbers[own] - before[now]
+        since = spells[1, now - 1] if k and reset else zero[now]
+        if ends:
+            shift = -since if ends.shift is None else ends.shift[way[now]]
+            time, log_weight = _at_period_end(ends, shift, bounds, left, draw)
+        else:
+            time, log_weight = _first_of(bounds, left, draw, (bounds[0] == since) & event.is_singular)
+        spells[:, now], start[own] = (bounds[0], time), time
+        log_weights[own] += log_weight
+    events, rest = (way, *spells, way >= 0), (rows.subject, start, rows.stop, numbers < 0)
+    exact = Spells(*map(np.concatenate, zip(events, rest, strict=True)))
+    return exact[exact.start < exact.stop].in_order(), log_weights
+
+
+def _first_of(
+    bounds: Float[Array, "2 draw"], left: Int[Array, " draw"], draw: Array, at_pole: Bool[Array, " draw"]
+) -> tuple[Float[Array, " draw"], Float[Array, " draw"]]:
+    """The earliest of so many uniform times, and the log of one over its density."""
+    scale = np.where(at_pole, CROWDING, 0.0)
+    crowded = (1 + scale) * draw**2 / (draw + scale)
+    log_slope = np.log((1 + scale) * draw * (draw + 2 * scale) / (draw + scale) ** 2)
+    log_rest, length = np.log1p(-crowded) / left, bounds[1] - bounds[0]
+    return bounds[0] - length * np.expm1(log_rest), log_slope + np.log(length / left) - (left - 1) * log_rest
+
+
+def _at_period_end(
+    ends: PeriodEnds, shift: Array, bounds: Float[Array, "2 draw"], left: Int[Array, " draw"], draw: Array
+) -> tuple[Float[Array, " draw"], Float[Array, " draw"]]:
+    """The same in discrete time. With no period left for it, the weight is zero."""
+    row, times, _ = ends.between(shift, *bounds, np.zeros(len(draw), bool))
+    places = Groups.of(row, len(draw))
+    # Where periods start anew at each event, there is no telling how many the later ones will find.
+    room = (places.count - (left - 1) * (ends.shift is not None)).clip(1)
+    place = np.floor(room * -np.expm1(np.log1p(-draw) / left)).astype(int)
+    chance = (1 - place / room) ** left - (1 - (place + 1) / room) ** left
+    time = np.where(places.count > 0, np.append(times, 0)[places.first + place], bounds[1])
+    return time, np.where(places.count > 0, -np.log(chance), -np.inf)
