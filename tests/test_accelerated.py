@@ -24,7 +24,7 @@ def evaluate(law, free, clock):
     return law.law(law.table(free), clock)
 
 
-@pytest.mark.parametrize("name", ["bspline", "mspline", "royston_parmar"])
+@pytest.mark.parametrize("name", ["piecewise", "bspline", "mspline", "royston_parmar"])
 def test_a_spline_law_integrates_its_hazard_from_zero_to_past_its_knots(name):
     law, log_clock = spline_law(name), np.linspace(-40, 2, 42001)
     free = np.random.default_rng(1).normal(0, 0.3, len(law.terms()))
@@ -120,7 +120,7 @@ def test_gompertz_ages_are_recovered_predicted_and_simulated():
     assert drawn["hit"].mean() == pytest.approx(1 - law.sf(90) / law.sf(80), abs=0.025)
 
 
-@pytest.mark.parametrize(("baseline", "reason"), [("piecewise", "jump"), ("discrete", "Interval")])
+@pytest.mark.parametrize(("baseline", "reason"), [("cox", "jump"), ("discrete", "Interval")])
 def test_steps_are_refused(baseline, reason):
     with pytest.raises(jm.ModelError, match=reason):
         jm.Event("Surv(t, hit) ~ x", baseline, scale="aft")

@@ -20,10 +20,8 @@ SUBJECTS = pd.DataFrame({"id": range(5), "years": [3.6, 4, 2.5, 3, 1.2], "dead":
 COUNT = "log(count(flare) + 1)"
 
 
-def flares(found, terms, baseline, **options):
-    return jm.Event(
-        f"Interval(start, stop, {found}) ~ {terms}", baseline, table="rows", recurrent=True, **options
-    )
+def flares(terms, baseline, **options):
+    return jm.Event(f"Interval(start, stop, n) ~ {terms}", baseline, table="rows", recurrent=True, **options)
 
 
 def log_likelihoods(model, truth, visits=None):
@@ -31,23 +29,19 @@ def log_likelihoods(model, truth, visits=None):
         return model.bind(visits, SUBJECTS, tables={"rows": ROWS}).subject_log_likelihood(truth)
 
 
-def chain(rows, until, births, deaths, counted):
+def chain(rows, until, births, deaths):
     """The chance of each count at that time, and of being alive with what the checks found."""
     generator = np.diag(births[:-1], 1) - np.diag(births + deaths)
     chances, last, total = 1.0 * (LEVELS == 0), 0, 0
     for row in rows.itertuples():
         moved, last, total = linalg.expm(generator * (row.stop - row.start)), row.stop, total + row.n
-        if counted:
-            chances = chances @ moved * (total == LEVELS)
-        else:
-            chances = chances @ (np.triu(moved, 1) if row.n else np.diag(np.diag(moved)))
+        chances = chances @ moved * (total == LEVELS)
     return chances @ linalg.expm(generator * (until - last))
 
 
-@pytest.mark.parametrize("found", ["n", "n > 0"])
-def test_a_death_that_reads_the_count_has_the_likelihood_of_a_chain(found):
+def test_a_death_that_reads_the_count_has_the_likelihood_of_a_chain():
     events = {
-        "flare": flares(found, f"{COUNT} + value(y)", "exponential"),
+        "flare": flares(f"{COUNT} + value(y)", "exponential"),
         "death": jm.Event(f"Surv(years, dead) ~ {COUNT}", "exponential"),
     }
     truth = {
@@ -60,7 +54,7 @@ def test_a_death_that_reads_the_count_has_the_likelihood_of_a_chain(found):
     b, deaths, expected = np.linspace(-3.5, 3.5, 29), np.exp(-2) * (LEVELS + 1) ** 0.8, []
     for person, y in zip(SUBJECTS.itertuples(), visits["y"], strict=True):
         rows, births = ROWS[ROWS["id"] == person.id], np.exp(0.6 * b[:, None] - 0.5) * (LEVELS + 1) ** 0.3
-        given = [chain(rows, person.years, own, deaths, found == "n") @ deaths**person.dead for own in births]
+        given = [chain(rows, person.years, own, deaths) @ deaths**person.dead for own in births]
         expected.append(np.log(stats.norm.pdf(b, 0, 0.7) * stats.norm.pdf(y, b, 0.8) @ given / 4))
     model = jm.JointModel({"y": jm.Marker("y ~ 1 + (1 | id)")}, events, time="t")
     np.testing.assert_allclose(log_likelihoods(model, truth, visits), expected, atol=0.002)
@@ -78,7 +72,7 @@ def renewals(rows, law, cells=400):
 
 @pytest.mark.parametrize(("scale", "shape"), [("hazard", 0.8), ("aft", 1.6)])
 def test_gap_times_between_checks_have_the_likelihood_of_a_renewal_process(scale, shape):
-    model = jm.JointModel(events={"flare": flares("n", "1", "weibull", clock="reset", scale=scale)})
+    model = jm.JointModel(events={"flare": flares("1", "weibull", clock="reset", scale=scale)})
     law, expected = stats.weibull_min(shape, scale=np.exp(0.3 if scale == "aft" else -0.3 / shape)), []
     for who in SUBJECTS["id"]:
         at, chances = renewals(rows := ROWS[ROWS["id"] == who], law)
@@ -88,7 +82,7 @@ def test_gap_times_between_checks_have_the_likelihood_of_a_renewal_process(scale
 
 
 def test_gap_times_in_periods_are_summed_over():
-    event, logits = flares("n", "1", "discrete", clock="reset", knots=np.arange(1, 8) / 2), np.sin(range(8))
+    event, logits = flares("1", "discrete", clock="reset", knots=np.arange(1, 8) / 2), np.sin(range(8))
     truth = {"flare": {f"period[{k + 1}]": logit for k, logit in enumerate(logits)}}
     chance, expected = special.expit(logits), []
     for who in SUBJECTS["id"]:
@@ -105,9 +99,9 @@ def test_gap_times_in_periods_are_summed_over():
     )
 
 
-def test_uncounted_flares_before_death_are_simulated_fitted_saved_and_predicted(tmp_path):
+def test_flares_before_death_are_simulated_fitted_saved_and_predicted(tmp_path):
     events = {
-        "flare": flares("n > 0", "1", "exponential"),
+        "flare": flares("1", "exponential"),
         "death": jm.Event(f"Surv(years, dead) ~ {COUNT}", "exponential"),
     }
     model = jm.JointModel(events=events, time="t")
@@ -118,12 +112,12 @@ def test_uncounted_flares_before_death_are_simulated_fitted_saved_and_predicted(
     (birth,), (death, power) = (fit.parameters[name].values() for name in events)
     rates = np.exp(birth) + 0 * LEVELS, np.exp(death) * (LEVELS + 1) ** power
     expected = sum(
-        np.log(chain(rows[rows["id"] == p.id], p.years, *rates, False) @ rates[1] ** p.dead)
+        np.log(chain(rows[rows["id"] == p.id], p.years, *rates) @ rates[1] ** p.dead)
         for p in subjects.itertuples()
     )
     assert fit.log_likelihood == pytest.approx(expected, abs=0.02)
 
     own = ROWS[ROWS["id"] == 0]
     risk = fit.predict_risk(None, SUBJECTS[:1][["id"]], tables={"rows": own}, landmark=3, times=4, level=None)
-    now, later = (chain(own, until, *rates, False).sum() for until in (3, 4))
+    now, later = (chain(own, until, *rates).sum() for until in (3, 4))
     assert risk.query("event == 'death'")["risk"].item() == pytest.approx(1 - later / now, abs=0.002)

@@ -307,12 +307,13 @@ def test_a_late_entrant_who_is_already_ill_fell_ill_at_an_unseen_time():
     [
         ({"terms": "count(flare)", "baseline": "cox"}, "in no order"),
         ({"clock": "reset", "baseline": "cox"}, "in no order"),
+        ({"found": "n > 0", "clock": "reset"}, "whether there was any"),
         ({"baseline": "discrete"}, "one event a period"),
     ],
 )
-def test_a_baseline_whose_jumps_cannot_hold_counted_events_is_refused(options, cause):
+def test_what_checks_cannot_inform_is_refused(options, cause):
     with pytest.raises(jm.ModelError, match=cause):
-        jm.JointModel(MARKER, {"flare": checked("n", recurrent=True, **options)}, time="t")
+        jm.JointModel(MARKER, {"flare": checked(**{"found": "n"} | options, recurrent=True)}, time="t")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Recurrent events that are only found at checks, when a hazard depends on just when they happened.
 
-The likelihood is then an integral over all their times, and over their number where no check gives it. That
+The likelihood is then an integral over all their times, and over their number after the last check. That
 has too many dimensions for quadrature, so each alternative of `data.unseen` is one of Sobol's points.
 """
 
@@ -37,9 +37,9 @@ class _Points:
         self._point, self._luck, self._used = point, luck, np.zeros(len(point), int)
 
     def take(self, way: Int[Array, " draw"]) -> Float[Array, " draw"]:
-        """The next axis for each of these, which are in order and may repeat."""
-        axis = self._used[way] + np.arange(len(way)) - np.searchsorted(way, way)
-        self._used += np.bincount(way, minlength=len(self._used))
+        """Along the next axis of each of these."""
+        axis = self._used[way]
+        self._used[way] += 1
         shift = hash_rows(self._luck[way] >> np.uint64(12), axis) >> np.uint64(64 - BITS)
         return ((self._digits[self._point[way], axis % AXES] ^ shift) + 0.5) / 2**BITS
 
@@ -62,7 +62,7 @@ def place_recurrences(
     log_weights = -np.log(copies[parent])
     for name, own in watched.items():
         event, ends = spec.events[name], rule.ends.get(name)
-        rows, of_numbers = _with_numbers(own.take(parent, count), event, draws)
+        rows, of_numbers = _with_numbers(own.take(parent, count), draws)
         if ends and ends.shift is not None:
             ends = replace(ends, shift=ends.shift[subject[parent]])
         exact, of_times = _with_times(rows, event, draws, ends)
@@ -85,22 +85,20 @@ def _watched(spec: ModelSpec, records: Records, name: str) -> Spells:
     return own.with_rows(np.flatnonzero(checked < last), checked, last)
 
 
-def _with_numbers(rows: Spells, event: Event, draws: _Points) -> tuple[Spells, Float[Array, " row"]]:
+def _with_numbers(rows: Spells, draws: _Points) -> tuple[Spells, Float[Array, " row"]]:
     """With a number in every row, and its log weight.
 
-    A number that no check gives is drawn in runs, each half as likely as the last. So every chance is a power
-    of a half, of which Sobol's points hold exactly their share.
+    A number that no check gives is drawn in runs, each half as likely as the last. Sobol's points hold
+    exactly their share of such chances.
     """
-    least, length = np.nan_to_num(rows.found), rows.stop - rows.start
-    unknown = np.flatnonzero(np.isnan(rows.found) | ((least > 0) & (not event.is_counted)))
-    way = rows.subject[unknown]
-    rate = (1 + np.bincount(rows.subject, least))[way] / np.bincount(rows.subject, length)[way]
-    run = 2 ** np.log2(rate * length[unknown]).round().clip(0)
-    share, halvings = np.frexp(draws.take(way))
-    log_weights = np.zeros(len(least))
-    least[unknown] += np.floor(run * (2 * share - 1 - halvings))
-    log_weights[unknown] = np.log(run) + (1 - halvings) * np.log(2)
-    return replace(rows, found=least), log_weights
+    numbers, length = np.nan_to_num(rows.found), rows.stop - rows.start
+    way = rows.subject[unknown := np.isnan(rows.found)]
+    rate = (1 + np.bincount(rows.subject, numbers))[way] / np.bincount(rows.subject, length)[way]
+    run, log_weights = 2 ** np.log2(rate * length[unknown]).round().clip(0), np.zeros(len(numbers))
+    share, power = np.frexp(draws.take(way))
+    numbers[unknown] = np.floor(run * (2 * share - 1 - power))
+    log_weights[unknown] = np.log(run) + (1 - power) * np.log(2)
+    return replace(rows, found=numbers), log_weights
 
 
 def _with_times(

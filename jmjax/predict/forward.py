@@ -36,7 +36,7 @@ class Forward:
 
     def solve(
         self,
-        cohorts: Float[Array, "start *count subject"],
+        cohorts: Float[Array, "start subject"],
         state: Float[Array, "state subject"],
         accrue: Accrue,
         accumulated: tuple,
@@ -47,10 +47,8 @@ class Forward:
         `switch` moves the mass among latent states for half a cell, before its hazards and again after.
         """
         starts, later = len(cohorts), self.cells * bool(self.system.aged)
-        counts = tuple(range(1, 1 + len(self.levels)))
-        cohorts = jnp.expand_dims(cohorts, counts) if cohorts.ndim == 2 else cohorts
-        room = [(0, size - held) for size, held in zip(self.levels, cohorts.shape[1:], strict=False)]
-        mass = jnp.pad(cohorts[:, None] * jnp.expand_dims(state, counts), [(0, later), (0, 0), *room, (0, 0)])
+        mass = jnp.expand_dims(cohorts[:, None] * state, tuple(range(2, 2 + len(self.levels))))
+        mass = jnp.pad(mass, [(0, later), (0, 0), *((0, size - 1) for size in self.levels), (0, 0)])
 
         def step(carried: tuple, cell: Array) -> tuple[tuple, Array]:
             mass, totals, accumulated = carried

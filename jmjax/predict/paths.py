@@ -72,20 +72,11 @@ class Start(eqx.Module):
     state: Float[Array, "state subject"]
     events: tuple[Cells, ...]
     ages: Ages | None
-    # Where the starts differ in their counts, a 1 at each one's.
-    counts: Float[Array, "start *count subject"] | None = eqx.field(default=None, kw_only=True)
 
     def reader(self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives) -> Callable:
         accruing = self._accruing(parameters, kernel.hazards)
         starts = 1 if self.ages is None else self.ages.ages.shape[1] - self.forward.cells
-
-        def cohorts(u: Float[Array, "u subject"]) -> Float[Array, "start *count subject"]:
-            if self.counts is None:
-                return shares_of(alternatives, u, starts)
-            each = jnp.einsum("su,s...u->s...u", shares_of(alternatives, u, len(self.counts)), self.counts)
-            return each.sum(0, keepdims=True) if self.ages is None else each
-
-        return lambda u, _: self.forward.solve(cohorts(u), self.state, *accruing(u))
+        return lambda u, _: self.forward.solve(shares_of(alternatives, u, starts), self.state, *accruing(u))
 
     def _accruing(
         self, parameters: Parameters, hazards: Sequence[Hazard]
@@ -157,11 +148,9 @@ class PathForecaster(Forecaster):
             Resolution(levels=32) if self.tangled and self.endless <= 2 else Resolution()
         )
         self.walks = WALKS if self.kernel.dimension else WALKS_ALONE
-        # Checks that say only whether there was any leave the count so far in doubt.
-        events = past.design.spec.events
-        self.uncounted = {name for name, event in events.items() if event.is_panel and not event.is_counted}
-        apart = any(s.tangled or s.aged or self._in_doubt(s) for s in self.systems)
-        self.starts = Starts(history, self.kernel, self.now, apart)
+        self.starts = Starts(
+            history, self.kernel, self.now, self.tangled or any(s.aged for s in self.systems)
+        )
         # When each event's clock was at zero.
         self.zeros = [
             np.zeros(len(risk.status)) if hazard.clock is None else -hazard.shift(risk.final_multipliers)
@@ -280,32 +269,12 @@ class PathForecaster(Forecaster):
         state, table = self.states[index][:, who], self.tables[index]
         if system.tangled:
             zero = np.stack([self.zeros[move.index][cohorts] for move in system.events])
-            made = np.stack([self._further(move, who, cohorts) for move in system.events])
-            return Walks(system, levels, self.walks, state, tuple(events), edges, zero, made, table)
+            return Walks(system, levels, self.walks, state, tuple(events), edges, zero, table)
         if table is not None:
             ages = Ages.of(table, self.zeros[system.aged[0].index][cohorts], edges)
         aged = [self.kernel.hazards[move.index] for move in system.aged]
         forward = Forward(system, levels, len(edges) - 1, any(h.graded or h.accelerated for h in aged))
-        counts = None
-        if self._in_doubt(system):
-            counts = np.ones((len(cohorts), *levels, len(who)))
-            for k, move in enumerate(system.counted):
-                own = np.eye(levels[k])[self._further(move, who, cohorts).clip(max=levels[k] - 1)]
-                counts *= np.expand_dims(own.swapaxes(1, 2), [1 + j for j in range(len(levels)) if j != k])
-        return Start(forward, state, tuple(events), ages, counts=counts)
-
-    def _in_doubt(self, system: System) -> bool:
-        return bool(self.history.past.unseen) and any(move.name in self.uncounted for move in system.counted)
-
-    def _further(
-        self, move: Move, who: Int[Array, " lane"], starts: Int[Array, "start lane"]
-    ) -> Int[Array, "start lane"]:
-        """How many more of this event each start has had than the least that the checks allow."""
-        if move.name not in self.uncounted:
-            return 0 * starts
-        own, least = (each.cohort.happened[f"count({move.name})"] for each in (self.starts.now, self.now))
-        landmark = self.history.landmark[who]
-        return (own.at(starts, landmark) - least.at(who, landmark)).astype(int)
+        return Start(forward, state, tuple(events), ages)
 
     def _multipliers(
         self, system: System, move: Move, who: Int[Array, " lane"], bounds: Float[Array, "2 cell lane"]

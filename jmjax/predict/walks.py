@@ -120,8 +120,6 @@ class Walks(eqx.Module):
     events: tuple[Cells, ...]
     edges: Float[Array, "edge subject"]
     zero: Float[Array, "event start subject"]
-    # What each start adds to the counts at the landmark.
-    made: Int[Array, "event start subject"]
     table: Float[Array, " entry"] | None
 
     def reader(self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives) -> Callable:
@@ -141,16 +139,15 @@ class Walks(eqx.Module):
             below = jnp.cumsum(shares_of(alternatives, u, starts), 0)[:-1, lane] < _uniform(index, 0)
             start, nothing = below.sum(0) * lanes + lane, jnp.zeros((len(moves), len(lane)))
             before = [p.accumulated(jnp.tile(u, starts))[-1, start] if p else nothing[0] for p in pasts]
-            made = self.made.reshape(len(moves), -1)[:, start]
             place = Place(
                 self.edges[0, lane],
                 jnp.ones(len(lane)),
                 self.state.argmax(0)[lane],
                 jnp.zeros(len(lane), int),
-                made,
+                nothing.astype(int),
                 self.zero.reshape(len(moves), -1)[:, start],
                 jnp.stack(before),
-                self._needed(index, made),
+                self._needed(index, nothing.astype(int)),
                 nothing,
             )
             step = functools.partial(self._step, [course.at(u) for course in courses], index, lane)

@@ -141,7 +141,7 @@ class Recorder:
         }
         # Complex numbers sort by subject, then time.
         checked = (self.checks.subject + 1j * self.checks.start)[
-            self.checks.start <= self.end[self.checks.subject]
+            self.checks.start <= self.paths.end[self.checks.subject]
         ]
         keys = [everyone + 1j * np.fmax(time, start) for pair in ([start], *bounds.values()) for time in pair]
         ends = np.unique(np.concatenate(keys + [checked] * (len(bounds) < len(events))))

@@ -79,7 +79,7 @@ def timed_between_checks(events: Events) -> list[str]:
 
     def matters(name: str, event: Event) -> bool:
         readers = {other for other, own in events.items() if name in own.counts_read}
-        births = readers == {name} and event.is_counted and event.scale != "aft"
+        births = readers == {name} and event.scale != "aft"
         return event.clock == "reset" or (bool(readers) and not births)
 
     return [name for name, event in events.items() if event.is_panel and matters(name, event)]
@@ -159,6 +159,11 @@ def check_event(name: str, predictors: Mapping[str, Formula], events: Events, id
     event = events[name]
     if BASELINES[event.baseline].stepped:
         _check_stepped(name, events)
+    if event.is_panel and not event.is_counted and (name in counted(events) or event.clock == "reset"):
+        raise ModelError(
+            f"The checks of {name!r} say only whether there was any, so there is no count to read, or to "
+            "reset its clock by. Give how many each check found, or make what they found a covariate."
+        )
     for call in event.associations:
         _check_target(name, call, predictors, events, id)
     for factor in event.parsed.factors():

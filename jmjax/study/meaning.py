@@ -47,7 +47,7 @@ def is_steady(spec: ModelSpec, part: str, term: str) -> bool:
         return not learnt and event.knots is not None
     if event and term.startswith(("log_hazard[", "log_weight[", "slope[")):
         # A spline's boundary knots come from the cohort.
-        return not learnt and event.baseline == "piecewise" and event.knots is not None
+        return not learnt and (event.baseline, event.scale) == ("piecewise", "hazard") and bool(event.knots)
     return not any(term.startswith("Intercept") or factor.text in term for (factor,) in learnt)
 
 
