@@ -1,13 +1,13 @@
 """Families for amounts above 0, and for shares between 0 and 1."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jmjax.kernels.arrays import Array, namespace
-from jmjax.kernels.families.base import Factored, Parameter
-from jmjax.kernels.families.continuous import LOG_ROOT_TWO_PI, SIGMA, normal_quantile
+from jmjax.kernels.families.base import Factored, Family, Parameter
+from jmjax.kernels.families.continuous import SIGMA, normal_quantile
 from jmjax.kernels.families.tails import beta_odds, integrated_tail, log_beta_tail
 from jmjax.kernels.links import LINKS, NOISE
 from jmjax.kernels.special import at_least, finite_exp, log_gamma, log_normal_tail
@@ -17,7 +17,7 @@ CHANCE = Parameter("logit", other_links=("probit", "cloglog"))
 PRECISION = Parameter("log", 2.5, 1.5, 0.5)
 
 
-class Positive(Factored):
+class Positive(Family):
     support: ClassVar[str] = "above 0"
     log_concave: ClassVar[bool] = True
 
@@ -31,12 +31,14 @@ class Positive(Factored):
 class LogNormal(Positive):
     parameters: ClassVar = {"median": "log", "sigma": SIGMA}
 
-    def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
-        log = namespace(y).log(y)
-        return -log - others[0] - LOG_ROOT_TWO_PI, log, namespace(*others).exp(-others[0])
+    def values(self, *predictors: Array) -> list[Array]:
+        """The median stays on the log scale."""
+        return [predictors[0], finite_exp(predictors[1])]
 
-    def log_varying(self, location: Array, *given: Array) -> Array:
-        return -(((given[0] - location) * given[1]) ** 2) / 2
+    def distribution(self, *values: Array) -> Any:
+        from numpyro.distributions import LogNormal
+
+        return LogNormal(*values, validate_args=False)
 
     def log_tail(self, y: Array, side: Array, *predictors: Array) -> Array:
         return log_normal_tail(side * (namespace(y).log(y) - predictors[0]) / self.values(*predictors)[1])
@@ -51,13 +53,19 @@ class LogNormal(Positive):
         return finite_exp(predictors[0] + self.values(*predictors)[1] * normal_quantile(probability))
 
 
-class Gamma(Positive):
+class Gamma(Factored, Positive):
     parameters: ClassVar = {"mean": "log", "shape": Parameter("log", 1.5, 1.5, 0.5)}
     location_is_mean: ClassVar[bool] = True
 
+    def distribution(self, *values: Array) -> Any:
+        from numpyro.distributions import Gamma
+
+        return Gamma(values[1], values[1] / values[0], validate_args=False)
+
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
-        log, shape = namespace(y).log(y), finite_exp(others[0])
-        return shape * (others[0] - 1) - log_gamma(shape) - log, log, shape
+        """The density where the mean is `y`, from that of a mean of 1."""
+        log, zero = namespace(y).log(y), np.zeros(())
+        return self._ask("log_prob", (zero, *others), zero + 1) - log, log, finite_exp(others[0])
 
     def log_varying(self, location: Array, *given: Array) -> Array:
         log_ratio = given[0] - location
