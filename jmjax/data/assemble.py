@@ -180,6 +180,7 @@ def _hazard(
             if atom.slot.kind in ("reading", "bend") or (atom.effect and atom.slot == RATE)
         ),
         only_bent=bool(design.bends) and not any(atom.effect for atom in risk.atoms if atom.slot == RATE),
+        recurs=design.spec.recurrent and not design.spec.is_panel,
     )
 
 

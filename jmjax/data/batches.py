@@ -35,6 +35,10 @@ SERIALS = 2**24
 ALIKE = 0.8
 # Compiling another shape takes about as long as a fit spends on this many rows of padding.
 SHAPE_COST, ACCELERATED_COST = 300_000, 100
+# A start-stop row has all its time nodes, under a rule over effects that frailties make large.
+ROW_AT_RISK = 10
+# So many lanes pay for shapes that fit them, and not just cohorts like theirs.
+SNUG_FROM = 10_000
 # A lane's gradient works on about this many square matrices, and for each row this many numbers and loadings.
 SQUARES, ROW_NUMBERS, ROW_LOADINGS = 12, 384, 24
 # Past `WIDEST` lanes, an accelerator is no busier.
@@ -84,7 +88,7 @@ def make_chunks(
     dataset = apart.dataset
     own = np.arange(len(subject)) < len(everyone)
     rows = rows_needed(dataset, subject, own)
-    shapes = _shapes(rows, dataset)
+    shapes, is_large = _shapes(rows, dataset), len(subject) >= SNUG_FROM
     if among is not None:
         # They keep the shapes that they have among everyone, which are then compiled only once.
         chosen = np.isin(subject, among, kind="table")
@@ -106,7 +110,7 @@ def make_chunks(
         members = order[mine[order]]
         if apart.chosen:
             sizes = apart.shared(sizes)
-        elif not snug:
+        elif not snug and not is_large:
             sizes = _roomier(sizes, dataset, 4 if level else 2)
         # Alternatives multiply a lane's rows, and a batch should stay in cache.
         width = max(widest >> 2 * (level + bool(dataset.unseen)), 4)
@@ -128,7 +132,7 @@ def _shapes(
     waiting = [(level, size_class == level) for level in np.unique(size_class).tolist()]
     while waiting:
         level, mine = waiting.pop(0)
-        padding, most = _most_padding_spared(rows[:, mine])
+        padding, most = _most_padding_spared(rows[:, mine], _row_costs(rows[:, mine], dataset))
         if padding > SHAPE_COST * (ACCELERATED_COST if accelerated() else 1):
             waiting[:0] = [(level, mine & (work <= most)), (level, mine & (work > most))]
         else:
@@ -136,16 +140,28 @@ def _shapes(
     return found
 
 
-def _most_padding_spared(rows: Int[Array, "part lane"]) -> tuple[int, int]:
+def _row_costs(rows: Int[Array, "part lane"], dataset: Dataset) -> Float[Array, " part"]:
+    """Of one more row in each part of `rows_needed`, beside a visit's."""
+    costs, events = np.ones(len(rows)), len(dataset.events)
+    if dataset.unseen:
+        # Alternatives and their pieces multiply one another.
+        costs[-events - 1] = ROW_AT_RISK * rows[-events:].sum(0).mean()
+        costs[-events:] = ROW_AT_RISK * rows[-events - 1].mean()
+    elif any(risk.design.spec.has_rows for risk in dataset.events):
+        costs[-events:] = ROW_AT_RISK
+    return costs
+
+
+def _most_padding_spared(rows: Int[Array, "part lane"], costs: Float[Array, " part"]) -> tuple[int, int]:
     """By a shape of their own for the lanes with the fewest rows, and how many rows those have at most."""
     work = rows.sum(0)
-    if len(work) * rows.max(1).sum() <= SHAPE_COST:
+    if len(work) * (costs @ rows.max(1)) <= SHAPE_COST:
         return 0, 0
     counts, longest = np.bincount(work), np.zeros((len(rows), work.max() + 1), int)
     for own, needed in zip(longest, rows, strict=True):
         np.maximum.at(own, work, needed)
     present = np.flatnonzero(counts)
-    room = np.vectorize(round_up)(np.maximum.accumulate(longest[:, present], 1)).sum(0)
+    room = costs @ np.vectorize(round_up)(np.maximum.accumulate(longest[:, present], 1))
     spared = counts[present].cumsum() * (room[-1] - room)
     return spared.max(), present[spared.argmax()]
 

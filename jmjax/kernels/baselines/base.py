@@ -164,8 +164,8 @@ class OnLogTime(Baseline):
         t: AtNodes,
         weights: AtNodes,
     ) -> AtNodes:
-        """Below power 1 the rule misses mass next to time 0. The first node of each piece takes it."""
-        power = jnp.minimum(self.power(free, t[:, :1]), 1.0)
+        """Below power 2 the rule misplaces mass next to time 0. The first node of each piece takes it."""
+        power = jnp.minimum(self.power(free, t[:, :1]), 2.0)
         start, stop = jnp.where(
             bounds[:, :, None] > 0, jnp.exp(power * self.log_time(bounds[:, :, None])), 0.0
         )
@@ -174,7 +174,7 @@ class OnLogTime(Baseline):
         missed = exact - (weights * hazard).sum(1, keepdims=True)
         # A piece of no length misses nothing, but the two halves of its gradient would not cancel exactly.
         first = (np.arange(t.shape[1])[:, None] == 0) & (weights > 0)
-        return weights + jnp.where(first & (power < 1), missed / hazard, 0.0)
+        return weights + jnp.where(first & (power < 2), missed / hazard, 0.0)
 
 
 def on_pieces(basis: PiecewisePolynomial, weights: Float[Array, " column"], x: AtNodes) -> AtNodes:

@@ -1,6 +1,6 @@
-"""The likelihood of a hazard that reads a curve, laid out so that its gradient vectorises.
+"""The likelihood of a hazard with nonlinear terms, laid out so that its gradient vectorises.
 
-The gradient in each of a curve's parameters is a sum over the nodes of time, and XLA's CPU backend vectorises
+The gradient in each of their parameters is a sum over the nodes of time, and XLA's CPU backend vectorises
 only a short sum. So the nodes are dealt into groups, each with a copy of what is the same at all times.
 """
 
@@ -11,7 +11,6 @@ from jaxtyping import Float
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.bends import AtNodes, Bend, Spline
 from jmjax.kernels.intensity import Effects, Intensity, Linear, Reading, bent
-from jmjax.kernels.nonlinear.trees import reads_curve
 from jmjax.kernels.special import finite_exp
 from jmjax.kernels.terms import Density
 from jmjax.runtime.fusing import in_one_piece
@@ -20,11 +19,9 @@ GROUP = 8
 
 
 def suits_groups(intensity: Intensity) -> bool:
-    """Whether it reads a curve, and its likelihood is a plain sum over its nodes."""
+    """Whether its likelihood is a plain sum over its nodes."""
     plain = not (intensity.warps or intensity.link or any(each.frailty for each in intensity.readings))
-    return (
-        plain and reads_curve(intensity.bends) and not any(isinstance(b, Spline) for _, b in intensity.bends)
-    )
+    return plain and not any(isinstance(b, Spline) for _, b in intensity.bends)
 
 
 class InGroups(Density):
