@@ -46,7 +46,11 @@ def cohort_facts(settings: dict[str, Any]) -> tuple[list[tuple[str, str]], list[
     fixed += [(e.name, column.name) for e in layout.events for column in e.columns if not column.penalised]
     fixed += [(event.cure_part, column.name) for event in layout.events for column in event.cure_columns]
     fixed += [layout.names[k] for pairs in layout.error_pairs.values() for k in pairs]
-    fixed += [name for name in layout.names if name[0] == "class" or name[1].startswith(("shift(", "skew("))]
+    if "methods" not in settings:
+        # Another model's components are not these.
+        fixed += [
+            name for name in layout.names if name[0] == "class" or name[1].startswith(("shift(", "skew("))
+        ]
     fixed += [name for name in layout.names if name[0] in ("state", "switching")]
     return fixed, events
 
