@@ -74,6 +74,12 @@ def run(own: Combination, subjects: int, max_time: float, sample: bool) -> dict[
     return row | {"Why": " ".join(why.split())[:200]}
 
 
+def second_round(passed: list[Combination], others: list[Combination]) -> list[Combination]:
+    """Each pair that no model has taken through every stage, in the plainest model that holds it."""
+    left = {pair for own in others for pair in own.pairs} - {pair for own in passed for pair in own.pairs}
+    return list(dict.fromkeys(Combination(**dict(pair)) for pair in sorted(left)))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     add = parser.add_argument
@@ -89,9 +95,15 @@ def main() -> int:
         options.first :: options.every
     ]
     rows = [run(own, options.subjects, options.max_time, options.sample) for own in chosen]
+    passed = [own for own, row in zip(chosen, rows, strict=True) if row["Outcome"] == "passed"]
+    rows += [
+        run(own, 4 * options.subjects, options.max_time, options.sample)
+        for own in second_round(passed, chosen)
+    ]
     counts = Counter(row["Outcome"] for row in rows)
     notes = [
-        ", ".join(f"{count} {outcome}" for outcome, count in counts.items()) + f", of {len(found)} in all."
+        ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+        + f", of {len(found)} and a second round."
     ]
     notes += [f"Not a model: {' with '.join(dict(pair).values())}. {why}" for pair, why in refused.items()]
     section = Section(

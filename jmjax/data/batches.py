@@ -26,6 +26,7 @@ from jmjax.kernels.joint import Batch, UnseenData
 from jmjax.runtime import collectives, pooled
 from jmjax.runtime.devices import WORKING_SHARE, accelerated, placement
 from jmjax.runtime.memory import FEWER_SUBJECTS, require
+from jmjax.spec.processes import timed_between_checks
 
 FEW_SUBJECTS = 64
 FEW_EFFECTS = 5
@@ -216,6 +217,11 @@ def _sort_keys(dataset: Dataset, thorough: bool) -> list[Float[Array, " subject"
 def _roomier(sizes: list[int], dataset: Dataset, base: int) -> list[int]:
     """The longest run of rows differs much between like cohorts, so events with tables get one round size."""
     events = [k - len(dataset.events) for k, risk in enumerate(dataset.events) if risk.design.spec.has_rows]
+    if timed_between_checks(dataset.design.spec.events):
+        # Each block of sampled times is such a cohort, in its common pieces too.
+        count, base, sizes = len(dataset.events), 2, list(sizes)
+        events, common = list(range(-count, 0)), slice(-2 * count - 1, -count - 1)
+        sizes[common] = [max(size, 4) for size in sizes[common]]
     room = 2 * base ** int(np.ceil(np.log(max([2, *(sizes[k] for k in events)]) / 2) / np.log(base) - 1e-9))
     sizes = [room if k - len(sizes) in events else size for k, size in enumerate(sizes)]
     # So does the most censored values that one subject has.
