@@ -582,7 +582,7 @@ REFUSED = {
     "a changing covariate with a misspelt clock": ({"marker": None, "event": DEAD + "edema", "time": "yr"},
         unchanged, ["visits: 'edema' changes", "time='yr'"]),
     "an outcome that changes": ({}, lambda v, s: (add(v.merge(s), id=3, years=1.0), None),
-        ["visits: the outcome 'years' changes", "1 row (id 3)", "table of subjects"]),
+        ["visits: 'years', which is read once", "1 row (id 3)", "table of subjects"]),
     "swapped tables": ({}, lambda v, s: (s, v), ["(visits, subjects)"]),
     "no id column": ({}, lambda v, s: (v, s.rename(columns={"id": "ID"})),
         ["subjects", "Did you mean 'ID'?"]),

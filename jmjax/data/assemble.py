@@ -154,6 +154,9 @@ def _hazard(
         own = [reader(Slot("bend", k), Link()) for k in bends]
         return Reader(np.stack([each.placement[0] for each in own]), all(each.steady for each in own))
 
+    linear = [k for k, atom in enumerate(risk.atoms) if atom.effect and atom.slot == RATE]
+    bent = (k for k, atom in enumerate(risk.atoms) if atom.slot.kind in ("reading", "bend"))
+    coupled = not (all(link.frailty for link in design.links) and is_steady(bent))
     horizon = None if design.horizon is None else np.float64(design.horizon)
     terms = len(unstratified(design.baseline).terms())
     strata = [placements[slot].sum((0, 1)) for slot in sorted(placements) if slot.kind == "stratum"]
@@ -173,13 +176,9 @@ def _hazard(
         else None,
         placements[CLOCK].sum((0, 1)) if CLOCK in placements else None,
         np.array(strata) if strata else None,
-        steady=all(link.frailty for link in design.links)
-        and is_steady(
-            k
-            for k, atom in enumerate(risk.atoms)
-            if atom.slot.kind in ("reading", "bend") or (atom.effect and atom.slot == RATE)
-        ),
-        only_bent=bool(design.bends) and not any(atom.effect for atom in risk.atoms if atom.slot == RATE),
+        steady=is_steady(linear) and not coupled,
+        coupled=coupled,
+        only_bent=bool(design.bends) and not linear,
         recurs=design.spec.recurrent and not design.spec.is_panel,
     )
 

@@ -310,7 +310,7 @@ def _with_constants(spec: ModelSpec, cohort: Cohort) -> Cohort:
             constant[name] = cohort.first_filled(values)
         elif name in spec.outcome_columns and differs.any():
             refuse(
-                f"visits: the outcome {name!r} changes within a subject",
+                f"visits: {name!r}, which is read once for each subject, changes within a subject",
                 cohort.ids_at(differs),
                 "Give each subject one value, or put it in a table of subjects.",
             )

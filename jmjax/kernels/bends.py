@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -14,8 +13,9 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.curves import OPERATIONS, PiecewisePolynomial, horner
+from jmjax.kernels.curves import OPERATIONS, PiecewisePolynomial
 from jmjax.kernels.families import Family
+from jmjax.kernels.special import derived, horner
 
 AtNodes: TypeAlias = Float[Array, "#piece #node subject"]
 
@@ -109,8 +109,7 @@ def _segments(order: int, coefficients: Array, x: AtNodes, anchors: Array, reach
     if order == 0:
         x = jnp.clip(x, reach[0], reach[1])
         return coefficients[0, 0] + (x * horner(list(coefficients[1:]), x)).sum(0)
-    derived = [math.perm(power, order) * row for power, row in enumerate(coefficients) if power >= order]
-    return jnp.where((x > reach[0]) & (x <= reach[1]), horner(derived, x), 0.0).sum(0)
+    return jnp.where((x > reach[0]) & (x <= reach[1]), horner(derived(coefficients, order), x), 0.0).sum(0)
 
 
 _spline = jax.custom_jvp(_segments, nondiff_argnums=(0,))

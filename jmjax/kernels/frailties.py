@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, namespace
-from jmjax.kernels.special import arcsinh, horner, softplus
+from jmjax.kernels.special import arcsinh, derived, horner, softplus
 from jmjax.runtime.fusing import in_one_piece
 
 # Past this many standard deviations `Phi` underflows, and the frailty stays level.
@@ -54,7 +54,7 @@ def _spline(
     xp, count = namespace(pieces, share), pieces.shape[1]
     piece = xp.clip((share * count).astype(np.int32), 0, count - 1)
     within = (share * count - piece).reshape(*share.shape, *[1] * (pieces.ndim - 2))
-    rows = [math.perm(k, order) * xp.take(pieces[k], piece, 0, mode="clip") for k in range(order, ORDER)]
+    rows = [xp.take(row, piece, 0, mode="clip") for row in derived(pieces, order)]
     return float(count) ** order * horner(rows, within)
 
 

@@ -25,7 +25,7 @@ from jmjax.kernels.counts import Checks, partial_sums
 from jmjax.kernels.curves import Constant, Curve
 from jmjax.kernels.frailties import Frailty, Spread
 from jmjax.kernels.intensity import Cure, Effects, Intensity, Law, Linear, Reading, Warp
-from jmjax.kernels.lifted import Lift, LiftedHazard
+from jmjax.kernels.lifted import FrailtyFactor, LiftedHazard
 from jmjax.kernels.nonlinear.hazard import InGroups, suits_groups
 from jmjax.kernels.nonlinear.trees import sharpness, with_time_rule
 from jmjax.kernels.parameters import Parameters
@@ -187,7 +187,9 @@ class Hazard(eqx.Module):
     log_ratio: Float[Array, ""] | None = None
     # Whether the effects act on the rate alike at all times, as a frailty or a random intercept does.
     steady: bool = eqx.field(static=True, default=False)
-    # Whether they act only through its bends.
+    # Whether some bend is not a frailty's own factor. It may then cancel with the linear part, past the cap.
+    coupled: bool = eqx.field(static=True, default=False)
+    # Whether the effects act only through its bends.
     only_bent: bool = eqx.field(static=True, default=False)
     # Whether its own events cut time short wherever it is high.
     recurs: bool = eqx.field(static=True, default=False)
@@ -244,9 +246,7 @@ class Hazard(eqx.Module):
 
     def term(self, parameters: Parameters, data: EventData, rule: TimeRule) -> Term:
         intensity, events = self.intensity(parameters, data, rule), data.events_by_piece
-        # A frailty is a factor of its own. Other bends may cancel with the linear part, far past the cap.
-        coupled = not all(r.frailty for r in self.readers) or not all(w.steady for w, _ in self.bends)
-        if self.only_bent and coupled:
+        if self.only_bent and self.coupled:
             intensity = replace(
                 intensity, linear=Linear(intensity.linear.offset, intensity.linear.loading[:0])
             )
@@ -257,7 +257,7 @@ class Hazard(eqx.Module):
             intensity = intensity.merged(self.on_curves(parameters, data).sum(1)[:, None, None])
             if is_sum:
                 intensity, events = intensity.joined(events), events.sum(0, keepdims=True)
-        if not is_sum or (self.bends and (coupled or intensity.link)):
+        if not is_sum or (self.bends and (self.coupled or intensity.link)):
             return CoupledTerm(_observed(intensity, data, rule))
         return _over_rows(intensity, events)
 
@@ -379,7 +379,9 @@ def _over_rows(intensity: Intensity, events: Float[Array, "piece subject"]) -> T
         in_rows, (linear.offset, linear.loading, exposure, _at_ends(events, nodes))
     )
     if intensity.bends:
-        return LiftedHazard.of(offset, loading, weights, counts, Lift(intensity.readings, intensity.bends))
+        return LiftedHazard.of(
+            offset, loading, weights, counts, FrailtyFactor(intensity.readings, intensity.bends)
+        )
     return NumericalTerm(offset, loading, HazardDensity(weights, counts))
 
 

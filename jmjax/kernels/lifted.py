@@ -15,7 +15,6 @@ from jmjax.kernels.terms import CoupledTerm, Density, Expansion, NumericalTerm, 
 
 class _Accrued(RowDensity):
     exposure: Float[Array, "row subject"]
-    concave = property(lambda self: False)  # type: ignore[assignment]
 
     def __call__(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]:
         return self.exposure * finite_exp(predictor)
@@ -26,7 +25,7 @@ class _Itself(RowDensity):
         return predictor
 
 
-class Lift(Density):
+class FrailtyFactor(Density):
     """The factor's logarithm."""
 
     readings: tuple[Reading, ...]
@@ -44,7 +43,9 @@ class LiftedHazard(Term):
     lift: Term
 
     @classmethod
-    def of(cls, offset: Array, loading: Array, exposure: Array, events: Array, lift: Lift) -> "LiftedHazard":
+    def of(
+        cls, offset: Array, loading: Array, exposure: Array, events: Array, lift: FrailtyFactor
+    ) -> "LiftedHazard":
         at_events = NumericalTerm(
             sum_rows(events * offset)[None], sum_rows(events * loading)[:, None], _Itself()
         )

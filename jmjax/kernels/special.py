@@ -152,6 +152,11 @@ def horner(coefficients: Sequence[Array], x: Array) -> Array:
     return functools.reduce(lambda value, coefficient: value * x + coefficient, reversed(coefficients), 0.0)
 
 
+def derived(coefficients: Sequence[Array], order: int = 1) -> list[Array]:
+    """Those of a polynomial's derivative."""
+    return [math.perm(power, order) * own for power, own in enumerate(coefficients) if power >= order]
+
+
 def normal_tail(z: Float[Array, "*any"]) -> Float[Array, "*any"]:
     """The chance that a standard normal exceeds `z`."""
     from scipy.special import ndtr

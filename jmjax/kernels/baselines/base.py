@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jmjax.kernels.arrays import Array, HostModule, matmul_apart, namespace, repeated
-from jmjax.kernels.curves import PiecewisePolynomial, horner
+from jmjax.kernels.curves import PiecewisePolynomial
+from jmjax.kernels.special import derived, horner
 
 AtNodes: TypeAlias = Float[Array, "piece node subject"]
 # Times this close, as a share of the latest, differ by rounding alone.
@@ -203,7 +204,7 @@ def _intervals(basis: PiecewisePolynomial, x: AtNodes) -> Float[Array, "interval
 _polynomial = jax.custom_jvp(lambda coefficients, x: horner(list(coefficients), x))
 _polynomial.defjvps(
     lambda change, _, own, x: (change * jnp.stack([x**power for power in range(len(own))])).sum(0),
-    lambda change, _, own, x: change * horner([power * c for power, c in enumerate(own)][1:], x),
+    lambda change, _, own, x: change * horner(derived(own), x),
 )
 
 

@@ -19,8 +19,7 @@ from jmjax.kernels.arrays import Array, namespace
 from jmjax.kernels.baselines.accelerated import Accelerated, Clock, Table, mean_growth
 from jmjax.kernels.baselines.base import Baseline
 from jmjax.kernels.baselines.splines import Piecewise, PSpline, RoystonParmar, even_knots
-from jmjax.kernels.curves import horner
-from jmjax.kernels.special import at_least, finite_exp, is_single
+from jmjax.kernels.special import at_least, derived, finite_exp, horner, is_single
 from jmjax.runtime.fusing import in_one_piece
 
 # Between two knots.
@@ -227,7 +226,7 @@ class CumulativeSpline(SplineLaw):
         x = log_clock + jnp.log(self.typical) - self.curve.log_typical_time
         start, polynomial = _on_interval(rise.edges, rise.anchors, table, x)
         log_cumulative = horner(polynomial, x - start)
-        slope = horner([power * own for power, own in enumerate(polynomial)][1:], x - start)
+        slope = horner(derived(polynomial), x - start)
         log_hazard = log_cumulative + jnp.log(at_least(slope, 1e-30)) - log_clock
         return jnp.where(clock > 0, finite_exp(log_cumulative), 0.0), log_hazard
 
