@@ -32,10 +32,11 @@ def log_likelihoods(model, truth, visits=None):
 def chain(rows, until, births, deaths):
     """The chance of each count at that time, and of being alive with what the checks found."""
     generator = np.diag(births[:-1], 1) - np.diag(births + deaths)
-    chances, last, total = 1.0 * (LEVELS == 0), 0, 0
+    levels = np.arange(len(births))
+    chances, last, total = 1.0 * (levels == 0), 0, 0
     for row in rows.itertuples():
         moved, last, total = linalg.expm(generator * (row.stop - row.start)), row.stop, total + row.n
-        chances = chances @ moved * (total == LEVELS)
+        chances = chances @ moved * (total == levels)
     return chances @ linalg.expm(generator * (until - last))
 
 
@@ -82,9 +83,9 @@ def test_gap_times_between_checks_have_the_likelihood_of_a_renewal_process(scale
 
 
 def test_gap_times_in_periods_are_summed_over():
-    event, logits = flares("1", "discrete", clock="reset", knots=np.arange(1, 8) / 2), np.sin(range(8))
+    event, logits = flares("1", "discrete", clock="reset", knots=np.arange(1, 6) / 2), np.sin(range(6))
     truth = {"flare": {f"period[{k + 1}]": logit for k, logit in enumerate(logits)}}
-    chance, expected = special.expit(logits), []
+    chance, expected = np.insert(special.expit(logits), [5, 5], 0), []
     for who in SUBJECTS["id"]:
         rows, total = ROWS[ROWS["id"] == who], 0
         for path in itertools.product([0, 1], repeat=2 * max([0, *rows["stop"]])):
@@ -121,3 +122,14 @@ def test_flares_before_death_are_simulated_fitted_saved_and_predicted(tmp_path):
     risk = fit.predict_risk(None, SUBJECTS[:1][["id"]], tables={"rows": own}, landmark=3, times=4, level=None)
     now, later = (chain(own, until, *rates).sum() for until in (3, 4))
     assert risk.query("event == 'death'")["risk"].item() == pytest.approx(1 - later / now, abs=0.002)
+
+
+@pytest.mark.parametrize(("baseline", "knots"), [("discrete", range(1, 12)), ("piecewise", [0.3])])
+def test_gaps_may_be_as_short_as_the_baseline_allows(baseline, knots):
+    rows = pd.DataFrame({"id": [0, 1], "start": 0, "stop": 12, "n": [12, 0]})
+    model = jm.JointModel(events={"flare": flares("1", baseline, clock="reset", knots=knots)})
+    with jax.enable_x64(True):
+        bound = model.bind(tables={"rows": rows})
+        found = bound.subject_log_likelihood({"flare": dict.fromkeys(bound.initial["flare"], 0.0)})
+    expected = np.log([0.5**12] * 2) if baseline == "discrete" else stats.poisson.logpmf([12, 0], 12)
+    np.testing.assert_allclose(found, expected, atol=0.01)

@@ -48,6 +48,8 @@ NARROWEST, FINELY_FROM, WIDEST = 64, 2**14, 2**18
 WIDEST_PASSING = 2**13
 LANES_AT_ONCE = 4096
 CENSORED_ROOM = 4
+# In all of a chunk's alternatives. A gradient keeps some kilobytes for each.
+MOST_UNSEEN_PIECES = 2**16
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,9 @@ def make_chunks(
             sizes = _roomier(sizes, dataset, 4 if level else 2)
         # Alternatives multiply a lane's rows, and a batch should stay in cache.
         width = max(widest >> 2 * (level + bool(dataset.unseen)), 4)
+        pieces = sum(sizes[-len(dataset.events) :]) * _alternatives(sizes, dataset) * bool(dataset.unseen)
+        while width > 2 and width * pieces > MOST_UNSEEN_PIECES:
+            width //= 2
         if accelerated():
             width = device_width(effects, len(members), sum(sizes) * _alternatives(sizes, dataset))
         if snug:

@@ -15,6 +15,7 @@ from jmjax.data.records import Records
 from jmjax.data.spells import Spells
 from jmjax.data.unseen import PeriodEnds, Sampling, UnseenRule, check_alternatives
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import collectives
 from jmjax.spec.events import Event
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.processes import timed_between_checks
@@ -23,6 +24,8 @@ from jmjax.spec.processes import timed_between_checks
 AXES, BITS = 128, 30
 # Within about this share of a wait, points crowd towards a pole of the hazard.
 CROWDING = 0.3
+# In a subject's rough rate, the cohort's counts as this many events of their own.
+COHORT_WEIGHT = 2
 
 
 class _Points:
@@ -49,7 +52,7 @@ def place_recurrences(
 ) -> tuple[Int[Array, " way"], Float[Array, " way"], Records]:
     """Which record each way comes from, its log weight, and its records. A `subject` may have several."""
     count, points = len(subject), rule.sampling.points
-    watched = {name: _watched(spec, records, name) for name in timed_between_checks(spec.events)}
+    watched = _watched(spec, records)
     in_doubt, luck = np.zeros(count, bool), np.zeros(count, np.uint64)
     for rows in watched.values():
         in_doubt[rows.subject[rows.found != 0]] = True
@@ -62,7 +65,8 @@ def place_recurrences(
     log_weights = -np.log(copies[parent])
     for name, own in watched.items():
         event, ends = spec.events[name], rule.ends.get(name)
-        rows, of_numbers = _with_numbers(own.take(parent, count), draws)
+        way, row = Groups.of(own.subject, count).rows_of(parent)
+        rows, of_numbers = _with_numbers(replace(own[row], subject=way), _expected(own)[row], draws)
         if ends and ends.shift is not None:
             ends = replace(ends, shift=ends.shift[subject[parent]])
         exact, of_times = _with_times(rows, event, draws, ends)
@@ -72,30 +76,44 @@ def place_recurrences(
     return parent[possible], log_weights[possible], records.take(possible)
 
 
-def _watched(spec: ModelSpec, records: Records, name: str) -> Spells:
-    """Its rows, and one with no check for as long as another event's hazard goes on reading its count."""
-    own, entry = records.spells[name], records.entry
-    readers = [
-        records.spells[other] for other, e in spec.events.items() if other != name and name in e.counts_read
-    ]
-    last = np.max([entry, *(each.extreme(np.maximum, each.stop, entry) for each in readers)], 0)
-    for other in (other for other, event in spec.events.items() if event.terminal):
-        last = np.minimum(last, records.spells[other].first_event(len(entry)))
-    checked = own.extreme(np.maximum, own.stop, entry)
-    return own.with_rows(np.flatnonzero(checked < last), checked, last)
+def _watched(spec: ModelSpec, records: Records) -> dict[str, Spells]:
+    """Each one's rows, and one with no check for as long as some hazard goes on reading its count."""
+    names, entry, events = timed_between_checks(spec.events), records.entry, spec.events
+    last = {name: own.extreme(np.maximum, own.stop, entry) for name, own in records.spells.items()}
+    endings = (records.spells[name].first_event(len(entry)) for name in events if events[name].terminal)
+    ended, needed = np.min([np.full(len(entry), np.inf), *endings], 0), dict(last)
+    # A reader may itself be followed further for another.
+    for name in names * len(names):
+        read = np.max([entry, *(needed[other] for other in events if name in events[other].counts_read)], 0)
+        needed[name] = np.maximum(last[name], np.minimum(read, ended))
+    return {
+        name: records.spells[name].with_rows(
+            np.flatnonzero(last[name] < needed[name]), last[name], needed[name]
+        )
+        for name in names
+    }
 
 
-def _with_numbers(rows: Spells, draws: _Points) -> tuple[Spells, Float[Array, " row"]]:
+def _expected(rows: Spells) -> Float[Array, " row"]:
+    """Roughly how many events each row holds, at a rate between the subject's own and the cohort's."""
+    length, checked = rows.stop - rows.start, ~np.isnan(rows.found)
+    events, time = (np.bincount(rows.subject, own * checked) for own in (np.nan_to_num(rows.found), length))
+    found, exposure, whole = collectives.total((events.sum(), time.sum(), length.sum()))
+    wait = (exposure or whole) / (1 + found)
+    return length * ((events + COHORT_WEIGHT) / (time + COHORT_WEIGHT * wait))[rows.subject]
+
+
+def _with_numbers(
+    rows: Spells, expected: Float[Array, " row"], draws: _Points
+) -> tuple[Spells, Float[Array, " row"]]:
     """With a number in every row, and its log weight.
 
     A number that no check gives is drawn in runs, each half as likely as the last. Sobol's points hold
     exactly their share of such chances.
     """
-    numbers, length = np.nan_to_num(rows.found), rows.stop - rows.start
-    way = rows.subject[unknown := np.isnan(rows.found)]
-    rate = (1 + np.bincount(rows.subject, numbers))[way] / np.bincount(rows.subject, length)[way]
-    run, log_weights = 2 ** np.log2(rate * length[unknown]).round().clip(0), np.zeros(len(numbers))
-    share, power = np.frexp(draws.take(way))
+    numbers, unknown = np.nan_to_num(rows.found), np.isnan(rows.found)
+    run, log_weights = 2 ** np.log2(expected[unknown].clip(1)).round(), np.zeros(len(numbers))
+    share, power = np.frexp(draws.take(rows.subject[unknown]))
     numbers[unknown] = np.floor(run * (2 * share - 1 - power))
     log_weights[unknown] = np.log(run) + (1 - power) * np.log(2)
     return replace(rows, found=numbers), log_weights
@@ -144,10 +162,12 @@ def _at_period_end(
     ends: PeriodEnds, shift: Array, bounds: Float[Array, "2 draw"], left: Int[Array, " draw"], draw: Array
 ) -> tuple[Float[Array, " draw"], Float[Array, " draw"]]:
     """The same in discrete time. With no period left for it, the weight is zero."""
-    row, times, _ = ends.between(shift, *bounds, np.zeros(len(draw), bool))
+    # Each later event needs a period: the next, or the first again if the clock is reset.
+    reset = ends.shift is None
+    last = bounds[1] - reset * (left - 1) * (ends.edges[1] - ends.edges[0])
+    row, times, _ = ends.between(shift, bounds[0], last, np.zeros(len(draw), bool))
     places = Groups.of(row, len(draw))
-    # Where periods start anew at each event, there is no telling how many the later ones will find.
-    room = (places.count - (left - 1) * (ends.shift is not None)).clip(1)
+    room = (places.count - (left - 1) * (not reset)).clip(1)
     place = np.floor(room * -np.expm1(np.log1p(-draw) / left)).astype(int)
     chance = (1 - place / room) ** left - (1 - (place + 1) / room) ** left
     time = np.where(places.count > 0, np.append(times, 0)[places.first + place], bounds[1])

@@ -11,7 +11,7 @@ from jmjax.data.centre_columns import CentreColumn, freeze_above
 from jmjax.data.cohort import Cohort
 from jmjax.data.columns import Choice, Column, constant_beside, expand_terms
 from jmjax.data.expressions import Evaluator
-from jmjax.data.follow_up import FollowUp, Outcome
+from jmjax.data.follow_up import FollowUp, Outcome, stand_in_rows
 from jmjax.data.innermost import jump_times
 from jmjax.data.predictors import Predictor, freeze_random
 from jmjax.data.rows import Rows
@@ -107,14 +107,14 @@ def freeze_baseline(
 ) -> tuple[Baseline, float | None]:
     """With the horizon of a cure model."""
     event, outcome, origin = events[name], follow_up.outcomes[name], follow_up.origin
-    spells, shift = outcome.spells, np.zeros(1)
+    spells, shift = stand_in_rows(name, events, outcome), np.zeros(1)
     if expression := clock_shift(name, event):
         shift = evaluator.number(expression, Rows(cohort, spells.subject, None, spells.start))
         origin = collectives.least(shift + origin) if event.time_offset else 0.0
     times, last = spells.stop + shift, (spells.stop if outcome.rows else outcome.last) + shift
     if event.is_panel and event.baseline == "discrete":
         times = last
-    elif event.is_panel:
+    elif spells.found is not None:
         times = (spells.start + spells.stop) / 2 + shift
     elif event.baseline == "discrete" and not follow_up.records:
         times = last
@@ -137,6 +137,9 @@ def freeze_baseline(
             f"The knots of {name!r}, {list(event.knots or ())}, must lie inside follow-up, which runs from "
             f"{origin:g} to {end:g}. Give interior knots only, in the data's time unit."
         )
+    if event.is_panel and event.clock == "reset" and event.knots:
+        # A gap may have had any length.
+        seen = np.append(seen, np.convolve([origin, *event.knots, end], [0.5, 0.5], "valid"))
     try:
         baseline = BASELINES[event.baseline].freeze(seen, origin, end, event.knots)
         if event.scale == "aft":

@@ -194,13 +194,22 @@ def at_rest(spec: ModelSpec, follow_up: FollowUp) -> Bool[Array, " subject"]:
     return np.isin(follow_up.states.value[np.isinf(follow_up.states.next_start)], resting)
 
 
+def stand_in_rows(name: str, events: processes.Events, outcome: Outcome) -> Spells:
+    """With times for the events between checks, if those matter and have not been placed."""
+    rows = outcome.spells
+    return (
+        rows.spread() if rows.found is not None and name in processes.timed_between_checks(events) else rows
+    )
+
+
 def with_happened(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> Cohort:
     """The cohort, knowing each event's count so far and when its clock was last reset."""
     happened, counted, origin = {}, processes.counted(spec.events), follow_up.origin
     for name, event in spec.events.items():
         outcome = follow_up.outcomes[name]
         if event.recurrent or name in counted:
-            events = outcome.spells[outcome.spells.status]
+            rows = stand_in_rows(name, spec.events, outcome)
+            events = rows[rows.status]
             each = np.ones(len(events.stop)) if events.found is None else events.found
             total = np.append(0.0, np.cumsum(each))
             number = total[1:] - total[np.searchsorted(events.subject, events.subject)]

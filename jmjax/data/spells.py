@@ -90,6 +90,15 @@ class Spells(Timed):
         counts = None if self.found is None else np.append(self.found, np.full(len(who), found))
         return replace(Spells(*map(np.concatenate, zip(*rows, strict=True))), found=counts).in_order()
 
+    def spread(self) -> "Spells":
+        """With what each check found at even steps through its row, as rows of their own."""
+        parts = np.nan_to_num(self.found).astype(int) + 1
+        row, step = Groups(0 * parts, parts).rows_of(np.arange(len(parts)))
+        start, stop = (
+            self.start[row] + (self.stop - self.start)[row] * np.stack([step, step + 1]) / parts[row]
+        )
+        return Spells(self.subject[row], start, stop, step + 1 < parts[row])
+
     def first_event(self, subjects: int) -> Float[Array, " subject"]:
         return self.extreme(np.minimum, np.where(self.status, self.stop, np.inf), np.full(subjects, np.inf))
 

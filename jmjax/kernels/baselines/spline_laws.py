@@ -249,7 +249,8 @@ def _in_coordinate(
     times, (first, last), inner = (np.log1p(np.array(t) / early) for t in (event_times, span, knots or ()))
     if isinstance(curve, Piecewise):
         # At a step, the likelihood would jump as a coefficient moved an event across it.
-        inner = even_knots(times, TIMES_IN_PIECE) if knots is None else inner
+        # One interval would be an exponential.
+        inner = even_knots(times, min(TIMES_IN_PIECE, len(set(times)) // 2 or 1)) if knots is None else inner
         return Piecewise(bases.natural_slopes(np.array([first, *inner, last])))
     if knots is not None:
         return curve.freeze(times, first, last, inner.tolist())

@@ -1,0 +1,49 @@
+"""Many recurrent events may follow the last check, and one count may act through another."""
+
+import jax
+import numpy as np
+import pandas as pd
+from scipy import linalg
+from test_between_checks import COUNT, chain, flares
+
+import jmjax as jm
+
+
+def dying(term, value):
+    return jm.Event(f"Surv(years, dead) ~ {term}", "exponential"), {"Intercept": -3, term: value}
+
+
+def test_many_events_may_follow_the_last_check():
+    rows = pd.DataFrame({"id": [0, 2, 3], "start": 0, "stop": 1, "n": [0, 3, 6]})
+    subjects = pd.DataFrame({"id": range(4), "years": [6, 5, 8, 1], "dead": [0, 1, 0, 1]})
+    death, truth = dying("count(flare)", 0.03)
+    model = jm.JointModel(events={"flare": flares("1", "exponential"), "death": death})
+    levels = np.arange(70)
+    rates = np.full(len(levels), 3.0), np.exp(0.03 * levels - 3)
+    expected = [
+        chain(rows[rows["id"] == p.id], p.years, *rates) @ rates[1] ** p.dead for p in subjects.itertuples()
+    ]
+    with jax.enable_x64(True):
+        bound = model.bind(None, subjects, tables={"rows": rows})
+        found = bound.subject_log_likelihood({"flare": {"Intercept": np.log(3)}, "death": truth})
+    np.testing.assert_allclose(found, np.log(expected), atol=0.01)
+
+
+def test_a_count_that_reaches_death_through_another_is_followed_as_far(monkeypatch):
+    monkeypatch.setattr("jmjax.infer.bound.MOST_POINTS", 2**13)
+    rows = pd.DataFrame({"id": [0, 1], "start": 0, "stop": 1, "n": [1, 0], "m": [0, 1]})
+    subjects = pd.DataFrame({"id": [0, 1], "years": [3, 2], "dead": [0, 1]})
+    fall = jm.Event(f"Interval(start, stop, m) ~ {COUNT}", "exponential", table="rows", recurrent=True)
+    death, truth = dying("log(count(fall) + 1)", 1.5)
+    model = jm.JointModel(events={"flare": flares("1", "exponential"), "fall": fall, "death": death})
+    levels = np.arange(16)
+    (flared, fell), step = np.divmod(np.arange(16**2), 16), np.eye(16, k=1) - np.eye(16)
+    deaths, expected = np.exp(-3) * (fell + 1) ** 1.5, []
+    generator = np.kron(step, np.eye(16)) / 2 + np.kron(np.diag(levels + 1), step) / 3 - np.diag(deaths)
+    for row, person in zip(rows.itertuples(), subjects.itertuples(), strict=True):
+        checked = linalg.expm(generator)[0] * (flared == row.n) * (fell == row.m)
+        expected.append(checked @ linalg.expm(generator * (person.years - 1)) @ deaths**person.dead)
+    values = {"flare": {"Intercept": -np.log(2)}, "fall": {"Intercept": -np.log(3), COUNT: 1}, "death": truth}
+    with jax.enable_x64(True):
+        found = model.bind(None, subjects, tables={"rows": rows}).subject_log_likelihood(values)
+    np.testing.assert_allclose(found, np.log(expected), atol=0.002)
