@@ -133,3 +133,9 @@ def test_gaps_may_be_as_short_as_the_baseline_allows(baseline, knots):
         found = bound.subject_log_likelihood({"flare": dict.fromkeys(bound.initial["flare"], 0.0)})
     expected = np.log([0.5**12] * 2) if baseline == "discrete" else stats.poisson.logpmf([12, 0], 12)
     np.testing.assert_allclose(found, expected, atol=0.01)
+
+
+def test_too_many_unseen_times_are_refused():
+    model = jm.JointModel(events={"flare": flares("1", "weibull", clock="reset")})
+    with pytest.raises(jm.DataError, match="over 200 times of 'flare'"):
+        model.fit(tables={"rows": ROWS.assign(n=ROWS["n"] * 10**12)})

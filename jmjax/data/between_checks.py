@@ -13,9 +13,11 @@ from jmjax.data.fingerprints import hash_rows
 from jmjax.data.ragged import Groups
 from jmjax.data.records import Records
 from jmjax.data.spells import Spells
-from jmjax.data.unseen import PeriodEnds, Sampling, UnseenRule, check_alternatives
+from jmjax.data.tables import refuse
+from jmjax.data.unseen import PeriodEnds, Sampling, UnseenRule
 from jmjax.kernels.arrays import Array
 from jmjax.runtime import collectives
+from jmjax.runtime.memory import require
 from jmjax.spec.events import Event
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.processes import timed_between_checks
@@ -26,6 +28,9 @@ AXES, BITS = 128, 30
 CROWDING = 0.3
 # In a subject's rough rate, the cohort's counts as this many events of their own.
 COHORT_WEIGHT = 2
+MAX_EVENTS = 200
+# What one event or row of one alternative takes, by the time that it is a piece of each hazard.
+ROW_BYTES = 1000
 
 
 class _Points:
@@ -47,6 +52,17 @@ class _Points:
         return ((self._digits[self._point[way], axis % AXES] ^ shift) + 0.5) / 2**BITS
 
 
+def check_few(spec: ModelSpec, records: Records, ids: Array) -> None:
+    for name, rows in _watched(spec, records).items():
+        if (many := np.bincount(rows.subject, _expected(rows), len(ids)) > MAX_EVENTS).any():
+            refuse(
+                f"{spec.events[name].table}: over {MAX_EVENTS} times of {name!r} would be integrated over",
+                ids[many],
+                "Leave out clock='reset' and count(), or make the counts a Poisson marker.",
+                "subject",
+            )
+
+
 def place_recurrences(
     spec: ModelSpec, records: Records, rule: UnseenRule, subject: Int[Array, " record"]
 ) -> tuple[Int[Array, " way"], Float[Array, " way"], Records]:
@@ -59,14 +75,18 @@ def place_recurrences(
         last = rows.extreme(np.maximum, rows.stop, records.entry)[rows.subject]
         np.add.at(luck, rows.subject, hash_rows((rows.stop / last).round(5), np.fmax(rows.found, -1)))
     copies = np.where(in_doubt, points, 1)
-    check_alternatives(copies.sum())
+    expected = {name: _expected(rows) for name, rows in watched.items()}
+    size = sum(copies[rows.subject] @ (1 + expected[name]) for name, rows in watched.items())
+    require(
+        int(ROW_BYTES * size), f"Placing the events between checks {points:,} times", "Fit fewer subjects."
+    )
     parent, point = Groups(0 * copies, copies).rows_of(np.arange(count))
     draws, records = _Points(rule.sampling, point, luck[parent]), records.take(parent)
     log_weights = -np.log(copies[parent])
     for name, own in watched.items():
         event, ends = spec.events[name], rule.ends.get(name)
         way, row = Groups.of(own.subject, count).rows_of(parent)
-        rows, of_numbers = _with_numbers(replace(own[row], subject=way), _expected(own)[row], draws)
+        rows, of_numbers = _with_numbers(replace(own[row], subject=way), expected[name][row], draws)
         if ends and ends.shift is not None:
             ends = replace(ends, shift=ends.shift[subject[parent]])
         exact, of_times = _with_times(rows, event, draws, ends)
@@ -95,12 +115,13 @@ def _watched(spec: ModelSpec, records: Records) -> dict[str, Spells]:
 
 
 def _expected(rows: Spells) -> Float[Array, " row"]:
-    """Roughly how many events each row holds, at a rate between the subject's own and the cohort's."""
+    """How many events each row holds. With no check, at a rate between the subject's own and the cohort's."""
     length, checked = rows.stop - rows.start, ~np.isnan(rows.found)
     events, time = (np.bincount(rows.subject, own * checked) for own in (np.nan_to_num(rows.found), length))
     found, exposure, whole = collectives.total((events.sum(), time.sum(), length.sum()))
     wait = (exposure or whole) / (1 + found)
-    return length * ((events + COHORT_WEIGHT) / (time + COHORT_WEIGHT * wait))[rows.subject]
+    rate = (events + COHORT_WEIGHT) / (time + COHORT_WEIGHT * wait)
+    return np.where(checked, rows.found, length * rate[rows.subject])
 
 
 def _with_numbers(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jmjax.data.between_checks import place_recurrences
+from jmjax.data.between_checks import check_few, place_recurrences
 from jmjax.data.checks import check_counts
 from jmjax.data.cohort import Cohort
 from jmjax.data.expressions import Evaluator
@@ -113,6 +113,8 @@ def read_follow_up(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin
 
 def follow(spec: ModelSpec, records: Records, origin: float, ids: Array) -> FollowUp:
     """Refuses records that contradict one another."""
+    if processes.timed_between_checks(spec.events):
+        check_few(spec, records, ids)
     if not unseen_events(spec):
         follow_up, faults = _settle(spec, records, origin)
         _refuse(faults, ids)

@@ -85,11 +85,6 @@ class UnseenRule:
     sampling: Sampling = field(default_factory=Sampling)
 
 
-def check_alternatives(count: int) -> None:
-    if count > MAX_ALTERNATIVES:
-        raise DataError(f"The unseen times need over {MAX_ALTERNATIVES:,} nodes in all. Fit fewer subjects.")
-
-
 def unseen_events(spec: ModelSpec) -> list[str]:
     return [name for name in spec.events if has_unseen_time(name, spec.events)]
 
@@ -126,7 +121,10 @@ def place_unseen(
             zeros, reads, knots = _reset_clocks(spec, records, origin, names, rule)
             rough = [Timed(*pair).in_order().take(who, subjects) for pair in rule.cuts] + knots
             parent, start, stop = _stretches(records, np.asarray(own.lower), upper, rough)
-            check_alternatives(len(parent) * rule.nodes)
+            if len(parent) * rule.nodes > MAX_ALTERNATIVES:
+                raise DataError(
+                    f"The unseen times need over {MAX_ALTERNATIVES:,} nodes in all. Fit fewer subjects."
+                )
             if rule.singular:
                 parent, times, weights = _graded(parent, start, stop, zeros, reads, rule)
             else:
