@@ -135,27 +135,18 @@ def _shapes(
 ) -> list[tuple[int, Bool[Array, " lane"], list[int]]]:
     """For each shape of chunk: its size class, its lanes, and its room for rows."""
     size_class, work, found = size_classes(rows, dataset), rows.sum(0), []
+    costs = np.ones(len(rows))
+    if any(risk.design.spec.has_rows for risk in dataset.events):
+        costs[-len(dataset.events) :] = ROW_AT_RISK
     waiting = [(level, size_class == level) for level in np.unique(size_class).tolist()]
     while waiting:
         level, mine = waiting.pop(0)
-        padding, most = _most_padding_spared(rows[:, mine], _row_costs(rows[:, mine], dataset))
+        padding, most = _most_padding_spared(rows[:, mine], costs)
         if padding > SHAPE_COST * (ACCELERATED_COST if accelerated() else 1):
             waiting[:0] = [(level, mine & (work <= most)), (level, mine & (work > most))]
         else:
             found.append((level, mine, [round_up(count) for count in rows[:, mine].max(1)]))
     return found
-
-
-def _row_costs(rows: Int[Array, "part lane"], dataset: Dataset) -> Float[Array, " part"]:
-    """Of one more row in each part of `rows_needed`, beside a visit's."""
-    costs, events = np.ones(len(rows)), len(dataset.events)
-    if dataset.unseen:
-        # Alternatives and their pieces multiply one another.
-        costs[-events - 1] = ROW_AT_RISK * rows[-events:].sum(0).mean()
-        costs[-events:] = ROW_AT_RISK * rows[-events - 1].mean()
-    elif any(risk.design.spec.has_rows for risk in dataset.events):
-        costs[-events:] = ROW_AT_RISK
-    return costs
 
 
 def _most_padding_spared(rows: Int[Array, "part lane"], costs: Float[Array, " part"]) -> tuple[int, int]:
