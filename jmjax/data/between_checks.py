@@ -73,7 +73,9 @@ def place_recurrences(
     for rows in watched.values():
         in_doubt[rows.subject[rows.found != 0]] = True
         last = rows.extreme(np.maximum, rows.stop, records.entry)[rows.subject]
-        np.add.at(luck, rows.subject, hash_rows((rows.stop / last).round(5), np.fmax(rows.found, -1)))
+        np.add.at(
+            luck, rows.subject, hash_rows((rows.stop / last).round(5), np.fmax(np.asarray(rows.found), -1))
+        )
     copies = np.where(in_doubt, points, 1)
     expected = {name: _expected(rows) for name, rows in watched.items()}
     size = sum(copies[rows.subject] @ (1 + expected[name]) for name, rows in watched.items())
@@ -116,6 +118,7 @@ def _watched(spec: ModelSpec, records: Records) -> dict[str, Spells]:
 
 def _expected(rows: Spells) -> Float[Array, " row"]:
     """How many events each row holds. With no check, at a rate between the subject's own and the cohort's."""
+    assert rows.found is not None
     length, checked = rows.stop - rows.start, ~np.isnan(rows.found)
     events, time = (np.bincount(rows.subject, own * checked) for own in (np.nan_to_num(rows.found), length))
     found, exposure, whole = collectives.total((events.sum(), time.sum(), length.sum()))
@@ -132,6 +135,7 @@ def _with_numbers(
     A number that no check gives is drawn in runs, each half as likely as the last. Sobol's points hold
     exactly their share of such chances.
     """
+    assert rows.found is not None
     numbers, unknown = np.nan_to_num(rows.found), np.isnan(rows.found)
     run, log_weights = 2 ** np.log2(expected[unknown].clip(1)).round(), np.zeros(len(numbers))
     share, power = np.frexp(draws.take(rows.subject[unknown]))

@@ -92,7 +92,7 @@ class Spells(Timed):
 
     def spread(self) -> "Spells":
         """With what each check found at even steps through its row, as rows of their own."""
-        parts = np.nan_to_num(self.found).astype(int) + 1
+        parts = np.nan_to_num(np.asarray(self.found)).astype(int) + 1
         row, step = Groups(0 * parts, parts).rows_of(np.arange(len(parts)))
         start, stop = (
             self.start[row] + (self.stop - self.start)[row] * np.stack([step, step + 1]) / parts[row]
