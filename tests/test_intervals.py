@@ -307,7 +307,6 @@ def test_a_late_entrant_who_is_already_ill_fell_ill_at_an_unseen_time():
     [
         ({"terms": "count(flare)", "baseline": "cox"}, "in no order"),
         ({"clock": "reset", "baseline": "cox"}, "in no order"),
-        ({"found": "n > 0", "clock": "reset"}, "whether there was any"),
         ({"baseline": "discrete"}, "one event a period"),
     ],
 )

@@ -11,7 +11,7 @@ from scipy import special, stats
 import jmjax as jm
 from jmjax.data.design import apply
 from jmjax.predict.product_limit import AtRisk
-from jmjax.predict.watch import covers, next_outcome
+from jmjax.predict.watch import next_outcome
 from jmjax.results.base import Result
 from jmjax.results.checks import Checks
 from jmjax.results.plotting import Plotting
@@ -259,10 +259,10 @@ def test_simulated_cohorts_have_the_gaps_of_the_observed(attacks):
     old, new = (d.follow_up.outcomes["attack"].rows for d in (dataset, replicate(truth, dataset, 0)))
     pauses = (new.next_start - new.stop)[new.status & np.isfinite(new.next_start)]
     assert np.median(pauses) == pytest.approx(PAUSE) and pauses.min() > PAUSE - 1e-9
-    assert not covers(new, np.unique(old.subject[(old.stop == 1) & (old.next_start == 1.5)]), 1.3).any()
+    assert not new.covers(np.unique(old.subject[(old.stop == 1) & (old.next_start == 1.5)]), 1.3).any()
     for time in (0.8, 2):
-        assert covers(new, np.arange(1000), time).mean() == pytest.approx(
-            covers(old, np.arange(1000), time).mean(), abs=0.06
+        assert new.covers(np.arange(1000), time).mean() == pytest.approx(
+            old.covers(np.arange(1000), time).mean(), abs=0.06
         )
 
 

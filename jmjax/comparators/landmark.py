@@ -24,7 +24,7 @@ def known_at(
     atoms = next(own.atoms for own in design.layout.events if own.name == event)
     # Everyone is at the same time, so factors of time are left out.
     choices = [a.own.covariates for a in atoms if a.own.covariates and not (a.fixed or a.effect)]
-    if dataset.unseen:
+    if dataset.fineness:
         # What has happened so far is then only a stand-in, which was placed with hindsight.
         choices = [own for own in choices if not any(factor.calls(*HAPPENED) for factor, _ in own)]
     rows = Rows(cohort, subjects, design.spec.time, np.full(len(subjects), landmark))

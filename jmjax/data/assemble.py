@@ -8,7 +8,8 @@ from typing import cast
 import numpy as np
 
 from jmjax.data.atoms import CLOCK, CURE, RATE, Link, Slot
-from jmjax.data.design import Dataset
+from jmjax.data.design import Dataset, Design
+from jmjax.data.hidden import Hidden
 from jmjax.data.layout import Layout
 from jmjax.data.places import UNIT
 from jmjax.data.risk_rows import RiskRows
@@ -16,6 +17,7 @@ from jmjax.data.series import wire_series
 from jmjax.data.stacks import Stacks, picks, wire_exact, wire_numerical
 from jmjax.data.state_layout import StateLayout
 from jmjax.data.stepped import kernel_baseline
+from jmjax.kernels.ages import AgeTable
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.strata import unstratified
 from jmjax.kernels.bends import gather_splines
@@ -31,7 +33,7 @@ from jmjax.spec.switching import has_states
 def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) -> JointKernel:
     """Its hazards hold over `period`, by default each event's time at risk in these data."""
     layout, stacks = dataset.design.layout, Stacks.of(dataset.markers)
-    size, selected = len(layout.effects), stacks.effects(layout)
+    size, selected, risks = len(layout.effects), stacks.effects(layout), dataset.laid_out
 
     # A reading, or the odds of cure, is not on the hazard's own directions.
     apart = {a.effect for risk in dataset.events for a in risk.atoms if a.effect and a.slot != RATE}
@@ -41,7 +43,7 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
     # Hazards see the other effects through a few directions each, unless listing them is shorter.
     seen = [_atoms_on(risk, layout, set(range(size)) - set(selected)) for risk in dataset.events]
     touched = sorted({effect for atoms in seen for effect in atoms.values()})
-    bases = [_time_basis(risk, list(atoms), period) for risk, atoms in zip(dataset.events, seen, strict=True)]
+    bases = [_time_basis(risk, list(atoms), period) for risk, atoms in zip(risks, seen, strict=True)]
     steady = not any(
         risk.changes[list(atoms)].any() for risk, atoms in zip(dataset.events, seen, strict=True)
     )
@@ -72,8 +74,18 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
         frailties=frailties,
         leads_with_stable=len(stable) == 1,
         mixture=None if has_states(layout.spec.latent) else dataset.design.whole.layout.mixture,
+        ages=dataset.hidden and _age_table(dataset.hidden, hazards, dataset.design),
     )
     return _with_states(kernel, dataset) if dataset.switches else kernel
+
+
+def _age_table(hidden: Hidden, hazards: tuple[Hazard, ...], design: Design) -> AgeTable | None:
+    """It reaches as far for any subjects within the fitted follow-up, and else a power of two further."""
+    if not (aged := hidden.filter.system.aged):
+        return None
+    longest = max((collectives.greatest(hidden.pairs.stop) - design.origin) / design.span, 1)
+    knots = [time for move in aged for time in hazards[move.index].baseline.breaks()]
+    return AgeTable.up_to(design.span * 2 ** np.ceil(np.log2(longest)), knots)
 
 
 def _with_states(kernel: JointKernel, dataset: Dataset) -> SwitchingKernel:

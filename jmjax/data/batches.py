@@ -50,6 +50,8 @@ LANES_AT_ONCE = 4096
 CENSORED_ROOM = 4
 # In all of a chunk's alternatives. A gradient keeps some kilobytes for each.
 MOST_UNSEEN_PIECES = 2**16
+# So many numbers of a hidden path's take about as much as one such piece.
+MASS_IN_PIECE = 2
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def make_chunks(
     On a CPU, `widest` takes the place of the width that keeps a chunk in cache.
     """
     everyone = np.arange(len(dataset.cohort.ids))
-    late = np.any([np.zeros(len(everyone)), *(r.before_entry[everyone] for r in dataset.events)], 0)
+    late = np.any([np.zeros(len(everyone)), *(r.before_entry[everyone] for r in dataset.laid_out)], 0)
     subject, apart = np.concatenate([everyone, everyone[late]]), Apart.of(dataset)
     dataset = apart.dataset
     own = np.arange(len(subject)) < len(everyone)
@@ -113,15 +115,19 @@ def make_chunks(
         members = order[mine[order]]
         if apart.chosen:
             sizes = apart.shared(sizes)
-        elif not snug and not is_large:
+        elif not (snug or is_large or dataset.hidden):
             sizes = _roomier(sizes, dataset, 4 if level else 2)
         # Alternatives multiply a lane's rows, and a batch should stay in cache.
         width = max(widest >> 2 * (level + bool(dataset.unseen)), 4)
         pieces = sum(sizes[-len(dataset.events) :]) * _alternatives(sizes, dataset) * bool(dataset.unseen)
+        if dataset.hidden:
+            pieces = dataset.hidden.work(_cells(sizes, dataset)) // MASS_IN_PIECE
         while width > 2 and width * pieces > MOST_UNSEEN_PIECES:
             width //= 2
         if accelerated():
-            width = device_width(effects, len(members), sum(sizes) * _alternatives(sizes, dataset))
+            width = device_width(
+                effects, len(members), max(sum(sizes) * _alternatives(sizes, dataset), pieces)
+            )
         if snug:
             width = min(width, 8 * -(-len(members) // (8 * -(-len(members) // width))))
         lanes = np.pad(members, (0, -len(members) % width), mode="edge")
@@ -167,6 +173,12 @@ def _alternatives(sizes: list[int], dataset: Dataset) -> int:
     return sizes[-len(dataset.events) - 1] if dataset.unseen else 1
 
 
+def _cells(sizes: list[int], dataset: Dataset) -> int:
+    """The room that the events of a hidden path share."""
+    assert dataset.hidden
+    return max(2, *(sizes[index - len(dataset.events)] for index in dataset.hidden.events))
+
+
 def _cut(
     dataset: Dataset, who: Array, own: Array, sign: Array, serial: Array, sizes: list[int], width: int
 ) -> list[Chunk]:
@@ -204,7 +216,7 @@ def _sort_keys(dataset: Dataset, thorough: bool) -> list[Float[Array, " subject"
     for marker in dataset.markers if thorough else ():
         for fixed, *_ in marker.columns:
             keys += [*marker.groups.sum(fixed), *marker.groups.sum(fixed * marker.response)]
-    if thorough and not dataset.unseen:
+    if thorough and not dataset.fineness:
         keys += [row for risk in dataset.events for row in risk.final_multipliers]
     keys += [marker.groups.sum(marker.response) for marker in dataset.markers]
     return keys + [outcome.stop for outcome in dataset.follow_up.outcomes.values()]
@@ -242,7 +254,7 @@ def rows_needed(
     stacks: list[Any] = [*dataset.series, *dataset.stacks.numerical]
     needs = [np.max([each.groups.count for each in stack], 0)[subject] * own for stack in stacks]
     if not (unseen := dataset.unseen):
-        needs += [np.where(own, r.groups.count[subject], r.before_entry[subject]) for r in dataset.events]
+        needs += [np.where(own, r.groups.count[subject], r.before_entry[subject]) for r in dataset.laid_out]
     else:
         first, (common, varying) = unseen.groups.first, unseen.split
 
@@ -282,7 +294,7 @@ def gather_batch(
         series_data(form, who, own, size) for form, size in zip(dataset.series, sizes, strict=False)
     )
     sizes = sizes[len(series) :]
-    risks, rows, room, alternatives = dataset.events, who, sizes[len(families) :], None
+    risks, rows, room, alternatives, hidden = dataset.laid_out, who, sizes[len(families) :], None, None
     if unseen := dataset.unseen:
         (risks, varying), rows, count = unseen.split, unseen.groups.first[who], len(dataset.events)
         summed = own | dataset.follow_up.prevalent[who]
@@ -292,15 +304,21 @@ def gather_batch(
             np.where(real, unseen.log_weights[each] * summed, -np.inf),
             jax.tree.map(lambda leaf: np.ascontiguousarray(np.moveaxis(leaf, -2, 0)), data),
         )
+    if dataset.hidden:
+        room = [_cells(room, dataset) if k in dataset.hidden.events else size for k, size in enumerate(room)]
+    events = [event_data(risk, rows, own, size) for risk, size in zip(risks, room, strict=False)]
+    if dataset.hidden:
+        hidden, events = dataset.hidden.gather(who, own, _cells(room, dataset), events)
     return Batch(
         exact_data(gaussian, who, own) if gaussian else None,
         tuple(numerical_data(m, who, own, size) for m, size in zip(families, sizes, strict=False)),
-        tuple(event_data(risk, rows, own, size) for risk, size in zip(risks, room, strict=False)),
+        tuple(events),
         np.zeros((len(design.layout.effects) + design.spec.classes * bool(design.membership), len(who))),
         alternatives,
         series,
         centres=known[0].take(known[1][who]) if (known := dataset.known_centres) else None,
         membership=design.membership and dataset.membership[:, who],
+        hidden=hidden,
     )
 
 

@@ -14,7 +14,7 @@ from jmjax.data.ragged import Groups
 from jmjax.data.records import Records
 from jmjax.data.spells import Spells
 from jmjax.data.tables import refuse
-from jmjax.data.unseen import PeriodEnds, Sampling, UnseenRule
+from jmjax.data.unseen import Fineness, PeriodEnds, UnseenRule
 from jmjax.kernels.arrays import Array
 from jmjax.runtime import collectives
 from jmjax.runtime.memory import require
@@ -36,10 +36,10 @@ ROW_BYTES = 1000
 class _Points:
     """One for each alternative. A subject's digital shift owes nothing to ids or to anyone else."""
 
-    def __init__(self, sampling: Sampling, point: Int[Array, " way"], luck: UInt64[Array, " way"]) -> None:
+    def __init__(self, fineness: Fineness, point: Int[Array, " way"], luck: UInt64[Array, " way"]) -> None:
         from scipy.stats import qmc
 
-        sequence, (count, block) = qmc.Sobol(AXES, bits=BITS, seed=0), sampling
+        sequence, count, block = qmc.Sobol(AXES, bits=BITS, seed=0), fineness.points, fineness.block
         sequence = sequence.fast_forward(block * count) if block else sequence
         self._digits = (sequence.random(count) * 2**BITS).astype(np.uint64)
         self._point, self._luck, self._used = point, luck, np.zeros(len(point), int)
@@ -67,7 +67,7 @@ def place_recurrences(
     spec: ModelSpec, records: Records, rule: UnseenRule, subject: Int[Array, " record"]
 ) -> tuple[Int[Array, " way"], Float[Array, " way"], Records]:
     """Which record each way comes from, its log weight, and its records. A `subject` may have several."""
-    count, points = len(subject), rule.sampling.points
+    count, points = len(subject), rule.fineness.points
     watched = _watched(spec, records)
     in_doubt, luck = np.zeros(count, bool), np.zeros(count, np.uint64)
     for rows in watched.values():
@@ -83,7 +83,7 @@ def place_recurrences(
         int(ROW_BYTES * size), f"Placing the events between checks {points:,} times", "Fit fewer subjects."
     )
     parent, point = Groups(0 * copies, copies).rows_of(np.arange(count))
-    draws, records = _Points(rule.sampling, point, luck[parent]), records.take(parent)
+    draws, records = _Points(rule.fineness, point, luck[parent]), records.take(parent)
     log_weights = -np.log(copies[parent])
     for name, own in watched.items():
         event, ends = spec.events[name], rule.ends.get(name)
@@ -102,8 +102,7 @@ def _watched(spec: ModelSpec, records: Records) -> dict[str, Spells]:
     """Each one's rows, and one with no check for as long as some hazard goes on reading its count."""
     names, entry, events = timed_between_checks(spec.events), records.entry, spec.events
     last = {name: own.extreme(np.maximum, own.stop, entry) for name, own in records.spells.items()}
-    endings = (records.spells[name].first_event(len(entry)) for name in events if events[name].terminal)
-    ended, needed = np.min([np.full(len(entry), np.inf), *endings], 0), dict(last)
+    ended, needed = records.ended(spec), dict(last)
     # A reader may itself be followed further for another.
     for name in names * len(names):
         read = np.max([entry, *(needed[other] for other in events if name in events[other].counts_read)], 0)

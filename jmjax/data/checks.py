@@ -25,7 +25,7 @@ def read_checks(name: str, event: Event, rows: Spells, ids: Array) -> Spells:
     for wrong, problem, remedy in (
         (rows.next_start < rows.stop, "a row overlaps the next", "A subject's rows must follow one another."),
         (
-            gap & (np.isnan(found) | event.has_window),
+            gap & (np.isnan(found) | (not event.recurrent)),
             f"there is a gap between rows, in which {name!r} might have happened unseen",
             "Start each row where the last one stopped, with what was found empty if there was no check.",
         ),
@@ -39,6 +39,8 @@ def read_checks(name: str, event: Event, rows: Spells, ids: Array) -> Spells:
             refuse(f"{event.table}: {problem}", ids[rows.subject[wrong]], remedy)
     if event.has_window:
         return _bounds(rows, len(ids))
+    if event.finds_state:
+        return rows
     merged = replace(rows, start=rows.start[after_check][np.cumsum(after_check) - 1])
     return merged[~np.isnan(found) & (merged.start < merged.stop)]
 
@@ -56,7 +58,7 @@ def _bounds(rows: Spells, subjects: int) -> Spells:
 def check_counts(name: str, event: Event, found: Float[Array, " row"]) -> None:
     """Whether there were any, read as how many, would understate the rate."""
     most, (events, rows) = collectives.greatest(found), collectives.total((found.sum(), len(found)))
-    if event.is_counted and most == 1 and events**2 / (2 * rows) > MISSING_PAIRS:
+    if most == 1 and events**2 / (2 * rows) > MISSING_PAIRS:
         column = event.parsed.response.arguments[-1].text
         raise DataError(
             f"{event.table}: {column!r} is read as a count of {name!r}, but it is 1 in {events:,.0f} "

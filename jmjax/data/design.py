@@ -36,6 +36,7 @@ from jmjax.data.follow_up import (
     with_happened,
 )
 from jmjax.data.further import join_all
+from jmjax.data.hidden import FIRST_FINENESS, Hidden
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits, check_varies, freeze_markers, marker_rows, read_markers
 from jmjax.data.membership import Membership, steady_rows
@@ -57,7 +58,7 @@ from jmjax.data.stacks import Stacks
 from jmjax.data.state_layout import StateLayout
 from jmjax.data.tables import refuse
 from jmjax.data.timeline import Timeline
-from jmjax.data.unseen import Sampling, UnseenRule
+from jmjax.data.unseen import Fineness, UnseenRule
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
 from jmjax.kernels.centres import KnownCentres
@@ -121,9 +122,7 @@ class Unseen:
     groups: Groups
     log_weights: Float[Array, " alternative"]
     events: tuple[RiskRows, ...]
-    # In each smooth stretch of an interval.
-    nodes: int
-    points: int
+    fineness: Fineness
     follow_up: FollowUp
 
     @cached_property
@@ -145,6 +144,17 @@ class Dataset:
     unseen: Unseen | None = None
     # With latent states, times other than the visits' at which their chances are wanted.
     marks: Timed | None = None
+    hidden: Hidden | None = None
+
+    @property
+    def fineness(self) -> Fineness | None:
+        return own.fineness if (own := self.unseen or self.hidden) else None
+
+    @property
+    def laid_out(self) -> tuple[RiskRows, ...]:
+        """The events as the kernel takes them."""
+        cells = self.hidden.events if self.hidden else {}
+        return tuple(cells[k].risk if k in cells else risk for k, risk in enumerate(self.events))
 
     @property
     def switches(self) -> bool:
@@ -303,21 +313,18 @@ def read_risks(
     )
 
 
-def with_unseen(
-    dataset: Dataset,
-    nodes: int | None = None,
-    spare: int = 0,
-    complete: bool = False,
-    sampling: Sampling | None = None,
-) -> Dataset:
-    design, singular = dataset.design, any(r.graded or r.design.spec.scale == "aft" for r in dataset.events)
-    nodes = nodes or (SINGULAR_UNSEEN_NODES if singular else UNSEEN_NODES)
+def with_unseen(dataset: Dataset, fineness: Fineness | None = None, complete: bool = False) -> Dataset:
+    """With a rule over what its records leave open. `complete` is as in `read_risk`."""
+    if dataset.follow_up.hides_paths:
+        return _with_hidden(dataset, fineness or FIRST_FINENESS, complete)
+    design, singular = dataset.design, any(risk.has_pole for risk in dataset.events)
+    fineness = fineness or Fineness(SINGULAR_UNSEEN_NODES if singular else UNSEEN_NODES)
     cuts = [cut for risk in dataset.events for cut in risk.cuts]
     reset = [event for event in design.layout.events if event.spec.transition and event.spec.clock == "reset"]
     knots = {event.name: event.baseline.breaks() for event in reset}
     unseen = [event for event in design.layout.events if event.name in integrated_over(design.spec.events)]
     ends = period_ends(unseen, dataset.cohort, design.evaluator)
-    rule = UnseenRule(nodes, singular, cuts, knots, spare, ends, sampling or Sampling())
+    rule = UnseenRule(fineness, singular, cuts, knots, ends)
     who, log_weights, each = alternatives(design.spec, dataset.follow_up, rule)
     events = read_risks(design, with_happened(design.spec, dataset.cohort.take(who), each), each, complete)
     if complete and dataset.follow_up.records:
@@ -332,7 +339,23 @@ def with_unseen(
             "subject",
         )
     groups = Groups.of(who, len(dataset.cohort.ids))
-    return replace(dataset, unseen=Unseen(groups, log_weights, events, nodes, rule.sampling.points, each))
+    return replace(dataset, unseen=Unseen(groups, log_weights, events, fineness, each))
+
+
+def _with_hidden(dataset: Dataset, fineness: Fineness, complete: bool) -> Dataset:
+    design, before = dataset.design, dataset.hidden
+    complete = before.complete if before else complete
+
+    def read(index: int, cohort: Cohort, follow_up: FollowUp) -> RiskRows:
+        event = design.layout.events[index]
+        return read_risk(
+            event, cohort, follow_up, design.evaluator, design.spec.time, design.span, None, complete
+        )
+
+    hidden = Hidden.of(design.spec, dataset.cohort, dataset.follow_up, design.span, read, fineness, complete)
+    if not before:
+        hidden.check_possible()
+    return replace(dataset, hidden=hidden)
 
 
 def _measuring(spec: ModelSpec, name: str, cohort: Cohort) -> Bool[Array, " visit"]:

@@ -10,13 +10,14 @@ from jmjax.data.between_checks import check_few, place_recurrences
 from jmjax.data.checks import check_counts
 from jmjax.data.cohort import Cohort
 from jmjax.data.expressions import Evaluator
+from jmjax.data.found_states import with_fewest_moves
 from jmjax.data.prevalent import with_unseen_past
 from jmjax.data.records import Records, read_records
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Spells, Steps
 from jmjax.data.states import Fault, trace_states
 from jmjax.data.tables import Categories, refuse
-from jmjax.data.unseen import UnseenRule, place_unseen, unseen_events
+from jmjax.data.unseen import Fineness, UnseenRule, place_unseen, unseen_events
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
 from jmjax.runtime import collectives
@@ -75,6 +76,8 @@ class FollowUp:
     records: Records | None = None
     # As in `Records`.
     found_later: Bool[Array, " subject"] | None = None
+    # Whether the ways are summed over by `data.hidden`, and not through alternatives.
+    hides_paths: bool = False
 
     @property
     def prevalent(self) -> Bool[Array, " subject"]:
@@ -93,7 +96,7 @@ class FollowUp:
             self.records and self.records.take(chosen),
         )
         entry, end, prevalent = self.entry[chosen], self.end[chosen], self.prevalent[chosen]
-        return FollowUp(outcomes, self.origin, entry, end, states, records, prevalent)
+        return FollowUp(outcomes, self.origin, entry, end, states, records, prevalent, self.hides_paths)
 
 
 def read_follow_up(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin: float | None) -> FollowUp:
@@ -115,12 +118,29 @@ def follow(spec: ModelSpec, records: Records, origin: float, ids: Array) -> Foll
     """Refuses records that contradict one another."""
     if processes.timed_between_checks(spec.events):
         check_few(spec, records, ids)
+    if not processes.hides_paths(spec.events):
+        found = _stand_in(spec, with_unseen_past(spec, records, origin), origin, ids)
+        if not (spec.states and collectives.anywhere(with_unseen_way(spec, found).any())):
+            return found
+    exact = with_fewest_moves(spec, records, ids) if processes.finds_states(spec.events) else records
+    return replace(_stand_in(spec, exact, origin, ids), records=records, hides_paths=True)
+
+
+def with_unseen_way(spec: ModelSpec, follow_up: FollowUp) -> Bool[Array, " subject"]:
+    """The late entrants whose transitions before their entry are summed over."""
+    late = (follow_up.entry > follow_up.origin) & ~follow_up.prevalent & spec.past_matters
+    if follow_up.states is None or processes.finds_states(spec.events):
+        return late & bool(spec.states)
+    return late & (follow_up.states.at(np.arange(len(late)), follow_up.entry) != 0)
+
+
+def _stand_in(spec: ModelSpec, records: Records, origin: float, ids: Array) -> FollowUp:
+    """One way that follow-up may have gone."""
     if not unseen_events(spec):
         follow_up, faults = _settle(spec, records, origin)
         _refuse(faults, ids)
         return replace(follow_up, records=records if processes.integrated_over(spec.events) else None)
-    records = with_unseen_past(spec, records, origin)
-    who, _, placed = place_unseen(spec, records, origin, UnseenRule(1))
+    who, _, placed = place_unseen(spec, records, origin, UnseenRule(Fineness(1)))
     follow_up, faults = _settle(spec, placed, origin)
     sound = _sound(faults, len(who))
     hopeless = np.bincount(who, sound)[who] == 0
@@ -225,19 +245,21 @@ def with_happened(spec: ModelSpec, cohort: Cohort, follow_up: FollowUp) -> Cohor
 
 
 def check_entries(spec: ModelSpec, follow_up: FollowUp, cohort: Cohort) -> None:
-    """The chance of reaching a late entry is known for those who have made no transition, or one unseen."""
-    latent = spec.latent and spec.latent.has_terms
-    if follow_up.states is None or not (latent or processes.past_matters(spec.events)):
+    """The chance of a late entrant's state is known if the model's transitions lead there."""
+    if follow_up.states is None or not (late := np.flatnonzero(with_unseen_way(spec, follow_up))).size:
         return
-    state = follow_up.states.at(np.arange(len(cohort.ids)), follow_up.entry)
-    if (unknown := (follow_up.entry > follow_up.origin) & (state != 0) & ~follow_up.prevalent).any():
+    known = [0] if has_states(spec.latent) else [*map(spec.states.index, processes.reached(spec.events))]
+    if (wrong := ~np.isin(follow_up.states.at(late, follow_up.entry[late]), known)).any():
+        why = (
+            "that latent_states= cannot follow them to"
+            if has_states(spec.latent)
+            else "that no transitions lead to"
+        )
         refuse(
-            f"subjects: follow-up starts after the origin, in a state other than {spec.states[0]!r},",
-            cohort.ids[unknown],
-            "The model needs to know when they got there. Add the earlier rows if they were followed then. "
-            "If not, leave them out, or count time from each one's entry and give their age in time_offset=. "
-            "Except in simulation, the way from the first state may instead be the model's one Interval(), "
-            "with their entry as its upper bound.",
+            f"subjects: follow-up starts after the origin, in a state {why} from {spec.states[0]!r},",
+            cohort.ids[late[wrong]],
+            "Add the earlier rows if they were followed then. If not, leave them out, or count time from "
+            "each one's entry and give their age in time_offset=.",
             "subject",
         )
 
@@ -254,7 +276,7 @@ def check_happens(name: str, event: Event, outcome: Outcome, cohort: Cohort) -> 
             "Check the times."
         )
     if collectives.anywhere(outcome.status.any()):
-        if event.is_panel:
+        if event.is_counted:
             check_counts(name, event, outcome.spells.found)
         return
     flag, seen = response.arguments[-1], []

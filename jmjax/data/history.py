@@ -16,7 +16,7 @@ from jmjax.data.design import Dataset, Design, read_dataset
 from jmjax.data.events import EventDesign
 from jmjax.data.follow_up import FollowUp, Outcome, check_entries, with_happened
 from jmjax.data.further import join_all
-from jmjax.data.known import ended_at, followed_to, read_known
+from jmjax.data.known import followed_to, read_known
 from jmjax.data.markers import read_visits
 from jmjax.data.pieces import changing_columns
 from jmjax.data.records import Records
@@ -144,7 +144,7 @@ def read_history(design: Design, visits: Any, subjects: Any, landmark: Any, tabl
         records = replace(records, entry=np.full(len(cohort.ids), -np.inf))
     subject, time = _cases(design, cohort, records, landmark)
     check_reach(design, "The landmark", time)
-    at_risk = (time >= records.entry[subject]) & (time < ended_at(spec, records)[subject])
+    at_risk = (time >= records.entry[subject]) & (time < records.ended(spec)[subject])
     if not at_risk.any():
         raise DataError(
             "Every subject has had a terminal event by the landmark, or enters after it, so none is at risk."

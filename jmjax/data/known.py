@@ -57,13 +57,6 @@ def _read_once(event: Event, cohort: Cohort, evaluator: Evaluator, start: Float[
     return Spells(everyone, start, np.fmax(last, start), ~np.isnan(last), np.fmax(first, start))
 
 
-def ended_at(spec: ModelSpec, records: Records) -> Float[Array, " subject"]:
-    """When a terminal event is known to have happened by; infinite if none is."""
-    count = len(records.entry)
-    times = (records.spells[name].first_event(count) for name, event in spec.events.items() if event.terminal)
-    return np.min([np.full(count, np.inf), *times], 0)
-
-
 def followed_to(
     spec: ModelSpec, records: Records, landmark: Float[Array, " case"], origin: float, ids: Array
 ) -> FollowUp:
@@ -76,7 +69,9 @@ def followed_to(
             continue
         if event.is_panel:
             remembers = name in counted(spec.events) or event.cure is not None or event.clock == "reset"
-            spells[name] = _checked_by(records.spells[name], cut.entry, landmark, remembers)
+            spells[name] = _checked_by(
+                records.spells[name], cut.entry, landmark, remembers and event.recurrent
+            )
             continue
         last = cut.entry.copy()
         for own in (

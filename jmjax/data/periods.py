@@ -139,11 +139,15 @@ def in_periods(risk: RiskRows, follow_up: FollowUp, ids: Array, in_part: bool) -
     return _in_shares(moved, placed, pieces.bounds[1], forfeited) if in_part else moved
 
 
+def periods_ended(risk: RiskRows) -> Int[Array, " piece"]:
+    placed = _Placed.of(risk)
+    edges = placed.edges[1:] - placed.slack / (len(risk.design.turns or ()) + 1) / 4
+    return np.diff(np.searchsorted(edges, risk.pieces.bounds + placed.shift), axis=0)[0]
+
+
 def check_room(risk: RiskRows, ids: Array) -> None:
     """A check finds what has happened at the ends of the periods since the last."""
-    pieces, placed = risk.pieces, _Placed.of(risk)
-    edges = placed.edges[1:] - placed.slack / (len(risk.design.turns or ()) + 1) / 4
-    reached = np.diff(np.searchsorted(edges, pieces.bounds + placed.shift), axis=0)[0]
+    pieces, reached = risk.pieces, periods_ended(risk)
     room = np.bincount(pieces.closing, reached * (pieces.window & (pieces.level == 0)), len(reached))
     if (wrong := pieces.found > room).any():
         refuse(

@@ -57,20 +57,24 @@ class Planned:
     # By table, in a cohort that is to be like an observed one.
     gaps: Mapping[str | None, Gaps] = field(default_factory=dict)
 
-    def take(self, spec: ModelSpec, chosen: Int[Array, " subject"]) -> "Planned":
-        """Those subjects, under new ids from 1."""
-        _check_size(len(chosen), len(self.cohort.time) * len(chosen) // len(self.end))
-        subjects = self.subjects.take(chosen)
-        subjects[spec.id] = ids = np.arange(1, len(chosen) + 1)
+    def of(self, chosen: Int[Array, " subject"]) -> "Planned":
+        """Those subjects' cohort and times. The table of `subjects` is left as it is."""
         return replace(
             self,
-            subjects=subjects,
-            cohort=replace(self.cohort.take(chosen), ids=ids),
+            cohort=self.cohort.take(chosen),
             starts={name: start[chosen] for name, start in self.starts.items()},
             entry=self.entry[chosen],
             end=self.end[chosen],
             first_state=self.first_state[chosen],
         )
+
+    def take(self, spec: ModelSpec, chosen: Int[Array, " subject"]) -> "Planned":
+        """Those subjects, under new ids from 1."""
+        _check_size(len(chosen), len(self.cohort.time) * len(chosen) // len(self.end))
+        subjects = self.subjects.take(chosen)
+        subjects[spec.id] = ids = np.arange(1, len(chosen) + 1)
+        taken = self.of(chosen)
+        return replace(taken, subjects=subjects, cohort=replace(taken.cohort, ids=ids))
 
     def with_visits(self, later: Timed) -> "Planned":
         """Each subject's one visit, at entry, and copies of it at these times."""

@@ -27,7 +27,7 @@ def way_in(spec: ModelSpec) -> str | None:
 
 def with_unseen_past(spec: ModelSpec, records: Records, origin: float) -> Records:
     """They are at risk of each transition from the origin, and made that one before their entry."""
-    if not (processes.past_matters(spec.events) and (name := way_in(spec))):
+    if not (spec.past_matters and (name := way_in(spec))):
         return records
     own, entry = records.spells[name], records.entry
     prevalent = own.status & (own.stop <= entry) & (entry > origin)

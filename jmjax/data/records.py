@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +19,7 @@ from jmjax.runtime import collectives
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import Expression
 from jmjax.spec.model import FROM, TO, ModelSpec
+from jmjax.spec.processes import finds_states, state_column
 
 FLAG_ADVICE = "Say which value is the event, as in status == 'dead', or as in status == 2."
 
@@ -34,6 +35,21 @@ class Records:
     stated: Steps
     # See `data.prevalent`.
     prevalent: Bool[Array, " subject"] | None = None
+
+    @property
+    def last(self) -> Float[Array, " subject"]:
+        """When each subject's rows stop."""
+        return np.max(
+            [self.entry, *(s.extreme(np.maximum, s.stop, self.entry) for s in self.spells.values())], 0
+        )
+
+    def first_of(self, names: Iterable[str]) -> Float[Array, " subject"]:
+        """When one of these events is known to have happened by; infinite if none is."""
+        count = len(self.entry)
+        return np.min([np.full(count, np.inf), *(self.spells[name].first_event(count) for name in names)], 0)
+
+    def ended(self, spec: ModelSpec) -> Float[Array, " subject"]:
+        return self.first_of(name for name, event in spec.events.items() if event.terminal)
 
     def entering(self, entry: Float[Array, " subject"]) -> "Records":
         """Whoever has no rows in a table of checks is watched for no time, at their entry."""
@@ -57,11 +73,14 @@ def read_records(
 ) -> Records:
     events = {name: event for name, event in spec.events.items() if only is None or name in only}
     spells, stated = {}, [(np.zeros(0, int), np.zeros(0), np.zeros(0))]
-    entry = np.full(len(cohort.ids), np.nan)
+    # Where states change unseen, a row's `from` does not say which transitions it is at risk of.
+    entry, hides = np.full(len(cohort.ids), np.nan), finds_states(spec.events)
     for name, event in events.items():
         if event.is_interval:
             if event.table:
-                own = _read_found(event, cohort, evaluator)
+                own = _read_found(spec, event, cohort, evaluator)
+                if event.finds_state and FROM in cohort.tables[event.table].columns:
+                    stated.append(_first_states(spec, own, cohort.of_table(event.table)))
                 entry = np.fmin(entry, own.extreme(np.minimum, own.start, entry))
                 spells[name] = read_checks(name, event, own, cohort.ids)
             continue
@@ -71,8 +90,8 @@ def read_records(
             own = replace(own, subject=cohort.tables[event.table].subject)
         entry = np.fmin(entry, own.extreme(np.minimum, own.start, entry))
         if event.table and event.transition:
-            _check_spelling(spec, rows)
-        if event.table and event.transition and FROM in cohort.tables[event.table].columns:
+            _check_spelling(spec, rows, FROM, TO)
+        if event.table and event.transition and FROM in cohort.tables[event.table].columns and not hides:
             state = _states(spec, rows, FROM)
             stated.append((own.subject, own.start, state))
             own = _of_transition(spec, event, own, state, rows)
@@ -135,16 +154,37 @@ def _read_surv(event: Event, cohort: Cohort, evaluator: Evaluator) -> Spells:
     return Spells(rows.subject, start, stop, status == 1)
 
 
-def _read_found(event: Event, cohort: Cohort, evaluator: Evaluator) -> Spells:
+def _read_found(spec: ModelSpec, event: Event, cohort: Cohort, evaluator: Evaluator) -> Spells:
     assert event.table
     table, (first, last, flag) = cohort.of_table(event.table), event.parsed.response.arguments
     start, stop = (evaluator.number(time, Rows.of_subjects(table)) for time in (first, last))
+    subject = cohort.tables[event.table].subject
+    if event.finds_state:
+        column, target = str(state_column(event)), spec.states.index((event.transition or ("", ""))[1])
+        _check_spelling(spec, table, column)
+        state = state_numbers(spec, table.by_subject[column])
+        _refuse_any(event, table, _time_checks(event, start, stop, state == target, last.text))
+        named = (state >= 0) & (state < len(spec.states))
+        return Spells(subject, start, stop, state == target, found=np.where(named, state, np.nan))
     found = where_filled(flag, table, evaluator, FLAG_ADVICE)
     wrong = (found < 0) | (found % 1 > 0) | ((found > 1) & event.has_window)
     advice = "With table=, Interval(start, stop, found) says what a check at each row's end found."
     invalid = (wrong, f"{flag.text!r} is {'not a count' if event.recurrent else 'neither 0 nor 1'}", advice)
     _refuse_any(event, table, [invalid, *_time_checks(event, start, stop, found > 0, last.text)])
-    return Spells(cohort.tables[event.table].subject, start, stop, found > 0, found=found)
+    return Spells(subject, start, stop, found > 0, found=found)
+
+
+def _first_states(spec: ModelSpec, own: Spells, rows: Cohort) -> tuple[Array, Array, Array]:
+    """What `from` says in each subject's first row. In later ones it may only be carried forward."""
+    _check_spelling(spec, rows, FROM)
+    order = np.lexsort((own.stop, own.start, own.subject))
+    first = order[own[order].is_first]
+    first = first[~is_empty(rows.by_subject[FROM])[first]]
+    state = state_numbers(spec, rows.by_subject[FROM])[first]
+    if (unnamed := state >= len(spec.states)).any():
+        problem = f"{rows.source[FROM]}: the first {FROM!r} is not a state of the model"
+        refuse(problem, rows.ids[first[unnamed]], f"Use one of {', '.join(map(repr, spec.states))}.")
+    return own.subject[first], own.start[first], state
 
 
 def _read_interval(
@@ -170,9 +210,9 @@ def _read_interval(
     return Spells(rows.subject, start, stop, seen, np.fmax(lower, start))
 
 
-def _check_spelling(spec: ModelSpec, rows: Cohort) -> None:
+def _check_spelling(spec: ModelSpec, rows: Cohort, *columns: str) -> None:
     """A state that the model does not name is read as censoring, or as time not at risk."""
-    for column in (FROM, TO):
+    for column in columns:
         if not isinstance(values := rows.by_subject.get(column), Categories):
             continue
         others = [

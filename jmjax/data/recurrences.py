@@ -24,7 +24,11 @@ class Apart:
     @classmethod
     def of(cls, dataset: Dataset) -> "Apart":
         chosen = [k for k, risk in enumerate(dataset.events) if _is_plain(risk) and not dataset.switches]
-        if len(chosen) < SEVERAL or dataset.unseen or any(r.design.baseline.stepped for r in dataset.events):
+        if (
+            len(chosen) < SEVERAL
+            or dataset.fineness
+            or any(r.design.baseline.stepped for r in dataset.events)
+        ):
             return cls(dataset, [])
         at_risk = (_uncut(risk) if k in chosen else risk for k, risk in enumerate(dataset.events))
         ended = (risk.only(risk.pieces.event) for risk in (dataset.events[k] for k in chosen))

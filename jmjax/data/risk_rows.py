@@ -71,6 +71,11 @@ class RiskRows:
         baseline = self.design.baseline
         return baseline.singular or (any(map(is_rough, self.curves)) and not baseline.stepped)
 
+    @property
+    def has_pole(self) -> bool:
+        """Whether its hazard may be steep where its clock starts."""
+        return self.graded or self.design.spec.scale == "aft"
+
     def common_to(self, copies: Groups) -> Bool[Array, " piece"]:
         """The pieces that a run of subjects have alike. None, unless the likelihood sums over them."""
         pieces = self.pieces

@@ -70,7 +70,7 @@ class Spells(Timed):
     status: Bool[Array, " row"]
     # Of an `Interval`: when the event was last known not to have happened.
     lower: Float[Array, " row"] | None = None
-    # Of a recurrent one: how many events were found in each row, or NaN if it was not checked.
+    # Of one that repeats: how many events, or which state, each row's check found. NaN if there was none.
     found: Float[Array, " row"] | None = None
 
     def until(self, time: Float[Array, " subject"]) -> "Spells":
@@ -98,6 +98,15 @@ class Spells(Timed):
             self.start[row] + (self.stop - self.start)[row] * np.stack([step, step + 1]) / parts[row]
         )
         return Spells(self.subject[row], start, stop, step + 1 < parts[row])
+
+    def covers(self, subject: Int[Array, " query"], time: Float[Array, " query"]) -> Bool[Array, " query"]:
+        """Whether each subject is at risk just after each time."""
+        row = self.latest(subject, time)
+        return (np.append(self.subject, -1)[row] == subject) & (time < np.append(self.stop, 0)[row])
+
+    def ending(self, subject: Int[Array, " query"], time: Float[Array, " query"]) -> Int[Array, " query"]:
+        """The first of each subject's rows to stop at each time, or later."""
+        return np.searchsorted(self.subject + 1j * self.stop, subject + 1j * time)
 
     def first_event(self, subjects: int) -> Float[Array, " subject"]:
         return self.extreme(np.minimum, np.where(self.status, self.stop, np.inf), np.full(subjects, np.inf))

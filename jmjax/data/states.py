@@ -9,6 +9,7 @@ from jmjax.data.records import Records
 from jmjax.data.spells import Steps
 from jmjax.kernels.arrays import Array
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.processes import depth
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,14 @@ def trace_states(spec: ModelSpec, records: Records) -> tuple[Steps, list[Fault]]
         if event.transition
     }
     known = [(records.stated.subject, records.stated.start, records.stated.value)]
-    known += [
-        (own.subject, own.stop, np.full(len(own.stop), target * 1.0)) for own, _, target in moves.values()
-    ]
+    in_order = (moves[name] for name in sorted(moves, key=lambda name: depth(spec.events[name], spec.events)))
+    known += [(own.subject, own.stop, np.full(len(own.stop), target * 1.0)) for own, _, target in in_order]
     steps = Steps.of(np.zeros(len(records.entry)), *map(np.concatenate, zip(*known, strict=True)))
     changes: Bool[Array, " row"] = np.diff(steps.value, prepend=-1) != 0
     tied = changes & ~steps.is_first & (np.diff(steps.start, prepend=0) == 0)
+    # Several may have led to the state at entry.
+    follows = np.isin(np.roll(steps.value, 1) + 1j * steps.value, [a + 1j * b for _, a, b in moves.values()])
+    tied &= ~(follows & (steps.start == records.entry[steps.subject]))
     faults = [
         Fault(
             steps.subject[tied],

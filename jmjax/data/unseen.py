@@ -62,27 +62,30 @@ class PeriodEnds:
         return row, time, share if self.in_part else np.ones(len(row))
 
 
-class Sampling(NamedTuple):
-    """For `data.between_checks`: a power of two of Sobol's points, and which run of so many is taken."""
+class Fineness(NamedTuple):
+    """Of a rule over what was not seen. Its last two fields give the others that check it, in its shapes."""
 
+    # In each stretch of time: Gauss-Legendre nodes or, on a hidden path, pairs of cells.
+    nodes: int
+    # Sobol's points for `data.between_checks`, a power of two; or a hidden count's spare levels.
     points: int = 64
+    # With fewer of the nodes in use.
+    rough: bool = False
+    # With a later run of the points, or fewer of the levels in use.
     block: int = 0
 
 
 @dataclass(frozen=True)
 class UnseenRule:
-    """Gauss-Legendre `nodes` in each stretch over which the likelihood is smooth in the unseen time."""
+    """Nodes in each stretch over which the likelihood is smooth in the unseen time."""
 
-    nodes: int
+    fineness: Fineness
     # Whether a hazard may have a pole where its clock starts.
     singular: bool = False
     # When some hazard is not smooth, and the same on the clock of each transition that resets it.
     cuts: Sequence[tuple[Array, Array]] = ()
     knots: Mapping[str, Sequence[float]] = field(default_factory=dict)
-    # How many of the nodes have next to no weight, so that a coarser rule needs no compiling.
-    spare: int = 0
     ends: Mapping[str, PeriodEnds] = field(default_factory=dict)
-    sampling: Sampling = field(default_factory=Sampling)
 
 
 def unseen_events(spec: ModelSpec) -> list[str]:
@@ -121,7 +124,7 @@ def place_unseen(
             zeros, reads, knots = _reset_clocks(spec, records, origin, names, rule)
             rough = [Timed(*pair).in_order().take(who, subjects) for pair in rule.cuts] + knots
             parent, start, stop = _stretches(records, np.asarray(own.lower), upper, rough)
-            if len(parent) * rule.nodes > MAX_ALTERNATIVES:
+            if len(parent) * rule.fineness.nodes > MAX_ALTERNATIVES:
                 raise DataError(
                     f"The unseen times need over {MAX_ALTERNATIVES:,} nodes in all. Fit fewer subjects."
                 )
@@ -129,7 +132,7 @@ def place_unseen(
                 parent, times, weights = _graded(parent, start, stop, zeros, reads, rule)
             else:
                 times, weights = _gauss(start, stop, rule)
-            parent = np.repeat(parent, rule.nodes)
+            parent = np.repeat(parent, rule.fineness.nodes)
         as_is = np.flatnonzero(~own.status | (own.lower == upper))
         parent = np.append(as_is, parent)
         time, weight = np.append(upper[as_is], times), np.append(np.ones(len(as_is)), weights)
@@ -186,8 +189,10 @@ def _joined(parts: list[Timed]) -> Timed:
 
 
 def _gauss(start: Array, stop: Array, rule: UnseenRule) -> tuple[Array, Array]:
-    x, weights = np.polynomial.legendre.leggauss(rule.nodes - rule.spare)
-    x, weights = np.append(x, np.zeros(rule.spare)), np.append(weights, np.full(rule.spare, 1e-100))
+    """A rough rule's spare nodes have next to no weight."""
+    spare = rule.fineness.nodes // 4 * rule.fineness.rough
+    x, weights = np.polynomial.legendre.leggauss(rule.fineness.nodes - spare)
+    x, weights = np.append(x, np.zeros(spare)), np.append(weights, np.full(spare, 1e-100))
     return start[:, None] + np.outer(stop - start, x + 1) / 2, np.outer(abs(stop - start), weights) / 2
 
 

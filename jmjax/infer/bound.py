@@ -10,14 +10,13 @@ from jaxtyping import Bool, Float
 
 from jmjax.data.assemble import build_kernel
 from jmjax.data.batches import make_chunks
-from jmjax.data.design import Dataset, with_unseen
-from jmjax.data.unseen import Sampling
+from jmjax.data.design import Dataset
 from jmjax.errors import ModelError
 from jmjax.infer.bound_jumps import BoundJumps
 from jmjax.infer.mixture_start import starting
 from jmjax.infer.priors.assign import POSITIVE, build_prior, smoothing_blocks
 from jmjax.infer.priors.walls import Walls
-from jmjax.infer.unseen import MOST_POINTS
+from jmjax.infer.unseen import generously
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.marginal import log_marginal
 from jmjax.integrate.rules import nodes
@@ -25,7 +24,6 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.joint import Batch, JointKernel, Parameters
 from jmjax.runtime.precision import require_float64
 from jmjax.spec.integration import Integration
-from jmjax.spec.processes import timed_between_checks
 
 Nested = Mapping[str, Mapping[str, Any]]
 
@@ -39,9 +37,7 @@ class BoundModel:
     """
 
     def __init__(self, dataset: Dataset, wanted: Integration) -> None:
-        if timed_between_checks(dataset.design.spec.events):
-            # Nothing will refine it.
-            dataset = with_unseen(dataset, sampling=Sampling(MOST_POINTS))
+        dataset = generously(dataset)
         self._layout = layout = dataset.design.whole.layout
         kernel = build_kernel(dataset)
         accuracy = Accuracy.generous(kernel, wanted)

@@ -98,7 +98,7 @@ class ClosedForm:
         allowed[[position for position, *_ in self._means]] = True
         for risk, hazard in zip(self._dataset.events, kernel.hazards, strict=True):
             plain = np.array([atom.slot == RATE for atom in risk.atoms], bool)
-            plain &= ~risk.changes & ~hazard.placement[1:].any((0, 1)) & (not self._dataset.unseen)
+            plain &= ~risk.changes & ~hazard.placement[1:].any((0, 1)) & (not self._dataset.fineness)
             for positions in np.array(atom_positions(risk, layout), int):
                 allowed[positions], barred[positions[~plain]] = True, True
             barred[layout.baseline_of(risk.design)] = True

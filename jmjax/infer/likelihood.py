@@ -101,11 +101,11 @@ class Evaluation:
     def values(self) -> Float[Array, " lane"]:
         return self.lanes[0]
 
-    def change_from(self, other: "Evaluation") -> tuple[float, float]:
-        """The sum of the subjects' changes in log-likelihood, and the root of their sum of squares."""
-        changes = self.values - other.values
-        total, squares = collectives.total((changes.sum(), changes @ changes))
-        return float(total), float(np.sqrt(squares))
+
+def net_and_error(changes: Float[Array, " subject"], bias: float = 1.0) -> tuple[float, float]:
+    """The sum of changes in log-likelihood, and a bound on its error: subjects' errors may cancel by luck."""
+    net, squares = collectives.total((changes.sum(), changes @ changes))
+    return float(net), float(max(bias * abs(net), np.sqrt(squares)))
 
 
 def suits_factors(dataset: Dataset, kernel: JointKernel) -> bool:
@@ -251,15 +251,15 @@ class Likelihood:
         sizes = steps.sizes_given_rest[: len(self.layout.coefficients)] * self.subjects**0.5
         return self.closed_form.function(steps), (self.form.parameters(free), self.closed_form.roles(sizes))
 
-    def of_subjects(self, evaluation: Evaluation) -> Float[Array, " subject"]:
-        return np.bincount(self._subject, evaluation.values)
+    def of_subjects(self, lanes: Float[Array, " lane"]) -> Float[Array, " subject"]:
+        return np.bincount(self._subject, lanes)
 
     def by_subject(
         self, points: Sequence[Parameters], accuracy: Accuracy
     ) -> Iterator[Float[Array, " subject"]]:
         """At each point, each subject's log-likelihood."""
         for found in self.over_chunks(_batch_values, points, accuracy, keep=1, count=len(points)):
-            yield np.bincount(self._subject, found[0])
+            yield self.of_subjects(found[0])
 
     def by_subject_at(
         self, points: Sequence[Float[Array, " free"]], accuracy: Accuracy

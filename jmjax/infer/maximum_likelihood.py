@@ -41,7 +41,7 @@ from jmjax.infer.search import (
 )
 from jmjax.infer.smoothing import HorseshoePenalty, Penalty
 from jmjax.infer.start import Start
-from jmjax.infer.unseen import check_unseen, level_sampled_times
+from jmjax.infer.unseen import check_unseen, level_sampled_times, samples_times
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 from jmjax.runtime.compilation import compiling_ahead
@@ -49,7 +49,6 @@ from jmjax.runtime.memory import FEWER_SUBJECTS, SLIGHT, require
 from jmjax.runtime.precision import real
 from jmjax.runtime.progress import OutOfTime, Progress
 from jmjax.spec.integration import Integration
-from jmjax.spec.processes import timed_between_checks
 
 # The most that a finer rule may move an estimate, in standard errors.
 SHIFT_TOLERANCE = 0.05
@@ -89,7 +88,7 @@ def maximise(
         unseen, finer = check_unseen(search, SHIFT_TOLERANCE, _value_tolerance(likelihood.subjects))
         if finer:
             return maximise(finer, wanted, progress, checkpoint)
-        if timed_between_checks(dataset.design.spec.events):
+        if samples_times(dataset):
             unseen[-1] = level_sampled_times(search, unseen[-1], 2 * _value_tolerance(likelihood.subjects))
             search.ascent.value += unseen[-1].value
         differences += unseen

@@ -134,7 +134,7 @@ class WithJumps(Likelihood, abc.ABC):
         self, points: Sequence[Array], accuracy: Accuracy
     ) -> Iterator[Float[Array, " subject"]]:
         for free in points:
-            yield self.of_subjects(self._solve(free, accuracy, 0))
+            yield self.of_subjects(self._solve(free, accuracy, 0).values)
 
     def _split(self, values: Float[Array, " jump"]) -> list[Float[Array, " own"]]:
         return np.split(values, self._firsts[1:-1])

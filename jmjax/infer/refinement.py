@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.infer.estimate import Failure
+from jmjax.infer.likelihood import net_and_error
 from jmjax.infer.search import STEPS_BETWEEN_CHECKS, Search
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.integrate.rules import MAX_NODES, Rule
@@ -67,13 +68,11 @@ class Refinement:
     def _compare(self, other: Accuracy) -> Difference:
         search = self._search
         before, after = (search.likelihood.at(search.free, a) for a in (search.objective.accuracy, other))
-        change, spread = after.change_from(before)
-        # Subjects' errors may cancel by luck.
-        error = max(abs(change), spread)
+        change, error = net_and_error(after.values - before.values)
         objective, x = search.objective, search.ascent.x
         gradient = objective.unpenalised(x, other)[1] - objective.unpenalised(x, objective.accuracy)[1]
         shifts = self._reported.shift(search.ascent, gradient, NEGLIGIBLE * self._tolerances.shift)
-        return Difference(other, change, gradient, float(error), shifts)
+        return Difference(other, change, gradient, error, shifts)
 
     @np.errstate(all="ignore")
     def _sampling_error(self, fine: Accuracy) -> Difference:
@@ -81,13 +80,12 @@ class Refinement:
         search, objective, x = self._search, self._search.objective, self._search.ascent.x
         rules = fine.with_points(fine.rule.count // 4), fine
         before, after = (search.likelihood.at(search.free, each) for each in rules)
-        change, spread = after.change_from(before)
         # Subjects' errors are independent, so the sum only guards against a bias.
-        error = max(abs(change) / 2, spread)
+        error = net_and_error(after.values - before.values, bias=0.5)[1]
         noise = (after.gradient - before.gradient) @ search.chart.tangent(objective.point(x), objective.scale)
         (here, slope), (value, gradient) = (objective.unpenalised(x, a) for a in (objective.accuracy, fine))
         shifts = self._reported.shift(search.ascent, noise)
-        return Difference(fine, value - here, gradient - slope, ERROR_LEFT * float(error), shifts)
+        return Difference(fine, value - here, gradient - slope, ERROR_LEFT * error, shifts)
 
     def _adopt(self, accuracy: Accuracy) -> None:
         self._search.use(accuracy)

@@ -13,7 +13,7 @@ import numpy as np
 
 from jmjax.data.design import Dataset, with_unseen
 from jmjax.data.fingerprints import hash_subjects
-from jmjax.data.unseen import Sampling
+from jmjax.data.unseen import Fineness
 from jmjax.infer.position import Position, move_to, position_of
 from jmjax.infer.search import Search
 from jmjax.integrate.accuracy import Accuracy
@@ -46,9 +46,8 @@ class FitCheckpoint:
 
     def refined(self, dataset: Dataset) -> Dataset:
         """Under the rule over unseen times that the saved search had come to."""
-        (nodes, points), own = map(int, self._saved.get("unseen", (0, 0))), dataset.unseen
-        is_finer = own and (nodes, points) > (own.nodes, own.points)
-        return with_unseen(dataset, nodes, sampling=Sampling(points)) if is_finer else dataset
+        saved = Fineness(*map(int, self._saved.get("unseen", (0, 0))))
+        return with_unseen(dataset, saved) if dataset.fineness and saved > dataset.fineness else dataset
 
     def attach(self, search: Search) -> None:
         """The first search goes on from what was saved."""
@@ -96,8 +95,7 @@ class FitCheckpoint:
     def save(self) -> None:
         if not self._file:
             return
-        unseen = self._search.start.dataset.unseen
-        rule = (unseen.nodes, unseen.points) if unseen else (0, 0)
+        rule = (self._search.start.dataset.fineness or (0, 0))[:2]
         arrays: dict[str, Any] = {"stage": int(self.stage), "unseen": rule}
         arrays |= {"keys": list(self._gradients), "gradients": list(self._gradients.values())}
         self._file.write({**(self._held or position_of(self._search)), **arrays})

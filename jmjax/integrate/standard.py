@@ -123,7 +123,7 @@ def freeze(
     u = component.covariance.condition(component.mean, given.factor, given.projection)
     mode = u.mean + matvec(u.spread(), find_mode(in_standard_effects(u, given.terms)))
 
-    last = len(given.terms) - (batch.unseen is not None)
+    last = len(given.terms) - (batch.unseen is not None or batch.hidden is not None)
     events = slice(last - len(kernel.lone(batch.events, time_rules)), last)
 
     def expand(coefficients: Array) -> tuple[tuple[Array, Array], Array]:

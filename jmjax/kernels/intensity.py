@@ -174,13 +174,17 @@ class Intensity(eqx.Module):
         gained = self.exposure * finite_exp(self.log_rate(u))
         return jnp.diff(self._warp(u, gained, before, self.times)[0], axis=1) if self.warps else gained
 
+    def gained(self, u: Effects) -> Float[Array, "piece subject"]:
+        """What the rate adds up to in each piece."""
+        return (self.exposure * finite_exp(self.log_rate(u))).sum(1)
+
     def accumulated(self, u: Effects) -> Float[Array, "piece subject"]:
         """By the end of each piece. Only warps depend on it."""
-        gained = (self.exposure * finite_exp(self.log_rate(u))).sum(1)
+        gained = self.gained(u)
         return self._before(gained) + gained
 
     def accumulated_before(self, u: Effects) -> Float[Array, "piece subject"]:
-        return self._before((self.exposure * finite_exp(self.log_rate(u))).sum(1))
+        return self._before(self.gained(u))
 
     def _before(self, gained: Float[Array, "piece subject"]) -> Float[Array, "piece subject"]:
         if len(gained) == 1:

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.kernels.ages import AgeTable
 from jmjax.kernels.arrays import Array, matvec
 from jmjax.kernels.centres import KnownCentres
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
+from jmjax.kernels.hidden import HiddenData, HiddenPaths, InSystem
 from jmjax.kernels.latent import Component, DenseCovariance, FactorCovariance
 from jmjax.kernels.markers import GaussianData, GaussianMarkers, NumericalMarkers, VisitData
 from jmjax.kernels.mixture import Mixture
@@ -47,6 +49,7 @@ class Batch(eqx.Module):
     # With latent states, the bounds of the pieces in which all visits and events then come.
     timeline: Float[Array, "2 piece subject"] | None = None
     membership: Float[Array, "row subject"] | None = None
+    hidden: HiddenData | None = None
 
 
 class Contributions(eqx.Module):
@@ -74,6 +77,8 @@ class JointKernel(eqx.Module):
     factored: bool = eqx.field(static=True, default=False)
     # If there is one, `parameters` are the whole model's only where a method goes through `mixed`.
     mixture: Mixture | None = None
+    # For a clock that is reset on a hidden path.
+    ages: AgeTable | None = None
 
     @property
     def dimension(self) -> int:
@@ -136,6 +141,9 @@ class JointKernel(eqx.Module):
         if batch.unseen is not None:
             each = jax.vmap(of_events)(batch.unseen.events)
             terms.append(CoupledTerm(Alternatives(batch.unseen.log_weights, each)))
+        if batch.hidden is not None:
+            every = list(zip(self.hazards, batch.events, rules, strict=True))
+            terms.append(CoupledTerm(HiddenPaths.of(parameters, batch.hidden, every, self.ages)))
         constant = sum((rest for _, rest in numerical), jnp.zeros(subjects))
         projection = self.projection(parameters, batch.events, subjects)
         return Contributions(constant, factor, tuple(terms), projection)
@@ -149,7 +157,7 @@ class JointKernel(eqx.Module):
     ) -> list[tuple[Hazard, EventData, TimeRule]]:
         """The events that have a term each."""
         each = zip(self.hazards, events, rules, strict=True)
-        return [event for event in each if not isinstance(event[1], Recurrences)]
+        return [event for event in each if not isinstance(event[1], Recurrences | InSystem)]
 
     def recurrent(
         self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]

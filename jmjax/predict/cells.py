@@ -13,20 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jmjax.kernels import bases
+from jmjax.kernels.ages import IN_CELL, tabulated, without_clock
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.baselines.laws import Exponential
-from jmjax.kernels.hazards import EventData, Hazard, TimeRule
+from jmjax.kernels.hazards import EventData, Hazard
 from jmjax.kernels.intensity import Effects, Intensity
 from jmjax.kernels.joint import Parameters
-from jmjax.kernels.special import finite_exp
 from jmjax.predict.accumulated import Accumulation, accumulated
 
 # From what each cohort has accumulated, and a cell: that again, and the hazard accrued.
 InCell: TypeAlias = Callable[[Array, Int[Array, ""]], tuple[Array, Float[Array, "#cohort variant*subject"]]]
-
-# Cells are short.
-RULE = TimeRule.gauss(2, 2)
 
 
 class Ages(eqx.Module):
@@ -66,17 +61,13 @@ class Cells(eqx.Module):
 
     def intensity(self, hazard: Hazard, parameters: Parameters, whole: bool) -> Intensity:
         """Unless it is `whole`, all that does not depend on the baseline's clock."""
-        if not whole:
-            hazard = replace(hazard, clock=None)
-        if not (whole or hazard.accelerated):
-            flat, nothing = Exponential(bases.steps(np.zeros(0))), jnp.zeros(len(parameters.with_unit))
-            hazard = replace(hazard, baseline=flat, baseline_weights=nothing[None, None], strata=None)
+        hazard = hazard if whole else without_clock(hazard, parameters)
         atoms, rows, variants, lanes = self.multipliers.shape
         bounds, multipliers = (
             jnp.tile(self.bounds, variants),
             self.multipliers.reshape(atoms, rows, variants * lanes),
         )
-        found = hazard.intensity(parameters, EventData(bounds, multipliers, 0 * bounds[0, :1]), RULE)
+        found = hazard.intensity(parameters, EventData(bounds, multipliers, 0 * bounds[0, :1]), IN_CELL)
         # A variant's warps are the same in every cell.
         return replace(
             found, warps=jax.tree.map(lambda a: a[..., -1:, :, :] if a.ndim > 2 else a, found.warps)
@@ -84,7 +75,7 @@ class Cells(eqx.Module):
 
     def mean_rate(self, intensity: Intensity, u: Effects) -> Float[Array, "cell variant*subject"]:
         length = jnp.maximum(self.bounds[1] - self.bounds[0], 1e-100)
-        return _gained(intensity, u) / jnp.tile(length, self.multipliers.shape[2])
+        return intensity.gained(u) / jnp.tile(length, self.multipliers.shape[2])
 
     def strata(self, hazard: Hazard) -> Float[Array, "stratum variant subject"]:
         """Which baseline's cumulative hazard each follows. Accelerated time is one for all."""
@@ -139,18 +130,3 @@ class Cells(eqx.Module):
             return jnp.pad(jnp.tile(before, variants), ((0, cells), (0, 0))), in_cell
 
         return read
-
-
-def tabulated(
-    table: Float[Array, " entry"], hazard: Hazard, parameters: Parameters
-) -> Float[Array, "entry-1 stratum"]:
-    """What the cumulative baseline hazard gains between one time and the next."""
-    strata = jnp.zeros((1, hazard.placement.shape[-1])) if hazard.strata is None else hazard.strata
-    bounds = jnp.stack([table[:-1], table[1:]])[..., None] * jnp.ones(len(strata))
-    alone = replace(hazard, clock=None, cure=None, readers=(), bends=(), log_ratio=None)
-    intensity = alone.intensity(parameters, EventData(bounds, strata.T[:, None], 0 * bounds[0, :1]), RULE)
-    return _gained(intensity, jnp.zeros((len(hazard.placement) - 1, 1)))
-
-
-def _gained(intensity: Intensity, u: Effects) -> Float[Array, "piece subject"]:
-    return (intensity.exposure * finite_exp(intensity.log_rate(u))).sum(1)

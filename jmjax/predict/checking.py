@@ -80,7 +80,9 @@ def all_but(dataset: Dataset, who: Int[Array, " case"], without: Int[Array, "mar
     """Each subject's whole data, but for these rows."""
     follow_up = dataset.follow_up.take(who)
     part = _part(dataset, who, follow_up, lambda marker, case, row: row != without[marker, case])
-    return History(with_unseen(part) if dataset.unseen else part, follow_up.end)
+    return History(
+        with_unseen(part, complete=bool(dataset.hidden)) if dataset.fineness else part, follow_up.end
+    )
 
 
 def _part(

@@ -9,7 +9,7 @@ from jmjax.predict.paths import Parts, PathForecaster
 from jmjax.predict.risk import RiskForecaster
 from jmjax.predict.switching import SwitchingRisks
 from jmjax.predict.switching_paths import SwitchingPaths
-from jmjax.predict.systems import of_first
+from jmjax.spec.systems import of_first
 
 
 def risk_forecaster(
@@ -17,7 +17,7 @@ def risk_forecaster(
 ) -> RiskForecaster | PathForecaster:
     """Of each event's chance of happening, once or more."""
     spec = belief.design.spec
-    each = {name: of_first(spec, name) for name in spec.events}
+    each = {name: of_first(spec.events, name) for name in spec.events}
     if all(system.is_plain for system in each.values()):
         return (SwitchingRisks if history.past.switches else RiskForecaster)(belief, history, times)
     return path_forecaster(belief, history, times, [[own.event(name)] for name, own in each.items()])

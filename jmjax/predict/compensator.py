@@ -33,7 +33,7 @@ from jmjax.predict.conditional import Alternatives, Read
 from jmjax.predict.forecast import Forecaster
 from jmjax.predict.incidence import GRADED_TIME_NODES, PIECES_IN_SPAN, TIME_NODES
 from jmjax.predict.summaries import Sample, Summary
-from jmjax.predict.watch import cause_at_end, covers
+from jmjax.predict.watch import cause_at_end
 
 # Of visits closer than the fitted follow-up over this, only the first prompts an update.
 UPDATES_IN_SPAN = 64
@@ -98,7 +98,7 @@ def _stretches(dataset: Dataset, cuts: list[Array]) -> tuple[Spells, Bool[Array,
         keys.append(cohort.subject[seen] + 1j * cohort.time[seen])
     edges = np.unique(np.concatenate(keys))
     subject, start, stop = edges.real[:-1].astype(int), edges.imag[:-1], edges.imag[1:]
-    at_risk = np.array([covers(spells, subject, start) for spells in each])
+    at_risk = np.array([spells.covers(subject, start) for spells in each])
     kept = at_risk.any(0)
     return Spells(subject, start, stop, ~kept)[kept], at_risk[:, kept]
 

@@ -12,13 +12,14 @@ from jmjax.data.pieces import at_times
 from jmjax.data.ragged import Groups
 from jmjax.data.records import read_records
 from jmjax.data.split import luck_of
-from jmjax.data.unseen import UnseenRule
+from jmjax.data.unseen import Fineness, UnseenRule
 from jmjax.infer.likelihood import Likelihood
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 from jmjax.predict.belief import Belief, over_states
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
+from jmjax.spec.processes import hides_paths
 
 NODES, STRETCHES_IN_SPAN = 3, 8
 # Copies of each subject, and of all together. A large cohort averages well over few.
@@ -51,7 +52,7 @@ class Completions:
         """
         design, follow_up = dataset.design, dataset.follow_up.take(rows)
         names = [name for name, event in design.spec.events.items() if event.has_window]
-        if not (names or (whole and follow_up.records)):
+        if hides_paths(design.spec.events) or not (names or (whole and follow_up.records)):
             return cls(np.arange(len(rows)), np.zeros(len(rows)), follow_up, {})
         cohort = dataset.cohort.take(rows)
         records = read_records(design.spec, cohort, design.evaluator).entering(follow_up.entry)
@@ -61,7 +62,7 @@ class Completions:
         subject, step = at_times(np.arange(STRETCHES_IN_SPAN), len(rows))
         shares = (step + np.broadcast_to(stagger, len(rows))[subject]) / STRETCHES_IN_SPAN
         cuts = [at_times(edges, len(rows)), (subject, design.origin + design.span * shares)]
-        rule = UnseenRule(NODES, cuts=cuts, ends=ends)
+        rule = UnseenRule(Fineness(NODES), cuts=cuts, ends=ends)
         found = alternatives(design.spec, replace(follow_up, records=records), rule, names)
         seen_by = {name: np.where((own := records.spells[name]).status, own.stop, np.inf) for name in names}
         return cls(*found, seen_by)

@@ -29,7 +29,7 @@ ROUND = BLOCKS * BLOCK
 SPAN_STEPS = 6
 
 # Given `u`, the log weight of each time at which an unseen event in the history may have happened. With
-# latent states, their chances instead.
+# latent states or a hidden path, the chances of where the subject is instead.
 Alternatives: TypeAlias = Callable[[Float[Array, "u subject"]], Float[Array, "alternative subject"]]
 # From draws of `u`, and a different number for each, to what is wanted of them.
 Read: TypeAlias = Callable[

@@ -3,13 +3,16 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float, Int
 
 from jmjax.data.history import History, moment_after
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.intensity import CERTAIN
 from jmjax.kernels.joint import JointKernel, Parameters
-from jmjax.predict.accumulated import Accumulation, Starts, shares_of
+from jmjax.kernels.special import at_least
+from jmjax.kernels.systems import System
+from jmjax.predict.accumulated import Accumulation, Opening, Starts, as_seen
 from jmjax.predict.belief import Belief
 from jmjax.predict.conditional import Alternatives, Read
 from jmjax.predict.forecast import Forecaster
@@ -20,20 +23,24 @@ class Cured(eqx.Module):
     """The events with no cure have None. The others have the past of each start."""
 
     pasts: tuple[Accumulation | None, ...]
+    opening: Opening
+    # For each event with cure, the state in which it can happen, if that is hidden.
+    sources: tuple[int | None, ...] = eqx.field(static=True)
 
     def reader(self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives) -> Read:
         each = [p.intensity(h, parameters) for p, h in zip(self.pasts, kernel.hazards, strict=True) if p]
 
         def read(u: Float[Array, "u subject"], _: Array) -> Float[Array, "event 1 subject"]:
-            starts, found = each[0].times.shape[-1] // u.shape[-1], []
-            shares, u = shares_of(alternatives, u, starts), jnp.tile(u, starts)
+            mass, u, found = self.opening.mass(alternatives, u), jnp.tile(u, self.opening.starts), []
+            shares = jnp.stack([mass.sum(1) if k is None else mass[:, k] for k in self.sources])
             for intensity in each:
                 *laws, cure = intensity.warps
                 now, t = intensity.accumulated(u)[-1:, None], intensity.times[-1:, -1:]
                 for law in laws:
                     now = law(u, now, t)[0]
                 found.append(jnp.exp(cure(u, now, t)[0] - cure(u, now + 2 * CERTAIN, t)[0])[-1])
-            return (jnp.stack(found).reshape(len(each), *shares.shape) * shares).sum(1, keepdims=True)
+            shares /= at_least(shares.sum(1, keepdims=True), 1e-100)
+            return (jnp.stack(found).reshape(shares.shape) * shares).sum(1, keepdims=True)
 
         return jax.vmap(read)
 
@@ -42,7 +49,7 @@ class CureForecaster(Forecaster):
     def __init__(self, belief: Belief, history: History) -> None:
         super().__init__(belief, history)
         self.starts = Starts(
-            history, self.kernel, moment_after(belief.design, history.past.cohort, history.landmark)
+            history, self.kernel, moment_after(belief.design, as_seen(history.past), history.landmark)
         )
 
     def values_per_draw(self) -> int:
@@ -50,4 +57,11 @@ class CureForecaster(Forecaster):
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[Cured, Summary]:
         rows = self.starts.of(who).ravel()
-        return Cured(tuple(own.of(rows) if own.hazard.cure else None for own in self.starts.pasts)), Values(1)
+        pasts = tuple(own.of(rows) if own.hazard.cure else None for own in self.starts.pasts)
+        hidden, events = self.history.past.hidden, self.belief.design.spec.events.values()
+        states = hidden.filter.system.states if hidden else ()
+        sources = (
+            states.index(e.transition[0]) if states and e.transition else None for e in events if e.cure
+        )
+        opening = self.starts.opening(System((), states, False), (), np.ones((1, len(who))))
+        return Cured(pasts, opening, tuple(sources)), Values(1)

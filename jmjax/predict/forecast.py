@@ -175,8 +175,8 @@ class Forecaster(abc.ABC):
         # Room is made for everyone, so that any of them share the compiled shapes.
         rows = rows_needed(past, np.arange(count), np.ones(count, bool))
         least = np.zeros(len(rows), int)
-        # Room to spare would be multiplied by the alternatives for an unseen time.
-        if self.few and not past.unseen:
+        # Room to spare would be multiplied by the ways that unseen events may have gone.
+        if self.few and not past.fineness:
             least[:] = ROOMY_VISITS
             for k, (risk, hazard) in enumerate(zip(past.events, self.kernel.hazards, strict=True)):
                 rows_vary = risk.changes.any() or risk.design.spec.recurrent

@@ -12,13 +12,11 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jmjax.kernels.arrays import Array
-from jmjax.predict.systems import Move, System
+from jmjax.kernels.systems import Mass, Move, System, with_room
 
-Mass: TypeAlias = Float[Array, "#cohort #state *#count subject"]
 # From what has accumulated, and a cell: that again, and the hazard that each event accrues in it.
 Accrue: TypeAlias = Callable[[tuple, Int[Array, ""]], tuple[tuple, Sequence[Mass]]]
 
@@ -36,8 +34,7 @@ class Forward:
 
     def solve(
         self,
-        cohorts: Float[Array, "start subject"],
-        state: Float[Array, "state subject"],
+        mass: Mass,
         accrue: Accrue,
         accumulated: tuple,
         switch: Callable[[Mass, Int[Array, ""]], Mass] = lambda mass, _: mass,
@@ -46,15 +43,14 @@ class Forward:
 
         `switch` moves the mass among latent states for half a cell, before its hazards and again after.
         """
-        starts, later = len(cohorts), self.cells * bool(self.system.aged)
-        mass = jnp.expand_dims(cohorts[:, None] * state, tuple(range(2, 2 + len(self.levels))))
-        mass = jnp.pad(mass, [(0, later), (0, 0), *((0, size - 1) for size in self.levels), (0, 0)])
+        starts, later = len(mass), self.cells * bool(self.system.aged)
+        mass = with_room(mass, self.levels, (0, later))
 
         def step(carried: tuple, cell: Array) -> tuple[tuple, Array]:
             mass, totals, accumulated = carried
             accumulated, hazards = accrue(accumulated, cell)
             each = [
-                (move, self._at_risk(move, h)) for move, h in zip(self.system.events, hazards, strict=True)
+                (move, move.at_risk(h, mass)) for move, h in zip(self.system.events, hazards, strict=True)
             ]
             continuous = [hazard * (move.turn is None) for move, hazard in each]
             mass, gained = self._cross(switch(mass, cell), continuous, starts + cell)
@@ -121,28 +117,14 @@ class Forward:
                 layers[made] = held - flow * (move.ends or move.moves)
                 if move.moves:
                     layers[*made, move] = flow
-        return sum(functools.reduce(self._moved, made, held) for made, held in layers.items()), gained
+        return sum(
+            functools.reduce(lambda flow, move: move.moved(flow), made, held) for made, held in layers.items()
+        ), gained
 
     def _arrivals(self, flows: list[Mass], born: Bool[Array, "cohort *ones"]) -> Mass:
         return sum(
-            self._moved(born * flow.sum(0, keepdims=True) if move.resets else flow, move)
-            for move, flow in zip(self.system.events, flows, strict=True)
-            if move.moves
+            move.moved(flow, born) for move, flow in zip(self.system.events, flows, strict=True) if move.moves
         )
-
-    def _moved(self, flow: Mass, move: Move) -> Mass:
-        if move.source is not None:
-            flow = flow[:, move.source, None] * self._only(move.target, 1)
-        return flow if move.adds is None else _one_more(flow, 2 + move.adds)
-
-    def _at_risk(self, move: Move, hazard: Mass) -> Mass:
-        if move.source is not None:
-            return hazard * self._only(move.source, 1)
-        return hazard if move.repeats or move.adds is None else hazard * self._only(0, 2 + move.adds)
-
-    def _only(self, place: int | None, axis: int) -> Mass:
-        sizes = (1, len(self.system.states), *self.levels, 1)
-        return (np.arange(sizes[axis]) == place).reshape(-1, *[1] * (len(sizes) - axis - 1))
 
 
 def mean_survival(hazard: Mass) -> Mass:
@@ -152,9 +134,3 @@ def mean_survival(hazard: Mass) -> Mass:
 
 def _totals(flows: list[Mass]) -> Float[Array, "event subject"]:
     return jnp.stack([flow.sum(tuple(range(flow.ndim - 1))) for flow in flows])
-
-
-def _one_more(flow: Mass, axis: int) -> Mass:
-    """The highest count stands for any higher."""
-    lower, next_to_top, top = jnp.split(flow, [flow.shape[axis] - 2, flow.shape[axis] - 1], axis)
-    return jnp.concatenate([jnp.zeros_like(top), lower, next_to_top + top], axis)

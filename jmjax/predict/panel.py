@@ -13,6 +13,7 @@ from jmjax.predict.censoring import Window
 from jmjax.predict.completion import Completions
 from jmjax.predict.metric import Metric
 from jmjax.predict.watch import causes, next_outcome
+from jmjax.spec.processes import finds_states
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,10 @@ class Panel:
         subjects, window = ways.subject[rows[kept]], Window(time[kept], cause[kept], float(times[-1]))
         if copies is not None:
             window = replace(window, owner=subjects, copies=int(copies[ways.subject == 0].sum()))
-        states = ways.follow_up.states if spec.events[event].transition else None
+        # On a hidden path, the states are a stand-in that was placed with hindsight.
+        states = (
+            ways.follow_up.states if spec.events[event].transition and not finds_states(spec.events) else None
+        )
         state = np.zeros(len(kept)) if states is None else states.at(rows[kept], landmark)
         return Trial(event, landmark, times, subjects, state, window)
 

@@ -22,7 +22,8 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.cox import Jumps, just_before
 from jmjax.kernels.hazards import Hazard
 from jmjax.kernels.joint import JointKernel, Parameters
-from jmjax.predict.accumulated import Starts, shares_of
+from jmjax.kernels.systems import Move, System
+from jmjax.predict.accumulated import Opening, Starts, as_seen
 from jmjax.predict.belief import Belief
 from jmjax.predict.cells import Ages, Cells
 from jmjax.predict.conditional import Alternatives, Read
@@ -30,7 +31,6 @@ from jmjax.predict.forecast import NARROW, Forecast, Forecaster
 from jmjax.predict.forward import Accrue, Forward
 from jmjax.predict.incidence import Grid
 from jmjax.predict.summaries import Summary, Values
-from jmjax.predict.systems import Move, System
 from jmjax.predict.walks import Walks
 
 # How far cells of twice the length may move a probability, and a count. The error is half of that or less.
@@ -69,20 +69,19 @@ class Start(eqx.Module):
     """One system at the landmark, and the cells that lie ahead."""
 
     forward: Forward = eqx.field(static=True)
-    state: Float[Array, "state subject"]
+    opening: Opening
     events: tuple[Cells, ...]
     ages: Ages | None
 
     def reader(self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives) -> Callable:
         accruing = self._accruing(parameters, kernel.hazards)
-        starts = 1 if self.ages is None else self.ages.ages.shape[1] - self.forward.cells
-        return lambda u, _: self.forward.solve(shares_of(alternatives, u, starts), self.state, *accruing(u))
+        return lambda u, _: self.forward.solve(self.opening.mass(alternatives, u), *accruing(u))
 
     def _accruing(
         self, parameters: Parameters, hazards: Sequence[Hazard]
     ) -> Callable[[Float[Array, "u subject"]], tuple[Accrue, tuple]]:
         """With what has accumulated by the landmark."""
-        forward, moves, lanes = self.forward, self.forward.system.events, self.state.shape[-1]
+        forward, moves, lanes = self.forward, self.forward.system.events, self.opening.state.shape[-1]
         readers = [
             cells.reader(hazards[move.index], parameters, self.ages if move.aged else None)
             for move, cells in zip(moves, self.events, strict=True)
@@ -96,7 +95,7 @@ class Start(eqx.Module):
                     *(f(own, cell) for f, own in zip(in_cell, before, strict=True)), strict=True
                 )
                 return after, [
-                    own.reshape(len(own), 1, *_variants(move, forward.levels), lanes)
+                    own.reshape(len(own), 1, *move.variants(forward.levels), lanes)
                     for move, own in zip(moves, accrued, strict=True)
                 ]
 
@@ -139,7 +138,7 @@ class PathForecaster(Forecaster):
         self.parts = tuple(
             tuple((self.systems.index(system), row) for system, row in terms) for terms in parts
         )
-        self.now = moment_after(past.design, past.cohort, landmark, history.through)
+        self.now = moment_after(past.design, as_seen(past), landmark, history.through)
         self.grid = Grid(self.now, self.kernel, landmark, times, shares=SHARES)
         self.tangled = any(system.tangled for system in self.systems)
         self.endless = max(sum(move.repeats for move in system.counted) for system in self.systems)
@@ -266,22 +265,23 @@ class PathForecaster(Forecaster):
                 cohorts.ravel() if move.aged or system.tangled else cohorts[-1]
             )
             events.append(Cells(bounds, self._multipliers(system, move, who, bounds), past))
-        state, table = self.states[index][:, who], self.tables[index]
+        table, apart = self.tables[index], bool(system.tangled or system.aged)
+        opening = self.starts.opening(system, levels, self.states[index][:, who], apart)
         if system.tangled:
             zero = np.stack([self.zeros[move.index][cohorts] for move in system.events])
-            return Walks(system, levels, self.walks, state, tuple(events), edges, zero, table)
+            return Walks(system, levels, self.walks, opening, tuple(events), edges, zero, table)
         if table is not None:
             ages = Ages.of(table, self.zeros[system.aged[0].index][cohorts], edges)
         aged = [self.kernel.hazards[move.index] for move in system.aged]
         forward = Forward(system, levels, len(edges) - 1, any(h.graded or h.accelerated for h in aged))
-        return Start(forward, state, tuple(events), ages)
+        return Start(forward, opening, tuple(events), ages)
 
     def _multipliers(
         self, system: System, move: Move, who: Int[Array, " lane"], bounds: Float[Array, "2 cell lane"]
     ) -> Float[Array, "atom #cell variant lane"]:
         if not move.reads:
             return self.now.events[move.index].multipliers_ahead(who, bounds)[:, :, None]
-        levels = _variants(move, system.levels(self.resolution.levels))
+        levels = move.variants(system.levels(self.resolution.levels))
         more = np.array(list(itertools.product(*map(range, levels))))
         more = np.minimum(more, self.resolution.levels * 3 // 4 - 1) if self.resolution.low else more
         cases = np.tile(who, len(more))
@@ -322,7 +322,3 @@ class PathForecaster(Forecaster):
                 "subject",
             )
         return found * 1.0
-
-
-def _variants(move: Move, levels: tuple[int, ...]) -> list[int]:
-    return [size if k in move.reads else 1 for k, size in enumerate(levels)]

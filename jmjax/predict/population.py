@@ -36,9 +36,9 @@ from jmjax.predict.paths import PathForecaster
 from jmjax.predict.points import normal_points, uniform_points
 from jmjax.predict.summaries import Sample, Values
 from jmjax.predict.switching import at_origin, membership
-from jmjax.predict.systems import of_first
 from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.threads import map_on_cores
+from jmjax.spec.systems import of_first
 
 DRAWS, CHEAP_DRAWS = 512, 4096
 # A lane is a subject with so many values of the random effects. Each draw of the parameters has one batch of
@@ -129,7 +129,7 @@ def standardise(
     """`through` is as in `read_risk`. Risks are most of the work, and without them everybody survives."""
     spec = belief.design.spec
     names = list(spec.events) if with_risks else []
-    events, plain = len(names), all(of_first(spec, name).is_plain for name in names)
+    events, plain = len(names), all(of_first(spec.events, name).is_plain for name in names)
     logged = [False] * events + [marker.family.link == "log" for marker in markers] * 2
 
     def averages(lanes: Lanes, draws: Draws) -> Float[Array, "draw quantity time"]:

@@ -15,8 +15,8 @@ from jmjax.kernels.chain import transitions
 from jmjax.kernels.hazards import Hazard
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.kernels.switching import SwitchingKernel
+from jmjax.kernels.systems import Mass, uncounted
 from jmjax.predict.conditional import Alternatives
-from jmjax.predict.forward import Mass
 from jmjax.predict.paths import PathForecaster, Resolution, Start
 from jmjax.predict.switching import at_risk_by_fate, membership
 
@@ -28,7 +28,7 @@ class _SwitchingStart(Start):
 
     def reader(self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives) -> Callable:
         kernel = cast(SwitchingKernel, kernel)
-        shape = (len(self.at_risk), kernel.chain.states, self.state.shape[-1])
+        shape = (len(self.at_risk), kernel.chain.states, self.opening.state.shape[-1])
         halves = transitions(kernel.chain.switching(parameters.coefficients, self.rows), self.lengths / 2)
         states = (kernel.in_state(parameters, k) for k in range(kernel.chain.states))
         accruing = [self._accruing(own, [*map(_uncured, hazards)]) for own, hazards in states]
@@ -51,8 +51,10 @@ class _SwitchingStart(Start):
                 events = zip(self.forward.system.events, zip(*hazards, strict=True), strict=True)
                 return after, [joined(move.index, own) for move, own in events]
 
-            now, state = alternatives(u)[:, :, -1].reshape(1, -1), jnp.tile(self.state, shape[0] * shape[1])
-            found = self.forward.solve(now, state, accrue, accumulated, switch)
+            now = alternatives(u)[:, :, -1].reshape(1, 1, -1) * jnp.tile(
+                self.opening.state, shape[0] * shape[1]
+            )
+            found = self.forward.solve(uncounted(now, len(self.forward.levels)), accrue, accumulated, switch)
             return found.reshape(*found.shape[:2], *shape).sum((2, 3))
 
         return read
@@ -88,5 +90,5 @@ class SwitchingPaths(PathForecaster):
             )
         lengths = np.diff(edges, axis=0)
         return _SwitchingStart(
-            start.forward, start.state, start.events, start.ages, self._at_risk, self._rows[:, who], lengths
+            start.forward, start.opening, start.events, start.ages, self._at_risk, self._rows[:, who], lengths
         )

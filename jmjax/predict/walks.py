@@ -15,16 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jmjax.kernels.ages import tabulated
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.discrete import Periods, period_hazard
 from jmjax.kernels.hazards import Hazard
 from jmjax.kernels.intensity import Effects, Intensity
 from jmjax.kernels.joint import JointKernel, Parameters
-from jmjax.predict.accumulated import shares_of
-from jmjax.predict.cells import Cells, tabulated
+from jmjax.kernels.systems import Move, System
+from jmjax.predict.accumulated import Opening
+from jmjax.predict.cells import Cells
 from jmjax.predict.conditional import Alternatives
 from jmjax.predict.forward import HOPS, mean_survival
-from jmjax.predict.systems import Move, System
 
 # Every subject's first walk, then every subject's second, and so on.
 ByWalk: TypeAlias = Float[Array, " walk"]
@@ -116,7 +117,7 @@ class Walks(eqx.Module):
     system: System = eqx.field(static=True)
     levels: tuple[int, ...] = eqx.field(static=True)
     count: int = eqx.field(static=True)
-    state: Float[Array, "state subject"]
+    opening: Opening
     events: tuple[Cells, ...]
     edges: Float[Array, "edge subject"]
     zero: Float[Array, "event start subject"]
@@ -136,18 +137,22 @@ class Walks(eqx.Module):
 
         def read(u: Effects, number: Int[Array, " #subject"]) -> Float[Array, "cell event+state subject"]:
             index = jnp.broadcast_to(number, lanes)[lane] * self.count + walk
-            below = jnp.cumsum(shares_of(alternatives, u, starts), 0)[:-1, lane] < _uniform(index, 0)
-            start, nothing = below.sum(0) * lanes + lane, jnp.zeros((len(moves), len(lane)))
+            mass, nothing = self.opening.mass(alternatives, u), jnp.zeros((len(moves), len(lane)))
+            so_far = jnp.cumsum(mass.reshape(-1, lanes), 0)[:, lane]
+            below = (so_far[:-1] <= _uniform(index, 0) * so_far[-1]) & (so_far[:-1] < so_far[-1])
+            start, state, *counts = jnp.unravel_index(below.sum(0), mass.shape[:-1])
+            start = start * lanes + lane
+            jumps = jnp.stack([0 * state if move.adds is None else counts[move.adds] for move in moves])
             before = [p.accumulated(jnp.tile(u, starts))[-1, start] if p else nothing[0] for p in pasts]
             place = Place(
                 self.edges[0, lane],
                 jnp.ones(len(lane)),
-                self.state.argmax(0)[lane],
+                state,
                 jnp.zeros(len(lane), int),
-                nothing.astype(int),
+                jumps,
                 self.zero.reshape(len(moves), -1)[:, start],
                 jnp.stack(before),
-                self._needed(index, nothing.astype(int)),
+                self._needed(index, jumps),
                 nothing,
             )
             step = functools.partial(self._step, [course.at(u) for course in courses], index, lane)
@@ -159,7 +164,7 @@ class Walks(eqx.Module):
                     functools.partial(step, cell, end),
                     place._replace(hops=0 * place.hops),
                 )
-                occupied = place.weight * (place.state == np.arange(len(self.state))[:, None])
+                occupied = place.weight * (place.state == np.arange(len(self.opening.state))[:, None])
                 return place, jnp.concatenate([place.gained, occupied]).reshape(-1, self.count, lanes).mean(1)
 
             return jax.lax.scan(cross, place, jnp.arange(len(self.edges) - 1))[1]
@@ -174,7 +179,7 @@ class Walks(eqx.Module):
         at_risk = [self._at_risk(k, place) for k in range(len(moves))]
 
         def accrue(k: int, *times: ByWalk) -> tuple[Array, Array]:
-            column = self._variant(moves[k], place) * self.state.shape[-1] + lane
+            column = self._variant(moves[k], place) * self.opening.state.shape[-1] + lane
             found = courses[k].accrue(
                 cell, column, place.zero[k], place.accumulated[k], jnp.stack([now, *times])
             )

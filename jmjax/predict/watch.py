@@ -1,7 +1,7 @@
 """When each subject's outcome could be seen, and what ended each such stretch."""
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
 from jmjax.data.design import Dataset
 from jmjax.data.events import clock_shift
@@ -12,17 +12,39 @@ from jmjax.data.spells import Spells
 from jmjax.kernels.arrays import Array
 from jmjax.predict.censoring import CENSORED
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.processes import alike, hides_paths, reached, unseen_states
+from jmjax.spec.systems import living_states
 
 
 def causes(spec: ModelSpec, event: str) -> list[str]:
     """The event, then those that rule it out."""
-    leading = _leading_to(spec, event)
+    leading, own = _leading_to(spec, event), _together(spec, event)
 
     def rules_out(name: str) -> bool:
         other = spec.events[name]
         return other.terminal or bool(leading and other.transition and other.transition[1] not in leading)
 
-    return [event, *(name for name in spec.events if name != event and rules_out(name))]
+    return [event, *(name for name in spec.events if name not in own and rules_out(name))]
+
+
+def scored(spec: ModelSpec) -> dict[str, list[str]]:
+    """The events whose outcome in a window is known, each with those that cannot be told from it.
+
+    On a hidden path, that takes exact times, and no state from which the event is out of reach.
+    """
+    events = spec.events
+    if not hides_paths(events):
+        return {name: [name] for name, event in events.items() if not event.is_panel}
+    if any(event.is_interval and event.terminal for event in events.values()):
+        return {}
+    in_doubt = set(living_states(events) if unseen_states(events) else ())
+    return {
+        name: own
+        for name, event in events.items()
+        if not event.is_interval
+        and (own := _together(spec, name))[0] == name
+        and (not event.transition or in_doubt <= _leading_to(spec, name))
+    }
 
 
 def cause_at_end(follow_up: FollowUp, names: list[str], spells: Spells) -> Int[Array, " row"]:
@@ -41,18 +63,11 @@ def next_outcome(
     spells = _on_the_way(spec, follow_up, event) if moves else follow_up.outcomes[event].spells
     spells = spells[spells.stop > landmark]
     cause = cause_at_end(follow_up, causes(spec, event), spells)
+    cause[cause_at_end(follow_up, _together(spec, event), spells) != CENSORED] = 1
     ends = np.flatnonzero((cause != CENSORED) | (spells.next_start > spells.stop))
     first = np.flatnonzero(spells.is_first & (spells.start <= landmark))
     last = ends[np.searchsorted(ends, first)]
     return spells.subject[first], spells.stop[last], cause[last]
-
-
-def covers(
-    spells: Spells, subject: Int[Array, " query"], time: Float[Array, " query"]
-) -> Bool[Array, " query"]:
-    """Whether each subject is at risk just after each time."""
-    row = spells.latest(subject, time)
-    return (np.append(spells.subject, -1)[row] == subject) & (time < np.append(spells.stop, 0)[row])
 
 
 def on_own_clock(
@@ -73,12 +88,13 @@ def on_own_clock(
 
 
 def _leading_to(spec: ModelSpec, event: str) -> set[str]:
-    """The states from which a transition can still be made."""
-    moves = [each.transition for each in spec.events.values() if each.transition]
-    found = set((spec.events[event].transition or ())[:1])
-    for _ in moves:
-        found |= {origin for origin, target in moves if target in found}
-    return found
+    """The states from which a transition, or one that cannot be told from it, can still be made."""
+    sources = {state for name in _together(spec, event) for state in (spec.events[name].transition or ())[:1]}
+    return {state for state in spec.states if sources & reached(spec.events, state)}
+
+
+def _together(spec: ModelSpec, event: str) -> list[str]:
+    return alike(event, spec.events) if hides_paths(spec.events) and unseen_states(spec.events) else [event]
 
 
 def _on_the_way(spec: ModelSpec, follow_up: FollowUp, event: str) -> Spells:
@@ -95,5 +111,5 @@ def _on_the_way(spec: ModelSpec, follow_up: FollowUp, event: str) -> Spells:
     state = follow_up.states.at(subject, start)
     kept = np.isin(state, [*map(spec.states.index, _leading_to(spec, event))])
     for origin, spells in moves:
-        kept &= (state != origin) | covers(spells, subject, start)
+        kept &= (state != origin) | spells.covers(subject, start)
     return Spells(subject, start, stop, np.zeros(len(stop), bool))[kept]

@@ -22,10 +22,10 @@ from jmjax.predict.censoring import EVENT
 from jmjax.predict.compensator import Compensator, compensator
 from jmjax.predict.completion import completed
 from jmjax.predict.product_limit import Accrued, AtRisk
-from jmjax.predict.watch import cause_at_end, causes, covers, on_own_clock
+from jmjax.predict.watch import cause_at_end, causes, on_own_clock
 from jmjax.spec.events import Event
 from jmjax.spec.model import ModelSpec
-from jmjax.spec.processes import integrated_over
+from jmjax.spec.processes import hides_paths, integrated_over
 
 
 def counts_hazard(event: Event) -> bool:
@@ -49,7 +49,11 @@ def timed_events(dataset: Dataset, required: bool = False) -> list[str]:
             f"This check needs exact times at risk, and {next(iter(spec.events))!r} is an Interval(). Use "
             "calibration() instead."
         )
-    unplaced = dataset.follow_up.prevalent.any() or any(risk.part_periods for risk in dataset.events)
+    unplaced = (
+        dataset.hidden
+        or dataset.follow_up.prevalent.any()
+        or any(risk.part_periods for risk in dataset.events)
+    )
     return [] if unplaced else names
 
 
@@ -72,7 +76,12 @@ class EventChecks:
     dataset: Dataset
 
     def __post_init__(self) -> None:
-        if self.dataset.follow_up.prevalent.any():
+        if hides_paths(self._spec.events):
+            raise ModelError(
+                "This check needs to know when each event happened, and the checks do not even say how many "
+                "did. Use predictive_check() or calibration()."
+            )
+        if self.dataset.hidden or self.dataset.follow_up.prevalent.any():
             raise ModelError(
                 "This check needs to know when each subject came to their state, and some entered late in a "
                 "later one. Leave those out of the tables that it is given, or use calibration()."
@@ -109,7 +118,7 @@ class EventChecks:
         """A wait ends with the event, or with the subject's last time at risk."""
         spells, hazards = self.dataset.follow_up.outcomes[name].spells, self._hazards
         last = spells[spells.status | np.isinf(spells.next_start)]
-        own = covers(spells, hazards.subject, hazards.bounds[0])
+        own = spells.covers(hazards.subject, hazards.bounds[0])
         wait = np.searchsorted(last.subject + 1j * last.stop, (hazards.subject + 1j * hazards.bounds[1])[own])
         accrued = hazards.accrued[list(self._spec.events).index(name), own]
         total = np.bincount(wait, accrued, len(last.stop)) * 1.0
@@ -163,7 +172,7 @@ class EventChecks:
         cause = cause_at_end(dataset.follow_up, rivals, spells[kept])
         at_risk = AtRisk(np.maximum(start, first)[kept], stop[kept], cause == EVENT, cause > EVENT)
 
-        own = np.flatnonzero(chosen[hazards.subject] & covers(spells, hazards.subject, hazards.bounds[0]))
+        own = np.flatnonzero(chosen[hazards.subject] & spells.covers(hazards.subject, hazards.bounds[0]))
         whole = on_own_clock(dataset, name, hazards.subject[own], hazards.bounds[:, own])
         bounds = whole.clip(first)
         long = bounds[1] > bounds[0]

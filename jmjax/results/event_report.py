@@ -18,7 +18,8 @@ FRAILTY_LAWS = {
 def tally(name: str, spec: ModelSpec, counts: Counts) -> str:
     own = counts.events[name]
     who = f" in {own.subjects:,} subjects" * can_repeat(name, spec.events)
-    inexact = f", {own.in_intervals:,} known only to an interval," * spec.events[name].is_interval
+    inside = own.events if spec.events[name].finds_state else own.in_intervals
+    inexact = f", {inside:,} known only to an interval," * spec.events[name].is_interval
     least = "at least " * (spec.events[name].is_panel and not spec.events[name].is_counted)
     at_risk = f"{own.time_at_risk:,.0f}" if own.time_at_risk >= 100 else f"{own.time_at_risk:.3g}"
     return (
@@ -43,7 +44,9 @@ def meaning(event: EventDesign) -> Iterator[str]:
     spec = event.spec
     if spec.table:
         yield f"Its rows are from {spec.table}."
-    if spec.is_panel:
+    if spec.finds_state:
+        yield "Each says which state a check found."
+    elif spec.is_panel:
         yield f"Each says {'how many' if spec.is_counted else 'whether any'} happened since the last check."
     if spec.clock == "reset":
         since = f"entering {spec.transition[0]}" if spec.transition else "the previous event"

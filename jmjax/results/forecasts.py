@@ -17,7 +17,7 @@ from jmjax.data.views import View, marker_views
 from jmjax.errors import DataError, ModelError
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families.ordinal import Chance
-from jmjax.predict import systems
+from jmjax.kernels.systems import EVENT_FREE
 from jmjax.predict.belief import Belief
 from jmjax.predict.choosing import path_forecaster, risk_forecaster
 from jmjax.predict.cure import CureForecaster
@@ -31,7 +31,7 @@ from jmjax.predict.switching import (
     SwitchingMarkers,
 )
 from jmjax.runtime.memory import require
-from jmjax.spec import processes
+from jmjax.spec import processes, systems
 from jmjax.spec.parts import as_list, check_choice
 from jmjax.spec.switching import count_states
 
@@ -79,7 +79,7 @@ def count_table(belief: Belief, request: Request) -> Quantiles:
     names = [name for name in spec.events if processes.can_repeat(name, spec.events)]
     if not names:
         raise ModelError("No event of this model can happen twice, so it has no counts. Use predict_risk.")
-    parts = [[systems.system_of(spec, [name]).event(name)] for name in names]
+    parts = [[systems.system_of(spec.events, [name]).event(name)] for name in names]
     history, times, ahead = _read_ahead(belief.design, request, len(names))
     for name in (name for name in names if spec.events[name].frailty == "positive_stable"):
         outcome = history.past.follow_up.outcomes[name]
@@ -98,18 +98,18 @@ def count_table(belief: Belief, request: Request) -> Quantiles:
 
 def state_table(belief: Belief, request: Request) -> Quantiles:
     spec = belief.design.spec
-    ends = systems.end_states(spec)
+    ends = systems.end_states(spec.events)
     if not (ends or spec.states):
         raise ModelError("This model has neither transitions nor terminal events, so it has no states.")
-    system = systems.system_of(spec, [name for name, event in spec.events.items() if event.transition])
-    parts = {state: [] for state in spec.states or [systems.EVENT_FREE]}  # type: ignore[var-annotated]
-    for state in system.states or [systems.EVENT_FREE]:
+    system = systems.system_of(spec.events, [name for name, event in spec.events.items() if event.transition])
+    parts = {state: [] for state in spec.states or [EVENT_FREE]}  # type: ignore[var-annotated]
+    for state in system.living:
         parts[state].append(system.state(state))
     for name, state in ends.items():
         parts.setdefault(state, []).append(system.event(name))
     history, times, ahead = _read_ahead(belief.design, request, len(parts))
     forecaster: Forecaster
-    if system.is_plain and systems.EVENT_FREE not in ends:
+    if system.is_plain and EVENT_FREE not in ends:
         forecaster = (SwitchingEndings if history.past.switches else EndingForecaster)(belief, history, times)
     else:
         forecaster = path_forecaster(belief, history, times, list(parts.values()))

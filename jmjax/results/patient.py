@@ -14,10 +14,10 @@ from jmjax.data.markers import marker_rows
 from jmjax.data.split import Given
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array
-from jmjax.predict.systems import of_first
 from jmjax.results.measurements import measurements
 from jmjax.results.predicting import Predictor
 from jmjax.spec.parts import is_number
+from jmjax.spec.systems import of_first
 
 MAX_LANDMARKS = 12
 # Points along a trajectory, and along a risk curve.
@@ -96,7 +96,7 @@ class Patient:
         """From each landmark to its end."""
         # Recurrences and states are followed step by step, which is too slow for so many draws.
         spec = self.design.spec
-        draws = DRAWS if all(of_first(spec, name).is_plain for name in spec.events) else None
+        draws = DRAWS if all(of_first(spec.events, name).is_plain for name in spec.events) else None
         return pd.concat(
             predict(
                 **self.given.named, landmark=at, times=np.linspace(at, end, AFTER), level=level, draws=draws

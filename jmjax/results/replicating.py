@@ -158,7 +158,7 @@ def _starting_points(dataset: Dataset) -> dict[str, Array]:
         start, column = follow_up.entry if event.transition else outcome.start, min(event.start.columns())
         columns[column] = solve(event.start, column, start, rows, dataset.design.evaluator, "")
         watched = (outcome.spells.stop - outcome.spells.start).sum() / (outcome.stop - start).sum()
-        if event.is_panel and watched < LEAST_WATCHED:
+        if event.is_panel and event.recurrent and watched < LEAST_WATCHED:
             raise ModelError(
                 f"{name!r} is not checked for {1 - watched:.0%} of follow-up, and simulated checks have no "
                 "such gaps, so they would not be like it. Use the bootstrap over subjects."

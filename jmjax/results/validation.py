@@ -21,6 +21,7 @@ from jmjax.predict.censoring import Window
 from jmjax.predict.completion import Completions
 from jmjax.predict.metric import Metric, reach
 from jmjax.predict.panel import Panel, Trial
+from jmjax.predict.watch import scored
 from jmjax.results.predicting import Predictor, check_flags
 from jmjax.results.tables import check_level
 from jmjax.spec.model import ModelSpec
@@ -90,15 +91,17 @@ class Validation:
         positions = [own.get_indexer(self.ids) for own in kept]
         edges = np.concatenate([list(windows), *windows.values()])
         self.panel = Panel(datasets, positions, Completions.of(datasets[0], positions[0], edges))
-        events = datasets[0].design.spec.events
-        if not (timed := [name for name, event in events.items() if not event.is_panel]):
+        spec = datasets[0].design.spec
+        self._scored = scored(spec)
+        if not self._scored:
+            checked = min(name for name, event in spec.events.items() if event.is_interval)
             raise ModelError(
-                f"{min(events)!r} is only found at checks, so whether it happened between a landmark and a "
+                f"{checked!r} is only found at checks, so whether it happened between a landmark and a "
                 "horizon is not known, and its risks cannot be scored. Use predictive_check() or compare()."
             )
         self.trials = [
             self.panel.trial(event, landmark, scores.grid(landmark, horizon, steps))
-            for event in timed
+            for event in self._scored
             for landmark, horizons in windows.items()
             for horizon in horizons
         ]
@@ -117,7 +120,7 @@ class Validation:
             times = np.unique([trial.times for trial in trials.values()])
             given = self.tables.of(self.ids[subjects])
             table = result.predict_risk(**given.named, landmark=landmark, times=times, level=None)
-            events = pd.Index(dict.fromkeys(trial.event for trial in trials.values()))
+            events = pd.Index([name for own in self._scored.values() for name in own])
             table = table[table["event"].isin(events)]
             risks = np.full((len(events), len(times), len(self.ids)), np.nan)
             cells = (
@@ -127,7 +130,7 @@ class Validation:
             )
             risks[cells] = table["risk"]
             for k, trial in trials.items():
-                own = risks[events.get_loc(trial.event), times.searchsorted(trial.times)]
+                own = risks[events.isin(self._scored[trial.event])].sum(0)[times.searchsorted(trial.times)]
                 self._risks[name, k] = np.fmax(self._risks.get((name, k), np.nan), own)
         for belief, share in result._beliefs if self.panel.completions.seen_by else ():
             dataset = apply(belief.design, *self.tables.of(self.ids[among]))
@@ -147,7 +150,9 @@ class Validation:
             risks = {name: self._risks.get((name, k), absent)[:, trial.subjects] for name in models}
             predicted = ~np.isnan(list(risks.values())).any((0, 1))
             risks[COMPARATOR] = self.panel.comparator_risks(trial, folds)
-            finished.append(replace(trial, risks=risks)[predicted])
+            finished.append(
+                replace(trial, event=" or ".join(self._scored[trial.event]), risks=risks)[predicted]
+            )
         return finished
 
     def _check_scorable(self) -> None:

@@ -8,7 +8,6 @@ from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cohort import COUNT, Cohort
 from jmjax.data.design import Design
-from jmjax.data.follow_up import with_happened
 from jmjax.data.inverse import encode, solve
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.planned import Planned
@@ -23,6 +22,7 @@ from jmjax.kernels.curves import COMPARISONS
 from jmjax.kernels.families.ordinal import Categorical
 from jmjax.kernels.joint import Parameters
 from jmjax.simulate.centres import AmongCentres
+from jmjax.simulate.entry import at_entry
 from jmjax.simulate.errors import correlated_noise, serial_errors
 from jmjax.simulate.paths import NOTHING, Paths, draw_paths
 from jmjax.simulate.recording import noticed
@@ -30,8 +30,6 @@ from jmjax.simulate.switching import Switches
 from jmjax.simulate.variants import Truth
 from jmjax.spec.switching import has_states
 
-# Tries at reaching entry: the most in one round, and the most for one subject.
-TRIES_AT_ONCE, MOST_TRIES = 2**16, 2**18
 # The share of a marker's draws that may fall outside its left side's range without biasing a fit.
 MOST_IMPOSSIBLE = 0.001
 
@@ -70,7 +68,7 @@ def draw(
     design, truth = design.single, _truth(design, parameters, planned)
     if design.spec.centre:
         truth = AmongCentres.drawn(design.layout, parameters, planned.cohort, random)
-    spec, b = design.spec, _effects_at_entry(design, planned, truth, random)
+    spec, (b, before) = design.spec, at_entry(design, planned, truth, random)
 
     def follow(cohort: Cohort) -> tuple[Paths, Float[Array, " subject"]]:
         leaves = planned.entry + random.exponential(size=len(planned.end)) / max(dropout, 1e-300)
@@ -78,7 +76,7 @@ def draw(
         end = np.max([np.minimum(planned.end, leaves), *planned.starts.values()], 0)
         if not spec.events:
             return Paths(NOTHING, end), end
-        return draw_paths(design, planned, cohort, end, truth, b, random), end
+        return draw_paths(design, planned, cohort, end, truth, b, random, before), end
 
     followed = None
     if planned.visit_event:
@@ -144,41 +142,6 @@ def check_possible(design: Design, drawn: Drawn) -> None:
 def _columns_read(design: Design, marker: MarkerDesign) -> set[str]:
     beside = marker.spec.parsed.response.columns() - {marker.spec.column}
     return beside | {name for factor in design.spec.visit_factors(marker.spec) for name in factor.columns()}
-
-
-def _effects_at_entry(
-    design: Design, planned: Planned, truth: Truth, random: np.random.Generator
-) -> Float[Array, "b subject"]:
-    """A late entrant's are drawn again until they are those of someone who lives to enter."""
-    b = truth.effects(np.arange(len(planned.end)), random)
-    bars = np.array([event.bars_entry for event in design.layout.events], bool)
-    selects = any(atom.effect for e in design.layout.events if e.bars_entry for atom in e.atoms)
-    selects |= (design.spec.classes > 1 or has_states(design.spec.latent)) and bool(bars.any())
-    waiting, copies, tries = np.flatnonzero((planned.entry > design.origin) & selects), 1, 0
-    if len(waiting) and any(f.columns() & design.spec.measured for f in design.spec.hazard_factors()):
-        raise ModelError(
-            "With delayed entry, a hazard that reads first() or last() of a marker cannot be simulated."
-        )
-    while len(waiting):
-        who = np.repeat(waiting, copies)
-        starts = {name: start[who] for name, start in planned.starts.items()}
-        trying = replace(
-            planned, starts=starts, entry=planned.entry[who], first_state=planned.first_state[who]
-        )
-        tried = truth.effects(who, random)
-        before = trying.following(design.origin, trying.entry, from_origin=True)
-        cohort = with_happened(design.spec, planned.cohort.take(who), before)
-        times = truth.event_times(design, cohort, before, tried, random)
-        alive = np.isinf(times[bars]).all(0).reshape(-1, copies)
-        b[:, waiting] = tried[:, np.arange(len(waiting)) * copies + alive.argmax(1)]
-        waiting, tries = waiting[~alive.any(1)], tries + copies
-        if len(waiting) and (tries > MOST_TRIES or (tries * len(waiting) > 64 * MOST_TRIES)):
-            raise ModelError(
-                f"Under these parameters, almost nobody like id {planned.cohort.ids[waiting[0]]} lives from "
-                f"the origin, {design.origin:g}, to entry. Lower the hazard, or give a later origin=."
-            )
-        copies = max(min(4 * copies, TRIES_AT_ONCE // max(len(waiting), 1)), 1)
-    return b
 
 
 def _measure(

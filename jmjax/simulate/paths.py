@@ -32,6 +32,11 @@ class Happenings(Timed):
         own = self[self.event == event]
         return Timed(own.subject, own.start)
 
+    def with_more(self, subject: Array, time: Array, event: Array) -> "Happenings":
+        return Happenings(
+            *map(np.append, (self.subject, self.start, self.event), (subject, time, event))
+        ).in_order()
+
     def in_table(self, spec: ModelSpec, table: str | None) -> Timed:
         return self[np.array([event.table == table for event in spec.events.values()])[self.event]]
 
@@ -54,11 +59,13 @@ def draw_paths(
     truth: Truth,
     b: Float[Array, "b subject"],
     random: np.random.Generator,
+    before: Happenings = NOTHING,
 ) -> Paths:
+    """What happened `before` entry sets counts and clocks, and is not among the result."""
     design, spec, count = _with_grains(design), design.spec, len(censored)
     terminal = np.array([event.terminal for event in spec.events.values()])
     in_turn = processes.counted(spec.events) or any(e.recurrent or e.transition for e in spec.events.values())
-    past, active, now, end = NOTHING, np.arange(count), planned.entry, censored.copy()
+    past, active, now, end = before, np.arange(count), planned.entry, censored.copy()
     for _ in range(MOST_EVENTS):
         own, follow_up = _ahead(design, planned, cohort, active, past.take(active, count), now)
         times = truth.event_times(design, own, follow_up, b[:, active], random, bool(in_turn))
@@ -67,11 +74,11 @@ def draw_paths(
         limit = np.minimum(end[active], (times if in_turn else times[terminal]).min(0, initial=np.inf))
         event, place = np.nonzero(_in_turn(spec, times <= limit))
         new = (active[place], times[event, place], event)
-        past = Happenings(*map(np.append, (past.subject, past.start, past.event), new)).in_order()
+        past = past.with_more(*new)
         end[active[place[terminal[event]]]] = new[1][terminal[event]]
         place = np.unique(place[new[1] < end[new[0]]])
         if not (in_turn and len(place)):
-            return Paths(past, end)
+            return Paths(past[past.start > planned.entry[past.subject]] if len(before.start) else past, end)
         active, now = active[place], limit[place]
     raise ModelError(
         f"Under these parameters, id {cohort.ids[active[0]]} has over {MOST_EVENTS:,} events. Lower the "

@@ -18,8 +18,11 @@ from jmjax.simulate.paths import Paths, states_of
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import Expression
 from jmjax.spec.model import FROM, TO
+from jmjax.spec.processes import finds_states, state_column
 
 CENSORED_WORDS, EVENT_WORDS = ("alive", "censored", "none", "no"), ("dead", "death", "died")
+# Where no state was seen, among states that are text or numbers.
+NOT_FOUND = ("censored", -1)
 _ADVICE = "Give each event that is not terminal a time column of its own, and write it plainly in Surv()."
 
 
@@ -89,10 +92,14 @@ class Recorder:
     def table(self, table: str) -> tuple[Array, dict[str, Any]]:
         """Each row's subject, and the columns. Rows end at the table's events, and at changes of state."""
         events = {name: event for name, event in self.spec.events.items() if event.table == table}
+        if any(event.finds_state for event in events.values()):
+            return self._table_of_states(events)
         if any(event.is_interval for event in events.values()):
             return self._table_of_checks(events)
         moves = any(event.transition for event in events.values())
         start = self.planned.starts[next(iter(events))]
+        # States that change unseen must not show in another table.
+        moves &= not finds_states(self.spec.events)
         cuts = [self.had[name] for name in events] + [self.states[self.states.start > EVER]] * moves
         subject, time = (
             np.concatenate([getattr(cut, name) for cut in cuts]) for name in ("subject", "start")
@@ -112,15 +119,53 @@ class Recorder:
         for name, event in events.items():
             columns |= self._times(event, rows)
             flag = event.parsed.response.arguments[-1]
-            keys = self.had[name].subject + 1j * self.had[name].start
-            flags[flag] = flags.get(flag, False) | np.isin(rows.subject + 1j * rows.stop, keys)
+            flags[flag] = flags.get(flag, False) | self._ends(rows, self.had[name])
         if moves:
-            names = self.spec.states
-            labels = np.array([*map(int, names)] if all(map(str.isdigit, names)) else names)
+            labels = self._labels
             columns[FROM] = labels[state]
             # Unless it is itself a flag, `to` says which way out of a state a flagged row took.
             after = self.states.at(rows.subject, rows.stop).astype(int)
             columns[TO] = np.where(after == state, None, labels[after].astype(object))
+        return rows.subject, columns | self._flags(flags, {})
+
+    @property
+    def _labels(self) -> Array:
+        names = self.spec.states
+        return np.array([*map(int, names)] if all(map(str.isdigit, names)) else names)
+
+    @staticmethod
+    def _ends(rows: Spells, times: Timed) -> Bool[Array, " row"]:
+        return np.isin(rows.subject + 1j * rows.stop, times.subject + 1j * times.start)
+
+    def _table_of_states(self, events: dict[str, Event]) -> tuple[Array, dict[str, Any]]:
+        """Rows end at each visit, at the table's exact events, and with follow-up."""
+        if any(event.is_interval and not event.finds_state for event in events.values()):
+            raise ModelError(
+                f"{min(events.values(), key=str).table!r} cannot be simulated with checks of both states and "
+                "other events. Give those a table of their own."
+            )
+        start, exact = self.planned.entry, [name for name, event in events.items() if not event.is_interval]
+        cuts = [self.checks, *(self.had[name] for name in exact)]
+        subject, time = (
+            np.concatenate([getattr(cut, name) for cut in cuts]) for name in ("subject", "start")
+        )
+        whole = Spells(np.arange(len(start)), start, self.end, start < 0)
+        rows = whole.within(Steps.of(0 * start, subject, time, 0 * time), 0)
+        # A terminal Interval() is found as follow-up stops.
+        seen = self._ends(rows, self.checks) & (rows.stop <= self.paths.end[rows.subject])
+        for name in (name for name, event in events.items() if event.transition):
+            last = np.isin(rows.subject, self.had[name].subject) & np.isinf(rows.next_start)
+            seen |= last if events[name].terminal else self._ends(rows, self.had[name]) & (name in exact)
+        labels, columns, flags = self._labels, dict[str, Any](), dict[Expression, Array]()
+        state = self.states.at(rows.subject, rows.stop).astype(int)
+        found = np.where(seen, labels[state], NOT_FOUND[labels.dtype.kind == "i"])
+        known = Steps.of(self.planned.first_state, rows.subject[seen], rows.stop[seen], state[seen])
+        columns[FROM] = labels[known.at(rows.subject, rows.start).astype(int)]
+        columns |= {str(state_column(event)): found for event in events.values() if event.finds_state}
+        for name, event in events.items():
+            columns |= self._times(event, rows)
+            if (flag := event.parsed.response.arguments[-1]).columns().isdisjoint(columns):
+                flags[flag] = flags.get(flag, False) | self._ends(rows, self.had[name])
         return rows.subject, columns | self._flags(flags, {})
 
     def _table_of_checks(self, events: dict[str, Event]) -> tuple[Array, dict[str, Any]]:

@@ -65,6 +65,8 @@ class Event:
     cure_model: str
     link: str
     shared: dict[str, str]
+    # Whether its checks find which state a subject is in. Its model decides, in `processes.settled`.
+    finds_state = False
 
     def __init__(
         self,
@@ -147,8 +149,8 @@ class Event:
 
     @property
     def is_panel(self) -> bool:
-        """Whether it recurs, and is only found at checks."""
-        return self.is_interval and self.recurrent
+        """Whether it may happen any number of times between checks."""
+        return self.is_interval and (self.recurrent or self.finds_state)
 
     @property
     def is_counted(self) -> bool:
@@ -159,7 +161,7 @@ class Event:
     @property
     def has_window(self) -> bool:
         """Whether it happens once, between two bounds."""
-        return self.is_interval and not self.recurrent
+        return self.is_interval and not self.is_panel
 
     @property
     def has_rows(self) -> bool:

@@ -26,6 +26,7 @@ from jmjax.spec.parts import check_choice, is_count, is_number
 from jmjax.spec.predictors import Trait
 from jmjax.spec.priors import Choices
 from jmjax.spec.signals import check_signals, without_positions
+from jmjax.spec.systems import hidden_system
 
 RANDOM_PART = "ranef"
 # The columns in which start-stop rows may give their states.
@@ -51,7 +52,7 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         self._check_names()
-        object.__setattr__(self, "events", processes.with_terminal_states(self.events))
+        object.__setattr__(self, "events", processes.settled(self.events))
         self._check_roles()
         check_clusters(self)
         self._check_centres()
@@ -72,6 +73,8 @@ class ModelSpec:
         readings.check_readings(self.traits, self.markers, self._within_subjects)
         for name, event in self.events.items():
             self._check_event(name, event)
+        if processes.hides_paths(self.events):
+            hidden_system(self.events, unseen_past=False)
         check_signals(self)
         if self.latent and self.latent.is_process and self.priors is None:
             object.__setattr__(self, "priors", {})
@@ -215,6 +218,11 @@ class ModelSpec:
     @property
     def states(self) -> list[str]:
         return processes.states(self.events)
+
+    @property
+    def past_matters(self) -> bool:
+        """Whether a late entrant's state says too little about their risk of the next transition."""
+        return bool(self.latent and self.latent.has_terms) or processes.past_matters(self.events)
 
     @property
     def covariates(self) -> set[str]:

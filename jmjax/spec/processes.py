@@ -21,13 +21,31 @@ def states(events: Events) -> list[str]:
     return list(dict.fromkeys(state for event in events.values() for state in event.transition or ()))
 
 
-def with_terminal_states(events: Events) -> dict[str, Event]:
-    """A transition to a state that can be left is not terminal."""
+def settled(events: Events) -> dict[str, Event]:
+    """A transition to a state that can be left is not terminal, and bounds cannot record one that repeats."""
     left = {event.transition[0] for event in events.values() if event.transition}
-    settled = {name: copy.copy(event) for name, event in events.items()}
-    for event in settled.values():
+    checked = [name for name, event in events.items() if event.transition and event.is_interval]
+    copies = {name: copy.copy(event) for name, event in events.items()}
+    for name, event in copies.items():
         event.terminal &= not (event.transition and event.transition[1] in left)
-    return settled
+        event.finds_state = name in checked and any(can_repeat(other, events) for other in checked)
+    return copies
+
+
+def finds_states(events: Events) -> bool:
+    return any(event.finds_state for event in events.values())
+
+
+def unseen_states(events: Events) -> bool:
+    """Whether a subject's state can change with nobody knowing."""
+    return any(event.transition and event.is_interval for event in events.values())
+
+
+def alike(name: str, events: Events) -> list[str]:
+    """The transitions that its flag stands for, or else itself."""
+    own = events[name]
+    same = (n for n, e in events.items() if (e.parsed.response, e.table) == (own.parsed.response, own.table))
+    return [other for other in same if events[other].transition] if own.transition else [name]
 
 
 def bars_entry(name: str, events: Events) -> bool:
@@ -37,19 +55,25 @@ def bars_entry(name: str, events: Events) -> bool:
 
 
 def past_matters(events: Events) -> bool:
-    """Whether a late entrant's state says too little about their risk of the next transition."""
-    moving = (event for event in events.values() if event.transition)
+    """Whether the way to a late entrant's state bears on their random effects or clock."""
+    moves = {name for name, event in events.items() if event.transition}
+    moving = (e for e in events.values() if e.transition or (e.terminal and e.counts_read & moves))
     return any(e.associations or e.parsed.random or e.clock == "reset" or e.accumulates for e in moving)
 
 
 def can_repeat(name: str, events: Events) -> bool:
     event = events[name]
-    if not event.transition:
-        return event.recurrent
-    reached = {event.transition[1]}
+    return (
+        event.transition[0] in reached(events, event.transition[1]) if event.transition else event.recurrent
+    )
+
+
+def reached(events: Events, state: str | None = None) -> set[str]:
+    """That state, by default the first, and those that transitions lead to from it."""
+    found = {state or states(events)[0]}
     for _ in events:
-        reached |= {e.transition[1] for e in events.values() if e.transition and e.transition[0] in reached}
-    return event.transition[0] in reached
+        found |= {e.transition[1] for e in events.values() if e.transition and e.transition[0] in found}
+    return found
 
 
 def depth(event: Event, events: Events) -> int:
@@ -79,15 +103,23 @@ def timed_between_checks(events: Events) -> list[str]:
 
     def matters(name: str, event: Event) -> bool:
         readers = {other for other, own in events.items() if name in own.counts_read}
-        births = readers == {name} and event.scale != "aft"
+        births = readers == {name} and event.scale != "aft" and event.is_counted
         return event.clock == "reset" or (bool(readers) and not births)
 
-    return [name for name, event in events.items() if event.is_panel and matters(name, event)]
+    return [
+        name for name, event in events.items() if event.is_panel and event.recurrent and matters(name, event)
+    ]
 
 
 def integrated_over(events: Events) -> list[str]:
-    """Those whose times are integrated over, through copies of the subject."""
-    return [name for name in events if has_unseen_time(name, events)] + timed_between_checks(events)
+    """Those whose unseen times bear on some hazard."""
+    unseen = [name for name, event in events.items() if event.finds_state or has_unseen_time(name, events)]
+    return unseen + timed_between_checks(events)
+
+
+def hides_paths(events: Events) -> bool:
+    """Whether checks leave open how many events there were, so that copies of a subject cannot cover them."""
+    return finds_states(events) or not all(events[name].is_counted for name in timed_between_checks(events))
 
 
 def turns(events: Events) -> tuple[str, ...] | None:
@@ -159,11 +191,6 @@ def check_event(name: str, predictors: Mapping[str, Formula], events: Events, id
     event = events[name]
     if BASELINES[event.baseline].stepped:
         _check_stepped(name, events)
-    if event.is_panel and not event.is_counted and (name in counted(events) or event.clock == "reset"):
-        raise ModelError(
-            f"The checks of {name!r} say only whether there was any, so there is no count to read, or to "
-            "reset its clock by. Give how many each check found, or make what they found a covariate."
-        )
     for call in event.associations:
         _check_target(name, call, predictors, events, id)
     for factor in event.parsed.factors():
@@ -240,12 +267,39 @@ def _check_transition(name: str, events: Events) -> None:
     assert event.transition
     for other in (other for other in events if other < name and events[other].transition == event.transition):
         raise ModelError(f"{other!r} and {name!r} are the same transition. Give each a state of its own.")
-    if event.is_interval and can_repeat(name, events):
-        raise ModelError(f"{name!r} can happen more than once, which one Interval() cannot record.")
+    if finds_states(events):
+        _check_found_state(name, events)
     later = event.transition[0] != first or can_repeat(name, events)
     if event.cure and later and event.clock != "reset":
         raise ModelError(
             f"Cure in {name!r} counts from entering {event.transition[0]!r}: write clock='reset'."
+        )
+
+
+def state_column(event: Event) -> str | None:
+    """The one that its last argument compares with its second state."""
+    flag, target = event.parsed.response.arguments[-1], (event.transition or ("", ""))[1]
+    sides = {side.kind: side.name for side in flag.arguments} if flag.name == "==" else {}
+    written = sides.get("constant", "")
+    return (
+        sides.get("column") if target == (written if isinstance(written, str) else f"{written:g}") else None
+    )
+
+
+def _check_found_state(name: str, events: Events) -> None:
+    event, (_, target) = events[name], events[name].transition or ("", "")
+    if event.finds_state and not (event.table and state_column(event)):
+        written = target if target.isdigit() else repr(target)
+        raise ModelError(
+            f"A state can be entered again between checks, so {name!r} needs the state that each one found. "
+            f"Write Interval(start, stop, state == {written}), with table=."
+        )
+    columns = {(own.table, state_column(own)) for own in events.values() if own.finds_state}
+    read = {(event.table, column) for column in event.parsed.response.arguments[-1].columns()} & columns
+    if read and not (event.finds_state or event.terminal):
+        raise ModelError(
+            f"A check can find {target!r} long after {name!r}, so {min(read)[1]!r} does not say when that "
+            "happened. Give it a 0/1 column of its own, or write it as an Interval()."
         )
 
 

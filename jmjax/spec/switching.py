@@ -155,7 +155,7 @@ def _check_event(name: str, events: Mapping[str, Event]) -> None:
         why = "Its clock would add up all earlier states. Use the hazard scale."
         raise _not_with_states(f"scale='aft' of {name!r}", why)
     for what, found, why in (
-        ("A recurrent", event.is_panel, "Give the events' times, or make the counts a Poisson marker."),
+        ("The repeating", event.is_panel, "Give the events' times, or make the counts a Poisson marker."),
         (
             "The unseen time of the",
             has_unseen_time(name, events),

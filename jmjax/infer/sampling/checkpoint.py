@@ -85,13 +85,15 @@ def _identity(dataset: Dataset, options: Sampling) -> str:
     digest, arrays = model_digest(dataset, replace(options, seed=None)), []
     for marker in dataset.markers:
         arrays += [marker.groups.count, marker.response, *(part for own in marker.columns for part in own)]
-    for risk in dataset.events:
+    for risk in dataset.laid_out:
         arrays += [risk.pieces.bounds, risk.pieces.at_risk, risk.multipliers, risk.pieces.event]
         arrays += [risk.pieces.window, risk.pieces.found] * risk.design.spec.is_interval
     if dataset.design.spec.centre:
         arrays.append(dataset.centres.of_subject)
     if dataset.unseen:
         arrays.append(dataset.unseen.log_weights)
+    if dataset.hidden:
+        arrays += jax.tree.leaves(dataset.hidden.sightings)
     for array in arrays:
         # Another machine may round a logarithm's last digit differently.
         digest.update(np.asarray(array, np.float32).tobytes())

@@ -1,0 +1,363 @@
+"""The likelihood of events whose path between checks is hidden, by the forward algorithm of their `System`.
+
+Time comes in pairs of cells. Within a cell the events act one after another, and then again in the reverse
+order (Strang's splitting). Its error is even in the cell's length, so a second pass, with each pair as one
+cell, removes the leading term. What was seen acts at the end of a pair.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jmjax.kernels.ages import IN_CELL, WEIGHTS, AgeTable, cohort_ages, without_clock
+from jmjax.kernels.arrays import Array, namespace
+from jmjax.kernels.hazards import EventData, Hazard, TimeRule
+from jmjax.kernels.intensity import Effects, Intensity
+from jmjax.kernels.parameters import Parameters
+from jmjax.kernels.special import at_least, finite_exp
+from jmjax.kernels.systems import Mass, Move, System, along, uncounted, with_room
+from jmjax.kernels.terms import Density
+
+# Cells in a pair, on the fine pass and on the coarse one.
+PARTS = (2, 1)
+
+
+class InSystem(EventData):
+    """Its pieces are the cells. Where it is not at risk, one has no length or is not `survived`."""
+
+    # 1 where it may have happened unseen. Elsewhere, whoever has it is not the subject.
+    unseen: Float[Array, "pair subject"] | None = None
+    # Whether it is ever seen to happen at an exact time.
+    timed: bool = eqx.field(static=True, default=True)
+    # The atoms that read a hidden count, and their multipliers under each combination of those.
+    varying: tuple[int, ...] = eqx.field(static=True, default=())
+    variants: Float[Array, "variant varying cell subject"] | None = None
+
+
+class Sightings(eqx.Module):
+    """What was seen at the end of each pair."""
+
+    states: Float[Array, "pair state subject"]
+    # 1 where the subject is put in that state, whatever went before.
+    placed: Float[Array, "pair subject"]
+    # The values that each tally may have had. With none, there was no check and it runs on.
+    tallies: tuple[Float[Array, "pair level subject"], ...]
+
+
+class Chances(NamedTuple):
+    """One event in one pair. Hazards have the axes of a `Mass`."""
+
+    accrued: Float[Array, "cell *mass"]
+    at_end: Mass | None
+    seen: Float[Array, " subject"]
+    unseen: Float[Array, " subject"] | None
+
+
+@dataclass(frozen=True)
+class Filter:
+    """The last cohort is those whose clock has not been reset unseen since it was last seen to be."""
+
+    system: System
+    levels: tuple[int, ...]
+
+    def first(self, state: Float[Array, "state subject"], cells: int) -> Mass:
+        return with_room(uncounted(state[None], len(self.levels)), self.levels, (cells, 0))
+
+    def step(self, mass: Mass, events: Sequence[Chances], seen: Sightings, cell: Array) -> Mass:
+        """Over the pair that starts with this cell."""
+        cohort = np.arange(len(mass)).reshape(-1, *[1] * (mass.ndim - 1))
+        each, known = list(zip(self.system.events, events, strict=True)), cohort == len(mass) - 1
+        flowing = [(move, own) for move, own in each if move.turn is None]
+        for part in range(len(events[0].accrued) * bool(flowing)):
+            mass = self._cross(mass, flowing, part, cohort == cell + part if len(mass) > 1 else known)
+        turns = sorted(
+            (pair for pair in each if pair[0].turn is not None), key=lambda pair: pair[0].turn or 0
+        )
+        timed = sorted(
+            (pair for pair in flowing if pair[1].at_end is not None), key=lambda pair: pair[0].ends
+        )
+        mass = self._in_turn(self._in_turn(mass, turns, known), timed, known)
+
+        allowed = uncounted(seen.states, len(self.levels))
+        mass = allowed * (mass + seen.placed * (known * mass.sum((0, 1), keepdims=True) - mass))
+        for axis, found in enumerate(seen.tallies, mass.ndim - 1 - len(seen.tallies)):
+            kept = mass * found.reshape(len(found), *[1] * (mass.ndim - axis - 2), -1)
+            mass = mass * (1 - found.max(0)) + along(mass, axis, 0) * kept.sum(axis, keepdims=True)
+        return mass
+
+    def _cross(self, mass: Mass, events: list[tuple[Move, Chances]], part: int, born: Array) -> Mass:
+        steps = []
+        for move, own in sorted(events, key=lambda pair: pair[1].unseen is not None):
+            chance = self._at_risk(move, _chance(own.accrued[part] / 2), mass)
+            steps += [(move, chance * among, own.unseen) for among in self._apart(move, mass)]
+        move, chance, unseen = steps.pop()
+        for move, chance, unseen in [*steps, (move, chance * (2 - chance), unseen), *steps[::-1]]:  # noqa: B020
+            flow = mass * chance
+            mass = mass - flow if unseen is None else mass - flow + move.moved(flow * unseen, born)
+        return mass
+
+    def _apart(self, move: Move, mass: Mass) -> list[Array]:
+        """A step is exact only if none who arrive can leave in it. So even and odd counts take one each."""
+        counts = [k for k in (move.tally, move.adds) if k is not None and self.levels[k] > 2]
+        if move.source is not None or not counts:
+            return [True]
+        return [along(mass, 2 + counts[0], *range(first, self.levels[counts[0]], 2)) for first in (0, 1)]
+
+    def _in_turn(self, mass: Mass, events: list[tuple[Move, Chances]], born: Array) -> Mass:
+        """At one instant, each with the chance that it had before any of them. One transition can be made."""
+        seen: dict[str | None, Array] = {}
+        for move, own in events:
+            seen[_rivalry(move)] = namespace(mass).maximum(seen.get(_rivalry(move), 0), own.seen)
+        layers = dict[tuple[Move, ...], Mass]({(): mass})
+        for move, own in events:
+            rivalry, in_period = _rivalry(move), move.turn is not None
+            chance = self._at_risk(move, _chance(own.accrued.sum(0)) if in_period else own.at_end, mass)
+            allowed = own.seen
+            if in_period and own.unseen is not None:
+                allowed = allowed + own.unseen * (1 - seen[rivalry])
+            for made, held in list(layers.items()):
+                if any(other.ends or _rivalry(other) == rivalry for other in made):
+                    continue
+                flow = held * chance
+                layers[made] = held - flow if in_period else held
+                if move.moves or move.ends:
+                    layers[*made, move] = flow * allowed
+                else:
+                    layers[made] = layers[made] * (1 - own.seen) + flow * own.seen
+        needed = {_rivalry(move) for move, _ in events if move.moves or move.ends}
+
+        def arrived(made: tuple[Move, ...], held: Mass) -> Mass:
+            for rivalry in sorted(needed - {*map(_rivalry, made)}, key=str):
+                held = held * (1 - seen[rivalry])
+            return functools.reduce(lambda flow, move: move.moved(flow, born), made, held)
+
+        return sum(map(arrived, layers, layers.values()))
+
+    def _at_risk(self, move: Move, hazard: Mass, mass: Mass) -> Mass:
+        if self.system.ends and move.source is None:
+            hazard = hazard * along(mass, 1, *range(len(self.system.living)))
+        return move.at_risk(hazard, mass)
+
+
+def _rivalry(move: Move) -> str | None:
+    return move.name if move.source is None else None
+
+
+def _chance(hazard: Mass) -> Mass:
+    xp = namespace(hazard)
+    slight = xp.where(hazard < 1e-3, hazard, 0.0)
+    return xp.where(hazard < 1e-3, slight * (1 - slight / 2 + slight**2 / 6), 1 - xp.exp(-hazard))
+
+
+class HiddenData(eqx.Module):
+    filter: Filter = eqx.field(static=True)
+    bounds: Float[Array, "2 cell subject"]
+    first: Float[Array, "state subject"]
+    sightings: Sightings
+
+
+class _Cohorts(eqx.Module):
+    """One pass's baseline, for those whose clock was reset unseen in each of its cells."""
+
+    # Each share of a cohort is followed by itself only if a warp needs that.
+    gains: Float[Array, "stratum cell cohort #share subject"]
+    ages: Float[Array, "cell cohort share subject"]
+    # The mean baseline hazard at each pair's end.
+    slopes: Float[Array, "stratum pair cohort subject"]
+
+    @classmethod
+    def of(cls, bounds: Array, parts: int, table: AgeTable, values: Array, warped: bool) -> "_Cohorts":
+        """With no `values` of a cumulative baseline, the clock itself accumulates."""
+        bounds = bounds if parts == 2 else jnp.stack([bounds[0, ::2], bounds[1, 1::2]])
+        ages, lengths = cohort_ages(bounds), bounds[1] - bounds[0]
+        total = ages[None] if values is None else table.read(values, ages)
+        ends = total[:, parts - 1 :: parts]
+        slopes = (ends[:, :, :, -1] - ends[:, :, :, 0]) / jnp.where(lengths > 0, lengths, 1)
+        total = total if warped else (total * WEIGHTS).sum(3, keepdims=True)
+        return cls(total - _delayed(total, 1), ages, slopes)
+
+    def hazards(
+        self, rest: Intensity, u: Effects, rates: Array, at_end: Array
+    ) -> tuple[Float[Array, "cell cohort subject"], Float[Array, "pair cohort subject"]]:
+        """From each stratum's mean rate in each of the fine cells, and its rate at each pair's end."""
+        strata, cells, _, _, subjects = self.gains.shape
+        parts = cells // at_end.shape[1]
+        rates = rates.reshape(strata, cells, -1, subjects).mean(2)
+        accrued, at_end = (
+            (self.gains * rates[:, :, None, None]).sum(0),
+            (self.slopes * at_end[:, :, None]).sum(0),
+        )
+        if rest.warps:
+            total = jnp.cumsum(accrued, 0)
+            edges, ages = (
+                jnp.stack([_delayed(own, 0), own], 1).reshape(cells, -1, subjects)
+                for own in (total, self.ages)
+            )
+            for warp in rest.warps if parts == 2 else jax.tree.map(_of_pairs, rest.warps):
+                edges = warp(u, edges, ages)[0]
+            before, after = edges.reshape(cells, 2, *total.shape[1:]).swapaxes(0, 1)
+            rise, run = ((own[:, :, -1] - own[:, :, 0])[parts - 1 :: parts] for own in (after, total))
+            at_end *= jnp.maximum(rise, 0) / at_least(run, 1e-30)
+            accrued = (jnp.maximum(after - before, 0) * WEIGHTS).sum(2, keepdims=True)
+        # The newest cohort has had half of the cell, and stands for arrivals throughout it.
+        return accrued[:, :, 0] * (1 + np.eye(cells)[..., None]), at_end
+
+
+def _delayed(values: Array, axis: int) -> Array:
+    """By one cell."""
+    earlier, last = jnp.split(values, [values.shape[axis] - 1], axis)
+    return jnp.concatenate([jnp.zeros_like(last), earlier], axis)
+
+
+def _of_pairs(leaf: Array) -> Array:
+    return leaf[..., 1::2, :, :] if leaf.ndim > 2 and leaf.shape[-3] > 1 else leaf
+
+
+class _Variant(eqx.Module):
+    """One event's hazard under one combination of the counts that it reads."""
+
+    known: Intensity
+    # On a clock that may have been reset unseen: all but the baseline, and each stratum's indicator.
+    rest: Intensity | None
+    strata: Float[Array, "stratum #cell #subject"] | None
+
+
+class _Course(eqx.Module):
+    data: InSystem
+    # Each leaf has the variants first.
+    variants: _Variant
+    cohorts: tuple[_Cohorts, ...]
+
+    @classmethod
+    def of(
+        cls, hazard: Hazard, parameters: Parameters, data: InSystem, rule: TimeRule, ages: tuple | None
+    ) -> "_Course":
+        """`ages` are the bounds of the cells and an `AgeTable`."""
+        # The areas in a nonlinear term are refined with the hazard's own rule.
+        rule, stratified = (
+            rule if hazard.bends else IN_CELL,
+            hazard.strata is not None and not hazard.accelerated,
+        )
+
+        def variant(values: Array) -> _Variant:
+            own = data
+            if data.varying:
+                own = replace(
+                    data, multipliers=jnp.asarray(data.multipliers).at[np.array(data.varying)].set(values)
+                )
+            if ages is None:
+                return _Variant(hazard.intensity(parameters, own, rule), None, None)
+            strata = jnp.tensordot(hazard.strata, own.multipliers, 1) if stratified else jnp.ones((1, 1, 1))
+            rest = without_clock(hazard, parameters).intensity(parameters, own, rule)
+            return _Variant(hazard.intensity(parameters, own, rule), rest, strata)
+
+        variants, cohorts = jax.vmap(variant)(data.variants if data.varying else jnp.zeros(1)), []
+        if ages is not None:
+            values = None if hazard.accelerated else ages[1].cumulative(hazard, parameters)
+            cohorts = [_Cohorts.of(ages[0], parts, ages[1], values, hazard.accumulates) for parts in PARTS]
+        return cls(replace(data, variants=None), variants, tuple(cohorts))
+
+    def chances(self, u: Effects, axes: Sequence[int]) -> list[Chances]:
+        """On each pass, for every pair."""
+        data = self.data
+        pairs, subjects = len(data.events) // 2, data.events.shape[-1]
+        at_risk = 1.0 if data.survived is None else data.survived[1::2, None, None]
+
+        def on_passes(variant: _Variant) -> list[tuple[Array, Array]]:
+            accrued, log_hazard = variant.known.by_piece(u)
+            at_end, found = finite_exp(log_hazard[1::2, None]), []
+            if rest := variant.rest:
+                rates = variant.strata * rest.gained(u) / at_least(data.bounds[1] - data.bounds[0], 1e-100)
+                last = (variant.strata * finite_exp(rest.log_rate(u)[:, -1]))[:, 1::2]
+            for k, parts in enumerate(PARTS):
+                own, end = accrued.reshape(pairs * parts, -1, subjects).sum(1, keepdims=True), at_end
+                if rest:
+                    earlier = self.cohorts[k].hazards(rest, u, rates, last)
+                    own, end = (jnp.concatenate(pair, 1) for pair in zip(earlier, (own, end), strict=True))
+                found.append((own.reshape(pairs, parts, -1, subjects) * at_risk, end))
+            return found
+
+        def as_mass(hazard: Array) -> Array:
+            return hazard.reshape(*hazard.shape[:-2], 1, *axes, subjects)
+
+        return [
+            Chances(as_mass(accrued), as_mass(at_end) if data.timed else None, data.events[1::2], data.unseen)
+            for accrued, at_end in jax.vmap(on_passes, out_axes=-2)(self.variants)
+        ]
+
+
+class HiddenPaths(Density):
+    data: HiddenData
+    courses: tuple[_Course, ...]
+
+    @classmethod
+    def of(
+        cls,
+        parameters: Parameters,
+        data: HiddenData,
+        events: Sequence[tuple[Hazard, InSystem, TimeRule]],
+        table: AgeTable | None,
+    ) -> "HiddenPaths":
+        """`events` are all of the model's."""
+        courses = []
+        for move in data.filter.system.events:
+            hazard, own, rule = events[move.index]
+            courses.append(
+                _Course.of(hazard, parameters, own, rule, (data.bounds, table) if move.aged else None)
+            )
+        return cls(data, tuple(courses))
+
+    def log_density(self, u: Effects) -> Float[Array, " subject"]:
+        (_, fine), (_, coarse) = self._passes(u)
+        return _extrapolated(fine, coarse)
+
+    def each(self, u: Effects) -> Mass:
+        """Where the living may be at the end, by cohort, state and the counts that hazards read."""
+        system = self.data.filter.system
+        fine, coarse = (
+            mass[:, : len(system.living)].sum(tuple(range(2 + len(system.counted), mass.ndim - 1)))
+            for mass, _ in self._passes(u)
+        )
+        logs = [jnp.log(at_least(mass.sum(0), 1e-100)) for mass in (fine, coarse)]
+        return _normalised(fine * jnp.exp(_extrapolated(*logs) - logs[0]))[0]
+
+    def _passes(self, u: Effects) -> list[tuple[Mass, Float[Array, " subject"]]]:
+        """The shares in each place at the end, and the log-likelihood."""
+        data, moves = self.data, self.data.filter.system.events
+        each = (
+            c.chances(u, move.variants(data.filter.levels))
+            for c, move in zip(self.courses, moves, strict=True)
+        )
+        pairs, found = len(data.sightings.placed), []
+
+        def step(carried: tuple[Mass, Array], pair: tuple) -> tuple[tuple[Mass, Array], None]:
+            mass, log_scale = _normalised(data.filter.step(carried[0], *pair))
+            return (mass, carried[1] + log_scale), None
+
+        for parts, events in zip(PARTS, zip(*each, strict=True), strict=True):
+            first = data.filter.first(jnp.asarray(data.first), pairs * parts * any(m.aged for m in moves))
+            ahead = events, data.sightings, parts * jnp.arange(pairs)
+            mass, log_scale = jax.lax.scan(jax.checkpoint(step), (first, 0 * data.first[0]), ahead)[0]
+            found.append((mass, log_scale + jnp.log(at_least(_total(mass), 1e-100))))
+        return found
+
+
+def _total(mass: Mass) -> Float[Array, " subject"]:
+    return mass.sum(tuple(range(mass.ndim - 1)))
+
+
+def _normalised(mass: Mass) -> tuple[Mass, Float[Array, " subject"]]:
+    scale = at_least(_total(jax.lax.stop_gradient(mass)), 1e-100)
+    return mass / scale, jnp.log(scale)
+
+
+def _extrapolated(fine: Array, coarse: Array) -> Array:
+    """Of logarithms. Where the passes differ much, their difference says little."""
+    return fine + jnp.tanh(fine - coarse) / 3
