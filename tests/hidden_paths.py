@@ -45,7 +45,7 @@ class Stays:
             gained, moving = {s: self._gained(s, start, start + self.step) for s in self.held}, self.held
             self.held = dict.fromkeys(moving, 0)
             for _ in range(4 if free else 1):
-                arriving = dict.fromkeys(moving, 0 * self.entered)
+                arriving = {s: np.zeros_like(self.entered) for s in moving}
                 for state, own in moving.items():
                     total = sum(gained[state].values()) + 1e-300
                     self.held[state] = self.held[state] + own * np.exp(-total)

@@ -264,7 +264,7 @@ class _Course(eqx.Module):
             cohorts = [_Cohorts.of(ages[0], parts, ages[1], values, hazard.accumulates) for parts in PARTS]
         return cls(replace(data, variants=None), variants, tuple(cohorts))
 
-    def chances(self, u: Effects, axes: Sequence[int]) -> list[Chances]:
+    def chances(self, u: Effects, axes: Sequence[int], passes: Sequence[int]) -> list[Chances]:
         """On each pass, for every pair."""
         data = self.data
         pairs, subjects = len(data.events) // 2, data.events.shape[-1]
@@ -276,10 +276,10 @@ class _Course(eqx.Module):
             if rest := variant.rest:
                 rates = variant.strata * rest.gained(u) / at_least(data.bounds[1] - data.bounds[0], 1e-100)
                 last = (variant.strata * finite_exp(rest.log_rate(u)[:, -1]))[:, 1::2]
-            for k, parts in enumerate(PARTS):
+            for parts in passes:
                 own, end = accrued.reshape(pairs * parts, -1, subjects).sum(1, keepdims=True), at_end
                 if rest:
-                    earlier = self.cohorts[k].hazards(rest, u, rates, last)
+                    earlier = self.cohorts[PARTS.index(parts)].hazards(rest, u, rates, last)
                     own, end = (jnp.concatenate(pair, 1) for pair in zip(earlier, (own, end), strict=True))
                 found.append((own.reshape(pairs, parts, -1, subjects) * at_risk, end))
             return found
@@ -296,6 +296,8 @@ class _Course(eqx.Module):
 class HiddenPaths(Density):
     data: HiddenData
     courses: tuple[_Course, ...]
+    # The passes to make.
+    parts: tuple[int, ...] = eqx.field(static=True, default=PARTS)
 
     @classmethod
     def of(
@@ -315,8 +317,10 @@ class HiddenPaths(Density):
         return cls(data, tuple(courses))
 
     def log_density(self, u: Effects) -> Float[Array, " subject"]:
-        (_, fine), (_, coarse) = self._passes(u)
-        return _extrapolated(fine, coarse)
+        return functools.reduce(_extrapolated, (log_likelihood for _, log_likelihood in self._passes(u)))
+
+    def roughly(self) -> "HiddenPaths":
+        return replace(self, parts=PARTS[1:])
 
     def each(self, u: Effects) -> Mass:
         """Where the living may be at the end, by cohort, state and the counts that hazards read."""
@@ -332,7 +336,7 @@ class HiddenPaths(Density):
         """The shares in each place at the end, and the log-likelihood."""
         data, moves = self.data, self.data.filter.system.events
         each = (
-            c.chances(u, move.variants(data.filter.levels))
+            c.chances(u, move.variants(data.filter.levels), self.parts)
             for c, move in zip(self.courses, moves, strict=True)
         )
         pairs, found = len(data.sightings.placed), []
@@ -341,7 +345,7 @@ class HiddenPaths(Density):
             mass, log_scale = _normalised(data.filter.step(carried[0], *pair))
             return (mass, carried[1] + log_scale), None
 
-        for parts, events in zip(PARTS, zip(*each, strict=True), strict=True):
+        for parts, events in zip(self.parts, zip(*each, strict=True), strict=True):
             first = data.filter.first(jnp.asarray(data.first), pairs * parts * any(m.aged for m in moves))
             ahead = events, data.sightings, parts * jnp.arange(pairs)
             mass, log_scale = jax.lax.scan(jax.checkpoint(step), (first, 0 * data.first[0]), ahead)[0]

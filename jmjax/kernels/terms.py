@@ -1,6 +1,7 @@
 """The two things that a part of the model can contribute to a subject's likelihood."""
 
 import abc
+from dataclasses import replace
 from typing import TypeAlias
 
 import equinox as eqx
@@ -143,6 +144,10 @@ class Density(eqx.Module):
     @abc.abstractmethod
     def log_density(self, u: Float[Array, "u #subject"]) -> Float[Array, " subject"]: ...
 
+    def roughly(self) -> "Density":
+        """One that is quicker, and near enough to place a rule's nodes by."""
+        return self
+
 
 class CoupledTerm(Term):
     """Any smooth density of `centre + root @ u`: not a sum over rows, or not of a linear predictor."""
@@ -168,7 +173,8 @@ class CoupledTerm(Term):
         )
 
     def expand(self, u: Float[Array, "u subject"]) -> Expansion:
-        smooth = without_corners(self) if has_extremes(self) else self
+        smooth = replace(self, density=self.density.roughly())
+        smooth = without_corners(smooth) if has_extremes(smooth) else smooth
 
         def with_gradient(u: Array) -> tuple[Array, Array]:
             value, pull_back = jax.vjp(smooth.log_density, u)
