@@ -74,14 +74,14 @@ def build_kernel(dataset: Dataset, period: tuple[float, float] | None = None) ->
         frailties=frailties,
         leads_with_stable=len(stable) == 1,
         mixture=None if has_states(layout.spec.latent) else dataset.design.whole.layout.mixture,
-        ages=dataset.hidden and _age_table(dataset.hidden, hazards, dataset.design),
+        ages=_age_table(dataset.hidden, hazards, dataset.design),
     )
     return _with_states(kernel, dataset) if dataset.switches else kernel
 
 
-def _age_table(hidden: Hidden, hazards: tuple[Hazard, ...], design: Design) -> AgeTable | None:
+def _age_table(hidden: Hidden | None, hazards: tuple[Hazard, ...], design: Design) -> AgeTable | None:
     """It reaches as far for any subjects within the fitted follow-up, and else a power of two further."""
-    if not (aged := hidden.filter.system.aged):
+    if not (hidden and (aged := hidden.filter.system.aged)):
         return None
     longest = max((collectives.greatest(hidden.pairs.stop) - design.origin) / design.span, 1)
     knots = [time for move in aged for time in hazards[move.index].baseline.breaks()]

@@ -121,9 +121,9 @@ class Watched:
         found = Steps(
             *map(np.concatenate, zip(at_entry, (seen.subject, seen.start, seen.value), strict=True))
         )
-        placed = np.append(np.full(len(late), not self.spec.past_matters), np.full(len(seen.start), placed))
+        is_placed = np.repeat([not self.spec.past_matters, placed], [len(late), len(seen.start)])
         found = replace(found, value=self._places(found.value))
-        return found[found.value >= 0], placed[found.value >= 0]
+        return found[found.value >= 0], is_placed[found.value >= 0]
 
     def _places(self, states: Float[Array, " row"]) -> Array:
         """Among the system's, or -1."""
@@ -196,7 +196,7 @@ class Watched:
         return [
             2
             + self.spec.events[name].is_counted
-            * int(collectives.greatest(np.append(self.rows[name].found, 1)))
+            * int(collectives.greatest(np.append(np.asarray(self.rows[name].found), 1)))
             for name in self._tallied.values()
         ]
 

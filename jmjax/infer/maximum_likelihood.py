@@ -41,7 +41,7 @@ from jmjax.infer.search import (
 )
 from jmjax.infer.smoothing import HorseshoePenalty, Penalty
 from jmjax.infer.start import Start
-from jmjax.infer.unseen import check_unseen, level_sampled_times, samples_times
+from jmjax.infer.unseen import check_unseen, level
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
 from jmjax.runtime.compilation import compiling_ahead
@@ -88,10 +88,7 @@ def maximise(
         unseen, finer = check_unseen(search, SHIFT_TOLERANCE, _value_tolerance(likelihood.subjects))
         if finer:
             return maximise(finer, wanted, progress, checkpoint)
-        if samples_times(dataset):
-            unseen[-1] = level_sampled_times(search, unseen[-1], 2 * _value_tolerance(likelihood.subjects))
-            search.ascent.value += unseen[-1].value
-        differences += unseen
+        differences += level(search, unseen, 2 * _value_tolerance(likelihood.subjects))
         estimate, centres = _estimate(search, wanted, differences, None), None
         if isinstance(likelihood, OverCentres) and estimate.approximation:
             centres = at_estimate(dataset, likelihood, estimate.approximation, accuracy.for_subjects())

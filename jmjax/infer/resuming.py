@@ -46,7 +46,8 @@ class FitCheckpoint:
 
     def refined(self, dataset: Dataset) -> Dataset:
         """Under the rule over unseen times that the saved search had come to."""
-        saved = Fineness(*map(int, self._saved.get("unseen", (0, 0))))
+        nodes, points = map(int, self._saved.get("unseen", (0, 0)))
+        saved = Fineness(nodes, points)
         return with_unseen(dataset, saved) if dataset.fineness and saved > dataset.fineness else dataset
 
     def attach(self, search: Search) -> None:

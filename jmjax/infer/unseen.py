@@ -2,22 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
+from jaxtyping import Float
 
 from jmjax.data.design import Dataset, with_unseen
 from jmjax.data.unseen import Fineness, unseen_events
 from jmjax.infer.likelihood import Likelihood, net_and_error
 from jmjax.infer.refinement import Difference
 from jmjax.infer.search import Search
+from jmjax.kernels.arrays import Array
 from jmjax.spec.processes import timed_between_checks
 
 MOST_NODES, MOST_POINTS, MOST_BLOCKS = 64, 1024, 256
-# Where times are sampled, the rule's own log-likelihood need only be this many tolerances from right.
-LEVEL_SLACK = 100
-# Halving a hidden path's cells divides its error by about 16, or by at least 4 near a pole or a reset.
-ERROR_LEFT, ERROR_LEFT_AT_POLE = 1 / 10, 1 / 3
+# For sampled times and a hidden path, the search's own log-likelihood may be so many tolerances from right.
+SAMPLED_SLACK, HIDDEN_SLACK = 100, 20
+# Halving a hidden path's cells divides its error by 7 or more, but by as little as 2.5 if hazards have poles.
+ERROR_LEFT, ERROR_LEFT_AT_POLE = 1 / 6, 2 / 3
 
 
 class _Check(NamedTuple):
@@ -29,7 +31,7 @@ class _Check(NamedTuple):
     slack: float = 1.0
 
 
-def samples_times(dataset: Dataset) -> bool:
+def _samples_times(dataset: Dataset) -> bool:
     return bool(dataset.unseen and timed_between_checks(dataset.design.spec.events))
 
 
@@ -38,14 +40,14 @@ def _checks(dataset: Dataset) -> Iterator[_Check]:
         return
     in_time = _Check(own._replace(rough=True), own._replace(nodes=2 * own.nodes))
     if dataset.hidden:
-        steep = dataset.hidden.filter.system.aged or any(risk.has_pole for risk in dataset.events)
-        yield in_time._replace(share=ERROR_LEFT_AT_POLE if steep else ERROR_LEFT)
+        steep = any(risk.has_pole for risk in dataset.events)
+        yield in_time._replace(share=ERROR_LEFT_AT_POLE if steep else ERROR_LEFT, slack=HIDDEN_SLACK)
         if any(move.repeats for move in dataset.hidden.filter.system.counted):
             yield _Check(own._replace(block=1), own._replace(points=4 * own.points))
     elif unseen_events(dataset.design.spec):
         yield in_time
-    if samples_times(dataset):
-        yield _Check(own._replace(block=1), own._replace(points=4 * own.points), slack=LEVEL_SLACK)
+    if _samples_times(dataset):
+        yield _Check(own._replace(block=1), own._replace(points=4 * own.points), slack=SAMPLED_SLACK)
 
 
 def generously(dataset: Dataset) -> Dataset:
@@ -53,7 +55,7 @@ def generously(dataset: Dataset) -> Dataset:
     if (own := dataset.fineness) and dataset.hidden:
         return with_unseen(dataset, Fineness(2 * own.nodes, 4 * own.points))
     return (
-        with_unseen(dataset, own._replace(points=MOST_POINTS)) if own and samples_times(dataset) else dataset
+        with_unseen(dataset, own._replace(points=MOST_POINTS)) if own and _samples_times(dataset) else dataset
     )
 
 
@@ -74,23 +76,48 @@ def check_unseen(search: Search, shift: float, value: float) -> tuple[list[Diffe
     return found, None
 
 
-def level_sampled_times(search: Search, last: Difference, value: float) -> Difference:
-    """The check of `last`, once further blocks of points have brought the log-likelihood within `value`."""
-    point, accuracy, own = [search.free], search.objective.accuracy, search.start.dataset.fineness
-    assert own
-    first = total = next(search.likelihood.by_subject_at(point, accuracy))
-    before, blocks, error = first, 1, np.inf
+def level(search: Search, checked: list[Difference], value: float) -> list[Difference]:
+    """The same checks, once finer values alone have brought the log-likelihood within `value`."""
+    if not (loose := [k for k, check in enumerate(_checks(search.start.dataset)) if check.slack > 1]):
+        return checked
+    last, found = checked[loose[0]], list(checked)
+    if search.start.dataset.hidden and last.error <= value / 2:
+        return checked
     search.progress.begin("integrating over the unseen times")
-    while error > value:
-        if blocks == MOST_BLOCKS:
-            raise Difference(accuracy, 0.0, last.gradient, error, last.shifts).failure("the unseen times")
-        for block in range(blocks, 2 * blocks):
-            other = _under(search, own._replace(block=block))
-            total = np.logaddexp(total, next(other.by_subject_at(point, accuracy)))
-        blocks *= 2
-        changes, before = total - np.log(blocks) - before, total - np.log(blocks)
-        error = net_and_error(changes)[1]
-    return Difference(accuracy, net_and_error(before - first)[0], last.gradient, error, last.shifts)
+    first = before = _values(search, search.likelihood)
+    finer, error = (
+        (_in_shorter_cells(search) if search.start.dataset.hidden else _on_more_points(search, first)),
+        np.inf,
+    )
+    for after, share in finer:
+        before, error = after, share * net_and_error(after - before)[1]
+        if error <= value:
+            found[loose[0]] = replace(last, value=net_and_error(after - first)[0], error=error)
+            search.ascent.value += found[loose[0]].value
+            return found
+    raise replace(last, error=error).failure("the unseen times")
+
+
+def _values(search: Search, likelihood: Likelihood) -> Float[Array, " subject"]:
+    return next(likelihood.by_subject_at([search.free], search.objective.accuracy))
+
+
+def _in_shorter_cells(search: Search) -> Iterator[tuple[Float[Array, " subject"], float]]:
+    """Ever better values, each with the share of its change that is left as error."""
+    dataset = search.start.dataset
+    own = cast(Fineness, dataset.fineness)
+    while (own := own._replace(nodes=2 * own.nodes)).nodes <= MOST_NODES:
+        yield _values(search, _under(search, own)), next(_checks(dataset)).share
+
+
+def _on_more_points(
+    search: Search, total: Float[Array, " subject"]
+) -> Iterator[tuple[Float[Array, " subject"], float]]:
+    own = cast(Fineness, search.start.dataset.fineness)
+    for block in range(1, MOST_BLOCKS):
+        total = np.logaddexp(total, _values(search, _under(search, own._replace(block=block))))
+        if block & (block + 1) == 0:
+            yield total - np.log(block + 1), 1.0
 
 
 def _under(search: Search, fineness: Fineness) -> Likelihood:

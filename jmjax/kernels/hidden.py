@@ -27,6 +27,8 @@ from jmjax.kernels.terms import Density
 
 # Cells in a pair, on the fine pass and on the coarse one.
 PARTS = (2, 1)
+# How many times a clock may be reset again within one cell.
+HOPS = 4
 
 
 class InSystem(EventData):
@@ -76,7 +78,10 @@ class Filter:
         each, known = list(zip(self.system.events, events, strict=True)), cohort == len(mass) - 1
         flowing = [(move, own) for move, own in each if move.turn is None]
         for part in range(len(events[0].accrued) * bool(flowing)):
-            mass = self._cross(mass, flowing, part, cohort == cell + part if len(mass) > 1 else known)
+            born = cohort == cell + part if len(mass) > 1 else known
+            mass = self._cross(mass, flowing, part, born)
+            if len(mass) > 1:
+                mass = self._settle([pair for pair in flowing if pair[0].aged], mass, part, born)
         turns = sorted(
             (pair for pair in each if pair[0].turn is not None), key=lambda pair: pair[0].turn or 0
         )
@@ -95,13 +100,35 @@ class Filter:
     def _cross(self, mass: Mass, events: list[tuple[Move, Chances]], part: int, born: Array) -> Mass:
         steps = []
         for move, own in sorted(events, key=lambda pair: pair[1].unseen is not None):
-            chance = self._at_risk(move, _chance(own.accrued[part] / 2), mass)
+            accrued = own.accrued[part] * (~born if move.aged and len(mass) > 1 else 1)
+            chance = self._at_risk(move, _chance(accrued / 2), mass)
             steps += [(move, chance * among, own.unseen) for among in self._apart(move, mass)]
         move, chance, unseen = steps.pop()
         for move, chance, unseen in [*steps, (move, chance * (2 - chance), unseen), *steps[::-1]]:  # noqa: B020
             flow = mass * chance
             mass = mass - flow if unseen is None else mass - flow + move.moved(flow * unseen, born)
         return mass
+
+    def _settle(self, events: list[tuple[Move, Chances]], mass: Mass, part: int, born: Array) -> Mass:
+        """Each arrival in a cell stands all of its cohort's hazard there, however it came.
+
+        Later cells add only what the cohort gains, so any other share would never be made up.
+        """
+        arrived, stayed = (mass * born).sum(0, keepdims=True), 0
+        hazards = [
+            self._at_risk(move, (own.accrued[part] * born).sum(0, keepdims=True), mass)
+            for move, own in events
+        ]
+        leaving = _chance(total := sum(hazards))
+        flows = [
+            (move, hazard * own.unseen * leaving / at_least(total, 1e-30))
+            for (move, own), hazard in zip(events, hazards, strict=True)
+            if own.unseen is not None
+        ]
+        for _ in range(HOPS):
+            stayed += arrived * (1 - leaving)
+            arrived = sum(move.moved(arrived * chance) for move, chance in flows)
+        return mass * ~born + born * (stayed + arrived)
 
     def _apart(self, move: Move, mass: Mass) -> list[Array]:
         """A step is exact only if none who arrive can leave in it. So even and odd counts take one each."""
@@ -206,8 +233,7 @@ class _Cohorts(eqx.Module):
             rise, run = ((own[:, :, -1] - own[:, :, 0])[parts - 1 :: parts] for own in (after, total))
             at_end *= jnp.maximum(rise, 0) / at_least(run, 1e-30)
             accrued = (jnp.maximum(after - before, 0) * WEIGHTS).sum(2, keepdims=True)
-        # The newest cohort has had half of the cell, and stands for arrivals throughout it.
-        return accrued[:, :, 0] * (1 + np.eye(cells)[..., None]), at_end
+        return accrued[:, :, 0], at_end
 
 
 def _delayed(values: Array, axis: int) -> Array:
@@ -254,7 +280,11 @@ class _Course(eqx.Module):
                 )
             if ages is None:
                 return _Variant(hazard.intensity(parameters, own, rule), None, None)
-            strata = jnp.tensordot(hazard.strata, own.multipliers, 1) if stratified else jnp.ones((1, 1, 1))
+            strata = (
+                jnp.tensordot(jnp.asarray(hazard.strata), own.multipliers, 1)
+                if stratified
+                else jnp.ones((1, 1, 1))
+            )
             rest = without_clock(hazard, parameters).intensity(parameters, own, rule)
             return _Variant(hazard.intensity(parameters, own, rule), rest, strata)
 
