@@ -6,7 +6,7 @@ cell, removes the leading term. What was seen acts at the end of a pair.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -80,8 +80,6 @@ class Filter:
         for part in range(len(events[0].accrued) * bool(flowing)):
             born = cohort == cell + part if len(mass) > 1 else known
             mass = self._cross(mass, flowing, part, born)
-            if len(mass) > 1:
-                mass = self._settle([pair for pair in flowing if pair[0].aged], mass, part, born)
         turns = sorted(
             (pair for pair in each if pair[0].turn is not None), key=lambda pair: pair[0].turn or 0
         )
@@ -98,37 +96,43 @@ class Filter:
         return mass
 
     def _cross(self, mass: Mass, events: list[tuple[Move, Chances]], part: int, born: Array) -> Mass:
-        steps = []
+        """Those on the clock compete exactly, in the middle of the others' steps."""
+        aged, steps = [(move, own) for move, own in events if move.aged and len(mass) > 1], []
         for move, own in sorted(events, key=lambda pair: pair[1].unseen is not None):
-            accrued = own.accrued[part] * (~born if move.aged and len(mass) > 1 else 1)
-            chance = self._at_risk(move, _chance(accrued / 2), mass)
-            steps += [(move, chance * among, own.unseen) for among in self._apart(move, mass)]
-        move, chance, unseen = steps.pop()
-        for move, chance, unseen in [*steps, (move, chance * (2 - chance), unseen), *steps[::-1]]:  # noqa: B020
-            flow = mass * chance
-            mass = mass - flow if unseen is None else mass - flow + move.moved(flow * unseen, born)
-        return mass
+            if not (move.aged and aged):
+                chance = self._at_risk(move, _chance(own.accrued[part] / 2), mass)
+                steps += [(move, chance * among, own.unseen) for among in self._apart(move, mass)]
 
-    def _settle(self, events: list[tuple[Move, Chances]], mass: Mass, part: int, born: Array) -> Mass:
-        """Each arrival in a cell stands all of its cohort's hazard there, however it came.
+        def take(mass: Mass, step: tuple[Move, Mass, Array]) -> Mass:
+            move, flow, unseen = step[0], mass * step[1], step[2]
+            return mass - flow if unseen is None else mass - flow + move.moved(flow * unseen, born)
 
-        Later cells add only what the cohort gains, so any other share would never be made up.
-        """
-        arrived, stayed = (mass * born).sum(0, keepdims=True), 0
-        hazards = [
-            self._at_risk(move, (own.accrued[part] * born).sum(0, keepdims=True), mass)
-            for move, own in events
-        ]
+        mass = functools.reduce(take, steps, mass)
+        if not aged:
+            return functools.reduce(take, steps[::-1], mass)
+        hazards = [own.accrued[part] for _, own in aged]
+        stayed, arrived = self._competing(aged, hazards, mass, born)(mass * ~born)
+        mass = functools.reduce(take, steps[::-1], mass * born + stayed + arrived)
+        # Each arrival stands all of its cohort's hazard here, since later cells add only what that gains.
+        hop = self._competing(aged, [(own * born).sum(0, keepdims=True) for own in hazards], mass, None)
+        arrived, settled = (mass * born).sum(0, keepdims=True), 0
+        for _ in range(HOPS):
+            stayed, arrived = hop(arrived)
+            settled += stayed
+        return mass * ~born + born * (settled + arrived)
+
+    def _competing(
+        self, events: list[tuple[Move, Chances]], hazards: list[Mass], like: Mass, born: Array
+    ) -> Callable[[Mass], tuple[Mass, Mass]]:
+        """From a mass to those who stay, and to where the others arrive."""
+        hazards = [self._at_risk(move, own, like) for (move, _), own in zip(events, hazards, strict=True)]
         leaving = _chance(total := sum(hazards))
-        flows = [
-            (move, hazard * own.unseen * leaving / at_least(total, 1e-30))
+        shares = [
+            (move, hazard * own.unseen * (leaving / at_least(total, 1e-30)))
             for (move, own), hazard in zip(events, hazards, strict=True)
             if own.unseen is not None
         ]
-        for _ in range(HOPS):
-            stayed += arrived * (1 - leaving)
-            arrived = sum(move.moved(arrived * chance) for move, chance in flows)
-        return mass * ~born + born * (stayed + arrived)
+        return lambda mass: (mass * (1 - leaving), sum(move.moved(mass * own, born) for move, own in shares))
 
     def _apart(self, move: Move, mass: Mass) -> list[Array]:
         """A step is exact only if none who arrive can leave in it. So even and odd counts take one each."""
