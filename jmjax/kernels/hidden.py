@@ -115,11 +115,9 @@ class Filter:
         mass = functools.reduce(take, steps[::-1], mass * born + stayed + arrived)
         # Each arrival stands all of its cohort's hazard here, since later cells add only what that gains.
         hop = self._competing(aged, [(own * born).sum(0, keepdims=True) for own in hazards], mass, None)
-        arrived, settled = (mass * born).sum(0, keepdims=True), 0
-        for _ in range(HOPS):
-            stayed, arrived = hop(arrived)
-            settled += stayed
-        return mass * ~born + born * (settled + arrived)
+        newest = (mass * born).sum(0, keepdims=True)
+        arrived, stayed = jax.lax.scan(lambda own, _: hop(own)[::-1], newest, length=HOPS)
+        return mass * ~born + born * (stayed.sum(0) + arrived)
 
     def _competing(
         self, events: list[tuple[Move, Chances]], hazards: list[Mass], like: Mass, born: Array
@@ -132,7 +130,10 @@ class Filter:
             for (move, own), hazard in zip(events, hazards, strict=True)
             if own.unseen is not None
         ]
-        return lambda mass: (mass * (1 - leaving), sum(move.moved(mass * own, born) for move, own in shares))
+        return lambda mass: (
+            mass * (1 - leaving),
+            sum((m.moved(mass * own, born) for m, own in shares), 0 * mass),
+        )
 
     def _apart(self, move: Move, mass: Mass) -> list[Array]:
         """A step is exact only if none who arrive can leave in it. So even and odd counts take one each."""
