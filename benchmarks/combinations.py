@@ -36,6 +36,12 @@ ASSOCIATIONS = {
 DEATH, ROWS = "Surv(years, dead) ~ x + {}", {"table": "rows"}
 OTHER = {"formula": "Surv(years, other) ~ 1", "baseline": "exponential"}
 FLARES = {"formula": "Surv(start, stop, flare) ~ x + {} + (1 | id)", "recurrent": True, **ROWS}
+FALLING_ILL = {"transition": ["well", "ill"], **ROWS}
+DEATH_WHEN_ILL = OTHER | {
+    "formula": "Surv(start, stop, to == 'dead') ~ 1",
+    "transition": ["ill", "dead"],
+    **ROWS,
+}
 # The first event of each gets the baseline and the association.
 EVENTS: dict[str, dict[str, dict[str, Any]]] = {
     "one": {"death": {"formula": DEATH}},
@@ -49,13 +55,18 @@ EVENTS: dict[str, dict[str, dict[str, Any]]] = {
     "recurrent": {"flare": FLARES, "other": OTHER},
     "gap time": {"flare": FLARES | {"clock": "reset", "frailty": "gamma"}},
     "multistate": {
-        "illness": {
-            "formula": "Surv(start, stop, to == 'ill') ~ x + {}",
-            "transition": ["well", "ill"],
-            **ROWS,
-        },
-        "death": OTHER
-        | {"formula": "Surv(start, stop, to == 'dead') ~ 1", "transition": ["ill", "dead"], **ROWS},
+        "illness": FALLING_ILL | {"formula": "Surv(start, stop, to == 'ill') ~ x + {}"},
+        "death": DEATH_WHEN_ILL,
+    },
+    "counts at checks": {
+        "flare": {"formula": "Interval(start, stop, n) ~ x + {}", "recurrent": True, **ROWS},
+        "other": OTHER,
+    },
+    "states at checks": {
+        "relapse": FALLING_ILL | {"formula": "Interval(start, stop, to == 'ill') ~ x + {}"},
+        "remission": OTHER
+        | {"formula": "Interval(start, stop, to == 'well') ~ 1", "transition": ["ill", "well"], **ROWS},
+        "death": DEATH_WHEN_ILL,
     },
 }
 
@@ -155,7 +166,9 @@ class Combination(NamedTuple):
         people["entry"] = rng.choice([0.0, 1.0], subjects)
         people[[f"curve{k}" for k in range(1, 6)]] = rng.normal(size=(subjects, 5))
         # An interval in the last period needs a visit to close it.
-        visits: Any = VISITS + [FOLLOW_UP] * (self.baseline == "discrete" and self.event == "interval")
+        visits: Any = VISITS + [FOLLOW_UP] * (
+            self.baseline == "discrete" and model.spec.events[next(iter(EVENTS[self.event]))].is_interval
+        )
         if rows := STRUCTURES[self.structure].rows:
             grid = {"id": people["id"], "year": visits, **rows}
             visits = pd.DataFrame(itertools.product(*grid.values()), columns=list(grid))
@@ -197,8 +210,8 @@ def _coefficient(layout: Any, part: str, term: str) -> float:
 
 
 @functools.cache
-def covering(seed: int = 0) -> tuple[list[Combination], dict[Pair, str]]:
-    """Combinations that hold every pair that is allowed, and the reason for each that is not."""
+def covering(seed: int = 0, only: str | None = None) -> tuple[list[Combination], dict[Pair, str]]:
+    """Combinations that hold every allowed pair, or `only` that choice's, and why each other is refused."""
     fields = itertools.combinations(CHOICES, 2)
     pairs = [
         tuple(zip(two, own, strict=True))
@@ -207,6 +220,7 @@ def covering(seed: int = 0) -> tuple[list[Combination], dict[Pair, str]]:
     ]
     refused = {pair: why for pair in pairs if (why := Combination(**dict(pair)).refusal)}
     left, found, rng = set(pairs) - refused.keys(), [], random.Random(seed)
+    left = {pair for pair in left if only in (None, *dict(pair).values())}
     for pair in (pair for pair in pairs if pair in left):
         tried = (_filled(pair, left, refused.keys(), rng) for _ in range(TRIES))
         found.append(next((own for own in tried if not own.refusal), Combination(**dict(pair))))

@@ -85,12 +85,13 @@ def main() -> int:
     add = parser.add_argument
     add("--every", type=int, default=1, metavar="N", help="take every Nth combination")
     add("--first", type=int, default=0, metavar="K", help="starting from this one")
+    add("--only", metavar="CHOICE", help="cover only the pairs that hold this family, event or other choice")
     add("--sample", action="store_true", help="sample instead of fitting")
     add("--subjects", type=int, default=128, metavar="N")
     add("--max-time", type=float, default=120, metavar="SECONDS", help="for each fit")
     add("--seed", type=int, default=0, metavar="N")
     options = parser.parse_args()
-    found, refused = covering(options.seed)
+    found, refused = covering(options.seed, options.only)
     chosen = [own for own in found if not (options.sample and own.baseline == "cox")][
         options.first :: options.every
     ]

@@ -34,8 +34,14 @@ def tables(own):
     subjects = subjects.assign(entry=1.0 * (k % 20 == 19), dead=k % 7 > 0, other=k % 14 == 0)
     subjects = subjects.assign(lower=first - 1, upper=np.where(k % 7 > 0, first, np.nan))
     stays = [
-        {"start": 0.0, "stop": first, "flare": k % 7 > 0, "to": "ill"},
-        {"start": first, "stop": years, "flare": k % 3 == 1, "to": np.where(k % 7 > 0, "dead", None)},
+        {"start": 0.0, "stop": first, "flare": k % 7 > 0, "to": "ill", "n": np.minimum(k % 3, first)},
+        {
+            "start": first,
+            "stop": years,
+            "flare": k % 3 == 1,
+            "to": np.where(k % 7 > 0, "dead", "well"),
+            "n": 0,
+        },
     ]
     grid = {"id": k, "year": [0, 0.4, 0.9], **STRUCTURES[own.structure].rows}
     visits = pd.DataFrame(itertools.product(*grid.values()), columns=list(grid))
