@@ -9,11 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-import numpyro
 import pandas as pd
-from jax.nn import sigmoid
-from jax.numpy import exp
-from numpyro import distributions as laws
 
 import jmjax as jm
 from benchmarks import command
@@ -21,7 +17,6 @@ from benchmarks.report import Section, Target, verdict
 from jmjax.data.design import Dataset, freeze
 from jmjax.infer.likelihood import Likelihood
 from jmjax.integrate.accuracy import Accuracy
-from jmjax.kernels.families import FAMILIES
 from jmjax.kernels.links import LINKS
 from jmjax.runtime.progress import Progress
 from jmjax.spec.integration import Integration
@@ -37,27 +32,12 @@ REPEATS = 60
 RULE, FINE = Integration("gauss_hermite", nodes=7), Integration("gauss_hermite", nodes=31)
 MOST_COST, TOLERANCE = 5, 1e-4
 RANEF = {"sd(y:Intercept)": 0.7, "sd(y:year)": 0.15, "cor(y:Intercept,y:year)": 0.3}
-# Those that jmjax writes out for the nodes, although NumPyro has them. They take the predictors.
-NUMPYRO = {
-    "poisson": lambda x: laws.Poisson(exp(x)),
-    "bernoulli": laws.BernoulliLogits,
-    "binomial": laws.BinomialLogits,
-    "student_t": lambda x, sigma, df: laws.StudentT(exp(df), x, exp(sigma)),
-    "gamma": lambda x, shape: laws.Gamma(exp(shape), exp(shape - x)),
-    "beta": lambda x, total: laws.BetaProportion(sigmoid(x), exp(total)),
-    "negative_binomial": lambda x, shape: laws.NegativeBinomial2(exp(x), exp(shape)),
-    "beta_binomial": lambda x, total, n: laws.BetaBinomial(*(sigmoid(y) * exp(total) for y in (x, -x)), n),
-    "zero_inflated_poisson": lambda x, zero: laws.ZeroInflatedPoisson(sigmoid(zero), exp(x)),
-    "zero_inflated_negative_binomial": lambda x, shape, zero: laws.ZeroInflatedNegativeBinomial2(
-        exp(x), exp(shape), gate_logits=zero
-    ),
-}
 
 
-def case(name: str, family: str | None = None) -> tuple[jm.JointModel, dict[str, dict[str, float]]]:
+def case(name: str) -> tuple[jm.JointModel, dict[str, dict[str, float]]]:
     """With the family's default link."""
     arguments = {key: value for key, value in TABLE[name].arguments.items() if key != "link"}
-    marker = jm.Marker("y ~ year + (year | id)", family or name, **arguments)
+    marker = jm.Marker("y ~ year + (year | id)", name, **arguments)
     (_, location), *others = marker.distribution.roles.items()
     level = float(LINKS[location.link].apply(np.float64(TABLE[name].values[0])))
     truth = {"y": {"Intercept": level, "year": 0.1}, "ranef": RANEF}
@@ -95,15 +75,6 @@ def by_grid(name: str, dataset: Dataset, truth: dict[str, dict[str, float]], sub
     return np.log(np.exp(log) * event @ weights) + family.log_constant(y, *known).sum()
 
 
-def through_numpyro(name: str) -> str:
-    """Registers the same family with NumPyro's density at every node, and gives that name."""
-    methods = {"split": jm.Family.split, "log_varying": jm.Family.log_varying}
-    methods["log_kernel"] = lambda self, y, *at: NUMPYRO[name](*at).log_prob(y)
-    own = FAMILIES[name]
-    jm.register(f"numpyro_{name}", type(f"NumPyro_{name}", (type(own),), methods)(**vars(own)))
-    return f"numpyro_{name}"
-
-
 def gradient_ms(dataset: Dataset, truth: dict[str, dict[str, float]]) -> float:
     likelihood, layout, seconds = Likelihood(dataset, Progress(False)), dataset.design.layout, []
     free = layout.from_reported(np.array(layout.flatten(truth, "")))
@@ -114,24 +85,20 @@ def gradient_ms(dataset: Dataset, truth: dict[str, dict[str, float]]) -> float:
     return 1000 * min(seconds)
 
 
-def measure(name: str, with_numpyro: bool) -> dict[str, float | str]:
+def measure(name: str) -> dict[str, float | str]:
     model, truth = case(name)
     tables = model.simulate(truth, SUBJECTS, visit_times=range(VISITS), follow_up=VISITS, seed=1)[:2]
     dataset = freeze(model.spec, *tables)
     likelihood, layout = Likelihood(dataset, Progress(False)), dataset.design.layout
     true = np.array(layout.flatten(truth, ""))
-    free, times = layout.from_reported(true), {"Gradient, CPU ms": gradient_ms(dataset, truth)}
-    if with_numpyro and name in NUMPYRO:
-        times["With NumPyro's"] = gradient_ms(
-            freeze(case(name, through_numpyro(name))[0].spec, *tables), truth
-        )
+    free, cost = layout.from_reported(true), gradient_ms(dataset, truth)
     found = next(likelihood.by_subject_at([free], Accuracy.first(likelihood.kernel, FINE)))
     error = max(abs(found[k] - by_grid(name, dataset, truth, k)) for k in range(CHECKED))
     start = time.process_time()
     estimate = model.fit(*tables).estimate
     return {
         "Family": name,
-        **times,
+        "Gradient, CPU ms": cost,
         "Error of a log-likelihood": error,
         "Fit, CPU s": time.process_time() - start,
         "Largest z from the truth": np.nanmax(abs(estimate.values - true) / estimate.variances**0.5),
@@ -141,11 +108,9 @@ def measure(name: str, with_numpyro: bool) -> dict[str, float | str]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.families", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=TABLE, metavar="FAMILY", default=list(TABLE))
-    parser.add_argument("--numpyro", action="store_true", help="also time NumPyro's densities")
     options, rows = parser.parse_args(), []
-    numpyro.enable_validation(False)
     for name in dict.fromkeys(["poisson", *options.only]):
-        rows.append(measure(name, options.numpyro))
+        rows.append(measure(name))
         print(*rows[-1].values(), file=sys.stderr)
     table = pd.DataFrame(rows)
     table.insert(2, "Over Poisson", table["Gradient, CPU ms"] / table["Gradient, CPU ms"][0])

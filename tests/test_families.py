@@ -42,6 +42,21 @@ def test_density_and_moments_equal_scipys(name):
     np.testing.assert_allclose(family.variance(*predictors), law.moment(2) - law.moment(1) ** 2, rtol=1e-7)
 
 
+@pytest.mark.parametrize("name", ["gaussian", "contaminated_normal", "quantile"])
+def test_a_density_keeps_its_digits_far_from_zero(name):
+    family, (location, *others), y = at_row(name)
+    y = np.round(y)
+    density = family.log_kernel(y + 1e12, location + 1e12, *others) + family.log_constant(y + 1e12)
+    np.testing.assert_allclose(density, np.log(TABLE[name].law.density(y)), atol=1e-9)
+
+
+@pytest.mark.parametrize("shape", [(0,), (3, 700)])
+def test_the_host_takes_any_number_of_rows(shape):
+    y, family = np.random.default_rng(0).integers(0, 10_000, shape) * 1.0, FAMILIES["poisson"]
+    density = family.log_kernel(y, np.log(y + 1)) + family.log_constant(y)
+    np.testing.assert_allclose(density, stats.poisson.logpmf(y, y + 1), atol=1e-9, strict=True)
+
+
 @every_family
 def test_draws_are_the_quantiles_of_scipys(name):
     (family, _, y), law = at_row(name), TABLE[name].law
@@ -104,6 +119,18 @@ def test_a_users_family_is_simulated_fitted_and_saved_by_its_name(tmp_path):
     estimates = jm.load(tmp_path / "fit.jmjax").summary()["estimate"]
     np.testing.assert_allclose(estimates, stats.gumbel_r.fit(visits["y"]), atol=0.005)
     np.testing.assert_allclose(estimates, [2, 3], atol=0.4)
+
+
+def test_a_users_quantiles_may_be_scipys():
+    from numpyro import distributions
+
+    class Law(distributions.Gumbel):
+        def icdf(self, q):
+            return stats.gumbel_r.ppf(q)
+
+    family = type("Own", (Gumbel,), {"distribution": lambda self, *values: Law(*values)})()
+    drawn = family.draw(PROBABILITIES, np.zeros(()), np.zeros(()))
+    np.testing.assert_array_equal(drawn, stats.gumbel_r.ppf(PROBABILITIES))
 
 
 class Unordered(Gumbel):

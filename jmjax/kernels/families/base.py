@@ -4,8 +4,10 @@ Its methods take `predictors`: one array for each parameter, on its link scale, 
 broadcast against one another.
 """
 
+import contextlib
+import functools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -15,6 +17,7 @@ from jaxtyping import Bool, Float
 
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array, HostModule, namespace
+from jmjax.kernels.families.host import in_blocks
 from jmjax.kernels.links import LINKS
 from jmjax.kernels.special import slight, softplus
 from jmjax.runtime.precision import float64, tracing
@@ -108,6 +111,16 @@ class Family(HostModule):
                 ) from error
         return np.asarray(found) if namespace(*predictors, *arguments) is np else found
 
+    def _at(
+        self, name: str, predictors: Sequence[Array], rows: Float[Array, "*rows"]
+    ) -> Float[Array, "*rows"]:
+        """As `_ask`, for a method that the host calls on arrays of many shapes."""
+        if namespace(*predictors, rows) is np:
+            # A user's own method may be in SciPy, which cannot be compiled.
+            with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+                return in_blocks(_method(name), self, rows, *predictors)
+        return self._ask(name, predictors, rows)
+
     def allows(self, y: Float[Array, " visit"], *known: Float[Array, " visit"]) -> Bool[Array, " visit"]:
         if type(self).distribution is Family.distribution:
             return np.isfinite(y)
@@ -115,7 +128,7 @@ class Family(HostModule):
 
     def log_kernel(self, y: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
         """The log density, less `log_constant`."""
-        return self._ask("log_prob", predictors, y)
+        return self._at("log_prob", predictors, y)
 
     def split(self, y: Float[Array, "*rows"], *others: Array) -> tuple[Array, ...]:
         """The part of `log_kernel` that the location is not in, then what `log_varying` needs for the rest.
@@ -145,7 +158,7 @@ class Family(HostModule):
         return self._ask("variance", predictors)
 
     def quantile(self, probability: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
-        return self._ask("icdf", predictors, probability)
+        return self._at("icdf", predictors, probability)
 
     def draw(self, uniform: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
         """Measurements. If the distribution has no quantiles, the uniform numbers only seed its sampler."""
@@ -191,9 +204,34 @@ class Family(HostModule):
         return float(linearised.std())
 
 
+@functools.cache
+def _method(name: str) -> Callable[..., Array]:
+    """Cached, since compiled code is looked up by its function."""
+    return lambda family, rows, *predictors: family._ask(name, predictors, rows)
+
+
 class Factored(Family):
-    """A family that gives `split` and `log_varying`, because some of its work can be kept from the nodes."""
+    """A family that gives `log_varying`, and `split` if some of its work can be kept from the nodes."""
 
     def log_kernel(self, y: Float[Array, "*rows"], *predictors: Array) -> Float[Array, "*rows"]:
         steady, *given = self.split(y, *predictors[1:])
         return steady + self.log_varying(predictors[0], *given)
+
+
+class Anchored(Factored):
+    """Its density is NumPyro's at the parameters' usual values, plus the change in `log_kernel` from there.
+
+    So the kernel needs no term without an unknown in it, and a gradient does not pay for NumPyro's.
+    """
+
+    # If no such term has `y` in it, NumPyro is asked at this value: a distant one would cancel every digit.
+    anchor: ClassVar[float | None] = None
+
+    def log_constant(self, y: Float[Array, " visit"], *known: Array) -> Float[Array, " visit"]:
+        at, given = y if self.anchor is None else np.array(self.anchor), iter(known)
+        usual = [next(given) if role.is_known else np.array(role.usual) for role in self.roles.values()]
+        return self._at("log_prob", usual, at) - self.log_kernel(at, *usual) + np.zeros_like(y)
+
+    def allows(self, y: Float[Array, " visit"], *known: Array) -> Bool[Array, " visit"]:
+        """Not by its `support`, for which a marker that is integrated exactly would import NumPyro."""
+        return np.isfinite(y)

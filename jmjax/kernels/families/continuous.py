@@ -1,13 +1,13 @@
 """Families for measurements that may be any number."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, namespace
-from jmjax.kernels.families.base import Factored, Parameter
+from jmjax.kernels.families.base import Anchored, Factored, Parameter
 from jmjax.kernels.families.tails import beta_odds, bisect, integrated_tail, log_beta, log_beta_tail
 from jmjax.kernels.links import LINKS
 from jmjax.kernels.special import log_normal_tail, normal_tail, softplus
@@ -18,18 +18,24 @@ LOG_ROOT_TWO_PI = np.log(2 * np.pi) / 2
 normal_quantile = LINKS["probit"].apply
 
 
-class Gaussian(Factored):
+class Gaussian(Anchored):
     """With the identity link and one `sigma` it is integrated exactly, by `kernels.markers`."""
 
     parameters: ClassVar = {"mean": Parameter(other_links=("log",)), "sigma": SIGMA}
+    anchor: ClassVar[float] = 0.0
     location_is_mean: ClassVar[bool] = True
 
     @property
     def log_concave(self) -> bool:  # type: ignore[override]
         return self.link == "identity"
 
+    def distribution(self, *values: Array) -> Any:
+        from numpyro.distributions import Normal
+
+        return Normal(*values, validate_args=False)
+
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
-        return -others[0] - LOG_ROOT_TWO_PI, y, namespace(*others).exp(-others[0])
+        return -others[0], y, namespace(*others).exp(-others[0])
 
     def log_varying(self, location: Array, *given: Array) -> Array:
         return -(((given[0] - self.mean(location)) * given[1]) ** 2) / 2
@@ -42,6 +48,7 @@ class Gaussian(Factored):
         return self.values(*predictors)[1] ** 2
 
     def quantile(self, probability: Array, *predictors: Array) -> Array:
+        """SciPy's, so that simulating and predicting Gaussian markers do not wait for NumPyro's import."""
         mean, sigma = self.values(*predictors)
         return mean + sigma * normal_quantile(probability)
 
@@ -63,7 +70,7 @@ class StudentT(Factored):
 
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
         centre, sigma, df = self.values(np.zeros(()), *others)
-        return self._ask("log_prob", (centre, *others), centre), y, sigma**-2 / df, (df + 1) / 2
+        return self._at("log_prob", (centre, *others), centre), y, sigma**-2 / df, (df + 1) / 2
 
     def log_varying(self, location: Array, *given: Array) -> Array:
         return -given[2] * namespace(location).log1p((given[0] - location) ** 2 * given[1])
@@ -173,7 +180,7 @@ class SkewNormal(Factored):
         return predictors[0] + scale * (skewnorm.ppf(probability, predictors[2]) - mean)
 
 
-class ContaminatedNormal(Factored):
+class ContaminatedNormal(Anchored):
     """A share of the measurements, `outlier`, have a further normal error of sd `outlier_sigma`."""
 
     parameters: ClassVar = {
@@ -182,6 +189,7 @@ class ContaminatedNormal(Factored):
         "outlier_sigma": SIGMA._replace(information=0.1),
         "outlier": Parameter("logit", -2.0, 0.7, 0.03),
     }
+    anchor: ClassVar[float] = 0.0
     location_is_mean: ClassVar[bool] = True
 
     def _parts(self, *predictors: Array) -> list[tuple[Array, Array]]:
@@ -192,11 +200,18 @@ class ContaminatedNormal(Factored):
             (-softplus(-predictors[3]), (sigma**2 + further**2) ** 0.5),
         ]
 
+    def distribution(self, *values: Array) -> Any:
+        from numpyro.distributions import CategoricalProbs, MixtureGeneral, Normal
+
+        mean, sigma, further, share = values
+        shares = CategoricalProbs(namespace(share).stack([1 - share, share], -1))
+        return MixtureGeneral(shares, [Normal(mean, sigma), Normal(mean, (sigma**2 + further**2) ** 0.5)])
+
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
         (usual, narrow), (rare, wide) = self._parts(others[0], *others)
         log = namespace(*others).log
         odds = usual - rare + log(wide / narrow)
-        return rare - log(wide) - LOG_ROOT_TWO_PI, y, odds, wide**-2 / 2, (narrow**-2 - wide**-2) / 2
+        return rare - log(wide), y, odds, wide**-2 / 2, (narrow**-2 - wide**-2) / 2
 
     def log_varying(self, location: Array, *given: Array) -> Array:
         square = (given[0] - location) ** 2
@@ -223,13 +238,14 @@ class ContaminatedNormal(Factored):
         return super().start(y, noise / 2) | {"outlier_sigma": np.log(4 * noise) / 2}
 
 
-class Quantile(Factored):
+class Quantile(Anchored):
     """The asymmetric Laplace with its kink rounded off: the extended log-F.
 
     A kink could not be integrated accurately. Its `mean` is the quantile that is modelled.
     """
 
     parameters: ClassVar = {"quantile": "identity", "sigma": SIGMA._replace(information=1.0)}
+    anchor: ClassVar[float] = 0.0
     location_is_mean: ClassVar[bool] = True
     log_concave: ClassVar[bool] = True
     # In units of `sigma`.
@@ -241,9 +257,16 @@ class Quantile(Factored):
     def _shapes(self) -> Array:
         return self.rounding * np.array([1 - self.level, self.level])
 
+    def distribution(self, *values: Array) -> Any:
+        """That of a Beta variable's log odds."""
+        from numpyro.distributions import Beta, TransformedDistribution
+        from numpyro.distributions.transforms import AffineTransform, SigmoidTransform
+
+        steps = [SigmoidTransform().inv, AffineTransform(values[0], values[1] * self.rounding)]
+        return TransformedDistribution(Beta(*self._shapes), steps, validate_args=False)
+
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
-        log_unit = others[0] + np.log(self.rounding)
-        return -log_unit - log_beta(*self._shapes), y, namespace(log_unit).exp(-log_unit)
+        return -others[0], y, namespace(*others).exp(-others[0]) / self.rounding
 
     def log_varying(self, location: Array, *given: Array) -> Array:
         odds = (given[0] - location) * given[1]

@@ -1,12 +1,12 @@
 """Families for yes or no, and for counts."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jmjax.kernels.arrays import Array
-from jmjax.kernels.families.base import Factored, Family, Parameter
+from jmjax.kernels.arrays import Array, namespace
+from jmjax.kernels.families.base import Anchored, Parameter
 from jmjax.kernels.families.positive import CHANCE, PRECISION, beta_shapes
 from jmjax.kernels.links import LINKS, NOISE, log_chance
 from jmjax.kernels.special import finite_exp, log_gamma, softplus
@@ -19,7 +19,7 @@ def _is_count(y: Float[Array, " visit"]) -> Bool[Array, " visit"]:
     return np.isfinite(y) & (y >= 0) & (y == np.round(y))
 
 
-class Bernoulli(Family):
+class Bernoulli(Anchored):
     parameters: ClassVar = {"mean": CHANCE}
     support: ClassVar[str] = "0 or 1"
     discrete: ClassVar[bool] = True
@@ -29,8 +29,13 @@ class Bernoulli(Family):
     def allows(self, y: Float[Array, " visit"], *known: Array) -> Bool[Array, " visit"]:
         return (y == 0) | (y == 1)
 
-    def log_kernel(self, y: Array, *predictors: Array) -> Array:
-        return log_chance(self.link, predictors[0], y)
+    def distribution(self, *values: Array) -> Any:
+        from numpyro.distributions import BernoulliProbs
+
+        return BernoulliProbs(*values, validate_args=False)
+
+    def log_varying(self, location: Array, *given: Array) -> Array:
+        return log_chance(self.link, location, *given)
 
     def variance(self, *predictors: Array) -> Array:
         mean = self.mean(*predictors)
@@ -48,7 +53,7 @@ class Bernoulli(Family):
         return NOISE[self.link]
 
 
-class Binomial(Family):
+class Binomial(Anchored):
     parameters: ClassVar = {"chance": CHANCE, "trials": TRIALS}
     support: ClassVar[str] = "a whole number from 0 to its trials, which are whole too"
     discrete: ClassVar[bool] = True
@@ -57,14 +62,16 @@ class Binomial(Family):
     def allows(self, y: Float[Array, " visit"], *known: Array) -> Bool[Array, " visit"]:
         return _is_count(y) & _is_count(known[0] - y)
 
-    def log_kernel(self, y: Array, *predictors: Array) -> Array:
-        location, trials = predictors
+    def distribution(self, *values: Array) -> Any:
+        from numpyro.distributions import BinomialProbs
+
+        return BinomialProbs(*values, validate_args=False)
+
+    def log_varying(self, location: Array, *given: Array) -> Array:
+        y, trials = given
         if self.link == "logit":
             return y * location - trials * softplus(location)
         return y * log_chance(self.link, location, 1.0) + (trials - y) * log_chance(self.link, location, 0.0)
-
-    def log_constant(self, y: Float[Array, " visit"], *known: Array) -> Float[Array, " visit"]:
-        return log_gamma(known[0] + 1, under=[y + 1, known[0] - y + 1])
 
     def mean(self, *predictors: Array) -> Array:
         return LINKS[self.link].inverse(predictors[0]) * predictors[-1]
@@ -87,13 +94,17 @@ class Binomial(Family):
         return NOISE[self.link]
 
 
-class BetaBinomial(Factored, Binomial):
+class BetaBinomial(Binomial):
     parameters: ClassVar = {
         "chance": CHANCE,
         "precision": DISPERSION._replace(usual=PRECISION.usual, information=0.1),
         "trials": TRIALS,
     }
     log_concave: ClassVar[bool] = False
+
+    def log_constant(self, y: Float[Array, " visit"], *known: Array) -> Float[Array, " visit"]:
+        """It is the binomial's. NumPyro's `BetaBinomial` is off by up to 1e-6, through JAX's `betaln`."""
+        return Binomial().log_constant(y, *known)
 
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
         precision, trials = finite_exp(DISPERSION.levelled(others[0])), others[1]
@@ -119,7 +130,7 @@ class BetaBinomial(Factored, Binomial):
         return super().linearise(y, *known)[0], None
 
 
-class Poisson(Family):
+class Poisson(Anchored):
     parameters: ClassVar[dict[str, Parameter | str]] = {"mean": "log"}
     support: ClassVar[str] = "a whole number, 0 or more"
     discrete: ClassVar[bool] = True
@@ -129,11 +140,13 @@ class Poisson(Family):
     def allows(self, y: Float[Array, " visit"], *known: Array) -> Bool[Array, " visit"]:
         return _is_count(y)
 
-    def log_kernel(self, y: Array, *predictors: Array) -> Array:
-        return y * predictors[0] - finite_exp(predictors[0])
+    def distribution(self, *values: Array) -> Any:
+        from numpyro.distributions import Poisson
 
-    def log_constant(self, y: Float[Array, " visit"], *known: Array) -> Float[Array, " visit"]:
-        return -log_gamma(y + 1)
+        return Poisson(*values, validate_args=False)
+
+    def log_varying(self, location: Array, *given: Array) -> Array:
+        return given[0] * location - finite_exp(location)
 
     def variance(self, *predictors: Array) -> Array:
         return self.mean(*predictors)
@@ -154,10 +167,17 @@ class Poisson(Family):
         return max(float(linearised.std()), 1.0)
 
 
-class NegativeBinomial(Factored, Poisson):
+class NegativeBinomial(Poisson):
     """Its variance is `mean + mean**2 / shape`."""
 
     parameters: ClassVar = {"mean": "log", "shape": DISPERSION}
+
+    def distribution(self, *values: Array) -> Any:
+        """Not `NegativeBinomial2`, which is off by up to 1e-6, through JAX's `betaln`."""
+        from numpyro.distributions import NegativeBinomialLogits
+
+        mean, shape = values
+        return NegativeBinomialLogits(shape, namespace(*values).log(mean / shape), validate_args=False)
 
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
         shape = finite_exp(log_shape := DISPERSION.levelled(others[0]))

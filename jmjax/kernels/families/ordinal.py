@@ -83,7 +83,10 @@ class Categorical(Factored):
 
 
 class Ordinal(Categorical):
-    """`link(P(y > k)) = location - threshold[k]`. Its free parameters are the logarithms of the gaps."""
+    """`link(P(y > k)) = location - threshold[k]`. Its free parameters are the logarithms of the gaps.
+
+    NumPyro's `OrderedLogistic` subtracts chances, and so gives minus infinity far out and where cuts meet.
+    """
 
     threshold: ClassVar[Parameter] = Parameter("log", 0.7, 1.5, 0.3, adds_to_last=True)
 

@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jmjax.kernels.arrays import Array, namespace
-from jmjax.kernels.families.base import Factored, Family, Parameter
-from jmjax.kernels.families.continuous import SIGMA, normal_quantile
+from jmjax.kernels.families.base import Anchored, Factored, Family, Parameter
+from jmjax.kernels.families.continuous import SIGMA
 from jmjax.kernels.families.tails import beta_odds, integrated_tail, log_beta_tail
 from jmjax.kernels.links import LINKS, NOISE
 from jmjax.kernels.special import at_least, finite_exp, log_gamma, log_normal_tail
@@ -49,9 +49,6 @@ class LogNormal(Positive):
     def variance(self, *predictors: Array) -> Array:
         return self.mean(*predictors) ** 2 * np.expm1(self.values(*predictors)[1] ** 2)
 
-    def quantile(self, probability: Array, *predictors: Array) -> Array:
-        return finite_exp(predictors[0] + self.values(*predictors)[1] * normal_quantile(probability))
-
 
 class Gamma(Factored, Positive):
     parameters: ClassVar = {"mean": "log", "shape": Parameter("log", 1.5, 1.5, 0.5)}
@@ -65,7 +62,7 @@ class Gamma(Factored, Positive):
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
         """The density where the mean is `y`, from that of a mean of 1."""
         log, zero = namespace(y).log(y), np.zeros(())
-        return self._ask("log_prob", (zero, *others), zero + 1) - log, log, finite_exp(others[0])
+        return self._at("log_prob", (zero, *others), zero + 1) - log, log, finite_exp(others[0])
 
     def log_varying(self, location: Array, *given: Array) -> Array:
         log_ratio = given[0] - location
@@ -99,7 +96,7 @@ def beta_shapes(link: str, location: Array, precision: Array) -> tuple[Array, ..
     return tuple(at_least(side, 1e-16) * precision for side in (mean, 1 - mean))
 
 
-class Beta(Factored):
+class Beta(Anchored):
     parameters: ClassVar = {"mean": CHANCE, "precision": PRECISION}
     support: ClassVar[str] = "between 0 and 1, and neither of them"
     location_is_mean: ClassVar[bool] = True
@@ -108,9 +105,14 @@ class Beta(Factored):
     def allows(self, y: Float[Array, " visit"], *known: Array) -> Bool[Array, " visit"]:
         return (y > 0) & (y < 1)
 
+    def distribution(self, *values: Array) -> Any:
+        from numpyro.distributions import BetaProportion
+
+        return BetaProportion(*values, validate_args=False)
+
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
-        logs, precision = (namespace(y).log(y), namespace(y).log1p(-y)), finite_exp(others[0])
-        return log_gamma(precision) - logs[0] - logs[1], *logs, precision
+        precision = finite_exp(others[0])
+        return log_gamma(precision), namespace(y).log(y), namespace(y).log1p(-y), precision
 
     def log_varying(self, location: Array, *given: Array) -> Array:
         a, b = beta_shapes(self.link, location, given[2])

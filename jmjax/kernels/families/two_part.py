@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jmjax.kernels.arrays import Array, namespace
-from jmjax.kernels.families.base import Factored, Family, Parameter
+from jmjax.kernels.families.base import Anchored, Factored, Family, Parameter
 from jmjax.kernels.links import LINKS, NOISE, log_one_minus_exp
 from jmjax.kernels.special import softplus
 
@@ -45,9 +45,6 @@ class TwoPart(Factored):
 
     def allows(self, y: Float[Array, " visit"], *known: Array) -> Bool[Array, " visit"]:
         return (y == self.at) | self.inner.allows(y)
-
-    def log_constant(self, y: Float[Array, " visit"], *known: Array) -> Float[Array, " visit"]:
-        return self.inner.log_constant(y)
 
     def _scale(self, *predictors: Array) -> Array:
         """What multiplies the inner family's density."""
@@ -92,6 +89,9 @@ class Hurdle(TwoPart):
     def log_concave(self) -> bool:  # type: ignore[override]
         return self.inner.log_concave and not self.discrete
 
+    def log_constant(self, y: Float[Array, " visit"], *known: Array) -> Float[Array, " visit"]:
+        return (y != self.at) * self.inner.log_constant(np.where(y != self.at, y, self.filler))
+
     def _log_positive(self, *predictors: Array) -> Array:
         return log_one_minus_exp(-self.inner.log_kernel(np.float64(0), *predictors))
 
@@ -117,8 +117,13 @@ class Hurdle(TwoPart):
         return namespace(*predictors).exp(-softplus(predictors[-1]) - lost)
 
 
-class ZeroInflated(TwoPart):
+class ZeroInflated(TwoPart, Anchored):
     """A count whose own zeros add to the mass."""
+
+    def distribution(self, *values: Array) -> Any:
+        from numpyro.distributions import ZeroInflatedProbs
+
+        return ZeroInflatedProbs(self.inner.distribution(*values[:-1]), values[-1], validate_args=False)
 
     def split(self, y: Array, *others: Array) -> tuple[Array, ...]:
         steady, *given = self.inner.split(y, *others[:-1])
