@@ -120,7 +120,7 @@ class Hidden:
             variants = [read(move.index, own, throughout).multipliers[varying] for own in raised if varying]
             rows = watched.rows[move.name]
             cells, piece = _in_cells(risk, rows, pairs, before_entry)
-            unseen = _hides(rows, pairs) if watched.may_be_unseen(move) else None
+            unseen = _hides(rows, pairs) > 0 if watched.may_be_unseen(move) else None
             hidden.events[move.index] = _Cells(cells, unseen, tuple(varying), np.array(variants), piece)
         return hidden
 
