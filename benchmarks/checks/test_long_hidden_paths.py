@@ -9,6 +9,7 @@ import pytest
 from scipy import linalg
 
 import jmjax as jm
+from tests.fixed import Fixed
 
 Place = collections.namedtuple("Place", ["state", "counts"])
 MOST = 14
@@ -304,3 +305,144 @@ def test_exact_transitions_read_a_count_that_checks_leave_open():
         new().run(1, exact).happen("up").run(2, exact),
     ]
     check(events, rates(moves, up={count: 0.6}, d1={count: 1}), expected, rows, flares=flares)
+
+
+class Histories:
+    """Many paths by plain Monte Carlo. `moves` gives two states, a scale, a Weibull shape and a clock.
+
+    A scale may be a function of the counts. A clock is the last `"move"`, the event's `"own"` last, or None.
+    """
+
+    def __init__(self, moves, first, until, count=400_000):
+        random, names = np.random.default_rng(0), list(moves)
+        state, now = np.full(count, first, "U8"), np.zeros(count)
+        counts, zeros = collections.defaultdict(lambda: np.zeros(count)), collections.defaultdict(float)
+        self.first, self.steps = first, []
+        while (now < until).any():
+            due = []
+            for name, (source, _, scale, shape, clock) in moves.items():
+                zero, scale = zeros[name if clock == "own" else clock], scale(counts) if callable(scale) else scale
+                time = zero + ((now - zero) ** shape + random.exponential(size=count) / scale) ** (1 / shape)
+                due.append(np.where((state == source) if source else (state != "dead"), time, np.inf))
+            which, time = np.argmin(due, 0), np.min(due, 0)
+            which, now = np.where(time < until, which, -1), np.minimum(time, until)
+            for k, (name, (_, target, *_)) in enumerate(moves.items()):
+                counts[name] += which == k
+                for clock in [name, "move"][: 1 + bool(target)]:
+                    zeros[clock] = np.where(which == k, now, zeros[clock])
+                state = np.where(which == k, target or state, state)
+            self.steps.append((np.where(which < 0, np.inf, now), which.astype(np.int8), state))
+        self.names = names
+
+    def state(self, time):
+        found = self.first
+        for at, _, state in self.steps:
+            found = np.where(at <= time, state, found)
+        return found
+
+    def count(self, name, start, stop):
+        return sum((which == self.names.index(name)) & (start < at) & (at <= stop) for at, which, _ in self.steps)
+
+
+def weibulls(moves, **more):
+    none = collections.defaultdict(int)
+    return {
+        name: {"Intercept": np.log(scale(none) if callable(scale) else scale), "shape": shape, **more.get(name, {})}
+        for name, (_, _, scale, shape, _) in moves.items()
+    }
+
+
+def weibull_events(moves, left="Interval", **terms):
+    return {
+        name: event(
+            "Surv" if b == "dead" else left, a, b, terms.get(name, "1"), "weibull", clock="reset" if clock else "forward"
+        )
+        for name, (a, b, _, _, clock) in moves.items()
+        if a
+    }
+
+
+def at_truth(events, truth, entrants=200, **options):
+    model = jm.JointModel(events=events, time="t", **options)
+    _, subjects, tables = model.simulate(truth, entrants, visit_times=range(4), follow_up=4, seed=0)
+    return Fixed.at(model, truth, None, subjects, tables)
+
+
+def check_predictions(result, paths, cases, landmark, time, methods=("risk", "counts", "states"), **given):
+    """`cases` are the paths that agree with each subject's history."""
+    given = {"subjects": pd.DataFrame({"id": range(len(cases))}), **given}
+    found, alive = [], paths.state(landmark) != "dead"
+    for method in methods:
+        rows = getattr(result, f"predict_{method}")(**given, landmark=landmark, times=time, level=None)
+        for who, name, *_, estimate in rows.iloc[:, :5].itertuples(index=False):
+            each = paths.state(time) == name if method == "states" else paths.count(name, landmark, time)
+            each = (each > 0 if method == "risk" else each)[cases[who] & alive]
+            found.append((method, who, name, estimate, each.mean(), each.std() / len(each) ** 0.5))
+    found = pd.DataFrame(found, columns=["method", "id", "name", "estimate", "expected", "error"])
+    wrong = found.query("not abs(estimate - expected) < 4 * error + 0.003")
+    assert wrong.empty, wrong.to_string()
+
+
+def rising(name, scale, power):
+    return lambda counts: scale * (counts[name] + 1) ** power
+
+
+STAYS = {
+    "up": ("well", "ill", 0.5, 1.6, "move"),
+    "down": ("ill", "well", 0.6, 1.4, "move"),
+    "d0": ("well", "dead", 0.05, 1.0, None),
+    "d1": ("ill", "dead", 0.2, 2.0, "move"),
+}
+UPS, FLARES = "log(count(up) + 1)", "log(count(flare) + 1)"
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_predictions_after_checks_of_states_with_reset_clocks(reads):
+    moves = STAYS | ({"d0": ("well", "dead", rising("up", 0.05, 2), 1.0, None)} if reads else {})
+    result = at_truth(weibull_events(moves, d0=UPS if reads else "1"), weibulls(moves, d0={UPS: 2} if reads else {}))
+    rows = table((0, 0, 1, "ill"), (0, 1, 3, "well"), (1, 0, 1, "ill"), (1, 1, 2, "well"), (2, 1, 2, "ill"))
+    rows["from"] = ["well"] * 4 + ["ill"]
+    paths = Histories(moves, "well", 3.5)
+    ill, later = paths.state(1) == "ill", paths.state(2)
+    cases = [ill, ill & (later == "well"), ill & (later == "ill"), later != "dead"]
+    check_predictions(result, paths, cases, 2, 3.5, tables={"rows": rows})
+
+
+def test_predictions_for_late_entrants_with_exact_transitions():
+    entrants = pd.DataFrame({"start": [0, 1.0] * 100, "from": ["well", "ill"] * 100})
+    result = at_truth(weibull_events(STAYS, "Surv"), weibulls(STAYS), entrants)
+    rows = table((0, 1.5, 2, "ill", "censored"), (1, 0, 2, "well", "censored"), (2, 2, 2, "ill", "censored"),
+                 (3, 1, 1.5, "ill", "well"), (3, 1.5, 3, "well", "ill"), columns="from to")
+    paths = Histories(STAYS, "well", 3.5)
+    moved = lambda start: paths.count("up", start, 2) + paths.count("down", start, 2)
+    ill = paths.state(2) == "ill"
+    cases = [ill & (moved(1.5) == 0), moved(0) == 0, ill, (paths.count("down", 1.47, 1.53) == 1) & (moved(1.47) == 1)]
+    check_predictions(result, paths, cases, 2, 3.5, tables={"rows": rows})
+
+
+@pytest.mark.parametrize("found", ["n > 0", "n"])
+@pytest.mark.parametrize("reads", [False, True])
+def test_predictions_after_checks_for_events_with_gap_times(found, reads):
+    moves = {"flare": (None, None, 0.7, 1.7, "own"), "death": (None, "dead", rising("flare", 0.05, reads), 1.0, None)}
+    events = {
+        "flare": event(f"Interval(start, stop, {found})", baseline="weibull", recurrent=True, clock="reset"),
+        "death": event("Surv(years, dead)", terms=FLARES if reads else "1", baseline="weibull"),
+    }
+    result = at_truth(events, weibulls(moves, death={FLARES: 1} if reads else {}))
+    rows = table((0, 0, 1, 1), (0, 1, 2, 0), (1, 0, 2, 2), (2, 0, 1.5, 1), (2, 1.5, 3, 2), columns="n")
+    paths = Histories(moves, "well", 3.5)
+    had = lambda n, *times: (paths.count("flare", *times) == n) if found == "n" or not n else paths.count("flare", *times) > 0
+    cases = [had(1, 0, 1) & had(0, 1, 2), had(2, 0, 2), had(1, 0, 1.5) & had(0, 1.5, 2), had(0, 0, 2)]
+    check_predictions(result, paths, cases, 2, 3.5, ("risk", "counts"), tables={"rows": rows})
+
+
+def test_walks_start_from_hidden_states_clocks_and_counts():
+    moves = STAYS | {"flare": (None, None, rising("up", 0.3, 1), 1.5, "own")}
+    events = weibull_events(moves)
+    events["flare"] = event("Surv(start, stop, n)", None, None, UPS, "weibull", table="flares", recurrent=True, clock="reset")
+    result = at_truth(events, weibulls(moves, flare={UPS: 1}))
+    tables = {"rows": table((0, 0, 1, "ill"), (1, 0, 2, "well")), "flares": table((0, 0, 2, 0), (1, 0, 2, 0), columns="n")}
+    paths = Histories(moves, "well", 3)
+    none = paths.count("flare", 0, 2) == 0
+    cases = [none & (paths.state(1) == "ill"), none & (paths.state(2) == "well")]
+    check_predictions(result, paths, cases, 2, 3, ("counts",), tables=tables)
