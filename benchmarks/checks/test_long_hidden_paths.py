@@ -1,6 +1,7 @@
-"""Hidden paths beside other features, against a Markov chain whose states are listed one by one."""
+"""Hidden paths beside other features, against a Markov chain whose states are listed, and Monte Carlo."""
 
 import collections
+import functools
 
 import jax
 import numpy as np
@@ -28,7 +29,9 @@ class Chain:
         for name, (_, _, rate) in moves.items():
             for k, place in enumerate(self.places):
                 if after := self._after(name, place):
-                    self.rates[name][k, self.places.index(after)] = rate(*place.counts) if callable(rate) else rate
+                    self.rates[name][k, self.places.index(after)] = (
+                        rate(*place.counts) if callable(rate) else rate
+                    )
         self.held = np.eye(len(self.places))[0]
 
     def _after(self, name, place):
@@ -86,10 +89,10 @@ def rates(moves, **more):
     }
 
 
-def check(events, truth, expected, rows=None, subjects=None, atol=5e-4, origin=None, **tables):
+def check(events, truth, expected, rows=None, subjects=None, atol=5e-4, **tables):
     tables |= {} if rows is None else {"rows": rows}
     with jax.enable_x64(True):
-        bound = jm.JointModel(events=events, origin=origin).bind(None, subjects, tables=tables)
+        bound = jm.JointModel(events=events).bind(None, subjects, tables=tables)
         found = bound.subject_log_likelihood(truth)
     np.testing.assert_allclose(found, [own.log() for own in expected], atol=atol)
 
@@ -106,7 +109,12 @@ def checked(moves, left="Interval", **options):
 def test_death_is_found_at_a_check_too():
     moves = RELAPSING | DEATHS
     rows = table(
-        *[(0, 0, 1, "well", "ill"), (0, 1, 3, "ill", "dead"), (1, 0, 2, "ill", "well"), (1, 2, 3, "well", None)],
+        *[
+            (0, 0, 1, "well", "ill"),
+            (0, 1, 3, "ill", "dead"),
+            (1, 0, 2, "ill", "well"),
+            (1, 2, 3, "well", None),
+        ],
         *[(2, 0, 1, "well", None), (2, 1, 2, "well", "dead"), (3, 1, 2, "ill", "dead")],
         *[(4, 0, 1, "well", "dead"), (4, 1, 2, "dead", "dead")],
         columns="from to",
@@ -128,7 +136,13 @@ def test_an_exact_event_shows_life_where_death_is_found_at_checks():
     rows = table((0, 0, 1, "ill"), (0, 1, 3, "dead"), (1, 0, 1, "ill"), (1, 1, 2, "well"), (2, 0, 2, "dead"))
     falls = table((0, 0, 1.5, 1), (0, 1.5, 3, 0), (1, 0, 2, 1), (2, 0, 2, 0), columns="fell")
     expected = [
-        Chain(moves, "well").run(1, "fall").only("ill").run(1.5, "fall").happen("fall").run(3, "fall").only("dead"),
+        Chain(moves, "well")
+        .run(1, "fall")
+        .only("ill")
+        .run(1.5, "fall")
+        .happen("fall")
+        .run(3, "fall")
+        .only("dead"),
         Chain(moves, "well").run(1, "fall").only("ill").run(2, "fall").only("well").happen("fall"),
         Chain(moves, "well").run(2, "fall").only("dead"),
     ]
@@ -140,7 +154,7 @@ def test_a_death_between_bounds_reads_the_count_of_a_transition():
     events = checked(RELAPSING) | {"death": event("Interval(lo, hi)", terms="log(count(up) + 1)")}
     rows = table((0, 0, 1, "ill"), (1, 0, 2, "ill"), (1, 2, 3, "well"), (2, 0, 2, "ill"), (3, 0, 1.5, "ill"))
     subjects = pd.DataFrame({"id": range(4), "lo": [1, 3.5, 2.5, 1], "hi": [2, None, 2.5, 2]})
-    new = lambda: Chain(moves, "well", ["up"])
+    new = functools.partial(Chain, moves, "well", ["up"])
     expected = [
         new().run(1).only("ill").run(2).only("dead"),
         new().run(2).only("ill").run(3).only("well").run(3.5).only(*ALIVE),
@@ -155,7 +169,7 @@ def test_a_death_between_bounds_that_reads_nothing():
     events = checked(RELAPSING) | {"death": event("Interval(lo, hi)")}
     rows = table((0, 0, 1, "ill"), (1, 0, 2, "ill"), (1, 2, 3, "well"), (2, 0, 2, "ill"), (3, 0, 1.5, "ill"))
     subjects = pd.DataFrame({"id": range(4), "lo": [1, 3.5, 2.5, 1], "hi": [2, None, 2.5, 2]})
-    new = lambda: Chain(moves, "well")
+    new = functools.partial(Chain, moves, "well")
     expected = [
         new().run(1).only("ill").run(2).only("dead"),
         new().run(2).only("ill").run(3).only("well").run(3.5).only(*ALIVE),
@@ -178,7 +192,7 @@ def test_a_transition_reads_its_own_count_and_an_event_between_bounds():
     }
     rows = table(*[(k, a, b, s) for k in range(4) for a, b, s in [(0, 1, "ill"), (1, 3, "well")]])
     subjects = pd.DataFrame({"id": range(4), "lo": [0.5, 1.5, 2, 0], "hi": [2, None, 2, 3]})
-    new = lambda: Chain(moves, "well", ["up", "stroke"], ["stroke"])
+    new = functools.partial(Chain, moves, "well", ["up", "stroke"], ["stroke"])
     expected = [
         new().run(0.5, "stroke").run(1).only("ill").run(2).only(stroke=1),
         new().run(1, "stroke").only("ill").run(1.5, "stroke"),
@@ -198,7 +212,7 @@ def test_numbered_states_with_an_exact_transition_among_those_checked():
         *[(2, 0, 2, 1, 1), (2, 2, 3, 99, 0), (3, 0, 2, 3, 0)],
         columns="to cut",
     )
-    new, exact = lambda: Chain(moves, 1), "e cut"
+    new, exact = functools.partial(Chain, moves, 1), "e cut"
     expected = [
         new().run(1, exact).only(3).run(2, exact).only(1).run(3, exact).happen("e"),
         new().run(1, exact).happen("cut").run(2, exact).only(2),
@@ -227,7 +241,10 @@ def test_late_entry_two_interval_transitions_deep():
         ],
         columns=["id", "entry", "lo1", "hi1", "lo2", "hi2", "years", "dead"],
     )
-    new = lambda state: Chain(STAGES, "well").run(1).only(state).given()
+
+    def new(state):
+        return Chain(STAGES, "well").run(1).only(state).given()
+
     expected = [
         new("ill").run(3, "c").happen("c"),
         new("mild").run(1.5, "b").run(2, "c").only("ill").run(3, "c"),
@@ -243,11 +260,19 @@ def test_late_entrants_with_gaps_and_unnamed_states():
     rows = table(
         *[(0, 1, 2, "ill", "well"), (0, 2, 2.5, "well", "censored"), (0, 3, 4, "well", "dead")],
         *[(1, 1, 2, "ill", "abroad"), (1, 2, 3, "abroad", "well"), (1, 3, 4, "well", "ill")],
-        *[(2, 0, 1, "well", "censored"), (2, 2, 3, "well", "ill"), (2, 3, 4, "ill", "dead"), (3, 1, 2, "well", "ill")],
+        *[
+            (2, 0, 1, "well", "censored"),
+            (2, 2, 3, "well", "ill"),
+            (2, 3, 4, "ill", "dead"),
+            (3, 1, 2, "well", "ill"),
+        ],
         *[(4, 1, 2, "ill", "censored"), (4, 3, 4, "ill", "well")],
         columns="from to",
     )
-    stay = lambda state, time: Chain(moves, state).run(time, " ".join(moves))
+
+    def stay(state, time):
+        return Chain(moves, state).run(time, " ".join(moves))
+
     paths = [
         [stay("ill", 1).happen("down"), stay("well", 1.5).happen("d0")],
         [stay("ill", 1), stay("well", 1).happen("up")],
@@ -271,7 +296,7 @@ def test_a_counted_panel_reads_a_hidden_count():
         *[(0, 0, 1.5, 2), (0, 1.5, 3, 3), (1, 0, 0.5, 0), (1, 1, 2, 2), (2, 0, 0.5, None), (2, 0.5, 1, 2)],
         columns="n",
     )
-    new = lambda: Chain(moves, "well", ["up", "fall"])
+    new = functools.partial(Chain, moves, "well", ["up", "fall"])
     expected = [
         new().run(1).only("ill").run(1.5).only(fall=2).run(3).only("well", fall=5),
         new().run(0.5, "fall").run(1, off="fall").run(2).only("ill", fall=2),
@@ -290,9 +315,16 @@ def test_exact_transitions_read_a_count_that_checks_leave_open():
     }
     events = {n: event("Surv", a, b, count if callable(r) else "1") for n, (a, b, r) in moves.items() if a}
     events["flare"] = event("Interval(start, stop, n > 0)", table="flares", recurrent=True)
-    rows = table((0, 0, 1, "ill"), (0, 1, 3, "dead"), (1, 0, 2, "dead"), (2, 0, 3, "censored"), (3, 0, 1, "ill"), (3, 1, 2, "censored"))
+    rows = table(
+        (0, 0, 1, "ill"),
+        (0, 1, 3, "dead"),
+        (1, 0, 2, "dead"),
+        (2, 0, 3, "censored"),
+        (3, 0, 1, "ill"),
+        (3, 1, 2, "censored"),
+    )
     flares = table((0, 0, 2, 1), (1, 0, 1, 0), (1, 1, 2, 1), (2, 0, 0.5, None), (2, 0.5, 1, 1), columns="n")
-    new, exact = lambda: Chain(moves, "well", ["flare"]), "up d0 d1"
+    new, exact = functools.partial(Chain, moves, "well", ["flare"]), "up d0 d1"
 
     def some(chain):
         chain.held *= [place.counts[0] > 0 for place in chain.places]
@@ -321,7 +353,10 @@ class Histories:
         while (now < until).any():
             due = []
             for name, (source, _, scale, shape, clock) in moves.items():
-                zero, scale = zeros[name if clock == "own" else clock], scale(counts) if callable(scale) else scale
+                zero, scale = (
+                    zeros[name if clock == "own" else clock],
+                    scale(counts) if callable(scale) else scale,
+                )
                 time = zero + ((now - zero) ** shape + random.exponential(size=count) / scale) ** (1 / shape)
                 due.append(np.where((state == source) if source else (state != "dead"), time, np.inf))
             which, time = np.argmin(due, 0), np.min(due, 0)
@@ -341,13 +376,19 @@ class Histories:
         return found
 
     def count(self, name, start, stop):
-        return sum((which == self.names.index(name)) & (start < at) & (at <= stop) for at, which, _ in self.steps)
+        return sum(
+            (which == self.names.index(name)) & (start < at) & (at <= stop) for at, which, _ in self.steps
+        )
 
 
 def weibulls(moves, **more):
     none = collections.defaultdict(int)
     return {
-        name: {"Intercept": np.log(scale(none) if callable(scale) else scale), "shape": shape, **more.get(name, {})}
+        name: {
+            "Intercept": np.log(scale(none) if callable(scale) else scale),
+            "shape": shape,
+            **more.get(name, {}),
+        }
         for name, (_, _, scale, shape, _) in moves.items()
     }
 
@@ -355,7 +396,12 @@ def weibulls(moves, **more):
 def weibull_events(moves, left="Interval", **terms):
     return {
         name: event(
-            "Surv" if b == "dead" else left, a, b, terms.get(name, "1"), "weibull", clock="reset" if clock else "forward"
+            "Surv" if b == "dead" else left,
+            a,
+            b,
+            terms.get(name, "1"),
+            "weibull",
+            clock="reset" if clock else "forward",
         )
         for name, (a, b, _, _, clock) in moves.items()
         if a
@@ -399,7 +445,9 @@ UPS, FLARES = "log(count(up) + 1)", "log(count(flare) + 1)"
 @pytest.mark.parametrize("reads", [False, True])
 def test_predictions_after_checks_of_states_with_reset_clocks(reads):
     moves = STAYS | ({"d0": ("well", "dead", rising("up", 0.05, 2), 1.0, None)} if reads else {})
-    result = at_truth(weibull_events(moves, d0=UPS if reads else "1"), weibulls(moves, d0={UPS: 2} if reads else {}))
+    result = at_truth(
+        weibull_events(moves, d0=UPS if reads else "1"), weibulls(moves, d0={UPS: 2} if reads else {})
+    )
     rows = table((0, 0, 1, "ill"), (0, 1, 3, "well"), (1, 0, 1, "ill"), (1, 1, 2, "well"), (2, 1, 2, "ill"))
     rows["from"] = ["well"] * 4 + ["ill"]
     paths = Histories(moves, "well", 3.5)
@@ -411,19 +459,36 @@ def test_predictions_after_checks_of_states_with_reset_clocks(reads):
 def test_predictions_for_late_entrants_with_exact_transitions():
     entrants = pd.DataFrame({"start": [0, 1.0] * 100, "from": ["well", "ill"] * 100})
     result = at_truth(weibull_events(STAYS, "Surv"), weibulls(STAYS), entrants)
-    rows = table((0, 1.5, 2, "ill", "censored"), (1, 0, 2, "well", "censored"), (2, 2, 2, "ill", "censored"),
-                 (3, 1, 1.5, "ill", "well"), (3, 1.5, 3, "well", "ill"), columns="from to")
+    rows = table(
+        (0, 1.5, 2, "ill", "censored"),
+        (1, 0, 2, "well", "censored"),
+        (2, 2, 2, "ill", "censored"),
+        (3, 1, 1.5, "ill", "well"),
+        (3, 1.5, 3, "well", "ill"),
+        columns="from to",
+    )
     paths = Histories(STAYS, "well", 3.5)
-    moved = lambda start: paths.count("up", start, 2) + paths.count("down", start, 2)
+
+    def moved(start):
+        return paths.count("up", start, 2) + paths.count("down", start, 2)
+
     ill = paths.state(2) == "ill"
-    cases = [ill & (moved(1.5) == 0), moved(0) == 0, ill, (paths.count("down", 1.47, 1.53) == 1) & (moved(1.47) == 1)]
+    cases = [
+        ill & (moved(1.5) == 0),
+        moved(0) == 0,
+        ill,
+        (paths.count("down", 1.47, 1.53) == 1) & (moved(1.47) == 1),
+    ]
     check_predictions(result, paths, cases, 2, 3.5, tables={"rows": rows})
 
 
 @pytest.mark.parametrize("found", ["n > 0", "n"])
 @pytest.mark.parametrize("reads", [False, True])
 def test_predictions_after_checks_for_events_with_gap_times(found, reads):
-    moves = {"flare": (None, None, 0.7, 1.7, "own"), "death": (None, "dead", rising("flare", 0.05, reads), 1.0, None)}
+    moves = {
+        "flare": (None, None, 0.7, 1.7, "own"),
+        "death": (None, "dead", rising("flare", 0.05, reads), 1.0, None),
+    }
     events = {
         "flare": event(f"Interval(start, stop, {found})", baseline="weibull", recurrent=True, clock="reset"),
         "death": event("Surv(years, dead)", terms=FLARES if reads else "1", baseline="weibull"),
@@ -431,7 +496,11 @@ def test_predictions_after_checks_for_events_with_gap_times(found, reads):
     result = at_truth(events, weibulls(moves, death={FLARES: 1} if reads else {}))
     rows = table((0, 0, 1, 1), (0, 1, 2, 0), (1, 0, 2, 2), (2, 0, 1.5, 1), (2, 1.5, 3, 2), columns="n")
     paths = Histories(moves, "well", 3.5)
-    had = lambda n, *times: (paths.count("flare", *times) == n) if found == "n" or not n else paths.count("flare", *times) > 0
+
+    def had(n, *times):
+        count = paths.count("flare", *times)
+        return count == n if found == "n" or not n else count > 0
+
     cases = [had(1, 0, 1) & had(0, 1, 2), had(2, 0, 2), had(1, 0, 1.5) & had(0, 1.5, 2), had(0, 0, 2)]
     check_predictions(result, paths, cases, 2, 3.5, ("risk", "counts"), tables={"rows": rows})
 
@@ -439,9 +508,14 @@ def test_predictions_after_checks_for_events_with_gap_times(found, reads):
 def test_walks_start_from_hidden_states_clocks_and_counts():
     moves = STAYS | {"flare": (None, None, rising("up", 0.3, 1), 1.5, "own")}
     events = weibull_events(moves)
-    events["flare"] = event("Surv(start, stop, n)", None, None, UPS, "weibull", table="flares", recurrent=True, clock="reset")
+    events["flare"] = event(
+        "Surv(start, stop, n)", None, None, UPS, "weibull", table="flares", recurrent=True, clock="reset"
+    )
     result = at_truth(events, weibulls(moves, flare={UPS: 1}))
-    tables = {"rows": table((0, 0, 1, "ill"), (1, 0, 2, "well")), "flares": table((0, 0, 2, 0), (1, 0, 2, 0), columns="n")}
+    tables = {
+        "rows": table((0, 0, 1, "ill"), (1, 0, 2, "well")),
+        "flares": table((0, 0, 2, 0), (1, 0, 2, 0), columns="n"),
+    }
     paths = Histories(moves, "well", 3)
     none = paths.count("flare", 0, 2) == 0
     cases = [none & (paths.state(1) == "ill"), none & (paths.state(2) == "well")]
