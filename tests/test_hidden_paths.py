@@ -265,6 +265,15 @@ def test_a_relapsing_illness_is_simulated_fitted_saved_predicted_and_scored(tmp_
     assert scores.set_index("metric")["estimate"]["observed_expected"] == pytest.approx(1, abs=0.25)
 
 
+def test_states_that_change_far_faster_than_the_checks_keep_their_balance():
+    truth = weibulls(["Intercept"]) | {"relapse": {"Intercept": 4}, "remission": {"Intercept": 5}}
+    generator = exponentials(truth)
+    expected = linalg.expm(generator)[0, 1] * linalg.expm(1.5 * generator)[1, 0]
+    expected *= linalg.expm(generator / 2)[0, :2] @ generator[:2, 2]
+    found = log_likelihoods(jm.JointModel(events=relapsing(baseline="exponential")), truth, CHECKS)
+    assert found[0] == pytest.approx(np.log(expected), abs=0.01)
+
+
 def test_a_simulated_late_entrant_has_been_ill_for_as_long_as_the_model_says():
     model = jm.JointModel(events=relapsing(left="Surv", clock="reset"), origin=0)
     truth = weibulls() | {"death_ill": {"Intercept": -1, "shape": 3}}

@@ -315,7 +315,7 @@ def read_risks(
 
 def with_unseen(dataset: Dataset, fineness: Fineness | None = None, complete: bool = False) -> Dataset:
     """With a rule over what its records leave open. `complete` is as in `read_risk`."""
-    if dataset.follow_up.hides_paths:
+    if dataset.follow_up.is_hidden:
         return _with_hidden(dataset, fineness or FIRST_FINENESS, complete)
     design, singular = dataset.design, any(risk.has_pole for risk in dataset.events)
     fineness = fineness or Fineness(SINGULAR_UNSEEN_NODES if singular else UNSEEN_NODES)

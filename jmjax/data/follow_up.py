@@ -77,7 +77,7 @@ class FollowUp:
     # As in `Records`.
     found_later: Bool[Array, " subject"] | None = None
     # Whether the ways are summed over by `data.hidden`, and not through alternatives.
-    hides_paths: bool = False
+    is_hidden: bool = False
 
     @property
     def prevalent(self) -> Bool[Array, " subject"]:
@@ -96,7 +96,7 @@ class FollowUp:
             self.records and self.records.take(chosen),
         )
         entry, end, prevalent = self.entry[chosen], self.end[chosen], self.prevalent[chosen]
-        return FollowUp(outcomes, self.origin, entry, end, states, records, prevalent, self.hides_paths)
+        return FollowUp(outcomes, self.origin, entry, end, states, records, prevalent, self.is_hidden)
 
 
 def read_follow_up(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin: float | None) -> FollowUp:
@@ -123,7 +123,7 @@ def follow(spec: ModelSpec, records: Records, origin: float, ids: Array) -> Foll
         if not (spec.states and collectives.anywhere(with_unseen_way(spec, found).any())):
             return found
     exact = with_fewest_moves(spec, records, ids) if processes.finds_states(spec.events) else records
-    return replace(_stand_in(spec, exact, origin, ids), records=records, hides_paths=True)
+    return replace(_stand_in(spec, exact, origin, ids), records=records, is_hidden=True)
 
 
 def with_unseen_way(spec: ModelSpec, follow_up: FollowUp) -> Bool[Array, " subject"]:
@@ -279,6 +279,10 @@ def check_happens(name: str, event: Event, outcome: Outcome, cohort: Cohort) -> 
         if event.is_counted:
             check_counts(name, event, outcome.spells.found)
         return
+    if event.finds_state:
+        raise DataError(
+            f"{table}: no check finds a change that needs {name!r}, so it cannot be estimated. Remove it."
+        )
     flag, seen = response.arguments[-1], []
     for column in sorted(flag.columns()):
         values = rows.by_subject[column]

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jmjax.data.atoms import Atom
+from jmjax.data.atoms import CLOCK, Atom
 from jmjax.data.cohort import Cohort
 from jmjax.data.follow_up import FollowUp, Outcome
 from jmjax.data.periods import periods_ended
@@ -22,6 +22,9 @@ from jmjax.data.unseen import Fineness
 from jmjax.data.watched import Watched
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
+from jmjax.kernels.baselines.base import TIE
+from jmjax.kernels.baselines.cox import Cox
+from jmjax.kernels.baselines.strata import unstratified
 from jmjax.kernels.hazards import EventData
 from jmjax.kernels.hidden import Chances, Filter, HiddenData, InSystem, Sightings
 from jmjax.kernels.systems import Move
@@ -188,7 +191,12 @@ class Hidden:
             own, cells = self.events[move.index], _halves(rows[None])
             hazard = (possible[move.index][cells] * real / 4).reshape(2, *ones, -1)
             unseen = None if own.unseen is None else own.unseen[rows]
-            return Chances(hazard, 1.0, own.risk.pieces.event[cells[1]] * real * 1.0, unseen)
+            return Chances(
+                hazard,
+                None if own.risk.design.spec.is_panel else 1.0,
+                own.risk.pieces.event[cells[1]] * real * 1.0,
+                unseen,
+            )
 
         for who in np.array_split(order, min(len(self.pairs.subject) // CELLS_AT_ONCE + 1, len(order))):
             rows, real, seen = self._lanes(who, who >= 0, self.groups.count[who].max())
@@ -289,8 +297,29 @@ def _pairs(watched: Watched, risks: list[RiskRows], fineness: Fineness, span: fl
     cuts = np.unique(
         np.concatenate([marks, *((r.pieces.subject + 1j * r.pieces.bounds).ravel() for r in risks)])
     )
+    cuts = np.union1d(cuts, jumps := np.concatenate([_jumps(r, stretches[hiding > 0]) for r in risks]))
+    if watched.system.aged:
+        # A clock that is reset at a jump starts just then.
+        cuts = np.union1d(cuts, jumps - 8j * TIE * span)
     alone = cuts[np.bincount(cuts.real.astype(int))[cuts.real.astype(int)] == 1]
     return _between(np.sort(np.concatenate([cuts, steps, alone])))
+
+
+def _jumps(risk: RiskRows, stretches: Spells) -> Array:
+    """A Cox baseline's, in these stretches. Each needs a pair of its own, since their order matters there."""
+    if not isinstance(cox := unstratified(risk.design.baseline), Cox):
+        return np.zeros(0)
+    pieces, piece = risk.pieces, np.flatnonzero(risk.pieces.at_risk)
+    shift = risk.multiplier_columns(piece)[[atom.slot == CLOCK for atom in risk.atoms]].sum(0)
+    first, last = np.searchsorted(cox.times, pieces.bounds[:, piece] + shift)
+    require(
+        CELL_BYTES * int((last - first).sum()),
+        "Following unseen paths past each jump",
+        "Use baseline='pspline'.",
+    )
+    row, jump = Groups(first, last - first).rows_of(np.arange(len(piece)))
+    subject, time = pieces.subject[piece[row]], cox.times[jump] - shift[row]
+    return (subject + 1j * time)[stretches.covers(subject, time)]
 
 
 def _in_cells(

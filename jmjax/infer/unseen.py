@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from jmjax.data.design import Dataset, with_unseen
 from jmjax.data.unseen import Fineness, unseen_events
+from jmjax.infer.estimate import Failure
 from jmjax.infer.likelihood import Likelihood, net_and_error
 from jmjax.infer.refinement import Difference
 from jmjax.infer.search import Search
@@ -20,6 +21,8 @@ MOST_NODES, MOST_POINTS, MOST_BLOCKS = 64, 1024, 256
 SAMPLED_SLACK, HIDDEN_SLACK = 100, 20
 # Halving a hidden path's cells divides its error by 7 or more, but by as little as 2.5 if hazards have poles.
 ERROR_LEFT, ERROR_LEFT_AT_POLE = 1 / 6, 2 / 3
+# The standard deviation of a rule's error over so many draws of a posterior.
+CHECKED_DRAWS, MOST_DISTORTION = 128, 0.2
 
 
 class _Check(NamedTuple):
@@ -29,6 +32,10 @@ class _Check(NamedTuple):
     # The share of their difference that is the rule's own error, and the tolerances its level may be off.
     share: float = 1.0
     slack: float = 1.0
+
+    @property
+    def can_refine(self) -> bool:
+        return self.finer.nodes <= MOST_NODES and self.finer.points <= MOST_POINTS
 
 
 def _samples_times(dataset: Dataset) -> bool:
@@ -69,11 +76,30 @@ def check_unseen(search: Search, shift: float, value: float) -> tuple[list[Diffe
         )
         if difference.shifts.max() <= shift and difference.error <= check.slack * value:
             found += [difference]
-        elif check.finer.nodes <= MOST_NODES and check.finer.points <= MOST_POINTS:
+        elif check.can_refine:
             return [], with_unseen(dataset, check.finer)
         else:
             raise difference.failure("the unseen times")
     return found, None
+
+
+def finer_for(search: Search, draws: Float[Array, "draw free"]) -> Dataset | None:
+    """If a hidden path's rule, which suited the mode, distorts a posterior that reaches to faster events."""
+    dataset, accuracy = search.start.dataset, search.objective.accuracy
+    points = list(draws[:: -(-len(draws) // CHECKED_DRAWS)]) if dataset.hidden and len(draws) else []
+    for check in _checks(dataset) if points else ():
+        own, other = (
+            np.array([at.value for at in each.at_many(points, accuracy)])
+            for each in (search.likelihood, _under(search, check.other))
+        )
+        if not check.share * np.std(own - other) <= MOST_DISTORTION:
+            if not check.can_refine:
+                raise Failure(
+                    "The posterior reaches to events that are too fast for the finest cells between checks. "
+                    "Give the unseen events' rates narrower priors, or use fit()."
+                )
+            return with_unseen(dataset, check.finer)
+    return None
 
 
 def level(search: Search, checked: list[Difference], value: float) -> list[Difference]:

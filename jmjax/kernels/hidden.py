@@ -8,7 +8,8 @@ cell, removes the leading term. What was seen acts at the end of a pair.
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -29,6 +30,8 @@ from jmjax.kernels.terms import Density
 PARTS = (2, 1)
 # How many times a clock may be reset again within one cell.
 HOPS = 4
+
+Step: TypeAlias = Callable[[Mass], Mass]
 
 
 class InSystem(EventData):
@@ -97,15 +100,11 @@ class Filter:
 
     def _cross(self, mass: Mass, events: list[tuple[Move, Chances]], part: int, born: Array) -> Mass:
         """Those on the clock compete exactly, in the middle of the others' steps."""
-        aged, steps = [(move, own) for move, own in events if move.aged and len(mass) > 1], []
-        for move, own in sorted(events, key=lambda pair: pair[1].unseen is not None):
-            if not (move.aged and aged):
-                chance = self._at_risk(move, _chance(own.accrued[part] / 2), mass)
-                steps += [(move, chance * among, own.unseen) for among in self._apart(move, mass)]
+        aged = [(move, own) for move, own in events if move.aged and len(mass) > 1]
+        steps = self._steps([pair for pair in events if not (pair[0].aged and aged)], mass, part, born)
 
-        def take(mass: Mass, step: tuple[Move, Mass, Array]) -> Mass:
-            move, flow, unseen = step[0], mass * step[1], step[2]
-            return mass - flow if unseen is None else mass - flow + move.moved(flow * unseen, born)
+        def take(mass: Mass, step: Step) -> Mass:
+            return step(mass)
 
         mass = functools.reduce(take, steps, mass)
         if not aged:
@@ -118,6 +117,27 @@ class Filter:
         newest = (mass * born).sum(0, keepdims=True)
         arrived, stayed = jax.lax.scan(lambda own, _: hop(own)[::-1], newest, length=HOPS)
         return mass * ~born + born * (stayed.sum(0) + arrived)
+
+    def _steps(self, events: list[tuple[Move, Chances]], like: Mass, part: int, born: Array) -> list[Step]:
+        """Each is exact for half of a cell. Events that only take mass away come first."""
+        halves = {move: own.accrued[part] / 2 for move, own in events}
+        plain = {
+            (move.source, move.target): move
+            for move, own in events
+            if own.at_end is None and move.adds is None and not move.resets and move.source is not None
+        }
+        steps: list[Step] = []
+        for move, own in sorted(events, key=lambda pair: pair[1].unseen is not None):
+            back = plain.get((move.target, move.source)) if move in plain.values() else None
+            if back is None:
+                chance = self._at_risk(move, _chance(halves[move]), like)
+                steps += [
+                    partial(_flow, move, chance * among, own.unseen, born)
+                    for among in self._apart(move, like)
+                ]
+            elif move.index < back.index:
+                steps.append(partial(_exchange, move, halves[move], halves[back]))
+        return steps
 
     def _competing(
         self, events: list[tuple[Move, Chances]], hazards: list[Mass], like: Mass, born: Array
@@ -176,6 +196,19 @@ class Filter:
         if self.system.ends and move.source is None:
             hazard = hazard * along(mass, 1, *range(len(self.system.living)))
         return move.at_risk(hazard, mass)
+
+
+def _flow(move: Move, chance: Mass, unseen: Array, born: Array, mass: Mass) -> Mass:
+    flow = mass * chance
+    return mass - flow if unseen is None else mass - flow + move.moved(flow * unseen, born)
+
+
+def _exchange(move: Move, forth: Mass, back: Mass, mass: Mass) -> Mass:
+    """A transition and its reverse, both unseen. In one step, they keep their balance at any speed."""
+    assert move.source is not None and move.target is not None
+    net = forth * mass[:, move.source, None] - back * mass[:, move.target, None]
+    sides = 1.0 * along(mass, 1, move.target) - along(mass, 1, move.source)
+    return mass + sides * net * (_chance(forth + back) / at_least(forth + back, 1e-30))
 
 
 def _rivalry(move: Move) -> str | None:
@@ -352,7 +385,11 @@ class HiddenPaths(Density):
         return cls(data, tuple(courses))
 
     def log_density(self, u: Effects) -> Float[Array, " subject"]:
-        return functools.reduce(_extrapolated, (log_likelihood for _, log_likelihood in self._passes(u)))
+        fine, *coarse = (log_likelihood for _, log_likelihood in self._passes(u))
+        if not coarse:
+            return fine
+        # Where events are too fast for the cells, an error must not make a maximum.
+        return _extrapolated(fine, coarse[0]) - jnp.log1p((3 * jnp.clip(fine - coarse[0], -1e3, 1e3)) ** 6)
 
     def roughly(self) -> "HiddenPaths":
         return replace(self, parts=PARTS[1:])

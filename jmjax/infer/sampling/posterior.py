@@ -24,6 +24,7 @@ from jmjax.infer.sampling.samples import Samples
 from jmjax.infer.sampling.target import Target, kernel_parameters
 from jmjax.infer.sampling.transport import Transport
 from jmjax.infer.start import Start
+from jmjax.infer.unseen import finer_for
 from jmjax.runtime import collectives
 from jmjax.runtime.compilation import compiling_ahead
 from jmjax.runtime.devices import placement
@@ -62,17 +63,21 @@ def sample(start: Start, prior: Prior, options: Sampling, path: Any, progress: P
         if options.method == "laplace":
             search = find_mode(start, chart, progress, marginal=True)
             samples = sample_by_importance(search, options.draws, seed)
+        else:
+            with compiling_ahead(*_likely_calls(start, chart, options.chains)):
+                search = find_mode(start, chart, progress, marginal=False)
+                target = Target.at(search)
+                chains = Chains(target, options, seed, progress, Labels.of(search, target.transport))
+                samples = chains.complete(checkpoint)
+        if not samples.problem and (finer := finer_for(search, np.concatenate(samples.draws.free))):
+            return sample(replace(start, dataset=finer), prior, replace(options, seed=seed), None, progress)
+        if options.method == "laplace":
             if samples.problem or not isinstance(search.likelihood, OverCentres):
                 return samples
             centres = given_draws(
                 dataset, search.likelihood, samples.draws.free[0], search.objective.accuracy
             )
             return replace(samples, centres=centres)
-        with compiling_ahead(*_likely_calls(start, chart, options.chains)):
-            search = find_mode(start, chart, progress, marginal=False)
-            target = Target.at(search)
-            chains = Chains(target, options, seed, progress, Labels.of(search, target.transport))
-            samples = chains.complete(checkpoint)
         if not (layout.centre_columns and samples.draws.log_prior.size):
             return samples
         effects = chains.centre_effects.reshape(-1, len(dataset.centres.labels), len(layout.centre_columns))
