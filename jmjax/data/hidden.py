@@ -26,7 +26,8 @@ from jmjax.kernels.baselines.base import TIE
 from jmjax.kernels.baselines.cox import Cox
 from jmjax.kernels.baselines.strata import unstratified
 from jmjax.kernels.hazards import EventData
-from jmjax.kernels.hidden import Chances, Filter, HiddenData, InSystem, Sightings
+from jmjax.kernels.hidden import HiddenData, InSystem
+from jmjax.kernels.hidden_steps import Chances, Filter, Sightings
 from jmjax.kernels.systems import Move
 from jmjax.runtime import collectives
 from jmjax.runtime.memory import require

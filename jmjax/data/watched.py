@@ -12,7 +12,7 @@ from jmjax.data.found_states import sightings
 from jmjax.data.records import Records
 from jmjax.data.spells import Spells, Steps
 from jmjax.kernels.arrays import Array
-from jmjax.kernels.hidden import Sightings
+from jmjax.kernels.hidden_steps import Sightings
 from jmjax.kernels.systems import Move, System
 from jmjax.runtime import collectives
 from jmjax.spec import processes
