@@ -336,9 +336,7 @@ class Hazard(eqx.Module):
             bounds[0, :, None],
             exposure if data.shares is None else exposure * data.shares[:, None],
             Linear(jnp.where(used, offset, 0.0), main[1:]),
-            tuple(
-                Reading(read(r), r.link, r.frailty, _spread(r, parameters, subjects)) for r in self.readers
-            ),
+            tuple(Reading(read(r), r.link, _frailty(r, parameters, subjects)) for r in self.readers),
             tuple(
                 with_time_rule(bend, rule.weights).weighed(path(weights.placement, weights.steady))
                 for weights, bend in self.bends
@@ -397,9 +395,9 @@ def _at_ends(events: Float[Array, "piece subject"], nodes: int) -> Float[Array, 
     return events[:, None] * (np.arange(nodes) == nodes - 1)[:, None]
 
 
-def _spread(reader: Reader, parameters: Parameters, subjects: Array) -> Spread | None:
+def _frailty(reader: Reader, parameters: Parameters, subjects: Array) -> tuple[Frailty, Spread] | None:
     if reader.frailty is None:
         return None
     variance = reader.effect @ parameters.covariance @ reader.effect
     spread = reader.frailty.given(jnp.sqrt(variance + slight(1e-100, variance)))
-    return replace(spread, numbers=spread.numbers * subjects)
+    return reader.frailty, replace(spread, numbers=spread.numbers * subjects)

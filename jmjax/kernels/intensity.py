@@ -47,13 +47,13 @@ class Reading(eqx.Module):
 
     linear: Linear
     link: str = eqx.field(static=True)
-    frailty: Frailty | None
-    spread: Spread | None
+    frailty: tuple[Frailty, Spread] | None
 
     def __call__(self, u: Effects) -> AtNodes:
         values = self.linear(u)
-        if self.frailty is not None and self.spread is not None:
-            return self.frailty.log(self.spread, values)
+        if self.frailty:
+            law, spread = self.frailty
+            return law.log(spread, values)
         return LINKS[self.link].inverse(values)
 
 
@@ -62,7 +62,7 @@ def bent(
 ) -> AtNodes:
     """With each bend of the readings added, times its weight.
 
-    A bend can grow so fast that an event's log hazard would outweigh the capped hazard accrued.
+    Bends are capped here, as by `finite_exp`, or an event's log hazard could outweigh the hazard accrued.
     """
     values = tuple(reading(u) for reading in readings)
     added = [weight * bend(values) for weight, bend in bends]

@@ -4,6 +4,7 @@ That factor is of frailties that are not log-normal. Kept out of the sum over ti
 """
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, sum_rows
@@ -26,7 +27,7 @@ class _Itself(RowDensity):
 
 
 class FrailtyFactor(Density):
-    """The factor's logarithm."""
+    """The factor's logarithm, which is capped."""
 
     readings: tuple[Reading, ...]
     bends: tuple[tuple[AtNodes, Bend], ...]
@@ -62,14 +63,14 @@ class LiftedHazard(Term):
 
     def log_density(self, u: Float[Array, "*node u subject"]) -> Float[Array, "*node subject"]:
         at_events, accrued, lift = (part.log_density(u) for part in self._parts)
-        return at_events + self.count * lift - finite_exp(lift) * accrued
+        return at_events + self.count * lift - jnp.exp(lift) * accrued
 
     def substitute(self, centre: Float[Array, "u subject"], root: Float[Array, "u z subject"]) -> Term:
         return LiftedHazard(self.count, *(part.substitute(centre, root) for part in self._parts))
 
     def expand(self, u: Float[Array, "u subject"]) -> Expansion:
         at_events, (accrued, rising, bending), lift = (part.expand(u) for part in self._parts)
-        factor, slope = finite_exp(lift[0]), lift[1]
+        factor, slope = jnp.exp(lift[0]), lift[1]
         crossed = (rising + accrued * slope / 2) * slope[:, None]
         lost = (
             accrued,

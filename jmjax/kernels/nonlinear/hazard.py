@@ -11,7 +11,6 @@ from jaxtyping import Float
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.bends import AtNodes, Bend, Spline
 from jmjax.kernels.intensity import Effects, Intensity, Linear, Reading, bent
-from jmjax.kernels.special import finite_exp
 from jmjax.kernels.terms import Density
 from jmjax.runtime.fusing import in_one_piece
 
@@ -55,6 +54,6 @@ class InGroups(Density):
         def of_group(ones: Array, parts: tuple) -> Array:
             (linear, readings, weights, exposure, events), own = parts, ones * u
             log_rate = bent(linear(own), readings, zip(weights, self.bends, strict=True), own)
-            return ones * (events * log_rate - exposure * finite_exp(log_rate)).sum((0, 1))
+            return ones * (events * log_rate - exposure * jnp.exp(log_rate)).sum((0, 1))
 
         return in_one_piece(jax.vmap(of_group))(self.ones, self.parts).sum(0)
