@@ -7,8 +7,8 @@ import pytest
 from scipy import special, stats
 
 import jmjax as jm
+from jmjax.data import pilot
 from jmjax.data.design import freeze
-from jmjax.infer import many_starts
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.mixture_start import starting
 from jmjax.infer.priors.dirichlet import DirichletOdds
@@ -69,7 +69,7 @@ def test_the_truth_is_recovered_with_the_largest_class_first(fit, tables):
 
 def test_starts_that_climb_on_a_subsample_end_at_the_optimum_of_all_the_data(fit, tables, monkeypatch):
     sizes, stand_in = [], Likelihood.stand_in
-    monkeypatch.setattr(many_starts, "HEAT_SUBJECTS", 100)
+    monkeypatch.setattr(pilot, "SMALL_PILOT_SUBJECTS", 100)
     monkeypatch.setattr(Likelihood, "stand_in", lambda *a: sizes.append(len(a[1])) or stand_in(*a))
     found = MODEL.fit(*tables)
     assert 70 < sizes[0] < 150 and found.starts.reached > 1

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 from test_centres import by_grid, survival, survival_cohort
 
-from jmjax.infer.sampling.mode import CRITERION_TOLERANCES
+from jmjax.infer.sampling.mode import CRITERION_TOLERANCE
 
 
 def test_draws_and_leaving_out_centres_match_a_grid():
@@ -28,4 +28,4 @@ def test_draws_and_leaving_out_centres_match_a_grid():
     assert_allclose(left_out[slight], -np.log(weights @ np.exp(-logs))[slight], atol=0.05)
     drawn = by_grid(*totals, *posterior.samples.draws.values.reshape(-1, 2).T)[0]
     waic = special.logsumexp(drawn, 0, 1 / len(drawn)) - drawn.var(0, ddof=1)
-    assert abs(posterior.waic().pointwise - waic).sum() < CRITERION_TOLERANCES["gauss_hermite"]
+    assert abs(posterior.waic().pointwise - waic).sum() < CRITERION_TOLERANCE

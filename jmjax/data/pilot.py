@@ -18,6 +18,8 @@ from jmjax.kernels.families.ordinal import Categorical
 from jmjax.runtime import collectives
 
 PILOT_SUBJECTS = 20_000
+# For a climb that is dear: one by sampling, or one of many.
+SMALL_PILOT_SUBJECTS = 4000
 # How many subjects of each rare kind it has, on average. With very many kinds it is the smaller.
 FEWEST_OF_A_KIND, ENOUGH_OF_A_KIND = 12, 100
 
@@ -29,7 +31,16 @@ def lots(cohort: Cohort) -> Float[Array, " subject"]:
     return (pd.util.hash_array(~hashed + copy) >> np.uint64(11)) / 2.0**53
 
 
-def chances(dataset: Dataset, size: int) -> Float[Array, " subject"]:
+def choose(
+    dataset: Dataset, lots: Float[Array, " subject"], size: int
+) -> tuple[Int[Array, " chosen"], Float[Array, " chosen"]]:
+    """About `size` subjects, in rising order, and how many each stands for."""
+    chance = _chances(dataset, size)
+    chosen = np.flatnonzero(lots < chance)
+    return chosen, 1 / chance[chosen]
+
+
+def _chances(dataset: Dataset, size: int) -> Float[Array, " subject"]:
     """Of being in a pilot of about `size`: those whose lot is below it are. Rare kinds have more."""
     own = len(dataset.cohort.ids)
     subjects = collectives.total(own)

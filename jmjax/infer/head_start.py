@@ -26,13 +26,15 @@ def head_start(search: Search, approach: Callable[[Search, float], None]) -> boo
 
     `approach` climbs, given the size of the pilot's standard errors beside those of all the data.
     """
-    start, whole = search.start, search.likelihood
-    weight = start.subjects / len(start.pilot.cohort.ids)
-    if not whole.gains_from_stand_in(weight):
+    start, accuracy = search.start, search.objective.accuracy
+    few = start.few_of(search.likelihood, small=False)
+    if few is None and accuracy.rule.sampled:
+        few = start.few_of(search.likelihood, small=True)
+    if few is None:
         return False
     search.progress.begin("starting on a subsample")
-    likelihood = whole.stand_in(start.chosen, start.weights)
-    pilot, before = Search(start, likelihood, search.objective.accuracy, search.chart), position_of(search)
+    likelihood, weight = few
+    pilot, before = Search(start, likelihood, accuracy, search.chart), position_of(search)
     try:
         begin(pilot)
         search.starts = pilot.starts

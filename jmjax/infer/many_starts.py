@@ -7,7 +7,6 @@ from typing import cast
 import numpy as np
 from jaxtyping import Float
 
-from jmjax.data import pilot as pilots
 from jmjax.data.curved import smooth_terms
 from jmjax.data.mixture_layout import MixtureLayout
 from jmjax.infer.blocks import BlockDiagonal
@@ -33,8 +32,6 @@ KEPT, LEAST_KEPT = 1 / 3, 3
 WIDTHS, IN_HAZARD = (0.5, 0.2, 0.8, 1.1), 0.3
 # In the log-likelihood: optima this close are one, and a start that is this far ahead need not have ended.
 SAME, UNFINISHED = 0.1, 10.0
-# Of a large cohort, the starts first climb on about this many.
-HEAT_SUBJECTS = 4000
 
 
 def begin(search: Search) -> None:
@@ -71,14 +68,8 @@ def begin(search: Search) -> None:
 
 def _for_heats(search: Search) -> tuple[Objective, float] | None:
     """A subsample for the starts to climb on first, and how many subjects each of its own stands for."""
-    start, weight = search.start, search.start.subjects / HEAT_SUBJECTS
-    if not search.likelihood.gains_from_stand_in(weight):
-        return None
-    chance = pilots.chances(start.dataset, HEAT_SUBJECTS)
-    chosen = np.flatnonzero(pilots.lots(start.dataset.cohort) < chance)
-    return replace(
-        search.objective, likelihood=search.likelihood.stand_in(chosen, 1 / chance[chosen])
-    ), weight
+    few = search.start.few_of(search.likelihood, small=True)
+    return few and (replace(search.objective, likelihood=few[0]), few[1])
 
 
 def _evaluated(ascents: list[Ascent], objective: Objective) -> list[Ascent]:

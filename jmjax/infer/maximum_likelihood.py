@@ -74,7 +74,8 @@ def maximise(
     likelihood = marginal_likelihood(dataset, progress, exact_gradient=wanted.method is not None)
     # Again, now that the data have taken their share.
     _require_memory(dataset)
-    search = Search(start, likelihood, Accuracy.first(likelihood.kernel, wanted), _chart(start))
+    accuracy = Accuracy.first(likelihood.kernel, wanted, likelihood.subjects)
+    search = Search(start, likelihood, accuracy, _chart(start))
     checkpoint.attach(search)
     try:
         with compiling_ahead(*likelihood.upcoming(search.free, search.objective.accuracy)):

@@ -43,6 +43,8 @@ POWER_STEPS = 12
 CURVATURE_TOLERANCE = 0.02
 # With sampling, the check seeks out the worst terms along a few random directions, and then tries those.
 SAMPLED_CURVATURE_TOLERANCE, PROBES, MOST_SUSPECTS = 0.04, 3, 20
+# If the probes put every term within this share of the tolerance, none is a suspect.
+CLEARLY_WITHIN = 0.2
 # A typical change in the log hazard at the events, since the start, that no real effect gives.
 RUNAWAY = 25.0
 # Where a subject's points move from one mode to another, a sampled value jumps by up to about this.
@@ -356,6 +358,8 @@ class Search:
             reported, probes = self.reported(), random @ cholesky(inverse).T
             hit = np.mean([reported.shift(self.ascent, error) ** 2 for error in errors(probes)], 0) ** 0.5
             # That bounds a variance's error, and is mostly several times as large.
+            if hit.max() < CLEARLY_WITHIN * SAMPLED_CURVATURE_TOLERANCE:
+                return True
             count = np.clip((hit > 2 * SAMPLED_CURVATURE_TOLERANCE).sum(), PROBES, MOST_SUSPECTS)
             worst = [k for k in np.argsort(-hit)[:count] if reported.interior[k]]
             rows = reported.jacobian.rows(worst) @ reported.tangent

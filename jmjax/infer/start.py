@@ -15,7 +15,7 @@ from jmjax.data.moments import HazardMoments, moments_of
 from jmjax.data.risk_rows import RiskRows
 from jmjax.errors import DataError
 from jmjax.infer.centres.start import FIRST_SHARE, centre_sizes
-from jmjax.infer.likelihood import Evaluation
+from jmjax.infer.likelihood import Evaluation, Likelihood
 from jmjax.infer.moment_start import moment_factor
 from jmjax.infer.pivoting import best_pivots
 from jmjax.infer.scaling import Rough, event_information, rough_information
@@ -46,6 +46,8 @@ class Start:
     # The dataset's subjects who are in the pilot, in rising order, and how many each stands for.
     chosen: Int[Array, " chosen"]
     weights: Float[Array, " chosen"]
+    # Every subject's, if the pilot was drawn by them.
+    lots: Float[Array, " subject"] | None
 
     @classmethod
     @one_blas_thread()
@@ -55,8 +57,7 @@ class Start:
         subjects, shared = collectives.total(own), collectives.is_shared()
         lots = pilots.lots(dataset.cohort) if subjects > size else None
         while lots is not None and size < subjects:
-            chance = pilots.chances(dataset, size)
-            chosen = np.flatnonzero(lots < chance)
+            chosen, weights = pilots.choose(dataset, lots, size)
             pilot = pilots.subsample(dataset, chosen, lots[chosen])
             try:
                 with collectives.alone():
@@ -66,7 +67,7 @@ class Start:
                 if (size := 8 * size) > MOST_GATHERED and shared:
                     raise
                 continue
-            return cls._from(dataset, pilot, found, lots, chosen, 1 / chance[chosen])
+            return cls._from(dataset, pilot, found, lots, chosen, weights)
         pilot = pilots.subsample(dataset, np.arange(own), np.zeros(own)) if shared else dataset
         with collectives.alone():
             found = stand_ins(pilot)
@@ -98,13 +99,23 @@ class Start:
             collectives.total(len(dataset.cohort.ids)),
         )
         measurements = collectives.total(tuple(len(marker.response) for marker in dataset.markers))
-        start = cls(dataset, pilot, found, (*moments,), point, subjects, measurements, chosen, weights)
+        start = cls(dataset, pilot, found, (*moments,), point, subjects, measurements, chosen, weights, lots)
         start._check_hazards()
         return start
 
     @property
     def layout(self) -> Layout:
         return self.dataset.design.layout
+
+    def few_of(self, whole: Likelihood, small: bool) -> tuple[Likelihood, float] | None:
+        """That of the pilot or a `small` one, if it pays, and how many subjects each one stands for."""
+        weight = self.subjects / (pilots.SMALL_PILOT_SUBJECTS if small else len(self.pilot.cohort.ids))
+        if not whole.gains_from_stand_in(weight):
+            return None
+        if not small:
+            return whole.stand_in(self.chosen, self.weights), weight
+        lots = pilots.lots(self.dataset.cohort) if self.lots is None else self.lots
+        return whole.stand_in(*pilots.choose(self.dataset, lots, pilots.SMALL_PILOT_SUBJECTS)), weight
 
     @property
     def is_share(self) -> bool:

@@ -27,14 +27,12 @@ class Accuracy:
     centre_level: int = 0
 
     @classmethod
-    def first(cls, kernel: JointKernel, wanted: Integration) -> "Accuracy":
+    def first(cls, kernel: JointKernel, wanted: Integration, subjects: int = 0) -> "Accuracy":
         """Where refinement starts, or what the user fixed."""
         # A frailty is nearer to normal than a sparse marker's effect, so it takes one more to need sampling.
         rule = Rule.first(kernel.dimension, max(kernel.marker_dimension, kernel.frailties - 1))
         if kernel.is_nonlinear and kernel.dimension > 1:
-            rule = Rule.first_sampled(kernel.dimension)
-            # With more room to bend, a posterior needs more points for a smooth search.
-            rule = (kernel.dimension > 2 and rule.finer()) or rule
+            rule = Rule.for_curves(kernel.dimension, subjects)
         if kernel.switches and kernel.dimension:
             rule = _across_states(kernel.dimension)
         elif has_extremes(kernel.hazards) and kernel.dimension > 1:
@@ -77,7 +75,8 @@ class Accuracy:
         """Enough for each subject's own effects or scores. Only the log-likelihood's sum needs more."""
         # The finest rule over the centres only confirms the one before.
         own = replace(self, centre_level=self.centre_level - 1) if self.centre_level > 1 else self
-        return own.with_points(min(own.rule.count, SUBJECT_POINTS)) if own.rule.method == "skewed" else own
+        is_refined = own.rule.sampled and own.rule.method != "sobol"
+        return own.with_points(min(own.rule.count, SUBJECT_POINTS)) if is_refined else own
 
     def coarser_time(self) -> "Accuracy":
         """A check on the time rule that runs on the same compiled kernel."""

@@ -1,4 +1,4 @@
-"""The direction numbers of Sobol's sequence, which are Joe and Kuo's as SciPy ships them."""
+"""What generates a lattice, or Sobol's sequence: Joe and Kuo's numbers, as SciPy ships them."""
 
 import functools
 from pathlib import Path
@@ -11,6 +11,14 @@ from jmjax.kernels.arrays import Array
 
 # Reading it saves the half second that importing `scipy.stats` takes. Its place is not promised.
 TABLE = Path(scipy.__file__).parent / "stats" / "_sobol_direction_numbers.npz"
+# For each dimension, the step of a rank-1 lattice that is good at every power of two up to 2**19. They come
+# from a beam search, bit by bit, for the least error on smooth periodic functions.
+LATTICE_STEPS = {2: (1, 79721), 3: (1, 252753, 100983), 4: (1, 28615, 245143, 166207)}
+
+
+def lattice_directions(dimension: int, bits: int) -> UInt32[Array, "bit u"]:
+    """The points whose places are powers of 2, in an order that makes each such run a whole lattice."""
+    return (np.array(LATTICE_STEPS[dimension]) << 31 - np.arange(bits)[:, None]).astype(np.uint32)
 
 
 @functools.cache

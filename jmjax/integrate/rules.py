@@ -9,7 +9,8 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from jmjax.integrate.sobol import SobolPoints
+from jmjax.integrate.directions import LATTICE_STEPS
+from jmjax.integrate.sobol import Points
 from jmjax.kernels.arrays import Array
 
 BLOCK = 5
@@ -21,13 +22,15 @@ SAMPLED_DIMENSIONS, SAMPLED_FOR_MARKERS = 4, 3
 # In those dimensions, a grid of more nodes than this is slower than sampling.
 COSTLY_GRID = 2**12
 MAX_PRINCIPAL_NODES = 2**15
+# Over this many subjects, errors in the curvature average out, and a lattice starts with half the points.
+MANY_SUBJECTS = 2000
 
 # The sizes that refinement climbs through.
 LADDERS = {
     "gauss_hermite": (5, 7, 10, 15, 21, 31, 45, 65, 101, 151, 201),
     "principal": (1, 3, 5, 7, 10, 15, 21, 31, 45, 65, 101),
     "even": (31, 45, 65, 101, 151, 201),
-    "skewed": (128, 512, 2048, 8192, 32768, 131072),
+    **dict.fromkeys(["skewed", "lattice"], (128, 512, 2048, 8192, 32768, 131072)),
 }
 
 
@@ -53,7 +56,7 @@ class Slices(eqx.Module):
     rest: Grid
 
 
-Nodes: TypeAlias = Grid | Slices | SobolPoints
+Nodes: TypeAlias = Grid | Slices | Points
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Rule:
 
     `even` is `integrate.slices` on the first axis, and `principal` on the others.
 
-    `skewed` is `sobol` with each axis fitted to the subject.
+    `skewed` is `sobol` with each axis fitted to the subject, and `lattice` is that on a lattice's points.
     """
 
     method: str
@@ -86,13 +89,21 @@ class Rule:
         return cls("skewed", dimension, LADDERS["skewed"][:1])
 
     @classmethod
+    def for_curves(cls, dimension: int, subjects: int) -> "Rule":
+        # With more room to bend, a posterior needs more points for a smooth search.
+        count = LADDERS["skewed"][dimension > 2]
+        if dimension not in LATTICE_STEPS:
+            return cls("skewed", dimension, (count,))
+        return cls("lattice", dimension, (count // 2 if subjects >= MANY_SUBJECTS else count,))
+
+    @classmethod
     def even(cls, dimension: int, generous: bool = False) -> "Rule":
         sizes = (151, 7, 5, 3, 3) if generous else (31, 3, 3)
         return cls("even", dimension, (*sizes, *[1] * dimension)[:dimension])
 
     @property
     def sampled(self) -> bool:
-        return self.method in ("sobol", "skewed")
+        return self.method in ("sobol", "skewed", "lattice")
 
     @property
     def costly(self) -> bool:
@@ -128,7 +139,8 @@ class Rule:
         if self.dimension == 0:
             return "exact, in closed form"
         if self.sampled:
-            return f"importance sampling at {self.count:,} Sobol points in {dimensions}"
+            kind = "lattice" if self.method == "lattice" else "Sobol"
+            return f"importance sampling at {self.count:,} {kind} points in {dimensions}"
         if self.method == "even":
             rest = f", and at each {Rule('principal', self.dimension - 1, self.sizes[1:])}"
             return f"{self.sizes[0]} even nodes over the stable frailty" + rest * (self.dimension > 1)
@@ -141,7 +153,7 @@ class Rule:
 @functools.lru_cache(maxsize=16)
 def nodes(rule: Rule, padded: bool = True) -> Nodes:
     if rule.sampled:
-        return SobolPoints.of(rule.dimension, rule.count, rule.method == "skewed", padded)
+        return Points.of(rule.method, rule.dimension, rule.count, padded)
     if rule.method != "even":
         return _grid(rule, padded)
     rest = _grid(Rule("principal", rule.dimension - 1, rule.sizes[1:]), padded)

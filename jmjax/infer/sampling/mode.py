@@ -19,8 +19,8 @@ from jmjax.spec.integration import Integration
 STEPS = 200
 # Only differences in the log-likelihood shape a posterior, so its level may be this far off.
 LEVEL_TOLERANCE = 0.5
-# Criteria report the level. Sobol's error falls too slowly to ask as much of it.
-CRITERION_TOLERANCES = {"gauss_hermite": 0.05, "principal": 0.05, "even": 0.05, "skewed": 0.1}
+# Criteria report the level. Sampling error falls too slowly to ask as much of it.
+CRITERION_TOLERANCE, SAMPLED_CRITERION_TOLERANCE = 0.05, 0.1
 
 
 def find_mode(
@@ -45,7 +45,8 @@ def find_mode(
     search.evaluate()
     search.climb(ROUGH, STEPS)
     progress.begin("checking the integration")
-    tolerance = CRITERION_TOLERANCES[accuracy.rule.method] if level else LEVEL_TOLERANCE
+    for_criteria = SAMPLED_CRITERION_TOLERANCE if accuracy.rule.sampled else CRITERION_TOLERANCE
+    tolerance = for_criteria if level else LEVEL_TOLERANCE
     tolerance *= max(likelihood.subjects / 2000, 1)
     refinement = Refinement(search, SHIFT_TOLERANCE, tolerance, ROUGH)
     for found in refinement.finish(refinement.run(wanted)[1]):

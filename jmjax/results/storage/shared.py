@@ -9,13 +9,14 @@ from jaxtyping import Float
 from jmjax.data.layout import Layout, Name
 from jmjax.infer.centres.quadrature import has_level
 from jmjax.integrate.accuracy import Accuracy
+from jmjax.integrate.directions import LATTICE_STEPS
 from jmjax.integrate.rules import MAX_HERMITE_SIZE, MAX_NODES, Rule
 from jmjax.kernels.arrays import Array
 from jmjax.results.storage.forms import require
 from jmjax.spec.integration import MAX_TIME_NODES
 
 RULES = {
-    "method": {"gauss_hermite", "principal", "even", "sobol", "skewed"},
+    "method": {"gauss_hermite", "principal", "even", "sobol", "skewed", "lattice"},
     "dimensions": int,
     "nodes": [int],
     "time_nodes": [int],
@@ -63,6 +64,7 @@ def rebuild_rules(saved: dict[str, Any], layout: Layout) -> Accuracy:
         and (len(rule.sizes), len(in_time)) == (axes, len(layout.events))
         and all(1 <= size <= largest for size in rule.sizes)
         and rule.count <= MAX_NODES
+        and (rule.method != "lattice" or rule.dimension in LATTICE_STEPS)
         and (not level or has_level(level, len(layout.centre_columns)))
         and all(1 <= count <= MAX_TIME_NODES for count in in_time),
         "its integration rules do not suit its model",
