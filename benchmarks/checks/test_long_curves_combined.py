@@ -1,5 +1,6 @@
 """Curves with serial processes, and a marker that reads curves, against dense normals on a grid."""
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +9,9 @@ from scipy import stats
 from test_curves_combined import MODEL
 
 import jmjax as jm
+from benchmarks.features import fitted_model
+from benchmarks.recovery import CONFIGS, simulate
+from jmjax.cli.studying import read_study
 from tests import correlated
 
 TRUTH = {
@@ -116,3 +120,22 @@ def test_predictions_and_residuals_condition_on_the_errors(fit, cohort):
         variance = np.average((solved / precision - errors[:, None]) ** 2 + 1 / precision, 1, rest)
         np.testing.assert_allclose(table["observed"] - table["left_out"], errors, atol=3e-3)
         np.testing.assert_allclose(table["standardised"], errors / variance**0.5, atol=0.01)
+
+
+def test_a_growing_curve_fits_under_a_cox_baseline_and_as_a_users_own():
+    """At a distant node its hazard is vast, and a plain `exp` overflows."""
+    jm.register("regrowth", lambda t, base, down, up: base * (jnp.exp(-down * t) + jnp.exp(up * t) - 1))
+    config = CONFIGS / "tumour_growth.toml"
+    tables, model = simulate(read_study(config)[0] | {"n": 128}, 0)[:2], fitted_model(config)
+    usual = jm.JointModel.from_dict(model).fit(*tables)
+
+    marker = model["markers"]["size"]
+    own = marker | {"formula": marker["formula"].replace("tumour_growth", "regrowth")}
+    own["links"] = dict.fromkeys(marker["formulas"], "log")
+    registered = jm.JointModel.from_dict(model | {"markers": {"size": own}}).fit(*tables)
+    assert registered.log_likelihood == pytest.approx(usual.log_likelihood, abs=0.02)
+
+    model["events"]["death"]["baseline"] = "cox"
+    slope = usual.summary().set_index("term").loc["slope(size)"]
+    found = jm.JointModel.from_dict(model).fit(*tables).parameters["death"]["slope(size)"]
+    assert found == pytest.approx(slope["estimate"], abs=slope["std_error"])

@@ -19,6 +19,7 @@ from jaxtyping import Float
 from jmjax.kernels.arrays import Array, repeated
 from jmjax.kernels.baselines import KernelBaseline
 from jmjax.kernels.baselines.accelerated import Accelerated
+from jmjax.kernels.baselines.cox import OnSegments
 from jmjax.kernels.baselines.discrete import PeriodDensity, Periods, log_chance
 from jmjax.kernels.bends import Bend
 from jmjax.kernels.counts import Checks, partial_sums
@@ -344,6 +345,7 @@ class Hazard(eqx.Module):
             tuple(warps),
             data.restarts,
             baseline.link if isinstance(baseline, Periods) else None,
+            self.coupled and isinstance(baseline, OnSegments),
         )
 
     def _by_stratum(self, data: EventData) -> Callable[[Callable[[Array], Array], Array], Array]:

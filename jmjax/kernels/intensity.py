@@ -29,6 +29,7 @@ AtEdges: TypeAlias = Float[Array, "piece edge subject"]
 CERTAIN = 60.0
 # Below the cap of `finite_exp` in either precision.
 ABSURD = 1e12
+LEAST_SHARE = 1e-3
 
 
 class Linear(eqx.Module):
@@ -122,6 +123,8 @@ class Intensity(eqx.Module):
     restarts: Float[Array, "piece subject"] | None
     # In discrete time, from the predictor to a period's probability. The rate is then the period's hazard.
     link: str | None = eqx.field(static=True, default=None)
+    # Whether exposures of either sign meet a rate that may be far from any polynomial.
+    signed: bool = eqx.field(static=True, default=False)
 
     def log_rate(self, u: Effects) -> Float[Array, "piece node subject"]:
         predictor = bent(self.linear(u), self.readings, self.bends, u)
@@ -159,7 +162,7 @@ class Intensity(eqx.Module):
     ) -> tuple[Float[Array, "piece subject"], Float[Array, "piece subject"]]:
         """The hazard accrued in each piece, and the log hazard at its end. `before` has accumulated."""
         log_rate = self.log_rate(u)
-        gained = (self.exposure * finite_exp(log_rate)).sum(1, keepdims=True)
+        gained = self._summed(finite_exp(log_rate))[:, None]
         if not self.warps:
             return gained[:, 0], log_rate[:, -1]
         hazard, log_slope = self._warp(u, gained, before, self.times[:, -1:])
@@ -176,7 +179,15 @@ class Intensity(eqx.Module):
 
     def gained(self, u: Effects) -> Float[Array, "piece subject"]:
         """What the rate adds up to in each piece."""
-        return (self.exposure * finite_exp(self.log_rate(u))).sum(1)
+        return self._summed(finite_exp(self.log_rate(u)))
+
+    def _summed(self, rate: Float[Array, "piece node subject"]) -> Float[Array, "piece subject"]:
+        total = (self.exposure * rate).sum(1)
+        if not self.signed:
+            return total
+        # At a distant `u`, one node's rate outweighs the rest, and must not count as less than no hazard.
+        least = LEAST_SHARE * (abs(self.exposure) * rate).sum(1)
+        return jnp.where(total < least, least, total)
 
     def accumulated(self, u: Effects) -> Float[Array, "piece subject"]:
         """By the end of each piece. Only warps depend on it."""

@@ -17,7 +17,7 @@ from jaxtyping import Bool, Float
 
 from jmjax.errors import ModelError
 from jmjax.kernels.arrays import Array, HostModule, namespace
-from jmjax.kernels.families.host import in_blocks
+from jmjax.kernels.host import on_host
 from jmjax.kernels.links import LINKS
 from jmjax.kernels.special import slight, softplus
 from jmjax.runtime.precision import float64, tracing
@@ -118,7 +118,7 @@ class Family(HostModule):
         if namespace(*predictors, rows) is np:
             # A user's own method may be in SciPy, which cannot be compiled.
             with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):
-                return in_blocks(_method(name), self, rows, *predictors)
+                return on_host(_method(name), self, (rows, *predictors))
         return self._ask(name, predictors, rows)
 
     def allows(self, y: Float[Array, " visit"], *known: Float[Array, " visit"]) -> Bool[Array, " visit"]:
@@ -207,7 +207,7 @@ class Family(HostModule):
 @functools.cache
 def _method(name: str) -> Callable[..., Array]:
     """Cached, since compiled code is looked up by its function."""
-    return lambda family, rows, *predictors: family._ask(name, predictors, rows)
+    return lambda family, arrays: family._ask(name, arrays[1:], arrays[0])
 
 
 class Factored(Family):

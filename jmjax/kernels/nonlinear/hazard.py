@@ -19,7 +19,12 @@ GROUP = 8
 
 def suits_groups(intensity: Intensity) -> bool:
     """Whether its likelihood is a plain sum over its nodes."""
-    plain = not (intensity.warps or intensity.link or any(each.frailty for each in intensity.readings))
+    plain = not (
+        intensity.warps
+        or intensity.link
+        or intensity.signed
+        or any(each.frailty for each in intensity.readings)
+    )
     return plain and not any(isinstance(b, Spline) for _, b in intensity.bends)
 
 

@@ -9,36 +9,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Float
 
 from jmjax.kernels.arrays import Array, HostModule, namespace
 from jmjax.kernels.bends import AtNodes, Bend
 from jmjax.kernels.curves import Curve
-from jmjax.kernels.nonlinear.shapes import bent_cable, change_points
+from jmjax.kernels.host import on_host
+from jmjax.kernels.nonlinear.shapes import bent_cable, change_points, exp
 from jmjax.kernels.special import slight
-from jmjax.runtime.compilation import executable
-from jmjax.runtime.precision import float64
 
-HOST_BLOCK = 2048
 # The fewest nodes in an area, and the multiple of `1 / decay` beyond which the past has no weight.
 AREA_NODES, FORGOTTEN = 24, 25.0
-
-
-def on_host(function: Callable[..., Array], constants: Any, arrays: Sequence[Array]) -> Array:
-    """An elementwise JAX `function(constants, arrays)` of NumPy arrays, compiled once for any shape."""
-    shape = np.broadcast_shapes(*map(np.shape, arrays))
-    flat = [np.broadcast_to(array, shape).astype(float).ravel() for array in arrays]
-    compiled, leaves = (
-        executable(function, constants, (np.zeros(HOST_BLOCK),) * len(flat)),
-        jax.tree.leaves(constants),
-    )
-    found = np.empty(len(flat[0]))
-    with float64():
-        for first in range(0, len(found), HOST_BLOCK):
-            rows = np.arange(first, first + HOST_BLOCK)
-            block = compiled(*leaves, *(array.take(rows, mode="clip") for array in flat))
-            found[first : first + HOST_BLOCK] = np.asarray(block)[: len(found) - first]
-    return found.reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -50,7 +32,26 @@ class OfScalars:
     def __call__(self, *arguments: Array, **options: Any) -> Array:
         if namespace(*arguments) is np:
             return on_host(_apply, Call(self, (), tuple(options.items())), arguments)
-        return jnp.vectorize(functools.partial(self.function, **options))(*(1.0 * x for x in arguments))
+        return jnp.vectorize(_bounded(functools.partial(self.function, **options)))(
+            *(1.0 * x for x in arguments)
+        )
+
+
+def _bounded(function: Callable[..., Array]) -> Callable[..., Array]:
+    """With the built-in curves' `exp` in place of JAX's, which would overflow at a distant node."""
+
+    def swapped(step: Any) -> Any:
+        if step.primitive is not jax.lax.exp_p:
+            return step
+        (own,) = jax.make_jaxpr(jax.jit(exp))(step.invars[0].aval).eqns
+        return own.replace(invars=step.invars, outvars=step.outvars)
+
+    def call(*numbers: Array) -> Array:
+        traced = jax.make_jaxpr(function)(*numbers)
+        steps = traced.jaxpr.replace(eqns=[*map(swapped, traced.eqns)])
+        return jaxpr_as_fun(ClosedJaxpr(steps, traced.consts))(*numbers)[0]
+
+    return call
 
 
 def _apply(call: "Call", arguments: tuple[Array, ...]) -> Array:

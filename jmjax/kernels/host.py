@@ -1,6 +1,6 @@
 """JAX functions of NumPy rows. Called as they are, they would compile each step for every new shape."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,15 +16,15 @@ from jmjax.runtime.precision import float64
 FEW, MANY = 2**10, 2**16
 
 
-def in_blocks(function: Callable[..., Array], first: Any, *arrays: Array) -> Float[Array, "*rows"]:
-    """`function(first, *arrays)` in float64, for one that takes each row by itself."""
+def on_host(function: Callable[..., Array], first: Any, arrays: Sequence[Array]) -> Float[Array, "*rows"]:
+    """`function(first, arrays)` in float64, for one that takes each row by itself."""
     rows = np.broadcast(*arrays)
     size, found = FEW if rows.size < MANY else MANY, np.empty(rows.size)
     columns = [np.broadcast_to(np.asarray(each, float), rows.shape).ravel() for each in arrays]
     first = jax.tree.map(np.asarray, first)
     leaves = jax.tree.leaves(first)
     with placed(Placement(placement().in_float64().devices[:1])), float64():
-        compiled = executable(function, first, *[np.empty(size)] * len(arrays))
+        compiled = executable(function, first, (np.empty(size),) * len(arrays))
         for start in range(0, rows.size, size):
             block = [each.take(np.arange(start, start + size), mode="clip") for each in columns]
             found[start : start + size] = np.asarray(compiled(*leaves, *block))[: rows.size - start]
