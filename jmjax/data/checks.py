@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import Float
 
 from jmjax.data.spells import Spells
 from jmjax.data.tables import refuse
@@ -55,10 +54,13 @@ def _bounds(rows: Spells, subjects: int) -> Spells:
     return Spells(np.arange(subjects), start, np.where(seen, upper, lower), seen, lower)
 
 
-def check_counts(name: str, event: Event, found: Float[Array, " row"]) -> None:
+def check_counts(name: str, event: Event, rows: Spells) -> None:
     """Whether there were any, read as how many, would understate the rate."""
-    most, (events, rows) = collectives.greatest(found), collectives.total((found.sum(), len(found)))
-    if most == 1 and events**2 / (2 * rows) > MISSING_PAIRS:
+    # In discrete time, a row has room for two only if it is longer than some period.
+    shortest = np.diff(event.knots or (), prepend=0).min() if event.baseline == "discrete" else 0
+    found = np.asarray(rows.found)[rows.stop - rows.start > shortest]
+    most, (events, count) = collectives.greatest(found), collectives.total((found.sum(), len(found)))
+    if most == 1 and events**2 / (2 * count) > MISSING_PAIRS:
         column = event.parsed.response.arguments[-1].text
         raise DataError(
             f"{event.table}: {column!r} is read as a count of {name!r}, but it is 1 in {events:,.0f} "

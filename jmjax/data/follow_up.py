@@ -277,7 +277,7 @@ def check_happens(name: str, event: Event, outcome: Outcome, cohort: Cohort) -> 
         )
     if collectives.anywhere(outcome.status.any()):
         if event.is_counted:
-            check_counts(name, event, outcome.spells.found)
+            check_counts(name, event, outcome.spells)
         return
     if event.finds_state:
         raise DataError(
