@@ -22,8 +22,9 @@ app = typer.Typer(
 def main() -> None:
     exit_on_interrupt()
     # Importing JAX makes very many objects that live to the end. Searching them for garbage again and again,
-    # and once more at exit, would take a fifth of a small fit's time.
-    gc.set_threshold(100_000)
+    # and once more at exit, would take a fifth of a small fit's time. So the first search waits longest.
+    gc.set_threshold(1_000_000)
+    gc.callbacks.append(lambda *_: gc.set_threshold(100_000))
     try:
         app(prog_name="jmjax")
     finally:

@@ -1,5 +1,6 @@
 """Giving a file's cells their types: numbers as people write them, labels, ids and empty cells."""
 
+import functools
 import unicodedata
 from contextlib import suppress
 from functools import reduce
@@ -65,6 +66,7 @@ def typed_frame(table: pa.Table, rows: np.ndarray, id: str, point_is_default: bo
     return pa.table(columns).to_pandas(split_blocks=True)
 
 
+@functools.lru_cache(maxsize=4096)
 def name_key(name: str) -> str:
     return "_".join(unicodedata.normalize("NFKC", name).casefold().split())
 
