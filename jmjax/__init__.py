@@ -1,5 +1,7 @@
 """Joint models of longitudinal markers and event times, in JAX."""
 
+from __future__ import annotations
+
 import importlib
 from typing import TYPE_CHECKING, Any
 

@@ -1,3 +1,5 @@
+from __future__ import annotations
+
 from jmjax.cli import main
 
 main()

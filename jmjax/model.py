@@ -1,5 +1,7 @@
 """`JointModel`: the front door."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

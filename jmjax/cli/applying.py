@@ -1,5 +1,7 @@
 """Applying a saved fit to tables: what `predict`, `score` and `plot` do."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace

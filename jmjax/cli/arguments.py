@@ -1,5 +1,7 @@
 """The options of the commands that use a saved fit, and reading their text as Python's arguments."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any

@@ -1,5 +1,7 @@
 """The commands and their arguments. Each imports what it needs when run, so that `--help` stays instant."""
 
+from __future__ import annotations
+
 import gc
 from pathlib import Path
 from typing import Annotated

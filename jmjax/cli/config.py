@@ -1,5 +1,7 @@
 """A TOML config: the mapping of `JointModel.from_dict`, plus `[data]` and a section for each command."""
 
+from __future__ import annotations
+
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """`jmjax doctor`: what this installation will run on, and whether a small fit comes out right there."""
 
+from __future__ import annotations
+
 import os
 import platform
 import time

@@ -1,5 +1,7 @@
 """Writing tables and figures: whole or not at all, and never over an input."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path

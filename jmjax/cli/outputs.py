@@ -1,5 +1,7 @@
 """The folder that `fit --out` and `sample --out` write."""
 
+from __future__ import annotations
+
 import itertools
 import os
 from collections.abc import Iterable, Mapping

@@ -1,5 +1,7 @@
 """Tables as CSV that a spreadsheet can open safely. Arrow formats them, ten times as fast as pandas."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 

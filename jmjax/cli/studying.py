@@ -1,5 +1,7 @@
 """The `study`, `merge` and `power` commands."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial

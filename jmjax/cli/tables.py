@@ -1,5 +1,7 @@
 """The tables that a config or a command names, read for its model."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any

@@ -1,5 +1,7 @@
 """What reaches the terminal: plain text, and one message in place of a traceback."""
 
+from __future__ import annotations
+
 import os
 import re
 import signal

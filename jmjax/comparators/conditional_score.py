@@ -5,6 +5,8 @@ A subject's columns come from least squares on their earlier visits, with error 
 proportional to `exp(coefficients @ S - coefficients @ C @ coefficients / 2)`.
 """
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float, Int
 

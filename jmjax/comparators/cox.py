@@ -1,5 +1,7 @@
 """Cox's model for subjects who all start together, and cumulative incidence from one for each cause."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 

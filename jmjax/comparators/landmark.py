@@ -1,5 +1,7 @@
 """The last-value landmark model: Cox regression on what is known at the landmark, with no trajectory."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Cox's model on each marker's last measurement, carried forward."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np

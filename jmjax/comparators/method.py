@@ -1,5 +1,7 @@
 """What the comparators have in common."""
 
+from __future__ import annotations
+
 import abc
 from dataclasses import dataclass, field
 

@@ -1,5 +1,7 @@
 """The markers' mixed model with no events. If all are Gaussian it is in closed form, with no compiling."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,5 +1,7 @@
 """The mixed model that takes no account of why measurements stop."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 from jmjax.data.design import Design

@@ -1,5 +1,7 @@
 """Newton's method, for likelihoods whose exact curvature is cheap."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 

@@ -1,5 +1,7 @@
 """Cox's partial likelihood for columns that change with time. Ties are Breslow's, as in `cox.py`."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float
 

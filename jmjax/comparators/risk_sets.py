@@ -1,5 +1,7 @@
 """Who is at risk at each event time, and the hazard's columns there. A *pair* is one subject at one time."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,5 +1,7 @@
 """The methods that start from the mixed model: alone, or followed by Cox's model."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float
 

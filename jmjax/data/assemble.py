@@ -1,5 +1,7 @@
 """Wiring the kernel: which coefficient goes where, and which dimensions need numerical integration."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace

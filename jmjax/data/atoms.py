@@ -1,5 +1,7 @@
 """An event's terms, split into the atoms that `kernels.hazards` sums and the bends that it applies."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -4,6 +4,8 @@ A late entrant appears twice: as themselves, and with weight -1 as someone with 
 censored at entry. That second integral is the divisor of delayed entry.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from typing import Any
 

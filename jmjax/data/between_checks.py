@@ -4,6 +4,8 @@ The likelihood is then an integral over all their times, and over their number a
 has too many dimensions for quadrature, so each alternative of `data.unseen` is one of Sobol's points.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np

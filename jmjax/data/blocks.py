@@ -1,5 +1,7 @@
 """Work on long arrays in blocks, which stay in cache, leave no large temporaries and share the cores."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 

@@ -1,5 +1,7 @@
 """Giving a file's cells their types: numbers as people write them, labels, ids and empty cells."""
 
+from __future__ import annotations
+
 import functools
 import unicodedata
 from contextlib import suppress

@@ -1,5 +1,7 @@
 """The columns whose random effect is shared by all of a centre's subjects."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 from jmjax.data.columns import Column, expand_terms

@@ -1,5 +1,7 @@
 """Which centre each subject is in, and what a fit has learnt of each centre."""
 
+from __future__ import annotations
+
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property

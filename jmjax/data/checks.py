@@ -1,5 +1,7 @@
 """`Interval(start, stop, found)`: rows that say what a check at their end found, if there was one."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np

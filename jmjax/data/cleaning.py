@@ -1,5 +1,7 @@
 """Empty cells and late visits: refused by default, or left out and counted."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 import numpy as np

@@ -1,5 +1,7 @@
 """The columns of clusters' random effects. The first slot's are estimated, and the others are its copies."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 from jmjax.data.cohort import COUNT, SLOT

@@ -1,5 +1,7 @@
 """Each subject's clusters, numbered into *slots* in order of appearance, and their own covariates."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 

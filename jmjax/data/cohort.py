@@ -1,5 +1,7 @@
 """The two tables joined by id, with each column known to be constant in a subject or changing."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace

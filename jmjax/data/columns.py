@@ -1,5 +1,7 @@
 """A formula's terms as named design columns, each a product of one column from each factor."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence

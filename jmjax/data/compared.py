@@ -1,5 +1,7 @@
 """Columns that formulas compare with text, and the categories that they had at fitting."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 import numpy as np

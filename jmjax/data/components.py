@@ -4,6 +4,8 @@ They are the loadings of a reduced-rank mixed model on natural splines. Unlike
 a smoothed covariance, its likelihood allows for dropout that depends on earlier measurements.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Terms that are a curve in one variable: the columns of a spline or polynomial, times any other factors."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 

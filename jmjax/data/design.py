@@ -1,5 +1,7 @@
 """From tables to arrays: freezing a design on the data that are fitted, and applying it to any data."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace

@@ -1,5 +1,7 @@
 """Finding a covariate that is really time in disguise, which carrying forward would turn into steps."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
 

@@ -1,5 +1,7 @@
 """An event's frozen design: its baseline, its columns, and their atoms."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 

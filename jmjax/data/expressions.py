@@ -1,5 +1,7 @@
 """Evaluating a formula's expressions, with knots, centres and category levels frozen at first use."""
 
+from __future__ import annotations
+
 import itertools
 from collections import Counter
 from dataclasses import dataclass, field, replace

@@ -1,5 +1,7 @@
 """A wide `covariance="factor"` as its kernel takes it: the loadings, beside each effect's own variance."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Hashes of data that owe nothing to ids or to the order of rows."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 

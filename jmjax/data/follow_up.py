@@ -1,5 +1,7 @@
 """Each subject's time at risk: the left sides of the events, set against one another."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

@@ -1,5 +1,7 @@
 """Other programs' files: spreadsheets, and those of SAS, Stata and SPSS. Their readers are an extra."""
 
+from __future__ import annotations
+
 import importlib
 import zipfile
 from collections.abc import Sequence

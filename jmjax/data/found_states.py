@@ -1,5 +1,7 @@
 """Checks that find each subject's state, where a transition can happen more than once between two of them."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np

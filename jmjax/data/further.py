@@ -1,5 +1,7 @@
 """Tables of start-stop rows: their outcomes are kept as rows, and their covariates join the others."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping
 from dataclasses import replace

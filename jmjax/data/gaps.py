@@ -1,5 +1,7 @@
 """The time that a table's rows leave out, so that a simulated cohort can leave out the like."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Finding a table's header, and the model's columns in it."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from jmjax.data.cells import name_key

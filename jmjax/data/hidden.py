@@ -1,5 +1,7 @@
 """Follow-up in the pairs of cells over which `kernels.hidden` sums out the paths that were not seen."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Callable

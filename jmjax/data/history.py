@@ -1,5 +1,7 @@
 """The tables as they stood at a landmark. A *case* is one subject at one landmark."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any

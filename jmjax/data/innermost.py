@@ -7,6 +7,8 @@ innermost intervals. The data do not say where in that, so it goes near the midd
 Entries do not close an interval. A jump just before one would mostly be infinite, at the first entrant.
 """
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float
 

@@ -1,5 +1,7 @@
 """Undoing a left side, to give a prediction or a simulated value in the user's own column."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Each event's record as it stood at a landmark."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np

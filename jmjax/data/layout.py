@@ -1,5 +1,7 @@
 """The optimiser's vector, with the covariance as a factor, and its way to and from the reported terms."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """A marker's frozen design, and its visits as arrays."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property

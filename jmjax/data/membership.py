@@ -1,5 +1,7 @@
 """What a mixture reads of each subject: the columns of `membership=`, and the group of `covariance_by=`."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 
 import numpy as np

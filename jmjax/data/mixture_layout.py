@@ -1,5 +1,7 @@
 """The terms of a model with latent classes, a covariance by group, or effects that are not normal."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial

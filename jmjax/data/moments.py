@@ -1,5 +1,7 @@
 """Second moments of a hazard's columns over follow-up, which scale the optimiser and the hazard ratios."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, TypeAlias

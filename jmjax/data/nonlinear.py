@@ -1,5 +1,7 @@
 """What a hazard reads of a nonlinear trajectory: a curve in the time and steady readings, inside a form."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -1,5 +1,7 @@
 """A Parquet table's columns as they were written, each with one type for all its files."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 

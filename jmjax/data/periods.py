@@ -1,5 +1,7 @@
 """Discrete time: who is at risk in which period, and for how much of it."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 

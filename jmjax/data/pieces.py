@@ -1,5 +1,7 @@
 """Follow-up cut into pieces, within each of which a hazard is smooth and the covariates are constant."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, fields, replace
 
 import numpy as np

@@ -1,5 +1,7 @@
 """A subsample that stands for a large cohort where fitting starts. It is chosen from the data alone."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 import numpy as np

@@ -1,5 +1,7 @@
 """The kernel's coefficients and random effects, in order, and where each part finds its own."""
 
+from __future__ import annotations
+
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -1,5 +1,7 @@
 """A cohort before anything has happened to it: who is in it, and when they are to be seen."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any

@@ -1,5 +1,7 @@
 """The subjects that a population curve averages over, each with the covariates that they started with."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Iterator, Mapping

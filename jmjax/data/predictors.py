@@ -1,5 +1,7 @@
 """A linear predictor of visits: its frozen columns, the sum that they make, and its values in the data."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence

@@ -4,6 +4,8 @@ It is integrated over from the origin to their entry: in their likelihood, and i
 that state then, which divides it.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Rows grouped by subject: least squares within each group, and padding to a rectangle."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 

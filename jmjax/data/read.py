@@ -4,6 +4,8 @@ Every cell is read as text first and a column's type is decided afterwards, beca
 turns the id 007 into 7 and a number column with one typing error into categories.
 """
 
+from __future__ import annotations
+
 import csv
 import hashlib
 import io

@@ -3,6 +3,8 @@
 The form reads the covariate's value at `t - lag` throughout, and corrects that for the jumps that it spans.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np

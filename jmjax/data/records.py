@@ -1,5 +1,7 @@
 """Each event's left side as it is written in the tables, before the events are set against one another."""
 
+from __future__ import annotations
+
 import itertools
 import re
 from collections.abc import Collection, Iterable

@@ -1,5 +1,7 @@
 """Where there are several recurrent events, each one's events are kept apart from its time at risk."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 
 import numpy as np

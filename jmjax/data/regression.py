@@ -1,5 +1,7 @@
 """A linear mixed model's rows, and the few for each subject that hold all that they say."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property

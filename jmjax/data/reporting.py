@@ -1,5 +1,7 @@
 """From the kernel's parameters to the reported terms. It holds arrays only, so it can be compiled."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import equinox as eqx

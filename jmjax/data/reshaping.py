@@ -1,5 +1,7 @@
 """Making the tables that events read from those that a study keeps: `transitions` and `onset`."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Reading one event's `RiskRows` from a cohort and its follow-up."""
 
+from __future__ import annotations
+
 import functools
 from dataclasses import replace
 

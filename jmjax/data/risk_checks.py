@@ -1,5 +1,7 @@
 """Hazards that cannot be evaluated over these subjects' time at risk."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 import numpy as np

@@ -1,5 +1,7 @@
 """One event's time at risk, in smooth pieces, with every atom's curve and multiplier."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from functools import cached_property
 

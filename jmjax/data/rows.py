@@ -1,5 +1,7 @@
 """Places where formulas are evaluated: visits, subjects, or moments between visits."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property

@@ -1,5 +1,7 @@
 """The scale on which a marker is measured: its ordered categories, its limits, and the knots of its link."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Gaussian markers that are whitened row by row: their groups, their rows in order, and their wiring."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """Bases that no one marker's rows can teach: those of several markers, and those of what a hazard reads."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Which process a subject belongs to, and finding one that belongs to two."""
 
+from __future__ import annotations
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa

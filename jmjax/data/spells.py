@@ -1,5 +1,7 @@
 """Stretches of time, any number for each subject, sorted by subject and then by time."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, fields, replace
 from typing import Self
 

@@ -1,5 +1,7 @@
 """The user's tables, to be split by subject."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

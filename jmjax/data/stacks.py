@@ -1,5 +1,7 @@
 """Markers of one form side by side: how they are wired into the kernel, and their visits in a batch."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """The terms of a model with latent states."""
 
+from __future__ import annotations
+
 import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property

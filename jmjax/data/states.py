@@ -1,5 +1,7 @@
 """Which state each subject is in at each time, from their transitions."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np

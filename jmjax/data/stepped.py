@@ -1,5 +1,7 @@
 """Baselines whose cumulative hazard jumps: their form in the kernel."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from jmjax.data.events import EventDesign, is_rough

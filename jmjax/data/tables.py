@@ -1,5 +1,7 @@
 """One input table: typed columns, and errors that name the table, the column and the subjects."""
 
+from __future__ import annotations
+
 import os
 import re
 from dataclasses import dataclass, replace

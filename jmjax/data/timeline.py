@@ -1,5 +1,7 @@
 """The pieces of time that a model with latent states shares between all its markers and events."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,5 +1,7 @@
 """A marker's parameters on the host, at any rows and for draws of the coefficients and random effects."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Formula functions that learn constants from the data. Their columns are those of R's namesakes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

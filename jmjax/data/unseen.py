@@ -4,6 +4,8 @@ The likelihood is then an integral over that time. Each node of a rule over it i
 the subject, to whom the event happened exactly then.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias

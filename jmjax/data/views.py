@@ -1,5 +1,7 @@
 """What a forecast of markers is of: each marker, for each of its clusters and at each stated position."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace

@@ -1,5 +1,7 @@
 """What was seen of a hidden path: when each event could have happened unseen, and what each check found."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import cast

@@ -1,5 +1,7 @@
 """Example data. README.md in this folder gives its source and licence."""
 
+from __future__ import annotations
+
 from importlib.resources import files
 
 import pandas as pd

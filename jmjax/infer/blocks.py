@@ -1,5 +1,7 @@
 """Square block-diagonal matrices, whose products cost what their blocks do."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property

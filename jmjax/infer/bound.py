@@ -1,5 +1,7 @@
 """A model on its data, as pure JAX functions for other tools."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from typing import Any
 

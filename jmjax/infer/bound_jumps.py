@@ -4,6 +4,8 @@ Breslow's steps, with Anderson's acceleration, find the jumps that maximise the 
 of any order come from the implicit function theorem.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from dataclasses import replace

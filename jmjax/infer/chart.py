@@ -1,5 +1,7 @@
 """The coordinates in which a search moves, and the prior that comes with them."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

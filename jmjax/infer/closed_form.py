@@ -1,5 +1,7 @@
 """The observed information of many Gaussian markers in one pass, in place of a pass for each parameter."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Bool, Float, Int
 

@@ -1,5 +1,7 @@
 """Starting a nonlinear marker: a pooled search from many guesses, then a linearised mixed model."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -1,5 +1,7 @@
 """Starts, step sizes and the scales of default priors for serial processes and structured effects."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 
 import numpy as np

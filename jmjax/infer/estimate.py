@@ -1,5 +1,7 @@
 """What maximum likelihood hands to the results: numbers only."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field, replace
 
 import numpy as np

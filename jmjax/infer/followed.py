@@ -1,5 +1,7 @@
 """Starting a marker that reads a nonlinear one: that curve, roughly, is a covariate."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import replace
 

@@ -3,6 +3,8 @@
 That gives a point, a rule and a curvature to start from. Whatever is reported comes from all the data.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import numpy as np

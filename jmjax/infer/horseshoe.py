@@ -4,6 +4,8 @@ The horseshoe has no mode, so `fit()` uses this mean and covariance. Each scale 
 cells carry their exact prior mass.
 """
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float, Int
 

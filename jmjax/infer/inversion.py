@@ -1,5 +1,7 @@
 """Inverses of positive definite matrices whose rows differ in unit."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float
 

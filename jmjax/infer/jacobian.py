@@ -1,5 +1,7 @@
 """How the reported terms move with the free vector. Each reads only a few of its entries."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

@@ -1,5 +1,7 @@
 """A cohort's log-likelihood and gradient on the host, from one compiled function of one batch."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace

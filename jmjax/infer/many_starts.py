@@ -1,5 +1,7 @@
 """Finding a mixture's best optimum: many searches in step, from points scattered about the pooled fit."""
 
+from __future__ import annotations
+
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import cast

@@ -1,5 +1,7 @@
 """Maximum likelihood, or a posterior's mode: climb on a coarse rule, take the curvature, then refine."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np

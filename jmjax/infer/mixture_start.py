@@ -1,5 +1,7 @@
 """A mixture's start and rough information, from those of the ordinary model that it mixes."""
 
+from __future__ import annotations
+
 import itertools
 from dataclasses import dataclass, fields, replace
 from functools import cached_property

@@ -3,6 +3,8 @@
 It is a step of Fisher scoring from independent predictors, which needs no pass over the joint likelihood.
 """
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple

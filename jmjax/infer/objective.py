@@ -1,5 +1,7 @@
 """The penalised log-likelihood or log posterior, in coordinates where one unit is about a standard error."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 

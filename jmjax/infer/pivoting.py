@@ -5,6 +5,8 @@ pivot can turn freely against the later columns, and the optimum lies on a circl
 turn almost freely unless they are triangular in effects that load well on different factors.
 """
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float
 

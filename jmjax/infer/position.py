@@ -1,5 +1,7 @@
 """Where a search has got to, as plain arrays from which another can go on."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Mapping
 from dataclasses import astuple, replace

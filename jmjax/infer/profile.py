@@ -5,6 +5,8 @@ the data). The kernel's gradient gives those exposures. Secants speed that fixed
 gradient for what is left of it. Differences of that gradient are then the profile information.
 """
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

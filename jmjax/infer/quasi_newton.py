@@ -4,6 +4,8 @@ General-purpose optimisers take neither a starting Hessian nor a stopping rule i
 their line searches stall when the gradient is not exactly the value's.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Generator, Sequence
 from typing import Any

@@ -1,5 +1,7 @@
 """Refining the integration over time and over the random effects, until neighbouring rules agree."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 
 import numpy as np

@@ -3,6 +3,8 @@
 It holds nothing of any one subject, so it serves any order of rows, devices and number of processes.
 """
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum

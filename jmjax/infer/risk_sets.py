@@ -1,5 +1,7 @@
 """Who is at risk at each jump of a Cox baseline, as running sums whose cost is linear in subjects."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,5 +1,7 @@
 """Standard errors that do not rest on the curvature alone: the sandwich, and the bootstrap."""
 
+from __future__ import annotations
+
 import secrets
 from collections import Counter
 from collections.abc import Callable

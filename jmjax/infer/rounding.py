@@ -4,6 +4,8 @@ Noise can be measured in float32 itself. Bias cannot, as when times round to the
 underflows, so a few gradients in float64 have the last word.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace

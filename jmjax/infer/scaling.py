@@ -1,5 +1,7 @@
 """A rough information matrix in closed form, which sets the scale on which the optimiser steps."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

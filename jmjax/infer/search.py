@@ -1,5 +1,7 @@
 """The search for the optimum under one integration rule: climbing, smoothing and the curvature."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Penalised coefficients: a shared Gaussian block, whose precision is chosen by an outer Laplace step."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 
 import numpy as np

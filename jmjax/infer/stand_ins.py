@@ -1,5 +1,7 @@
 """A Gaussian mixed model in place of each predictor, which gives it a start, a scale and default priors."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property

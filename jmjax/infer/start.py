@@ -1,5 +1,7 @@
 """Where the optimiser starts."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
 

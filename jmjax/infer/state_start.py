@@ -1,5 +1,7 @@
 """The start and rough information of a model with latent states."""
 
+from __future__ import annotations
+
 import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property

@@ -5,6 +5,8 @@ positive and the most promising one between each two. The curvature starts as th
 and secants correct it.
 """
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

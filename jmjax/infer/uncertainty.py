@@ -1,5 +1,7 @@
 """From the observed information to the reported terms' covariance, boundaries and identifiability."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Checking the rule over what was not seen. It is laid out with the data, so a finer one starts anew."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple, cast

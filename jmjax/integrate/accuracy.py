@@ -1,5 +1,7 @@
 """How finely the likelihood is integrated, over the random effects and over time."""
 
+from __future__ import annotations
+
 import functools
 from dataclasses import dataclass, replace
 

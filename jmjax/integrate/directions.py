@@ -1,5 +1,7 @@
 """What generates a lattice, or Sobol's sequence: Joe and Kuo's numbers, as SciPy ships them."""
 
+from __future__ import annotations
+
 import functools
 from pathlib import Path
 

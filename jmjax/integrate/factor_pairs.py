@@ -4,6 +4,8 @@ A loading's and an association's second vector stand for a latent variable: a fa
 entries of `X` then hold its covariance too, which is the Hessian's term in the second derivatives.
 """
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 

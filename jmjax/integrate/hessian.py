@@ -4,6 +4,8 @@ The covariance's coordinates are pairs of effects, in the order of the upper tri
 they are the loadings, and then each effect paired with itself.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 from collections.abc import Callable

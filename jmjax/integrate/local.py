@@ -5,6 +5,8 @@ They are the mean and covariance of `u` given the Gaussian markers, in units of 
 differenced in a few directions, and with no Gaussian marker in it.
 """
 
+from __future__ import annotations
+
 import itertools
 from dataclasses import replace
 

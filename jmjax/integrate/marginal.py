@@ -1,5 +1,7 @@
 """The marginal likelihood: Gaussian markers exactly, then a rule around each subject's mode."""
 
+from __future__ import annotations
+
 import functools
 
 import jax

@@ -1,5 +1,7 @@
 """Each subject's Gaussian approximation: the mode and curvature of `N(z; 0, I) * exp(terms(z))`."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

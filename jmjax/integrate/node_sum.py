@@ -4,6 +4,8 @@ The number of blocks is data. JAX cannot reverse such a loop, so the gradient is
 alongside the value, which also keeps memory independent of the number of nodes.
 """
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Callable
 from typing import Any

@@ -6,6 +6,8 @@ changes its covariance by a sum of *pairs* `x w' + w x'`, or its mean by `x`, wi
 two pairs have the Hessian `(x X x')(w X w') + (x X w')(w X x') - 2 (x a)(w a)(x' a)(w' a)`.
 """
 
+from __future__ import annotations
+
 import abc
 import functools
 import itertools

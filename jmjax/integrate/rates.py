@@ -4,6 +4,8 @@ An event that reads a frailty can all but determine it. A parabola that was froz
 each subject as the coefficient moves, and a sampler has to drag them all along.
 """
 
+from __future__ import annotations
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp

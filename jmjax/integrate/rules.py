@@ -1,5 +1,7 @@
 """Rules for an expectation over a standard normal: Laplace, Gauss-Hermite, and `integrate.sobol`'s points."""
 
+from __future__ import annotations
+
 import functools
 import math
 from dataclasses import dataclass, replace

@@ -4,6 +4,8 @@ One is broad, where the frailty is ordinary. The other is as narrow as the subje
 are even in the inverse sinh of the distance from that one suit both.
 """
 
+from __future__ import annotations
+
 import math
 
 import jax

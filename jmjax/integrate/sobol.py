@@ -5,6 +5,8 @@ as wide and as skewed as the subject's integrand is along it. Each subject has i
 points. So no subject's integral is biased, and their errors are independent.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import TypeAlias

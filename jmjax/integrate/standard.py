@@ -5,6 +5,8 @@ gives a mean and a spread for `u` in closed form, and `z` is what is left. Only 
 is approximate: the density is exact.
 """
 
+from __future__ import annotations
+
 import functools
 from dataclasses import replace
 from typing import Any

@@ -5,6 +5,8 @@ Nodes about any one mode would miss the others. These span the modes that it wou
 switched, between which the true ones lie.
 """
 
+from __future__ import annotations
+
 import functools
 from typing import NamedTuple
 

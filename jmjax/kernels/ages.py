@@ -1,5 +1,7 @@
 """A hazard on a clock that was reset at an unknown time: the baseline's gain, times the rest's rate."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import replace
 

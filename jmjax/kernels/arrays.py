@@ -5,6 +5,8 @@ long contiguous axis, which vectorises on a CPU and coalesces on a GPU; LAPACK o
 after another is an order of magnitude slower.
 """
 
+from __future__ import annotations
+
 from typing import Any, TypeAlias
 
 import equinox as eqx

@@ -4,6 +4,8 @@ A trajectory is a sum of coefficient x multiplier x curve, and each form here is
 form only says what becomes of one curve.
 """
 
+from __future__ import annotations
+
 import abc
 from dataclasses import fields
 from typing import ClassVar, NamedTuple

@@ -1,5 +1,7 @@
 """Spline and polynomial bases as piecewise polynomial tables. Splines are linear past their boundary."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float
 

@@ -1,5 +1,7 @@
 """Nonlinear functions of what a hazard reads from trajectories, as trees over a tuple of *readings*."""
 
+from __future__ import annotations
+
 import abc
 import functools
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """A subject's random effects where some of them are their centre's, and that centre has been fitted."""
 
+from __future__ import annotations
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp

@@ -1,5 +1,7 @@
 """A Markov chain of latent states in continuous time, and the forward algorithm over it."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -1,5 +1,7 @@
 """The chance of what checks found of a recurrent event, given the effects."""
 
+from __future__ import annotations
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp

@@ -4,6 +4,8 @@ A formula's functions of time become these trees. Knots and other constants are 
 another data set runs on the same compiled kernel.
 """
 
+from __future__ import annotations
+
 import abc
 import operator
 from collections.abc import Callable

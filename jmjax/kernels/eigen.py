@@ -1,5 +1,7 @@
 """Each subject's eigenvalues and eigenvectors, with subjects along the last axis."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

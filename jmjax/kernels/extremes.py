@@ -1,5 +1,7 @@
 """The greatest or least of what a hazard reads from each of a subject's clusters."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 

@@ -4,6 +4,8 @@ Each *fate* leaves some of the hazard out. The cured have none. The chance of an
 of surviving to its start, less that of surviving it too. So each such event doubles the fates.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax

@@ -4,6 +4,8 @@ The state holds each marker's serial process and, if the markers' noise is corre
 So a marker that is empty at a visit is just a row less. It runs under NumPy or JAX, with lanes last.
 """
 
+from __future__ import annotations
+
 import functools
 from typing import NamedTuple
 

@@ -4,6 +4,8 @@ The log frailty is `log Q(Phi(b / sd))`, for the law's quantile function `Q`. Ne
 form, so its smooth part is a quintic spline in `z = b / sd` and in the spread, tabulated on first use.
 """
 
+from __future__ import annotations
+
 import abc
 import functools
 import math

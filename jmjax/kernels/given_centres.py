@@ -1,5 +1,7 @@
 """The model given each centre's effects, which come in the prior mean and have no variance."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import equinox as eqx

@@ -6,6 +6,8 @@ Any number of markers and association forms is then one small matrix product. Ot
 nonlinear term reads, the odds of cure, the shift of the baseline's clock and the stratum.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any

@@ -4,6 +4,8 @@ Time comes in pairs of cells. The error of a pass over them goes as the square o
 pass, with each pair as one cell, removes its leading term.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 

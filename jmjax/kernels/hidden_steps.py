@@ -4,6 +4,8 @@ Within a cell the events act one after another, and then again in the reverse or
 What was seen acts at the end of the pair.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

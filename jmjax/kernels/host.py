@@ -1,5 +1,7 @@
 """JAX functions of NumPy rows. Called as they are, they would compile each step for every new shape."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -5,6 +5,8 @@ failure time and a cure fraction are *warps*: rising functions from what has acc
 hazard.
 """
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,5 +1,7 @@
 """The whole model for a batch of subjects: what every method of inference starts from."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,5 +1,7 @@
 """The distribution of a subject's random effects `b`, as a weighted sum of Gaussian components."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import equinox as eqx

@@ -3,6 +3,8 @@
 That factor is of frailties that are not log-normal. Kept out of the sum over time, it is worked out once.
 """
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Float

@@ -1,5 +1,7 @@
 """Links between a parameter's own range and the whole line, under NumPy or JAX."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -4,6 +4,8 @@ Coefficients and random effects are picked out by 0/1 matrices: the gradient of 
 scatter, which is slow to compile. Only large ones are `Sparse`.
 """
 
+from __future__ import annotations
+
 import functools
 import operator
 

@@ -1,5 +1,7 @@
 """Distributions of the random effects, each as normals that are shifted or scaled. Under NumPy or JAX."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 

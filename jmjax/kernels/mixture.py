@@ -5,6 +5,8 @@ through the ordinary model's kernel, so whatever that can hold can be mixed. `ro
 columns for membership, then an indicator for each group.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,5 +1,7 @@
 """What the kernels are given in place of a model's reported terms."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax.numpy as jnp

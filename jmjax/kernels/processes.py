@@ -3,6 +3,8 @@
 All are given for a `serial_sd` of 1, under NumPy or JAX.
 """
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Mapping
 from typing import ClassVar, NamedTuple

@@ -4,6 +4,8 @@ Each reads `u` only through its curves' coefficients: a level and a slope, for s
 each time does not grow with `u`, and the events themselves add a part that is linear in it.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from dataclasses import replace
 

@@ -4,6 +4,8 @@ A Kalman filter whitens each subject's rows, in time linear in their number. Wha
 basis of the random effects' columns, so the cross-products are well conditioned however few the visits.
 """
 
+from __future__ import annotations
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp

@@ -1,5 +1,7 @@
 """Wiring matrices of models with many markers, whose dense products would grow with the markers' square."""
 
+from __future__ import annotations
+
 from typing import TypeAlias
 
 import equinox as eqx

@@ -1,5 +1,7 @@
 """Special functions under NumPy or JAX, in forms that stay finite and that vectorise on a CPU."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Sequence

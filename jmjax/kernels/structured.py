@@ -3,6 +3,8 @@
 They are the covariance of a block of random effects, and the correlations of a visit's errors.
 """
 
+from __future__ import annotations
+
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float

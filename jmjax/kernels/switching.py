@@ -5,6 +5,8 @@ pieces, which end at the visits and events. Within a piece, the chain moves exac
 time rule to the next, and at a node each state loses its own share of the hazard.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any, ClassVar, cast
 

@@ -1,5 +1,7 @@
 """Events that bear on one another, and how they move probability among states, counts and clocks."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import TypeAlias
 

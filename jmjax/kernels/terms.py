@@ -1,5 +1,7 @@
 """The two things that a part of the model can contribute to a subject's likelihood."""
 
+from __future__ import annotations
+
 import abc
 from dataclasses import replace
 from typing import TypeAlias

@@ -1,5 +1,7 @@
 """Calibration and ROC curves: a panel for each event and window, and a colour for each model."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

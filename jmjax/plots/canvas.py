@@ -1,5 +1,7 @@
 """Panels on a page, and their common look. pyplot is never used, so nothing global is kept or changed."""
 
+from __future__ import annotations
+
 import io
 import itertools
 import textwrap

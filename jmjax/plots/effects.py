@@ -1,5 +1,7 @@
 """Effects that are curves, a panel each."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Mapping
 

@@ -1,5 +1,7 @@
 """Parameters: hazard ratios with their intervals, and a sampler's chains."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Mapping
 

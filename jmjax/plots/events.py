@@ -1,5 +1,7 @@
 """Events: baseline hazards, Cox-Snell residuals, and the model against Kaplan-Meier."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 import numpy as np

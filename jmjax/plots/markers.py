@@ -1,5 +1,7 @@
 """Measurements: subjects' trajectories, and residuals."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Collection, Mapping
 from statistics import NormalDist

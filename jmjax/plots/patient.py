@@ -1,5 +1,7 @@
 """One patient: visits and fitted trajectories up to a landmark, and the risks that follow from them."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping
 
 import pandas as pd

@@ -1,5 +1,7 @@
 """A simulation study: how far each method is from unbiased estimates, right errors and right coverage."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Mapping
 from typing import Any

@@ -1,5 +1,7 @@
 """Population curves, with a colour for each group."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Power against the number of subjects, with a colour for each visit schedule."""
 
+from __future__ import annotations
+
 import pandas as pd
 from matplotlib.axes import Axes
 

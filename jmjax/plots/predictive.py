@@ -1,5 +1,7 @@
 """A predictive check: what was observed, over the band of the simulated cohorts."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The chances of being in each state, stacked so that they fill the panel."""
 
+from __future__ import annotations
+
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch

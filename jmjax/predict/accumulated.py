@@ -1,5 +1,7 @@
 """What has accumulated by the landmark, on which an accelerated or a curable event's hazard depends."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 
 import equinox as eqx

@@ -1,5 +1,7 @@
 """Baseline hazards and their integrals, at the estimate and at draws of the parameters."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax

@@ -1,5 +1,7 @@
 """What a result knows of the parameters, as the draws that predictions average over."""
 
+from __future__ import annotations
+
 import abc
 from dataclasses import dataclass, field, replace
 from functools import cached_property

@@ -1,5 +1,7 @@
 """How well risks match what happened: overall, in groups, and along a smooth curve."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np

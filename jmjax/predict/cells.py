@@ -3,6 +3,8 @@
 A *variant* is a combination of the counts that a hazard reads. The kernel takes each for another subject.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias

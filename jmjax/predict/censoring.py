@@ -1,5 +1,7 @@
 """What happened in a window `(landmark, horizon]`, with weights that make up for censoring."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
 

@@ -1,5 +1,7 @@
 """What the checks share: forecasts at one point of the parameters, from part of each subject's data."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 

@@ -1,5 +1,7 @@
 """Which forecaster a model's events need."""
 
+from __future__ import annotations
+
 from jaxtyping import Float
 
 from jmjax.data.history import History

@@ -5,6 +5,8 @@ indicator less that is a martingale, and at the event it is a unit exponential. 
 at effects that were estimated from the outcome too.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 
 import equinox as eqx

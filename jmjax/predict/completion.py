@@ -1,5 +1,7 @@
 """Follow-up with each interval-censored time filled in, many times over for scoring, or once for a check."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 
 import numpy as np

@@ -5,6 +5,8 @@ what is left are weighted by its density. Every case gets the same points, so no
 else is there.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 

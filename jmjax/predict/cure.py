@@ -1,5 +1,7 @@
 """Each case's chance of never having an event, however long they lived."""
 
+from __future__ import annotations
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp

@@ -1,5 +1,7 @@
 """Sharing a population's points among a mixture's normals, so that many cost as little as one."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np

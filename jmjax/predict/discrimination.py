@@ -1,5 +1,7 @@
 """How well risks rank subjects: the ROC curve, the area under it, and concordance."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float, Int
 

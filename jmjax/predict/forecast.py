@@ -1,5 +1,7 @@
 """Estimates and quantiles for every case, a batch at a time: what risks and trajectories share."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -5,6 +5,8 @@ before the landmark, or in the middle of a cell of time. Within a cell, hazards 
 arrivals are evenly spread, which leaves an error that falls with the square of its length.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

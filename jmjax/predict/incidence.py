@@ -1,5 +1,7 @@
 """Cumulative incidence given the random effects, from a landmark on."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Iterable
 from dataclasses import replace

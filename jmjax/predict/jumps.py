@@ -1,5 +1,7 @@
 """A Cox baseline's uncertainty, as terms that predictions draw along with the others."""
 
+from __future__ import annotations
+
 from dataclasses import fields, replace
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Each case's trajectory of each marker, or a measurement of it."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

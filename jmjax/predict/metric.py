@@ -1,5 +1,7 @@
 """An estimate with each subject's influence on it, from which come intervals and paired differences."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,5 +1,7 @@
 """A mixture's parameters for predictions: the ordinary model's draws, once for each component."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property

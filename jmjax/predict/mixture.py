@@ -1,5 +1,7 @@
 """Quantiles of a mixture, from those of its components."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from statistics import NormalDist
 

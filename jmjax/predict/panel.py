@@ -1,5 +1,7 @@
 """The subjects on whom models are scored: who is at risk in each window, and the comparator's risks."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 

@@ -3,6 +3,8 @@
 Each case's cells are halved, and its counts followed higher, until that no longer matters.
 """
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence

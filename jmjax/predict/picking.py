@@ -3,6 +3,8 @@
 A marker's own distribution needs only the effects that it reads. Drawing all together costs their cube.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 
 import equinox as eqx

@@ -1,5 +1,7 @@
 """Fixed quasi-random points that stand for a standard normal, and summaries of weighted draws."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Sequence
 

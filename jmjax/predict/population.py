@@ -4,6 +4,8 @@ Each result has the estimate first, then a draw for each draw of the parameters.
 draws, so their differences have intervals too.
 """
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace

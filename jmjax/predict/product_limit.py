@@ -4,6 +4,8 @@ With no competing cause it is one minus Kaplan and Meier's survival. For events 
 transitions, Nelson and Aalen's cumulative hazard takes its place.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist

@@ -1,5 +1,7 @@
 """Each event's predictor, averaged over subjects and random effects. A difference in it is a log ratio."""
 
+from __future__ import annotations
+
 import functools
 
 import numpy as np

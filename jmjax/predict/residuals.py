@@ -4,6 +4,8 @@ Given the rest, outcome included, a measurement's error has mean zero however su
 measurement is left out in closed form, and another by reweighting the draws or, failing that, drawing again.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """Each case's cumulative incidence of each event."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 
 import jax

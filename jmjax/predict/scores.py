@@ -1,5 +1,7 @@
 """Every metric of one set of risks, and the Brier scores among them."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np

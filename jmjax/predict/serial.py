@@ -1,5 +1,7 @@
 """What a subject's residuals say about their errors, by Kalman smoothing."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import NamedTuple
 

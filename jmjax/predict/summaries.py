@@ -1,5 +1,7 @@
 """From one batch's weighted draws to its means and quantiles."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Sequence
 from dataclasses import dataclass, field

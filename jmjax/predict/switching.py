@@ -1,5 +1,7 @@
 """Forecasts from a model with latent states: of risks, of markers, and of the states themselves."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace

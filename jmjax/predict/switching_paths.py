@@ -1,5 +1,7 @@
 """Forward equations with latent states, which take each fate and state of a case for another subject."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property

@@ -4,6 +4,8 @@ A walk draws only the events that change a hazard. One that would end it takes a
 so that small risks are as exact as large ones.
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace

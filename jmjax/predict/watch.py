@@ -1,5 +1,7 @@
 """When each subject's outcome could be seen, and what ended each such stretch."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float, Int
 

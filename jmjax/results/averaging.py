@@ -1,5 +1,7 @@
 """`average`: predictions from a weighted mixture of models."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,5 +1,7 @@
 """The calls that a fit and a posterior both answer."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Sequence
 from dataclasses import dataclass

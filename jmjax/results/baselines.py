@@ -1,5 +1,7 @@
 """Baseline hazards as a table, each on its own clock."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Each centre's effects, as a table."""
 
+from __future__ import annotations
+
 from statistics import NormalDist
 
 import numpy as np

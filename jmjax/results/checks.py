@@ -1,5 +1,7 @@
 """Residuals, and the model beside Kaplan-Meier, as tables."""
 
+from __future__ import annotations
+
 import abc
 from dataclasses import replace
 from typing import Any

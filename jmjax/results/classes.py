@@ -1,5 +1,7 @@
 """Latent classes: who is in which, and how well they are told apart."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast

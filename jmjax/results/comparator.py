@@ -1,5 +1,7 @@
 """`ComparatorFit`: the estimates of a method other than the joint model."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any

@@ -1,5 +1,7 @@
 """`compare`: fits by information criteria and likelihood-ratio tests, posteriors by cross-validation."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Mapping
 from typing import Any

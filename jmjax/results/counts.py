@@ -1,5 +1,7 @@
 """How much data a fit saw."""
 
+from __future__ import annotations
+
 import functools
 import hashlib
 from dataclasses import dataclass

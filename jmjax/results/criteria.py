@@ -1,5 +1,7 @@
 """Estimates of how well a posterior would predict a new subject: PSIS-LOO, WAIC and DIC."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Curves with their draws, as one tidy table."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Draws in the layout that ArviZ reads."""
 
+from __future__ import annotations
+
 import numpy as np
 import pandas as pd
 import xarray

@@ -1,5 +1,7 @@
 """Figures that check a result: residuals, survival curves, chains, and the page that holds them all."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast

@@ -1,5 +1,7 @@
 """Effects that are curves: a smooth effect of a covariate, or a coefficient that varies."""
 
+from __future__ import annotations
+
 import re
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any, cast

@@ -1,5 +1,7 @@
 """Events set against their compensators: residuals, and observed beside expected curves."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,5 +1,7 @@
 """What the report says of each event: how often it happened, and what its terms mean."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 from jmjax.data.events import EventDesign

@@ -1,5 +1,7 @@
 """`Fit`: a model at its maximum likelihood, or at its posterior's mode."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any

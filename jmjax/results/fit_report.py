@@ -1,5 +1,7 @@
 """What only a fit's report says: its criteria, smoothing, boundaries and integration."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 import numpy as np

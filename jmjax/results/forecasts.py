@@ -1,5 +1,7 @@
 """From a request to one model's table of predictions."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast

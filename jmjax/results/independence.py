@@ -1,5 +1,7 @@
 """Whether latent classes are all that links markers to events."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np

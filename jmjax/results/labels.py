@@ -1,5 +1,7 @@
 """What a figure's axes and titles say, and which markers it shows."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 

@@ -1,5 +1,7 @@
 """What checks and plots read from the user's tables: measurements, groups, and some of the subjects."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

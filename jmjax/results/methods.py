@@ -1,5 +1,7 @@
 """Fitting by another method, or with other standard errors: what `fit` does beyond its default."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Parameters as `{part: {term: value}}`, and the knots and centres that give some of them their meaning."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, cast

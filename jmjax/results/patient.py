@@ -1,5 +1,7 @@
 """The tables behind one patient's plot."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

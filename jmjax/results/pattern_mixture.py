@@ -1,5 +1,7 @@
 """How estimates move if empty measurements differ from the others: multiple imputation with a shift."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any

@@ -1,5 +1,7 @@
 """A result's figures. Each is a matplotlib `Figure` of one of its tables, to change or to save."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, cast
 

@@ -1,5 +1,7 @@
 """Population curves and a treatment's effects, as tables."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

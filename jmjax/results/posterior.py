@@ -1,5 +1,7 @@
 """`Posterior`: draws from a model's posterior, and what they say."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING

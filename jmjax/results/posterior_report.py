@@ -1,5 +1,7 @@
 """What only a posterior's report says: how it was drawn, and how well."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Dynamic predictions as tables."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

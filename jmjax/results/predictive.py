@@ -1,5 +1,7 @@
 """Predictive checks: summaries of the observed cohort, beside those of like cohorts that are simulated."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, cast

@@ -5,6 +5,8 @@ who was followed longer, then from a third subject if that one had the event too
 redistribution to the right, so the times of censoring are draws from the reverse Kaplan-Meier curve.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,5 +1,7 @@
 """The parts of the printed report that a fit and a posterior share."""
 
+from __future__ import annotations
+
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

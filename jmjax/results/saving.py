@@ -1,5 +1,7 @@
 """`save`, for a fit and a posterior alike."""
 
+from __future__ import annotations
+
 from os import PathLike
 
 

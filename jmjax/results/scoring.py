@@ -1,5 +1,7 @@
 """How good a result's risks are, on tables that hold the outcomes."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import pandas as pd

@@ -1,5 +1,7 @@
 """Power-scaling: what raising the prior or the likelihood to a power does (Kallioinen and others 2024)."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float
 

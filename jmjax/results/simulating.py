@@ -1,5 +1,7 @@
 """Simulated cohorts, as tables in the user's own columns."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields

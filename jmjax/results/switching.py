@@ -1,5 +1,7 @@
 """Latent states: which one each subject was in, and will be."""
 
+from __future__ import annotations
+
 import abc
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Estimates as tables: the summary, and hazard, time and odds ratios."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,5 +1,7 @@
 """Setting predictions beside outcomes, and the tables that say how well they agree."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace

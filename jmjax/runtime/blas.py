@@ -4,6 +4,8 @@ Its threads spin while they wait for each other. When other processes want the c
 milliseconds alone can take a second.
 """
 
+from __future__ import annotations
+
 import functools
 from contextlib import AbstractContextManager
 

@@ -1,5 +1,7 @@
 """Many calls of one compiled function: spread over the cores, or in batches with other replicates."""
 
+from __future__ import annotations
+
 import functools
 import threading
 from collections.abc import Callable, Sequence

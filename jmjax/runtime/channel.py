@@ -1,5 +1,7 @@
 """Rounds of messages between a job's processes, through the store of `jax.distributed`'s coordinator."""
 
+from __future__ import annotations
+
 import dataclasses
 import io
 import pickle

@@ -1,5 +1,7 @@
 """The file of a checkpoint: private, always whole, and never put in the place of anything else."""
 
+from __future__ import annotations
+
 import os
 import time
 import warnings

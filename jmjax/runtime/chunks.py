@@ -1,5 +1,7 @@
 """A cohort's chunks, held where functions of them are worked out: on the cores, or on accelerators."""
 
+from __future__ import annotations
+
 import abc
 import functools
 import itertools

@@ -1,5 +1,7 @@
 """Joining the processes of one job, with `jax.distributed`."""
 
+from __future__ import annotations
+
 import atexit
 import os
 import socket

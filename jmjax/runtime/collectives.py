@@ -3,6 +3,8 @@
 Every process must make the same calls in the same order, so none may hang on its own share of the data.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import operator

@@ -1,5 +1,7 @@
 """Compiling once: for each shape in a process, and across processes through JAX's disk cache."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os

@@ -3,6 +3,8 @@
 JAX would run it inside the first process, and aborts any client that loses it. Here it outlives them all.
 """
 
+from __future__ import annotations
+
 import signal
 import sys
 

@@ -1,5 +1,7 @@
 """Where work runs, and in which precision: a setting that lasts for one call of jmjax's."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from collections.abc import Callable, Iterator

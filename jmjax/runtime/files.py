@@ -1,5 +1,7 @@
 """Writing a file so that it is either whole or as it was."""
 
+from __future__ import annotations
+
 import os
 import re
 import secrets

@@ -4,6 +4,8 @@ XLA otherwise schedules each of a kernel's hundreds of short loops by itself, on
 takes as long as running them. It joins them only in tiny loops, by an attribute that is set here instead.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math

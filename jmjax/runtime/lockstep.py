@@ -3,6 +3,8 @@
 Each runs on a thread, which only keeps its place: one runs at a time, until it needs the device.
 """
 
+from __future__ import annotations
+
 import itertools
 import threading
 from collections import Counter, deque

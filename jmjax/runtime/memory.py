@@ -1,5 +1,7 @@
 """How much more memory this process may take, and refusing work that needs more than that."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import sys

@@ -1,5 +1,7 @@
 """Trees of arrays as flat vectors, and the loop that runs a function over a stack of them."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import math

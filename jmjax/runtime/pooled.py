@@ -1,5 +1,7 @@
 """Statistics of a column that a job's processes hold between them. With one process, they are NumPy's."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

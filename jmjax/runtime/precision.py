@@ -4,6 +4,8 @@ Under `precision="float32"`, a likelihood's arguments are rounded as they are pa
 given them is traced without float64. All else stays as it is.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager

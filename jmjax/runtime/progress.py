@@ -1,5 +1,7 @@
 """A time budget, and one line on standard error that says what long work is doing."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import sys

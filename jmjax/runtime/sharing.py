@@ -1,5 +1,7 @@
 """A setting of the whole process, held for as long as any thread needs it."""
 
+from __future__ import annotations
+
 import contextlib
 import threading
 from collections.abc import Callable, Iterator

@@ -1,5 +1,7 @@
 """Spreading calls of a compiled function over the cores. XLA releases the GIL while it runs."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os

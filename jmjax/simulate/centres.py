@@ -1,5 +1,7 @@
 """Drawing the effects that a centre's subjects share."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np

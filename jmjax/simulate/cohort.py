@@ -1,5 +1,7 @@
 """What happens to a planned cohort: random effects, then measurements, then events and censoring."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Late entrants: their random effects and their past are drawn again until they lead to how they enter."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias

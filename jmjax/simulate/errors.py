@@ -1,5 +1,7 @@
 """Errors that depend on one another: the noise of markers at one visit, and serial processes."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float
 

@@ -1,5 +1,7 @@
 """Event times given the random effects, by inverting each cumulative hazard."""
 
+from __future__ import annotations
+
 import functools
 from dataclasses import replace
 from typing import cast

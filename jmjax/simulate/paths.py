@@ -1,5 +1,7 @@
 """Each subject's events in order. After one that changes what may follow, the next is drawn afresh."""
 
+from __future__ import annotations
+
 import itertools
 from dataclasses import dataclass, replace
 

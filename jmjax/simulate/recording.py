@@ -1,5 +1,7 @@
 """Simulated events, written into the columns and tables that the model reads them from."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Drawing from a model with latent states: each subject's path, and then each state's ordinary model."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import cast

@@ -4,6 +4,8 @@ A *variant* is a class and a group, which is all that the parameters depend on o
 For a mixture, each subject's variant goes with them as a last row of `b`.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial

@@ -1,5 +1,7 @@
 """Brackets of random effects above the subject: `(1 | centre)`, and `(1 | icar(region))` with neighbours."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Iterable, Mapping

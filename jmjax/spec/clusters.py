@@ -1,5 +1,7 @@
 """Clusters below the subject, `(1 | id:lesion)`, and what a hazard may read of them."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
 from jmjax.errors import ModelError

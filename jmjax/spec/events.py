@@ -1,5 +1,7 @@
 """`Event`: one process of events, and which of its arguments go together."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace

@@ -1,5 +1,7 @@
 """Expressions inside a formula, parsed into plain data. Nothing is ever evaluated as Python."""
 
+from __future__ import annotations
+
 import ast
 import functools
 import itertools

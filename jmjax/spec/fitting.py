@@ -1,5 +1,7 @@
 """What `fit` is asked for beyond the model: the method, and the kind of standard errors."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 

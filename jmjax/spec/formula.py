@@ -1,5 +1,7 @@
 """Formulas: `response ~ terms + (terms | id)`. formulaic expands the terms once the bars are cut out."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import itertools

@@ -1,5 +1,7 @@
 """The `integration=` argument, with which an expert fixes a rule that would otherwise be refined."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any

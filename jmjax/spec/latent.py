@@ -1,5 +1,7 @@
 """How subjects differ, beyond one normal distribution of their random effects."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property

@@ -1,5 +1,7 @@
 """`Marker`: what is measured at visits."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace

@@ -1,5 +1,7 @@
 """A whole model without data, checked for what can be checked without it."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,5 +1,7 @@
 """A marker whose right side is a curve: an expression in parameters that have formulas of their own."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """The checks of arguments that the parts of a model share."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Integral, Real

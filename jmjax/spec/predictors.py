@@ -1,5 +1,7 @@
 """Right sides that give a trajectory, and `Trait`, which is one with no measurements of its own."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The `priors=` argument: distributions for single terms, shrinkage for groups, and both as text."""
 
+from __future__ import annotations
+
 import ast
 import re
 from collections.abc import Collection, Mapping, Sequence

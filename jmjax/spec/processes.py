@@ -1,5 +1,7 @@
 """How a model's events bear on one another: states, counts, frailties and shared coefficients."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable, Mapping, Sequence
 

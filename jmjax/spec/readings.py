@@ -1,5 +1,7 @@
 """Markers that read a latent trait, or another marker's true trajectory."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 from jmjax.errors import ModelError, unknown

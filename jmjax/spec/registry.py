@@ -1,5 +1,7 @@
 """Names for a user's own code. Models and saved fits hold the name, and never the code."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from jmjax.errors import ModelError

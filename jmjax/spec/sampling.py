@@ -1,5 +1,7 @@
 """The arguments of `sample()`."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 

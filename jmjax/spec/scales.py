@@ -1,5 +1,7 @@
 """A marker's arguments that describe its scale: levels, limits, a quantile and an estimated link."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any

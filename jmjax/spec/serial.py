@@ -1,5 +1,7 @@
 """Correlated errors as the user asks for them: a marker's `serial=`, and `residual_correlation=`."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 

@@ -1,5 +1,7 @@
 """Functional data: `signal()` is the integral of a curve, and a spline of it is a coefficient function."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 

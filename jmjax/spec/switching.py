@@ -1,5 +1,7 @@
 """Latent states, between which a subject switches as a Markov chain in continuous time."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property

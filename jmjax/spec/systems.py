@@ -1,5 +1,7 @@
 """Which events bear on a prediction or on a hidden path, and what must be remembered of the way they go."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 

@@ -1,5 +1,7 @@
 """One model under each number of latent classes."""
 
+from __future__ import annotations
+
 import copy
 from dataclasses import replace
 from typing import Any

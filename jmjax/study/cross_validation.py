@@ -1,5 +1,7 @@
 """`cross_validate`: scoring models on subjects whom they were not fitted to."""
 
+from __future__ import annotations
+
 import copy
 import itertools
 from collections.abc import Mapping

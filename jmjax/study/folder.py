@@ -3,6 +3,8 @@
 No file of results is ever changed, and each has a name of its own, so shards share a folder without locks.
 """
 
+from __future__ import annotations
+
 import json
 import secrets
 from collections.abc import Mapping, Sequence

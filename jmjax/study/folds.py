@@ -1,5 +1,7 @@
 """Dealing subjects into folds."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import replace
 

@@ -1,5 +1,7 @@
 """What a power calculation tests: one term, or a treatment's total effect on an event."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """Which terms mean the same in every fit, and so have a true value to be compared with."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable
 

@@ -1,5 +1,7 @@
 """`Study`: a simulation study's estimates, and their summary."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """How well a method estimates a term, with Monte Carlo errors (Morris, White and Crowther 2019, table 6)."""
 
+from __future__ import annotations
+
 import numpy as np
 import pandas as pd
 from jaxtyping import Float

@@ -1,5 +1,7 @@
 """What a simulation study is to do, checked, and one replicate of it."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 from collections.abc import Iterator, Mapping

@@ -1,5 +1,7 @@
 """`power`: power against sample size and visit schedule, and the sample size for a target."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """`run_study`: scenarios by replicates by methods."""
 
+from __future__ import annotations
+
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence

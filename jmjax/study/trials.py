@@ -1,5 +1,7 @@
 """The power of one design: from the information in large cohorts, and by counting significant trials."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator

@@ -4,6 +4,8 @@ A small fit spends much of its time in Python, so threads would queue for the GI
 loky's workers are fresh processes that never import the user's script, so it needs no `__main__` guard.
 """
 
+from __future__ import annotations
+
 import functools
 import gc
 import os

@@ -1,5 +1,7 @@
 """Checking the integral over the centres against finer rules, and going on with one if it matters."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np

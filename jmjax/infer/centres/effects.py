@@ -1,5 +1,7 @@
 """What a fit or a posterior says of each centre's effects."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import numpy as np

@@ -4,6 +4,8 @@ Nothing here inverts the prior's covariance, which may be singular. A point is g
 covariance turns into effects. Independent centres are a batch of small matrices, and neighbours one large.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
 

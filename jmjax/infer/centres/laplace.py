@@ -4,6 +4,8 @@ A subject reads only their own centre's effects, so one *pass* over the data mov
 the number of passes does not grow with the centres. Effects are in units of about their prior spread.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple

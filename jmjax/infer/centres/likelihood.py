@@ -1,5 +1,7 @@
 """A cohort's likelihood with the centres' effects integrated out, from passes of the subjects' own."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence

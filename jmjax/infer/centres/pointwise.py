@@ -1,5 +1,7 @@
 """Each centre's marginal likelihood at each draw, for criteria that leave out a centre at a time."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 

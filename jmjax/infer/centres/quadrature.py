@@ -4,6 +4,8 @@ For independent centres that is all. Neighbours' sites are then matched to the r
 propagation), and the leading term that this leaves out is added (Opper, Paquet and Winther 2013).
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable

@@ -4,6 +4,8 @@ Each centre's likelihood is frozen as a quadratic whose slope follows the coeffi
 variables is approximate: the density is exact.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import equinox as eqx

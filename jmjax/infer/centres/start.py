@@ -1,5 +1,7 @@
 """How large the centres' effects might be, which gives their start, their steps and their default priors."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Giving each term its prior: the user's where one is named, and otherwise the default."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -5,6 +5,8 @@ range. *Open* coordinates put the edges at infinity, for sampling. *Closed* ones
 which makes a mode there an ordinary point.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import equinox as eqx

@@ -1,5 +1,7 @@
 """The scales of the default priors, read from the data so that no unit matters."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 
 import numpy as np

@@ -1,5 +1,7 @@
 """A model's prior, as a density of its reported terms."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import equinox as eqx

@@ -1,5 +1,7 @@
 """The weights of a truncated Dirichlet process (Ishwaran and Zarepour 2002)."""
 
+from __future__ import annotations
+
 from typing import ClassVar
 
 import equinox as eqx

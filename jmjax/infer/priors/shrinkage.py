@@ -3,6 +3,8 @@
 Each makes `root @ coefficients` normal given some hyperparameters, so one piece of the sampler serves all.
 """
 
+from __future__ import annotations
+
 import abc
 from typing import Any, NamedTuple, NoReturn
 

@@ -1,5 +1,7 @@
 """Keeping a bound model's terms inside the range of their priors."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import jax.numpy as jnp

@@ -3,6 +3,8 @@
 They go through the host, so each process can have chunks of its own shapes, and a lost one hangs nothing.
 """
 
+from __future__ import annotations
+
 import contextlib
 
 import jax

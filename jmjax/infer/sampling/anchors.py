@@ -4,6 +4,8 @@ If the first effects load on the same factor, the reported loadings can turn alm
 that no sampler follows.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import equinox as eqx

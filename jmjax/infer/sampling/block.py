@@ -1,5 +1,7 @@
 """A block of transitions in one compiled call, which tunes the step and sums the moments as it goes."""
 
+from __future__ import annotations
+
 from dataclasses import fields
 
 import equinox as eqx

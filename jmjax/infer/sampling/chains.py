@@ -1,5 +1,7 @@
 """Running NUTS: chains on the cores or side by side on an accelerator, a block of iterations at a time."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import time

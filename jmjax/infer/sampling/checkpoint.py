@@ -1,5 +1,7 @@
 """A file from which a NUTS run goes on to the same draws."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from pathlib import Path
 from typing import Any

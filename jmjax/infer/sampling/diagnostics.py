@@ -4,6 +4,8 @@ They are computed again as the chains grow. BlackJAX's would compile for each le
 than a small model takes to sample.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Quick draws: an approximation at the mode, corrected by importance weights on the marginal likelihood."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import jax

@@ -1,5 +1,7 @@
 """Giving every draw's latent classes the labels that they have at the mode."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 
 import numpy as np

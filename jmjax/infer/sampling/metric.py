@@ -1,5 +1,7 @@
 """The sampler's picture of the posterior as a normal, and how draws and gradients improve it."""
 
+from __future__ import annotations
+
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float

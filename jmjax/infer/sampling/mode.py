@@ -1,5 +1,7 @@
 """The posterior's mode and curvature in the sampler's coordinates, on the marginal likelihood."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 from jmjax.infer.centres.checking import check_centres

@@ -7,6 +7,8 @@ A quarter of that turn already makes a normal's draws independent. NUTS goes on 
 their signs but hardly changes their sizes. So a posterior that is near normal takes `quarter` turns instead.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

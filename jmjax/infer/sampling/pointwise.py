@@ -1,5 +1,7 @@
 """Each subject's marginal likelihood at each draw, a block of subjects at a time, and its summaries."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

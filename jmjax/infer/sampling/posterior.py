@@ -1,5 +1,7 @@
 """From a data set to draws, by whichever method was asked for."""
 
+from __future__ import annotations
+
 import secrets
 from dataclasses import replace
 from typing import Any

@@ -1,5 +1,7 @@
 """Independent draws from the prior, each piece from its own sampler."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

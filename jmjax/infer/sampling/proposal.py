@@ -1,5 +1,7 @@
 """The distribution that importance sampling draws from: near the normal approximation, with heavy tails."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 

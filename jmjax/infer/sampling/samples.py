@@ -1,5 +1,7 @@
 """What a sampler hands to the results: numbers only."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 
 from jaxtyping import Float

@@ -1,5 +1,7 @@
 """The course of a NUTS run: warm-up, then draws until the diagnostics pass, begun again on a divergence."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 

@@ -1,5 +1,7 @@
 """Pareto-smoothed importance weights (Vehtari and others 2024), from BlackJAX."""
 
+from __future__ import annotations
+
 import jax
 import numpy as np
 from jaxtyping import Float

@@ -5,6 +5,8 @@ the parameters, and a few numbers for each step. The host holds the effects of i
 device's after another's.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any

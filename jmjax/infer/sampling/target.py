@@ -1,5 +1,7 @@
 """The density that NUTS moves in: of the transported parameters, and of each subject's `z`."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace

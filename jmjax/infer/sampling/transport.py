@@ -5,6 +5,8 @@ as quadratic, which gives the coefficients' mean and spread for any scales, and 
 left. A poor approximation costs time, not accuracy.
 """
 
+from __future__ import annotations
+
 import contextlib
 
 import equinox as eqx

@@ -1,5 +1,7 @@
 """Baseline hazards, by name."""
 
+from __future__ import annotations
+
 from jmjax.kernels.baselines.accelerated import (
     Accelerated,
     ExponentialLaw,

@@ -1,5 +1,7 @@
 """Accelerated failure time: laws of `V`, the integral of `exp(-eta)`, each with unit scale."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Sequence
 from typing import TypeAlias

@@ -1,5 +1,7 @@
 """What every baseline hazard supplies: its parameters, its time rule and its share of the hazard."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Sequence
 from typing import ClassVar, Self, TypeAlias

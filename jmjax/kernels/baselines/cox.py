@@ -5,6 +5,8 @@ replaced by the polynomial density with the same first moments, which the usual 
 come from running sums. For a hazard ratio that is constant in the piece, one moment is exact.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar, Self

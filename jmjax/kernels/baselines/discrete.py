@@ -1,5 +1,7 @@
 """Discrete time: an event can happen only at the end of a period, with a probability."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import ClassVar
 

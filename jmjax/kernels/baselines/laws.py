@@ -1,5 +1,7 @@
 """Baselines that are the hazard of a named law."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Sequence
 from typing import ClassVar

@@ -5,6 +5,8 @@ makes a fixed hazard accrue by `V = 1`. That hazard is the cohort's by its media
 events among the knots whatever the covariates' units and origins.
 """
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Sequence
 from typing import Any, ClassVar

@@ -1,5 +1,7 @@
 """Baselines that take their shape from the data, through knots."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import ClassVar
 

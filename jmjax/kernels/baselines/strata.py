@@ -1,5 +1,7 @@
 """A baseline with its own parameters in each stratum. Knots, and a P-spline's smoothing, are shared."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import equinox as eqx

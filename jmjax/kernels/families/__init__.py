@@ -1,5 +1,7 @@
 """Marker families. Each declares its parameters, its support, its density and where fitting starts."""
 
+from __future__ import annotations
+
 from jmjax.kernels.families.base import Family, Parameter
 from jmjax.kernels.families.continuous import (
     ContaminatedNormal,

@@ -4,6 +4,8 @@ Its methods take `predictors`: one array for each parameter, on its link scale, 
 broadcast against one another.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import zlib

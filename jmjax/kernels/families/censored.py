@@ -1,5 +1,7 @@
 """Measurements known only to be at or past a limit."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from jaxtyping import Float

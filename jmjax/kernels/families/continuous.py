@@ -1,5 +1,7 @@
 """Families for measurements that may be any number."""
 
+from __future__ import annotations
+
 from typing import Any, ClassVar
 
 import equinox as eqx

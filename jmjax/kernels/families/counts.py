@@ -1,5 +1,7 @@
 """Families for yes or no, and for counts."""
 
+from __future__ import annotations
+
 from typing import Any, ClassVar
 
 import numpy as np

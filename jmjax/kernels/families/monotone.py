@@ -3,6 +3,8 @@
 The link takes the score's ends to 0 and 1. A value at an end is censored there.
 """
 
+from __future__ import annotations
+
 import abc
 import functools
 import itertools

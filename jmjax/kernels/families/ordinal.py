@@ -1,5 +1,7 @@
 """Ordered categories. `threshold[k]` lies above the `k`th of them, and the first is 0."""
 
+from __future__ import annotations
+
 import abc
 import itertools
 from typing import Any, ClassVar

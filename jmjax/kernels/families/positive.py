@@ -1,5 +1,7 @@
 """Families for amounts above 0, and for shares between 0 and 1."""
 
+from __future__ import annotations
+
 from typing import Any, ClassVar
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Tail probabilities that JAX can differentiate in every parameter, by integrating the density."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import numpy as np

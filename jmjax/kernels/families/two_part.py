@@ -1,5 +1,7 @@
 """Another family with a mass of its own at 0, or at 1. That mass's chance is the last parameter."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 

@@ -4,6 +4,8 @@ The gradient in each of their parameters is a sum over the nodes of time, and XL
 only a short sum. So the nodes are dealt into groups, each with a copy of what is the same at all times.
 """
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Float

@@ -1,5 +1,7 @@
 """A curve that solves an ordinary differential equation, through Diffrax."""
 
+from __future__ import annotations
+
 import functools
 import importlib.util
 from collections.abc import Callable

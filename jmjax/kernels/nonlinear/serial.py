@@ -1,5 +1,7 @@
 """Serial errors about a curve. It is not linear in the random effects, so each node's are filtered."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import equinox as eqx

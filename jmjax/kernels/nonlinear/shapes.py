@@ -1,5 +1,7 @@
 """The functions that a marker's curve can call without registering them, under NumPy or JAX."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple

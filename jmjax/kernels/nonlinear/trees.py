@@ -1,5 +1,7 @@
 """A curve as a bend of its inputs, and the association forms that are taken of one."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

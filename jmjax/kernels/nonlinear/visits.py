@@ -1,5 +1,7 @@
 """A nonlinear marker's likelihood, with a curvature that Newton's steps can rely on."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax

@@ -1,5 +1,7 @@
 """Saved fits. docs/saving.md describes the format, which every later release must go on reading."""
 
+from __future__ import annotations
+
 import os
 import warnings
 from importlib.metadata import version

@@ -1,5 +1,7 @@
 """The file itself: a zip of one JSON description and NumPy arrays."""
 
+from __future__ import annotations
+
 import json
 import math
 import zlib

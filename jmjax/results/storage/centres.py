@@ -1,5 +1,7 @@
 """What a saved result has learnt of each centre."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 

@@ -1,5 +1,7 @@
 """What a saved file says of the fitted cohort: totals, and the fingerprints that `compare` checks."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from jmjax.results.counts import Counts, EventCount

@@ -1,8 +1,10 @@
 """Frozen constants as JSON: a spline's or polynomial's basis, a category, a baseline hazard."""
 
+from __future__ import annotations
+
 import functools
 from dataclasses import fields
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 import pandas as pd
@@ -68,7 +70,8 @@ def rebuild_baseline(event: Event, saved: dict[str, Any], nested: bool = False) 
     made: Any = BASELINES[event.baseline]
     if event.scale == "aft" and not nested:
         made = accelerated_law(event.baseline, bool(event.time_offset))
-    forms = {field.name: _form_of(field.type) for field in fields(made)}
+    hints = get_type_hints(made)
+    forms = {field.name: _form_of(hints[field.name]) for field in fields(made)}
     conform(saved, forms, "/frozen/baselines")
 
     def rebuild(value: Any, form: Any) -> Any:

@@ -1,5 +1,7 @@
 """The model as it was written, and what fitting froze: knots, categories and baselines."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast

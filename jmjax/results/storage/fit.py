@@ -1,5 +1,7 @@
 """A fit's own part of a saved file."""
 
+from __future__ import annotations
+
 from dataclasses import asdict, replace
 from typing import Any
 

@@ -5,6 +5,8 @@ of which one that ends in `?` may be absent. A tuple gives alternatives, and a s
 is a count and a `float` is finite.
 """
 
+from __future__ import annotations
+
 import math
 from contextlib import suppress
 from typing import Any

@@ -1,5 +1,7 @@
 """A posterior's own part of a saved file."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from jmjax.data.design import Design

@@ -1,5 +1,7 @@
 """What a saved fit and a saved posterior both hold: figures by term, integration rules, working vectors."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from typing import Any
 

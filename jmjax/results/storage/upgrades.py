@@ -1,5 +1,7 @@
 """Turning a description in each format into one in the next. It has not been checked yet."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from jmjax.results.storage.forms import conform
