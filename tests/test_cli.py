@@ -390,7 +390,9 @@ def test_ctrl_c_ends_with_one_word(tmp_path):
     os.mkfifo(config)
     command = [sys.executable, "-m", "jmjax", "fit", config]
     # Opening the pipe waits until the command has started reading it.
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, config.open("w"):
-        process.send_signal(signal.SIGINT)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        # Python handles a signal that comes just before a read only once that returns.
+        with config.open("w"):
+            process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=30)[1].strip() == "Interrupted."
     assert process.returncode == 130

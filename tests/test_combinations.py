@@ -34,7 +34,13 @@ def tables(own):
     subjects = subjects.assign(entry=1.0 * (k % 20 == 19), dead=k % 7 > 0, other=k % 14 == 0)
     subjects = subjects.assign(lower=first - 1, upper=np.where(k % 7 > 0, first, np.nan))
     stays = [
-        {"start": 0.0, "stop": first, "flare": k % 7 > 0, "to": "ill", "n": np.minimum(k % 3, first)},
+        {
+            "start": 0.0,
+            "stop": first,
+            "flare": k % 7 > 0,
+            "to": "ill",
+            "n": k % 3 % (2 if own.baseline == "discrete" else 3),
+        },
         {
             "start": first,
             "stop": years,
@@ -43,6 +49,9 @@ def tables(own):
             "n": 0,
         },
     ]
+    if "checks" in own.event:
+        stays[0]["start"] = first - 0.5
+        stays.append({"start": 0.0, "stop": first - 0.5, "to": "well", "n": 0})
     grid = {"id": k, "year": [0, 0.4, 0.9], **STRUCTURES[own.structure].rows}
     visits = pd.DataFrame(itertools.product(*grid.values()), columns=list(grid))
     with np.errstate(all="ignore"):
