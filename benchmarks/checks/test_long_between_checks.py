@@ -30,7 +30,7 @@ def test_many_events_may_follow_the_last_check():
 
 
 def test_a_count_that_reaches_death_through_another_is_followed_as_far(monkeypatch):
-    monkeypatch.setattr("jmjax.infer.bound.MOST_POINTS", 2**13)
+    monkeypatch.setattr("jmjax.infer.unseen.MOST_POINTS", 2**13)
     rows = pd.DataFrame({"id": [0, 1], "start": 0, "stop": 1, "n": [1, 0], "m": [0, 1]})
     subjects = pd.DataFrame({"id": [0, 1], "years": [3, 2], "dead": [0, 1]})
     fall = jm.Event(f"Interval(start, stop, m) ~ {COUNT}", "exponential", table="rows", recurrent=True)
