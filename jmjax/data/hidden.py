@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jmjax.data.atoms import CLOCK, Atom
+from jmjax.data.atoms import Atom
 from jmjax.data.cohort import Cohort
 from jmjax.data.follow_up import FollowUp, Outcome
 from jmjax.data.periods import periods_ended
@@ -134,6 +134,10 @@ class Hidden:
     def groups(self) -> Groups:
         return Groups.of(self.pairs.subject, len(self.before_entry))
 
+    @cached_property
+    def _bounds(self) -> Float[Array, "2 cell"]:
+        return _cell_bounds(self.pairs)
+
     def work(self, cells: int) -> int:
         """The numbers in one subject's `Mass`, over all of so many cells."""
         cohorts = 1 + cells * bool(self.filter.system.aged)
@@ -165,8 +169,7 @@ class Hidden:
                 varying=each.varying,
                 variants=each.variants[:, :, each.piece[cells]] if each.varying else None,
             )
-        bounds = _cell_bounds(self.pairs)[:, cells]
-        bounds = np.where(real.repeat(2, 0), bounds, self.pairs.start[self.groups.first[who]])
+        bounds = np.where(real.repeat(2, 0), self._bounds[:, cells], self.pairs.start[self.groups.first[who]])
         return HiddenData(self.filter, bounds, self.first[:, who], seen), events
 
     def _lanes(self, who: Array, own: Array, size: int) -> tuple[Array, Array, Sightings]:
@@ -227,7 +230,7 @@ class Hidden:
         count = 2 * self.groups.count + 1
         owner, cell = Groups(2 * self.groups.first, count).rows_of(np.arange(len(count)))
         copies, reset = cohort.take(owner), np.flatnonzero(np.diff(owner, append=-1) == 0)
-        times, happened = _cell_bounds(self.pairs)[:, cell[reset]].mean(0), dict(copies.happened)
+        times, happened = self._bounds[:, cell[reset]].mean(0), dict(copies.happened)
         for key in (f"since({move.name})" for move in self.filter.system.aged):
             seen = happened[key]
             last = np.full(len(owner), np.inf)
@@ -313,7 +316,7 @@ def _jumps(risk: RiskRows, stretches: Spells) -> Array:
     if not isinstance(cox := unstratified(risk.design.baseline), Cox):
         return np.zeros(0)
     pieces, piece = risk.pieces, np.flatnonzero(risk.pieces.at_risk)
-    shift = risk.multiplier_columns(piece)[[atom.slot == CLOCK for atom in risk.atoms]].sum(0)
+    shift = risk.clock_shift(piece)
     first, last = np.searchsorted(cox.times, pieces.bounds[:, piece] + shift)
     require(
         CELL_BYTES * int((last - first).sum()),

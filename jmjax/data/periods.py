@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jmjax.data.atoms import CLOCK
 from jmjax.data.cohort import Cohort
 from jmjax.data.events import EventDesign, clock_shift
 from jmjax.data.expressions import Evaluator
@@ -92,7 +91,7 @@ class _Placed:
     @classmethod
     def of(cls, risk: RiskRows) -> "_Placed":
         edges, slack, stop = period_edges(risk.design), period_slack(risk.design), risk.pieces.bounds[1]
-        shift = risk.multiplier_columns(np.arange(len(stop)))[[a.slot == CLOCK for a in risk.atoms]].sum(0)
+        shift = risk.clock_shift(np.arange(len(stop)))
         period = np.searchsorted(edges[1:] + slack, stop + shift).clip(max=len(edges) - 2)
         return cls(edges, slack, shift, period, np.maximum(edges[period + 1] - shift, stop))
 

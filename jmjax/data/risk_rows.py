@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jmjax.data.atoms import Atom, Name
+from jmjax.data.atoms import CLOCK, Atom, Name
 from jmjax.data.events import EventDesign, is_rough
 from jmjax.data.pieces import Pieces
 from jmjax.data.ragged import Groups
@@ -143,6 +143,10 @@ class RiskRows:
 
     def multiplier_columns(self, piece: Int[Array, "*pieces"]) -> Float[Array, "atom *pieces"]:
         return self.multipliers.take(piece if self.changes.any() else self.pieces.subject[piece], 1)
+
+    def clock_shift(self, piece: Int[Array, " chosen"]) -> Float[Array, " chosen"]:
+        """What leads from the model's clock to the baseline's."""
+        return self.multiplier_columns(piece)[[atom.slot == CLOCK for atom in self.atoms]].sum(0)
 
     @property
     def final_multipliers(self) -> Float[Array, "atom subject"]:

@@ -109,23 +109,22 @@ def place_unseen(
     for names in together.values():
         own = records.spells[names[0]]
         # It may have happened, unseen, after its last check, unless it would have barred a later event.
-        last = np.max([s.extreme(np.maximum, s.stop, own.stop) for s in records.spells.values()], 0)
-        upper = np.where(own.status, own.stop, last)
+        lower, upper = np.asarray(own.lower), np.where(own.status, own.stop, records.last)
         if ends := rule.ends.get(names[0]):
             shift = -_entered(spec, records, origin, names[0]) if ends.shift is None else ends.shift[who]
-            parent, times, weights = ends.between(shift, own.lower, upper, own.status)
+            parent, times, weights = ends.between(shift, lower, upper, own.status)
             if spec.events[names[0]].baseline == "cox":
                 # A new subject's window may hold no jump.
-                bare = own.status & (own.lower < upper) & (np.bincount(parent, minlength=len(who)) == 0)
+                bare = own.status & (lower < upper) & (np.bincount(parent, minlength=len(who)) == 0)
                 parent, times = (
                     np.append(parent, np.flatnonzero(bare)),
-                    np.append(times, (own.lower + upper)[bare] / 2),
+                    np.append(times, (lower + upper)[bare] / 2),
                 )
                 weights = np.ones(len(parent))
         else:
             zeros, reads, knots = _reset_clocks(spec, records, origin, names, rule)
             rough = [Timed(*pair).in_order().take(who, subjects) for pair in rule.cuts] + knots
-            parent, start, stop = _stretches(records, np.asarray(own.lower), upper, rough)
+            parent, start, stop = _stretches(records, lower, upper, rough)
             if len(parent) * rule.fineness.nodes > MAX_ALTERNATIVES:
                 raise DataError(
                     f"The unseen times need over {MAX_ALTERNATIVES:,} nodes in all. Fit fewer subjects."
@@ -135,7 +134,7 @@ def place_unseen(
             else:
                 times, weights = _gauss(start, stop, rule)
             parent = np.repeat(parent, rule.fineness.nodes)
-        as_is = np.flatnonzero(~own.status | (own.lower == upper))
+        as_is = np.flatnonzero(~own.status | (lower == upper))
         parent = np.append(as_is, parent)
         time, weight = np.append(upper[as_is], times), np.append(np.ones(len(as_is)), weights)
         status = np.append(own.status[as_is], np.ones(len(parent) - len(as_is), bool))

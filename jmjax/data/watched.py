@@ -37,8 +37,12 @@ class Watched:
         return with_unseen_way(self.spec, self.follow_up)
 
     @cached_property
+    def _any_unseen_way(self) -> bool:
+        return collectives.anywhere(self._unseen_way.any())
+
+    @cached_property
     def system(self) -> System:
-        return hidden_system(self.spec.events, collectives.anywhere(self._unseen_way.any()))
+        return hidden_system(self.spec.events, self._any_unseen_way)
 
     @cached_property
     def _ended(self) -> Float[Array, " subject"]:
@@ -59,7 +63,7 @@ class Watched:
 
     def may_be_unseen(self, move: Move) -> bool:
         return self.spec.events[move.name].is_interval or (
-            move.moves and move.source is not None and collectives.anywhere(self._unseen_way.any())
+            move.moves and move.source is not None and self._any_unseen_way
         )
 
     @cached_property
@@ -114,8 +118,9 @@ class Watched:
             return Steps(none, none, none), none > 0
         states, late = cast(Steps, follow_up.states), np.flatnonzero(follow_up.entry > follow_up.origin)
         at_entry = (late, follow_up.entry[late], states.at(late, follow_up.entry[late]))
-        seen, placed = sightings(self.spec, self._records), False
-        if not processes.finds_states(self.spec.events):
+        if processes.finds_states(self.spec.events):
+            seen, placed = sightings(self.spec, self._records), False
+        else:
             spells = (follow_up.outcomes[m.name].spells for m in self.system.events if m.source is not None)
             made = np.concatenate([(own.subject + 1j * own.stop)[own.status] for own in spells])
             seen, placed = states[~np.isin(states.subject + 1j * states.start, made)], True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -103,11 +104,7 @@ class Recorder:
         # States that change unseen must not show in another table.
         moves &= not finds_states(self.spec.events)
         cuts = [self.had[name] for name in events] + [self.states[self.states.start > EVER]] * moves
-        subject, time = (
-            np.concatenate([getattr(cut, name) for cut in cuts]) for name in ("subject", "start")
-        )
-        whole = Spells(np.arange(len(start)), start, self.end, np.zeros(len(start), bool))
-        rows = whole.within(Steps.of(0 * start, subject, time, 0 * time), 0)
+        rows = self._rows(start, cuts)
         if gaps := self.planned.gaps.get(table):
             rows = gaps.left_of(rows, self.paths.happenings.in_table(self.spec, table))
         state = self.states.at(rows.subject, rows.start).astype(int)
@@ -130,6 +127,14 @@ class Recorder:
             columns[TO] = np.where(after == state, None, labels[after].astype(object))
         return rows.subject, columns | self._flags(flags, {})
 
+    def _rows(self, start: Float[Array, " subject"], cuts: Sequence[Timed]) -> Spells:
+        """Follow-up from `start`, cut at these times."""
+        subject, time = (
+            np.concatenate([getattr(cut, name) for cut in cuts]) for name in ("subject", "start")
+        )
+        whole = Spells(np.arange(len(start)), start, self.end, np.zeros(len(start), bool))
+        return whole.within(Steps.of(0 * start, subject, time, 0 * time), 0)
+
     @property
     def _labels(self) -> Array:
         names = self.spec.states
@@ -147,12 +152,7 @@ class Recorder:
                 "other events. Give those a table of their own."
             )
         start, exact = self.planned.entry, [name for name, event in events.items() if not event.is_interval]
-        cuts = [self.checks, *(self.had[name] for name in exact)]
-        subject, time = (
-            np.concatenate([getattr(cut, name) for cut in cuts]) for name in ("subject", "start")
-        )
-        whole = Spells(np.arange(len(start)), start, self.end, start < 0)
-        rows = whole.within(Steps.of(0 * start, subject, time, 0 * time), 0)
+        rows = self._rows(start, [self.checks, *(self.had[name] for name in exact)])
         # A terminal Interval() is found as follow-up stops.
         seen = self._ends(rows, self.checks) & (rows.stop <= self.paths.end[rows.subject])
         for name in (name for name, event in events.items() if event.transition):
