@@ -66,21 +66,33 @@ __all__ = [
     "transitions",
 ]
 _MODULES = {
-    "ODE": "kernels.nonlinear.ode",
-    "Family": "kernels.families",
-    "Parameter": "kernels.families",
-    "ComparatorFit": "results.comparator",
-    "average": "results.averaging",
-    "compare_classes": "study.class_counts",
-    "connect": "runtime.cluster",
-    "cross_validate": "study.cross_validation",
-    "load": "results.storage",
-    "power": "study.power",
-    "register": "spec.registry",
-    "load_study": "study.running",
-    "run_study": "study.running",
     "onset": "data.reshaping",
     "transitions": "data.reshaping",
+    "BoundModel": "infer.bound",
+    "Family": "kernels.families",
+    "Parameter": "kernels.families",
+    "ODE": "kernels.nonlinear.ode",
+    "JointModel": "model",
+    "average": "results.averaging",
+    "ComparatorFit": "results.comparator",
+    "compare": "results.comparison",
+    "Fit": "results.fit",
+    "Posterior": "results.posterior",
+    "load": "results.storage",
+    "connect": "runtime.cluster",
+    "Event": "spec.events",
+    "Marker": "spec.markers",
+    "Trait": "spec.predictors",
+    "LKJ": "spec.priors",
+    "Horseshoe": "spec.priors",
+    "Lasso": "spec.priors",
+    "Ridge": "spec.priors",
+    "register": "spec.registry",
+    "compare_classes": "study.class_counts",
+    "cross_validate": "study.cross_validation",
+    "power": "study.power",
+    "load_study": "study.running",
+    "run_study": "study.running",
 }
 
 
@@ -88,8 +100,8 @@ def __getattr__(name: str) -> Any:
     """JAX and pandas load on first use, which keeps `import jmjax` and `jmjax --help` quick."""
     if name == "datasets":
         return importlib.import_module("jmjax.datasets")
-    if name in __all__:
-        return getattr(importlib.import_module(f"jmjax.{_MODULES.get(name, 'model')}"), name)
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"jmjax.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'jmjax' has no attribute {name!r}")
 
 

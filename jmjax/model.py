@@ -12,19 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal, cast, overload
 from jmjax.data.design import freeze
 from jmjax.data.layout import Name
 from jmjax.errors import FitError, ModelError
-from jmjax.infer.bound import BoundModel
-from jmjax.infer.centres.pointwise import MarginalByCentre
 from jmjax.infer.estimate import Failure
 from jmjax.infer.maximum_likelihood import maximise
 from jmjax.infer.mixture_start import starting
 from jmjax.infer.priors.assign import build_prior
 from jmjax.infer.resuming import FitCheckpoint
-from jmjax.infer.sampling.pointwise import Marginal
-from jmjax.infer.sampling.posterior import sample
-from jmjax.results.comparison import compare
 from jmjax.results.counts import Counts
 from jmjax.results.fit import Fit
-from jmjax.results.posterior import Posterior
 from jmjax.results.simulating import SimulatingModel
 from jmjax.runtime import collectives
 from jmjax.runtime.checkpoint_file import check_path
@@ -40,27 +34,15 @@ from jmjax.spec.markers import Marker
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.parts import is_number, refuse_unknown
 from jmjax.spec.predictors import Trait
-from jmjax.spec.priors import LKJ, Horseshoe, Lasso, Ridge, read_priors
+from jmjax.spec.priors import read_priors
 from jmjax.spec.sampling import Sampling
 from jmjax.spec.switching import STATE_ARGUMENTS, check_wording, read_latent
 
+# What `fit()` does not need is imported where it is used, since importing is half of a small fit's process.
 if TYPE_CHECKING:
+    from jmjax.infer.bound import BoundModel
     from jmjax.results.comparator import ComparatorFit
-
-__all__ = [
-    "LKJ",
-    "BoundModel",
-    "Event",
-    "Fit",
-    "Horseshoe",
-    "JointModel",
-    "Lasso",
-    "Marker",
-    "Posterior",
-    "Ridge",
-    "Trait",
-    "compare",
-]
+    from jmjax.results.posterior import Posterior
 
 DEFAULT_MAX_TIME = 3600.0
 _ARGUMENTS = (
@@ -295,6 +277,11 @@ class JointModel(SimulatingModel):
             DataError, ModelError: the tables or the model are wrong.
             FitError: the draws cannot be trusted.
         """
+        from jmjax.infer.centres.pointwise import MarginalByCentre
+        from jmjax.infer.sampling.pointwise import Marginal
+        from jmjax.infer.sampling.posterior import sample
+        from jmjax.results.posterior import Posterior
+
         refuse_unknown("sample", extra, list(signature(self.sample).parameters)[:-1])
         for name in (name for name, event in self.spec.events.items() if event.baseline == "cox"):
             raise ModelError(
@@ -333,6 +320,8 @@ class JointModel(SimulatingModel):
         **extra: Any,
     ) -> BoundModel:
         """The model on these tables, as pure JAX functions. `integration` is as in `fit`."""
+        from jmjax.infer.bound import BoundModel
+
         refuse_unknown("bind", extra, ["visits", "subjects", "tables", "integration"])
         refuse_centres(
             self.spec.centre, "bind()", "Its likelihood is a sum over subjects. Use fit() or sample()."

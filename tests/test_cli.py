@@ -13,7 +13,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 from typer.testing import CliRunner
 
-from jmjax import datasets, load
+from jmjax import Fit, JointModel, Posterior, datasets, load
 from jmjax.cli.commands import app
 from jmjax.cli.config import read_config
 from jmjax.cli.outputs import FILE_NAMES
@@ -22,7 +22,6 @@ from jmjax.cli.tables import read_tables
 from jmjax.data.design import freeze
 from jmjax.errors import FitError
 from jmjax.infer.priors.assign import chosen_priors
-from jmjax.model import Fit, JointModel, Posterior
 
 ROOT = Path(__file__).parents[1]
 PBC = ROOT / "configs" / "pbc.toml"

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import gc
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from jmjax.cli import arguments as a
-from jmjax.cli.terminal import errors_as_messages, exit_on_interrupt, show
+from jmjax.cli.process import exit_on_interrupt, short_lived
+from jmjax.cli.terminal import errors_as_messages, show
 from jmjax.errors import FitError, JmjaxError
 
 app = typer.Typer(
@@ -23,14 +23,8 @@ app = typer.Typer(
 
 def main() -> None:
     exit_on_interrupt()
-    # Importing JAX makes very many objects that live to the end. Searching them for garbage again and again,
-    # and once more at exit, would take a fifth of a small fit's time. So the first search waits longest.
-    gc.set_threshold(1_000_000)
-    gc.callbacks.append(lambda *_: gc.set_threshold(100_000))
-    try:
+    with short_lived():
         app(prog_name="jmjax")
-    finally:
-        gc.freeze()
 
 
 def _show_version(asked: bool) -> None:
@@ -117,7 +111,6 @@ def _run(
     verb: str, config: Path, out: Path | None, table: list[str] | None, plots: bool, **overrides: object
 ) -> None:
     from jmjax.cli.config import read_config
-    from jmjax.cli.outputs import check_folder, keep_unconverged, write_results
     from jmjax.cli.tables import as_arguments, input_files, read_tables, require_rows
     from jmjax.runtime.collectives import rank
     from jmjax.runtime.devices import using
@@ -128,6 +121,8 @@ def _run(
         require_rows(paths, job.model.spec)
         arguments = {**job.options[verb], **a.read_options(**overrides)}
         if out is not None:
+            from jmjax.cli.outputs import check_folder, keep_unconverged, write_results
+
             kept = [arguments["checkpoint"]] if "checkpoint" in arguments else []
             check_folder(out, inputs=[config, *input_files(paths), *kept], draws=verb == "sample")
         tables = as_arguments(read_tables(paths, job.model.spec))

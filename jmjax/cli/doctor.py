@@ -16,11 +16,12 @@ import numpy as np
 import pandas as pd
 
 from jmjax.errors import JmjaxError
-from jmjax.model import JointModel, Marker
+from jmjax.model import JointModel
 from jmjax.runtime.compilation import CACHE_VARIABLE, MAX_CACHE_BYTES, cache_folder, executable
 from jmjax.runtime.devices import local_devices, placement, using
 from jmjax.runtime.precision import float64
 from jmjax.runtime.threads import cores
+from jmjax.spec.markers import Marker
 
 LIBRARIES = ("jmjax", "jax", "jaxlib", "numpy", "pandas")
 # In standard errors.

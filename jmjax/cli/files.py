@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from jmjax.cli.process import uninterrupted
 from jmjax.cli.spreadsheet import csv_blocks
-from jmjax.cli.terminal import uninterrupted
 from jmjax.errors import JmjaxError
 from jmjax.runtime import collectives
 from jmjax.runtime.files import replacing

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import re
-import signal
 import sys
 import warnings
 from collections.abc import Iterator
@@ -51,27 +49,3 @@ def errors_as_messages() -> Iterator[None]:
         return
     note(f"Error: {message}")
     raise SystemExit(1)
-
-
-def exit_on_interrupt() -> None:
-    """Make Ctrl-C end the process.
-
-    A KeyboardInterrupt is not enough: JAX's garbage-collection callback swallows it, an extension that is
-    being imported turns it into another error, and Python would wait for the worker threads.
-    """
-
-    def leave(*_: object) -> None:
-        os.write(2, b"\nInterrupted.\n")
-        os._exit(128 + signal.SIGINT)
-
-    signal.signal(signal.SIGINT, leave)
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Ignore Ctrl-C during a short step that must not stop halfway."""
-    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)

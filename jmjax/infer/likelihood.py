@@ -39,6 +39,8 @@ REMEMBERED = 12
 FEW_MEANS = 2**16
 # With no more subjects, a fit by sampling spends a third of its time compiling.
 BRIEF_SUBJECTS = 1000
+# Loops over so many effects are too long to gain from those efforts, which take a third of compiling.
+BRIEF_EFFECTS = 32
 # A subsample pays from this many subjects for each one in it.
 LEAST_WEIGHT = 3.5
 
@@ -60,7 +62,7 @@ def _nodes_in(rule: Rule, precision: object) -> Common:
 @dataclass(frozen=True)
 class BatchGradient:
     hold_nodes: bool
-    # Whether compiling it takes about as long as all of its calls.
+    # Whether the compiler's last efforts would take longer than they save.
     brief: bool = False
 
     def __call__(self, rule: Nodes, parameters: Parameters, model: Model, subjects: Subjects) -> Shares:
@@ -140,7 +142,7 @@ class Likelihood:
             type(self), dataset, progress, exact_gradient=exact_gradient, among=among, weights=weights
         )
         self.kernel = self._kernel_of(dataset)
-        self.progress, self._brief = progress, len(dataset.cohort.ids) <= BRIEF_SUBJECTS
+        self.progress, self._few = progress, len(dataset.cohort.ids) <= BRIEF_SUBJECTS
         self._factored = self.plain and suits_factors(dataset, self.kernel)
         chunks = make_chunks(dataset, among, widest=widest or (FACTORED_WIDTH if self._factored else None))
         # The narrowest have the longest subjects, which would otherwise keep one core busy after the rest.
@@ -315,7 +317,8 @@ class Likelihood:
         return self._models[key]
 
     def _evaluate(self, points: Sequence[Array], accuracy: Accuracy, keep: int) -> Iterator[Evaluation]:
-        function = BatchGradient(self.hold_nodes, self._brief and accuracy.rule.sampled)
+        brief = len(self.layout.effects) >= BRIEF_EFFECTS or (self._few and accuracy.rule.sampled)
+        function = BatchGradient(self.hold_nodes, brief)
         parameters = map(self.form.parameters, points)
         found = self.over_chunks(
             function, parameters, accuracy, len(points), self._factored, keep=keep, often=True

@@ -36,7 +36,7 @@ CPU_OPTIONS: dict[str, Any] = {
     # Where there is a choice (JAX 0.10), the older emitters vectorise better and compile faster.
     **({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}),
 }
-# For a function whose `brief` is true. A large one then compiles a quarter sooner, and runs 2% slower.
+# For a function whose `brief` is true. It compiles a quarter sooner; short loops may take twice as long.
 BRIEF_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 2}
 # Making and timing variants of each loop and matrix product slows compiling. Its gain is unmeasured.
 GPU_OPTIONS: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
