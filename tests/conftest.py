@@ -89,6 +89,14 @@ def no_eviction():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def kept_traces():
+    """Off, since a test may patch what is traced. It gives the function that turns them on."""
+    original = compilation._trace_cache
+    with mock.patch.object(compilation, "_trace_cache", return_value=None):
+        yield original
+
+
 def pytest_collection_finish():
     """What has been imported lives to the end, and need not be searched for garbage."""
     gc.freeze()

@@ -5,6 +5,6 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 
-from tests.conftest import pbc, shared
+from tests.conftest import kept_traces, pbc, shared
 
-__all__ = ["pbc", "shared"]
+__all__ = ["kept_traces", "pbc", "shared"]

@@ -13,9 +13,11 @@ from typing import Any
 
 import jax
 import platformdirs
+from jax._src.lru_cache import LRUCache
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import NamedSharding
 
+from jmjax.runtime import traces
 from jmjax.runtime.devices import Placement, carried, placement
 from jmjax.runtime.fusing import mark_pieces
 from jmjax.runtime.precision import float64, tracing
@@ -84,25 +86,37 @@ def _entry(*key: Any) -> tuple[threading.Lock, Callable[[], Callable[..., Any]]]
 def _compile(
     function: Callable[..., Any], structure: Any, shapes: tuple[Any, ...], where: Placement
 ) -> Callable[..., Any]:
-    def lower() -> Any:
+    def lower(body: Callable[..., Any] = function) -> Any:
         def on_leaves(*leaves: Any) -> Any:
-            return function(*structure.unflatten(leaves))
+            return body(*structure.unflatten(leaves))
 
-        return jax.jit(on_leaves).lower(
+        return jax.jit(on_leaves, keep_unused=not where.accelerated).lower(
             *(jax.ShapeDtypeStruct(s, kind, sharding=at) for s, kind, at in shapes)
         )
 
     with tracing([kind for _, kind, _ in shapes]), _disk_cache():
-        lowered = lower()
         if where.accelerated:
-            return _in_turn(_with_options(lowered, where), where.devices[0])
-        mark_pieces(lowered.compiler_ir())
+            return _in_turn(_with_options(lower(), where), where.devices[0])
         brief = getattr(function, "brief", False) and not jax.config.values["jax_disable_most_optimizations"]
+        more, cache = BRIEF_OPTIONS if brief else {}, _trace_cache()
+        name = cache and traces.name_of(function, structure, shapes, where.precision)
+        if cache and name and (lowered := traces.recall(cache, name, lower)):
+            return _with_options(lowered, where, **more)
+        mark_pieces((lowered := lower()).compiler_ir())
         try:
-            return _with_options(lowered, where, **BRIEF_OPTIONS if brief else {})
+            compiled = _with_options(lowered, where, **more)
         except jax.errors.JaxRuntimeError:
             # Another version of XLA may be unable to put some operation in a piece.
             return _with_options(lower(), where)
+        if cache and name:
+            traces.keep(cache, name, lowered)
+        return compiled
+
+
+def _trace_cache() -> LRUCache | None:
+    """JAX's cache, if it is the one in jmjax's folder."""
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    return LRUCache(folder, max_size=MAX_CACHE_BYTES) if folder and folder == cache_folder() else None
 
 
 def _in_turn(compiled: Callable[..., Any], device: Any) -> Callable[..., Any]:
@@ -133,7 +147,7 @@ def _with_options(lowered: Any, where: Placement, **more: Any) -> Callable[..., 
 def _disk_cache() -> Iterator[None]:
     """Point JAX's cache at jmjax's folder while anything compiles, unless the user has set up their own.
 
-    It holds machine code only: data reach a kernel as arguments.
+    It holds programs only: data reach a kernel as arguments.
     """
     settings = _cache_settings()
     before = {name: jax.config.values[name] for name in settings}

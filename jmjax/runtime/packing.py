@@ -36,6 +36,9 @@ class Form:
         leaves, structure = jax.tree.flatten(tree)
         return _form(structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), real())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _form, (self.structure, self.shapes, self.real)
+
     @functools.cached_property
     def ends(self) -> list[int]:
         return [0, *itertools.accumulate(math.prod(shape) for shape, _ in self.shapes)]
@@ -57,7 +60,9 @@ class Form:
         return self.structure.unflatten([numbers[a:b].reshape(shape) for (a, b), (shape, _) in parts])
 
 
-_form = functools.lru_cache(maxsize=1024)(Form)
+@functools.lru_cache(maxsize=1024)
+def _form(*parts: Any) -> Form:
+    return Form(*parts)
 
 
 class Packed(NamedTuple):

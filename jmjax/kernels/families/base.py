@@ -209,7 +209,11 @@ class Family(HostModule):
 @functools.cache
 def _method(name: str) -> Callable[..., Array]:
     """Cached, since compiled code is looked up by its function."""
-    return lambda family, arrays: family._ask(name, arrays[1:], arrays[0])
+    return functools.partial(_ask_on_rows, name)
+
+
+def _ask_on_rows(name: str, family: Any, arrays: Sequence[Array]) -> Array:
+    return family._ask(name, arrays[1:], arrays[0])
 
 
 class Factored(Family):

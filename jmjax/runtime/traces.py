@@ -1,0 +1,92 @@
+"""Traced programs, kept beside their machine code so that a later process need not trace them again.
+
+JAX looks up machine code by the program, and tracing that takes several times as long as loading the code.
+A program is looked up here by all that went into it: the function, the static parts and shapes of its
+arguments, JAX's settings, and what is installed. One that holds a user's own code is always traced.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from glob import escape, glob
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax._src.lru_cache import LRUCache
+from jax.extend.mlir import ir
+
+# Their code changes only with what is installed.
+KNOWN_PACKAGES = {"jmjax", "jax", "jaxlib", "equinox", "numpy", "numpyro", "blackjax"}
+KNOWN_PACKAGES |= {"builtins", "copyreg", "functools"}
+PACKAGE = Path(__file__).parents[1]
+
+
+def _installed() -> list[Any]:
+    """Each library's version, and of each of jmjax's files what Python's own cache goes by."""
+    versions = [own for folder in sys.path for own in glob("*-info", root_dir=folder or None)]
+    sources = {path: os.stat(path) for path in glob(f"{escape(str(PACKAGE))}/**/*.py", recursive=True)}
+    stamps = [(path, own.st_size, own.st_mtime_ns) for path, own in sources.items()]
+    return [sys.version, sorted(versions), sorted(stamps)]
+
+
+# Read with the code, since an upgrade may replace the files while it runs.
+INSTALLED = hashlib.sha256(repr(_installed()).encode()).digest()
+
+
+class _OfKnownCode(pickle.Pickler):
+    """Pickle writes only the name of a class or function, which says what it does only if it is known."""
+
+    def reducer_override(self, value: Any) -> Any:
+        module = getattr(value, "__module__", None) or type(value).__module__
+        if module.partition(".")[0] not in KNOWN_PACKAGES:
+            raise pickle.PicklingError(f"The code of {module} may change.")
+        return NotImplemented
+
+
+def name_of(*inputs: Any) -> str | None:
+    """For the program that is traced from these, under JAX's present settings."""
+    pickler = _OfKnownCode(written := io.BytesIO())
+    # Or equal values would differ by which of their parts are one object.
+    pickler.fast = True
+    try:
+        pickler.dump((INSTALLED, repr(jax.config.values), inputs))
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError):
+        return None
+    return f"trace-{hashlib.sha256(written.getvalue()).hexdigest()}"
+
+
+def keep(cache: LRUCache, name: str, lowered: Any) -> None:
+    """A program that calls out, to LAPACK or to Python, needs what tracing sets up, and is not kept."""
+    program, (results, structure) = io.BytesIO(), jax.tree.flatten(lowered.out_info)
+    lowered.compiler_ir().operation.write_bytecode(program)
+    if b"custom_call" not in program.getvalue():
+        shapes = [(own.shape, own.dtype) for own in results]
+        with contextlib.suppress(OSError, pickle.PicklingError, AttributeError):
+            cache.put(name, pickle.dumps((program.getvalue(), structure, shapes)))
+
+
+def recall(cache: LRUCache, name: str, lower: Callable[[Callable[..., Any]], Any]) -> Any | None:
+    """What `lower` makes of a blank with the same results, with the kept program in its place."""
+    try:
+        program, structure, shapes = pickle.loads(cache.get(name) or b"")
+    except (OSError, EOFError, pickle.UnpicklingError):
+        return None
+    lowered = lower(lambda *_: structure.unflatten([jnp.zeros(*own) for own in shapes]))
+    blank = lowered.compiler_ir()
+    kept = ir.Module.parse(program, blank.context)
+    # Some settings of JAX pass a program's constants as arguments, which the blank lacks.
+    if blank.body.operations[0].type != kept.body.operations[0].type:
+        return None
+    for operation in list(blank.body):
+        operation.erase()
+    for operation in list(kept.body):
+        blank.body.append(operation)
+    return lowered
