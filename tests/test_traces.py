@@ -9,6 +9,7 @@ import pytest
 
 import jmjax as jm
 from jmjax.kernels.arrays import invert, matvec
+from jmjax.kernels.latent import DenseCovariance
 from jmjax.runtime import calls, compilation, traces
 from jmjax.runtime.precision import float64
 
@@ -46,6 +47,12 @@ def test_a_fit_is_repeated_exactly_with_nothing_traced_or_compiled(afresh, pbc, 
     second, again = afresh(model.fit, *pbc)
     assert (traced > 0, again, set(tmp_path.iterdir())) == (True, 0, files)
     assert second.summary().equals(first.summary())
+
+
+def test_results_may_be_modules(afresh):
+    for expected in (1, 0):
+        found, traced = afresh(run, DenseCovariance, MATRICES[..., 0])
+        assert (found.matrix.tolist(), traced) == (MATRICES[..., 0].tolist(), expected)
 
 
 def test_another_shape_setting_or_installation_is_traced(afresh, monkeypatch):

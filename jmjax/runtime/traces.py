@@ -48,29 +48,37 @@ class _OfKnownCode(pickle.Pickler):
         module = getattr(value, "__module__", None) or type(value).__module__
         if module.partition(".")[0] not in KNOWN_PACKAGES:
             raise pickle.PicklingError(f"The code of {module} may change.")
+        if isinstance(value, jax.tree_util.PyTreeDef):
+            # Equinox marks what a module lacks with an object whose copy would not count.
+            return jax.tree.structure, (value.unflatten([0] * value.num_leaves),)
         return NotImplemented
 
 
-def name_of(*inputs: Any) -> str | None:
-    """For the program that is traced from these, under JAX's present settings."""
+def _written(value: Any) -> bytes | None:
     pickler = _OfKnownCode(written := io.BytesIO())
     # Or equal values would differ by which of their parts are one object.
     pickler.fast = True
     try:
-        pickler.dump((INSTALLED, repr(jax.config.values), inputs))
+        pickler.dump(value)
     except (pickle.PicklingError, AttributeError, TypeError, ValueError):
         return None
-    return f"trace-{hashlib.sha256(written.getvalue()).hexdigest()}"
+    return written.getvalue()
+
+
+def name_of(*inputs: Any) -> str | None:
+    """For the program that is traced from these, under JAX's present settings."""
+    written = _written((INSTALLED, repr(jax.config.values), inputs))
+    return f"trace-{hashlib.sha256(written).hexdigest()}" if written else None
 
 
 def keep(cache: LRUCache, name: str, lowered: Any) -> None:
     """A program that calls out, to LAPACK or to Python, needs what tracing sets up, and is not kept."""
-    program, (results, structure) = io.BytesIO(), jax.tree.flatten(lowered.out_info)
-    lowered.compiler_ir().operation.write_bytecode(program)
-    if b"custom_call" not in program.getvalue():
-        shapes = [(own.shape, own.dtype) for own in results]
-        with contextlib.suppress(OSError, pickle.PicklingError, AttributeError):
-            cache.put(name, pickle.dumps((program.getvalue(), structure, shapes)))
+    lowered.compiler_ir().operation.write_bytecode(buffer := io.BytesIO())
+    program, (results, structure) = buffer.getvalue(), jax.tree.flatten(lowered.out_info)
+    entry = _written((program, structure, [(own.shape, own.dtype) for own in results]))
+    if entry and b"custom_call" not in program and pickle.loads(entry)[1] == structure:
+        with contextlib.suppress(OSError):
+            cache.put(name, entry)
 
 
 def recall(cache: LRUCache, name: str, lower: Callable[[Callable[..., Any]], Any]) -> Any | None:
