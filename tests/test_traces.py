@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jmjax as jm
+from jmjax.infer.priors.density import Independent
 from jmjax.kernels.arrays import invert, matvec
 from jmjax.kernels.latent import DenseCovariance
 from jmjax.runtime import calls, compilation, traces
@@ -74,6 +75,19 @@ def test_an_edit_to_the_source_or_a_new_library_is_another_installation(monkeypa
         (tmp_path / name).write_text(text)
         seen.append(repr(traces._installed()))
     assert len(set(seen)) == 3
+
+
+@pytest.mark.parametrize("order", [sorted, lambda names: sorted(names, reverse=True)])
+def test_a_priors_leaves_keep_their_order_whatever_numpyros_is(monkeypatch, order):
+    from numpyro.distributions import Distribution, TruncatedNormal
+
+    for name in ("gather_pytree_data_fields", "gather_pytree_aux_fields"):
+        gather = getattr(Distribution, name).__func__
+        monkeypatch.setattr(Distribution, name, classmethod(lambda cls, gather=gather: order(gather(cls))))
+    given = TruncatedNormal(1.0, 2.0, low=0.5)
+    prior = Independent(np.array([7]), given)
+    assert [np.asarray(leaf).item() for leaf in jax.tree.leaves(prior)] == [7, 0.5, 1, 2, 0.5]
+    assert prior.distribution.log_prob(3.0) == given.log_prob(3.0)
 
 
 def doubled(x):

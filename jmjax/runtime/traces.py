@@ -49,8 +49,8 @@ class _OfKnownCode(pickle.Pickler):
         if module.partition(".")[0] not in KNOWN_PACKAGES:
             raise pickle.PicklingError(f"The code of {module} may change.")
         if isinstance(value, jax.tree_util.PyTreeDef):
-            # Equinox marks what a module lacks with an object whose copy would not count.
-            return jax.tree.structure, (value.unflatten([0] * value.num_leaves),)
+            # As a tree of its leaves' places, since Equinox's nodes hold a marker that cannot be copied.
+            return jax.tree.structure, (value.unflatten(range(value.num_leaves)),)
         return NotImplemented
 
 
