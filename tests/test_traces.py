@@ -1,6 +1,7 @@
 """A later process takes a traced program from the cache, unless anything that went into it may differ."""
 
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import jax
@@ -8,10 +9,13 @@ import numpy as np
 import pytest
 
 import jmjax as jm
+from jmjax.data.design import freeze
 from jmjax.infer.priors.density import Independent
+from jmjax.infer.resuming import model_digest
 from jmjax.kernels.arrays import invert, matvec
 from jmjax.kernels.latent import DenseCovariance
 from jmjax.runtime import calls, compilation, traces
+from jmjax.runtime.installation import Installation
 from jmjax.runtime.precision import float64
 
 pytestmark = pytest.mark.quick
@@ -61,33 +65,44 @@ def test_another_shape_setting_or_installation_is_traced(afresh, monkeypatch):
     assert afresh(run, invert, MATRICES.repeat(2, -1))[1] == 1
     with jax.numpy_rank_promotion("warn"), pytest.warns():
         assert afresh(run, invert, MATRICES)[1] == 1
-    monkeypatch.setattr(traces, "INSTALLED", b"a later version")
+    monkeypatch.setattr(traces, "INSTALLED", replace(traces.INSTALLED, digest=b"a later version"))
     (inverse, _), traced = afresh(run, invert, MATRICES)
     assert traced == 1
     np.testing.assert_allclose(inverse[..., 0], np.linalg.inv(MATRICES[..., 0]))
 
 
 def test_an_edit_to_the_source_or_a_new_library_is_another_installation(monkeypatch, tmp_path):
-    monkeypatch.setattr(traces, "PACKAGE", tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     seen = []
     for name, text in [("a.py", "x = 1"), ("a.py", "x = 10"), ("jax-9.9.dist-info", "")]:
         (tmp_path / name).write_text(text)
-        seen.append(repr(traces._installed()))
+        seen.append(Installation.of(tmp_path).digest)
     assert len(set(seen)) == 3
 
 
-@pytest.mark.parametrize("order", [sorted, lambda names: sorted(names, reverse=True)])
-def test_a_priors_leaves_keep_their_order_whatever_numpyros_is(monkeypatch, order):
+@pytest.mark.parametrize(("name", "value"), [("__version__", "0.1"), ("__file__", "/fork/jax/__init__.py")])
+def test_nothing_is_kept_of_a_library_that_is_not_the_installed_one(afresh, monkeypatch, name, value):
+    monkeypatch.setattr(jax, name, value)
+    assert [afresh(run, invert, MATRICES)[1] for _ in range(2)] == [1, 1]
+
+
+def test_a_priors_leaves_and_a_checkpoints_digest_do_not_follow_numpyros_order(monkeypatch, pbc):
     from numpyro.distributions import Distribution, TruncatedNormal
 
-    for name in ("gather_pytree_data_fields", "gather_pytree_aux_fields"):
-        gather = getattr(Distribution, name).__func__
-        monkeypatch.setattr(Distribution, name, classmethod(lambda cls, gather=gather: order(gather(cls))))
-    given = TruncatedNormal(1.0, 2.0, low=0.5)
-    prior = Independent(np.array([7]), given)
-    assert [np.asarray(leaf).item() for leaf in jax.tree.leaves(prior)] == [7, 0.5, 1, 2, 0.5]
-    assert prior.distribution.log_prob(3.0) == given.log_prob(3.0)
+    def backwards(gather):
+        return classmethod(lambda cls: gather(cls)[::-1])
+
+    digests, markers = set(), {"bili": jm.Marker("bili ~ year")}
+    for _ in range(2):
+        for name in ("gather_pytree_data_fields", "gather_pytree_aux_fields"):
+            monkeypatch.setattr(Distribution, name, backwards(getattr(Distribution, name).__func__))
+        given = TruncatedNormal(1.0, 2.0, low=0.5)
+        prior = Independent(np.array([7]), given)
+        assert [np.asarray(leaf).item() for leaf in jax.tree.leaves(prior)] == [7, 0.5, 1, 2, 0.5]
+        assert prior.distribution.log_prob(3.0) == given.log_prob(3.0)
+        model = jm.JointModel(markers, time="year", priors={"bili": {"year": given}})
+        digests.add(model_digest(freeze(model.spec, *pbc), None).digest())
+    assert len(digests) == 1
 
 
 def doubled(x):
@@ -113,9 +128,11 @@ def test_a_program_that_calls_lapack_is_traced_each_time(afresh):
     assert [afresh(run, jax.numpy.linalg.eigvalsh, MATRICES[..., 0])[1] for _ in range(2)] == [1, 1]
 
 
-def test_an_entry_that_was_cut_short_is_traced_again(afresh, tmp_path):
+@pytest.mark.parametrize("damage", [lambda text: text[:-20], lambda text: text[:99] + bytes(9) + text[108:]])
+def test_a_damaged_entry_is_replaced(afresh, tmp_path, damage):
     expected, _ = afresh(run, matvec, MATRICES, MATRICES[0])
     (entry,) = tmp_path.glob("trace-*-cache")
-    entry.write_bytes(entry.read_bytes()[:-20])
-    found, traced = afresh(run, matvec, MATRICES, MATRICES[0])
-    assert (traced, found.tolist()) == (1, expected.tolist())
+    entry.write_bytes(damage(entry.read_bytes()))
+    for times in (1, 0):
+        found, traced = afresh(run, matvec, MATRICES, MATRICES[0])
+        assert (traced, found.tolist()) == (times, expected.tolist())

@@ -17,6 +17,7 @@ from jmjax.data.design import Dataset, with_unseen
 from jmjax.data.fingerprints import hash_subjects
 from jmjax.data.unseen import Fineness
 from jmjax.infer.position import Position, move_to, position_of
+from jmjax.infer.priors.ordered import in_fixed_order
 from jmjax.infer.search import Search
 from jmjax.integrate.accuracy import Accuracy
 from jmjax.kernels.arrays import Array
@@ -111,7 +112,7 @@ def model_digest(dataset: Dataset, options: Any) -> Any:
     stated = [
         getattr(c, "distribution", None) for part in (spec.priors or {}).values() for c in part.values()
     ]
-    for leaf in jax.tree.leaves(stated):
+    for leaf in jax.tree.leaves(in_fixed_order(stated)):
         digest.update(np.asarray(leaf, np.float32).tobytes())
     return digest
 

@@ -98,19 +98,24 @@ def _compile(
         if where.accelerated:
             return _in_turn(_with_options(lower(), where), where.devices[0])
         brief = getattr(function, "brief", False) and not jax.config.values["jax_disable_most_optimizations"]
-        more, cache = BRIEF_OPTIONS if brief else {}, _trace_cache()
-        name = cache and traces.name_of(function, structure, shapes, where.precision)
-        if cache and name and (lowered := traces.recall(cache, name, lower)):
-            return _with_options(lowered, where, **more)
-        mark_pieces((lowered := lower()).compiler_ir())
+        lowered = _in_pieces(lower, function, structure, shapes, where.precision)
         try:
-            compiled = _with_options(lowered, where, **more)
+            return _with_options(lowered, where, **BRIEF_OPTIONS if brief else {})
         except jax.errors.JaxRuntimeError:
             # Another version of XLA may be unable to put some operation in a piece.
             return _with_options(lower(), where)
-        if cache and name:
-            traces.keep(cache, name, lowered)
-        return compiled
+
+
+def _in_pieces(lower: Callable[..., Any], *inputs: Any) -> Any:
+    """The program for a CPU. It is from the cache, if a process has traced it from the same inputs."""
+    cache = _trace_cache()
+    name = cache and traces.name_of(*inputs)
+    if cache and name and (lowered := traces.recall(cache, name, lower)):
+        return lowered
+    mark_pieces((lowered := lower()).compiler_ir())
+    if cache and name:
+        traces.keep(cache, name, lowered)
+    return lowered
 
 
 def _trace_cache() -> LRUCache | None:

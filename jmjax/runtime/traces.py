@@ -10,12 +10,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import io
-import os
 import pickle
-import sys
+import zlib
 from collections.abc import Callable
-from glob import escape, glob
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,22 +20,11 @@ import jax.numpy as jnp
 from jax._src.lru_cache import LRUCache
 from jax.extend.mlir import ir
 
-# Their code changes only with what is installed.
-KNOWN_PACKAGES = {"jmjax", "jax", "jaxlib", "equinox", "numpy", "numpyro", "blackjax"}
-KNOWN_PACKAGES |= {"builtins", "copyreg", "functools"}
-PACKAGE = Path(__file__).parents[1]
+from jmjax.runtime.installation import INSTALLED, LIBRARIES
 
-
-def _installed() -> list[Any]:
-    """Each library's version, and of each of jmjax's files what Python's own cache goes by."""
-    versions = [own for folder in sys.path for own in glob("*-info", root_dir=folder or None)]
-    sources = {path: os.stat(path) for path in glob(f"{escape(str(PACKAGE))}/**/*.py", recursive=True)}
-    stamps = [(path, own.st_size, own.st_mtime_ns) for path, own in sources.items()]
-    return [sys.version, sorted(versions), sorted(stamps)]
-
-
-# Read with the code, since an upgrade may replace the files while it runs.
-INSTALLED = hashlib.sha256(repr(_installed()).encode()).digest()
+KNOWN_PACKAGES = ("jmjax", *LIBRARIES, "builtins", "copyreg", "functools")
+# A study's workers have their own, and they are of no account to a program.
+RUNNING_SETTINGS = ("jax_platforms", "jax_cpu_enable_async_dispatch")
 
 
 class _OfKnownCode(pickle.Pickler):
@@ -67,7 +53,8 @@ def _written(value: Any) -> bytes | None:
 
 def name_of(*inputs: Any) -> str | None:
     """For the program that is traced from these, under JAX's present settings."""
-    written = _written((INSTALLED, repr(jax.config.values), inputs))
+    settings = [each for each in jax.config.values.items() if each[0] not in RUNNING_SETTINGS]
+    written = _written((INSTALLED.digest, repr(settings), inputs))
     return f"trace-{hashlib.sha256(written).hexdigest()}" if written else None
 
 
@@ -76,17 +63,28 @@ def keep(cache: LRUCache, name: str, lowered: Any) -> None:
     lowered.compiler_ir().operation.write_bytecode(buffer := io.BytesIO())
     program, (results, structure) = buffer.getvalue(), jax.tree.flatten(lowered.out_info)
     entry = _written((program, structure, [(own.shape, own.dtype) for own in results]))
-    if entry and b"custom_call" not in program and pickle.loads(entry)[1] == structure:
-        with contextlib.suppress(OSError):
-            cache.put(name, entry)
+    if entry and b"custom_call" not in program and INSTALLED.is_loaded():
+        # As in JAX, no fault of the cache may end a call.
+        with contextlib.suppress(Exception):
+            if pickle.loads(entry)[1] == structure:
+                cache.put(name, zlib.compress(entry, 1))
+
+
+def _read(cache: LRUCache, name: str) -> Any:
+    """An entry that fails zlib's checksum makes way for a new one."""
+    with contextlib.suppress(Exception):
+        try:
+            return (entry := cache.get(name)) and pickle.loads(zlib.decompress(entry))
+        except zlib.error:
+            (cache.path / f"{name}-cache").unlink()
+    return None
 
 
 def recall(cache: LRUCache, name: str, lower: Callable[[Callable[..., Any]], Any]) -> Any | None:
     """What `lower` makes of a blank with the same results, with the kept program in its place."""
-    try:
-        program, structure, shapes = pickle.loads(cache.get(name) or b"")
-    except (OSError, EOFError, pickle.UnpicklingError):
+    if not (entry := _read(cache, name)):
         return None
+    program, structure, shapes = entry
     lowered = lower(lambda *_: structure.unflatten([jnp.zeros(*own) for own in shapes]))
     blank = lowered.compiler_ir()
     kept = ir.Module.parse(program, blank.context)

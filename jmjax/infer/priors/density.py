@@ -2,66 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Float, Int
 
 from jmjax.data.reporting import Reporting, Standardised
 from jmjax.errors import ModelError
+from jmjax.infer.priors.ordered import in_fixed_order, restored
 from jmjax.infer.priors.shrinkage import Shrunk
 from jmjax.kernels.arrays import Array
-
-
-class _Sorted(eqx.Module):
-    """A NumPyro distribution's fields. Its own order is a set's, so each process would compile anew."""
-
-    data: dict[str, Any]
-    kind: Any = eqx.field(static=True)
-    settings: tuple[tuple[str, Any], ...] = eqx.field(static=True)
-
-    @classmethod
-    def of(cls, own: Any) -> "_Sorted":
-        data, settings = own.tree_flatten()
-        data = dict(zip(own.gather_pytree_data_fields(), _sorted(data), strict=True))
-        return cls(data, type(own), tuple(sorted(zip(own.gather_pytree_aux_fields(), settings, strict=True))))
-
-    def restored(self) -> Any:
-        settings, data = dict(self.settings), _restored(self.data)
-        return self.kind.tree_unflatten(
-            [settings[name] for name in self.kind.gather_pytree_aux_fields()],
-            [data[name] for name in self.kind.gather_pytree_data_fields()],
-        )
-
-
-def _sorted(tree: Any) -> Any:
-    from numpyro.distributions import Distribution
-
-    return _convert(tree, Distribution, _Sorted.of)
-
-
-def _restored(tree: Any) -> Any:
-    return _convert(tree, _Sorted, _Sorted.restored)
-
-
-def _convert(tree: Any, kind: type, how: Callable[[Any], Any]) -> Any:
-    return jax.tree.map(
-        lambda x: how(x) if isinstance(x, kind) else x, tree, is_leaf=lambda x: isinstance(x, kind)
-    )
 
 
 class Independent(eqx.Module):
     """A NumPyro distribution for each of some reported terms, cut to their range."""
 
     terms: Int[Array, " term"]
-    _distribution: Any = eqx.field(converter=_sorted)
+    _distribution: Any = eqx.field(converter=in_fixed_order)
 
     @property
     def distribution(self) -> Any:
-        return _restored(self._distribution)
+        return restored(self._distribution)
 
 
 class Prior(eqx.Module):
