@@ -89,7 +89,7 @@ def recall(cache: LRUCache, name: str, lower: Callable[[Callable[..., Any]], Any
     blank = lowered.compiler_ir()
     kept = ir.Module.parse(program, blank.context)
     # Some settings of JAX pass a program's constants as arguments, which the blank lacks.
-    if blank.body.operations[0].type != kept.body.operations[0].type:
+    if len({str(own.body.operations[0].attributes["function_type"]) for own in (blank, kept)}) > 1:
         return None
     for operation in list(blank.body):
         operation.erase()
