@@ -22,11 +22,13 @@ from jmjax.runtime import compilation
 LANDMARK, HORIZON, STARTS = 1.5, 3.5, 3
 
 
-def stages(own: Combination, subjects: int, max_time: float, sample: bool = False) -> Iterator[str]:
-    """Yields the name of each stage before it runs."""
-    yield "simulate"
+def stages(
+    own: Combination, subjects: int, max_time: float, sample: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """Before each stage runs, yields its name and the result that it will be given."""
+    yield "simulate", None
     tables, model = own.simulate(subjects, seed=0), own.model()
-    yield "sample" if sample else "fit"
+    yield "sample" if sample else "fit", None
     options: dict[str, Any] = {"max_time": max_time, "progress": False}
     # The default number of starts would take most of the time, and test nothing more.
     options |= {"starts": STARTS} if model.spec.latent and model.spec.latent.has_optima else {}
@@ -37,17 +39,17 @@ def stages(own: Combination, subjects: int, max_time: float, sample: bool = Fals
     )
     summary = result.summary().set_index(["part", "term"]).drop(list(getattr(result, "boundary", ())))
     assert np.isfinite(summary[["estimate", "std_error"]]).all(axis=None), "the summary is not finite"
-    yield "save and load"
+    yield "save and load", result
     with tempfile.TemporaryDirectory() as folder:
         result.save(path := Path(folder, "fit.jmjax"))
         loaded = jm.load(path)
     assert str(loaded) == str(result), "the loaded report differs"
-    yield "predict"
+    yield "predict", loaded
     risks = loaded.predict_risk(**tables, landmark=LANDMARK, times=HORIZON, level=None)["risk"]
     assert len(risks) and risks.between(0, 1).all(), "a risk is out of range"
     markers = loaded.predict_markers(**tables, landmark=LANDMARK, times=HORIZON, at=own.positions, level=None)
     assert np.isfinite(markers["estimate"]).all(), "a marker's prediction is not finite"
-    yield "score"
+    yield "score", loaded
     assert loaded.score(**tables, landmark=LANDMARK, horizon=HORIZON)["estimate"].notna().any(), "no score"
 
 
@@ -55,7 +57,7 @@ def run(own: Combination, subjects: int, max_time: float, sample: bool) -> dict[
     """One of jmjax's own errors is a refusal. Anything else is a fault."""
     began, stage, outcome, why = time.process_time(), "", "passed", ""
     try:
-        for stage in stages(own, subjects, max_time, sample):  # noqa: B007
+        for stage, _ in stages(own, subjects, max_time, sample):  # noqa: B007
             pass
     except jm.JmjaxError as error:
         outcome, why = "refused", str(error)

@@ -88,24 +88,6 @@ def cohort(law, effect, age, end, count=1500):
     return pd.DataFrame({"id": range(count), "x": x, "age": age, "t": time.clip(max=end), "hit": time < end})
 
 
-def test_the_default_baseline_finds_the_law_in_any_unit_and_origin(tmp_path):
-    law = stats.fisk(2)
-    subjects = cohort(law, 0.8, 0, 3)
-    model = jm.JointModel(events={"death": jm.Event("Surv(t, hit) ~ x", scale="aft")})
-    fit = model.fit(subjects)
-    found = fit.parameters["death"]
-    assert found["x"] == pytest.approx(0.8, abs=0.06)
-    other = model.fit(subjects.assign(t=365 * subjects["t"], x=10 * subjects["x"] + 500)).parameters["death"]
-    moved = {"x": found["x"] / 10, "Intercept": found["Intercept"] + np.log(365) - 50 * found["x"]}
-    assert other == pytest.approx(found | moved, rel=1e-3, abs=1e-3)
-
-    fit.save(tmp_path / "fit.jmjax")
-    saved, times = jm.load(tmp_path / "fit.jmjax"), np.array([0.5, 1, 3])
-    hazards = saved.baseline_hazard(times, cumulative=True)
-    assert ((hazards["lower"] < -law.logsf(times)) & (-law.logsf(times) < hazards["upper"])).all()
-    np.testing.assert_allclose(hazards["estimate"], fit.baseline_hazard(times, cumulative=True)["estimate"])
-
-
 def test_gompertz_ages_are_recovered_predicted_and_simulated():
     subjects = cohort(stats.gompertz(2e-4, scale=10), 0.06, 75, 12)
     death = jm.Event("Surv(t, hit) ~ x", "gompertz", scale="aft", time_offset="age")

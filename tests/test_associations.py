@@ -4,13 +4,11 @@ import functools
 from dataclasses import replace
 
 import cohorts
-import forecasts
 import jax
 import numpy as np
 import oracle
 import pytest
 from cases import INTERCEPT, LINE, Case, numbered
-from fixed import Fixed
 from scipy.integrate import quad
 
 import jmjax as jm
@@ -126,17 +124,6 @@ def test_every_form_follows_a_covariate_that_changes():
     for id in (0, 1, 2, 3, 5):
         truth, *tables = with_echoes(dosed(), id)
         assert found[id] == pytest.approx(truth.subjects(parameters, *tables)[0].log_likelihood(31), abs=1e-6)
-
-
-def test_doses_before_the_landmark_reach_the_hazard_after_it():
-    whole, parameters = dosed(), dosed().parameters()
-    result = Fixed.at(whole.model, parameters, whole.visits, whole.subjects)
-    table = result.predict_risk(whole.visits, whole.subjects, landmark=1.8, times=[2.1, 3.5]).query("id < 3")
-    assert len(table) == 6
-    for row in table.itertuples():
-        truth, visits, subjects = with_echoes(whole, row.id)
-        brute = forecasts.Forecast(truth, parameters, subjects.iloc[0], visits, 1.8)
-        assert row.risk == pytest.approx(brute.weights @ brute.risks(row.time)["death"], abs=5e-4)
 
 
 @pytest.mark.parametrize("decay", [1e-9, 0.3, 40, 1e4])

@@ -1,6 +1,5 @@
 """Mixtures of models: their weights, means and intervals."""
 
-import accuracy
 import cohorts
 import numpy as np
 import pandas as pd
@@ -123,14 +122,6 @@ def test_markers_on_different_scales_need_transforming_back(fits, tables):
     )
 
 
-def test_a_mixture_is_scored_on_its_own_risks(fits, tables):
-    mixed, at_risk = jm.average(fits), tables[1].query("stop > 2")
-    risk = mixed.predict_risk(*tables, landmark=2, times=4, level=None).set_index("id")["risk"][at_risk["id"]]
-    expected = accuracy.brier(*at_risk[["stop", "dead"]].to_numpy().T, np.ones(len(risk)), 4, risk.to_numpy())
-    table = mixed.score(*tables, landmark=2, horizon=4).set_index(["model", "metric"])
-    assert table.loc[("joint", "brier"), "estimate"] == pytest.approx(expected, abs=1e-6)
-
-
 def test_weights_by_criteria_and_by_stacking(rivals, tables):
     for criterion in ("aic", "bic"):
         expected = softmax([-getattr(fit, criterion) / 2 for fit in rivals.values()])
@@ -141,17 +132,6 @@ def test_weights_by_criteria_and_by_stacking(rivals, tables):
     assert jm.average(rivals, weights=study).weights == pytest.approx(study.stacking_weights("x", "z"))
     with pytest.raises(jm.ModelError, match="cross-validated model 'model 1'"):
         jm.average(*rivals.values(), weights=study)
-
-
-def test_posteriors_average_by_loo_and_with_fits(rivals, tables):
-    posteriors = {name: survival(name).sample(*tables, seed=0) for name in "xz"}
-    expected = softmax([posterior.loo().elpd for posterior in posteriors.values()])
-    np.testing.assert_allclose(list(jm.average(posteriors, weights="loo").weights.values()), expected)
-    both, alone = (
-        r.score(*tables, landmark=2, horizon=4)
-        for r in (jm.average(rivals["x"], posteriors["x"]), rivals["x"])
-    )
-    np.testing.assert_allclose(both["estimate"], alone["estimate"], atol=0.02)
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,12 @@
 """`bind()`: the model as pure JAX functions, for other tools."""
 
-import blackjax
 import cohorts
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import numpyro.distributions as dist
 import optax
 import pytest
 from jax.flatten_util import ravel_pytree
-from numpyro.infer import MCMC, NUTS
 from scipy import stats
 from scipy.special import softmax
 
@@ -47,16 +43,6 @@ def test_log_likelihood_is_that_of_the_fit(bound, fit, cohort):
     assert float(bound.log_likelihood(fit.parameters)) == pytest.approx(np.sum(each))
     assert np.sum(each) == pytest.approx(fit.log_likelihood, abs=0.02)
     assert bound.log_prior(fit.parameters) == 0
-
-
-def test_hessian_gives_the_standard_errors_of_the_fit(bound, fit):
-    point, rebuild = ravel_pytree(fit.parameters)
-    hessian = jax.jit(jax.hessian(lambda x: bound.log_likelihood(rebuild(x))))(point)
-    errors = rebuild(np.sqrt(np.diag(np.linalg.inv(-hessian))))
-    table = fit.summary()
-    np.testing.assert_allclose(
-        [errors[r.part][r.term] for r in table.itertuples()], table["std_error"], rtol=0.01
-    )
 
 
 def test_log_joint_has_gradients_in_the_parameters_and_the_effects(bound, fit):
@@ -162,14 +148,6 @@ def small(cohort):
     return bound, grid.reshape(2, -1), softmax(log_density.ravel())
 
 
-def assert_posterior(draws, grid, weights):
-    """With some 1,000 effective draws, these limits are about four Monte Carlo errors."""
-    mean, sd = grid @ weights, np.sqrt(np.diag(np.cov(grid, aweights=weights, ddof=0)))
-    draws = np.array([draws["Intercept"], draws["x"]])
-    np.testing.assert_allclose((draws.mean(1) - mean) / sd, 0, atol=0.12)
-    np.testing.assert_allclose(draws.std(1), sd, rtol=0.09)
-
-
 def test_optax_finds_the_mode(small):
     bound, grid, weights = small
     optimiser = optax.adam(optax.cosine_decay_schedule(0.3, 500))
@@ -183,28 +161,3 @@ def test_optax_finds_the_mode(small):
 
     mode = bound.constrain(jax.lax.fori_loop(0, 500, step, (jnp.zeros(2), optimiser.init(jnp.zeros(2))))[0])
     np.testing.assert_allclose(ravel_pytree(mode)[0], grid[:, weights.argmax()], atol=0.01)
-
-
-def test_blackjax_samples_the_posterior(small):
-    bound, grid, weights = small
-    nuts = blackjax.nuts(bound.log_posterior, 0.4, jnp.ones(2))
-
-    def draw(state, key):
-        state = nuts.step(key, state)[0]
-        return state, bound.constrain(state.position)["death"]
-
-    keys = jax.random.split(jax.random.key(0), 4000)
-    assert_posterior(jax.jit(lambda: jax.lax.scan(draw, nuts.init(jnp.zeros(2)), keys))()[1], grid, weights)
-
-
-def test_the_likelihood_is_a_factor_in_numpyro(small):
-    bound, grid, weights = small
-
-    def model():
-        priors = {"Intercept": dist.Normal(-1, 0.5), "x": dist.Uniform(0.3, 1.4)}
-        death = {term: numpyro.sample(term, prior) for term, prior in priors.items()}
-        numpyro.factor("cohort", bound.log_likelihood({"death": death}))
-
-    mcmc = MCMC(NUTS(model, dense_mass=True), num_warmup=300, num_samples=4000, progress_bar=False)
-    mcmc.run(jax.random.key(0))
-    assert_posterior(mcmc.get_samples(), grid, weights)

@@ -109,18 +109,6 @@ def test_criteria_choose_two_classes_and_give_no_test_of_their_number(fit, table
     assert jm.compare(model().fit(*tables), fit)["p_value"].isna().all()
 
 
-def test_the_test_of_independence_is_a_likelihood_ratio(fit, tables):
-    found = fit.independence_test(*tables).iloc[0]
-    larger = model(event="Surv(time, dead) ~ ranef(y)", classes=2, membership="~ x").fit(*tables, starts=3)
-    assert found["statistic"] == pytest.approx(2 * (larger.log_likelihood - fit.log_likelihood), abs=0.01)
-    assert found["p_value"] == pytest.approx(stats.chi2.sf(found["statistic"], 1)) and found["p_value"] > 0.01
-
-
-def test_the_bootstrap_keeps_the_labels(fit, tables):
-    ratio = MODEL.fit(*tables, bootstrap=30, seed=0).summary()["std_error"] / fit.summary()["std_error"]
-    assert ratio.between(0.6, 1.6).all()
-
-
 def test_residuals_leave_a_measurement_out_of_the_class_too(fit, tables):
     visits, subjects = tables[0].query("id < 8"), tables[1].query("id < 8")
     found, last = fit.marker_residuals(visits, subjects), visits.groupby("id").tail(1)

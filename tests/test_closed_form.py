@@ -92,7 +92,7 @@ def objective_of(model):
     return Search(start, found, accuracy, Chart(start)).objective
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["full", "factor"])
 def test_the_closed_form_equals_differences_of_the_plain_gradient(name, as_wide):
     plain = objective_of(MODELS[name])
     x = np.random.default_rng(0).normal(0, 0.7, plain.likelihood.layout.size)

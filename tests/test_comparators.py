@@ -280,15 +280,6 @@ def test_a_bootstrap_with_no_seed_keeps_the_one_it_chose():
     assert_frame_equal(fit.summary(), again.summary())
 
 
-@pytest.mark.parametrize("method", ["joint", "marker_only"])
-@pytest.mark.optimised
-def test_the_parametric_bootstrap_is_near_the_curvature(pbc, method):
-    fit = model().fit(*pbc, method=method, std_errors="parametric_bootstrap", bootstrap=30, seed=1)
-    ratios = fit.summary()["std_error"] / model().fit(*pbc, method=method).summary()["std_error"]
-    # 30 replicates know a standard error to 13%.
-    assert ratios.between(0.6, 1.4).all() and "Parametric bootstrap" in str(fit)
-
-
 def test_the_joint_sandwich_is_made_of_the_subjects_likelihoods_with_delayed_entry():
     visits, subjects = first(100)
     subjects = subjects.assign(entry=np.minimum(1, subjects["years"] / 2) * (subjects["id"] % 2))

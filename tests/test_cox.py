@@ -1,12 +1,10 @@
 """The Cox baseline, against R's survival 3.8 with Breslow's ties, FastJM, and sums over every jump."""
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import jmjax as jm
-from jmjax.runtime.precision import float64
 from tests.test_reference import read_case
 
 
@@ -133,20 +131,3 @@ def test_what_has_no_meaning_is_refused(subjects):
     for term in ("year", "log(year)", "sex + strata(sex)"):
         with pytest.raises(ValueError, match="baseline"):
             cox(f"Surv(stop, dead) ~ age + {term}").fit(subjects)
-
-
-def test_a_bound_model_is_the_profile_likelihood(subjects):
-    """With no random effects, that is coxph's partial likelihood and a constant."""
-    bound = cox("Surv(start, stop, dead) ~ age + drug + strata(sex)").bind(subjects)
-    ties, best = subjects.query("dead").groupby(["sex", "stop"]).size(), np.array([0.04106463, 0.13377456])
-
-    def at(function):
-        return lambda x: function({"death": dict(zip(bound.initial["death"], x, strict=True))})
-
-    with float64():
-        total, each = at(bound.log_likelihood), at(bound.subject_log_likelihood)
-        assert each(best).sum() == pytest.approx(-619.552419 + (ties * np.log(ties) - ties).sum(), abs=1e-5)
-        errors = np.sqrt(np.diag(np.linalg.inv(-jax.hessian(total)(best))))
-        np.testing.assert_allclose(errors, [0.00869592, 0.17238213], rtol=1e-5)
-        differences = [(each(best + step) - each(best - step))[0] / 2e-5 for step in 1e-5 * np.eye(2)]
-        np.testing.assert_allclose(jax.grad(lambda x: each(x)[0])(best), differences, rtol=1e-4)

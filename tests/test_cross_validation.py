@@ -153,16 +153,6 @@ def test_a_failed_fold_is_raised_with_the_rest(study, tables):
     )
 
 
-def test_by_sampling(tables):
-    fitted, sampled = (
-        jm.cross_validate(survival(), tables[1], **WINDOW, folds=2, **options)
-        for options in ({}, {"method": "sample", "draws": 100, "chains": 2})
-    )
-    gaps = (sampled.risks()["risk"] - fitted.risks()["risk"]).abs()
-    assert 0 < gaps.max() < 0.03
-    assert "did not converge in fold 1" in sampled.notes[0]
-
-
 @pytest.mark.parametrize(
     ("given", "arguments", "message"),
     [

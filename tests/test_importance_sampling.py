@@ -1,6 +1,4 @@
-"""Many non-Gaussian effects. Independent markers' likelihoods factorise, so brute force has one dimension."""
-
-import functools
+"""The points with which many non-Gaussian effects are integrated."""
 
 import cohorts
 import jax
@@ -8,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
-from scipy.special import expit
 
 import jmjax as jm
 from jmjax.data.batches import make_chunks
@@ -17,37 +14,6 @@ from jmjax.integrate import directions
 from jmjax.integrate.marginal import _StandardNormal
 from jmjax.integrate.sobol import Points, sampled_mean
 from jmjax.kernels.terms import CoupledTerm, Density, NumericalTerm
-
-SUBJECTS, VISITS = 150, 4
-FLAGS = ["flag1", "flag2", "flag3"]
-
-
-@functools.cache
-def visits():
-    """Sparse flags, whose posteriors are skewed, and heavy tails, under which some have two modes."""
-    rng = np.random.default_rng(0)
-    times = cohorts.draw_schedule(rng, SUBJECTS, VISITS, 2)
-    levels = rng.standard_normal((4, SUBJECTS, 1)) + 0 * times
-    markers = {name: rng.binomial(1, expit(-2 + 2.5 * b)) for name, b in zip(FLAGS, levels, strict=False)}
-    markers["y"] = levels[3] + 0.5 * rng.standard_t(3, times.shape)
-    return cohorts.tables(times, markers, np.full(SUBJECTS, np.inf), 2.0)[0]
-
-
-def model():
-    markers = {name: jm.Marker(f"{name} ~ 1 + (1 | id)", family="bernoulli") for name in FLAGS}
-    markers["y"] = jm.Marker("y ~ 1 + (1 | id)", family="student_t")
-    return jm.JointModel(markers, time="t", covariance="diagonal")
-
-
-@pytest.fixture(scope="module")
-def fit():
-    return model().fit(visits())
-
-
-def test_ids_and_row_order_change_nothing(fit):
-    shuffled = visits().sample(frac=1, random_state=0).assign(id=lambda rows: (rows["id"] * 7) % 151)
-    again = model().fit(shuffled)
-    np.testing.assert_allclose(again.summary()["estimate"], fit.summary()["estimate"], rtol=1e-6)
 
 
 def test_subjects_with_equal_totals_keep_their_points_in_any_row_order():
@@ -59,16 +25,6 @@ def test_subjects_with_equal_totals_keep_their_points_in_any_row_order():
         lanes.append(dict(zip(dataset.cohort.ids[chunk.subject], chunk.batch.serial, strict=True)))
     assert lanes[0] == lanes[1]
     assert len(set(lanes[0].values())) == 60
-
-
-def test_a_saved_fit_keeps_its_rule(fit, tmp_path):
-    fit.save(tmp_path / "fit.jmjax")
-    loaded = jm.load(tmp_path / "fit.jmjax")
-    np.testing.assert_allclose(
-        loaded.random_effects(visits()).select_dtypes(float),
-        fit.random_effects().select_dtypes(float),
-        atol=1e-9,
-    )
 
 
 @pytest.mark.parametrize("dimension", [1, 2, 300])

@@ -29,9 +29,9 @@ class Original:
         self.fit = self.model.fit(self.visits, self.subjects)
 
 
-@pytest.fixture(scope="module", params=[pytest.param("weibull", marks=pytest.mark.quick), "pspline"])
-def original(request):
-    return Original(request.param)
+@pytest.fixture(scope="module")
+def original():
+    return Original("weibull")
 
 
 def check_same(before, after, *, factors=None, shifted=(), log_jacobian=0.0):

@@ -121,15 +121,6 @@ def test_risk_and_cure_are_predicted_after_an_onset_in_an_interval(fixed):
     )
 
 
-def test_simulated_deaths_have_the_chances_of_their_paths(fixed):
-    entries = pd.DataFrame({"start": np.arange(6000) % 2 * 1.0})
-    _, drawn, _ = fixed.simulate(entries, visit_times=[0, 1], follow_up=3.5, seed=1)
-    for start, own in drawn.groupby("start"):
-        alive = [over_cure(lambda seen, t=t: chance(seen, t), [], t, 0).sum() for t in (start, 1, 2, 3.2)]
-        found = [1 - (own.dead * (own.stop <= t)).mean() for t in (1, 2, 3.2)]
-        np.testing.assert_allclose(found, np.array(alive[1:]) / alive[0], atol=0.025)
-
-
 def test_a_cox_baseline_reads_the_state_at_each_jump():
     events = {"death": jm.Event("Surv(start, stop, dead) ~ 1", "cox")}
     model = jm.JointModel({"y": jm.Marker("y ~ 1")}, events, time="t", latent_states=2)
@@ -161,12 +152,6 @@ def test_data_that_would_need_earlier_states_are_refused(event, message):
     events = {"death": jm.Event("Surv(start, stop, dead) ~ 1", **event)}
     with pytest.raises(jm.DataError, match=message):
         jm.JointModel({"y": jm.Marker("y ~ 1")}, events, time="t", latent_states=2).fit(VISITS, SUBJECTS)
-
-
-def test_the_population_starts_in_each_state_and_is_partly_cured(fixed):
-    found = fixed.mean_risk(times=2.5, level=None).set_index("event").estimate
-    alive = over_cure(lambda seen: chance(seen, 2.5), [], 2.5, 0).sum()
-    assert found["death"] == pytest.approx(1 - alive, abs=1e-4)
 
 
 def test_scores_weigh_each_possible_onset_by_its_paths(fixed):

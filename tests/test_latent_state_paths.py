@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-import pytest
 from fixed import Fixed
 from scipy import linalg, special, stats
 
@@ -57,8 +56,7 @@ def ahead(chances, x, times, other=0):
     return np.column_stack([found[:, :2].sum(1), found[:, 2:4].sum(1), found[:, 4:]])
 
 
-@pytest.mark.parametrize("options", [{}, {"clock": "reset"}, {"cure": True}], ids=["markov", "reset", "cure"])
-def test_states_and_counts_follow_the_latent_states(options):
+def check_states_and_counts(**options):
     """An exponential baseline is the same on any clock."""
     result, times = Fixed.at(model(**options), TRUTH, *TABLES.values()), [1, 3]
     now = special.softmax([0.5, 0]) * stats.norm.pdf(1.0, LEVELS, 0.8)
@@ -72,3 +70,7 @@ def test_states_and_counts_follow_the_latent_states(options):
         np.testing.assert_allclose(
             counts.query("id == 1 and event == 'fall'").estimate, exact[:, 3], rtol=3e-3
         )
+
+
+def test_states_and_counts_follow_the_latent_states():
+    check_states_and_counts()

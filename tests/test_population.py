@@ -4,7 +4,6 @@ import functools
 
 import cohorts
 import numpy as np
-import pandas as pd
 import pytest
 from scipy import integrate, special, stats
 
@@ -133,18 +132,6 @@ def test_a_binary_marker_averages_probabilities_not_log_odds():
     assert result.mean_trajectory(times=1)["estimate"].item() == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_count_has_its_lognormal_mean_however_skewed():
-    visits = cohorts.straight_lines(300, 0)[0]
-    visits["n"] = np.random.default_rng(0).poisson(np.exp(visits["y"]))
-    result = jm.JointModel({"n": jm.Marker("n ~ t + (t | id)", "poisson")}, time="t").fit(visits)
-    row, fixed = np.array([1, 15]), list(result.parameters["n"].values())
-    variance = row @ result.random_effects_covariance().to_numpy() @ row
-    assert variance > 9
-    assert result.mean_trajectory(times=15)["estimate"].item() == pytest.approx(
-        np.exp(row @ fixed + variance / 2)
-    )
-
-
 def test_a_covariate_that_changes_must_be_held_at_a_stated_value():
     visits, subjects = cohorts.straight_lines(300, 0)
     death = jm.Event("Surv(stop, dead) ~ last(y)", "exponential")
@@ -168,17 +155,6 @@ def test_a_category_that_is_only_compared_must_have_been_seen(tmp_path):
     assert low == none
     with pytest.raises(jm.DataError, match="unseen at fitting, 'hihg'"):
         result.predict_risk(subjects[:1].assign(arm="hihg"), times=2)
-
-
-def test_row_order_and_ids_change_nothing():
-    subjects = trial()[1][1]
-    shuffled = subjects.sample(frac=1, random_state=0).assign(id=range(len(subjects)))
-    found, expected = (
-        fit().mean_risk(subjects=table, times=TIMES, by="arm") for table in (shuffled, subjects)
-    )
-    pd.testing.assert_frame_equal(found, expected, rtol=0, atol=1e-12)
-    apart = fit().mean_risk(subjects=subjects.query("arm == 'new'"), times=TIMES)
-    np.testing.assert_allclose(expected.query("arm == 'new'")["estimate"], apart["estimate"])
 
 
 @pytest.mark.parametrize(

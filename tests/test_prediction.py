@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from cases import BUILDERS, case_named
+from cases import case_named
 from fixed import Fixed
 from scipy import integrate, stats
 
@@ -16,6 +16,7 @@ import jmjax as jm
 
 # Half of what is promised.
 TOLERANCE = 0.001
+RISK_CASES = ("families", "projected", "changing_covariates")
 
 
 @functools.cache
@@ -48,8 +49,7 @@ def check_interval(forecast, values, row):
     "name",
     [
         pytest.param(name, marks=[pytest.mark.quick, pytest.mark.optimised] * (name == "families"))
-        for name in BUILDERS
-        if name not in ("uneven_visits", "entry_after_origin")
+        for name in RISK_CASES
     ],
 )
 def test_risks_and_intervals_match_brute_force(name):
@@ -161,16 +161,3 @@ def test_fewer_fitted_subjects_give_wider_intervals():
     small = jm.JointModel.from_dict(cohorts.straight_line_model()).fit(*cohorts.straight_lines(100, 11))
     wide, narrow = (fit.predict_risk(visits, patient, within=1).iloc[0] for fit in (small, lines()))
     assert wide["upper"] - wide["lower"] > 2.5 * (narrow["upper"] - narrow["lower"])
-
-
-def test_a_posterior_averages_the_risks_at_its_draws():
-    visits, subjects = cohorts.straight_lines(100, 3)
-    model = jm.JointModel.from_dict(cohorts.straight_line_model())
-    posterior = model.sample(visits, subjects, draws=100, chains=2, seed=0)
-    ask = {"visits": visits[visits["id"] < 6], "subjects": subjects[:6], "landmark": 0.5, "times": 4}
-    draws = posterior.samples.draws.free.reshape(200, -1)
-    each = [Fixed(posterior.design, free).predict_risk(**ask, level=None)["risk"] for free in draws]
-    np.testing.assert_allclose(posterior.predict_risk(**ask)["risk"], np.mean(each, 0), atol=0.004)
-    np.testing.assert_allclose(
-        posterior.predict_risk(**ask, draws=16384)["risk"], np.mean(each, 0), atol=0.001
-    )

@@ -189,14 +189,6 @@ def scores(table, metric, model="joint"):
     return table[(table["metric"] == metric) & (table["model"] == model)].set_index("event")
 
 
-def test_the_true_risks_of_recurrent_events_are_calibrated(attacks):
-    truth, given = attacks
-    table = truth.score(**given, landmark=1, horizon=2.5, level=0.998)
-    for metric in ("observed_expected", "calibration_slope"):
-        assert (scores(table, metric)["lower"] < 1).all() and (scores(table, metric)["upper"] > 1).all()
-    assert scores(table, "auc", "landmark_cox").loc["attack", "lower"] > 0.5
-
-
 @pytest.mark.optimised
 def test_transitions_are_scored_among_those_who_can_still_make_them(illness):
     table, subjects = illness[0].score(**illness[1], **WINDOW), illness[1]["subjects"]
@@ -210,42 +202,6 @@ def test_transitions_are_scored_among_those_who_can_still_make_them(illness):
     assert ratios[["n_at_risk", "n_events"]].T.to_dict("list") == expected
     assert (ratios["lower"] < 1).all() and (ratios["upper"] > 1).all()
     assert scores(table, "auc", "landmark_cox").loc["late", "lower"] > 0.65
-
-
-@pytest.mark.optimised
-def test_events_in_discrete_time_have_exact_residuals_and_curves():
-    """A frailty ties a repeating event to two rivals, which take their turns after it."""
-    rng, count, terms = np.random.default_rng(0), 1500, {"flare": -0.5, "death": -1.2, "cure": -1.0}
-    chance = special.expit(np.add.outer(list(terms.values()), rng.standard_normal(count)))
-    flare, death, cure = rng.uniform(size=(3, count, 3)) < chance[..., None]
-    end = np.minimum(np.append(death | cure, np.ones((count, 1)), 1).argmax(1) + 1, rng.integers(2, 4, count))
-    dead, cured = (own[np.arange(count), end - 1] for own in (death, cure))
-    subjects = pd.DataFrame({"id": range(count), "end": end, "dead": dead, "cured": cured & ~dead})
-    who, start = np.nonzero(np.arange(3) < end[:, None])
-    rows = pd.DataFrame({"id": who, "start": start, "stop": start + 1, "flare": flare[who, start]})
-    events = {
-        "death": jm.Event("Surv(end, dead) ~ ranef(flare)", "discrete"),
-        "cure": jm.Event("Surv(end, cured) ~ ranef(flare)", "discrete"),
-        "flare": jm.Event("Surv(start, stop, flare) ~ (1 | id)", "discrete", table="rows", recurrent=True),
-    }
-    truth = {
-        n: {f"period[{k}]": x for k in (1, 2, 3)} | {"ranef(flare)[Intercept]": 1} for n, x in terms.items()
-    }
-    given = {"subjects": subjects, "tables": {"rows": rows}}
-    result = Known.at(
-        jm.JointModel(events=events), truth | {"ranef": {"sd(flare:Intercept)": 1}}, None, *given.values()
-    )
-
-    z, weights = np.polynomial.hermite_e.hermegauss(40)
-    _, dies, heals = special.expit(np.add.outer(list(terms.values()), z))
-    first = [np.average(dies, weights=weights), np.average(heals, weights=weights * (1 - dies))]
-    curves = result.survival_check(**given, times=[1, 2, 3], level=0.998)
-    assert curves["expected"].between(curves["lower"], curves["upper"]).all()
-    expected = [first[0], first[1] * (1 - (dead & (end == 1)).mean())]
-    assert curves["expected"][[0, 3]].to_numpy() == pytest.approx(expected, abs=1e-3)
-    sums = result.event_residuals(**given).groupby(["event", "id"])["martingale"].sum()
-    assert (sums.groupby("event").agg(z_score).abs() < 3).all()
-    assert not sums["cure"][dead & (end == 1)].any()
 
 
 def test_simulated_cohorts_have_the_gaps_of_the_observed(attacks):
@@ -321,20 +277,6 @@ def test_accelerated_time_and_cure_match_closed_forms(curable):
     assert total.to_dict() == pytest.approx(expected, abs=1e-4)
     by_site = truth.treatment_effects(tables={"rows": rows}, treatment="site", times=3, level=None)
     assert set(by_site["measure"]) == {"risk_difference"}
-
-
-def test_a_nonlinear_term_is_averaged_over_the_random_effects(attacks):
-    truth, given = attacks
-    table = truth.treatment_effects(**given, treatment="arm", times=3, level=None)
-    found = table.set_index(["part", "measure", "effect"])["estimate"]
-    assert found["death", "hazard_ratio", "mediated"] == pytest.approx(np.exp(0.4 * 0.25), rel=2e-3)
-    assert found["death", "hazard_ratio", "direct"] == pytest.approx(1)
-    assert found["attack", "hazard_ratio", "total"] == pytest.approx(np.exp(0.25))
-    _, subjects, tables = draw_attacks(100_000, 2, censored=False)
-    first = tables["rows"].query("attack and stop < 3")["id"]
-    for name, had in (("attack", subjects["id"].isin(first)), ("death", subjects["end"] < 3)):
-        expected = had.groupby(subjects["arm"]).mean().diff()[1]
-        assert found[name, "risk_difference", "total"] == pytest.approx(expected, abs=0.008)
 
 
 def test_plots_name_their_clocks_and_what_they_leave_out(attacks, illness):

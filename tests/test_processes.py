@@ -29,10 +29,6 @@ def test_joint_density_matches_brute_force():
     assert abs(case_named("weibull_illness").joint_error()) < TOLERANCE
 
 
-def test_gradient_matches_differences():
-    assert case_named("weibull_illness").gradient_error() < 1e-6
-
-
 def log_gamma_moment(count, accrued, sd):
     shape = sd**-2
     return (

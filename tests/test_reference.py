@@ -1,4 +1,4 @@
-"""Real cohorts: agreement with R's JM, GLMMadaptive, lcmm and JMbayes2, and convergence on PBC."""
+"""Real cohorts: agreement with R's JM, GLMMadaptive, lcmm and JMbayes2."""
 
 import json
 
@@ -60,37 +60,3 @@ def test_pbc_matches_the_figures_of_jm(pbc):
     assert association["estimate"] == pytest.approx(1.3556, abs=0.05 * 0.1013)
     assert association["std_error"] == pytest.approx(0.1013, rel=0.03)
     assert fit.log_likelihood == pytest.approx(-1892.271, abs=0.05)
-
-
-def fit_to_death(markers, pbc):
-    hazard = " + ".join(f"value({name})" for name in markers)
-    death = jm.Event(f"Surv(years, status == 'dead') ~ age + drug + {hazard}")
-    return jm.JointModel(markers, {"death": death}, time="year").fit(*pbc)
-
-
-def check_converged(fit):
-    table = fit.summary().set_index(["part", "term"])
-    assert not fit.boundary
-    assert np.isfinite(table[["estimate", "std_error", "lower", "upper"]]).all(axis=None)
-    assert (table["std_error"] > 0).all()
-    assert table.loc[("death", "value(bili)"), "lower"] > 0.5
-    assert table.loc[("death", "value(albumin)"), "upper"] < 0
-
-
-@pytest.mark.optimised
-def test_seven_pbc_markers_converge_from_default_starts(pbc):
-    logged = ["bili", "alk_phos", "ast", "platelet", "protime", "chol"]
-    responses = {name: f"log({name})" for name in logged} | {"albumin": "albumin"}
-    fit = fit_to_death({name: jm.Marker(f"{y} ~ year + (year | id)") for name, y in responses.items()}, pbc)
-    check_converged(fit)
-    assert "singular" in str(fit)
-
-
-@pytest.mark.optimised
-def test_three_pbc_markers_of_mixed_type_converge_from_default_starts(pbc):
-    markers = {
-        "bili": jm.Marker("log(bili) ~ year + (year | id)"),
-        "albumin": jm.Marker("albumin ~ year + (year | id)"),
-        "hepato": jm.Marker("hepato ~ year + (1 | id)", family="bernoulli"),
-    }
-    check_converged(fit_to_death(markers, pbc))

@@ -118,12 +118,3 @@ def test_the_callers_jit_changes_no_number():
         bound.subject_log_likelihood(PARAMETERS),
         atol=1e-10,
     )
-
-
-def test_second_derivatives_agree_in_either_mode():
-    bound = jm.JointModel.from_dict(cohorts.sparse_binary_model()).bind(
-        cohorts.sparse_binary(40, 0), integration=5
-    )
-    gradient = jax.grad(lambda vector: bound.log_likelihood(bound.constrain(vector)))
-    start = bound.unconstrain(bound.initial)
-    np.testing.assert_allclose(jax.jacrev(gradient)(start), jax.jacfwd(gradient)(start), atol=1e-9)

@@ -9,11 +9,10 @@ import functools
 import cohorts
 import jax
 import numpy as np
-import oracle
 import pandas as pd
 import posteriors
 import pytest
-from scipy import interpolate, special, stats
+from scipy import special, stats
 
 import jmjax as jm
 from jmjax.data.design import freeze
@@ -142,57 +141,12 @@ def late_entry_case(sd):
     return model, visits, subjects
 
 
-@functools.cache
-def late_entry_posterior(sd, divide=True):
-    _, visits, subjects = late_entry_case(sd)
-    wide = visits.pivot(index="id", columns="t", values="flag").reindex(subjects["id"])
-    ones, zeros, times = (wide == 1).to_numpy(float), (wide == 0).to_numpy(float), wide.columns.to_numpy()
-    entry, stop, dead = (subjects[[column]].to_numpy() for column in ("entry", "stop", "dead"))
-    nodes = np.linspace(-4.5, 4.5, 25)
-    weights = special.softmax(-(nodes**2) / 2)
-
-    def log_density(*terms):
-        # Axes are draws, subjects or visits, and nodes.
-        level, slope, rate, association, spread = (term[:, None, None] for term in terms)
-        own, trend = level + spread * nodes, association * slope
-        logits, log_rate = own + slope * times[:, None], rate + association * own
-        at_stop, at_entry = (np.exp(log_rate) * (np.expm1(trend * t) / trend) for t in (stop, entry))
-        total = ones @ special.log_expit(logits) + zeros @ special.log_expit(-logits)
-        total += dead * (log_rate + trend * stop) - at_stop
-        total = np.log(np.exp(total) @ weights) - divide * np.log(np.exp(-at_entry) @ weights)
-        prior = stats.norm.logpdf(np.transpose(terms), [0, 0, -1, 0.3, 0], [1.5, 0.5, 1, 0.4, 1.5])
-        return np.where(terms[-1] > 0, total.sum(1) + prior.sum(1), -np.inf)
-
-    draws, log_weights = posteriors.by_importance(log_density, [0, 0, -1.5, 0.3, 1], [0.4, 0.2, 0.3, 0.3, 1])
-    names = [("flag", "Intercept"), ("flag", "t"), ("death", "Intercept"), ("death", "value(flag)")]
-    return dict(zip([*names, ("ranef", "sd(flag:Intercept)")], draws, strict=True)), log_weights
-
-
-def sample_late_entry(sd, **options):
-    model, *tables = late_entry_case(sd)
-    return named(model.sample(*tables, **options))
-
-
 def unfitted(model, *tables):
     """A start, and a transport that only scales the parameters."""
     start = Start.of(freeze(model.spec, *tables))
     size = start.dataset.design.layout.size
     blank = Transport.blank(PriorChart(start, build_prior(start), closed=False), size)
     return start, dataclasses.replace(blank, on_rest=np.eye(size) / 3)
-
-
-def test_laplace_draws_are_close_to_the_exact_posterior():
-    model, *tables = late_entry_case(2.0)
-    posterior = model.sample(*tables, method="laplace", draws=2000, seed=5)
-    assert posterior.samples.pareto_k <= 0.7
-    draws, (exact, log_weights) = named(posterior), late_entry_posterior(2.0)
-    assert {values.shape for values in draws.values()} == {(1, 2000)}
-    # Few proposals reach the far tails, so most runs are a little narrow: more than batch errors allow.
-    weights = special.softmax(log_weights)
-    for name, values in exact.items():
-        mean, sd = weights @ values, np.cov(values, aweights=weights) ** 0.5
-        assert draws[name].mean() == pytest.approx(mean, abs=0.2 * sd), name
-        assert draws[name].std() == pytest.approx(sd, rel=0.2), name
 
 
 SHRUNK = {"ridge": "Ridge()", "lasso": "Lasso()", "horseshoe": "Horseshoe(1, 0.5)"}
@@ -220,37 +174,6 @@ def shrinkage_case():
         priors=priors | {"death": {"smoothing": "Gamma(1, 0.05)"}},
     )
     return model, visits, subjects
-
-
-@pytest.fixture(scope="module")
-def shrunk():
-    model, *tables = shrinkage_case()
-    posterior = model.sample(*tables, draws=1500, seed=6)
-    return named(posterior) | {name: np.log(values) for name, values in posterior.hyperparameters.items()}
-
-
-def test_a_p_spline_and_its_penalty_match_brute_force(shrunk):
-    subjects, size = shrinkage_case()[2], len(KNOTS) + 2
-    stop, basis = subjects["stop"].to_numpy(), interpolate.BSpline(np.arange(-3.0, 8), np.eye(size), 3)
-    times, weights = oracle.gauss_legendre(np.union1d(KNOTS, stop), 3)
-    exposure, at_deaths = weights * (times[:, None] < stop).sum(1), basis(stop[subjects["dead"] == 1]).sum(0)
-    columns = basis(times)
-
-    def coefficients(log_penalty, level, slope, *standard):
-        bends = np.pad(standard * np.exp(-log_penalty / 2), ((2, 0), (0, 0))).cumsum(0).cumsum(0)
-        bends -= bends[2] + (bends[3] - bends[2]) * (np.arange(size)[:, None] - 2)
-        return level + slope * (np.arange(size)[:, None] - 2) + bends
-
-    def log_density(log_penalty, level, slope, *standard):
-        spline = coefficients(log_penalty, level, slope, *standard)
-        # The default prior on the straight line is over 15 times as wide as its posterior, so flat will do.
-        prior = log_penalty - 0.05 * np.exp(log_penalty) - np.square(standard).sum(0) / 2
-        return prior + at_deaths @ spline - exposure @ np.exp(columns @ spline)
-
-    draws, log_weights = posteriors.by_importance(log_density, [2, -0.5, *[0] * 6], [1] * 8, 200_000)
-    exact = {f"log_hazard[{k + 1}]": row for k, row in enumerate(coefficients(*draws))}
-    exact["smoothing"] = draws[0]
-    posteriors.check(shrunk, {("death", term): values for term, values in exact.items()}, log_weights)
 
 
 def test_laplace_refuses_a_posterior_that_is_far_from_normal():
@@ -363,9 +286,7 @@ def test_persistent_divergences_raise_with_the_draws_so_far(monkeypatch):
     assert np.isfinite(partial.summary()["estimate"]).all()
 
 
-@pytest.mark.optimised(False)
-@pytest.mark.parametrize("case", [lambda: late_entry_case(2.0), shrinkage_case], ids=["joint", "shrunk"])
-def test_the_transition_lowers_for_cuda_and_tpu(monkeypatch, case):
+def check_transition_lowers(monkeypatch, model, *tables):
     class Lowered(Exception):
         pass
 
@@ -378,9 +299,13 @@ def test_the_transition_lowers_for_cuda_and_tpu(monkeypatch, case):
 
     monkeypatch.setattr(chains, "side_by_side", lambda: True)
     monkeypatch.setattr(chains, "executable", export)
-    model, *tables = case()
     with pytest.raises(Lowered) as caught:
         model.sample(*tables)
     (exported,) = caught.value.args
     assert exported.platforms == ("cuda", "tpu")
     assert not any(host_only in exported.mlir_module() for host_only in ("lapack", "callback"))
+
+
+@pytest.mark.optimised(False)
+def test_the_transition_lowers_for_cuda_and_tpu(monkeypatch):
+    check_transition_lowers(monkeypatch, *late_entry_case(2.0))

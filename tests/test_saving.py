@@ -406,11 +406,18 @@ def test_a_file_that_is_or_expands_past_the_limit_is_refused(fit, path, monkeypa
         jm.load(path)
 
 
-@pytest.mark.parametrize(
-    "saved", sorted(SAVED.glob("format-*/*.jmjax")), ids=lambda p: f"{p.parent.name}-{p.stem}"
-)
+FILES = {f"{path.parent.name}-{path.stem}": path for path in sorted(SAVED.glob("format-*/*.jmjax"))}
+# These take longest to compile, so `benchmarks/checks` applies them to subjects.
+SLOW = ("format-2-fit", "format-2-posterior", "format-2-stepped", "format-3-curve", "format-3-fit")
+
+
+@pytest.mark.parametrize("name", FILES)
 @pytest.mark.optimised(False)
-def test_files_of_every_format_still_open_whole(saved):
+def test_files_of_every_format_still_open_whole(name):
+    check_saved(FILES[name], on_subjects=name not in SLOW)
+
+
+def check_saved(saved, on_subjects):
     def read(name):
         return pd.read_csv(saved.with_name(f"{name}.csv"))
 
@@ -427,6 +434,8 @@ def test_files_of_every_format_still_open_whole(saved):
     assert "312 subjects" in str(result) and expected
     if "hazard_ratios" in expected:
         assert_frame_equal(result.hazard_ratios("sd"), expected.pop("hazard_ratios"), rtol=1e-9)
+    if not on_subjects:
+        return
     if "effects" in expected:
         assert_frame_equal(result.random_effects(**given), expected.pop("effects"), atol=0.002, rtol=0)
     for name, wanted in expected.items():

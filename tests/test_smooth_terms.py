@@ -66,17 +66,6 @@ def test_a_smooth_effect_is_the_textbook_p_spline(wavy, wavy_fit):
     assert wavy_fit.effect_curve(at=wavy["x"])["estimate"].mean() == pytest.approx(0, abs=1e-9)
 
 
-def test_the_posterior_agrees_and_takes_a_prior_on_the_smoothing(wavy, wavy_fit):
-    priors = {"death": {"smoothing of ps(x)": "Gamma(400, 200)"}}
-    posterior = survival("ps(x)", priors=priors).sample(None, wavy, seed=1, draws=200, chains=2)
-    assert posterior.hyperparameters["death", "smoothing of ps(x)"].mean() == pytest.approx(2, rel=0.05)
-    drawn, fitted = posterior.effect_curve(), wavy_fit.effect_curve()
-    width = fitted["upper"] - fitted["lower"]
-    for column in ("estimate", "lower", "upper"):
-        assert (abs(drawn[column] - fitted[column]) < 0.2 * width).all()
-    assert "ps(x) is a curve whose smoothing penalty has a median of" in repr(posterior)
-
-
 def test_adding_a_curve_is_not_tested_by_chi_square(wavy, wavy_fit):
     table = jm.compare({"flat": survival("1").fit(None, wavy), "curved": wavy_fit})
     assert table["p_value"].isna().all()

@@ -1,8 +1,14 @@
 """Longer checks on the cases of `tests/test_associations.py`."""
 
+import forecasts
 import numpy as np
+import pytest
+from fixed import Fixed
+from test_associations import dosed, float64, with_echoes
 
 import jmjax as jm
+
+__all__ = ["float64"]
 
 
 def test_a_treatments_effect_through_a_square_counts_the_markers_variance(pbc):
@@ -18,3 +24,14 @@ def test_a_treatments_effect_through_a_square_counts_the_markers_variance(pbc):
     expected = fit.parameters["death"]["I(value(y, lag=1) ** 2)"] * squares
     np.testing.assert_allclose(np.log(ratios["estimate"]), expected, atol=1e-3)
     assert (ratios["lower"] < ratios["estimate"]).all() and (ratios["estimate"] < ratios["upper"]).all()
+
+
+def test_doses_before_the_landmark_reach_the_hazard_after_it():
+    whole, parameters = dosed(), dosed().parameters()
+    result = Fixed.at(whole.model, parameters, whole.visits, whole.subjects)
+    table = result.predict_risk(whole.visits, whole.subjects, landmark=1.8, times=[2.1, 3.5]).query("id < 3")
+    assert len(table) == 6
+    for row in table.itertuples():
+        truth, visits, subjects = with_echoes(whole, row.id)
+        brute = forecasts.Forecast(truth, parameters, subjects.iloc[0], visits, 1.8)
+        assert row.risk == pytest.approx(brute.weights @ brute.risks(row.time)["death"], abs=5e-4)

@@ -1,11 +1,17 @@
 """Longer checks on the cases of `tests/test_bound.py`."""
 
+import blackjax
 import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
-from test_bound import bound, cohort, float64
+from jax.flatten_util import ravel_pytree
+from numpyro.infer import MCMC, NUTS
+from test_bound import bound, cohort, fit, float64, small
 
-__all__ = ["bound", "cohort", "float64"]
+__all__ = ["bound", "cohort", "fit", "float64", "small"]
 
 
 def test_jit_vmap_and_grad_through_constrain(bound):
@@ -17,3 +23,46 @@ def test_jit_vmap_and_grad_through_constrain(bound):
     np.testing.assert_allclose(
         gradients[0], (values[1 : size + 1] - values[size + 1 :]) / (2 * step), atol=1e-5
     )
+
+
+def test_hessian_gives_the_standard_errors_of_the_fit(bound, fit):
+    point, rebuild = ravel_pytree(fit.parameters)
+    hessian = jax.jit(jax.hessian(lambda x: bound.log_likelihood(rebuild(x))))(point)
+    errors = rebuild(np.sqrt(np.diag(np.linalg.inv(-hessian))))
+    table = fit.summary()
+    np.testing.assert_allclose(
+        [errors[r.part][r.term] for r in table.itertuples()], table["std_error"], rtol=0.01
+    )
+
+
+def assert_posterior(draws, grid, weights):
+    """With some 1,000 effective draws, these limits are about four Monte Carlo errors."""
+    mean, sd = grid @ weights, np.sqrt(np.diag(np.cov(grid, aweights=weights, ddof=0)))
+    draws = np.array([draws["Intercept"], draws["x"]])
+    np.testing.assert_allclose((draws.mean(1) - mean) / sd, 0, atol=0.12)
+    np.testing.assert_allclose(draws.std(1), sd, rtol=0.09)
+
+
+def test_blackjax_samples_the_posterior(small):
+    bound, grid, weights = small
+    nuts = blackjax.nuts(bound.log_posterior, 0.4, jnp.ones(2))
+
+    def draw(state, key):
+        state = nuts.step(key, state)[0]
+        return state, bound.constrain(state.position)["death"]
+
+    keys = jax.random.split(jax.random.key(0), 4000)
+    assert_posterior(jax.jit(lambda: jax.lax.scan(draw, nuts.init(jnp.zeros(2)), keys))()[1], grid, weights)
+
+
+def test_the_likelihood_is_a_factor_in_numpyro(small):
+    bound, grid, weights = small
+
+    def model():
+        priors = {"Intercept": dist.Normal(-1, 0.5), "x": dist.Uniform(0.3, 1.4)}
+        death = {term: numpyro.sample(term, prior) for term, prior in priors.items()}
+        numpyro.factor("cohort", bound.log_likelihood({"death": death}))
+
+    mcmc = MCMC(NUTS(model, dense_mass=True), num_warmup=300, num_samples=4000, progress_bar=False)
+    mcmc.run(jax.random.key(0))
+    assert_posterior(mcmc.get_samples(), grid, weights)

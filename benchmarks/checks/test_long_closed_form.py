@@ -1,5 +1,7 @@
 """Standard errors in closed form, against the full Hessian of a real fit."""
 
+import pytest
+import test_closed_form
 from numpy.testing import assert_allclose
 from test_closed_form import as_wide
 
@@ -24,3 +26,8 @@ def test_seven_markers_have_the_standard_errors_of_the_full_hessian(pbc, as_wide
     found = model.fit(*pbc).summary()
     assert (abs(found["estimate"] - expected["estimate"]) / expected["std_error"]).max() < 0.01
     assert_allclose(found["std_error"], expected["std_error"], rtol=0.001)
+
+
+@pytest.mark.parametrize("name", ["no events", "censored"])
+def test_more_closed_forms_equal_differences_of_the_plain_gradient(name, as_wide):
+    test_closed_form.test_the_closed_form_equals_differences_of_the_plain_gradient(name, as_wide)

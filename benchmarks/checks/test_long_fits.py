@@ -63,3 +63,35 @@ def test_refinement_keeps_its_promise_in_three_dimensions(pbc):
 
 def test_nafld_agrees_with_the_reference_fit(shared):
     check_agrees(shared, "nafld_weibull_value")
+
+
+def fit_to_death(markers, pbc):
+    hazard = " + ".join(f"value({name})" for name in markers)
+    death = jm.Event(f"Surv(years, status == 'dead') ~ age + drug + {hazard}")
+    return jm.JointModel(markers, {"death": death}, time="year").fit(*pbc)
+
+
+def check_converged(fit):
+    table = fit.summary().set_index(["part", "term"])
+    assert not fit.boundary
+    assert np.isfinite(table[["estimate", "std_error", "lower", "upper"]]).all(axis=None)
+    assert (table["std_error"] > 0).all()
+    assert table.loc[("death", "value(bili)"), "lower"] > 0.5
+    assert table.loc[("death", "value(albumin)"), "upper"] < 0
+
+
+def test_seven_pbc_markers_converge_from_default_starts(pbc):
+    logged = ["bili", "alk_phos", "ast", "platelet", "protime", "chol"]
+    responses = {name: f"log({name})" for name in logged} | {"albumin": "albumin"}
+    fit = fit_to_death({name: jm.Marker(f"{y} ~ year + (year | id)") for name, y in responses.items()}, pbc)
+    check_converged(fit)
+    assert "singular" in str(fit)
+
+
+def test_three_pbc_markers_of_mixed_type_converge_from_default_starts(pbc):
+    markers = {
+        "bili": jm.Marker("log(bili) ~ year + (year | id)"),
+        "albumin": jm.Marker("albumin ~ year + (year | id)"),
+        "hepato": jm.Marker("hepato ~ year + (1 | id)", family="bernoulli"),
+    }
+    check_converged(fit_to_death(markers, pbc))

@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 import posteriors
+from test_long_sampling import late_entry_posterior, sample_late_entry
 from test_population import BOUNDS, fit, trial
 from test_reference import read_case
-from test_sampling import late_entry_posterior, sample_late_entry
 
 import jmjax as jm
 

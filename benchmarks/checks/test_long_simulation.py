@@ -1,7 +1,7 @@
 """Large simulated cohorts against brute force, and against the fit that they came from."""
 
 import pytest
-import test_simulation
+from test_simulation import check_distribution
 
 import jmjax as jm
 
@@ -31,6 +31,6 @@ def test_tables_come_back_in_the_users_columns_and_the_model_fits_them(pbc):
     assert (abs(again["estimate"] - truth["estimate"]) < 3.5 * again["std_error"])[plain].all()
 
 
-@pytest.mark.parametrize("name", ["forms", "entry_after_origin"])
+@pytest.mark.parametrize("name", ["forms", "entry_after_origin", "changing_covariates"])
 def test_more_cases_have_their_brute_force_distribution(name):
-    test_simulation.test_events_and_markers_have_their_brute_force_distribution(name)
+    check_distribution(name)

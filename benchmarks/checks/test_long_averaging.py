@@ -1,0 +1,30 @@
+"""Longer checks on the cases of `tests/test_averaging.py`."""
+
+import accuracy
+import numpy as np
+import pytest
+from scipy.special import softmax
+from test_averaging import fits, rivals, survival, tables
+
+import jmjax as jm
+
+__all__ = ["fits", "rivals", "tables"]
+
+
+def test_a_mixture_is_scored_on_its_own_risks(fits, tables):
+    mixed, at_risk = jm.average(fits), tables[1].query("stop > 2")
+    risk = mixed.predict_risk(*tables, landmark=2, times=4, level=None).set_index("id")["risk"][at_risk["id"]]
+    expected = accuracy.brier(*at_risk[["stop", "dead"]].to_numpy().T, np.ones(len(risk)), 4, risk.to_numpy())
+    table = mixed.score(*tables, landmark=2, horizon=4).set_index(["model", "metric"])
+    assert table.loc[("joint", "brier"), "estimate"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_posteriors_average_by_loo_and_with_fits(rivals, tables):
+    posteriors = {name: survival(name).sample(*tables, seed=0) for name in "xz"}
+    expected = softmax([posterior.loo().elpd for posterior in posteriors.values()])
+    np.testing.assert_allclose(list(jm.average(posteriors, weights="loo").weights.values()), expected)
+    both, alone = (
+        r.score(*tables, landmark=2, horizon=4)
+        for r in (jm.average(rivals["x"], posteriors["x"]), rivals["x"])
+    )
+    np.testing.assert_allclose(both["estimate"], alone["estimate"], atol=0.02)
