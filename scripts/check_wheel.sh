@@ -12,6 +12,8 @@ environment/bin/python -c 'import jmjax as jm; assert len(jm.datasets.pbc()[1]) 
 environment/bin/jmjax init starter.toml
 environment/bin/jmjax fit starter.toml --out results >/dev/null
 test -s results/summary.csv
-environment/bin/jmjax sample starter.toml --seed 1 --out posterior >/dev/null
+# Without its marker, the model needs the same libraries and compiles sooner.
+sed '/^\[markers/,/^family/d; s/ + value(bili)//' starter.toml >survival.toml
+environment/bin/jmjax sample survival.toml --seed 1 --out posterior >/dev/null
 test -s posterior/draws.csv
 echo "The wheel works outside the checkout."

@@ -1,6 +1,6 @@
 """What both processes of a job do with their own subjects, and `test_cluster` does again with all of them.
 
-As a program: PORT RANK FOLDER. Each case is given a function that picks a table's share.
+As a program: PORT RANK FOLDER [nuts]. Each case is given a function that picks a table's share.
 """
 
 import functools
@@ -280,16 +280,17 @@ def lose_the_first(share, rank, folder):
     ), time.monotonic() - sums[-1]
 
 
-def main(port, rank, folder):
+def main(port, rank, folder, nuts):
     def keep(name, value):
         (folder / f"{name}-{rank}.pickle").write_bytes(pickle.dumps(value))
 
     cluster = jm.connect(f"127.0.0.1:{port}", 2, rank, timeout=TIMEOUT)
     share, pilot.PILOT_SUBJECTS = share_of(cluster.rank), PILOT
     checkpoint_file.SECONDS_BETWEEN_SAVES, checkpoint_file.WRITING_SHARE = 0, np.inf
+    if nuts:
+        return keep("nuts", by_nuts(share, rank, folder))
     for name, case in SAME.items():
         keep(name, case(share))
-    keep("nuts", by_nuts(share, rank, folder))
     keep("refusals", refusals(share, rank))
     keep("commands", commands(folder))
     with cluster.alone():
@@ -298,4 +299,4 @@ def main(port, rank, folder):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), "nuts" in sys.argv[4:])

@@ -94,23 +94,6 @@ def test_one_model_alone_is_itself(fits, tables):
             pd.testing.assert_frame_equal(ours, own, atol=1e-9)
 
 
-def test_models_of_different_markers_share_the_latest_visit(fits, rivals, tables):
-    visits, subjects = (table[table["id"] < 30] for table in tables)
-    last = subjects.assign(seen=visits.groupby("id")["t"].max())
-    each = [
-        fit.predict_risk(visits, last, landmark="seen", within=1) for fit in (*fits.values(), rivals["x"])
-    ]
-    for given in ((visits, subjects), (visits.merge(subjects),)):
-        table = jm.average(**fits, plain=rivals["x"]).predict_risk(*given, within=1)
-        assert table["landmark"].tolist() == last["seen"].tolist()
-        np.testing.assert_allclose(table["risk"], sum(own["risk"] for own in each) / 3)
-    markers = jm.average(fits).predict_markers(visits, subjects, **ASKED)
-    assert markers["id"].is_monotonic_increasing
-    for name, fit in fits.items():
-        own = markers[markers["marker"] == name].reset_index(drop=True)
-        pd.testing.assert_frame_equal(own, fit.predict_markers(visits, subjects, **ASKED), atol=1e-9)
-
-
 def test_markers_on_different_scales_need_transforming_back(fits, tables):
     mixed = jm.average(fits["y"], model(left="I(10 * y)").fit(*tables))
     few = [table[table["id"] < 30] for table in tables]

@@ -4,11 +4,8 @@ import cohorts
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax.flatten_util import ravel_pytree
-from scipy import stats
-from scipy.special import softmax
 
 import jmjax as jm
 
@@ -130,34 +127,3 @@ def test_parameters_out_of_range_give_no_number(bound, fit, part, term, value):
     assert not np.isfinite(
         bound.log_likelihood(fit.parameters | {part: fit.parameters[part] | {term: value}})
     )
-
-
-@pytest.fixture(scope="module")
-def small(cohort):
-    """A bound model of two terms, one with a bounded prior, and its posterior on a grid by SciPy."""
-    subjects = cohort[1][:20]
-    priors = {"death": {"Intercept": "Normal(-1, 0.5)", "x": "Uniform(0.3, 1.4)"}}
-    event = jm.Event("Surv(stop, dead) ~ x", baseline="exponential")
-    bound = jm.JointModel(events={"death": event}, priors=priors).bind(
-        subjects=subjects, integration={"time_nodes": 1}
-    )
-    level, effect = grid = np.array(np.meshgrid(np.linspace(-4, 1, 501), np.linspace(0.301, 1.399, 550)))
-    log_density = stats.norm(-1, 0.5).logpdf(level)
-    for stop, dead, x in subjects[["stop", "dead", "x"]].to_numpy():
-        log_density += dead * (level + effect * x) - np.exp(level + effect * x) * stop
-    return bound, grid.reshape(2, -1), softmax(log_density.ravel())
-
-
-def test_optax_finds_the_mode(small):
-    bound, grid, weights = small
-    optimiser = optax.adam(optax.cosine_decay_schedule(0.3, 500))
-
-    def loss(vector):
-        return bound.log_jacobian(vector) - bound.log_posterior(vector)
-
-    def step(_, carry):
-        updates, state = optimiser.update(jax.grad(loss)(carry[0]), carry[1])
-        return carry[0] + updates, state
-
-    mode = bound.constrain(jax.lax.fori_loop(0, 500, step, (jnp.zeros(2), optimiser.init(jnp.zeros(2))))[0])
-    np.testing.assert_allclose(ravel_pytree(mode)[0], grid[:, weights.argmax()], atol=0.01)

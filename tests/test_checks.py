@@ -250,13 +250,6 @@ def test_cox_snell_residuals_are_unit_exponential_and_martingales_have_mean_0(ta
         assert abs(z_score(rows, "martingale")) < 3
 
 
-@pytest.mark.parametrize("options", [{}, {"by": "high"}, {"landmark": 1.0}])
-def test_the_true_model_follows_aalen_johansen(truth, tables, options):
-    curves = truth.survival_check(*tables, times=[2, 3, 4.5], level=0.997, **options)
-    assert len(curves) == 9 * (1 + ("by" in options))
-    assert curves["expected"].between(curves["lower"], curves["upper"]).all()
-
-
 @pytest.fixture(scope="module")
 def weibull():
     """No covariates, so everything has a closed form. The hazard is infinite at time 0."""

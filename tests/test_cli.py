@@ -66,7 +66,6 @@ def pbc_fit():
     return read_config(PBC).model.fit(*datasets.pbc())
 
 
-@pytest.mark.quick
 def test_fit_prints_and_writes_what_python_gives(tmp_path, pbc_fit, monkeypatch):
     # A busy machine would show progress.
     monkeypatch.setattr("jmjax.runtime.progress.QUIET_SECONDS", float("inf"))
@@ -376,6 +375,7 @@ def test_help_and_version_import_nothing_heavy(option, text):
     assert "typer" in imported and not imported & {"jax", "numpy", "pandas", "rich"}
 
 
+@pytest.mark.quick
 def test_a_fit_without_priors_imports_nothing_for_sampling(rates):
     rates.write_text(re.sub(r"\[priors.*\n.*", "", rates.read_text()))
     result = python("-X", "importtime", "-m", "jmjax", "fit", rates, "--out", rates.parent)

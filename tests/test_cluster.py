@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 
-import jax
 import job
 import numpy as np
 import pandas as pd
@@ -27,7 +26,7 @@ def free_port():
 
 
 class Pair:
-    def __init__(self, folder):
+    def __init__(self, folder, *arguments):
         self.folder, port = folder, free_port()
         job.write_files(folder)
         logs = [folder / f"{rank}.log" for rank in (0, 1)]
@@ -35,7 +34,7 @@ class Pair:
         try:
             for rank, log in enumerate(logs):
                 with log.open("w") as file:
-                    command = [sys.executable, job.__file__, str(port), str(rank), folder]
+                    command = [sys.executable, job.__file__, str(port), str(rank), folder, *arguments]
                     children.append(subprocess.Popen(command, stdout=file, stderr=file))
             self.codes = [child.wait(500) for child in children]
         finally:
@@ -98,17 +97,6 @@ def test_both_get_the_answer_of_one_process(pair, name):
             check_same(by_id(*(own[key] for own in shares)), by_id(table), key)
     for found in both:
         check_same(found, expected)
-
-
-def test_nuts_goes_on_from_a_block_that_both_saved_to_the_right_posterior(pair):
-    (draws, saved, refusal), (others, *_) = pair["nuts"]
-    np.testing.assert_equal(draws, others)
-    assert saved[:5] == [20, 40, 60, 60, 80]
-    assert "one process's share" in refusal
-    found, expected = (np.vstack(jax.tree.leaves(each)) for each in (draws, pair.result("by_importance", 0)))
-    # Sixty draws place a mean to about an eighth of a standard deviation.
-    np.testing.assert_allclose((found.mean(1) - expected.mean(1)) / expected.std(1), 0, atol=0.5)
-    assert np.mean(found.std(1) / expected.std(1)) == pytest.approx(1, abs=0.2)
 
 
 def test_the_pilot_is_not_the_whole_cohort(pair):

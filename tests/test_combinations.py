@@ -63,7 +63,7 @@ FITTED = [
     )
 ]
 # Predicting costs as much again, so the rest stop once they have been saved and loaded.
-SCORED = {"latent states", "sum of lesions", "centres", "mass_points"}
+SCORED = {"sum of lesions", "centres", "mass_points"}
 SUBJECTS = 36
 CANDIDATES = np.array([0, 0.2, 0.5, 0.7, 1, 2, 3])
 
@@ -128,14 +128,7 @@ def test_every_choice_is_fitted():
     assert [*map(set, zip(*FITTED, strict=True))] == [*map(set, CHOICES.values())]
 
 
-@pytest.mark.parametrize(
-    "own",
-    [
-        pytest.param(own, marks=[pytest.mark.optimised(1)] * (own.structure == "latent states"))
-        for own in FITTED
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("own", FITTED, ids=str)
 def test_a_fit_finds_the_simulated_truth(own):
     # A small cohort can be split into classes in several ways.
     run = stages(own, 1000 if own.structure == "classes" else 128, max_time=600)

@@ -29,7 +29,6 @@ def last_row(*fits):
     return jm.compare(*fits).iloc[-1]
 
 
-@pytest.mark.quick
 def test_two_rates_against_one_is_the_textbook_test():
     def log_likelihood(group):
         return group["dead"].sum() * (np.log(group["dead"].sum() / group["stop"].sum()) - 1)

@@ -90,7 +90,6 @@ def test_stacking_minimises_the_brier_score(study, tables):
     assert study.stacking_weights() == pytest.approx({"marker": best, "plain": 1 - best}, abs=1e-3)
 
 
-@pytest.mark.quick
 def test_folds_depend_on_the_seed_and_the_ids_alone(tables):
     def run(subjects, seed=1):
         return jm.cross_validate(survival(), subjects, **WINDOW, folds=3, seed=seed)

@@ -51,7 +51,6 @@ def test_sums_are_the_same_on_any_number_of_cores(monkeypatch):
         np.testing.assert_allclose(sums_over_chunks(), found[0], rtol=1e-13)
 
 
-@pytest.mark.quick
 def test_a_cox_fit_in_several_resident_chunks_is_that_of_the_cores(monkeypatch):
     model = jm.JointModel.from_dict(cohorts.straight_line_model(baseline="cox", marker="y ~ t + (1 | id)"))
     tables = cohorts.straight_lines(150, seed=2)

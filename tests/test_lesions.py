@@ -79,21 +79,6 @@ def test_so_is_that_of_counts_in_each_cluster(few):
     assert_allclose(model.bind(visits, subjects).subject_log_likelihood(parameters), exact, atol=2e-3)
 
 
-def test_predictions_are_those_of_brute_force_and_know_no_later_lesion(few):
-    visits, subjects = few
-    result = Fixed.at(joint(), truth(), *few)
-    new = visits[visits["id"] == 2], subjects[subjects["id"] == 2]
-    risks = result.predict_risk(*new, landmark=[0.5, 2], times=4, level=None)
-    sizes = result.predict_markers(*new, landmark=[0.5, 2], times=4, level=None)
-    for landmark, risk in zip(risks["landmark"], risks["risk"], strict=True):
-        _, lines, seen, weights = lesions.weighted(new[0].query("year <= @landmark"), landmark, 0, linear)
-        survival = np.exp(-lesions.accrued(lines, seen, landmark, 4, linear))
-        assert risk == pytest.approx(1 - np.average(survival, weights=weights), abs=2e-3)
-        exact = dict(zip(seen["lesion"], np.average(lines @ [1, 4], 0, weights), strict=True))
-        found = sizes[sizes["landmark"] == landmark].set_index("lesion")["estimate"]
-        assert found.to_dict() == pytest.approx(exact, abs=0.01)
-
-
 def test_empty_rows_show_no_lesion(few):
     visits, subjects = few
     every = visits[["id", "year"]].drop_duplicates().merge(visits[["lesion"]].drop_duplicates(), "cross")

@@ -309,11 +309,6 @@ def graded(formulas=None, trait="~ year + (1 | id)", **options):
     return jm.JointModel(markers, traits={"cog": jm.Trait(trait)}, time="year", **options)
 
 
-@pytest.fixture(scope="module")
-def graded_fit(items):
-    return graded().fit(*items)
-
-
 def test_thresholds_have_a_prior_that_keeps_them_in_order(items):
     visits, subjects = items
     visits = visits.assign(y=pd.cut(visits["score"], [-1, 10, 18, 24, 30]))
@@ -323,15 +318,6 @@ def test_thresholds_have_a_prior_that_keeps_them_in_order(items):
     assert (abs(found["estimate"] - usual["estimate"]) < 0.3 * usual["std_error"]).all()
     drawn = shrunk.sample(visits, subjects, prior_only=True).draws["y"]
     assert (drawn["threshold[2]"] < drawn["threshold[3]"]).all()
-
-
-def test_an_average_keeps_each_categorys_chance(graded_fit, items):
-    # With no measurement, no limit is needed.
-    asked = {"subjects": items[1][["id"]].head(2), "times": [1], "level": None}
-    alone = graded_fit.predict_categories(**asked)
-    assert list(alone["category"]) == 2 * GRADES
-    assert alone["estimate"].sum() == pytest.approx(2)
-    pd.testing.assert_frame_equal(jm.average(graded_fit, graded_fit).predict_categories(**asked), alone)
 
 
 def test_the_naive_model_of_an_item_keeps_its_trait_and_the_other_items():

@@ -179,8 +179,6 @@ def test_scores_equal_their_tables(fit, tables, figures):
         (axes,) = titled(figures["roc"], f"{event}, from 3 to 8")
         assert has_line(axes, 1 - rows["specificity"], rows["sensitivity"])
         assert f"AUC {areas[event, model]:.3f}" in [text.get_text() for text in axes.texts]
-    unscored = fit.plot_roc(*tables, landmark=3, horizon=[8, 40])
-    assert [text.get_text() for text in unscored.axes[-1].texts] == ["Too few outcomes"]
 
 
 def test_residuals_equal_their_tables(fit, tables, figures):

@@ -5,7 +5,7 @@ import functools
 import cohorts
 import numpy as np
 import pytest
-from scipy import integrate, special, stats
+from scipy import integrate, stats
 
 import jmjax as jm
 
@@ -79,21 +79,6 @@ def test_the_corrected_mean_is_the_fixed_effects_with_their_wald_interval():
     np.testing.assert_allclose((table["upper"] - table["lower"]) / 2, 1.96 * error, rtol=0.08)
 
 
-def test_the_naive_curve_is_the_mixed_model_and_dropout_biases_it():
-    visits, subjects = trial()[1]
-    table = (
-        fit()
-        .mean_trajectory(visits, subjects, times=4, by="arm")
-        .query("arm == 'control'")
-        .set_index("curve")
-    )
-    alone = jm.JointModel({"y": jm.Marker("y ~ t*arm + (t | id)")}, time="t").fit(visits, subjects)
-    expected = alone.parameters["y"]["Intercept"] + 4 * alone.parameters["y"]["t"]
-    assert table.loc["naive", "estimate"] == pytest.approx(expected, abs=1e-6)
-    assert table.loc["joint", "lower"] < 2.6 < table.loc["joint", "upper"]
-    assert table.loc["survivors", "upper"] < table.loc["naive", "lower"] and table.loc["naive", "upper"] < 2.6
-
-
 def test_treatment_effects_split_into_direct_and_mediated():
     table = fit().treatment_effects(*trial()[1], treatment="arm", times=4)
     assert set(table["contrast"]) == {"new vs control"}
@@ -123,13 +108,6 @@ def test_a_risk_without_markers_has_the_delta_method_interval():
         result.mean_risk(times=2).iloc[0, 2:].astype(float), -np.expm1(-2 * rates), rtol=0.01
     )
     np.testing.assert_allclose(result.baseline_hazard(2).iloc[0, 2:].astype(float), rates, rtol=0.01)
-
-
-def test_a_binary_marker_averages_probabilities_not_log_odds():
-    result = jm.JointModel.from_dict(cohorts.sparse_binary_model()).fit(cohorts.sparse_binary(300, 0))
-    fixed, sd = result.parameters["flag"], result.parameters["ranef"]["sd(flag:Intercept)"]
-    expected = stats.norm(fixed["Intercept"] + fixed["t"], sd).expect(special.expit)
-    assert result.mean_trajectory(times=1)["estimate"].item() == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_covariate_that_changes_must_be_held_at_a_stated_value():

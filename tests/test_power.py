@@ -8,7 +8,6 @@ from typer.testing import CliRunner
 
 import jmjax as jm
 from jmjax.cli.commands import app
-from jmjax.study.hypothesis import TotalEffect
 
 pytestmark = pytest.mark.optimised
 
@@ -34,7 +33,6 @@ def survival(effect, rate=0.2, **options):
     return jm.power(SURVIVAL, parameters, ARMS, **options)
 
 
-@pytest.mark.quick
 def test_a_survival_regression_needs_schoenfelds_events():
     found = survival(-0.2, dropout=0.1, method="information").sample_size().iloc[0]
     rates = 0.2 * np.exp([0, -0.2])
@@ -84,20 +82,6 @@ def test_a_mixed_models_slope_has_its_closed_form_under_each_schedule():
         assert table.loc[(name, 400), "power"] == pytest.approx(power, abs=0.015)
     (axes,) = result.plot().axes
     assert [line.get_ydata()[0] for line in axes.lines] == pytest.approx([0.01, 0.01, 0.9])
-
-
-def test_a_total_effects_error_is_the_delta_methods():
-    visits, subjects, _ = JOINT.simulate(TRUTH, ARMS, n=200, visit_times=[0, 1, 2, 3], follow_up=4, seed=1)
-    fit = JOINT.fit(visits, subjects)
-    names = [("death", "drug"), ("death", "value(y)"), ("y", "t:drug")]
-    direct, association, slope = (fit.parameters[part][term] for part, term in names)
-    gradient = np.array([1, 1.5 * slope, 1.5 * association])
-    error = np.sqrt(gradient @ fit.covariance().loc[names, names].to_numpy() @ gradient)
-    found = TotalEffect("death", "drug", None, 3.0).measure(fit, visits, subjects)
-    assert found == pytest.approx((direct + 1.5 * association * slope, error), rel=1e-6)
-
-    options = {"test": ("death", "total(drug)"), "horizon": 3, "values": [1, 0], "method": "information"}
-    assert jm.power(JOINT, fit, ARMS, n=100, **options, **PLAN).truth == pytest.approx(-found[0])
 
 
 def test_a_size_does_not_depend_on_the_others():

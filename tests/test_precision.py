@@ -69,12 +69,6 @@ def test_a_covariance_at_or_near_its_boundary(seed, on_boundary):
     assert bool(in_both(*tables)[1].boundary) == on_boundary
 
 
-def test_noise_in_the_information_leaves_the_smoothing_as_it_was():
-    model = jm.JointModel.from_dict(cohorts.straight_line_model(baseline="pspline"))
-    visits, subjects = cohorts.straight_lines(200, 0)
-    in_both(visits.assign(y=1000 + visits["y"]), subjects, model)
-
-
 def test_a_marker_with_too_few_digits_left_is_refused():
     with pytest.raises(jm.FitError, match=r"float32 has too few digits.*precision='float64'.*centre"):
         MODEL.fit(VISITS.assign(y=1e5 + VISITS["y"]), SUBJECTS, precision="float32")

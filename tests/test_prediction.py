@@ -92,7 +92,6 @@ def test_new_measurements_of_each_family():
             assert forecast.weights @ cdfs[row.marker](bound - step, means) < share + 0.015
 
 
-@pytest.mark.quick
 def test_a_mixed_model_predicts_its_best_linear_predictor():
     visits, subjects = cohorts.straight_lines(200, 0)
     fit = jm.JointModel({"y": jm.Marker("y ~ t + (t | id)")}, time="t").fit(visits, subjects)

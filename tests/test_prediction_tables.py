@@ -46,7 +46,6 @@ def assert_same(found, expected):
     pd.testing.assert_frame_equal(*tables, rtol=0, atol=1e-8)
 
 
-@pytest.mark.quick
 def test_the_table_has_a_row_for_each_subject_at_risk_and_each_time(pbc):
     visits, subjects = pbc
     table = fit().predict_risk(visits, subjects, landmark=3, times=[3, 5, 8])
@@ -72,6 +71,7 @@ def test_numbers_do_not_depend_on_company_or_order(pbc, call):
     assert_same(predict(*map(pl.from_pandas, pbc)), everyone)
 
 
+@pytest.mark.optimised(False)
 @pytest.mark.parametrize("name", ["families", "changing_covariates"])
 def test_nor_do_they_in_richer_models(name):
     result, *tables = awkward(name)
@@ -88,6 +88,7 @@ def test_other_times_barely_move_a_risk(pbc):
     np.testing.assert_allclose(among.iloc[1, 4:].astype(float), alone.iloc[0, 4:].astype(float), atol=1e-6)
 
 
+@pytest.mark.optimised(False)
 def test_nothing_after_the_landmark_is_read():
     result, visits, subjects = awkward("changing_covariates")
     visits, subjects = only([visits, subjects], *subjects.query("entry < 1.5 < stop")["id"])
@@ -120,7 +121,6 @@ def test_each_form_of_landmark(pbc):
     assert passed.query("id == 2")[["landmark", "time"]].to_numpy().tolist() == [[1, 2], [1, 6], [4, 6]]
 
 
-@pytest.mark.quick
 def test_a_new_patient_needs_no_outcome_and_no_visit(pbc):
     patient = pd.DataFrame({"id": ["007"], "age": [50.0], "sex": ["f"], "drug": ["placebo"]})
     expected = fit().predict_risk(subjects=patient, times=5)
@@ -131,6 +131,7 @@ def test_a_new_patient_needs_no_outcome_and_no_visit(pbc):
         assert_same(fit().predict_risk(visits, unknown, times=5), expected)
 
 
+@pytest.mark.optimised(False)
 def test_an_event_that_ends_nothing_is_history_once_it_has_happened():
     result, visits, subjects = awkward("entry_after_origin")
     tables = only([visits, subjects], 5)
@@ -141,6 +142,7 @@ def test_an_event_that_ends_nothing_is_history_once_it_has_happened():
     assert abs(after - before) > 1e-4
 
 
+@pytest.mark.optimised(False)
 def test_a_late_entrant_is_predicted_from_entry_on():
     result, visits, subjects = awkward("changing_covariates")
     table = result.predict_risk(visits, subjects, landmark=0.8, times=3, level=None)
@@ -153,6 +155,7 @@ def test_a_late_entrant_is_predicted_from_entry_on():
     assert first["landmark"].tolist() == subjects["entry"].tolist()
 
 
+@pytest.mark.optimised(False)
 @pytest.mark.parametrize("name", ["families", "changing_covariates"])
 def test_the_next_patient_needs_no_compiling(name):
     result, visits, subjects = awkward(name)

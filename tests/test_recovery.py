@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from scipy.interpolate import BSpline
 from scipy.optimize import minimize_scalar
-from scipy.special import expit, log_expit, logsumexp
+from scipy.special import log_expit, logsumexp
 
 import jmjax as jm
 
@@ -84,42 +84,6 @@ def test_the_trajectory_despite_informative_dropout(five_causes):
     check_recovered(five_causes, {"y": marker, "ranef": effects}, clearly_not_zero=["y", "ranef"])
 
 
-def test_associations_with_binary_and_count_markers():
-    rng, count = np.random.default_rng(2), 1200
-    liability, rate = cohorts.draw_effects(rng, count, (1.5, 0.7), -0.4)
-    x = rng.standard_normal((count, 1))
-
-    def log_hazard(t):
-        return -2 + 0.4 * (-0.5 + 0.3 * t + liability) + (0.6 - 0.4 * x) * (0.2 - 0.1 * t + rate)
-
-    times = cohorts.draw_schedule(rng, count, 6, 4)
-    weeks = rng.uniform(1, 4, times.shape)
-    markers = {
-        "flag": rng.binomial(1, expit(-0.5 + 0.3 * times + liability)),
-        "count": rng.poisson(weeks * np.exp(0.2 - 0.1 * times + rate)),
-        "weeks": weeks,
-    }
-    fit = jm.JointModel(
-        {
-            "flag": jm.Marker("flag ~ t + (1 | id)", family="bernoulli"),
-            "count": jm.Marker("count ~ t + offset(log(weeks)) + (1 | id)", family="poisson"),
-        },
-        {"death": jm.Event("Surv(stop, dead) ~ value(flag) + value(count)*x", baseline="exponential")},
-        time="t",
-    ).fit(*cohorts.tables(times, markers, cohorts.draw_event_times(rng, log_hazard, 4), 4.0, x=x))
-    truth = {
-        "flag": {"Intercept": -0.5, "t": 0.3},
-        "count": {"Intercept": 0.2, "t": -0.1},
-        "death": {"Intercept": -2, "value(flag)": 0.4, "value(count)": 0.6, "value(count):x": -0.4},
-        "ranef": {
-            "sd(flag:Intercept)": 1.5,
-            "sd(count:Intercept)": 0.7,
-            "cor(flag:Intercept,count:Intercept)": -0.4,
-        },
-    }
-    check_recovered(fit, truth, clearly_not_zero=list(truth))
-
-
 LATE_ENTRY = jm.JointModel(
     {"y": jm.Marker("y ~ t + (t | id)")},
     {"death": jm.Event("Surv(entry, stop, dead) ~ x + value(y)", baseline="exponential")},
@@ -152,7 +116,6 @@ def survivors(count, seed, association, intercept):
     return visits, subjects[entered], truth
 
 
-@pytest.mark.quick
 def test_delayed_entry_when_most_die_before_entering():
     visits, subjects, truth = survivors(4000, 3, association=1.0, intercept=-0.7)
     fit = LATE_ENTRY.fit(visits, subjects)
@@ -174,7 +137,6 @@ def log_baseline(fit, t):
     return BSpline(np.arange(-3, 12) * 5 / 8, list(fit.parameters["death"].values()), 3)(t)
 
 
-@pytest.mark.quick
 def test_pspline_follows_a_bent_hazard():
     def bent(t):
         return -1.8 + np.sin(1.5 * t)

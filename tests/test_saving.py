@@ -129,7 +129,6 @@ def test_a_loaded_result_is_saved_again_as_the_same_bytes(result, path):
     assert sorted(os.listdir(path.parent)) == [path.name, "new"]
 
 
-@pytest.mark.quick
 def test_a_loaded_fit_has_its_criteria_and_reads_other_tables(fit, tables, path):
     loaded = reloaded(fit, path)
     assert (loaded.aic, loaded.bic, loaded.parameters) == (fit.aic, fit.bic, fit.parameters)
@@ -450,6 +449,7 @@ def check_saved(saved, on_subjects):
         )
 
 
+@pytest.mark.quick
 def test_a_file_in_the_first_format_is_upgraded_and_still_knows_its_data(pbc, path):
     old = jm.load(SAVED / "format-1" / "posterior.jmjax")
     assert old.counts == Counts.of(freeze(old.design.spec, *pbc))

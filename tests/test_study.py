@@ -79,7 +79,6 @@ def calls(monkeypatch):
     return made
 
 
-@pytest.mark.quick
 def test_a_replicate_is_the_fit_of_the_cohort_with_its_seed(whole):
     visits, subjects, _ = MODEL.simulate(TRUTH, 60, **DESIGN, seed=(5, 6))
     expected = MODEL.fit(visits, subjects).summary()

@@ -109,8 +109,11 @@ def differenced(self, free, accuracy, sizes):
     return (found + found.T) / 2
 
 
-@pytest.mark.parametrize("arguments", [{}, FACTOR | {"priors": {"death": {"value(*)": jm.Lasso()}}}])
-def test_the_algebra_of_large_models_gives_the_same_fit(arguments, as_large, tmp_path):
+def test_the_algebra_of_large_models_gives_the_same_fit(as_large, tmp_path):
+    check_same_fit(FACTOR | {"priors": {"death": {"value(*)": jm.Lasso()}}}, as_large, tmp_path)
+
+
+def check_same_fit(arguments, as_large, tmp_path):
     wanted, data = model("pspline", **arguments), cohort(200)
     dense = wanted.fit(*data)
     as_large()

@@ -2,9 +2,10 @@
 
 import accuracy
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.special import softmax
-from test_averaging import fits, rivals, survival, tables
+from test_averaging import ASKED, fits, rivals, survival, tables
 
 import jmjax as jm
 
@@ -28,3 +29,20 @@ def test_posteriors_average_by_loo_and_with_fits(rivals, tables):
         for r in (jm.average(rivals["x"], posteriors["x"]), rivals["x"])
     )
     np.testing.assert_allclose(both["estimate"], alone["estimate"], atol=0.02)
+
+
+def test_models_of_different_markers_share_the_latest_visit(fits, rivals, tables):
+    visits, subjects = (table[table["id"] < 30] for table in tables)
+    last = subjects.assign(seen=visits.groupby("id")["t"].max())
+    each = [
+        fit.predict_risk(visits, last, landmark="seen", within=1) for fit in (*fits.values(), rivals["x"])
+    ]
+    for given in ((visits, subjects), (visits.merge(subjects),)):
+        table = jm.average(**fits, plain=rivals["x"]).predict_risk(*given, within=1)
+        assert table["landmark"].tolist() == last["seen"].tolist()
+        np.testing.assert_allclose(table["risk"], sum(own["risk"] for own in each) / 3)
+    markers = jm.average(fits).predict_markers(visits, subjects, **ASKED)
+    assert markers["id"].is_monotonic_increasing
+    for name, fit in fits.items():
+        own = markers[markers["marker"] == name].reset_index(drop=True)
+        pd.testing.assert_frame_equal(own, fit.predict_markers(visits, subjects, **ASKED), atol=1e-9)

@@ -6,12 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import optax
 import pytest
 from jax.flatten_util import ravel_pytree
 from numpyro.infer import MCMC, NUTS
-from test_bound import bound, cohort, fit, float64, small
+from scipy import stats
+from scipy.special import softmax
+from test_bound import bound, cohort, fit, float64
 
-__all__ = ["bound", "cohort", "fit", "float64", "small"]
+import jmjax as jm
+
+__all__ = ["bound", "cohort", "fit", "float64"]
 
 
 def test_jit_vmap_and_grad_through_constrain(bound):
@@ -66,3 +71,34 @@ def test_the_likelihood_is_a_factor_in_numpyro(small):
     mcmc = MCMC(NUTS(model, dense_mass=True), num_warmup=300, num_samples=4000, progress_bar=False)
     mcmc.run(jax.random.key(0))
     assert_posterior(mcmc.get_samples(), grid, weights)
+
+
+@pytest.fixture(scope="module")
+def small(cohort):
+    """A bound model of two terms, one with a bounded prior, and its posterior on a grid by SciPy."""
+    subjects = cohort[1][:20]
+    priors = {"death": {"Intercept": "Normal(-1, 0.5)", "x": "Uniform(0.3, 1.4)"}}
+    event = jm.Event("Surv(stop, dead) ~ x", baseline="exponential")
+    bound = jm.JointModel(events={"death": event}, priors=priors).bind(
+        subjects=subjects, integration={"time_nodes": 1}
+    )
+    level, effect = grid = np.array(np.meshgrid(np.linspace(-4, 1, 501), np.linspace(0.301, 1.399, 550)))
+    log_density = stats.norm(-1, 0.5).logpdf(level)
+    for stop, dead, x in subjects[["stop", "dead", "x"]].to_numpy():
+        log_density += dead * (level + effect * x) - np.exp(level + effect * x) * stop
+    return bound, grid.reshape(2, -1), softmax(log_density.ravel())
+
+
+def test_optax_finds_the_mode(small):
+    bound, grid, weights = small
+    optimiser = optax.adam(optax.cosine_decay_schedule(0.3, 500))
+
+    def loss(vector):
+        return bound.log_jacobian(vector) - bound.log_posterior(vector)
+
+    def step(_, carry):
+        updates, state = optimiser.update(jax.grad(loss)(carry[0]), carry[1])
+        return carry[0] + updates, state
+
+    mode = bound.constrain(jax.lax.fori_loop(0, 500, step, (jnp.zeros(2), optimiser.init(jnp.zeros(2))))[0])
+    np.testing.assert_allclose(ravel_pytree(mode)[0], grid[:, weights.argmax()], atol=0.01)

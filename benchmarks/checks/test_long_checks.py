@@ -1,6 +1,7 @@
 """Longer checks on the cases of `tests/test_checks.py`."""
 
 import pandas as pd
+import pytest
 from test_checks import by_event, by_marker, largest_z, tables, truth, z_score
 
 from jmjax.predict import checking
@@ -37,3 +38,10 @@ def test_numbers_do_not_depend_on_row_order_ids_or_blocks(truth, tables, by_even
     ):
         found = found.astype({"id": int}).set_index(keys).sort_index()
         pd.testing.assert_frame_equal(found, whole.query("id < 1000").set_index(keys).sort_index(), atol=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"by": "high"}, {"landmark": 1.0}])
+def test_the_true_model_follows_aalen_johansen(truth, tables, options):
+    curves = truth.survival_check(*tables, times=[2, 3, 4.5], level=0.997, **options)
+    assert len(curves) == 9 * (1 + ("by" in options))
+    assert curves["expected"].between(curves["lower"], curves["upper"]).all()

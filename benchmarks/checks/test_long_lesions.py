@@ -4,11 +4,14 @@ import lesions
 import numpy as np
 import pandas as pd
 import pytest
+from fixed import Fixed
 from lesions import BASELINE, RANEF
 from numpy.testing import assert_allclose
-from test_lesions import LINEAR, joint, truth
+from test_lesions import LINEAR, few, joint, linear, truth
 
 import jmjax as jm
+
+__all__ = ["few"]
 
 
 def test_a_saved_fit_has_the_likelihood_and_the_effects_of_brute_force(tmp_path):
@@ -40,3 +43,18 @@ def test_a_saved_fit_has_the_likelihood_and_the_effects_of_brute_force(tmp_path)
     more = lesions.schedule([3]).assign(size=1.0)
     with pytest.raises(jm.DataError, match="max_clusters=3"):
         fit.predict_risk(more, subjects[:1], landmark=0, times=1)
+
+
+def test_predictions_are_those_of_brute_force_and_know_no_later_lesion(few):
+    visits, subjects = few
+    result = Fixed.at(joint(), truth(), *few)
+    new = visits[visits["id"] == 2], subjects[subjects["id"] == 2]
+    risks = result.predict_risk(*new, landmark=[0.5, 2], times=4, level=None)
+    sizes = result.predict_markers(*new, landmark=[0.5, 2], times=4, level=None)
+    for landmark, risk in zip(risks["landmark"], risks["risk"], strict=True):
+        _, lines, seen, weights = lesions.weighted(new[0].query("year <= @landmark"), landmark, 0, linear)
+        survival = np.exp(-lesions.accrued(lines, seen, landmark, 4, linear))
+        assert risk == pytest.approx(1 - np.average(survival, weights=weights), abs=2e-3)
+        exact = dict(zip(seen["lesion"], np.average(lines @ [1, 4], 0, weights), strict=True))
+        found = sizes[sizes["landmark"] == landmark].set_index("lesion")["estimate"]
+        assert found.to_dict() == pytest.approx(exact, abs=0.01)

@@ -1,4 +1,4 @@
-"""Simulated power against its large-sample and closed forms."""
+"""Power against its large-sample and closed forms."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ from scipy import optimize, stats
 from test_power import ARMS, JOINT, PLAN, TRUTH, survival
 
 import jmjax as jm
+from jmjax.study.hypothesis import TotalEffect
 
 
 def test_the_routes_agree_on_a_total_effect():
@@ -52,3 +53,17 @@ def test_a_small_trials_size_is_corrected_and_its_failures_are_shown():
         <= found["n_upper"]
     )
     assert len(result.plot().axes[0].lines[1].get_xdata()) == len(table)
+
+
+def test_a_total_effects_error_is_the_delta_methods():
+    visits, subjects, _ = JOINT.simulate(TRUTH, ARMS, n=200, visit_times=[0, 1, 2, 3], follow_up=4, seed=1)
+    fit = JOINT.fit(visits, subjects)
+    names = [("death", "drug"), ("death", "value(y)"), ("y", "t:drug")]
+    direct, association, slope = (fit.parameters[part][term] for part, term in names)
+    gradient = np.array([1, 1.5 * slope, 1.5 * association])
+    error = np.sqrt(gradient @ fit.covariance().loc[names, names].to_numpy() @ gradient)
+    found = TotalEffect("death", "drug", None, 3.0).measure(fit, visits, subjects)
+    assert found == pytest.approx((direct + 1.5 * association * slope, error), rel=1e-6)
+
+    options = {"test": ("death", "total(drug)"), "horizon": 3, "values": [1, 0], "method": "information"}
+    assert jm.power(JOINT, fit, ARMS, n=100, **options, **PLAN).truth == pytest.approx(-found[0])

@@ -1,14 +1,14 @@
 """Longer checks on the cases of `tests/test_wide.py`."""
 
 from pandas.testing import assert_frame_equal
-from test_wide import cohort, fit
+from test_wide import as_large, check_same_fit, cohort, fit
 
 from jmjax.data import factored
 from jmjax.data.design import apply
 from jmjax.predict import picking
 from jmjax.results.checks import marker_residuals
 
-__all__ = ["fit"]
+__all__ = ["as_large", "fit"]
 
 
 def test_markers_drawn_in_sets_match_those_drawn_together(fit, monkeypatch):
@@ -30,3 +30,7 @@ def test_markers_drawn_in_sets_match_those_drawn_together(fit, monkeypatch):
     assert_frame_equal(own_residuals, residuals, atol=0.005, rtol=0)
     first = marker_residuals(fit._belief, apply(fit.design, *cohort(6, seed=1)), 2)
     assert_frame_equal(first, residuals[residuals["marker"].isin(["y0", "y1"])], atol=0.005, rtol=0)
+
+
+def test_the_algebra_of_large_models_gives_the_same_fit_with_a_full_covariance(as_large, tmp_path):
+    check_same_fit({}, as_large, tmp_path)
