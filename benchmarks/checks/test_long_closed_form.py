@@ -1,4 +1,4 @@
-"""Standard errors in closed form, against the full Hessian of a real fit."""
+"""Standard errors in closed form, against differences and the full Hessian of a real fit."""
 
 import pytest
 import test_closed_form

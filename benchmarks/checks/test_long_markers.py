@@ -6,7 +6,7 @@ from test_markers import GRADES, graded, items
 
 import jmjax as jm
 
-__all__ = ["graded_fit", "items"]
+__all__ = ["items"]
 
 
 def test_an_average_keeps_each_categorys_chance(graded_fit, items):
