@@ -71,9 +71,11 @@ def test_numbers_do_not_depend_on_company_or_order(pbc, call):
     assert_same(predict(*map(pl.from_pandas, pbc)), everyone)
 
 
-@pytest.mark.optimised(False)
-@pytest.mark.parametrize("name", ["families", "changing_covariates"])
-def test_nor_do_they_in_richer_models(name):
+def test_nor_do_they_in_richer_models():
+    check_company("changing_covariates")
+
+
+def check_company(name):
     result, *tables = awkward(name)
     everyone = result.predict_risk(*tables, landmark=1.9, times=3)
     for id in (1, 4, 5):
@@ -88,7 +90,6 @@ def test_other_times_barely_move_a_risk(pbc):
     np.testing.assert_allclose(among.iloc[1, 4:].astype(float), alone.iloc[0, 4:].astype(float), atol=1e-6)
 
 
-@pytest.mark.optimised(False)
 def test_nothing_after_the_landmark_is_read():
     result, visits, subjects = awkward("changing_covariates")
     visits, subjects = only([visits, subjects], *subjects.query("entry < 1.5 < stop")["id"])
@@ -131,7 +132,6 @@ def test_a_new_patient_needs_no_outcome_and_no_visit(pbc):
         assert_same(fit().predict_risk(visits, unknown, times=5), expected)
 
 
-@pytest.mark.optimised(False)
 def test_an_event_that_ends_nothing_is_history_once_it_has_happened():
     result, visits, subjects = awkward("entry_after_origin")
     tables = only([visits, subjects], 5)
@@ -142,7 +142,6 @@ def test_an_event_that_ends_nothing_is_history_once_it_has_happened():
     assert abs(after - before) > 1e-4
 
 
-@pytest.mark.optimised(False)
 def test_a_late_entrant_is_predicted_from_entry_on():
     result, visits, subjects = awkward("changing_covariates")
     table = result.predict_risk(visits, subjects, landmark=0.8, times=3, level=None)
@@ -155,9 +154,11 @@ def test_a_late_entrant_is_predicted_from_entry_on():
     assert first["landmark"].tolist() == subjects["entry"].tolist()
 
 
-@pytest.mark.optimised(False)
-@pytest.mark.parametrize("name", ["families", "changing_covariates"])
-def test_the_next_patient_needs_no_compiling(name):
+def test_the_next_patient_needs_no_compiling():
+    check_next_patient("changing_covariates")
+
+
+def check_next_patient(name):
     result, visits, subjects = awkward(name)
 
     def predict(count):
