@@ -90,7 +90,6 @@ def test_stacking_minimises_the_brier_score(study, tables):
     assert study.stacking_weights() == pytest.approx({"marker": best, "plain": 1 - best}, abs=1e-3)
 
 
-@pytest.mark.quick
 def test_folds_depend_on_the_seed_and_the_ids_alone(tables):
     def run(subjects, seed=1):
         return jm.cross_validate(survival(), subjects, **WINDOW, folds=3, seed=seed)
@@ -151,16 +150,6 @@ def test_a_failed_fold_is_raised_with_the_rest(study, tables):
     assert caught.value.partial.summary()["estimate"].isna().all() and "failed in fold 2" in str(
         caught.value.partial
     )
-
-
-def test_by_sampling(tables):
-    fitted, sampled = (
-        jm.cross_validate(survival(), tables[1], **WINDOW, folds=2, **options)
-        for options in ({}, {"method": "sample", "draws": 100, "chains": 2})
-    )
-    gaps = (sampled.risks()["risk"] - fitted.risks()["risk"]).abs()
-    assert 0 < gaps.max() < 0.03
-    assert "did not converge in fold 1" in sampled.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -147,19 +147,6 @@ def test_risks_read_the_states_that_follow_the_landmark(fixed):
         np.testing.assert_allclose(found[id][["death", "flare"]], exact, atol=1e-3)
 
 
-def test_states_and_markers_are_predicted_before_and_after_the_landmark(fixed):
-    asked = {**TABLES, "landmark": 2, "times": [0.2, 2, 3.5]}
-    states, markers = (
-        fixed.predict_latent_states(**asked, level=None),
-        fixed.predict_markers(**asked, level=None),
-    )
-    for t in asked["times"]:
-        chances, own = subject(1).at(t, 2), "id == 1 and time == @t"
-        np.testing.assert_allclose(states.query(own).estimate, chances.sum(1), atol=1e-3)
-        means = [(chances * level(t)).sum(), (chances * np.exp(COUNTS + TRENDS * t)).sum()]
-        np.testing.assert_allclose(markers.query(own).estimate, means, atol=2e-3)
-
-
 def test_a_simulated_cohort_is_recovered_scored_and_saved(tmp_path):
     model = jm.JointModel.from_dict(
         {

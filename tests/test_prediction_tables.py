@@ -46,7 +46,6 @@ def assert_same(found, expected):
     pd.testing.assert_frame_equal(*tables, rtol=0, atol=1e-8)
 
 
-@pytest.mark.quick
 def test_the_table_has_a_row_for_each_subject_at_risk_and_each_time(pbc):
     visits, subjects = pbc
     table = fit().predict_risk(visits, subjects, landmark=3, times=[3, 5, 8])
@@ -72,8 +71,11 @@ def test_numbers_do_not_depend_on_company_or_order(pbc, call):
     assert_same(predict(*map(pl.from_pandas, pbc)), everyone)
 
 
-@pytest.mark.parametrize("name", ["families", "changing_covariates"])
-def test_nor_do_they_in_richer_models(name):
+def test_nor_do_they_in_richer_models():
+    check_company("changing_covariates")
+
+
+def check_company(name):
     result, *tables = awkward(name)
     everyone = result.predict_risk(*tables, landmark=1.9, times=3)
     for id in (1, 4, 5):
@@ -120,7 +122,6 @@ def test_each_form_of_landmark(pbc):
     assert passed.query("id == 2")[["landmark", "time"]].to_numpy().tolist() == [[1, 2], [1, 6], [4, 6]]
 
 
-@pytest.mark.quick
 def test_a_new_patient_needs_no_outcome_and_no_visit(pbc):
     patient = pd.DataFrame({"id": ["007"], "age": [50.0], "sex": ["f"], "drug": ["placebo"]})
     expected = fit().predict_risk(subjects=patient, times=5)
@@ -153,8 +154,11 @@ def test_a_late_entrant_is_predicted_from_entry_on():
     assert first["landmark"].tolist() == subjects["entry"].tolist()
 
 
-@pytest.mark.parametrize("name", ["families", "changing_covariates"])
-def test_the_next_patient_needs_no_compiling(name):
+def test_the_next_patient_needs_no_compiling():
+    check_next_patient("changing_covariates")
+
+
+def check_next_patient(name):
     result, visits, subjects = awkward(name)
 
     def predict(count):

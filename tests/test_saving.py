@@ -129,7 +129,6 @@ def test_a_loaded_result_is_saved_again_as_the_same_bytes(result, path):
     assert sorted(os.listdir(path.parent)) == [path.name, "new"]
 
 
-@pytest.mark.quick
 def test_a_loaded_fit_has_its_criteria_and_reads_other_tables(fit, tables, path):
     loaded = reloaded(fit, path)
     assert (loaded.aic, loaded.bic, loaded.parameters) == (fit.aic, fit.bic, fit.parameters)
@@ -406,11 +405,18 @@ def test_a_file_that_is_or_expands_past_the_limit_is_refused(fit, path, monkeypa
         jm.load(path)
 
 
-@pytest.mark.parametrize(
-    "saved", sorted(SAVED.glob("format-*/*.jmjax")), ids=lambda p: f"{p.parent.name}-{p.stem}"
-)
+FILES = {f"{path.parent.name}-{path.stem}": path for path in sorted(SAVED.glob("format-*/*.jmjax"))}
+# These take longest to compile, so `benchmarks/checks` applies them to subjects.
+SLOW = ("format-2-fit", "format-2-posterior", "format-2-stepped", "format-3-curve", "format-3-fit")
+
+
+@pytest.mark.parametrize("name", FILES)
 @pytest.mark.optimised(False)
-def test_files_of_every_format_still_open_whole(saved):
+def test_files_of_every_format_still_open_whole(name):
+    check_saved(FILES[name], on_subjects=name not in SLOW)
+
+
+def check_saved(saved, on_subjects):
     def read(name):
         return pd.read_csv(saved.with_name(f"{name}.csv"))
 
@@ -427,6 +433,8 @@ def test_files_of_every_format_still_open_whole(saved):
     assert "312 subjects" in str(result) and expected
     if "hazard_ratios" in expected:
         assert_frame_equal(result.hazard_ratios("sd"), expected.pop("hazard_ratios"), rtol=1e-9)
+    if not on_subjects:
+        return
     if "effects" in expected:
         assert_frame_equal(result.random_effects(**given), expected.pop("effects"), atol=0.002, rtol=0)
     for name, wanted in expected.items():
@@ -441,6 +449,7 @@ def test_files_of_every_format_still_open_whole(saved):
         )
 
 
+@pytest.mark.quick
 def test_a_file_in_the_first_format_is_upgraded_and_still_knows_its_data(pbc, path):
     old = jm.load(SAVED / "format-1" / "posterior.jmjax")
     assert old.counts == Counts.of(freeze(old.design.spec, *pbc))
