@@ -160,9 +160,11 @@ def _hazard(
         effect = link.frailty and 1.0 * np.array(
             [name == risk.atoms[own[0]].effect for name in layout.effects]
         )
-        is_fixed = slot.kind == "reading" and not any(risk.atoms[k].effect for k in own)
-        is_data = is_fixed and not any(risk.atoms[k].fixed or risk.atoms[k].borrowed for k in own)
-        return Reader(placements[slot], is_steady(own), link.name, link.frailty, effect, is_fixed, is_data)
+        atoms, is_reading = [risk.atoms[k] for k in own], slot.kind == "reading"
+        weighed = [atom for atom in atoms if atom.fixed or atom.borrowed]
+        is_fixed = is_reading and not any(atom.effect for atom in atoms)
+        kinds = is_fixed, is_fixed and not weighed, is_reading and not any(atom.effect for atom in weighed)
+        return Reader(placements[slot], is_steady(own), link.name, link.frailty, effect, *kinds)
 
     def weights(bends: list[int]) -> Reader:
         own = [reader(Slot("bend", k), Link()) for k in bends]

@@ -6,11 +6,13 @@ only a short sum. So the nodes are dealt into groups, each with a copy of what i
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array
+from jmjax.kernels.arrays import Array, repeated
 from jmjax.kernels.bends import AtNodes, Bend, Spline
 from jmjax.kernels.intensity import Effects, Intensity, Linear, Reading, bent
 from jmjax.kernels.terms import Density
@@ -60,7 +62,16 @@ class InGroups(Density):
     def log_density(self, u: Effects) -> Float[Array, " subject"]:
         def of_group(ones: Array, parts: tuple) -> Array:
             (linear, readings, weights, exposure, events), own = parts, ones * u
-            log_rate = bent(linear(own), readings, zip(weights, self.bends, strict=True), own)
+            # Spread once for all that read it, its gradient is a single sum over the nodes.
+            spread = repeated(own[:, None, None], -2, exposure.shape[1])
+
+            def read(linear: Linear) -> Linear:
+                if not len(linear.loading) or linear.loading.shape[2] == 1:
+                    return linear
+                return Linear(linear.offset + (linear.loading * spread).sum(0), linear.loading[:0])
+
+            readings = tuple(replace(each, linear=read(each.linear)) for each in readings)
+            log_rate = bent(read(linear)(own), readings, zip(weights, self.bends, strict=True), own)
             return ones * (events * log_rate - exposure * jnp.exp(log_rate)).sum((0, 1))
 
         return in_one_piece(jax.vmap(of_group))(self.ones, self.parts).sum(0)
