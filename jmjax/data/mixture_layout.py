@@ -161,8 +161,9 @@ class MixtureLayout(Layout):
             return np.array(found, np.int32).reshape(len(labels), len(names))
 
         place = {name: k for k, name in enumerate(self.effects)}
+        coefficients = copies(self.position, single.coefficients, class_labels(classes, self.latent.part))
         return Mixture(
-            copies(self.position, single.coefficients, class_labels(classes, self.latent.part)),
+            coefficients,
             copies(place, single.effects[: single.estimated], self._sets or [""]),
             positions(self._odds),
             positions(self._shifts),
@@ -171,6 +172,7 @@ class MixtureLayout(Layout):
             single.reporting.blocks,
             single.copies,
             len(self.membership.levels) or 1,
+            bool((coefficients == coefficients[0]).all()),
         )
 
     @property

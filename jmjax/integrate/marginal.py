@@ -19,7 +19,7 @@ from jmjax.kernels.arrays import Array, cholesky, diagonal, identity, matmul, ma
 from jmjax.kernels.eigen import eigh
 from jmjax.kernels.extremes import has_extremes
 from jmjax.kernels.hazards import TimeRule
-from jmjax.kernels.joint import Batch, JointKernel, Parameters
+from jmjax.kernels.joint import Batch, Contributions, JointKernel, Parameters
 from jmjax.kernels.latent import Conditional
 from jmjax.kernels.nonlinear.visits import CurveTerm
 from jmjax.kernels.terms import NumericalTerm, RowDensity, Term
@@ -60,18 +60,20 @@ def log_marginal(
     nodes: Nodes | None,
     *,
     hold_nodes: bool = False,
+    given: Contributions | None = None,
 ) -> Float[Array, " subject"]:
     """Each subject's log-likelihood, with the random effects integrated out.
 
     `hold_nodes` treats the mode and curvature as constants when differentiating. That is cheaper to
     compile and to run, but the gradient is then only as accurate as the rule. Effects that have no
-    variance need no `nodes`.
+    variance need no `nodes`. `given` spares working out the kernel's contributions again.
     """
     if kernel.mixture:
         nodes = None if kernel.mixture.distribution.is_discrete and not kernel.mixture.blocks else nodes
         of_one = functools.partial(log_marginal, time_rules=time_rules, nodes=nodes, hold_nodes=hold_nodes)
-        return kernel.mixed(of_one, parameters, batch)
-    given = kernel.contributions(parameters, batch, time_rules)
+        common = kernel.common(parameters, batch, time_rules)
+        return kernel.mixed(functools.partial(of_one, given=common), parameters, batch)
+    given = given or kernel.contributions(parameters, batch, time_rules)
     integrals = []
     for component in kernel.components(parameters, batch):
         u = component.covariance.condition(component.mean, given.factor, given.projection)

@@ -31,6 +31,12 @@ class GivenCentres(JointKernel):
         read = sum(own.selection.sum((0, 1)) for markers in self.numerical for own in markers.sums)
         return int(np.count_nonzero(np.delete(read, self.given))) if self.numerical else 0
 
+    def common(
+        self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]
+    ) -> Contributions | None:
+        """The given effects come with each component's mean."""
+        return None if self.given else super().common(parameters, batch, rules)
+
     def contributions(
         self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...], with_events: bool = True
     ) -> Contributions:

@@ -150,6 +150,15 @@ class JointKernel(eqx.Module):
         projection = self.projection(parameters, batch.events, subjects)
         return Contributions(constant, factor, tuple(terms), projection)
 
+    def common(
+        self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]
+    ) -> Contributions | None:
+        """Those of all a mixture's components, if they are the same. A frailty's law reads their covariance."""
+        if not (self.mixture and self.mixture.alike) or self.frailties:
+            return None
+        own = Parameters(parameters.coefficients[self.mixture.coefficients[0]], None)
+        return replace(self, mixture=None).contributions(own, batch, rules)
+
     def staying(self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]) -> tuple[Term, ...]:
         """With latent states, the terms of a subject who never leaves one."""
         return ()

@@ -55,6 +55,8 @@ class Mixture(HostModule):
     blocks: tuple[tuple[Structure, Int[Array, " term"]], ...]
     copies: Copies
     groups: int = eqx.field(static=True)
+    # Whether all components have the same coefficients, and so differ only in their effects' distribution.
+    alike: bool = eqx.field(static=True)
 
     @property
     def classes(self) -> int:
