@@ -33,6 +33,9 @@ class Accuracy:
         """Where refinement starts, or what the user fixed."""
         # A frailty is nearer to normal than a sparse marker's effect, so it takes one more to need sampling.
         rule = Rule.first(kernel.dimension, max(kernel.marker_dimension, kernel.frailties - 1))
+        if (kernel.dimension, kernel.marker_dimension) == (2, 1):
+            # A non-Gaussian marker's one effect needs many nodes, and the other axis seldom does.
+            rule = Rule("principal", 2, (5, 3))
         if kernel.is_nonlinear and kernel.dimension > 1:
             rule = Rule.for_curves(kernel.dimension, subjects)
         if kernel.switches and kernel.dimension:
