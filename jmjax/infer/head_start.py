@@ -10,8 +10,9 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.data.pilot import SMALL_PILOT_SUBJECTS
 from jmjax.infer.estimate import Failure
-from jmjax.infer.many_starts import begin
+from jmjax.infer.many_starts import begin, tries_many
 from jmjax.infer.position import move_to, position_of
 from jmjax.infer.search import ROUGH, Search
 from jmjax.infer.uncertainty import invert
@@ -30,7 +31,9 @@ def head_start(search: Search, approach: Callable[[Search, float], None]) -> boo
     """
     start, accuracy = search.start, search.objective.accuracy
     few = start.few_of(search.likelihood, small=False)
-    if few is None and accuracy.rule.sampled:
+    # A small one ranks close optima badly, and says little about many parameters.
+    suits_small = not tries_many(start) and search.layout.size * SUBJECTS_A_PARAMETER <= SMALL_PILOT_SUBJECTS
+    if few is None and (suits_small or accuracy.rule.sampled):
         few = start.few_of(search.likelihood, small=True)
     if few is None:
         return False

@@ -19,7 +19,7 @@ from jmjax.infer.objective import Objective
 from jmjax.infer.priors.assign import chosen_priors
 from jmjax.infer.quasi_newton import Ascent, climb_together
 from jmjax.infer.search import ROUGH, Search
-from jmjax.infer.start import free_vector
+from jmjax.infer.start import Start, free_vector
 from jmjax.kernels.arrays import Array
 from jmjax.spec.latent import CLASS_PART
 
@@ -36,15 +36,19 @@ WIDTHS, IN_HAZARD = (0.5, 0.2, 0.8, 1.1), 0.3
 SAME, UNFINISHED = 0.1, 10.0
 
 
+def tries_many(start: Start) -> bool:
+    if not isinstance(start, MixtureStart):
+        return False
+    return start.layout.membership.near is None and start.layout.latent.has_optima
+
+
 def begin(search: Search) -> None:
     """Move a new search to where it should climb from."""
     search.run_em()
-    start = search.start
-    if not isinstance(start, MixtureStart) or start.layout.membership.near is not None:
+    if not tries_many(search.start):
         return
+    start = cast(MixtureStart, search.start)
     layout = start.layout
-    if not layout.latent.has_optima:
-        return
     search.progress.begin("trying many starts")
     search.evaluate()
     if layout.estimated == layout.single.estimated * len(layout.mixture.effects):
