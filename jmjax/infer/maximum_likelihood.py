@@ -180,6 +180,10 @@ def _run(search: Search, wanted: Integration, checkpoint: FitCheckpoint) -> list
         stricter = max(finer, key=lambda difference: difference.shifts.max()).accuracy
         if stricter.rule.sampled:
             stricter = stricter.with_points(4 * search.objective.accuracy.rule.count)
+        else:
+            # Other axes may have been refined since that one was tried.
+            sizes = map(max, stricter.rule.sizes, search.objective.accuracy.rule.sizes)
+            stricter = stricter.with_rule(replace(stricter.rule, sizes=tuple(sizes)))
         if search.curvature_holds(stricter):
             break
         if search.objective.accuracy == taken_on:

@@ -353,7 +353,6 @@ class Search:
                 self.objective.curvature(self.ascent.x, directions, accuracy) - directions @ self.information
             )
 
-        directions, tolerance = _least_known(inverse)[None], CURVATURE_TOLERANCE
         if accuracy.rule.sampled:
             # A few subjects can cause most of the noise. Random directions show which terms it hits.
             random = np.random.default_rng(0).standard_normal((PROBES, len(inverse)))
@@ -365,10 +364,16 @@ class Search:
             count = np.clip((hit > 2 * SAMPLED_CURVATURE_TOLERANCE).sum(), PROBES, MOST_SUSPECTS)
             worst = [k for k in np.argsort(-hit)[:count] if reported.interior[k]]
             rows = reported.jacobian.rows(worst) @ reported.tangent
-            directions, tolerance = rows @ inverse, SAMPLED_CURVATURE_TOLERANCE
-            sizes = (directions * rows).sum(1)
+            tolerance = SAMPLED_CURVATURE_TOLERANCE
         else:
-            sizes = 1 / (directions @ inverse * directions).sum(1)
+            # Between a Dirichlet process's twin components there is less curvature than rounding error.
+            judged, rows = np.delete(np.arange(len(inverse)), self.layout.incidental), 0 * inverse[:1]
+            rows[0, judged] = _least_known(
+                inverse[np.ix_(judged, judged)] if self.layout.incidental else inverse
+            )
+            rows, tolerance = rows / np.linalg.norm(rows @ inverse), CURVATURE_TOLERANCE
+        directions = rows @ inverse
+        sizes = (directions * rows).sum(1)
         return bool((abs((errors(directions) * directions).sum(1)) < tolerance * sizes).all())
 
     def not_converged(self) -> Failure:

@@ -153,7 +153,7 @@ class JointKernel(eqx.Module):
     def common(
         self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]
     ) -> Contributions | None:
-        """Those of all a mixture's components, if they are the same. A frailty's law reads their covariance."""
+        """Those of every component, if they are the same. A frailty's law reads each one's covariance."""
         if not (self.mixture and self.mixture.alike) or self.frailties:
             return None
         own = Parameters(parameters.coefficients[self.mixture.coefficients[0]], None)
