@@ -120,6 +120,18 @@ def in_order(search: Search) -> Float[Array, " free"] | None:
     return layout.relabelled(search.free, order)
 
 
+def order_process(search: Search) -> None:
+    """Relabel a Dirichlet process where the search has ended, since any further climb reorders its twins.
+
+    That is linear in the coordinates, so the steps move with it and the curvature in them stays.
+    """
+    start, layout, objective = search.start, cast(MixtureLayout, search.layout), search.objective
+    if layout.incidental and layout.latent.covariance_by != CLASS_PART and in_order(search) is not None:
+        order = cast(MixtureStart, start).order(search.free[: len(layout.coefficients)])
+        objective.centre, objective.correction = layout.relabelled(objective.centre, order), None
+        objective.scale = objective.scale.through(lambda step: layout.relabelled(step, order))
+
+
 def is_exchangeable(layout: MixtureLayout) -> bool:
     """Whether the prior is the same for every order of the classes."""
     mixture, stated = layout.mixture, {name: repr(own) for name, (_, own) in chosen_priors(layout).items()}

@@ -26,7 +26,7 @@ from jmjax.infer.estimate import (
 from jmjax.infer.head_start import head_start
 from jmjax.infer.inversion import LARGE, cholesky
 from jmjax.infer.likelihood import REMEMBERED
-from jmjax.infer.many_starts import begin, in_order
+from jmjax.infer.many_starts import begin, in_order, order_process
 from jmjax.infer.mixture_start import starting
 from jmjax.infer.priors.assign import SMOOTHING, build_prior, is_smoothing
 from jmjax.infer.refinement import Difference, Refinement
@@ -92,6 +92,7 @@ def maximise(
         if finer:
             return maximise(finer, wanted, progress, checkpoint)
         differences += level(search, unseen, 2 * _value_tolerance(likelihood.subjects))
+        order_process(search)
         estimate, centres = _estimate(search, wanted, differences, None), None
         if isinstance(likelihood, OverCentres) and estimate.approximation:
             centres = at_estimate(dataset, likelihood, estimate.approximation, accuracy.for_subjects())
