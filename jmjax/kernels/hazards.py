@@ -294,12 +294,16 @@ class Hazard(eqx.Module):
         curves = jnp.where(used, jnp.stack([curve(t) for curve in self.curves]), 0.0)
         atom_weights = self._weights(parameters)
 
-        def placed(placement: Array, steady: bool = False) -> Float[Array, "*row curve #piece subject"]:
-            multipliers = data.multipliers[:, -1:] if steady else data.multipliers
-            return jnp.tensordot(placement * atom_weights, multipliers, 1)
-
-        def path(on_curves: Array, shapes: Array = curves) -> Float[Array, "*row #piece #node subject"]:
-            return (on_curves[..., None, :] * shapes).sum(-4)
+        def path(placement: Array, steady: bool = False, own: Array = None, shapes: Array = curves) -> Array:
+            on_curves = jnp.tensordot(
+                placement * atom_weights, data.multipliers[:, -1:] if steady else data.multipliers, 1
+            )
+            if own is not None:
+                on_curves += own[..., None, None]
+            if own is not None and u is not None:
+                on_curves = on_curves[:1] + (on_curves[1:] * u[:, None, None]).sum(0)
+                on_curves = repeated(on_curves, -2, shapes.shape[1])
+            return (on_curves[:, :, :, None] * (1.0 if steady else shapes)).sum(1)
 
         # A bend may divide by a covariate, so that keeps its value at unused nodes.
         kept = jnp.where(
@@ -307,25 +311,19 @@ class Hazard(eqx.Module):
         )
 
         def read(reader: Reader, shapes: Array = kept) -> Linear:
-            shapes = (1.0 if reader.steady else shapes) * (-1 if self.accelerated else 1)
-            offset, loading = (
-                path(placed(rows, reader.steady), shapes)
-                for rows in (reader.placement[0], reader.placement[1:])
+            # Apart, or their gradients' sum over the nodes would not vectorise.
+            (offset,), loading = (
+                path(rows, reader.steady, shapes=shapes) * (-1 if self.accelerated else 1)
+                for rows in (reader.placement[:1], reader.placement[1:])
             )
             offset = jax.lax.stop_gradient(offset) if reader.is_data else offset
             loading = jax.lax.stop_gradient(loading) if reader.loads_data else loading
             return Linear(offset, loading[:0] if reader.is_fixed else loading)
 
         free, by_stratum = self.baseline_weights @ parameters.with_unit, self._by_stratum(data)
-        # Offsets and loadings are kept apart, or their gradients' sum over the nodes would not vectorise.
-        level, on_effects = (
-            placed(self.placement[k]) + self.own_loading[k, :, None, None] for k in (0, slice(1, None))
-        )
-        if u is not None:
-            level = repeated(level + (on_effects * u[:, None, None]).sum(0), -2, curves.shape[1])
-            on_effects = on_effects[:0]
+        main = path(self.placement, own=self.own_loading)
         log_hazard = baseline.log_hazard if u is None else baseline.staged_log_hazard
-        offset = path(level) + by_stratum(lambda own: log_hazard(own, clock), free)
+        offset = main[0] + by_stratum(lambda own: log_hazard(own, clock), free)
         if self.lift is not None:
             offset += (self.lift[:, None, None] * curves).sum(0)
         if self.log_ratio is not None:
@@ -347,12 +345,10 @@ class Hazard(eqx.Module):
             clock,
             bounds[0, :, None],
             exposure if data.shares is None else exposure * data.shares[:, None],
-            Linear(jnp.where(used, offset, 0.0), path(on_effects)),
+            Linear(jnp.where(used, offset, 0.0), main[1:]),
             tuple(Reading(read(r), r.link, _frailty(r, parameters, subjects)) for r in self.readers),
             tuple(
-                with_time_rule(bend, rule.weights).weighed(
-                    path(placed(weights.placement, weights.steady), 1.0 if weights.steady else curves)
-                )
+                with_time_rule(bend, rule.weights).weighed(path(weights.placement, weights.steady))
                 for weights, bend in self.bends
             ),
             tuple(warps),
