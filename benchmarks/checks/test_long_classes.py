@@ -1,8 +1,10 @@
-"""A posterior with latent classes, against the fit."""
+"""A posterior with latent classes against the fit, and the order of a fit's components."""
 
 import numpy as np
 import pytest
-from test_classes import MODEL, fit, tables
+from test_classes import MODEL, fit, model, tables
+
+from jmjax.infer import many_starts, maximum_likelihood
 
 __all__ = ["fit", "tables"]
 
@@ -13,3 +15,21 @@ def test_the_posterior_agrees_with_the_fit(fit, tables):
     np.testing.assert_allclose((ours["estimate"] - theirs["estimate"]) / theirs["std_error"], 0, atol=0.35)
     np.testing.assert_allclose(ours["std_error"], theirs["std_error"], rtol=0.15)
     assert posterior.entropy == pytest.approx(fit.entropy, abs=0.01)
+
+
+def test_a_dirichlet_process_that_ends_out_of_order_is_relabelled_with_its_curvature(tables, monkeypatch):
+    process = model(distribution="dirichlet_process", classes=3)
+    expected = process.fit(*tables).summary()
+
+    def begin_reversed(search):
+        many_starts.begin(search)
+        reversed_ = search.layout.relabelled(search.free, np.arange(3)[::-1])
+        search.centre_on(reversed_, search.objective.accuracy)
+
+    monkeypatch.setattr(maximum_likelihood, "begin", begin_reversed)
+    monkeypatch.setattr(maximum_likelihood, "in_order", lambda search: None)
+    found = process.fit(*tables).summary()
+    np.testing.assert_allclose(
+        (found["estimate"] - expected["estimate"]) / expected["std_error"], 0, atol=0.01
+    )
+    np.testing.assert_allclose(found["std_error"], expected["std_error"], rtol=0.01)
