@@ -72,7 +72,8 @@ def log_marginal(
         nodes = None if kernel.mixture.distribution.is_discrete and not kernel.mixture.blocks else nodes
         of_one = functools.partial(log_marginal, time_rules=time_rules, nodes=nodes, hold_nodes=hold_nodes)
         common = kernel.common(parameters, batch, time_rules)
-        return kernel.mixed(functools.partial(of_one, given=common), parameters, batch)
+        at_once = common is not None and common.is_slight
+        return kernel.mixed(functools.partial(of_one, given=common), parameters, batch, at_once=at_once)
     given = given or kernel.contributions(parameters, batch, time_rules)
     integrals = []
     for component in kernel.components(parameters, batch):

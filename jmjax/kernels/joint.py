@@ -26,6 +26,9 @@ from jmjax.kernels.recurrences import Recurrences, RecurrentTerm, recurrent_term
 from jmjax.kernels.series import SeriesData, SeriesMarkers
 from jmjax.kernels.terms import Alternatives, CoupledTerm, GaussianFactor, Term
 
+# Numbers for each subject: those of two hazards on which the effects act alike at all times.
+SLIGHT_TERMS = 20
+
 
 class UnseenData(eqx.Module):
     """The times at which unseen events may have happened, and the pieces that differ with them."""
@@ -61,6 +64,11 @@ class Contributions(eqx.Module):
     factor: GaussianFactor | None
     terms: tuple[Term, ...]
     projection: Float[Array, "u b subject"]
+
+    @property
+    def is_slight(self) -> bool:
+        """Whether the terms take less time to work out than a turn of a loop does."""
+        return sum(np.size(leaf) for leaf in jax.tree.leaves(self.terms)) <= SLIGHT_TERMS * len(self.constant)
 
 
 class JointKernel(eqx.Module):
@@ -108,7 +116,12 @@ class JointKernel(eqx.Module):
         return (Component(0.0, batch.prior_mean, covariance),)
 
     def mixed(
-        self, log_density: Callable[..., Array], parameters: Parameters, batch: Batch, *stacked: Any
+        self,
+        log_density: Callable[..., Array],
+        parameters: Parameters,
+        batch: Batch,
+        *stacked: Any,
+        at_once: bool = False,
     ) -> Float[Array, " subject"]:
         """`log_density(kernel, parameters, batch, *stacked)` of an ordinary model, over the components."""
         assert self.mixture is not None
@@ -117,7 +130,9 @@ class JointKernel(eqx.Module):
         def of_one(own: Parameters, mean: Float[Array, "b subject"], *rest: Any) -> Float[Array, " subject"]:
             return log_density(ordinary, own, replace(batch, prior_mean=mean), *rest)
 
-        return self.mixture.log_sum(of_one, parameters, batch.membership, batch.prior_mean, *stacked)
+        return self.mixture.log_sum(
+            of_one, parameters, batch.membership, batch.prior_mean, *stacked, at_once=at_once
+        )
 
     def contributions(
         self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...], with_events: bool = True

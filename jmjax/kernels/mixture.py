@@ -152,11 +152,12 @@ class Mixture(HostModule):
         rows: Float[Array, "row subject"],
         probe: Float[Array, "b+class subject"],
         *stacked: Any,
+        at_once: bool = False,
     ) -> Float[Array, " subject"]:
         """Over the components of `log_density(their parameters, their mean, their part of stacked)`.
 
         `probe` is zero. It tilts the density by `exp(probe @ [b, class indicators])`, so the gradient in it
-        is the posterior mean of those.
+        is the posterior mean of those. `at_once` takes components side by side, if only their means differ.
         """
         tilt, lift = probe[: -self.classes], probe[-self.classes :]
 
@@ -165,6 +166,12 @@ class Mixture(HostModule):
             moved = mean[:, None] + (jax.lax.stop_gradient(own.covariance)[..., None] * tilt).sum(1)
             return log_density(own, moved, *rest) + (mean[:, None] * tilt).sum(0)
 
-        logs = jax.lax.map(of_one, (*self.each(parameters), *stacked)) + lift[self.indices[0]]
+        own, *rest = *self.each(parameters), *stacked
+        if at_once and self.alike and len(self.effects) == self.distribution.count == 1:
+            first = jax.tree.map(lambda leaf: leaf[0], own)
+            logs = jax.vmap(lambda *each: of_one((first, *each)))(*rest)
+        else:
+            logs = jax.lax.map(of_one, (own, *rest))
+        logs += lift[self.indices[0]]
         logs += self.log_weights(parameters.coefficients, rows)
         return jax.nn.logsumexp(logs, 0)
