@@ -1,9 +1,11 @@
-"""Latent classes: a posterior, the bootstrap and the test of independence, against fits."""
+"""Latent classes: a posterior, the bootstrap and the test of independence against fits, and their order."""
 
 import numpy as np
 import pytest
 from scipy import stats
 from test_classes import MODEL, fit, model, tables
+
+from jmjax.infer import many_starts, maximum_likelihood
 
 __all__ = ["fit", "tables"]
 
@@ -26,3 +28,21 @@ def test_the_test_of_independence_is_a_likelihood_ratio(fit, tables):
 def test_the_bootstrap_keeps_the_labels(fit, tables):
     ratio = MODEL.fit(*tables, bootstrap=30, seed=0).summary()["std_error"] / fit.summary()["std_error"]
     assert ratio.between(0.6, 1.6).all()
+
+
+def test_a_dirichlet_process_that_ends_out_of_order_is_relabelled_with_its_curvature(tables, monkeypatch):
+    process = model(distribution="dirichlet_process", classes=3)
+    expected = process.fit(*tables).summary()
+
+    def begin_reversed(search):
+        many_starts.begin(search)
+        reversed_ = search.layout.relabelled(search.free, np.arange(3)[::-1])
+        search.centre_on(reversed_, search.objective.accuracy)
+
+    monkeypatch.setattr(maximum_likelihood, "begin", begin_reversed)
+    monkeypatch.setattr(maximum_likelihood, "in_order", lambda search: None)
+    found = process.fit(*tables).summary()
+    np.testing.assert_allclose(
+        (found["estimate"] - expected["estimate"]) / expected["std_error"], 0, atol=0.01
+    )
+    np.testing.assert_allclose(found["std_error"], expected["std_error"], rtol=0.01)

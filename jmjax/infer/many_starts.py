@@ -19,7 +19,7 @@ from jmjax.infer.objective import Objective
 from jmjax.infer.priors.assign import chosen_priors
 from jmjax.infer.quasi_newton import Ascent, climb_together
 from jmjax.infer.search import ROUGH, Search
-from jmjax.infer.start import free_vector
+from jmjax.infer.start import Start, free_vector
 from jmjax.kernels.arrays import Array
 from jmjax.spec.latent import CLASS_PART
 
@@ -36,15 +36,19 @@ WIDTHS, IN_HAZARD = (0.5, 0.2, 0.8, 1.1), 0.3
 SAME, UNFINISHED = 0.1, 10.0
 
 
+def tries_many(start: Start) -> bool:
+    if not isinstance(start, MixtureStart):
+        return False
+    return start.layout.membership.near is None and start.layout.latent.has_optima
+
+
 def begin(search: Search) -> None:
     """Move a new search to where it should climb from."""
     search.run_em()
-    start = search.start
-    if not isinstance(start, MixtureStart) or start.layout.membership.near is not None:
+    if not tries_many(search.start):
         return
+    start = cast(MixtureStart, search.start)
     layout = start.layout
-    if not layout.latent.has_optima:
-        return
     search.progress.begin("trying many starts")
     search.evaluate()
     if layout.estimated == layout.single.estimated * len(layout.mixture.effects):
@@ -114,6 +118,18 @@ def in_order(search: Search) -> Float[Array, " free"] | None:
     if (order == np.arange(len(order))).all() or not is_exchangeable(layout):
         return None
     return layout.relabelled(search.free, order)
+
+
+def order_process(search: Search) -> None:
+    """Relabel a Dirichlet process where the search has ended, since any further climb reorders its twins.
+
+    That is linear in the coordinates, so the steps move with it and the curvature in them stays.
+    """
+    start, layout, objective = search.start, cast(MixtureLayout, search.layout), search.objective
+    if layout.incidental and layout.latent.covariance_by != CLASS_PART and in_order(search) is not None:
+        order = cast(MixtureStart, start).order(search.free[: len(layout.coefficients)])
+        objective.centre, objective.correction = layout.relabelled(objective.centre, order), None
+        objective.scale = objective.scale.through(lambda step: layout.relabelled(step, order))
 
 
 def is_exchangeable(layout: MixtureLayout) -> bool:

@@ -154,6 +154,8 @@ class Reader(eqx.Module):
     # It reads no effect, which keeps its functions out of the derivatives in `u`; or no coefficient either.
     is_fixed: bool = eqx.field(static=True, default=False)
     is_data: bool = eqx.field(static=True, default=False)
+    # No coefficient multiplies an effect in it.
+    loads_data: bool = eqx.field(static=True, default=False)
 
 
 class CureModel(eqx.Module):
@@ -309,9 +311,14 @@ class Hazard(eqx.Module):
         )
 
         def read(reader: Reader, shapes: Array = kept) -> Linear:
-            found = path(reader.placement, reader.steady, shapes=shapes) * (-1 if self.accelerated else 1)
-            offset = jax.lax.stop_gradient(found[0]) if reader.is_data else found[0]
-            return Linear(offset, found[:0] if reader.is_fixed else found[1:])
+            # Apart, or their gradients' sum over the nodes would not vectorise.
+            (offset,), loading = (
+                path(rows, reader.steady, shapes=shapes) * (-1 if self.accelerated else 1)
+                for rows in (reader.placement[:1], reader.placement[1:])
+            )
+            offset = jax.lax.stop_gradient(offset) if reader.is_data else offset
+            loading = jax.lax.stop_gradient(loading) if reader.loads_data else loading
+            return Linear(offset, loading[:0] if reader.is_fixed else loading)
 
         free, by_stratum = self.baseline_weights @ parameters.with_unit, self._by_stratum(data)
         main = path(self.placement, own=self.own_loading)
