@@ -29,6 +29,7 @@ from jmjax.kernels.joint import JointKernel
 from jmjax.kernels.sparse import wiring
 from jmjax.kernels.switching import InShortPieces, SwitchingKernel
 from jmjax.runtime import collectives
+from jmjax.spec.processes import timed_between_checks
 from jmjax.spec.switching import has_states
 
 
@@ -193,7 +194,8 @@ def _hazard(
         steady=is_steady(linear) and not coupled,
         coupled=coupled,
         only_bent=bool(design.bends) and not linear,
-        recurs=design.spec.recurrent and not design.spec.is_panel,
+        recurs=(design.spec.recurrent and not design.spec.is_panel)
+        or design.name in timed_between_checks(layout.spec.events),
     )
 
 

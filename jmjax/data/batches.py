@@ -121,7 +121,7 @@ def make_chunks(
             sizes = _roomier(sizes, dataset, 4 if level else 2)
         # Alternatives multiply a lane's rows, and a batch should stay in cache.
         width = max(widest >> 2 * (level + bool(dataset.unseen)), 4)
-        pieces = sum(sizes[-len(dataset.events) :]) * _alternatives(sizes, dataset) * bool(dataset.unseen)
+        pieces = int(_in_all(np.array(sizes), dataset).sum()) * bool(dataset.unseen)
         if dataset.hidden:
             pieces = dataset.hidden.work(_cells(sizes, dataset)) // MASS_IN_PIECE
         while width > 2 and width * pieces > MOST_UNSEEN_PIECES:
@@ -142,14 +142,13 @@ def _shapes(
     rows: Int[Array, "part lane"], dataset: Dataset
 ) -> list[tuple[int, Bool[Array, " lane"], list[int]]]:
     """For each shape of chunk: its size class, its lanes, and its room for rows."""
-    size_class, work, found = size_classes(rows, dataset), rows.sum(0), []
-    costs = np.ones(len(rows))
-    if any(risk.design.spec.has_rows for risk in dataset.events):
-        costs[-len(dataset.events) :] = ROW_AT_RISK
+    work, found = _in_all(rows, dataset).sum(0), []
+    # Alternatives differ too much in number for any to be usual, so padding alone decides their shapes.
+    size_class = 0 * work if dataset.unseen else size_classes(rows, dataset)
     waiting = [(level, size_class == level) for level in np.unique(size_class).tolist()]
     while waiting:
         level, mine = waiting.pop(0)
-        padding, most = _most_padding_spared(rows[:, mine], costs)
+        padding, most = _most_padding_spared(rows[:, mine], dataset)
         if padding > SHAPE_COST * (ACCELERATED_COST if accelerated() else 1):
             waiting[:0] = [(level, mine & (work <= most)), (level, mine & (work > most))]
         else:
@@ -157,22 +156,30 @@ def _shapes(
     return found
 
 
-def _most_padding_spared(rows: Int[Array, "part lane"], costs: Float[Array, " part"]) -> tuple[int, int]:
+def _most_padding_spared(rows: Int[Array, "part lane"], dataset: Dataset) -> tuple[int, int]:
     """By a shape of their own for the lanes with the fewest rows, and how many rows those have at most."""
-    work = rows.sum(0)
-    if len(work) * (costs @ rows.max(1)) <= SHAPE_COST:
+    work, costs = _in_all(rows, dataset).sum(0), np.ones(len(rows))
+    if not dataset.unseen and any(risk.design.spec.has_rows for risk in dataset.events):
+        costs[-len(dataset.events) :] = ROW_AT_RISK
+    if len(work) * (costs @ _in_all(rows.max(1), dataset)) <= SHAPE_COST:
         return 0, 0
     counts, longest = np.bincount(work), np.zeros((len(rows), work.max() + 1), int)
     for own, needed in zip(longest, rows, strict=True):
         np.maximum.at(own, work, needed)
     present = np.flatnonzero(counts)
-    room = costs @ np.vectorize(round_up)(np.maximum.accumulate(longest[:, present], 1))
+    room = costs @ _in_all(np.vectorize(round_up)(np.maximum.accumulate(longest[:, present], 1)), dataset)
     spared = counts[present].cumsum() * (room[-1] - room)
     return spared.max(), present[spared.argmax()]
 
 
 def _alternatives(sizes: list[int], dataset: Dataset) -> int:
     return sizes[-len(dataset.events) - 1] if dataset.unseen else 1
+
+
+def _in_all(rows: Int[Array, "part *lane"], dataset: Dataset) -> Int[Array, "part *lane"]:
+    """With the pieces that vary counted once for each alternative."""
+    first = -len(dataset.events)
+    return np.concatenate([rows[:first], rows[first:] * rows[first - 1]]) if dataset.unseen else rows
 
 
 def _cells(sizes: list[int], dataset: Dataset) -> int:
@@ -230,7 +237,7 @@ def _roomier(sizes: list[int], dataset: Dataset, base: int) -> list[int]:
     if timed_between_checks(dataset.design.spec.events):
         # Each block of sampled times is such a cohort, in its common pieces too.
         count, base, sizes = len(dataset.events), 2, list(sizes)
-        events, common = list(range(-count, 0)), slice(-2 * count - 1, -count - 1)
+        events, common = [k for k in range(-count, 0) if sizes[k] > 1], slice(-2 * count - 1, -count - 1)
         sizes[common] = [max(size, 4) for size in sizes[common]]
     room = 2 * base ** int(np.ceil(np.log(max([2, *(sizes[k] for k in events)]) / 2) / np.log(base) - 1e-9))
     sizes = [room if k - len(sizes) in events else size for k, size in enumerate(sizes)]
@@ -271,9 +278,7 @@ def rows_needed(
 
 def size_classes(rows: Int[Array, "part lane"], dataset: Dataset) -> Int[Array, " lane"]:
     """A few subjects with very many rows get batches of their own, instead of padding everyone."""
-    work = rows.sum(0)
-    if dataset.unseen:
-        work += rows[-len(dataset.events) - 1] * rows[-len(dataset.events) :].sum(0)
+    work = _in_all(rows, dataset).sum(0)
     # Rows at risk have a long tail, and each is a piece with all its time nodes.
     usual = 8 if any(risk.design.spec.has_rows for risk in dataset.events) else 32
     usual *= max(len(dataset.stacks.numerical), 1)

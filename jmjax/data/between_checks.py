@@ -148,29 +148,27 @@ def _with_numbers(
 def _with_times(
     rows: Spells, event: Event, draws: _Points, ends: PeriodEnds | None
 ) -> tuple[Spells, Float[Array, " row"]]:
-    """Rows that end at each event, and each checked row's log weight. Events are drawn in their order."""
+    """Rows that end only at events and gaps, and each checked row's log weight. Events are drawn in order."""
     reset, numbers = event.clock == "reset", np.asarray(rows.found, int)
     row, before = Groups(0 * numbers, numbers).rows_of(np.arange(len(numbers)))
     way = rows.subject[row]
     order = np.arange(len(way)) - np.searchsorted(way, way)
     # What is left of each row, and when each way's clock was last reset.
     start, zero = rows.start.copy(), rows.start[np.searchsorted(rows.subject, way)]
-    log_weights, spells = np.zeros(len(numbers)), np.zeros((2, len(row)))
+    log_weights, times = np.zeros(len(numbers)), np.zeros(len(row))
     for k in range(order.max(initial=-1) + 1):
         now = np.flatnonzero(order == k)
         own, draw = row[now], draws.take(way[now])
         bounds, left = np.stack([start[own], rows.stop[own]]), numbers[own] - before[now]
-        since = spells[1, now - 1] if k and reset else zero[now]
+        since = times[now - 1] if k and reset else zero[now]
         if ends:
             shift = -since if ends.shift is None else ends.shift[way[now]]
             time, log_weight = _at_period_end(ends, shift, bounds, left, draw)
         else:
             time, log_weight = _first_of(bounds, left, draw, (bounds[0] == since) & event.is_singular)
-        spells[:, now], start[own] = (bounds[0], time), time
+        times[now] = start[own] = time
         log_weights[own] += log_weight
-    events, rest = (way, *spells, way >= 0), (rows.subject, start, rows.stop, numbers < 0)
-    exact = Spells(*map(np.concatenate, zip(events, rest, strict=True)))
-    return exact[exact.start < exact.stop].in_order(), log_weights
+    return rows.ending_at(row, times).joined(), log_weights
 
 
 def _first_of(

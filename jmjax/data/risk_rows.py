@@ -84,18 +84,12 @@ class RiskRows:
         if self.design.spec.accumulates or pieces.window.any():
             return np.zeros(len(pieces.subject), bool)
         owner = copies.spread(np.arange(len(copies.count)))[pieces.subject]
-        keys = np.vstack(
-            [
-                self.multipliers[self.changes] if self.changes.any() else owner,
-                pieces.event,
-                pieces.bounds,
-                owner,
-            ]
-        )
-        order = np.lexsort(keys)
-        kind = np.empty(len(order), int)
-        kind[order] = np.append(0, np.diff(keys[:, order]).any(0).cumsum())
-        return np.bincount(kind)[kind] == copies.count[owner]
+        # Each piece is set against the one that starts then in the run's first.
+        first = np.flatnonzero(pieces.subject == copies.first[owner])
+        like = first[Timed(owner[first], pieces.bounds[0, first]).latest(owner, pieces.bounds[0])]
+        keys = [owner, pieces.event, *pieces.bounds, *self.multipliers[self.changes]]
+        same = np.all([key == key[like] for key in keys], 0)
+        return same & (np.bincount(like, same)[like] == copies.count[owner])
 
     def only(self, chosen: Bool[Array, " piece"]) -> "RiskRows":
         """A subject with none of them keeps one piece, of no length."""

@@ -94,12 +94,25 @@ class Spells(Timed):
 
     def spread(self) -> "Spells":
         """With what each check found at even steps through its row, as rows of their own."""
-        parts = np.nan_to_num(np.asarray(self.found)).astype(int) + 1
-        row, step = Groups(0 * parts, parts).rows_of(np.arange(len(parts)))
-        start, stop = (
-            self.start[row] + (self.stop - self.start)[row] * np.stack([step, step + 1]) / parts[row]
+        found = np.nan_to_num(np.asarray(self.found)).astype(int)
+        row, step = Groups(0 * found + 1, found).rows_of(np.arange(len(found)))
+        return self.ending_at(row, self.start[row] + (self.stop - self.start)[row] * step / (found[row] + 1))
+
+    def ending_at(self, row: Int[Array, " event"], time: Float[Array, " event"]) -> "Spells":
+        """Cut at these events, which are in order, and with no others."""
+        columns = (
+            (self.subject, row, self.subject[row]),
+            (self.start, row + 1, time),
+            (self.stop, row, time),
+            (self.subject < 0, row, True),
         )
-        return Spells(self.subject[row], start, stop, step + 1 < parts[row])
+        return Spells(*(np.insert(*column) for column in columns))
+
+    def joined(self) -> "Spells":
+        """As few rows as hold the same time at risk and the same events."""
+        own = self[self.start < self.stop]
+        last = own.status | (own.next_start != own.stop)
+        return replace(own[last], start=own.start[np.roll(last, 1)])
 
     def covers(self, subject: Int[Array, " query"], time: Float[Array, " query"]) -> Bool[Array, " query"]:
         """Whether each subject is at risk just after each time."""
