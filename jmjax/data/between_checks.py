@@ -71,15 +71,18 @@ def place_recurrences(
     """Which record each way comes from, its log weight, and its records. A `subject` may have several."""
     count, points = len(subject), rule.fineness.points
     watched = _watched(spec, records)
+    expected = {name: _expected(rows) for name, rows in watched.items()}
     in_doubt, luck = np.zeros(count, bool), np.zeros(count, np.uint64)
-    for rows in watched.values():
+    for name, rows in watched.items():
+        if rule.unread is not None:
+            found = np.where(rule.unread[subject[rows.subject]], 0, np.asarray(rows.found))
+            watched[name] = rows = replace(rows, found=found)
         in_doubt[rows.subject[rows.found != 0]] = True
         last = rows.extreme(np.maximum, rows.stop, records.entry)[rows.subject]
         np.add.at(
             luck, rows.subject, hash_rows((rows.stop / last).round(5), np.fmax(np.asarray(rows.found), -1))
         )
     copies = np.where(in_doubt, points, 1)
-    expected = {name: _expected(rows) for name, rows in watched.items()}
     size = sum(copies[rows.subject] @ (1 + expected[name]) for name, rows in watched.items())
     require(
         int(ROW_BYTES * size), f"Placing the events between checks {points:,} times", "Fit fewer subjects."

@@ -38,7 +38,7 @@ from jmjax.data.follow_up import (
     with_happened,
 )
 from jmjax.data.further import join_all
-from jmjax.data.hidden import FIRST_FINENESS, Hidden
+from jmjax.data.hidden import Hidden, PathFineness
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits, check_varies, freeze_markers, marker_rows, read_markers
 from jmjax.data.membership import Membership, steady_rows
@@ -149,7 +149,7 @@ class Dataset:
     hidden: Hidden | None = None
 
     @property
-    def fineness(self) -> Fineness | None:
+    def fineness(self) -> Fineness | PathFineness | None:
         return own.fineness if (own := self.unseen or self.hidden) else None
 
     @property
@@ -315,18 +315,24 @@ def read_risks(
     )
 
 
-def with_unseen(dataset: Dataset, fineness: Fineness | None = None, complete: bool = False) -> Dataset:
-    """With a rule over what its records leave open. `complete` is as in `read_risk`."""
-    if dataset.follow_up.is_hidden:
-        return _with_hidden(dataset, fineness or FIRST_FINENESS, complete)
+def with_unseen(
+    dataset: Dataset,
+    fineness: Fineness | PathFineness | None = None,
+    complete: bool = False,
+    unread: Bool[Array, " subject"] | None = None,
+) -> Dataset:
+    """With a rule over what its records leave open. See `read_risk` and `UnseenRule` for the last two."""
     design, singular = dataset.design, any(risk.has_pole for risk in dataset.events)
-    fineness = fineness or Fineness(SINGULAR_UNSEEN_NODES if singular else UNSEEN_NODES)
+    first = Fineness(SINGULAR_UNSEEN_NODES if singular else UNSEEN_NODES)
+    fineness = fineness or (PathFineness() if dataset.follow_up.is_hidden else first)
+    if isinstance(fineness, PathFineness):
+        return _with_hidden(dataset, fineness, complete)
     cuts = [cut for risk in dataset.events for cut in risk.cuts]
     reset = [event for event in design.layout.events if event.spec.transition and event.spec.clock == "reset"]
     knots = {event.name: event.baseline.breaks() for event in reset}
     unseen = [event for event in design.layout.events if event.name in integrated_over(design.spec.events)]
     ends = period_ends(unseen, dataset.cohort, design.evaluator)
-    rule = UnseenRule(fineness, singular, cuts, knots, ends)
+    rule = UnseenRule(fineness, singular, cuts, knots, ends, unread)
     who, log_weights, each = alternatives(design.spec, dataset.follow_up, rule)
     events = read_risks(design, with_happened(design.spec, dataset.cohort.take(who), each), each, complete)
     if complete and dataset.follow_up.records:
@@ -344,7 +350,7 @@ def with_unseen(dataset: Dataset, fineness: Fineness | None = None, complete: bo
     return replace(dataset, unseen=Unseen(groups, log_weights, events, fineness, each))
 
 
-def _with_hidden(dataset: Dataset, fineness: Fineness, complete: bool) -> Dataset:
+def _with_hidden(dataset: Dataset, fineness: PathFineness, complete: bool) -> Dataset:
     design, before = dataset.design, dataset.hidden
     complete = before.complete if before else complete
 

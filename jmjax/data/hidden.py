@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -20,7 +21,6 @@ from jmjax.data.ragged import Groups, pad
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.spells import Spells, Steps, Timed
 from jmjax.data.tables import refuse
-from jmjax.data.unseen import Fineness
 from jmjax.data.watched import Watched
 from jmjax.errors import DataError
 from jmjax.kernels.arrays import Array
@@ -35,8 +35,6 @@ from jmjax.runtime import collectives
 from jmjax.runtime.memory import require
 from jmjax.spec.model import ModelSpec
 
-# Pairs between two checks, and how many levels a count has beyond twice the most that anyone is seen to have.
-FIRST_FINENESS = Fineness(2, 8)
 # A stretch of this share of follow-up has as many pairs as one between checks.
 LONG = 0.25
 # Cells x cohorts x states x counts, for one subject.
@@ -46,6 +44,19 @@ CELL_BYTES, CELLS_AT_ONCE = 200, 2**18
 
 # Reads the event at this place, in a cohort and under a follow-up.
 ReadRisk = Callable[[int, Cohort, FollowUp], RiskRows]
+
+
+class PathFineness(NamedTuple):
+    """Its last two fields give the other rules that check it, in its shapes."""
+
+    # Between two checks.
+    pairs: int = 2
+    # The levels of a count beyond twice the most that anyone is seen to have.
+    spare_levels: int = 8
+    # With every other pair of no length.
+    rough: bool = False
+    # With a lower level standing for the highest ones.
+    capped: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +74,7 @@ class _Cells:
 @dataclass(frozen=True)
 class Hidden:
     filter: Filter
-    fineness: Fineness
+    fineness: PathFineness
     # As in `read_risk`.
     complete: bool
     # In it, hidden counts are 0, and clocks are reset only by what was seen.
@@ -84,7 +95,7 @@ class Hidden:
         follow_up: FollowUp,
         span: float,
         read: ReadRisk,
-        fineness: Fineness,
+        fineness: PathFineness,
         complete: bool,
     ) -> "Hidden":
         watched, count = Watched(spec, follow_up), len(cohort.ids)
@@ -98,7 +109,7 @@ class Hidden:
         risks = [read(move.index, cohort, throughout) for move in system.events]
         pairs = _pairs(watched, risks, fineness, span)
         groups = Groups.of(pairs.subject, count)
-        most = 2 * watched.most_counted() + fineness.points
+        most = 2 * watched.most_counted() + fineness.spare_levels
         levels = (*system.levels(4 * -(-most // 4)), *watched.tally_levels())
         early = (pairs.stop <= follow_up.entry[pairs.subject]) & watched.selected[pairs.subject]
         before_entry = groups.sum(early * 1.0).astype(int)
@@ -116,8 +127,9 @@ class Hidden:
         hidden._check_work()
         for move, risk in zip(system.events, risks, strict=True):
             counts = [system.counted[k].name for k in move.reads]
-            # A check of the levels lets a lower one stand for the highest.
-            tops = [levels[k] * 3 // 4 if fineness.block and levels[k] > 2 else levels[k] for k in move.reads]
+            tops = [
+                levels[k] * 3 // 4 if fineness.capped and levels[k] > 2 else levels[k] for k in move.reads
+            ]
             raised = (
                 _with_counts(cohort, dict(zip(counts, map(min, own, np.subtract(tops, 1)), strict=True)))
                 for own in itertools.product(*(range(levels[k]) for k in move.reads))
@@ -280,12 +292,12 @@ def _between(keys: Array) -> Spells:
     return Spells(keys.real[same].astype(int), keys.imag[same], keys.imag[same + 1], same < 0)
 
 
-def _pairs(watched: Watched, risks: list[RiskRows], fineness: Fineness, span: float) -> Spells:
+def _pairs(watched: Watched, risks: list[RiskRows], fineness: PathFineness, span: float) -> Spells:
     """Even steps between the times at which something is seen, cut again where a hazard is not smooth."""
     marks, rows = np.unique(watched.marks()), list(watched.rows.values())
     stretches = _between(marks)
     length, hiding = stretches.stop - stretches.start, np.max([_hides(own, stretches) for own in rows], 0)
-    count = np.ceil(fineness.nodes * np.maximum(length / (LONG * span), hiding) - 1e-9).astype(int).clip(1)
+    count = np.ceil(fineness.pairs * np.maximum(length / (LONG * span), hiding) - 1e-9).astype(int).clip(1)
     early = late = hiding < 0
     if any(risk.has_pole for risk in risks):
         # A hazard may have a pole where its clock starts, which for a hidden clock is just before an event.
@@ -296,7 +308,6 @@ def _pairs(watched: Watched, risks: list[RiskRows], fineness: Fineness, span: fl
         )
         count *= 1 + (early | late)
     row, step = Groups(0 * count + 1, count - 1).rows_of(np.arange(len(count)))
-    # A rough rule keeps the same shapes, with every other pair of no length.
     share = (step - step % 2 * fineness.rough) / count[row]
     share = 1 - (1 - share ** (1 + early[row])) ** (1 + late[row])
     steps = stretches.subject[row] + 1j * (stretches.start[row] + length[row] * share)

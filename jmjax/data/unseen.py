@@ -65,15 +65,15 @@ class PeriodEnds:
 
 
 class Fineness(NamedTuple):
-    """Of a rule over what was not seen. Its last two fields give the others that check it, in its shapes."""
+    """Of alternatives. Its last two fields give the other rules that check it, in its shapes."""
 
-    # In each stretch of time: Gauss-Legendre nodes or, on a hidden path, pairs of cells.
+    # Gauss-Legendre nodes in each stretch of time.
     nodes: int
-    # Sobol's points for `data.between_checks`, a power of two; or a hidden count's spare levels.
+    # Sobol's points for `data.between_checks`, a power of two.
     points: int = 64
     # With fewer of the nodes in use.
     rough: bool = False
-    # With a later run of the points, or fewer of the levels in use.
+    # With this later run of the points.
     block: int = 0
 
 
@@ -88,6 +88,8 @@ class UnseenRule:
     cuts: Sequence[tuple[Array, Array]] = ()
     knots: Mapping[str, Sequence[float]] = field(default_factory=dict)
     ends: Mapping[str, PeriodEnds] = field(default_factory=dict)
+    # Whose likelihood will not be read, so that their events between checks need not be placed.
+    unread: Bool[Array, " subject"] | None = None
 
 
 def unseen_events(spec: ModelSpec) -> list[str]:

@@ -91,7 +91,7 @@ def maximise(
         unseen, finer = check_unseen(search, SHIFT_TOLERANCE, _value_tolerance(likelihood.subjects))
         if finer:
             return maximise(finer, wanted, progress, checkpoint)
-        differences += level(search, unseen, 2 * _value_tolerance(likelihood.subjects))
+        differences += [level(search, each, 2 * _value_tolerance(likelihood.subjects)) for each in unseen]
         estimate, centres = _estimate(search, wanted, differences, None), None
         if isinstance(likelihood, OverCentres) and estimate.approximation:
             centres = at_estimate(dataset, likelihood, estimate.approximation, accuracy.for_subjects())

@@ -15,7 +15,6 @@ import numpy as np
 
 from jmjax.data.design import Dataset, with_unseen
 from jmjax.data.fingerprints import hash_subjects
-from jmjax.data.unseen import Fineness
 from jmjax.infer.position import Position, move_to, position_of
 from jmjax.infer.search import Search
 from jmjax.integrate.accuracy import Accuracy
@@ -48,9 +47,9 @@ class FitCheckpoint:
 
     def refined(self, dataset: Dataset) -> Dataset:
         """Under the rule over unseen times that the saved search had come to."""
-        nodes, points = map(int, self._saved.get("unseen", (0, 0)))
-        saved = Fineness(nodes, points)
-        return with_unseen(dataset, saved) if dataset.fineness and saved > dataset.fineness else dataset
+        own, (in_time, in_number) = dataset.fineness, map(int, self._saved.get("unseen", (0, 0)))
+        saved = own and type(own)(in_time, in_number)
+        return with_unseen(dataset, saved) if own and saved and saved > own else dataset
 
     def attach(self, search: Search) -> None:
         """The first search goes on from what was saved."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple, cast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from jmjax.data.design import Dataset, with_unseen
+from jmjax.data.design import Dataset, Unseen, with_unseen
+from jmjax.data.hidden import PathFineness
 from jmjax.data.unseen import Fineness, unseen_events
 from jmjax.infer.estimate import Failure
 from jmjax.infer.likelihood import Likelihood, net_and_error
@@ -19,6 +21,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.spec.processes import timed_between_checks
 
 MOST_NODES, MOST_POINTS, MOST_BLOCKS = 64, 1024, 256
+MOST_PAIRS, MOST_SPARE_LEVELS = 64, 1024
 # For sampled times and a hidden path, the search's own log-likelihood may be so many tolerances from right.
 SAMPLED_SLACK, HIDDEN_SLACK = 100, 20
 # Halving a hidden path's cells divides its error by 7 or more, but by as little as 2.5 if hazards have poles.
@@ -26,62 +29,80 @@ ERROR_LEFT, ERROR_LEFT_AT_POLE = 1 / 6, 2 / 3
 # The standard deviation of a rule's error over so many draws of a posterior.
 CHECKED_DRAWS, MOST_DISTORTION = 128, 0.2
 
+# Ever better corrections to each subject's log-likelihood, each with the error that it leaves.
+Corrections: TypeAlias = Iterator[tuple[Float[Array, " subject"], float]]
+
 
 class _Check(NamedTuple):
-    other: Fineness
-    # What takes over if the two differ too much.
-    finer: Fineness
-    # The share of their difference that is the rule's own error, and the tolerances its level may be off.
+    other: Fineness | PathFineness
+    # What takes over if the two differ too much, unless it is past the limits.
+    finer: Fineness | PathFineness
+    can_refine: bool
+    # The share of their difference that is the rule's own error.
     share: float = 1.0
+    # The tolerances that its level may be off, if there are corrections, given what the check found and one.
     slack: float = 1.0
-
-    @property
-    def can_refine(self) -> bool:
-        return self.finer.nodes <= MOST_NODES and self.finer.points <= MOST_POINTS
+    corrections: Callable[[Search, "Checked", float], Corrections] | None = None
 
 
-def _samples_times(dataset: Dataset) -> bool:
-    return bool(dataset.unseen and timed_between_checks(dataset.design.spec.events))
+@dataclass(frozen=True)
+class Checked(Difference):
+    check: _Check
+    changes: Float[Array, " subject"]
 
 
 def _checks(dataset: Dataset) -> Iterator[_Check]:
-    if (own := dataset.fineness) is None:
-        return
-    in_time = _Check(own._replace(rough=True), own._replace(nodes=2 * own.nodes))
-    if dataset.hidden:
-        steep = any(risk.has_pole for risk in dataset.events)
-        yield in_time._replace(share=ERROR_LEFT_AT_POLE if steep else ERROR_LEFT, slack=HIDDEN_SLACK)
-        if any(move.repeats for move in dataset.hidden.filter.system.counted):
-            yield _Check(own._replace(block=1), own._replace(points=4 * own.points))
-    elif unseen_events(dataset.design.spec):
-        yield in_time
-    if _samples_times(dataset):
-        yield _Check(own._replace(block=1), own._replace(points=4 * own.points), slack=SAMPLED_SLACK)
+    if hidden := dataset.hidden:
+        path, steep = hidden.fineness, any(risk.has_pole for risk in dataset.events)
+        yield _Check(
+            path._replace(rough=True),
+            path._replace(pairs=2 * path.pairs),
+            2 * path.pairs <= MOST_PAIRS,
+            ERROR_LEFT_AT_POLE if steep else ERROR_LEFT,
+            HIDDEN_SLACK,
+            partial(_in_shorter_cells, path),
+        )
+        if any(move.repeats for move in hidden.filter.system.counted):
+            spare = 4 * path.spare_levels
+            yield _Check(
+                path._replace(capped=True), path._replace(spare_levels=spare), spare <= MOST_SPARE_LEVELS
+            )
+    elif unseen := dataset.unseen:
+        own = unseen.fineness
+        if unseen_events(dataset.design.spec):
+            yield _Check(
+                own._replace(rough=True), own._replace(nodes=2 * own.nodes), 2 * own.nodes <= MOST_NODES
+            )
+        if timed_between_checks(dataset.design.spec.events):
+            yield _Check(
+                own._replace(block=1),
+                own._replace(points=4 * own.points),
+                4 * own.points <= MOST_POINTS,
+                slack=SAMPLED_SLACK,
+                corrections=partial(_on_more_points, unseen),
+            )
 
 
 def generously(dataset: Dataset) -> Dataset:
     """For use at any parameters, with nothing to refine it."""
-    if (own := dataset.fineness) and dataset.hidden:
-        return with_unseen(dataset, Fineness(2 * own.nodes, 4 * own.points))
-    return (
-        with_unseen(dataset, own._replace(points=MOST_POINTS)) if own and _samples_times(dataset) else dataset
-    )
+    if hidden := dataset.hidden:
+        return with_unseen(dataset, PathFineness(2 * hidden.fineness.pairs, 4 * hidden.fineness.spare_levels))
+    if dataset.unseen and timed_between_checks(dataset.design.spec.events):
+        return with_unseen(dataset, dataset.unseen.fineness._replace(points=MOST_POINTS))
+    return dataset
 
 
-def check_unseen(search: Search, shift: float, value: float) -> tuple[list[Difference], Dataset | None]:
+def check_unseen(search: Search, shift: float, value: float) -> tuple[list[Checked], Dataset | None]:
     """What other rules change; and if that is past these tolerances, the data under a finer one."""
     dataset, found = search.start.dataset, []
     for check in _checks(dataset):
-        difference = _compare(search, _under(search, check.other))
-        difference = replace(
-            difference, error=check.share * difference.error, shifts=check.share * difference.shifts
-        )
-        if difference.shifts.max() <= shift and difference.error <= check.slack * value:
-            found += [difference]
+        checked = _compare(search, check)
+        if checked.shifts.max() <= shift and checked.error <= check.slack * value:
+            found += [checked]
         elif check.can_refine:
             return [], with_unseen(dataset, check.finer)
         else:
-            raise difference.failure("the unseen times")
+            raise checked.failure("the unseen times")
     return found, None
 
 
@@ -104,62 +125,77 @@ def finer_for(search: Search, draws: Float[Array, "draw free"]) -> Dataset | Non
     return None
 
 
-def level(search: Search, checked: list[Difference], value: float) -> list[Difference]:
-    """The same checks, once finer values alone have brought the log-likelihood within `value`."""
-    if not (loose := [k for k, check in enumerate(_checks(search.start.dataset)) if check.slack > 1]):
-        return checked
-    last, found = checked[loose[0]], list(checked)
-    if search.start.dataset.hidden and last.error <= value / 2:
+def level(search: Search, checked: Checked, value: float) -> Difference:
+    """The same check, once finer values alone have brought the log-likelihood within `value`."""
+    if not checked.check.corrections or checked.error <= value / 2:
         return checked
     search.progress.begin("integrating over the unseen times")
-    first = before = _values(search, search.likelihood)
-    finer, error = (
-        (_in_shorter_cells(search) if search.start.dataset.hidden else _on_more_points(search, first)),
-        np.inf,
-    )
-    for after, share in finer:
-        before, error = after, share * net_and_error(after - before)[1]
+    error = np.inf
+    for correction, error in checked.check.corrections(search, checked, value):
         if error <= value:
-            found[loose[0]] = replace(last, value=net_and_error(after - first)[0], error=error)
-            search.ascent.value += found[loose[0]].value
-            return found
-    raise replace(last, error=error).failure("the unseen times")
+            change = net_and_error(correction)[0]
+            search.ascent.value += change
+            return replace(checked, value=change, error=error)
+    raise replace(checked, error=error).failure("the unseen times")
 
 
 def _values(search: Search, likelihood: Likelihood) -> Float[Array, " subject"]:
     return next(likelihood.by_subject_at([search.free], search.objective.accuracy))
 
 
-def _in_shorter_cells(search: Search) -> Iterator[tuple[Float[Array, " subject"], float]]:
-    """Ever better values, each with the share of its change that is left as error."""
-    dataset = search.start.dataset
-    own = cast(Fineness, dataset.fineness)
-    while (own := own._replace(nodes=2 * own.nodes)).nodes <= MOST_NODES:
-        yield _values(search, _under(search, own)), next(_checks(dataset)).share
+def _in_shorter_cells(own: PathFineness, search: Search, checked: Checked, value: float) -> Corrections:
+    first = before = _values(search, search.likelihood)
+    while (own := own._replace(pairs=2 * own.pairs)).pairs <= MOST_PAIRS:
+        after = _values(search, _under(search, own))
+        yield after - first, checked.check.share * net_and_error(after - before)[1]
+        before = after
 
 
-def _on_more_points(
-    search: Search, total: Float[Array, " subject"]
-) -> Iterator[tuple[Float[Array, " subject"], float]]:
-    own = cast(Fineness, search.start.dataset.fineness)
-    for block in range(1, MOST_BLOCKS):
-        total = np.logaddexp(total, _values(search, _under(search, own._replace(block=block))))
-        if block & (block + 1) == 0:
-            yield total - np.log(block + 1), 1.0
+def _on_more_points(unseen: Unseen, search: Search, checked: Checked, value: float) -> Corrections:
+    """Each round doubles the points of those with many events, whose errors are far the largest.
+
+    Subjects stop together, by their number of events, since one's own change may be small by luck.
+    """
+    likelihood, groups = search.likelihood, unseen.groups
+    events = np.ceil(
+        groups.sum(sum(r.groups.sum(1.0 * r.pieces.event) for r in unseen.events)) / groups.count
+    )
+    # The second block was the check's.
+    correction = np.logaddexp(0, checked.changes) - np.log(2)
+    changes, blocks, fewest = correction.copy(), 2, 0
+    yield correction, net_and_error(changes)[1]
+    first = _values(search, likelihood)
+    while blocks < MOST_BLOCKS:
+        # With anything profiled out, each subject's value depends on the others'.
+        while likelihood.plain and net_and_error(changes[events <= fewest])[1] <= value / 2:
+            fewest += 1
+        going_on = events >= fewest
+        total = (first + correction)[going_on] + np.log(blocks)
+        for block in range(blocks, blocks := 2 * blocks):
+            other = _under(search, unseen.fineness._replace(block=block), ~going_on)
+            total = np.logaddexp(total, _values(search, other)[: len(total)])
+        changes[going_on] = total - np.log(blocks) - (first + correction)[going_on]
+        correction = correction + going_on * changes
+        yield correction, net_and_error(changes)[1]
 
 
-def _under(search: Search, fineness: Fineness) -> Likelihood:
-    own, changed = search.likelihood, with_unseen(search.start.dataset, fineness)
-    other = type(own)(changed, search.progress, exact_gradient=not own.hold_nodes)
+def _under(
+    search: Search, fineness: Fineness | PathFineness, unread: Bool[Array, " subject"] | None = None
+) -> Likelihood:
+    own, changed = search.likelihood, with_unseen(search.start.dataset, fineness, unread=unread)
+    # A process of a job has one at least, since it must add its share to each sum.
+    among = None if unread is None else np.union1d(np.flatnonzero(~unread), unread.argmin())
+    other = type(own)(changed, search.progress, exact_gradient=not own.hold_nodes, among=among)
     other.follow(own)
     return other
 
 
-def _compare(search: Search, other: Likelihood) -> Difference:
-    objective, own = search.objective, search.likelihood
+def _compare(search: Search, check: _Check) -> Checked:
+    objective, own, other = search.objective, search.likelihood, _under(search, check.other)
     before, after = (each.at(search.free, objective.accuracy) for each in (own, other))
-    change, error = net_and_error(other.of_subjects(after.values) - own.of_subjects(before.values))
+    changes = other.of_subjects(after.values) - own.of_subjects(before.values)
+    change, error = net_and_error(changes)
     tangent = search.chart.tangent(objective.point(search.ascent.x), objective.scale)
     gradient = (after.gradient - before.gradient) @ tangent
-    shifts = search.reported().shift(search.ascent, gradient)
-    return Difference(objective.accuracy, change, gradient, error, shifts)
+    shifts = check.share * search.reported().shift(search.ascent, gradient)
+    return Checked(objective.accuracy, change, gradient, check.share * error, shifts, check, changes)
