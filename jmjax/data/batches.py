@@ -152,7 +152,7 @@ def _shapes(
         if padding > SHAPE_COST * (ACCELERATED_COST if accelerated() else 1):
             waiting[:0] = [(level, mine & (work <= most)), (level, mine & (work > most))]
         else:
-            found.append((level, mine, [round_up(count) for count in rows[:, mine].max(1)]))
+            found.append((level, mine, _room(rows[:, mine].max(1), dataset).tolist()))
     return found
 
 
@@ -167,9 +167,18 @@ def _most_padding_spared(rows: Int[Array, "part lane"], dataset: Dataset) -> tup
     for own, needed in zip(longest, rows, strict=True):
         np.maximum.at(own, work, needed)
     present = np.flatnonzero(counts)
-    room = costs @ _in_all(np.vectorize(round_up)(np.maximum.accumulate(longest[:, present], 1)), dataset)
+    room = costs @ _in_all(_room(np.maximum.accumulate(longest[:, present], 1), dataset), dataset)
     spared = counts[present].cumsum() * (room[-1] - room)
     return spared.max(), present[spared.argmax()]
+
+
+def _room(rows: Int[Array, "part *shape"], dataset: Dataset) -> Int[Array, "part *shape"]:
+    rounded = np.vectorize(round_up, [int])
+    room, k = rounded(rows), -len(dataset.events) - 1
+    if dataset.unseen:
+        # Beside a round number of nodes, there is often the alternative that nothing happened.
+        room[k] = np.minimum(room[k], rounded(rows[k] - 1) + 1)
+    return room
 
 
 def _alternatives(sizes: list[int], dataset: Dataset) -> int:

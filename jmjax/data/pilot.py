@@ -20,7 +20,7 @@ from jmjax.kernels.families.ordinal import Categorical
 from jmjax.runtime import collectives
 
 PILOT_SUBJECTS = 20_000
-# For a climb that is dear: one by sampling, or one of many.
+# For a climb that is dear: one by sampling or over unseen times, or one of many.
 SMALL_PILOT_SUBJECTS = 4000
 # How many subjects of each rare kind it has, on average. With very many kinds it is the smaller.
 FEWEST_OF_A_KIND, ENOUGH_OF_A_KIND = 12, 100

@@ -25,7 +25,10 @@ class Timed:
         return replace(self, **{name: values[rows] for name, values in columns.items() if values is not None})
 
     def in_order(self) -> Self:
-        return self[np.lexsort((self.start, self.subject))]
+        # Complex numbers sort by subject, then time, and a stable sort is quick on runs that are in order.
+        keys = self.subject + 0j
+        keys.imag = np.fmin(self.start, np.inf)
+        return self[keys.argsort(kind="stable")]
 
     def take(self, chosen: Int[Array, " chosen"], subjects: int) -> Self:
         place, rows = Groups.of(self.subject, subjects).rows_of(chosen)
@@ -33,7 +36,6 @@ class Timed:
 
     def latest(self, subject: Int[Array, " query"], time: Array, side: str = "right") -> Int[Array, " query"]:
         """The last row to start by each time (from the `"left"`: before it). It may be another subject's."""
-        # Complex numbers sort by subject, then time.
         return np.searchsorted(self.subject + 1j * self.start, subject + 1j * time, side) - 1  # type: ignore[call-overload]
 
     @property

@@ -60,10 +60,12 @@ def trace_states(spec: ModelSpec, records: Records) -> tuple[Steps, list[Fault]]
         ]
         for name, (own, origin, _) in moves.items()
     ]
+    # A search is several times as quick as `isin`, which hashes complex numbers.
+    made = np.sort(np.concatenate(possible), kind="stable")
     for name, (own, origin, _) in moves.items():
         faults.append(
             Fault(
-                own.subject[~np.isin(keys[name], np.concatenate(possible))],
+                own.subject[made.searchsorted(keys[name]) == made.searchsorted(keys[name], "right")],
                 f"{name!r} happens to someone who is not then in the state {spec.states[origin]!r}",
                 f"Correct the times, or add the transition that they made. Subjects start in "
                 f"{spec.states[0]!r}, unless a table's `from` column says otherwise.",

@@ -30,7 +30,7 @@ def head_start(search: Search, approach: Callable[[Search, float], None]) -> boo
     """
     start, accuracy = search.start, search.objective.accuracy
     few = start.few_of(search.likelihood, small=False)
-    if few is None and accuracy.rule.sampled:
+    if few is None and (accuracy.rule.sampled or start.dataset.fineness):
         few = start.few_of(search.likelihood, small=True)
     if few is None:
         return False
