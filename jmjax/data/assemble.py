@@ -29,7 +29,7 @@ from jmjax.kernels.joint import JointKernel
 from jmjax.kernels.sparse import wiring
 from jmjax.kernels.switching import InShortPieces, SwitchingKernel
 from jmjax.runtime import collectives
-from jmjax.spec.processes import timed_between_checks
+from jmjax.spec.processes import integrated_over
 from jmjax.spec.switching import has_states
 
 
@@ -194,8 +194,19 @@ def _hazard(
         steady=is_steady(linear) and not coupled,
         coupled=coupled,
         only_bent=bool(design.bends) and not linear,
-        recurs=(design.spec.recurrent and not design.spec.is_panel)
-        or design.name in timed_between_checks(layout.spec.events),
+        few_nodes=_takes_few_nodes(risk, layout),
+    )
+
+
+def _takes_few_nodes(risk: RiskRows, layout: Layout) -> bool:
+    """Recurrences cut time short wherever the hazard is high.
+
+    Unseen times make each node dear, so fewer are tried unless a pole is followed by all of follow-up.
+    """
+    event = risk.design.spec
+    is_gentle = event.clock == "reset" or not risk.has_pole
+    return (event.recurrent and not event.is_panel) or (
+        is_gentle and bool(integrated_over(layout.spec.events))
     )
 
 

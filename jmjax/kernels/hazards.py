@@ -194,8 +194,8 @@ class Hazard(eqx.Module):
     coupled: bool = eqx.field(static=True, default=False)
     # Whether the effects act only through its bends.
     only_bent: bool = eqx.field(static=True, default=False)
-    # Whether its own events cut time short wherever it is high.
-    recurs: bool = eqx.field(static=True, default=False)
+    # Whether refinement starts from a smaller rule in time.
+    few_nodes: bool = eqx.field(static=True, default=False)
 
     @property
     def first_time_nodes(self) -> int:
@@ -204,7 +204,7 @@ class Hazard(eqx.Module):
             return own
         if len(self.baseline.breaks()) >= 4:
             return (5 if self.graded else 4) * self.sharpness
-        return (7 if self.recurs else 11) * self.sharpness
+        return (7 if self.few_nodes else 11) * self.sharpness
 
     @property
     def sharpness(self) -> int:
