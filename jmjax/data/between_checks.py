@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Int, UInt64
 
 from jmjax.data.fingerprints import hash_rows
@@ -54,19 +55,20 @@ class _Points:
         return ((self._digits[self._point[way], axis % AXES] ^ shift) + 0.5) / 2**BITS
 
 
-def check_few(spec: ModelSpec, records: Records, ids: Array) -> None:
-    for name, rows in _watched(spec, records).items():
-        if (many := np.bincount(rows.subject, _expected(rows), len(ids)) > MAX_EVENTS).any():
-            refuse(
-                f"{spec.events[name].table}: over {MAX_EVENTS} times of {name!r} would be integrated over",
-                ids[many],
-                "Leave out clock='reset' and count(), or make the counts a Poisson marker.",
-                "subject",
-            )
+def check_few(
+    spec: ModelSpec, name: str, record: Int[Array, " row"], events: Float[Array, " row"], ids: Array
+) -> None:
+    if (many := np.bincount(record, events, len(ids)) > MAX_EVENTS).any():
+        refuse(
+            f"{spec.events[name].table}: over {MAX_EVENTS} times of {name!r} would be integrated over",
+            pd.unique(ids[many]),
+            "Leave out clock='reset' and count(), or make the counts a Poisson marker.",
+            "subject",
+        )
 
 
 def place_recurrences(
-    spec: ModelSpec, records: Records, rule: UnseenRule, subject: Int[Array, " record"]
+    spec: ModelSpec, records: Records, rule: UnseenRule, subject: Int[Array, " record"], ids: Array
 ) -> tuple[Int[Array, " way"], Float[Array, " way"], Records]:
     """Which record each way comes from, its log weight, and its records. A `subject` may have several."""
     count, points = len(subject), rule.fineness.points
@@ -74,6 +76,7 @@ def place_recurrences(
     expected = {name: _expected(rows) for name, rows in watched.items()}
     in_doubt, luck = np.zeros(count, bool), np.zeros(count, np.uint64)
     for name, rows in watched.items():
+        check_few(spec, name, rows.subject, expected[name], ids[subject])
         if rule.unread is not None:
             found = np.where(rule.unread[subject[rows.subject]], 0, np.asarray(rows.found))
             watched[name] = rows = replace(rows, found=found)

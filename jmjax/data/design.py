@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -333,7 +333,7 @@ def with_unseen(
     unseen = [event for event in design.layout.events if event.name in integrated_over(design.spec.events)]
     ends = period_ends(unseen, dataset.cohort, design.evaluator)
     rule = UnseenRule(fineness, singular, cuts, knots, ends, unread)
-    who, log_weights, each = alternatives(design.spec, dataset.follow_up, rule)
+    who, log_weights, each = alternatives(design.spec, dataset.follow_up, rule, dataset.cohort.ids)
     events = read_risks(design, with_happened(design.spec, dataset.cohort.take(who), each), each, complete)
     if complete and dataset.follow_up.records:
         check_at_ends(events, ends, dataset.follow_up.records)
@@ -354,10 +354,10 @@ def _with_hidden(dataset: Dataset, fineness: PathFineness, complete: bool) -> Da
     design, before = dataset.design, dataset.hidden
     complete = before.complete if before else complete
 
-    def read(index: int, cohort: Cohort, follow_up: FollowUp) -> RiskRows:
-        event = design.layout.events[index]
+    def read(index: int, cohort: Cohort, follow_up: FollowUp, recounted: Iterable[Cohort]) -> RiskRows:
+        event, clock = design.layout.events[index], design.spec.time
         return read_risk(
-            event, cohort, follow_up, design.evaluator, design.spec.time, design.span, None, complete
+            event, cohort, follow_up, design.evaluator, clock, design.span, None, complete, recounted
         )
 
     hidden = Hidden.of(design.spec, dataset.cohort, dataset.follow_up, design.span, read, fineness, complete)

@@ -118,14 +118,18 @@ def read_follow_up(spec: ModelSpec, cohort: Cohort, evaluator: Evaluator, origin
 
 def follow(spec: ModelSpec, records: Records, origin: float, ids: Array) -> FollowUp:
     """Refuses records that contradict one another."""
-    if processes.timed_between_checks(spec.events):
-        check_few(spec, records, ids)
-    if not processes.hides_paths(spec.events):
-        found = _stand_in(spec, with_unseen_past(spec, records, origin), origin, ids)
-        if not (spec.states and collectives.anywhere(with_unseen_way(spec, found).any())):
-            return found
-    exact = with_fewest_moves(spec, records, ids) if processes.finds_states(spec.events) else records
-    return replace(_stand_in(spec, exact, origin, ids), records=records, is_hidden=True)
+    for name in processes.timed_between_checks(spec.events):
+        own = records.spells[name]
+        check_few(spec, name, own.subject, np.nan_to_num(np.asarray(own.found)), ids)
+    if processes.hides_paths(spec.events):
+        exact = with_fewest_moves(spec, records, ids) if processes.finds_states(spec.events) else records
+        return replace(_stand_in(spec, exact, origin, ids), records=records, is_hidden=True)
+    found = _stand_in(spec, past := with_unseen_past(spec, records, origin), origin, ids)
+    if not (spec.states and collectives.anywhere(with_unseen_way(spec, found).any())):
+        return found
+    # A hidden path takes in everyone's past, so none may have been given one already.
+    found = found if past is records else _stand_in(spec, records, origin, ids)
+    return replace(found, records=records, is_hidden=True)
 
 
 def with_unseen_way(spec: ModelSpec, follow_up: FollowUp) -> Bool[Array, " subject"]:
@@ -157,13 +161,13 @@ def _stand_in(spec: ModelSpec, records: Records, origin: float, ids: Array) -> F
 
 
 def alternatives(
-    spec: ModelSpec, follow_up: FollowUp, rule: UnseenRule, events: Sequence[str] = ()
+    spec: ModelSpec, follow_up: FollowUp, rule: UnseenRule, ids: Array, events: Sequence[str] = ()
 ) -> tuple[Int[Array, " alternative"], Float[Array, " alternative"], FollowUp]:
     """The ways that follow-up may have gone: whose each is, its log weight, and the follow-up then."""
     assert follow_up.records is not None
     who, log_weights, placed = place_unseen(spec, follow_up.records, follow_up.origin, rule, events)
     if processes.timed_between_checks(spec.events):
-        parent, of_times, placed = place_recurrences(spec, placed, rule, who)
+        parent, of_times, placed = place_recurrences(spec, placed, rule, who, ids)
         who, log_weights = who[parent], log_weights[parent] + of_times
     each, faults = _settle(spec, placed, follow_up.origin)
     sound = np.flatnonzero(_sound(faults, len(who)))

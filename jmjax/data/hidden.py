@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -42,8 +42,8 @@ MOST_WORK = 2**22
 # What one event takes in one cell, and how many cells are tried at once.
 CELL_BYTES, CELLS_AT_ONCE = 200, 2**18
 
-# Reads the event at this place, in a cohort and under a follow-up.
-ReadRisk = Callable[[int, Cohort, FollowUp], RiskRows]
+# `read_risk` of the event at this place, with its cohort, follow-up and recounted cohorts.
+ReadRisk = Callable[[int, Cohort, FollowUp, Iterable[Cohort]], RiskRows]
 
 
 class PathFineness(NamedTuple):
@@ -106,11 +106,11 @@ class Hidden:
             for name, rows in watched.rows.items()
         }
         throughout = FollowUp(follow_up.outcomes | outcomes, follow_up.origin, origin, follow_up.end)
-        risks = [read(move.index, cohort, throughout) for move in system.events]
-        pairs = _pairs(watched, risks, fineness, span)
-        groups = Groups.of(pairs.subject, count)
         most = 2 * watched.most_counted() + fineness.spare_levels
         levels = (*system.levels(4 * -(-most // 4)), *watched.tally_levels())
+        risks = [read(move.index, cohort, throughout, ()) for move in system.events]
+        pairs = _pairs(watched, risks, fineness, span)
+        groups = Groups.of(pairs.subject, count)
         early = (pairs.stop <= follow_up.entry[pairs.subject]) & watched.selected[pairs.subject]
         before_entry = groups.sum(early * 1.0).astype(int)
         hidden = cls(
@@ -127,18 +127,13 @@ class Hidden:
         hidden._check_work()
         for move, risk in zip(system.events, risks, strict=True):
             counts = [system.counted[k].name for k in move.reads]
-            tops = [
-                levels[k] * 3 // 4 if fineness.capped and levels[k] > 2 else levels[k] for k in move.reads
-            ]
-            raised = (
-                _with_counts(cohort, dict(zip(counts, map(min, own, np.subtract(tops, 1)), strict=True)))
-                for own in itertools.product(*(range(levels[k]) for k in move.reads))
-            )
             varying = [k for k, atom in enumerate(risk.atoms) if _reads(atom, counts)]
-            variants = [read(move.index, own, throughout).multipliers[varying] for own in raised if varying]
+            recounted = _recounted(cohort, hidden.filter, fineness.capped, move)
+            each = read(move.index, cohort, throughout, recounted).recounted if varying else ()
+            variants = [own[varying] for own in each]
             rows = watched.rows[move.name]
             cells, piece = _in_cells(risk, rows, pairs, before_entry)
-            unseen = _hides(rows, pairs) > 0 if watched.may_be_unseen(move) else None
+            unseen = rows.room_in(pairs) > 0 if watched.may_be_unseen(move) else None
             hidden.events[move.index] = _Cells(cells, unseen, tuple(varying), np.array(variants), piece)
         return hidden
 
@@ -262,13 +257,19 @@ def _can_happen(risk: RiskRows) -> Bool[Array, " cell"]:
 
 
 def _reads(atom: Atom, counts: list[str]) -> bool:
-    factors = (factor for side in (atom.own, atom.read) for factor, _ in side.covariates)
-    return any(call.arguments[0].name in counts for factor in factors for call in factor.calls("count"))
+    calls = (call for factor, _ in atom.own.covariates for call in factor.calls("count"))
+    return any(call.arguments[0].name in counts for call in calls)
 
 
-def _with_counts(cohort: Cohort, counts: dict[str, int]) -> Cohort:
-    steady = {f"count({name})": Steps.steady(np.full(len(cohort.ids), 1.0 * n)) for name, n in counts.items()}
-    return replace(cohort, happened=cohort.happened | steady)
+def _recounted(cohort: Cohort, filter: Filter, capped: bool, move: Move) -> Iterator[Cohort]:
+    """One for each combination of the hidden counts that this event reads."""
+    each = []
+    for k in move.reads:
+        name, size = filter.system.counted[k].name, filter.levels[k]
+        counts = np.arange(size, dtype=float).clip(max=size * 3 // 4 - 1 if capped and size > 2 else size)
+        each.append([(f"count({name})", Steps.steady(np.full(len(cohort.ids), n))) for n in counts])
+    for steps in itertools.product(*each):
+        yield replace(cohort, happened=cohort.happened | dict(steps))
 
 
 def _halves(pairs: Int[Array, "pair lane"]) -> Int[Array, "cell lane"]:
@@ -278,12 +279,6 @@ def _halves(pairs: Int[Array, "pair lane"]) -> Int[Array, "cell lane"]:
 def _cell_bounds(pairs: Spells) -> Float[Array, "2 cell"]:
     edges = np.stack([pairs.start, (pairs.start + pairs.stop) / 2, pairs.stop], 1)
     return np.stack([edges[:, :2].ravel(), edges[:, 1:].ravel()])
-
-
-def _hides(rows: Spells, stretches: Spells) -> Float[Array, " stretch"]:
-    """The `found` of the row that covers each, or 0."""
-    found = np.append(np.asarray(rows.found), 0)[rows.latest(stretches.subject, stretches.start)]
-    return found * rows.covers(stretches.subject, stretches.start)
 
 
 def _between(keys: Array) -> Spells:
@@ -296,7 +291,7 @@ def _pairs(watched: Watched, risks: list[RiskRows], fineness: PathFineness, span
     """Even steps between the times at which something is seen, cut again where a hazard is not smooth."""
     marks, rows = np.unique(watched.marks()), list(watched.rows.values())
     stretches = _between(marks)
-    length, hiding = stretches.stop - stretches.start, np.max([_hides(own, stretches) for own in rows], 0)
+    length, hiding = stretches.stop - stretches.start, np.max([own.room_in(stretches) for own in rows], 0)
     count = np.ceil(fineness.pairs * np.maximum(length / (LONG * span), hiding) - 1e-9).astype(int).clip(1)
     early = late = hiding < 0
     if any(risk.has_pole for risk in risks):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -41,11 +42,12 @@ def read_risk(
     span: float,
     through: Cohort | None = None,
     complete: bool = False,
+    recounted: Iterable[Cohort] = (),
 ) -> RiskRows:
     """With `through`, the same subjects with other covariates, the markers' trajectories read those.
 
     Follow-up is `complete` if no forecast goes on from it. Part of a discrete period can then count, and
-    nothing is needed of those who are never at risk.
+    nothing is needed of those who are never at risk. The `recounted` cohorts differ only in their `count()`.
     """
     outcome, origin, everyone = follow_up.outcomes[design.name], follow_up.origin, np.arange(len(cohort.ids))
 
@@ -135,16 +137,22 @@ def read_risk(
     for level in range(1, 1 + pieces.level.max() * (design.name in event.counts_read)):
         raised = piece_rows(_with_more(cohort, design.name, level), clock, pieces[pieces.level == level])
         multipliers[:, pieces.level == level] = products(covariates, evaluator, raised)
+    others = [products(covariates, evaluator, replace(rows, cohort=other)) for other in recounted]
+
+    def multiply(atom: int | list[int], by_marker: Array) -> None:
+        for own in (multipliers, *others):
+            own[atom] *= by_marker
+
     present = {k: a.read.covariates for k, a in enumerate(atoms) if a.read.covariates and a not in lagged}
-    multipliers[list(present)] *= products(present.values(), evaluator, replace(rows, cohort=through))
+    multiply(list(present), products(present.values(), evaluator, replace(rows, cohort=through)))
     if recalled:
         past = piece_rows(through, clock, recall.history)
         levels = products((atom.read.covariates for atom in recalled), evaluator, past)
         for k, atom in enumerate(atoms):
             if atom in lagged:
-                multipliers[k] *= recall.read(levels[lagged.index(atom)], atom.form, pieces)
+                multiply(k, recall.read(levels[lagged.index(atom)], atom.form, pieces))
         for k, (atom, curve) in enumerate(zip(carried, stored, strict=True)):
-            multipliers[len(atoms) + k] *= recall.carried(levels[len(lagged) + k], atom.form, curve, pieces)
+            multiply(len(atoms) + k, recall.carried(levels[len(lagged) + k], atom.form, curve, pieces))
 
     groups = Groups.of(pieces.subject, len(everyone))
     early = (pieces.at_risk | event.accumulates) & (pieces.bounds[1] <= follow_up.entry[pieces.subject])
@@ -165,6 +173,7 @@ def read_risk(
         _restarts(design, cohort, pieces),
         echoes,
         prevalent & (moves and event.has_window),
+        recounted=tuple(others),
     )
     check_finite(risk, cohort)
     check_clock(risk, cohort)

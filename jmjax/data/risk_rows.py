@@ -52,6 +52,8 @@ class RiskRows:
     had_before: Bool[Array, " subject"]
     # In discrete time, if events are recorded inside the periods.
     part_periods: PartPeriods | None = None
+    # The multipliers under other counts of events, for the pieces as they were first read.
+    recounted: tuple[Float[Array, "atom piece"], ...] = ()
 
     @property
     def ends_in_event(self) -> Bool[Array, " piece"]:

@@ -77,7 +77,7 @@ class Spells(Timed):
     # Of one that repeats: how many events, or which state, each row's check found. NaN if there was none.
     found: Float[Array, " row"] | None = None
 
-    def until(self, time: Float[Array, " subject"]) -> "Spells":
+    def until(self, time: Float[Array, " subject"]) -> Self:
         limit = time[self.subject]
         cut = replace(self, stop=np.minimum(self.stop, limit), status=self.status & (self.stop <= limit))
         return cut[cut.start < cut.stop]

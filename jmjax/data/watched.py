@@ -22,6 +22,19 @@ from jmjax.spec.model import ModelSpec
 from jmjax.spec.systems import hidden_system
 
 
+@dataclass(frozen=True, kw_only=True)
+class Exposed(Spells):
+    """Time at risk, where `status` is an event that was seen exactly."""
+
+    # The unseen events that each row has cells for. With none, the event cannot happen unseen in it.
+    room: Float[Array, " row"]
+
+    def room_in(self, stretches: Spells) -> Float[Array, " stretch"]:
+        """That of the row that covers each, or 0."""
+        room = np.append(self.room, 0)[self.latest(stretches.subject, stretches.start)]
+        return room * self.covers(stretches.subject, stretches.start)
+
+
 @dataclass(frozen=True)
 class Watched:
     spec: ModelSpec
@@ -67,11 +80,7 @@ class Watched:
         )
 
     @cached_property
-    def rows(self) -> dict[str, Spells]:
-        """Each event's time at risk. `status` is an exact event, and `found` is 0 unless it may be unseen.
-
-        Then it is 1, or how many a check counted.
-        """
+    def rows(self) -> dict[str, Exposed]:
         found, entry = {}, self.follow_up.entry
         for move in self.system.events:
             late = np.flatnonzero(self.selected & self._bears_on_entry(move))
@@ -80,7 +89,7 @@ class Watched:
             columns = map(np.concatenate, zip(before, *self._since_entry(move.name), strict=True))
             subject, start, stop, status, hides = columns
             found[move.name] = (
-                Spells(subject, start, stop, status, found=1.0 * hides).until(self._ended).in_order()
+                Exposed(subject, start, stop, status, room=1.0 * hides).until(self._ended).in_order()
             )
         return found
 
@@ -200,11 +209,14 @@ class Watched:
 
     def tally_levels(self) -> list[int]:
         """The highest is any at all, or more than a check counted."""
+
+        def most(name: str) -> int:
+            return int(
+                collectives.greatest(np.fmax(np.append(np.asarray(self._records.spells[name].found), 1), 1))
+            )
+
         return [
-            2
-            + self.spec.events[name].is_counted
-            * int(collectives.greatest(np.append(np.asarray(self.rows[name].found), 1)))
-            for name in self._tallied.values()
+            2 + (most(name) if self.spec.events[name].is_counted else 0) for name in self._tallied.values()
         ]
 
     def sightings(self, pairs: Spells, alive: bool) -> Sightings:

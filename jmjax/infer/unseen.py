@@ -42,11 +42,11 @@ class _Check(NamedTuple):
     share: float = 1.0
     # The tolerances that its level may be off, if there are corrections, given what the check found and one.
     slack: float = 1.0
-    corrections: Callable[[Search, "Checked", float], Corrections] | None = None
+    corrections: Callable[[Search, "Compared", float], Corrections] | None = None
 
 
 @dataclass(frozen=True)
-class Checked(Difference):
+class Compared(Difference):
     check: _Check
     changes: Float[Array, " subject"]
 
@@ -92,17 +92,17 @@ def generously(dataset: Dataset) -> Dataset:
     return dataset
 
 
-def check_unseen(search: Search, shift: float, value: float) -> tuple[list[Checked], Dataset | None]:
+def check_unseen(search: Search, shift: float, value: float) -> tuple[list[Compared], Dataset | None]:
     """What other rules change; and if that is past these tolerances, the data under a finer one."""
     dataset, found = search.start.dataset, []
     for check in _checks(dataset):
-        checked = _compare(search, check)
-        if checked.shifts.max() <= shift and checked.error <= check.slack * value:
-            found += [checked]
+        compared = _compare(search, check)
+        if compared.shifts.max() <= shift and compared.error <= check.slack * value:
+            found += [compared]
         elif check.can_refine:
             return [], with_unseen(dataset, check.finer)
         else:
-            raise checked.failure("the unseen times")
+            raise compared.failure("the unseen times")
     return found, None
 
 
@@ -125,33 +125,33 @@ def finer_for(search: Search, draws: Float[Array, "draw free"]) -> Dataset | Non
     return None
 
 
-def level(search: Search, checked: Checked, value: float) -> Difference:
+def level(search: Search, compared: Compared, value: float) -> Difference:
     """The same check, once finer values alone have brought the log-likelihood within `value`."""
-    if not checked.check.corrections or checked.error <= value / 2:
-        return checked
+    if not compared.check.corrections or compared.error <= value / 2:
+        return compared
     search.progress.begin("integrating over the unseen times")
     error = np.inf
-    for correction, error in checked.check.corrections(search, checked, value):
+    for correction, error in compared.check.corrections(search, compared, value):
         if error <= value:
             change = net_and_error(correction)[0]
             search.ascent.value += change
-            return replace(checked, value=change, error=error)
-    raise replace(checked, error=error).failure("the unseen times")
+            return replace(compared, value=change, error=error)
+    raise replace(compared, error=error).failure("the unseen times")
 
 
 def _values(search: Search, likelihood: Likelihood) -> Float[Array, " subject"]:
     return next(likelihood.by_subject_at([search.free], search.objective.accuracy))
 
 
-def _in_shorter_cells(own: PathFineness, search: Search, checked: Checked, value: float) -> Corrections:
+def _in_shorter_cells(own: PathFineness, search: Search, compared: Compared, value: float) -> Corrections:
     first = before = _values(search, search.likelihood)
     while (own := own._replace(pairs=2 * own.pairs)).pairs <= MOST_PAIRS:
         after = _values(search, _under(search, own))
-        yield after - first, checked.check.share * net_and_error(after - before)[1]
+        yield after - first, compared.check.share * net_and_error(after - before)[1]
         before = after
 
 
-def _on_more_points(unseen: Unseen, search: Search, checked: Checked, value: float) -> Corrections:
+def _on_more_points(unseen: Unseen, search: Search, compared: Compared, value: float) -> Corrections:
     """Each round doubles the points of those with many events, whose errors are far the largest.
 
     Subjects stop together, by their number of events, since one's own change may be small by luck.
@@ -161,7 +161,7 @@ def _on_more_points(unseen: Unseen, search: Search, checked: Checked, value: flo
         groups.sum(sum(r.groups.sum(1.0 * r.pieces.event) for r in unseen.events)) / groups.count
     )
     # The second block was the check's.
-    correction = np.logaddexp(0, checked.changes) - np.log(2)
+    correction = np.logaddexp(0, compared.changes) - np.log(2)
     changes, blocks, fewest = correction.copy(), 2, 0
     yield correction, net_and_error(changes)[1]
     first = _values(search, likelihood)
@@ -190,7 +190,7 @@ def _under(
     return other
 
 
-def _compare(search: Search, check: _Check) -> Checked:
+def _compare(search: Search, check: _Check) -> Compared:
     objective, own, other = search.objective, search.likelihood, _under(search, check.other)
     before, after = (each.at(search.free, objective.accuracy) for each in (own, other))
     changes = other.of_subjects(after.values) - own.of_subjects(before.values)
@@ -198,4 +198,4 @@ def _compare(search: Search, check: _Check) -> Checked:
     tangent = search.chart.tangent(objective.point(search.ascent.x), objective.scale)
     gradient = (after.gradient - before.gradient) @ tangent
     shifts = check.share * search.reported().shift(search.ascent, gradient)
-    return Checked(objective.accuracy, change, gradient, check.share * error, shifts, check, changes)
+    return Compared(objective.accuracy, change, gradient, check.share * error, shifts, check, changes)

@@ -91,10 +91,11 @@ class TimeRule(eqx.Module):
 
 class HazardDensity(RowDensity):
     exposure: Float[Array, "row subject"]
-    events: Float[Array, "row subject"]
+    events: Float[Array, "row subject"] | None = None
 
     def __call__(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]:
-        return self.events * predictor - self.exposure * finite_exp(predictor)
+        accrued = self.exposure * finite_exp(predictor)
+        return -accrued if self.events is None else self.events * predictor - accrued
 
 
 class Observed(Density):
@@ -381,9 +382,8 @@ def _over_rows(intensity: Intensity, events: Float[Array, "piece subject"]) -> T
         in_rows, (linear.offset, linear.loading, exposure, _at_ends(events, nodes))
     )
     if intensity.bends:
-        return LiftedHazard.of(
-            offset, loading, weights, counts, FrailtyFactor(intensity.readings, intensity.bends)
-        )
+        surviving = NumericalTerm(offset, loading, HazardDensity(weights))
+        return LiftedHazard.of(surviving, counts, FrailtyFactor(intensity.readings, intensity.bends))
     return NumericalTerm(offset, loading, HazardDensity(weights, counts))
 
 

@@ -65,7 +65,7 @@ class Completions:
         shares = (step + np.broadcast_to(stagger, len(rows))[subject]) / STRETCHES_IN_SPAN
         cuts = [at_times(edges, len(rows)), (subject, design.origin + design.span * shares)]
         rule = UnseenRule(Fineness(NODES), cuts=cuts, ends=ends)
-        found = alternatives(design.spec, replace(follow_up, records=records), rule, names)
+        found = alternatives(design.spec, replace(follow_up, records=records), rule, cohort.ids, names)
         seen_by = {name: np.where((own := records.spells[name]).status, own.stop, np.inf) for name in names}
         return cls(*found, seen_by)
 
