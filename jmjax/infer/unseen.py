@@ -127,7 +127,7 @@ def finer_for(search: Search, draws: Float[Array, "draw free"]) -> Dataset | Non
 
 def level(search: Search, compared: Compared, value: float) -> Difference:
     """The same check, once finer values alone have brought the log-likelihood within `value`."""
-    if not compared.check.corrections or compared.error <= value / 2:
+    if not compared.check.corrections:
         return compared
     search.progress.begin("integrating over the unseen times")
     error = np.inf
@@ -144,6 +144,8 @@ def _values(search: Search, likelihood: Likelihood) -> Float[Array, " subject"]:
 
 
 def _in_shorter_cells(own: PathFineness, search: Search, compared: Compared, value: float) -> Corrections:
+    if compared.error <= value / 2:
+        yield 0 * compared.changes, compared.error
     first = before = _values(search, search.likelihood)
     while (own := own._replace(pairs=2 * own.pairs)).pairs <= MOST_PAIRS:
         after = _values(search, _under(search, own))
@@ -152,31 +154,32 @@ def _in_shorter_cells(own: PathFineness, search: Search, compared: Compared, val
 
 
 def _on_more_points(unseen: Unseen, search: Search, compared: Compared, value: float) -> Corrections:
-    """Each round doubles the points of those with many events, whose errors are far the largest.
+    """Doubles the points, but in time only for those with many events, whose errors are far the largest.
 
-    Subjects stop together, by their number of events, since one's own change may be small by luck.
+    A small change may be luck. So subjects stop together, by their number of events, and after two such.
     """
-    likelihood, groups = search.likelihood, unseen.groups
-    events = np.ceil(
-        groups.sum(sum(r.groups.sum(1.0 * r.pieces.event) for r in unseen.events)) / groups.count
-    )
+    each = sum(risk.groups.sum(1.0 * risk.pieces.event) for risk in unseen.events)
+    events, fewest = np.ceil(unseen.groups.sum(each) / unseen.groups.count), 0
     # The second block was the check's.
-    correction = np.logaddexp(0, compared.changes) - np.log(2)
-    changes, blocks, fewest = correction.copy(), 2, 0
-    yield correction, net_and_error(changes)[1]
-    first = _values(search, likelihood)
+    changes, blocks = np.logaddexp(0, compared.changes) - np.log(2), 2
+    first = _values(search, search.likelihood)
+    values = first + changes
     while blocks < MOST_BLOCKS:
-        # With anything profiled out, each subject's value depends on the others'.
-        while likelihood.plain and net_and_error(changes[events <= fewest])[1] <= value / 2:
-            fewest += 1
-        going_on = events >= fewest
-        total = (first + correction)[going_on] + np.log(blocks)
-        for block in range(blocks, blocks := 2 * blocks):
+        going_on, earlier = events >= fewest, changes.copy()
+        total = values[going_on] + np.log(blocks)
+        for block in range(blocks, 2 * blocks):
             other = _under(search, unseen.fineness._replace(block=block), ~going_on)
             total = np.logaddexp(total, _values(search, other)[: len(total)])
-        changes[going_on] = total - np.log(blocks) - (first + correction)[going_on]
-        correction = correction + going_on * changes
-        yield correction, net_and_error(changes)[1]
+        blocks *= 2
+        changes[going_on] = total - np.log(blocks) - values[going_on]
+        values += going_on * changes
+        yield values - first, net_and_error(changes)[1]
+        recent = changes, going_on * earlier / 2
+        # With anything profiled out, each subject's value depends on the others'.
+        while search.likelihood.plain and all(
+            net_and_error(own[events <= fewest])[1] <= value / 2 for own in recent
+        ):
+            fewest += 1
 
 
 def _under(
