@@ -294,6 +294,12 @@ def _clean(
 
 
 def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, complete: bool = False) -> Dataset:
+    dataset = read_stand_in(design, cohort, follow_up, complete)
+    return with_unseen(dataset, complete=complete) if follow_up.records else dataset
+
+
+def read_stand_in(design: Design, cohort: Cohort, follow_up: FollowUp, complete: bool) -> Dataset:
+    """With one way that follow-up may have gone, which is all that starting values need."""
     design, clock, evaluator = design.single, design.spec.time, design.evaluator
     cohort = with_happened(design.spec, cohort, follow_up)
     check_room(design.spec, cohort)
@@ -302,7 +308,7 @@ def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, complete: 
     dataset = Dataset(design, cohort, follow_up, markers, read_risks(design, cohort, follow_up, complete))
     for series in dataset.every_series:
         check_started(series, cohort.ids)
-    return with_unseen(dataset, complete=complete) if follow_up.records else dataset
+    return dataset
 
 
 def read_risks(

@@ -33,7 +33,8 @@ class Pieces:
     level: Int[Array, " piece"]
 
     def __getitem__(self, kept: Array) -> "Pieces":
-        return Pieces(*(getattr(self, field.name)[..., kept] for field in fields(self)))
+        kept = np.arange(len(self.subject))[kept]
+        return Pieces(*(getattr(self, field.name).take(kept, -1) for field in fields(self)))
 
     @property
     def is_last(self) -> Bool[Array, " piece"]:

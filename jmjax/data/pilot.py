@@ -9,7 +9,7 @@ import pandas as pd
 from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cohort import Cohort
-from jmjax.data.design import Dataset, read_dataset
+from jmjax.data.design import Dataset, read_stand_in
 from jmjax.data.expressions import MAX_LEVELS
 from jmjax.data.fingerprints import hash_subjects
 from jmjax.data.follow_up import read_follow_up
@@ -66,7 +66,7 @@ def subsample(dataset: Dataset, chosen: Int[Array, " chosen"], keys: Float[Array
             follow_up = read_follow_up(design.spec, cohort, design.evaluator, design.origin)
         else:
             follow_up = dataset.follow_up.take(chosen[order])
-        return read_dataset(design, cohort, follow_up, complete=True)
+        return read_stand_in(design, cohort, follow_up, complete=True)
 
 
 def _kinds(dataset: Dataset) -> Iterator[Bool[Array, " subject"]]:

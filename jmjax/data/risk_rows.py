@@ -108,7 +108,7 @@ class RiskRows:
         """These, in order. Every subject must keep one, and `before_entry` must still hold."""
         return replace(
             self,
-            multipliers=self.multipliers[:, chosen] if self.changes.any() else self.multipliers,
+            multipliers=self.multipliers.take(chosen, 1) if self.changes.any() else self.multipliers,
             pieces=self.pieces[chosen],
             groups=Groups.of(self.pieces.subject[chosen], len(self.status)),
             restarts=None

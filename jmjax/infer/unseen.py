@@ -158,7 +158,7 @@ def _on_more_points(unseen: Unseen, search: Search, compared: Compared, value: f
 
     A small change may be luck. So subjects stop together, by their number of events, and after two such.
     """
-    each = sum(risk.groups.sum(1.0 * risk.pieces.event) for risk in unseen.events)
+    each = sum(r.groups.sum(1.0 * r.pieces.event) for r in unseen.events if r.design.spec.is_panel)
     events, fewest = np.ceil(unseen.groups.sum(each) / unseen.groups.count), 0
     # The second block was the check's.
     changes, blocks = np.logaddexp(0, compared.changes) - np.log(2), 2
@@ -177,7 +177,7 @@ def _on_more_points(unseen: Unseen, search: Search, compared: Compared, value: f
         recent = changes, going_on * earlier / 2
         # With anything profiled out, each subject's value depends on the others'.
         while search.likelihood.plain and all(
-            net_and_error(own[events <= fewest])[1] <= value / 2 for own in recent
+            net_and_error(own[events <= fewest])[1] <= value / 3 for own in recent
         ):
             fewest += 1
 
