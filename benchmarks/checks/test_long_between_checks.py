@@ -1,10 +1,11 @@
-"""Many recurrent events may follow the last check, and one count may act through another."""
+"""Events between checks: many after the last, one count acting through another, and a whole fit."""
 
 import jax
 import numpy as np
 import pandas as pd
-from scipy import linalg
-from test_between_checks import COUNT, chain, flares
+import pytest
+from scipy import linalg, stats
+from test_between_checks import COUNT, chain, flares, renewals
 
 import jmjax as jm
 
@@ -47,3 +48,20 @@ def test_a_count_that_reaches_death_through_another_is_followed_as_far(monkeypat
     with jax.enable_x64(True):
         found = model.bind(None, subjects, tables={"rows": rows}).subject_log_likelihood(values)
     np.testing.assert_allclose(found, np.log(expected), atol=0.002)
+
+
+def test_a_fit_of_gap_times_reports_the_likelihood_of_a_renewal_process():
+    """The first 64 points are far from enough, so those with many events get more than the others."""
+    model = jm.JointModel(events={"flare": flares("1", "weibull", clock="reset")}, time="t")
+    truth = {"flare": {"Intercept": -0.5, "shape": 1.4}}
+    _, subjects, tables = model.simulate(
+        truth, 400, visit_times=range(4), jitter=0.25, follow_up=3.25, seed=0
+    )
+    fit = model.fit(subjects=subjects, tables=tables)
+    intercept, shape = fit.parameters["flare"].values()
+    law, lattices = stats.weibull_min(shape, scale=np.exp(-intercept / shape)), np.zeros(2)
+    for _, rows in tables["rows"].dropna(subset="n").astype({"n": int}).groupby("id"):
+        for k, cells in enumerate((60, 120)):
+            at, chances = renewals(rows, law, cells)
+            lattices[k] += np.log(chances @ law.sf(rows["stop"].max() - at))
+    assert fit.log_likelihood == pytest.approx(lattices @ [-1 / 3, 4 / 3], abs=0.02)
