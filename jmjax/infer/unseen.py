@@ -18,6 +18,8 @@ from jmjax.infer.likelihood import Likelihood, net_and_error
 from jmjax.infer.refinement import Difference
 from jmjax.infer.search import Search
 from jmjax.kernels.arrays import Array
+from jmjax.runtime import collectives
+from jmjax.runtime.threads import map_on_cores
 from jmjax.spec.processes import timed_between_checks
 
 MOST_NODES, MOST_POINTS, MOST_BLOCKS = 64, 1024, 256
@@ -167,9 +169,8 @@ def _on_more_points(unseen: Unseen, search: Search, compared: Compared, value: f
     while blocks < MOST_BLOCKS:
         going_on, earlier = events >= fewest, changes.copy()
         total = values[going_on] + np.log(blocks)
-        for block in range(blocks, 2 * blocks):
-            other = _under(search, unseen.fineness._replace(block=block), ~going_on)
-            total = np.logaddexp(total, _values(search, other)[: len(total)])
+        for block in range(blocks, 2 * blocks, 2):
+            total = np.logaddexp(total, _on_two_blocks(search, unseen.fineness, block, going_on))
         blocks *= 2
         changes[going_on] = total - np.log(blocks) - values[going_on]
         values += going_on * changes
@@ -180,6 +181,16 @@ def _on_more_points(unseen: Unseen, search: Search, compared: Compared, value: f
             net_and_error(own[events <= fewest])[1] <= value / 3 for own in recent
         ):
             fewest += 1
+
+
+def _on_two_blocks(
+    search: Search, own: Fineness, first: int, going_on: Bool[Array, " subject"]
+) -> Float[Array, " chosen"]:
+    """The log of the sum of their likelihoods. Laying one out takes far longer than evaluating it."""
+    rules, under = [own._replace(block=first + k) for k in (0, 1)], partial(_under, search, unread=~going_on)
+    # A job's processes must agree on things in one order.
+    both = map(under, rules) if collectives.is_shared() else map_on_cores(under, rules)
+    return np.logaddexp(*(_values(search, each)[: going_on.sum()] for each in both))
 
 
 def _under(
