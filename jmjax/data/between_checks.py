@@ -81,7 +81,8 @@ def place_recurrences(
             found = np.where(rule.unread[subject[rows.subject]], 0, np.asarray(rows.found))
             watched[name] = rows = replace(rows, found=found)
         in_doubt[rows.subject[rows.found != 0]] = True
-        last = rows.extreme(np.maximum, rows.stop, records.entry)[rows.subject]
+        # Of all their follow-up, or everyone with one check would share a shift, and so an error.
+        last = records.last[rows.subject]
         np.add.at(
             luck, rows.subject, hash_rows((rows.stop / last).round(5), np.fmax(np.asarray(rows.found), -1))
         )
