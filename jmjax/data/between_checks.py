@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from jaxtyping import Bool, Float, Int, UInt64
 
 from jmjax.data.fingerprints import hash_rows
@@ -54,32 +55,38 @@ class _Points:
         return ((self._digits[self._point[way], axis % AXES] ^ shift) + 0.5) / 2**BITS
 
 
-def check_few(spec: ModelSpec, records: Records, ids: Array) -> None:
-    for name, rows in _watched(spec, records).items():
-        if (many := np.bincount(rows.subject, _expected(rows), len(ids)) > MAX_EVENTS).any():
-            refuse(
-                f"{spec.events[name].table}: over {MAX_EVENTS} times of {name!r} would be integrated over",
-                ids[many],
-                "Leave out clock='reset' and count(), or make the counts a Poisson marker.",
-                "subject",
-            )
+def check_few(
+    spec: ModelSpec, name: str, record: Int[Array, " row"], events: Float[Array, " row"], ids: Array
+) -> None:
+    if (many := np.bincount(record, events, len(ids)) > MAX_EVENTS).any():
+        refuse(
+            f"{spec.events[name].table}: over {MAX_EVENTS} times of {name!r} would be integrated over",
+            pd.unique(ids[many]),
+            "Leave out clock='reset' and count(), or make the counts a Poisson marker.",
+            "subject",
+        )
 
 
 def place_recurrences(
-    spec: ModelSpec, records: Records, rule: UnseenRule, subject: Int[Array, " record"]
+    spec: ModelSpec, records: Records, rule: UnseenRule, subject: Int[Array, " record"], ids: Array
 ) -> tuple[Int[Array, " way"], Float[Array, " way"], Records]:
     """Which record each way comes from, its log weight, and its records. A `subject` may have several."""
     count, points = len(subject), rule.fineness.points
     watched = _watched(spec, records)
+    expected = {name: _expected(rows) for name, rows in watched.items()}
     in_doubt, luck = np.zeros(count, bool), np.zeros(count, np.uint64)
-    for rows in watched.values():
+    for name, rows in watched.items():
+        check_few(spec, name, rows.subject, expected[name], ids[subject])
+        if rule.unread is not None:
+            found = np.where(rule.unread[subject[rows.subject]], 0, np.asarray(rows.found))
+            watched[name] = rows = replace(rows, found=found)
         in_doubt[rows.subject[rows.found != 0]] = True
-        last = rows.extreme(np.maximum, rows.stop, records.entry)[rows.subject]
+        # Of all their follow-up, or everyone with one check would share a shift, and so an error.
+        last = records.last[rows.subject]
         np.add.at(
             luck, rows.subject, hash_rows((rows.stop / last).round(5), np.fmax(np.asarray(rows.found), -1))
         )
     copies = np.where(in_doubt, points, 1)
-    expected = {name: _expected(rows) for name, rows in watched.items()}
     size = sum(copies[rows.subject] @ (1 + expected[name]) for name, rows in watched.items())
     require(
         int(ROW_BYTES * size), f"Placing the events between checks {points:,} times", "Fit fewer subjects."
@@ -148,29 +155,27 @@ def _with_numbers(
 def _with_times(
     rows: Spells, event: Event, draws: _Points, ends: PeriodEnds | None
 ) -> tuple[Spells, Float[Array, " row"]]:
-    """Rows that end at each event, and each checked row's log weight. Events are drawn in their order."""
+    """Rows that end only at events and gaps, and each checked row's log weight. Events are drawn in order."""
     reset, numbers = event.clock == "reset", np.asarray(rows.found, int)
     row, before = Groups(0 * numbers, numbers).rows_of(np.arange(len(numbers)))
     way = rows.subject[row]
     order = np.arange(len(way)) - np.searchsorted(way, way)
     # What is left of each row, and when each way's clock was last reset.
     start, zero = rows.start.copy(), rows.start[np.searchsorted(rows.subject, way)]
-    log_weights, spells = np.zeros(len(numbers)), np.zeros((2, len(row)))
+    log_weights, times = np.zeros(len(numbers)), np.zeros(len(row))
     for k in range(order.max(initial=-1) + 1):
         now = np.flatnonzero(order == k)
         own, draw = row[now], draws.take(way[now])
         bounds, left = np.stack([start[own], rows.stop[own]]), numbers[own] - before[now]
-        since = spells[1, now - 1] if k and reset else zero[now]
+        since = times[now - 1] if k and reset else zero[now]
         if ends:
             shift = -since if ends.shift is None else ends.shift[way[now]]
             time, log_weight = _at_period_end(ends, shift, bounds, left, draw)
         else:
             time, log_weight = _first_of(bounds, left, draw, (bounds[0] == since) & event.is_singular)
-        spells[:, now], start[own] = (bounds[0], time), time
+        times[now] = start[own] = time
         log_weights[own] += log_weight
-    events, rest = (way, *spells, way >= 0), (rows.subject, start, rows.stop, numbers < 0)
-    exact = Spells(*map(np.concatenate, zip(events, rest, strict=True)))
-    return exact[exact.start < exact.stop].in_order(), log_weights
+    return rows.ending_at(row, times).joined(), log_weights
 
 
 def _first_of(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -38,7 +38,7 @@ from jmjax.data.follow_up import (
     with_happened,
 )
 from jmjax.data.further import join_all
-from jmjax.data.hidden import FIRST_FINENESS, Hidden
+from jmjax.data.hidden import Hidden, PathFineness
 from jmjax.data.layout import Layout
 from jmjax.data.markers import MarkerVisits, check_varies, freeze_markers, marker_rows, read_markers
 from jmjax.data.membership import Membership, steady_rows
@@ -149,7 +149,7 @@ class Dataset:
     hidden: Hidden | None = None
 
     @property
-    def fineness(self) -> Fineness | None:
+    def fineness(self) -> Fineness | PathFineness | None:
         return own.fineness if (own := self.unseen or self.hidden) else None
 
     @property
@@ -294,6 +294,12 @@ def _clean(
 
 
 def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, complete: bool = False) -> Dataset:
+    dataset = read_stand_in(design, cohort, follow_up, complete)
+    return with_unseen(dataset, complete=complete) if follow_up.records else dataset
+
+
+def read_stand_in(design: Design, cohort: Cohort, follow_up: FollowUp, complete: bool) -> Dataset:
+    """With one way that follow-up may have gone, which is all that starting values need."""
     design, clock, evaluator = design.single, design.spec.time, design.evaluator
     cohort = with_happened(design.spec, cohort, follow_up)
     check_room(design.spec, cohort)
@@ -302,7 +308,7 @@ def read_dataset(design: Design, cohort: Cohort, follow_up: FollowUp, complete: 
     dataset = Dataset(design, cohort, follow_up, markers, read_risks(design, cohort, follow_up, complete))
     for series in dataset.every_series:
         check_started(series, cohort.ids)
-    return with_unseen(dataset, complete=complete) if follow_up.records else dataset
+    return dataset
 
 
 def read_risks(
@@ -315,19 +321,25 @@ def read_risks(
     )
 
 
-def with_unseen(dataset: Dataset, fineness: Fineness | None = None, complete: bool = False) -> Dataset:
-    """With a rule over what its records leave open. `complete` is as in `read_risk`."""
-    if dataset.follow_up.is_hidden:
-        return _with_hidden(dataset, fineness or FIRST_FINENESS, complete)
+def with_unseen(
+    dataset: Dataset,
+    fineness: Fineness | PathFineness | None = None,
+    complete: bool = False,
+    unread: Bool[Array, " subject"] | None = None,
+) -> Dataset:
+    """With a rule over what its records leave open. See `read_risk` and `UnseenRule` for the last two."""
     design, singular = dataset.design, any(risk.has_pole for risk in dataset.events)
-    fineness = fineness or Fineness(SINGULAR_UNSEEN_NODES if singular else UNSEEN_NODES)
+    first = Fineness(SINGULAR_UNSEEN_NODES if singular else UNSEEN_NODES)
+    fineness = fineness or (PathFineness() if dataset.follow_up.is_hidden else first)
+    if isinstance(fineness, PathFineness):
+        return _with_hidden(dataset, fineness, complete)
     cuts = [cut for risk in dataset.events for cut in risk.cuts]
     reset = [event for event in design.layout.events if event.spec.transition and event.spec.clock == "reset"]
     knots = {event.name: event.baseline.breaks() for event in reset}
     unseen = [event for event in design.layout.events if event.name in integrated_over(design.spec.events)]
     ends = period_ends(unseen, dataset.cohort, design.evaluator)
-    rule = UnseenRule(fineness, singular, cuts, knots, ends)
-    who, log_weights, each = alternatives(design.spec, dataset.follow_up, rule)
+    rule = UnseenRule(fineness, singular, cuts, knots, ends, unread)
+    who, log_weights, each = alternatives(design.spec, dataset.follow_up, rule, dataset.cohort.ids)
     events = read_risks(design, with_happened(design.spec, dataset.cohort.take(who), each), each, complete)
     if complete and dataset.follow_up.records:
         check_at_ends(events, ends, dataset.follow_up.records)
@@ -344,14 +356,14 @@ def with_unseen(dataset: Dataset, fineness: Fineness | None = None, complete: bo
     return replace(dataset, unseen=Unseen(groups, log_weights, events, fineness, each))
 
 
-def _with_hidden(dataset: Dataset, fineness: Fineness, complete: bool) -> Dataset:
+def _with_hidden(dataset: Dataset, fineness: PathFineness, complete: bool) -> Dataset:
     design, before = dataset.design, dataset.hidden
     complete = before.complete if before else complete
 
-    def read(index: int, cohort: Cohort, follow_up: FollowUp) -> RiskRows:
-        event = design.layout.events[index]
+    def read(index: int, cohort: Cohort, follow_up: FollowUp, recounted: Iterable[Cohort]) -> RiskRows:
+        event, clock = design.layout.events[index], design.spec.time
         return read_risk(
-            event, cohort, follow_up, design.evaluator, design.spec.time, design.span, None, complete
+            event, cohort, follow_up, design.evaluator, clock, design.span, None, complete, recounted
         )
 
     hidden = Hidden.of(design.spec, dataset.cohort, dataset.follow_up, design.span, read, fineness, complete)

@@ -25,7 +25,10 @@ class Timed:
         return replace(self, **{name: values[rows] for name, values in columns.items() if values is not None})
 
     def in_order(self) -> Self:
-        return self[np.lexsort((self.start, self.subject))]
+        # Complex numbers sort by subject, then time, and a stable sort is quick on runs that are in order.
+        keys = self.subject + 0j
+        keys.imag = np.fmin(self.start, np.inf)
+        return self[keys.argsort(kind="stable")]
 
     def take(self, chosen: Int[Array, " chosen"], subjects: int) -> Self:
         place, rows = Groups.of(self.subject, subjects).rows_of(chosen)
@@ -33,7 +36,6 @@ class Timed:
 
     def latest(self, subject: Int[Array, " query"], time: Array, side: str = "right") -> Int[Array, " query"]:
         """The last row to start by each time (from the `"left"`: before it). It may be another subject's."""
-        # Complex numbers sort by subject, then time.
         return np.searchsorted(self.subject + 1j * self.start, subject + 1j * time, side) - 1  # type: ignore[call-overload]
 
     @property
@@ -75,7 +77,7 @@ class Spells(Timed):
     # Of one that repeats: how many events, or which state, each row's check found. NaN if there was none.
     found: Float[Array, " row"] | None = None
 
-    def until(self, time: Float[Array, " subject"]) -> "Spells":
+    def until(self, time: Float[Array, " subject"]) -> Self:
         limit = time[self.subject]
         cut = replace(self, stop=np.minimum(self.stop, limit), status=self.status & (self.stop <= limit))
         return cut[cut.start < cut.stop]
@@ -94,12 +96,25 @@ class Spells(Timed):
 
     def spread(self) -> "Spells":
         """With what each check found at even steps through its row, as rows of their own."""
-        parts = np.nan_to_num(np.asarray(self.found)).astype(int) + 1
-        row, step = Groups(0 * parts, parts).rows_of(np.arange(len(parts)))
-        start, stop = (
-            self.start[row] + (self.stop - self.start)[row] * np.stack([step, step + 1]) / parts[row]
+        found = np.nan_to_num(np.asarray(self.found)).astype(int)
+        row, step = Groups(0 * found + 1, found).rows_of(np.arange(len(found)))
+        return self.ending_at(row, self.start[row] + (self.stop - self.start)[row] * step / (found[row] + 1))
+
+    def ending_at(self, row: Int[Array, " event"], time: Float[Array, " event"]) -> "Spells":
+        """Cut at these events, which are in order, and with no others."""
+        columns = (
+            (self.subject, row, self.subject[row]),
+            (self.start, row + 1, time),
+            (self.stop, row, time),
+            (self.subject < 0, row, True),
         )
-        return Spells(self.subject[row], start, stop, step + 1 < parts[row])
+        return Spells(*(np.insert(*column) for column in columns))
+
+    def joined(self) -> "Spells":
+        """As few rows as hold the same time at risk and the same events."""
+        own = self[self.start < self.stop]
+        last = own.status | (own.next_start != own.stop)
+        return replace(own[last], start=own.start[np.roll(last, 1)])
 
     def covers(self, subject: Int[Array, " query"], time: Float[Array, " query"]) -> Bool[Array, " query"]:
         """Whether each subject is at risk just after each time."""

@@ -91,10 +91,11 @@ class TimeRule(eqx.Module):
 
 class HazardDensity(RowDensity):
     exposure: Float[Array, "row subject"]
-    events: Float[Array, "row subject"]
+    events: Float[Array, "row subject"] | None = None
 
     def __call__(self, predictor: Float[Array, "*node row subject"]) -> Float[Array, "*node row subject"]:
-        return self.events * predictor - self.exposure * finite_exp(predictor)
+        accrued = self.exposure * finite_exp(predictor)
+        return -accrued if self.events is None else self.events * predictor - accrued
 
 
 class Observed(Density):
@@ -196,8 +197,8 @@ class Hazard(eqx.Module):
     coupled: bool = eqx.field(static=True, default=False)
     # Whether the effects act only through its bends.
     only_bent: bool = eqx.field(static=True, default=False)
-    # Whether its own events cut time short wherever it is high.
-    recurs: bool = eqx.field(static=True, default=False)
+    # Whether refinement starts from a smaller rule in time.
+    few_nodes: bool = eqx.field(static=True, default=False)
 
     @property
     def first_time_nodes(self) -> int:
@@ -206,7 +207,7 @@ class Hazard(eqx.Module):
             return own
         if len(self.baseline.breaks()) >= 4:
             return (5 if self.graded else 4) * self.sharpness
-        return (7 if self.recurs else 11) * self.sharpness
+        return (7 if self.few_nodes else 11) * self.sharpness
 
     @property
     def sharpness(self) -> int:
@@ -388,9 +389,8 @@ def _over_rows(intensity: Intensity, events: Float[Array, "piece subject"]) -> T
         in_rows, (linear.offset, linear.loading, exposure, _at_ends(events, nodes))
     )
     if intensity.bends:
-        return LiftedHazard.of(
-            offset, loading, weights, counts, FrailtyFactor(intensity.readings, intensity.bends)
-        )
+        surviving = NumericalTerm(offset, loading, HazardDensity(weights))
+        return LiftedHazard.of(surviving, counts, FrailtyFactor(intensity.readings, intensity.bends))
     return NumericalTerm(offset, loading, HazardDensity(weights, counts))
 
 
