@@ -16,8 +16,6 @@ from jmjax.data import pilot
 from jmjax.runtime.channel import decode
 
 SAME = 1e-8
-# Standard errors come from differences of gradients, which magnify the rounding in another order of addition.
-SAME_ERRORS, FROM_DIFFERENCES = 1e-6, ["std_error", "lower", "upper", "p_value"]
 
 
 def free_port():
@@ -63,13 +61,6 @@ def small_pilot(monkeypatch):
 
 def check_same(found, expected, where=""):
     if isinstance(expected, pd.DataFrame):
-        for name in expected.columns.intersection(FROM_DIFFERENCES):
-            np.testing.assert_allclose(
-                found[name], expected[name], rtol=SAME_ERRORS, atol=SAME, err_msg=where
-            )
-        found, expected = (
-            table.drop(columns=FROM_DIFFERENCES, errors="ignore") for table in (found, expected)
-        )
         pd.testing.assert_frame_equal(found, expected, rtol=SAME, atol=SAME, check_dtype=False, obj=where)
     elif isinstance(expected, dict):
         assert found.keys() == expected.keys(), where

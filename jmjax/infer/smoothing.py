@@ -35,7 +35,7 @@ class Penalty:
     block: list[int]
     root: Float[Array, "rank block"]
     origin: Float[Array, " block"]
-    # So far above the information that it leaves a straight line.
+    # So far above the information that it leaves a straight line. More would round away that one's digits.
     infinite: float
     smoothing: float
     # Whether the source's prior on its strength counts in choosing it.
@@ -105,7 +105,7 @@ class Penalty:
             best = int((evidence + shape * np.log(strength) - rate * strength).argmax())
             chosen = float(np.exp(grid[best]))
             grid = np.linspace(grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)], 200)
-        return chosen if chosen < self.infinite / 100 else self.infinite
+        return chosen if chosen < self.infinite / 10 else self.infinite
 
 
 @dataclass
@@ -210,6 +210,6 @@ def penalties(
         if fixed is not None:
             smoothing = float(fixed if isinstance(source, NormalBlock) else fixed**2 / 2)
         kind = {LaplaceBlock: LassoPenalty, HorseshoeBlock: HorseshoePenalty}.get(type(source), Penalty)
-        infinite = 1e7 * counts.get(source.part, start.subjects)
+        infinite = 1e6 * counts.get(source.part, start.subjects)
         found.append(kind(source, block, root, origin, infinite, smoothing, weighed))
     return found
