@@ -29,6 +29,7 @@ WORTH_COMPILING, DEVICE_SPEED, FEW_PARAMETERS = 1e9, 30, 40
 LARGE = 500
 # The numbers in the square matrices of subjects that are worked on together.
 CACHED, ON_DEVICE = 2**21, 2**25
+FEWEST_LANES = 32
 THIN_FROM, THINNING = 2000, 16
 # Standard errors whose fourth powers float32 can hold, and how far collinearity may then inflate a variance.
 SIZES, MOST_INFLATION = (1e-7, 1e5), 1e4
@@ -75,7 +76,8 @@ class ClosedForm:
         """If it wants wider chunks than the gradient has."""
         if self._dataset.design.layout.size <= LARGE or accelerated():
             return None
-        return 2 * WIDE if self._rounds(steps) else WIDE
+        # Rows a power of two apart would compete for the same places in the cache.
+        return WIDE * (1 + self._rounds(steps)) + FEWEST_LANES
 
     def _rounds(self, steps: BlockDiagonal) -> bool:
         """Whether float32 would take the products between markers much sooner, and has digits to spare."""
@@ -88,7 +90,7 @@ class ClosedForm:
     def function(self, steps: BlockDiagonal) -> BatchHessian:
         """The `steps` are of about a standard error."""
         layout = self._dataset.design.layout
-        lanes = max((ON_DEVICE if accelerated() else CACHED) // len(layout.effects) ** 2, 32)
+        lanes = max((ON_DEVICE if accelerated() else CACHED) // len(layout.effects) ** 2, FEWEST_LANES)
         # Where Gaussian markers measure every effect, the hazards say little about the covariance.
         measured = sum(len(marker.design.sum.random) for marker in self._dataset.stacks.exact)
         thin = layout.size > THIN_FROM and measured == len(layout.effects) and not accelerated()

@@ -10,6 +10,7 @@ import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -56,6 +57,17 @@ class Hessian(eqx.Module):
     slope: Float[Array, "b b"]
 
 
+class Sums(NamedTuple):
+    """Over subjects, of all that needs the whole of `X`."""
+
+    # The narrow parameters' rows of products, in blocks.
+    narrow: list[list[Array]]
+    # Of each marker's block.
+    traces: Float[Array, " marker"]
+    # The effects' block times the common factors'.
+    same: Float[Array, "pair factor_pair"] | None
+
+
 def pair_positions(size: int) -> Int[Array, "b b"]:
     positions = np.zeros((size, size), np.int32)
     positions[np.triu_indices(size)] = np.arange(size * (size + 1) // 2)
@@ -100,24 +112,31 @@ class BatchHessian:
         kind = functools.partial(FactorPart, self.real) if kernel.factored else DensePart
         part_of = functools.partial(kind, covariance, factor, roles.indices)
         part, size = part_of(lanes), len(component.mean)
-        narrow, traces = self._in_turn(part_of, lanes) if len(sign) > self.lanes else _narrow(part, sign)
+        squares = functools.partial(_of_squares, roles.triangle)
+        blocks, traces, same = (
+            self._in_turn(lambda few: squares(part_of(few), few.sign), lanes)
+            if len(sign) > self.lanes
+            else squares(part, sign)
+        )
         *found, (wide_scores, in_pairs) = map(part.changes, (*part.narrow, part.wide))
         scores, moved = map(jnp.concatenate, zip(*found, strict=True))
-        scores, wide_scores, weight = (each.astype(self.real) for each in (scores, wide_scores, sign))
-        narrow = jnp.block(narrow) - 2 * (scores * weight) @ jnp.concatenate([scores, wide_scores]).T
+        scores, wide_scores, in_pairs, weight = (
+            each.astype(self.real) for each in (scores, wide_scores, in_pairs, sign)
+        )
+        narrow = jnp.block(blocks) - 2 * (scores * weight) @ jnp.concatenate([scores, wide_scores]).T
         count = len(scores) - size * kernel.factored
-        rows, columns = roles.triangle
         effects = part.block(part.wide.x, part.wide.x)
         if kernel.factored:
-            square = _of_loadings(part, effects[rows, columns], wide_scores, weight)
+            square = _of_loadings(part, same, wide_scores, weight)
             own, edge = narrow[:, count : len(scores)], narrow[:, len(scores) :]
             square = jnp.block([[square, edge[count:].T], [edge[count:], own[count:]]])
             narrow, in_pairs = (
                 jnp.hstack([narrow[:, :count], edge, own]),
-                jnp.concatenate([in_pairs, moved[count:]]),
+                jnp.concatenate([in_pairs, moved[count:]], dtype=self.real),
             )
             slope = jnp.diag(effects[np.diag_indices(size)] @ sign / 2)
         else:
+            rows, columns = roles.triangle
             upper = rows * size + columns
             square = _of_pairs(effects[rows, columns], wide_scores[upper], sign, roles.triangle)
             narrow, in_pairs = jnp.hstack([narrow[:, :count], narrow[:, count + upper]]), in_pairs[upper]
@@ -137,15 +156,15 @@ class BatchHessian:
         )
         return Hessian(own, crossed + narrow[:, count:], square + beyond, slope)
 
-    def _in_turn(self, part_of: Callable[[Lanes], GaussianPart], lanes: Lanes) -> tuple[Array, Array]:
-        """`_narrow`, for a few subjects at a time."""
+    def _in_turn(self, function: Callable[[Lanes], Sums], lanes: Lanes) -> Sums:
+        """Its sum, for a few subjects at a time."""
         subjects = len(lanes.sign)
         width = max(k for k in range(1, self.lanes + 1) if subjects % k == 0)
 
         @jax.jit
-        def of_some(first: Array) -> tuple[Array, Array]:
+        def of_some(first: Array) -> Sums:
             own = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, first, width, -1), lanes)
-            return _narrow(part_of(own), own.sign)
+            return function(own)
 
         firsts = np.arange(0, subjects, width)
         zeros = jax.tree.map(jnp.zeros_like, of_some.eval_shape(firsts[0]))
@@ -178,13 +197,12 @@ class BatchHessian:
         )
         return (
             own.at[roles.direct].add(local.direct * twice),
-            row_products(in_moments.astype(self.real), in_pairs.astype(self.real)),
-            row_products(curved.astype(self.real), in_pairs[..., few].astype(self.real)),
+            row_products(in_moments.astype(self.real), in_pairs),
+            row_products(curved.astype(self.real), in_pairs[..., few]),
         )
 
 
-def _narrow(part: GaussianPart, sign: Float[Array, " subject"]) -> tuple[list[list[Array]], Array]:
-    """The narrow parameters' rows of products, in blocks, and the trace of each marker's block of `X`."""
+def _of_squares(triangle: Int[Array, "2 pair"], part: GaussianPart, sign: Float[Array, " subject"]) -> Sums:
     groups = part.narrow
     pairs = itertools.combinations_with_replacement(range(len(groups)), 2)
     blocks = {(a, b): part.products(groups[a], groups[b]) for a, b in pairs}
@@ -197,7 +215,12 @@ def _narrow(part: GaussianPart, sign: Float[Array, " subject"]) -> tuple[list[li
     ]
     noise = part.block(groups[1].x, groups[1].x)
     marker, effect = np.indices(noise.shape[:2])
-    return rows, noise[marker, effect, marker, effect].sum(1) @ sign
+    same = None
+    if isinstance(part, FactorPart):
+        effects, factors, _ = part.wide
+        square, inner = part.block(effects, effects)[*triangle], part.block(factors, factors)
+        same = square @ (inner[np.triu_indices(len(inner))] * sign.astype(inner.dtype)).T
+    return Sums(rows, noise[marker, effect, marker, effect].sum(1) @ sign, same)
 
 
 def _lifts(
@@ -247,15 +270,14 @@ def _of_pairs(
 
 def _of_loadings(
     part: GaussianPart,
-    square: Float[Array, "pair subject"],
+    same: Float[Array, "pair factor_pair"],
     scores: Float[Array, "loading subject"],
     sign: Float[Array, " subject"],
 ) -> Float[Array, "loading loading"]:
     effects, factors, _ = part.wide
     cross = part.block(effects, factors)
     size, rank, _ = cross.shape
-    inner, cross = part.block(factors, factors)[np.triu_indices(rank)], cross.reshape(scores.shape)
-    same = (square @ (inner * sign).T)[:, pair_positions(rank)][pair_positions(size)]
+    same, cross = same[:, pair_positions(rank)][pair_positions(size)], cross.reshape(scores.shape)
     swapped = (cross - 2**0.5 * scores) * sign @ (cross + 2**0.5 * scores).T
     total = same.transpose(0, 2, 1, 3) + swapped.reshape(size, rank, size, rank).transpose(0, 3, 2, 1)
     return total.reshape(size * rank, -1)
