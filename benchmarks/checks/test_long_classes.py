@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from test_classes import MODEL, fit, model, tables
 
-from jmjax.infer import many_starts, maximum_likelihood
+from jmjax.infer import many_starts, maximum_likelihood, search
 
 __all__ = ["fit", "tables"]
 
@@ -46,3 +46,17 @@ def test_a_dirichlet_process_that_ends_out_of_order_is_relabelled_with_its_curva
         (found["estimate"] - expected["estimate"]) / expected["std_error"], 0, atol=0.01
     )
     np.testing.assert_allclose(found["std_error"], expected["std_error"], rtol=0.01)
+
+
+def test_a_dirichlet_process_fits_though_the_data_leave_its_sd_open(tables, monkeypatch):
+    process, invert = model(distribution="dirichlet_process", classes=3), search.invert
+    expected = process.fit(*tables).summary().set_index(["part", "term"])
+
+    def flat_in_the_variance(information):
+        inverse, _, uphill = invert(information)
+        return inverse, np.eye(len(inverse))[:, -1:], uphill
+
+    monkeypatch.setattr(search, "invert", flat_in_the_variance)
+    found = process.fit(*tables).summary().set_index(["part", "term"])
+    assert list(found.index[found["std_error"].isna()]) == [("ranef", "sd(y:Intercept)")]
+    np.testing.assert_allclose(found["std_error"]["y"], expected["std_error"]["y"], rtol=0.01)

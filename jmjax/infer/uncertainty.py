@@ -106,8 +106,10 @@ class Reported:
             )
             if is_shape and (loose[k] or values[k] > role.limit / 3):
                 labels[k] = "at or near a limit of the family"
-        # Twin components of a Dirichlet process are told apart by its prior alone, which many subjects drown.
-        labels[[k for k in layout.incidental if loose[k]]] = "not determined by the data"
+        if layout.incidental:
+            # Only a Dirichlet process's prior tells near components from a wide one. Many subjects drown it.
+            of_components = np.isin(np.arange(len(values)), layout.incidental) | (kinds == "sd")
+            labels[loose & of_components] = "not determined by the data"
         if isinstance(layout, StateLayout):
             labels[[k for k in layout.chances if loose[k]]] = "at or near a limit of a chance or a rate"
         labels[perfect & (kinds == "loading")] = "no variance of its own"
