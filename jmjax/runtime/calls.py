@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -72,28 +73,33 @@ def _limits(rows: range, device: Any) -> Any:
 
 
 def make_calls(
-    calls: Sequence[Call], before: Callable[[int], None], after: Callable[[int, Returned], None]
-) -> None:
-    """`before` is told how many have been started. `after` is handed the results in order, as they come."""
+    calls: Sequence[Call], before: Callable[[int], None], after: Callable[[int, Returned], None], alone: bool
+) -> float:
+    """The seconds that they took in all, on all cores or this one `alone`.
+
+    `before` is told how many have been started. `after` is handed the results in order, as they come.
+    """
     if is_in_lockstep():
         before(0)
         for index, result in enumerate(this_thread.ask(calls)):
             after(index, result)
-        return
+        return np.inf
     early, turn, handed = dict[int, Returned](), threading.Lock(), 0
 
-    def make(index: int) -> None:
+    def make(index: int) -> float:
         nonlocal handed
         before(index)
-        call = calls[index]
+        call, start = calls[index], time.perf_counter()
         summed, kept, numbers = _compiled(*call.kind, 0)(*call.common.leaves(), *call.arguments)
         early[index] = summed, kept, np.asarray(numbers, float)
+        seconds = time.perf_counter() - start
         with turn:
             while handed in early:
                 after(handed, early.pop(handed))
                 handed += 1
+        return seconds
 
-    map_on_cores(make, range(len(calls)))
+    return sum(map_on_cores(make, range(len(calls)), alone))
 
 
 def make_in_batches(calls: Sequence[Call]) -> list[Returned]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ STACKED, POINTS_IN_CALL = 4, 32
 WIDE = 512
 # The points that are worked on together have at most this many calls, and this many numbers.
 CALLS_AT_ONCE, NUMBERS_AT_ONCE = 512, 2**20
+# Seconds of work that take no longer than waking another thread to share them.
+TOO_BRIEF = 2e-3
 
 
 @dataclass
@@ -139,6 +142,8 @@ class InCalls(Chunks):
         widest = max(jax.tree.leaves(tree)[-1].shape[-1] for tree in trees)
         wide = self._where.accelerated or widest >= WIDE
         self._height = 1 if wide else STACKED
+        # The least that one point has taken.
+        self._seconds: dict[tuple[Callable[..., Any], Common], float] = defaultdict(lambda: np.inf)
         super().__init__(trees, self._height)
 
     def _held(self, form: Form, numbers: Any) -> Packed:
@@ -157,8 +162,10 @@ class InCalls(Chunks):
     def _at(
         self, task: _Task, points: list[Packed], done: int, report: Callable[[int], None]
     ) -> list[Gathered]:
+        work = task.function, task.common
+        alone = cores() == 1 or self._seconds[work] * len(points) < TOO_BRIEF
         # A whole stack in a call spares its overhead, if that leaves enough calls to share out evenly.
-        step = STACKED if cores() == 1 or len(points) * len(self._counts) >= 4 * cores() else 1
+        step = STACKED if alone or len(points) * len(self._counts) >= 4 * cores() else 1
         parts = [
             (stacks, range(count)[k : k + step])
             for stacks, count in zip(task.stacks, self._counts, strict=True)
@@ -170,11 +177,13 @@ class InCalls(Chunks):
             for part in parts
         ]
         sums = [_Sum(task.keep, self._height) for _ in points]
-        make_calls(
+        seconds = make_calls(
             calls,
             lambda started: report(done + started // len(parts)),
             lambda index, result: sums[index // len(parts)].add(calls[index].rows, result),
+            alone,
         )
+        self._seconds[work] = min(self._seconds[work], seconds / len(points))
         return [each.gathered() for each in sums]
 
 
