@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,9 +11,11 @@ import jmjax as jm
 from benchmarks import biobank
 from jmjax.data import pilot
 from jmjax.data.design import freeze
-from jmjax.infer import likelihood
+from jmjax.infer import head_start, likelihood
 from jmjax.infer.likelihood import Likelihood
 from jmjax.infer.start import Start
+from jmjax.runtime import chunks
+from jmjax.runtime.devices import Placement, placed
 
 pytestmark = pytest.mark.optimised
 
@@ -67,6 +70,22 @@ def test_it_gives_the_same_fit_in_fewer_passes_for_any_ids_and_order(fit):
     assert few < 0.7 * many
     shuffled = [t.sample(frac=1, random_state=0).assign(id=lambda t: t["id"].str[::-1]) for t in tables]
     pd.testing.assert_frame_equal(fit(*shuffled)[0].summary(), quick.summary(), rtol=1e-5, atol=1e-9)
+
+
+def test_beside_an_accelerator_the_pilot_runs_on_the_host(fit, monkeypatch):
+    class Accelerator(Placement):
+        on_cpu = False
+
+    tables, passes, at = cohort(80), [], chunks._Resident._at
+    monkeypatch.setattr(chunks._Resident, "_at", lambda *a: passes.extend(a[2]) or at(*a))
+    with placed(Accelerator((jax.devices()[0],))):
+        plain, many = fit(*tables)
+        monkeypatch.setattr(head_start, "LEAST_DEVICE_WORK", 0)
+        monkeypatch.setattr(head_start, "PASS_SHARE", np.inf)
+        passes.clear()
+        quick, few = fit(*tables)
+    assert_same(quick, plain)
+    assert len(passes) == few < 0.7 * many
 
 
 def test_a_pilot_with_no_events_in_a_category_does_no_harm(fit):

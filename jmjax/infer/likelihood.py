@@ -240,12 +240,15 @@ class Likelihood:
         return self.closed_form.information(self.layout, free, found)
 
     def upcoming(self, free: Float[Array, " free"], accuracy: Accuracy) -> list[tuple[Any, ...]]:
-        """What `information` will compile, unless the rule changes in kind."""
-        if self.closed_form is None or not self.plain or not accelerated() or real() == np.float32:
+        """What gradients and `information` will compile, unless the rule changes in kind."""
+        if not (self.plain and accelerated()):
             return []
-        function, point = self._in_closed_form(free, BlockDiagonal([np.eye(1)] * len(free)))
         rule, model = nodes_on_device(accuracy.rule), self._model(accuracy, self._factored)
-        return self._chunks.upcoming(_Summed(function), rule, point, model)
+        calls = self._chunks.upcoming(self._gradient(accuracy), rule, self.form.parameters(free), model, True)
+        if self.closed_form is None or real() == np.float32:
+            return calls
+        function, point = self._in_closed_form(free, BlockDiagonal([np.eye(1)] * len(free)))
+        return calls + self._chunks.upcoming(_Summed(function), rule, point, model)
 
     def _in_closed_form(
         self, free: Float[Array, " free"], steps: BlockDiagonal
@@ -316,10 +319,12 @@ class Likelihood:
             self._models[key] = self._chunks.share((kernel, accuracy.time_rules()))
         return self._models[key]
 
-    def _evaluate(self, points: Sequence[Array], accuracy: Accuracy, keep: int) -> Iterator[Evaluation]:
+    def _gradient(self, accuracy: Accuracy) -> BatchGradient:
         brief = len(self.layout.effects) >= BRIEF_EFFECTS or (self._few and accuracy.rule.sampled)
-        function = BatchGradient(self.hold_nodes, brief)
-        parameters = map(self.form.parameters, points)
+        return BatchGradient(self.hold_nodes, brief)
+
+    def _evaluate(self, points: Sequence[Array], accuracy: Accuracy, keep: int) -> Iterator[Evaluation]:
+        function, parameters = self._gradient(accuracy), map(self.form.parameters, points)
         found = self.over_chunks(
             function, parameters, accuracy, len(points), self._factored, keep=keep, often=True
         )

@@ -101,7 +101,7 @@ class Chunks(abc.ABC):
             done += len(group)
 
     def upcoming(
-        self, function: Callable[..., tuple[Any, Any]], common: Common, point: Any, shared: Packed
+        self, function: Callable[..., Any], common: Common, point: Any, shared: Packed, often: bool = False
     ) -> list[tuple[Any, ...]]:
         """What a plain `run` would compile, for `compiling_ahead`, if the cores are free for that."""
         return []
@@ -260,9 +260,9 @@ class _Resident(Chunks):
         return [Gathered(Packed(summed.form, total), task.keep, runs) for total in totals[: len(points)]]
 
     def upcoming(
-        self, function: Callable[..., tuple[Any, Any]], common: Common, point: Any, shared: Packed
+        self, function: Callable[..., Any], common: Common, point: Any, shared: Packed, often: bool = False
     ) -> list[tuple[Any, ...]]:
-        task = _Task(function, common, shared, [(stack,) for stack in self._stacks], 0, False)
+        task = _Task(function, common, shared, [(stack,) for stack in self._stacks], 0, often)
         return self._calls(task, [Packed.of(point)])
 
     def _calls(self, task: _Task, points: list[Packed]) -> list[tuple[Any, ...]]:

@@ -74,6 +74,11 @@ class Placement:
             return Placement(_named("cpu"))
         return replace(self, precision="float64")
 
+    def host(self) -> "Placement | None":
+        """The cores, unless JAX has been kept from them."""
+        found = self.devices if self.on_cpu else local_devices("cpu")
+        return Placement((found[0],), self.precision) if found else None
+
     def each(self) -> list["Placement"]:
         """One for each device, for work that needs no sum across them."""
         return [replace(self, devices=(device,), wide=self.accelerated) for device in self.devices]
