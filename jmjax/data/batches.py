@@ -20,7 +20,6 @@ from jmjax.data.recurrences import Apart
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.series import series_data
 from jmjax.data.stacks import exact_data, numerical_data
-from jmjax.data.timeline import Lanes as TimelineLanes
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.families.censored import Censored
 from jmjax.kernels.hazards import EventData
@@ -265,13 +264,15 @@ def rows_needed(
     """Visits for each stack of filtered markers and of numerical ones, then pieces of time for each event.
 
     With unseen times those are the common pieces; then come the alternatives, and the pieces that vary.
-    With latent states, there are only the pieces of their timeline.
+    With latent states, the pieces of their timeline, or its cells, stand for the numerical markers' too.
     """
-    if dataset.switches:
-        return np.tile(dataset.timeline.needed(subject, own), (max(len(dataset.events), 1), 1))
-    stacks: list[Any] = [*dataset.series, *dataset.stacks.numerical]
+    stacks: list[Any] = [*dataset.series, *([] if dataset.switches else dataset.stacks.numerical)]
     needs = [np.max([each.groups.count for each in stack], 0)[subject] * own for stack in stacks]
-    if not (unseen := dataset.unseen):
+    if dataset.switches:
+        needs += [dataset.timeline.needed(subject, own) * (1 + bool(dataset.hidden))] * max(
+            len(dataset.events), 1
+        )
+    elif not (unseen := dataset.unseen):
         needs += [np.where(own, r.groups.count[subject], r.before_entry[subject]) for r in dataset.laid_out]
     else:
         first, (common, varying) = unseen.groups.first, unseen.split
@@ -303,13 +304,13 @@ def gather_batch(
     dataset: Dataset, who: Int[Array, " lane"], own: Bool[Array, " lane"], sizes: list[int]
 ) -> Batch:
     """`sizes` is the room for each part of `rows_needed`."""
-    if dataset.switches:
-        return _on_timeline(dataset, dataset.timeline.lanes(who, own, min(sizes)))
     design, (gaussian, families) = dataset.design, dataset.stacks
     series = tuple(
         series_data(form, who, own, size) for form, size in zip(dataset.series, sizes, strict=False)
     )
     sizes = sizes[len(series) :]
+    if dataset.switches:
+        return replace(_on_timeline(dataset, who, own, sizes), series=series)
     risks, rows, room, alternatives, hidden = dataset.laid_out, who, sizes[len(families) :], None, None
     if unseen := dataset.unseen:
         (risks, varying), rows, count = unseen.split, unseen.groups.first[who], len(dataset.events)
@@ -338,15 +339,26 @@ def gather_batch(
     )
 
 
-def _on_timeline(dataset: Dataset, lanes: TimelineLanes) -> Batch:
-    (gaussian, families), who, own = dataset.stacks, lanes.who, lanes.own
+def _on_timeline(
+    dataset: Dataset, who: Int[Array, " lane"], own: Bool[Array, " lane"], sizes: list[int]
+) -> Batch:
+    (gaussian, families), hidden = dataset.stacks, None
+    if dataset.hidden:
+        cells = _cells(sizes, dataset)
+        lanes = dataset.timeline.lanes(who, own, cells // 2)
+        events = [event_data(risk, who, own, cells) for risk in dataset.laid_out]
+        hidden, events = dataset.hidden.gather(who, own, cells, events)
+    else:
+        lanes = dataset.timeline.lanes(who, own, min(sizes))
+        events = [*map(lanes.event, dataset.events)]
     return Batch(
         exact_data(gaussian, who, own) if gaussian else None,
         tuple(numerical_data(markers, who, own, 0, lanes.visits) for markers in families),
-        tuple(map(lanes.event, dataset.events)),
+        tuple(events),
         np.zeros((len(dataset.design.layout.effects), len(who))),
         membership=dataset.membership[:, who],
         timeline=lanes.bounds,
+        hidden=hidden,
     )
 
 

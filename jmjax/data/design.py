@@ -59,7 +59,7 @@ from jmjax.data.spells import Timed
 from jmjax.data.stacks import Stacks
 from jmjax.data.state_layout import StateLayout
 from jmjax.data.tables import refuse
-from jmjax.data.timeline import Timeline
+from jmjax.data.timeline import Timeline, timed_visits
 from jmjax.data.unseen import Fineness, UnseenRule
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines import Baseline
@@ -163,10 +163,17 @@ class Dataset:
         """Whether latent states are to be summed out. Events are drawn without the markers, given them."""
         return has_states(self.design.spec.latent) and bool(self.markers)
 
+    @property
+    def on_timeline(self) -> list[MarkerVisits]:
+        """With latent states, the markers whose visits each end a piece."""
+        return [marker for stack in self.stacks.numerical for marker in stack]
+
     @cached_property
     def timeline(self) -> Timeline:
-        markers = [marker for stack in self.stacks.numerical for marker in stack]
-        return Timeline.of(self.cohort, self.follow_up, markers, self.events, self.design.span, self.marks)
+        cohort, markers = self.cohort, self.on_timeline
+        if self.hidden:
+            return Timeline.on_path(self.hidden, cohort, self.follow_up.origin, markers, self.events)
+        return Timeline.of(cohort, self.follow_up, markers, self.events, self.design.span, self.marks)
 
     def near(self, free: Float[Array, " free"]) -> "Dataset":
         """For a search that must find the same latent classes as an earlier fit did."""
@@ -366,7 +373,13 @@ def _with_hidden(dataset: Dataset, fineness: PathFineness, complete: bool) -> Da
             event, cohort, follow_up, design.evaluator, clock, design.span, None, complete, recounted
         )
 
-    hidden = Hidden.of(design.spec, dataset.cohort, dataset.follow_up, design.span, read, fineness, complete)
+    ends = None
+    if dataset.switches:
+        marks, ends = dataset.marks, timed_visits(dataset.cohort, dataset.on_timeline)[1]
+        ends = np.append(ends, np.setdiff1d(marks.subject + 1j * marks.start, ends)) if marks else ends
+    hidden = Hidden.of(
+        design.spec, dataset.cohort, dataset.follow_up, design.span, read, fineness, complete, ends
+    )
     if not before:
         hidden.check_possible()
     return replace(dataset, hidden=hidden)

@@ -121,7 +121,7 @@ def follow(spec: ModelSpec, records: Records, origin: float, ids: Array) -> Foll
     for name in processes.timed_between_checks(spec.events):
         own = records.spells[name]
         check_few(spec, name, own.subject, np.nan_to_num(np.asarray(own.found)), ids)
-    if processes.hides_paths(spec.events):
+    if processes.takes_hidden_path(spec.events):
         exact = with_fewest_moves(spec, records, ids) if processes.finds_states(spec.events) else records
         return replace(_stand_in(spec, exact, origin, ids), records=records, is_hidden=True)
     found = _stand_in(spec, past := with_unseen_past(spec, records, origin), origin, ids)
@@ -254,15 +254,11 @@ def check_entries(spec: ModelSpec, follow_up: FollowUp, cohort: Cohort) -> None:
     """The chance of a late entrant's state is known if the model's transitions lead there."""
     if follow_up.states is None or not (late := np.flatnonzero(with_unseen_way(spec, follow_up))).size:
         return
-    known = [0] if has_states(spec.latent) else [*map(spec.states.index, processes.reached(spec.events))]
+    known = [*map(spec.states.index, processes.reached(spec.events))]
     if (wrong := ~np.isin(follow_up.states.at(late, follow_up.entry[late]), known)).any():
-        why = (
-            "that latent_states= cannot follow them to"
-            if has_states(spec.latent)
-            else "that no transitions lead to"
-        )
         refuse(
-            f"subjects: follow-up starts after the origin, in a state {why} from {spec.states[0]!r},",
+            "subjects: follow-up starts after the origin, in a state that no transitions lead to from "
+            f"{spec.states[0]!r},",
             cohort.ids[late[wrong]],
             "Add the earlier rows if they were followed then. If not, leave them out, or count time from "
             "each one's entry and give their age in time_offset=.",

@@ -34,6 +34,7 @@ from jmjax.kernels.systems import Move
 from jmjax.runtime import collectives
 from jmjax.runtime.memory import require
 from jmjax.spec.model import ModelSpec
+from jmjax.spec.switching import count_copies
 
 # A stretch of this share of follow-up has as many pairs as one between checks.
 LONG = 0.25
@@ -86,6 +87,8 @@ class Hidden:
     sightings: Sightings
     # By place among the model's events.
     events: dict[int, _Cells]
+    # Of each subject, for latent states and fates.
+    copies: int
 
     @classmethod
     def of(
@@ -97,7 +100,9 @@ class Hidden:
         read: ReadRisk,
         fineness: PathFineness,
         complete: bool,
+        ends: Array = None,
     ) -> "Hidden":
+        """With latent states, each of `ends`, which are `subject + 1j * time`, ends a pair of its own."""
         watched, count = Watched(spec, follow_up), len(cohort.ids)
         system, origin = watched.system, np.full(count, follow_up.origin, float)
         cohort = replace(cohort, happened=cohort.happened | watched.happened())
@@ -109,7 +114,7 @@ class Hidden:
         most = 2 * watched.most_counted() + fineness.spare_levels
         levels = (*system.levels(4 * -(-most // 4)), *watched.tally_levels())
         risks = [read(move.index, cohort, throughout, ()) for move in system.events]
-        pairs = _pairs(watched, risks, fineness, span)
+        pairs = _pairs(watched, risks, fineness, span, ends)
         groups = Groups.of(pairs.subject, count)
         early = (pairs.stop <= follow_up.entry[pairs.subject]) & watched.selected[pairs.subject]
         before_entry = groups.sum(early * 1.0).astype(int)
@@ -123,6 +128,7 @@ class Hidden:
             watched.first(),
             watched.sightings(pairs, alive=not complete),
             {},
+            1 if ends is None else count_copies(spec.latent, spec.events),
         )
         hidden._check_work()
         for move, risk in zip(system.events, risks, strict=True):
@@ -148,7 +154,7 @@ class Hidden:
     def work(self, cells: int) -> int:
         """The numbers in one subject's `Mass`, over all of so many cells."""
         cohorts = 1 + cells * bool(self.filter.system.aged)
-        return cells * cohorts * len(self.first) * math.prod(self.filter.levels)
+        return cells * cohorts * self.copies * len(self.first) * math.prod(self.filter.levels)
 
     def _check_work(self) -> None:
         cells = 2 * int(collectives.greatest(self.groups.count))
@@ -287,11 +293,20 @@ def _between(keys: Array) -> Spells:
     return Spells(keys.real[same].astype(int), keys.imag[same], keys.imag[same + 1], same < 0)
 
 
-def _pairs(watched: Watched, risks: list[RiskRows], fineness: PathFineness, span: float) -> Spells:
+def _pairs(
+    watched: Watched, risks: list[RiskRows], fineness: PathFineness, span: float, ends: Array
+) -> Spells:
     """Even steps between the times at which something is seen, cut again where a hazard is not smooth."""
     marks, rows = np.unique(watched.marks()), list(watched.rows.values())
+    tied = marks[:0]
+    if ends is not None:
+        ends = np.sort(ends[ends.imag >= watched.follow_up.origin])
+        marks = np.union1d(marks, ends)
+        tied = ends[(np.diff(ends, prepend=-1) == 0) | (ends.imag == watched.follow_up.origin)]
     stretches = _between(marks)
-    length, hiding = stretches.stop - stretches.start, np.max([own.room_in(stretches) for own in rows], 0)
+    length, room = stretches.stop - stretches.start, np.max([own.room_in(stretches) for own in rows], 0)
+    # Latent states may switch anywhere.
+    hiding = np.maximum(room, ends is not None)
     count = np.ceil(fineness.pairs * np.maximum(length / (LONG * span), hiding) - 1e-9).astype(int).clip(1)
     early = late = hiding < 0
     if any(risk.has_pole for risk in risks):
@@ -309,12 +324,12 @@ def _pairs(watched: Watched, risks: list[RiskRows], fineness: PathFineness, span
     cuts = np.unique(
         np.concatenate([marks, *((r.pieces.subject + 1j * r.pieces.bounds).ravel() for r in risks)])
     )
-    cuts = np.union1d(cuts, jumps := np.concatenate([_jumps(r, stretches[hiding > 0]) for r in risks]))
+    cuts = np.union1d(cuts, jumps := np.concatenate([_jumps(r, stretches[room > 0]) for r in risks]))
     if watched.system.aged:
         # A clock that is reset at a jump starts just then.
         cuts = np.union1d(cuts, jumps - 8j * TIE * span)
     alone = cuts[np.bincount(cuts.real.astype(int))[cuts.real.astype(int)] == 1]
-    return _between(np.sort(np.concatenate([cuts, steps, alone])))
+    return _between(np.sort(np.concatenate([cuts, steps, alone, tied])))
 
 
 def _jumps(risk: RiskRows, stretches: Spells) -> Array:

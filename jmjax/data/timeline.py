@@ -10,16 +10,20 @@ from jaxtyping import Bool, Float, Int
 
 from jmjax.data.cohort import Cohort
 from jmjax.data.follow_up import FollowUp
+from jmjax.data.hidden import Hidden
 from jmjax.data.markers import MarkerVisits
 from jmjax.data.ragged import Groups, pad
 from jmjax.data.risk_rows import RiskRows
 from jmjax.data.spells import Timed
+from jmjax.data.stacks import Markers
 from jmjax.data.tables import refuse
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.hazards import EventData
 
 # No piece at risk is longer than the fitted follow-up over this.
 PIECES_IN_SPAN = 6
+
+Risks = Sequence[RiskRows]
 
 
 @dataclass(frozen=True)
@@ -38,24 +42,15 @@ class Timeline:
         cls,
         cohort: Cohort,
         follow_up: FollowUp,
-        markers: Sequence[MarkerVisits],
-        events: Sequence[RiskRows],
+        markers: Markers,
+        events: Risks,
         span: float,
         marks: Timed | None,
     ) -> "Timeline":
         """`marks` are further times at which a piece must end."""
         origin, count = follow_up.origin, len(cohort.ids)
-        visits = np.unique(np.concatenate([marker.visit for marker in markers]))
-        if (early := cohort.time[visits] < origin).any():
-            refuse(
-                f"visits: {cohort.clock!r} is before the origin, {origin:g}, where the latent states begin,",
-                cohort.ids_at(visits[early]),
-                "Give an earlier origin=, or leave those visits out.",
-            )
-        for risk in (risk for risk in events if risk.design.spec.cure):
-            _check_watched(risk, cohort)
-        # Complex numbers sort by subject, then time.
-        seen, cuts = cohort.subject[visits] + 1j * cohort.time[visits], [np.arange(count) + 1j * origin]
+        visits, seen = _visits(cohort, origin, markers, events)
+        cuts = [np.arange(count) + 1j * origin]
         cuts += [] if marks is None else [marks.subject + 1j * marks.start]
         for pieces in (risk.pieces for risk in events):
             cuts += [pieces.subject + 1j * edge for edge in pieces.bounds]
@@ -71,6 +66,17 @@ class Timeline:
         visit = np.append(visits, np.full(len(others), -1))[order]
         return cls(subject, np.stack([start, stop]), visit, Groups.of(subject, count), early)
 
+    @classmethod
+    def on_path(
+        cls, hidden: Hidden, cohort: Cohort, origin: float, markers: Markers, events: Risks
+    ) -> "Timeline":
+        """Its pieces are the pairs of cells. Any before the origin have no length."""
+        (visits, seen), pairs = _visits(cohort, origin, markers, events), hidden.pairs
+        visit, ties = np.full(len(pairs.stop), -1), np.arange(len(seen)) - np.searchsorted(seen, seen)
+        visit[pairs.ending(seen.real, seen.imag) + ties] = visits
+        bounds = np.maximum(np.stack([pairs.start, pairs.stop]), origin)
+        return cls(pairs.subject, bounds, visit, hidden.groups, hidden.before_entry)
+
     def needed(self, who: Int[Array, " lane"], own: Bool[Array, " lane"]) -> Int[Array, " lane"]:
         return np.where(own, self.groups.count[who], self.before_entry[who])
 
@@ -84,10 +90,32 @@ class Timeline:
         return Lanes(self, who, own, *pad(self.groups.first[who], self.needed(who, own), size))
 
 
+def timed_visits(cohort: Cohort, markers: Markers) -> tuple[Int[Array, " visit"], Array]:
+    """Those of any of these markers. Complex numbers hold their subjects and times, and sort so."""
+    visits = np.unique(np.concatenate([marker.visit for marker in markers]))
+    return visits, cohort.subject[visits] + 1j * cohort.time[visits]
+
+
+def _visits(cohort: Cohort, origin: float, markers: Markers, events: Risks) -> tuple[Array, Array]:
+    """As `timed_visits`, if the states can be followed through them and the events."""
+    visits, seen = timed_visits(cohort, markers)
+    if (early := seen.imag < origin).any():
+        refuse(
+            f"visits: {cohort.clock!r} is before the origin, {origin:g}, where the latent states begin,",
+            cohort.ids_at(visits[early]),
+            "Give an earlier origin=, or leave those visits out.",
+        )
+    for risk in (risk for risk in events if risk.design.spec.cure):
+        _check_watched(risk, cohort)
+    return visits, seen
+
+
 def _check_watched(risk: RiskRows, cohort: Cohort) -> None:
     """Being free of it after a gap is a condition, whose chance would depend on the whole path of states."""
     pieces = risk.pieces
     resumes = pieces.at_risk[1:] & ~pieces.at_risk[:-1] & ~pieces.is_last[:-1]
+    if risk.restarts is not None and risk.design.spec.transition:
+        resumes &= ~risk.restarts[1:]
     if resumes.any():
         refuse(
             f"{risk.design.name!r} has cure= beside latent_states=, but is not watched from the origin on",

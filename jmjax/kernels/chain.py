@@ -58,6 +58,21 @@ def product(left: Float[Array, "i k *any"], right: Float[Array, "k j *any"]) -> 
     return sum(left[:, k, None] * right[k] for k in range(len(right)))
 
 
+def in_lanes(
+    by_state: Float[Array, "state *any subject"], by_fate: Float[Array, "fate #subject"]
+) -> Float[Array, "*any fate*state*subject"]:
+    """Their products, with each fate and state of a subject taken for another subject."""
+    values = jnp.moveaxis(by_state, 0, -2)[..., None, :, :] * by_fate[:, None]
+    return values.reshape(*values.shape[:-3], -1)
+
+
+def switched(
+    mass: Float[Array, "*any fate*state*subject"], moves: Float[Array, "state state subject"]
+) -> Float[Array, "*any fate*state*subject"]:
+    apart = mass.reshape(*mass.shape[:-1], -1, len(moves), 1, moves.shape[-1])
+    return (apart * moves).sum(-3).reshape(mass.shape)
+
+
 def transitions(
     rates: Float[Array, "state state subject"], gaps: Float[Array, "*gap subject"]
 ) -> Float[Array, "state state *gap subject"]:

@@ -126,15 +126,15 @@ class Checked(Density):
     partial_sums: Float[Array, "node node"] | None
 
     def log_density(self, u: Float[Array, "u #subject"]) -> Float[Array, " subject"]:
-        warps = self.intensity.warps
-        uncured = replace(self.intensity, warps=tuple(warp for warp in warps if not isinstance(warp, Cure)))
+        warps, cure = self.intensity.warps, self.intensity.cure
+        uncured = replace(self.intensity, warps=tuple(warp for warp in warps if warp is not cure))
         accrued = uncured.by_piece(u)[0]
         if self.checks.levels is None:
             total = self.checks.log_poisson(self.window * accrued)
         else:
             by_node = self.window[:, None] * uncured.exposure * finite_exp(uncured.log_rate(u))
             total = self.checks.log_births(by_node, self.partial_sums)
-        if warps and isinstance(cure := warps[-1], Cure):
+        if cure:
             # From the first window on, they are known not to be cured.
             passed = jnp.cumsum(self.window, 0)
             odds = cure.predictor(u)[:, 0] + jnp.where(passed == 0, accrued, 0.0).sum(0)
@@ -165,7 +165,7 @@ class CureModel(eqx.Module):
     # On the baseline's clock.
     horizon: Float[Array, ""] | None
     # See `Cure`.
-    threshold: Float[Array, " subject"] | None = None
+    causes: Float[Array, " #subject"] | None = None
 
 
 class Hazard(eqx.Module):
@@ -221,6 +221,10 @@ class Hazard(eqx.Module):
     @property
     def accumulates(self) -> bool:
         return self.accelerated or self.cure is not None
+
+    def with_causes(self, causes: Float[Array, " #subject"]) -> "Hazard":
+        """With any cure settled. See `Cure`."""
+        return replace(self, cure=self.cure and replace(self.cure, causes=causes))
 
     def breaks(self) -> set[float]:
         """Those of the baseline move with `shift`."""
@@ -328,7 +332,7 @@ class Hazard(eqx.Module):
         if self.lift is not None:
             offset += (self.lift[:, None, None] * curves).sum(0)
         if self.log_ratio is not None:
-            offset += self.log_ratio
+            offset += self.log_ratio * (-1 if self.accelerated else 1)
         subjects, warps = jnp.ones(t.shape[-1]), list[Warp]()
         if isinstance(law := self.baseline, Accelerated):
             warps.append(
@@ -340,7 +344,7 @@ class Hazard(eqx.Module):
             horizon = None if self.cure.horizon is None else self.cure.horizon * (1 + margin) * subjects
             # The odds may change from piece to piece, but never within one.
             odds = read(self.cure.odds, shapes=1.0)
-            warps.append(Cure(odds, self.cure.promotion, horizon, self.cure.threshold))
+            warps.append(Cure(odds, self.cure.promotion, horizon, self.cure.causes))
         exposure = by_stratum(lambda own: baseline.weights(own, bounds, clock, weights), free)
         return Intensity(
             clock,

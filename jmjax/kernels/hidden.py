@@ -6,8 +6,9 @@ pass, with each pair as one cell, removes its leading term.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
@@ -27,6 +28,9 @@ from jmjax.kernels.terms import Density
 
 # Cells in a pair, on the fine pass and on the coarse one.
 PARTS = (2, 1)
+
+# The shares in each place at the end, and the log-likelihood.
+Pass: TypeAlias = tuple[Mass, Float[Array, " subject"]]
 
 
 class InSystem(EventData):
@@ -205,53 +209,68 @@ class HiddenPaths(Density):
         return cls(data, tuple(courses))
 
     def log_density(self, u: Effects) -> Float[Array, " subject"]:
-        fine, *coarse = (log_likelihood for _, log_likelihood in self._passes(u))
-        if not coarse:
-            return fine
-        # Where events are too fast for the cells, an error must not make a maximum.
-        return _extrapolated(fine, coarse[0]) - jnp.log1p((3 * jnp.clip(fine - coarse[0], -1e3, 1e3)) ** 6)
+        return combined(self.passes(u))
 
     def roughly(self) -> "HiddenPaths":
         return replace(self, parts=PARTS[1:])
 
     def each(self, u: Effects) -> Mass:
+        return self.at_end(self.passes(u))
+
+    def at_end(self, passes: list[Pass]) -> Mass:
         """Where the living may be at the end, by cohort, state and the counts that hazards read."""
         system = self.data.filter.system
         fine, coarse = (
             mass[:, : len(system.living)].sum(tuple(range(2 + len(system.counted), mass.ndim - 1)))
-            for mass, _ in self._passes(u)
+            for mass, _ in passes
         )
         logs = [jnp.log(at_least(mass.sum(0), 1e-100)) for mass in (fine, coarse)]
-        return _normalised(fine * jnp.exp(_extrapolated(*logs) - logs[0]))[0]
+        return self._normalised(fine * jnp.exp(_extrapolated(*logs) - logs[0]))[0]
 
-    def _passes(self, u: Effects) -> list[tuple[Mass, Float[Array, " subject"]]]:
-        """The shares in each place at the end, and the log-likelihood."""
-        data, moves = self.data, self.data.filter.system.events
+    def chances(self, u: Effects) -> list[tuple[Chances, ...]]:
+        """For each pass, of each event."""
+        moves, levels = self.data.filter.system.events, self.data.filter.levels
         each = (
-            c.chances(u, move.variants(data.filter.levels), self.parts)
-            for c, move in zip(self.courses, moves, strict=True)
+            c.chances(u, m.variants(levels), self.parts) for c, m in zip(self.courses, moves, strict=True)
         )
-        pairs, found = len(data.sightings.placed), []
+        return list(zip(*each, strict=True))
 
-        def step(carried: tuple[Mass, Array], pair: tuple) -> tuple[tuple[Mass, Array], None]:
-            mass, log_scale = _normalised(data.filter.step(carried[0], *pair))
+    def passes(self, u: Effects) -> list[Pass]:
+        data, each = self.data, zip(self.parts, self.chances(u), strict=True)
+        return [self.forward(parts, data.first, data.filter.step, own, data.sightings) for parts, own in each]
+
+    def forward(
+        self, parts: int, first: Float[Array, "state lane"], advance: Callable, *by_pair: Any
+    ) -> Pass:
+        """`advance` takes a mass, a pair's part of `by_pair`, and its first cell. Lanes may be copies."""
+        filter, pairs = self.data.filter, len(self.data.sightings.placed)
+
+        def step(carried: Pass, pair: tuple) -> tuple[Pass, None]:
+            mass, log_scale = self._normalised(advance(carried[0], *pair))
             return (mass, carried[1] + log_scale), None
 
-        for parts, events in zip(self.parts, zip(*each, strict=True), strict=True):
-            first = data.filter.first(jnp.asarray(data.first), pairs * parts * any(m.aged for m in moves))
-            ahead = events, data.sightings, parts * jnp.arange(pairs)
-            mass, log_scale = jax.lax.scan(jax.checkpoint(step), (first, 0 * data.first[0]), ahead)[0]
-            found.append((mass, log_scale + jnp.log(at_least(_total(mass), 1e-100))))
-        return found
+        start = (
+            filter.first(jnp.asarray(first), pairs * parts * bool(filter.system.aged)),
+            0 * self.data.first[0],
+        )
+        mass, log_scale = jax.lax.scan(jax.checkpoint(step), start, (*by_pair, parts * jnp.arange(pairs)))[0]
+        return mass, log_scale + jnp.log(self._total(mass))
+
+    def _total(self, mass: Mass) -> Float[Array, " subject"]:
+        by_lane = mass.sum(tuple(range(mass.ndim - 1)))
+        return at_least(by_lane.reshape(-1, self.data.first.shape[-1]).sum(0), 1e-100)
+
+    def _normalised(self, mass: Mass) -> tuple[Mass, Float[Array, " subject"]]:
+        scale = self._total(jax.lax.stop_gradient(mass))
+        return mass / jnp.tile(scale, mass.shape[-1] // len(scale)), jnp.log(scale)
 
 
-def _total(mass: Mass) -> Float[Array, " subject"]:
-    return mass.sum(tuple(range(mass.ndim - 1)))
-
-
-def _normalised(mass: Mass) -> tuple[Mass, Float[Array, " subject"]]:
-    scale = at_least(_total(jax.lax.stop_gradient(mass)), 1e-100)
-    return mass / scale, jnp.log(scale)
+def combined(passes: list[Pass]) -> Float[Array, " subject"]:
+    fine, *coarse = (log_likelihood for _, log_likelihood in passes)
+    if not coarse:
+        return fine
+    # Where events are too fast for the cells, an error must not make a maximum.
+    return _extrapolated(fine, coarse[0]) - jnp.log1p((3 * jnp.clip(fine - coarse[0], -1e3, 1e3)) ** 6)
 
 
 def _extrapolated(fine: Array, coarse: Array) -> Array:

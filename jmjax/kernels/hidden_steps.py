@@ -56,14 +56,16 @@ class Filter:
     def first(self, state: Float[Array, "state subject"], cells: int) -> Mass:
         return with_room(uncounted(state[None], len(self.levels)), self.levels, (cells, 0))
 
-    def step(self, mass: Mass, events: Sequence[Chances], seen: Sightings, cell: Array) -> Mass:
-        """Over the pair that starts with this cell."""
+    def step(
+        self, mass: Mass, events: Sequence[Chances], seen: Sightings, cell: Array, switch: Step = lambda m: m
+    ) -> Mass:
+        """Over the pair that starts with this cell. `switch` moves latent states for half of a cell."""
         cohort = np.arange(len(mass)).reshape(-1, *[1] * (mass.ndim - 1))
         each, known = list(zip(self.system.events, events, strict=True)), cohort == len(mass) - 1
         flowing = [(move, own) for move, own in each if move.turn is None]
-        for part in range(len(events[0].accrued) * bool(flowing)):
+        for part in range(len(events[0].accrued)):
             born = cohort == cell + part if len(mass) > 1 else known
-            mass = self._cross(mass, flowing, part, born)
+            mass = switch(self._cross(switch(mass), flowing, part, born) if flowing else switch(mass))
         turns = sorted(
             (pair for pair in each if pair[0].turn is not None), key=lambda pair: pair[0].turn or 0
         )

@@ -91,8 +91,12 @@ class Cure(Warp):
     promotion: bool = eqx.field(static=True)
     # Nobody who is not cured outlasts this time. Without it, a flexible baseline could stand in for cure.
     horizon: Float[Array, "#piece 1 subject"] | None
-    # Where cure has been drawn, it is of those whose odds pass this.
-    threshold: Float[Array, " subject"] | None = None
+    # Where it is given, how many times over each subject has the hazard: 0 if they are cured.
+    causes: Float[Array, " #subject"] | None = None
+
+    def odds(self, u: Effects) -> Float[Array, " subject"]:
+        """On the log scale, before a first recurrence rules cure out."""
+        return self.predictor(u).max((0, 1))
 
     def beyond(self, t: AtEdges) -> AtEdges:
         """What the horizon has added to the cumulative hazard."""
@@ -101,9 +105,9 @@ class Cure(Warp):
     def __call__(self, u: Effects, accumulated: AtEdges, t: AtEdges) -> tuple[AtEdges, AtEdges]:
         if self.horizon is not None:
             accumulated = accumulated + self.beyond(t)
+        if self.causes is not None:
+            return self.causes * accumulated, jnp.log(jnp.maximum(self.causes, 1)) + 0 * accumulated
         odds = self.predictor(u)
-        if self.threshold is not None:
-            return jnp.where(odds > self.threshold, 0.0, accumulated), jnp.zeros_like(accumulated)
         if self.promotion:
             return -finite_exp(-odds) * jnp.expm1(-accumulated), -odds - accumulated
         surviving = jnp.logaddexp(odds, -accumulated)
@@ -127,6 +131,10 @@ class Intensity(eqx.Module):
     link: str | None = eqx.field(static=True, default=None)
     # Whether exposures of either sign meet a rate that may be far from any polynomial.
     signed: bool = eqx.field(static=True, default=False)
+
+    @property
+    def cure(self) -> Cure | None:
+        return next((warp for warp in self.warps if isinstance(warp, Cure)), None)
 
     def log_rate(self, u: Effects) -> Float[Array, "piece node subject"]:
         predictor = bent(self.linear(u), self.readings, self.bends, u)

@@ -138,12 +138,7 @@ class JointKernel(eqx.Module):
         self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...], with_events: bool = True
     ) -> Contributions:
         coefficients, subjects = parameters.with_unit, batch.prior_mean.shape[-1]
-        factor = None
-        if self.gaussian is not None and batch.gaussian is not None:
-            factor = self.gaussian.factor(coefficients, batch.gaussian)
-        for form, rows in zip(self.series, batch.series, strict=True):
-            whitened = form.factor(coefficients, rows)
-            factor = whitened if factor is None else factor.times(whitened)
+        factor = self.factor(parameters, batch)
         each_stack = zip(self.numerical, batch.visits, strict=True)
         numerical = [markers.term(coefficients, data) for markers, data in each_stack]
         terms = [term for term, _ in numerical]
@@ -164,6 +159,16 @@ class JointKernel(eqx.Module):
         constant = sum((rest for _, rest in numerical), jnp.zeros(subjects))
         projection = self.projection(parameters, batch.events, subjects)
         return Contributions(constant, factor, tuple(terms), projection)
+
+    def factor(self, parameters: Parameters, batch: Batch) -> GaussianFactor | None:
+        """Of the markers that are integrated exactly."""
+        coefficients, factor = parameters.with_unit, None
+        if self.gaussian is not None and batch.gaussian is not None:
+            factor = self.gaussian.factor(coefficients, batch.gaussian)
+        for form, rows in zip(self.series, batch.series, strict=True):
+            whitened = form.factor(coefficients, rows)
+            factor = whitened if factor is None else factor.times(whitened)
+        return factor
 
     def common(
         self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]

@@ -2,13 +2,15 @@
 
 Markers and hazards are the ordinary model's, once under each state's coefficients. All share one timeline of
 pieces, which end at the visits and events. Within a piece, the chain moves exactly from each node of the
-time rule to the next, and at a node each state loses its own share of the hazard.
+time rule to the next, and at a node each state loses its own share of the hazard. Events that need more
+than that are followed on a hidden path, by `kernels.hidden_switching`.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, ClassVar, cast
+from functools import partial
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -16,19 +18,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from jmjax.kernels.ages import IN_CELL
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.baselines.discrete import log_chance
 from jmjax.kernels.chain import Chain, log_forward, product, transitions
-from jmjax.kernels.families import Family
 from jmjax.kernels.fates import Fates
 from jmjax.kernels.hazards import EventData, Hazard, TimeRule
+from jmjax.kernels.hidden import HiddenPaths
+from jmjax.kernels.hidden_switching import HiddenSwitching
 from jmjax.kernels.intensity import Cure, Effects, Intensity
 from jmjax.kernels.joint import Batch, Contributions, JointKernel
-from jmjax.kernels.markers import NumericalMarkers, Predictors, VisitData
-from jmjax.kernels.nonlinear.trees import Located
+from jmjax.kernels.over_states import Measured, Measurements, Now, OverStates, Seen
 from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.special import finite_exp
-from jmjax.kernels.terms import CoupledTerm, Density, Term
+from jmjax.kernels.terms import CoupledTerm, Term
 
 TIME_NODES = 6
 
@@ -70,27 +73,6 @@ class SharedRule(TimeRule):
         ) * weights
 
 
-class Measured(eqx.Module):
-    """One stack of markers in one state."""
-
-    family: Family
-    response: Float[Array, "marker piece subject"]
-    observed: Float[Array, "marker piece subject"]
-    sums: tuple[Predictors, ...]
-    located: Located | None
-
-    @classmethod
-    def of(cls, markers: NumericalMarkers, coefficients: Array, data: VisitData) -> "Measured":
-        ones = 1 + 0 * data.constant
-        sums = (own.at(coefficients, rows, ones) for own, rows in zip(markers.sums, data.sums, strict=True))
-        return cls(markers.family, data.response, data.observed, (*sums,), markers.located)
-
-    def __call__(self, u: Effects) -> Float[Array, "piece subject"]:
-        sums = [own(u) for own in self.sums]
-        predictors = self.located(sums) if self.located else sums
-        return (self.observed * self.family.log_kernel(self.response, *predictors)).sum(0)
-
-
 class Crossed(eqx.Module):
     """What the hazards make of each piece."""
 
@@ -104,15 +86,13 @@ class Crossed(eqx.Module):
         return self
 
 
-def _cure(intensity: Intensity) -> Cure | None:
-    """The only warp that latent states allow."""
-    return cast(Cure, intensity.warps[0]) if intensity.warps else None
-
-
 def _uncured(
     intensity: Intensity, u: Effects
 ) -> tuple[Float[Array, "piece node subject"], Float[Array, "piece subject"]]:
     """The hazard accrued at each node, and the log hazard at the last, which is the piece's end."""
+    assert all(warp is intensity.cure and not warp.promotion for warp in intensity.warps), (
+        "It takes a hidden path."
+    )
     log_rate = intensity.log_rate(u)
     accrued, log_hazard = intensity.exposure * finite_exp(log_rate), log_rate[:, -1]
     is_last = np.arange(accrued.shape[1])[:, None] == accrued.shape[1] - 1
@@ -120,7 +100,7 @@ def _uncured(
         # A period's chance is stood at its end, in the state then.
         whole = accrued.sum(1)
         accrued, log_hazard = is_last * whole[:, None], log_chance(whole) + whole
-    if cure := _cure(intensity):
+    if cure := intensity.cure:
         accrued += is_last * (cure.beyond(intensity.times[:, -1:]) - cure.beyond(intensity.starts))
     return accrued, log_hazard
 
@@ -141,9 +121,9 @@ class AtRisk(eqx.Module):
 
     def fates(self, u: Effects) -> Fates:
         fates = Fates.one(len(self.events), *self.events[0].shape)
-        for k, (cure, window) in enumerate(zip(map(_cure, self.intensities), self.windows, strict=True)):
-            if cure is not None or window is not None:
-                odds = cure and jax.vmap(lambda own: own.predictor(u))(cure)[0, -1, 0]
+        for k, (intensity, window) in enumerate(zip(self.intensities, self.windows, strict=True)):
+            if (cure := intensity.cure) or window is not None:
+                odds = cure and jax.vmap(lambda own: own.odds(u))(cure)[0]
                 fates = fates.doubled(k, self.events[k], window, odds)
         return fates
 
@@ -169,28 +149,21 @@ class AtRisk(eqx.Module):
         return Crossed(passages, sum(ends, log_rest), fates)
 
 
-class Paths(Density):
-    first: Float[Array, "state subject"]
+class Paths(OverStates):
     crossing: AtRisk | Crossed
-    # Each leaf has the states first.
-    measured: tuple[Measured, ...]
-
-    def _seen(self, u: Effects) -> tuple[Crossed, Float[Array, "fate state piece subject"]]:
-        crossed = self.crossing(u)
-        each = (jax.vmap(lambda own: own(u))(stack) for stack in self.measured)
-        return crossed, sum(each, crossed.log_ends)
 
     def _log_sum(self, crossed: Crossed, log_seen: Array) -> Float[Array, " subject"]:
-        each = jax.vmap(log_forward, (None, 0, 0))(self.first, crossed.passages, log_seen)
+        each = jax.vmap(log_forward, (None, 0, 0))(self.first, crossed.passages, crossed.log_ends + log_seen)
         return crossed.fates.log_sum(each)
 
-    def log_density(self, u: Effects) -> Float[Array, " subject"]:
-        return self._log_sum(*self._seen(u))
+    def given_seen(self, u: Effects, log_seen: Seen) -> Float[Array, " subject"]:
+        return self._log_sum(self.crossing(u), log_seen)
 
-    def each(self, u: Effects) -> Float[Array, "fate state piece subject"]:
-        """Each fate's part in a state's chance at each piece's end, given all data: the backward pass."""
-        crossed, log_seen = self._seen(u)
-        return jax.grad(lambda seen: self._log_sum(crossed, seen).sum())(log_seen)
+    def now(self, u: Effects) -> Now:
+        crossed = self.crossing(u)
+        by_fate = self.measured(u) + jnp.zeros_like(crossed.log_ends)
+        shares = jax.grad(lambda seen: self._log_sum(crossed, seen).sum())(by_fate)
+        return Now(shares[:, :, -1], crossed.fates.ahead)
 
 
 class SwitchingKernel(JointKernel):
@@ -246,27 +219,50 @@ class SwitchingKernel(JointKernel):
     ) -> Contributions:
         assert with_events and batch.timeline is not None, "The paths tie the events to the markers."
         coefficients, rows, bounds = parameters.coefficients, batch.membership, batch.timeline
-        subjects, crossing = bounds.shape[-1], None
-        if self.hazards:
+        first, subjects = self.chain.first(coefficients, rows), bounds.shape[-1]
+        measured = Measurements(
+            self._in_each_state(lambda own, _: Measured.each(self.numerical, own, batch), parameters),
+            jnp.zeros((self.chain.states, *bounds.shape[1:])),
+        )
+        paths: OverStates
+        if batch.hidden is not None:
+            paths = HiddenSwitching(
+                first,
+                measured,
+                self._in_each_state(partial(self._hidden, batch, rules, True), parameters),
+                self.cures(parameters, batch.events),
+                self.chain.switching(coefficients, rows),
+                bounds[1] - bounds[0],
+            )
+        elif self.hazards:
             at_risk = self.at_risk(parameters, rows, bounds, batch.events, rules[0])
-            crossing = at_risk if self.hazards_read_effects else at_risk(jnp.zeros((self.dimension, 1)))
+            steady = None if self.hazards_read_effects else at_risk(jnp.zeros((self.dimension, 1)))
+            paths = Paths(first, measured, steady or at_risk)
         else:
             moves = transitions(self.chain.switching(coefficients, rows), bounds[1] - bounds[0])
-            crossing = Crossed(moves[None], jnp.zeros(moves.shape[1:])[None], Fates.one(0, *bounds.shape[1:]))
-
-        def measured(own: Parameters, _: list[Hazard]) -> tuple[Measured, ...]:
-            each = zip(self.numerical, batch.visits, strict=True)
-            return tuple(Measured.of(markers, own.with_unit, data) for markers, data in each)
-
-        paths = Paths(
-            self.chain.first(coefficients, rows), crossing, self._in_each_state(measured, parameters)
-        )
-        steady, factor = self.in_state(parameters, 0)[0], None
-        if self.gaussian is not None and batch.gaussian is not None:
-            factor = self.gaussian.factor(steady.with_unit, batch.gaussian)
+            still = Crossed(moves[None], jnp.zeros(moves.shape[1:])[None], Fates.one(0, *bounds.shape[1:]))
+            paths = Paths(first, measured, still)
+        own = self.in_state(parameters, 0)[0]
         constant = sum((data.constant for data in batch.visits), jnp.zeros(subjects))
         return Contributions(
-            constant, factor, (CoupledTerm(paths),), self.projection(steady, batch.events, subjects)
+            constant,
+            self.factor(own, batch),
+            (CoupledTerm(paths),),
+            self.projection(own, batch.events, subjects),
+        )
+
+    def cures(self, parameters: Parameters, events: tuple[EventData, ...]) -> tuple[Cure | None, ...]:
+        """They are the same in every state."""
+        own, each = self.in_state(parameters, 0)[0], zip(self.hazards, events, strict=True)
+        return tuple(h.intensity(own, data, IN_CELL).cure if h.cure else None for h, data in each)
+
+    def _hidden(
+        self, batch: Batch, rules: tuple[TimeRule, ...], uncured: bool, own: Parameters, hazards: list[Hazard]
+    ) -> HiddenPaths:
+        assert batch.hidden is not None
+        hazards = [hazard.with_causes(jnp.ones(1)) for hazard in hazards] if uncured else hazards
+        return HiddenPaths.of(
+            own, batch.hidden, list(zip(hazards, batch.events, rules, strict=True)), self.ages
         )
 
     def staying(self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]) -> tuple[Term, ...]:
@@ -275,7 +271,9 @@ class SwitchingKernel(JointKernel):
         def terms(own: Parameters, hazards: list[Hazard]) -> tuple[Term, ...]:
             each = zip(self.numerical, batch.visits, strict=True)
             found = [markers.term(own.with_unit, data)[0] for markers, data in each]
-            if self.hazards_read_effects:
+            if self.hazards_read_effects and batch.hidden is not None:
+                found.append(CoupledTerm(self._hidden(batch, rules, False, own, hazards).roughly()))
+            elif self.hazards_read_effects:
                 found += [h.term(own, data, rules[0]) for h, data in zip(hazards, batch.events, strict=True)]
             return tuple(found)
 

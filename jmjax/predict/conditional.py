@@ -31,8 +31,8 @@ ROUND = BLOCKS * BLOCK
 SPAN_STEPS = 6
 
 # Given `u`, the log weight of each time at which an unseen event in the history may have happened. With
-# latent states or a hidden path, the chances of where the subject is instead.
-Alternatives: TypeAlias = Callable[[Float[Array, "u subject"]], Float[Array, "alternative subject"]]
+# latent states or a hidden path, where the subject may be instead: see their densities' `each`.
+Alternatives: TypeAlias = Callable[..., Any]
 # From draws of `u`, and a different number for each, to what is wanted of them.
 Read: TypeAlias = Callable[
     [Float[Array, "draw u subject"], Int[Array, "draw #subject"]], Float[Array, "draw ... subject"]
@@ -117,8 +117,8 @@ def draw_given_history(
             )
             levels.append(level + rest)
 
-        def alternatives(u: Array) -> Array:
-            return given.terms[-1].density.each(u)  # type: ignore[attr-defined]
+        def alternatives(u: Array, **options: bool) -> Any:
+            return given.terms[-1].density.each(u, **options)  # type: ignore[attr-defined]
 
         read = reader.reader(kernel, parameters, alternatives)
 

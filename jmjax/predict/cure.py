@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
+from jmjax.data.design import Dataset
 from jmjax.data.history import History, moment_after
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.intensity import CERTAIN
@@ -20,21 +21,32 @@ from jmjax.predict.conditional import Alternatives, Read
 from jmjax.predict.forecast import Forecaster
 from jmjax.predict.summaries import Summary, Values
 
+# Each event with cure, by its place, and the state in which it can happen, if that is hidden.
+Sources = tuple[tuple[int, int | None], ...]
+
+
+def sources_of_cure(past: Dataset) -> Sources:
+    states, events = past.hidden.filter.system.states if past.hidden else (), past.design.spec.events.values()
+    return tuple(
+        (k, states.index(e.transition[0]) if states and e.transition else None)
+        for k, e in enumerate(events)
+        if e.cure
+    )
+
 
 class Cured(eqx.Module):
     """The events with no cure have None. The others have the past of each start."""
 
     pasts: tuple[Accumulation | None, ...]
     opening: Opening
-    # For each event with cure, the state in which it can happen, if that is hidden.
-    sources: tuple[int | None, ...] = eqx.field(static=True)
+    sources: Sources = eqx.field(static=True)
 
     def reader(self, kernel: JointKernel, parameters: Parameters, alternatives: Alternatives) -> Read:
         each = [p.intensity(h, parameters) for p, h in zip(self.pasts, kernel.hazards, strict=True) if p]
 
         def read(u: Float[Array, "u subject"], _: Array) -> Float[Array, "event 1 subject"]:
             mass, u, found = self.opening.mass(alternatives, u), jnp.tile(u, self.opening.starts), []
-            shares = jnp.stack([mass.sum(1) if k is None else mass[:, k] for k in self.sources])
+            shares = jnp.stack([mass.sum(1) if k is None else mass[:, k] for _, k in self.sources])
             for intensity in each:
                 *laws, cure = intensity.warps
                 now, t = intensity.accumulated(u)[-1:, None], intensity.times[-1:, -1:]
@@ -60,10 +72,6 @@ class CureForecaster(Forecaster):
     def prepare(self, who: Int[Array, " lane"]) -> tuple[Cured, Summary]:
         rows = self.starts.of(who).ravel()
         pasts = tuple(own.of(rows) if own.hazard.cure else None for own in self.starts.pasts)
-        hidden, events = self.history.past.hidden, self.belief.design.spec.events.values()
-        states = hidden.filter.system.states if hidden else ()
-        sources = (
-            states.index(e.transition[0]) if states and e.transition else None for e in events if e.cure
-        )
+        states = hidden.filter.system.states if (hidden := self.history.past.hidden) else ()
         opening = self.starts.opening(System((), states, False), (), np.ones((1, len(who))))
-        return Cured(pasts, opening, tuple(sources)), Values(1)
+        return Cured(pasts, opening, sources_of_cure(self.history.past)), Values(1)

@@ -40,6 +40,8 @@ from jmjax.predict.summaries import Sample, Values
 from jmjax.predict.switching import at_origin, membership
 from jmjax.runtime.compilation import executable, on_device
 from jmjax.runtime.threads import map_on_cores
+from jmjax.spec.processes import takes_hidden_path
+from jmjax.spec.switching import has_states
 from jmjax.spec.systems import of_first
 
 DRAWS, CHEAP_DRAWS = 512, 4096
@@ -138,7 +140,9 @@ def standardise(
         kind = _OverStates if lanes.history.past.switches else _Averages
         return kind(belief, lanes, times, markers, names).at(draws)
 
-    width = LANES if plain else PATH_LANES
+    width = (
+        LANES if plain and not (has_states(spec.latent) and takes_hidden_path(spec.events)) else PATH_LANES
+    )
     curves = over_population(belief, cohort, through or cohort, averages, intervals, logged, width)
     risk, mean, survivors = np.split(curves, [events, events + len(markers)], 1)
     return Curves(risk.clip(0, 1), mean, survivors)
@@ -284,8 +288,7 @@ def _at_origin(lanes: Lanes, who: Int[Array, " lane"]) -> tuple[EventData, ...]:
 
     def of(risk: RiskRows) -> EventData:
         last = risk.multiplier_columns(risk.groups.first[who] + risk.groups.count[who] - 1)
-        window = none if risk.design.spec.is_interval else None
-        return EventData(np.stack([none, none]), last[:, None], none, window=window)
+        return EventData(np.stack([none, none]), last[:, None], none)
 
     return tuple(map(of, lanes.history.past.events))
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, cast
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
+from jmjax.data.design import with_unseen
 from jmjax.data.history import History
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.rows import Rows
@@ -21,11 +21,15 @@ from jmjax.data.spells import Timed
 from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.chain import Chain, product, transitions
+from jmjax.kernels.fates import Fates
 from jmjax.kernels.hazards import EventData, TimeRule
 from jmjax.kernels.joint import JointKernel, Parameters
+from jmjax.kernels.over_states import Now
+from jmjax.kernels.special import at_least
 from jmjax.kernels.switching import SwitchingKernel
 from jmjax.predict.belief import Belief
 from jmjax.predict.conditional import Alternatives, Read
+from jmjax.predict.cure import Sources, sources_of_cure
 from jmjax.predict.forecast import Forecaster
 from jmjax.predict.incidence import Future
 from jmjax.predict.markers import MarkerForecaster
@@ -33,7 +37,6 @@ from jmjax.predict.picking import Picked
 from jmjax.predict.points import uniform_points, weighted_quantiles
 from jmjax.predict.risk import EndingForecaster, RiskForecaster
 from jmjax.predict.summaries import Sample, Summary, Values
-from jmjax.spec.events import Event
 
 # Enough that moving each switch to a node changes no risk by 0.001.
 TIME_NODES = 8
@@ -51,25 +54,17 @@ def at_origin(
     kernel: SwitchingKernel, parameters: Parameters, rows: Array, events: tuple[EventData, ...]
 ) -> Alternatives:
     """The chance of each fate and state. `events` have no time at risk."""
-    first = kernel.chain.first(parameters.coefficients, rows)
-    at_risk = kernel.at_risk(parameters, rows, events[0].bounds, events, TimeRule.gauss(2, 2))
+    first, cures = kernel.chain.first(parameters.coefficients, rows), kernel.cures(parameters, events)
 
-    def chances(u: Float[Array, "u subject"]) -> Float[Array, "fate state 1 subject"]:
-        fates = at_risk.fates(u)
-        return (fates.signs * jnp.exp(fates.log_weights))[:, None, None] * first[:, None]
+    def now(u: Float[Array, "u subject"]) -> Now:
+        fates = Fates.of_cures(cures, u, first.shape[-1])
+        return Now(jnp.exp(fates.log_weights)[:, None] * first, fates.ahead)
 
-    return chances
-
-
-def at_risk_by_fate(events: Iterable[Event]) -> Float[Array, "fate event"]:
-    """As in `Fates`, 0 for an event that a fate is cured of, or that has already happened in a window."""
-    choices = [(1.0, 0.0) if event.cure or event.is_interval else (1.0,) for event in events]
-    return np.array(list(itertools.product(*choices[::-1])))[:, ::-1].copy()
+    return now
 
 
 class _Ahead(eqx.Module):
     future: Future
-    at_risk: Float[Array, "fate event"]
     rows: Float[Array, "row subject"]
 
     def reader(self, kernel: JointKernel, parameters: Parameters, chances: Alternatives) -> Read:
@@ -96,11 +91,11 @@ class _Ahead(eqx.Module):
         def incidence(u: Float[Array, "u subject"]) -> Float[Array, "event piece subject"]:
             accrued = jnp.moveaxis(jnp.stack([own for own, _ in at_risk.rates(u)], 1), 3, 0)
 
-            def of_fate(now: Float[Array, "state 1 subject"], counted: Float[Array, " event"]) -> Array:
-                nodes = in_turn(at_risk.moves), in_turn(accrued) * counted[:, None]
-                return jax.lax.scan(step, jnp.repeat(now, len(ends), 1), nodes)[1]
+            def of_fate(now: Float[Array, "state subject"], counted: Float[Array, "event subject"]) -> Array:
+                nodes = in_turn(at_risk.moves), in_turn(accrued) * counted
+                return jax.lax.scan(step, jnp.repeat(now[:, None], len(ends), 1), nodes)[1]
 
-            lost = jax.vmap(of_fate)(chances(u)[:, :, -1:], self.at_risk).sum(0)
+            lost = jax.vmap(of_fate)(*chances(u)).sum(0)
             return jnp.cumsum(lost, 0)[TIME_NODES :: TIME_NODES + 1].swapaxes(0, 1)
 
         return lambda u, _: jax.vmap(incidence)(u)
@@ -113,8 +108,7 @@ class SwitchingRisks(RiskForecaster):
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[Any, Summary]:
         future, summary = super().prepare(who)
-        at_risk = at_risk_by_fate(self.belief.design.spec.events.values())
-        return _Ahead(future, at_risk, self._rows[:, who]), summary
+        return _Ahead(future, self._rows[:, who]), summary
 
     @cached_property
     def _rows(self) -> Float[Array, "row case"]:
@@ -126,10 +120,19 @@ class SwitchingEndings(SwitchingRisks, EndingForecaster):
 
 
 class _Cured(eqx.Module):
-    fates: Float[Array, "event fate"]
+    sources: Sources = eqx.field(static=True)
 
     def reader(self, kernel: JointKernel, parameters: Parameters, chances: Alternatives) -> Read:
-        return lambda u, _: jax.vmap(lambda own: self.fates @ chances(own)[:, :, -1].sum(1))(u)[:, :, None]
+        def of_one(now: Now, event: int, source: int | None) -> Float[Array, "1 subject"]:
+            shares = now.shares if source is None else now.shares[:, source]
+            by_fate = shares.reshape(-1, *shares.shape[-3:]).sum((0, 2))
+            return (by_fate * (now.ahead[:, event] == 0)).sum(0)[None] / at_least(by_fate.sum(0), 1e-100)
+
+        def read(u: Float[Array, "u subject"], _: Array) -> Float[Array, "event 1 subject"]:
+            now = chances(u)
+            return jnp.stack([of_one(now, *pair) for pair in self.sources])
+
+        return jax.vmap(read)
 
 
 class SwitchingCure(Forecaster):
@@ -139,8 +142,7 @@ class SwitchingCure(Forecaster):
         return len(self.kernel.hazards)
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[_Cured, Summary]:
-        events = self.belief.design.spec.events.values()
-        return _Cured(1 - at_risk_by_fate(events).T[[bool(event.cure) for event in events]]), Values(1)
+        return _Cured(sources_of_cure(self.history.past)), Values(1)
 
 
 class _AtTimes(eqx.Module):
@@ -161,7 +163,9 @@ class _AtTimes(eqx.Module):
         moves = transitions(rates, self.later)
 
         def at_times(u: Float[Array, "u subject"]) -> Float[Array, "state time subject"]:
-            return product(jnp.take_along_axis(chances(u).sum(0), self.piece[None], 1)[None], moves)[0]
+            return product(jnp.take_along_axis(chances(u, by_piece=True), self.piece[None], 1)[None], moves)[
+                0
+            ]
 
         return lambda u, _: jax.vmap(at_times)(u[:, : kernel.dimension])
 
@@ -170,7 +174,8 @@ def _with_marks(history: History, times: Float[Array, "case time"]) -> History:
     """Its pieces end at those of the times that are past, and at the landmark."""
     ends = np.minimum(np.column_stack([times, history.landmark]), history.landmark[:, None])
     marks = Timed(np.repeat(np.arange(len(ends)), ends.shape[1]), ends.ravel())
-    return replace(history, past=replace(history.past, marks=marks))
+    past = replace(history.past, marks=marks)
+    return replace(history, past=with_unseen(past, past.fineness) if past.hidden else past)
 
 
 class StateForecaster(Forecaster):

@@ -21,7 +21,7 @@ from jmjax.kernels.arrays import Array
 from jmjax.kernels.families.ordinal import Chance
 from jmjax.kernels.systems import EVENT_FREE
 from jmjax.predict.belief import Belief
-from jmjax.predict.choosing import path_forecaster, risk_forecaster
+from jmjax.predict.choosing import is_plain, path_forecaster, risk_forecaster
 from jmjax.predict.cure import CureForecaster
 from jmjax.predict.forecast import Forecast, Forecaster
 from jmjax.predict.markers import MarkerForecaster
@@ -111,7 +111,7 @@ def state_table(belief: Belief, request: Request) -> Quantiles:
         parts.setdefault(state, []).append(system.event(name))
     history, times, ahead = _read_ahead(belief.design, request, len(parts))
     forecaster: Forecaster
-    if system.is_plain and EVENT_FREE not in ends:
+    if is_plain(system, history) and EVENT_FREE not in ends:
         forecaster = (SwitchingEndings if history.past.switches else EndingForecaster)(belief, history, times)
     else:
         forecaster = path_forecaster(belief, history, times, list(parts.values()))

@@ -36,7 +36,9 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor((os.cpu_count() or 1) + MOST_DEVICES, thread_name_prefix="jmjax")
 
 
-def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item], alone: bool = False) -> list[Result]:
+def map_on_cores(
+    function: Callable[[Item], Result], items: Sequence[Item], alone: bool = False
+) -> list[Result]:
     """Results in order, so that sums do not depend on the number of cores."""
     return _map(function, items, [placement()] * (1 if alone else cores()))
 

@@ -17,7 +17,9 @@ from jmjax.data.cohort import Cohort
 from jmjax.data.design import Dataset, Design, read_risks
 from jmjax.data.follow_up import FollowUp
 from jmjax.kernels.arrays import Array, matvec
-from jmjax.kernels.hazards import CureModel, EventData, Hazard, TimeRule
+from jmjax.kernels.fates import drawn_causes
+from jmjax.kernels.hazards import EventData, Hazard, TimeRule
+from jmjax.kernels.intensity import Cure
 from jmjax.kernels.joint import JointKernel, Parameters
 from jmjax.runtime.calls import Common
 from jmjax.runtime.chunks import InCalls
@@ -57,7 +59,7 @@ def event_times(
     """When each event would happen if no other did, or infinity if not within follow-up.
 
     `roomy` suits calls for ever fewer subjects and shorter times, which should share what is compiled.
-    `log_ratios` add to the predictors. `thresholds` settle who is cured, by event: see `Cure`.
+    `log_ratios` add to the predictors. `thresholds` settle who is cured, by event: see `drawn_causes`.
     """
     dataset, count = (
         Dataset(design, cohort, follow_up, (), read_risks(design, cohort, follow_up)),
@@ -99,9 +101,10 @@ def _invert_all(
     rule: TimeRule, parameters: Parameters, kernel: JointKernel, drawn: Drawn
 ) -> tuple[None, Float[Array, "event subject"]]:
     (events, b, needed, thresholds), hazards = drawn, list(kernel.hazards)
-    for k, own in thresholds.items():
-        hazards[k] = replace(hazards[k], cure=replace(cast(CureModel, hazards[k].cure), threshold=own))
     u = matvec(kernel.projection(parameters, events, b.shape[-1]), b)
+    for k, own in thresholds.items():
+        cure = cast(Cure, hazards[k].intensity(parameters, events[k], rule).cure)
+        hazards[k] = hazards[k].with_causes(drawn_causes(cure, u, own))
     each = zip(hazards, events, needed, strict=True)
     return None, jnp.stack([_invert(hazard, parameters, rule, data, u, own) for hazard, data, own in each])
 

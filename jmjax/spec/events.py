@@ -69,6 +69,8 @@ class Event:
     shared: dict[str, str]
     # Whether its checks find which state a subject is in. Its model decides, in `processes.settled`.
     finds_state = False
+    # Whether it is beside latent states, which its model also says.
+    switches = False
 
     def __init__(
         self,

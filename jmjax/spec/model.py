@@ -54,7 +54,7 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         self._check_names()
-        object.__setattr__(self, "events", processes.settled(self.events))
+        object.__setattr__(self, "events", processes.settled(self.events, switching.has_states(self.latent)))
         self._check_roles()
         check_clusters(self)
         self._check_centres()
@@ -75,7 +75,7 @@ class ModelSpec:
         readings.check_readings(self.traits, self.markers, self._within_subjects)
         for name, event in self.events.items():
             self._check_event(name, event)
-        if processes.hides_paths(self.events):
+        if processes.takes_hidden_path(self.events):
             hidden_system(self.events, unseen_past=False)
         check_signals(self)
         if self.latent and self.latent.is_process and self.priors is None:

@@ -23,7 +23,7 @@ def states(events: Events) -> list[str]:
     return list(dict.fromkeys(state for event in events.values() for state in event.transition or ()))
 
 
-def settled(events: Events) -> dict[str, Event]:
+def settled(events: Events, switches: bool) -> dict[str, Event]:
     """A transition to a state that can be left is not terminal, and bounds cannot record one that repeats."""
     left = {event.transition[0] for event in events.values() if event.transition}
     checked = [name for name, event in events.items() if event.transition and event.is_interval]
@@ -31,6 +31,7 @@ def settled(events: Events) -> dict[str, Event]:
     for name, event in copies.items():
         event.terminal &= not (event.transition and event.transition[1] in left)
         event.finds_state = name in checked and any(can_repeat(other, events) for other in checked)
+        event.switches = switches
     return copies
 
 
@@ -120,8 +121,22 @@ def integrated_over(events: Events) -> list[str]:
 
 
 def hides_paths(events: Events) -> bool:
-    """Whether checks leave open how many events there were, so that copies of a subject cannot cover them."""
-    return finds_states(events) or not all(events[name].is_counted for name in timed_between_checks(events))
+    """Whether checks leave open how many events there were, so that copies of a subject cannot cover them.
+
+    Beside latent states, so it is with any event that their own timeline cannot follow.
+    """
+    uncounted = not all(events[name].is_counted for name in timed_between_checks(events))
+    return finds_states(events) or uncounted or any(map(_leaves_timeline, events.values()))
+
+
+def _leaves_timeline(event: Event) -> bool:
+    plain_cure = event.cure_model == "mixture" and not event.recurrent and event.clock != "reset"
+    return event.switches and (event.is_panel or event.scale == "aft" or bool(event.cure and not plain_cure))
+
+
+def takes_hidden_path(events: Events) -> bool:
+    """Whatever the data. Beside latent states, no unseen time has alternatives."""
+    return hides_paths(events) or any(events[name].switches for name in integrated_over(events))
 
 
 def turns(events: Events) -> tuple[str, ...] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any, ClassVar
 
 from jmjax.errors import ModelError
 from jmjax.kernels.associations import ASSOCIATIONS
+from jmjax.kernels.fates import CAUSES
 from jmjax.spec.events import Event
 from jmjax.spec.expressions import HAPPENED, Expression
 from jmjax.spec.formula import Formula
@@ -16,7 +18,7 @@ from jmjax.spec.latent import Latent
 from jmjax.spec.markers import Marker
 from jmjax.spec.parts import check_whole
 from jmjax.spec.predictors import parse_right_side, reads
-from jmjax.spec.processes import has_unseen_time
+from jmjax.spec.processes import Events, can_repeat
 
 # The odds of each state at the origin, and the rates of switching.
 STATE_PART, SWITCHING_PART = "state", "switching"
@@ -68,9 +70,11 @@ class Switching(Latent):
             if any(f.is_call("ps") for bar in formula.random for term in bar.terms for f in term):
                 raise _not_with_states(f"ps() among the random effects of {name!r}", "Use ns().")
         for name, event in events.items():
-            _check_event(name, events)
+            if event.is_interval and event.baseline == "cox":
+                why = "The data do not say when it jumps, and so in which state. Use baseline='pspline'."
+                raise _not_with_states(f"A cox baseline for the Interval() of {name!r}", why)
             if event.cure_formula:
-                _check_cure(name, event, event.cure_formula, predictors)
+                _check_cure(name, events, event.cure_formula, predictors)
             for call in event.associations:
                 if _has_memory(call) and _may_differ(call.arguments[0].name, predictors):
                     raise _not_with_states(
@@ -98,6 +102,14 @@ def count_states(latent: Latent | None) -> int:
     if not isinstance(latent, Switching):
         raise ModelError("This model has no latent states. Give JointModel latent_states=2 or more.")
     return latent.classes
+
+
+def count_copies(latent: Latent | None, events: Events) -> int:
+    """At most so many states and `kernels.fates`, in all their combinations."""
+    fates = (
+        1 + CAUSES if e.cure and e.cure_model == "promotion" else 1 + bool(e.cure) for e in events.values()
+    )
+    return count_states(latent) * math.prod(fates)
 
 
 def refuse_states(latent: Latent | None, what: str, advice: str = "") -> None:
@@ -151,36 +163,13 @@ def _has_memory(call: Expression) -> bool:
     return not call.is_call(*_PRESENT) or any(call.form.delays)
 
 
-def _check_event(name: str, events: Mapping[str, Event]) -> None:
-    event = events[name]
-    if event.scale == "aft":
-        why = "Its clock would add up all earlier states. Use the hazard scale."
-        raise _not_with_states(f"scale='aft' of {name!r}", why)
-    for what, found, why in (
-        ("The repeating", event.is_panel, "Give the events' times, or make the counts a Poisson marker."),
-        (
-            "The unseen time of the",
-            has_unseen_time(name, events),
-            "Other risks depend on it, so it would be a second hidden state. If visits go on after it, write "
-            "terminal=False, with no transition= or count().",
-        ),
-        (
-            "A cox baseline for the",
-            event.is_interval and event.baseline == "cox",
-            "The data do not say when it jumps, and so in which state. Use baseline='pspline'.",
-        ),
+def _check_cure(name: str, events: Events, formula: Formula, predictors: Mapping[str, Formula]) -> None:
+    source = (events[name].transition or ("",))[0]
+    if any(
+        can_repeat(other, events) for other, e in events.items() if e.transition and e.transition[0] == source
     ):
-        if found:
-            raise _not_with_states(f"{what} Interval() of {name!r}", why)
-
-
-def _check_cure(name: str, event: Event, formula: Formula, predictors: Mapping[str, Formula]) -> None:
-    if event.cure_model == "promotion":
-        why = "Its hazard would depend on all earlier states. Use the mixture."
-        raise _not_with_states(f"cure_model='promotion' of {name!r}", why)
-    if event.recurrent or event.clock == "reset":
-        why = "Cure is settled at the origin, for an event that happens once on a forward clock."
-        raise _not_with_states(f"cure= of {name!r}, which recurs or resets its clock,", why)
+        why = "Cure is settled once, at the origin."
+        raise _not_with_states(f"cure= of {name!r}, whose state can be entered again,", why)
     read = (call.arguments[0].name for call in formula.calls(*ASSOCIATIONS) if not call.is_call("ranef"))
     if formula.by_class or any(_may_differ(own, predictors) for own in read):
         why = "Cure is settled at the origin. Give it covariates and ranef()."

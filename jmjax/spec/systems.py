@@ -61,7 +61,9 @@ def hidden_system(events: Events, unseen_past: bool) -> System:
     hidden |= transitions if unseen_past or hidden & transitions else set()
     for _ in events:
         unseen_end = any(events[name].terminal and events[name].is_interval for name in hidden)
-        names = [n for n, e in events.items() if unseen_end or n in hidden or _reads(n, e) & hidden]
+        names = [
+            n for n, e in events.items() if e.switches or unseen_end or n in hidden or _reads(n, e) & hidden
+        ]
         hidden |= {name for name in names if events[name].is_interval}
     ending = {name for name in names if events[name].terminal}
     read = {other for name in names for other in _reads(name, events[name])}
