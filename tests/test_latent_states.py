@@ -196,7 +196,6 @@ def test_a_simulated_cohort_is_recovered_scored_and_saved(tmp_path):
         ({"formula": "y ~ by_state(t)"}, {}, {"latent_states": None}, r"by_state\(\) needs latent states"),
         ({"formula": "y ~ by_class(t)"}, {}, {}, r"Write by_state\(\)"),
         ({"formula": "y ~ t + by_state(0)"}, {}, {}, "No marker differs"),
-        ({"serial": "ar1"}, {}, {}, "serial= of 'y' cannot"),
         ({}, {"formula": "Interval(start, stop) ~ 1", "baseline": "cox"}, {}, "when it jumps"),
         ({}, {"cure": "~ by_state(1)"}, {}, "odds would change with time"),
         ({}, {"formula": "Surv(stop, dead) ~ area(y)"}, {}, "would read earlier states"),

@@ -26,6 +26,7 @@ from jmjax.kernels.bends import gather_splines
 from jmjax.kernels.curves import ONE
 from jmjax.kernels.hazards import CureModel, Hazard, Reader
 from jmjax.kernels.joint import JointKernel
+from jmjax.kernels.over_states import Partners
 from jmjax.kernels.sparse import wiring
 from jmjax.kernels.switching import InShortPieces, SwitchingKernel
 from jmjax.runtime import collectives
@@ -93,9 +94,17 @@ def _age_table(hidden: Hidden | None, hazards: tuple[Hazard, ...], design: Desig
 
 def _with_states(kernel: JointKernel, dataset: Dataset) -> SwitchingKernel:
     hazards = tuple(InShortPieces(**vars(hazard)) for hazard in kernel.hazards)
+    layout, stacks = dataset.design.layout, dataset.stacks.numerical
+    place = {m.design.name: (k, row) for k, stack in enumerate(stacks) for row, m in enumerate(stack)}
+    partners = (
+        Partners(tuple(place[name] for name in group), picks(pairs, len(layout.coefficients) + 1))
+        for group, pairs in layout.error_pairs.items()
+        if group[0] in place
+    )
     return SwitchingKernel(
         **vars(replace(kernel, hazards=hazards)),
         chain=cast(StateLayout, dataset.design.whole.layout).chain,
+        partners=tuple(partners),
         hazards_read_effects=any(atom.effect for risk in dataset.events for atom in risk.atoms),
     )
 

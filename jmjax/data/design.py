@@ -221,8 +221,7 @@ def freeze(spec: ModelSpec, visits: Any, subjects: Any, tables: Any = None) -> D
     for marker in dataset.markers:
         check_varies(marker)
         check_solvable(marker)
-    for series in itertools.chain(*dataset.series):
-        check_informed(series)
+    check_informed(dataset.markers)
     for risk in dataset.events:
         check_turns(risk, follow_up)
     if spec.centre:

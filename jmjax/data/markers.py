@@ -38,7 +38,6 @@ from jmjax.spec.markers import Marker
 from jmjax.spec.model import ModelSpec
 from jmjax.spec.predictors import reads
 from jmjax.spec.serial import is_linear_gaussian, obstacle
-from jmjax.spec.switching import has_states, is_steady
 
 
 @dataclass(frozen=True)
@@ -59,8 +58,6 @@ class MarkerDesign(Predictor):
     followed: tuple["MarkerDesign", ...] = field(default=(), kw_only=True)
     # The markers whose noise is correlated with its own, itself among them.
     partners: tuple[str, ...] = field(default=(), kw_only=True)
-    # Whether it may differ between latent states, so that each visit needs a density of its own.
-    switches: bool = field(default=False, kw_only=True)
 
     @property
     def curves(self) -> list[tuple[Sum | None, "MarkerDesign"]]:
@@ -94,14 +91,14 @@ class MarkerDesign(Predictor):
     @property
     def is_exact(self) -> bool:
         """Whether it is a Gaussian factor on the random effects, with independent errors of one variance."""
-        other = self.parts or self.followed or self.is_filtered or self.switches
+        other = self.parts or self.followed or self.is_filtered or self.spec.switches
         return is_linear_gaussian(self.family) and not other
 
     @cached_property
     def is_filtered(self) -> bool:
         """Whether it is such a factor with other errors, which takes every row."""
         dependent = bool(self.parts or self.process or self.partners)
-        return dependent and not (self.curves or self.switches) and obstacle(self.spec) is None
+        return dependent and not (self.curves or self.spec.switches) and obstacle(self.spec) is None
 
     @property
     def is_normal(self) -> bool:
@@ -283,7 +280,6 @@ def _marker(spec: ModelSpec, name: str, frozen: dict[str, Predictor]) -> MarkerD
         inputs=inputs,
         followed=tuple(_marker(spec, target, frozen) for target in frozen[name].weights),
         partners=partners,
-        switches=has_states(spec.latent) and not is_steady(marker),
     )
 
 

@@ -161,9 +161,11 @@ def check_started(series: Series, ids: Array) -> None:
         )
 
 
-def check_informed(series: Series) -> None:
-    for one, other in itertools.combinations(series.markers, 2):
-        if not collectives.anywhere(np.isin(one.visit, other.visit).any()):
+def check_informed(markers: Sequence[MarkerVisits]) -> None:
+    for one, other in itertools.combinations([marker for marker in markers if marker.design.partners], 2):
+        if one.design.name in other.design.partners and not collectives.anywhere(
+            np.isin(one.visit, other.visit).any()
+        ):
             raise DataError(
                 f"visits: {one.design.name!r} and {other.design.name!r} are never in the same row, so their "
                 "residual correlation cannot be estimated. Put a visit's values in one row, or regroup them."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -31,6 +32,10 @@ class _StateCopier(Copier):
 
     def usually_differs(self, part: Predictor, column: Column) -> bool:
         return not column.choices and super().usually_differs(part, column)
+
+    def predictor(self, part: Any) -> Any:
+        """The states share one covariance, so the whole model has its blocks too."""
+        return replace(super().predictor(part), blocks=part.blocks)
 
     def event(self, event: EventDesign) -> EventDesign:
         copied, chosen = super().event(event), event.spec.parsed.by_class

@@ -180,7 +180,8 @@ class _Scatter:
         if mixture.shifts.size:
             coefficients[mixture.shifts] = 2**0.5 * normal(self.effects, mixture.classes - 1)
         sizes = np.exp(normal(np.eye(1), len(mixture.effects)) * (layout.latent.covariance_by == CLASS_PART))
-        covariance = self.centre.covariance + 1e-4 * np.diag(self.start.variances)
+        covariance = self.centre.covariance[: layout.estimated, : layout.estimated]
+        covariance = covariance + 1e-4 * np.diag(self.start.variances)
         for own, size in zip(mixture.effects if layout.estimated else (), sizes, strict=False):
             covariance[np.ix_(own, own)] *= size
         if is_skewed(layout):

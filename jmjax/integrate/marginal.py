@@ -22,6 +22,7 @@ from jmjax.kernels.hazards import TimeRule
 from jmjax.kernels.joint import Batch, Contributions, JointKernel, Parameters
 from jmjax.kernels.latent import Conditional
 from jmjax.kernels.nonlinear.visits import CurveTerm
+from jmjax.kernels.over_states import Staying
 from jmjax.kernels.terms import NumericalTerm, RowDensity, Term
 
 # Nodes follow half of the mode's motion along an axis whose log width, or skew, is this large.
@@ -98,7 +99,7 @@ def log_integral(
     nodes: Nodes | None,
     serial: Array,
     hold_nodes: bool,
-    staying: tuple[Term, ...] = (),
+    staying: Staying | None = None,
 ) -> Float[Array, " subject"]:
     if nodes is None or len(u.mean) == 0:
         return u.log_evidence + sum(term.log_density(u.mean) for term in given)

@@ -1,8 +1,9 @@
 """Integrating over the random effects of a subject with latent states.
 
 A high level may be a high state or a high random effect, so the integrand can have a mode for each state.
-Nodes about any one mode would miss the others. These span the modes that it would have if the subject never
-switched, between which the true ones lie.
+Nodes about any one mode would miss the others. In one dimension, these span the modes that it would have if
+the subject never switched, between which the true ones lie. In more, a switch can pass for a slope or a bend,
+so the paths are weighed by `integrate.paths`.
 """
 
 from __future__ import annotations
@@ -16,8 +17,10 @@ import numpy as np
 from jaxtyping import Float
 
 from jmjax.integrate.mode import expand, find_mode
+from jmjax.integrate.paths import over_paths
 from jmjax.kernels.arrays import Array, cholesky, diagonal, identity, matmul, transpose
 from jmjax.kernels.eigen import eigh
+from jmjax.kernels.over_states import Staying
 from jmjax.kernels.terms import Term
 
 # Among axes along which the modes agree, the most informed come first.
@@ -31,12 +34,13 @@ class Span(NamedTuple):
     # Its first column is the axis along which the modes differ most.
     root: Float[Array, "u u subject"]
     log_volume: Float[Array, " subject"]
-    modes: Float[Array, "state u subject"]
+    # Or points as far apart as they are.
+    modes: Float[Array, "mode u subject"]
 
     @classmethod
     def of(
         cls,
-        staying: tuple[Term, ...],
+        staying: Staying,
         mean: Float[Array, "u subject"],
         spread: Float[Array, "u u subject"],
         sampled: bool,
@@ -48,19 +52,21 @@ class Span(NamedTuple):
             mode = find_mode(terms)
             return mode, expand(terms, mode)[2]
 
-        modes, curvatures = jax.vmap(of_state)(staying)
-        centre, (factor, whiten) = modes.mean(0), cholesky(curvatures.mean(0))
-        apart, root = matmul(modes - centre, factor), transpose(whiten)
-        if len(centre) > 1:
-            order = matmul(transpose(apart), apart) + TIE_BREAK * (
-                identity(len(centre)) - matmul(whiten, root)
-            )
-            # Any turn gives the same integral, so it counts as a constant.
-            axes = eigh(jax.lax.stop_gradient(order))[1][:, ::-1]
-            apart, root = matmul(apart, axes), matmul(root, axes)
-        between = (apart**2).mean(0)
+        if len(mean) == 1:
+            modes, curvatures = jax.vmap(of_state)((*staying.markers, *staying.hazards))
+            centre, root = modes.mean(0), curvatures.mean(0) ** -0.5
+            between, log_volume = modes.var(0) / root[0] ** 2, jnp.log(root[0, 0])
+        else:
+            # Nodes may be anywhere, and following the filter would take several times as long to compile.
+            _, centre, covariance, curvature = over_paths(*jax.lax.stop_gradient((staying, mean, spread)))
+            (factor, whiten), unit = cholesky(curvature), identity(len(mean))
+            apart = matmul(transpose(factor), matmul(covariance, factor)) - unit
+            axes = eigh(apart + TIE_BREAK * (unit - matmul(whiten, transpose(whiten))))[1][:, ::-1]
+            root, between = matmul(transpose(whiten), axes), (axes * matmul(apart, axes)).sum(0).clip(0)
+            ends = 2 * root[:, 0] * between[0] ** 0.5
+            modes, log_volume = jnp.stack([centre - ends, centre + ends]), jnp.log(diagonal(whiten)).sum(0)
         widths = (1 + between) ** 0.5 if sampled else (1 + between / REACH) ** 0.25
-        return cls(centre, root * widths, jnp.log(diagonal(whiten) * widths).sum(0), modes)
+        return cls(centre, root * widths, log_volume + jnp.log(widths).sum(0), modes)
 
     def level(self, terms: tuple[Term, ...], steps: int) -> Float[Array, " subject"]:
         """The log of the integrand's sum over so many steps to each mode: about its height, as a constant."""

@@ -179,9 +179,9 @@ class JointKernel(eqx.Module):
         own = Parameters(parameters.coefficients[self.mixture.coefficients[0]], None)
         return replace(self, mixture=None).contributions(own, batch, rules)
 
-    def staying(self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]) -> tuple[Term, ...]:
-        """With latent states, the terms of a subject who never leaves one."""
-        return ()
+    def staying(self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]) -> Any:
+        """With latent states, their `Staying`."""
+        return None
 
     def lone(
         self, events: tuple[Any, ...], rules: tuple[TimeRule, ...]

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Float
 
-from jmjax.kernels.arrays import Array
+from jmjax.kernels.arrays import Array, identity, invert
 from jmjax.kernels.families import Family
 from jmjax.kernels.intensity import Effects
 from jmjax.kernels.joint import Batch
 from jmjax.kernels.markers import NumericalMarkers, Predictors, VisitData
 from jmjax.kernels.nonlinear.trees import Located
 from jmjax.kernels.parameters import Parameters
-from jmjax.kernels.terms import Density
+from jmjax.kernels.structured import Correlations
+from jmjax.kernels.terms import Density, Term
 
 # The log density of the measurements at each piece's end.
 Seen: TypeAlias = Float[Array, "state piece subject"]
@@ -46,19 +50,85 @@ class Measured(eqx.Module):
             cls.of(own, parameters.with_unit, data) for own, data in zip(stacks, batch.visits, strict=True)
         )
 
-    def __call__(self, u: Effects) -> Float[Array, "piece subject"]:
+    def _predictors(self, u: Effects) -> Sequence[Float[Array, "marker piece subject"]]:
         sums = [own(u) for own in self.sums]
-        predictors = self.located(sums) if self.located else sums
-        return (self.observed * self.family.log_kernel(self.response, *predictors)).sum(0)
+        return self.located(sums) if self.located else sums
+
+    def __call__(self, u: Effects) -> Float[Array, "piece subject"]:
+        return (self.observed * self.family.log_kernel(self.response, *self._predictors(u))).sum(0)
+
+    def standardised(self, u: Effects) -> Float[Array, "marker piece subject"]:
+        """Of Gaussian markers."""
+        mean, sigma = self.family.values(*self._predictors(u))
+        return self.observed * (self.response - mean) / sigma
+
+
+class Partners(eqx.Module):
+    """Gaussian markers whose noise is correlated."""
+
+    # Each one's stack, and its place in that.
+    members: tuple[tuple[int, int], ...] = eqx.field(static=True)
+    correlations: Float[Array, "pair coefficient"]
+
+    def copula(self, parameters: Parameters, visits: tuple[VisitData, ...]) -> "Copula":
+        seen = jnp.stack([visits[k].observed[row] for k, row in self.members])
+        flat, size = seen.reshape(len(seen), -1), len(seen)
+        matrix = Correlations(size).matrix(self.correlations @ parameters.with_unit)[..., None]
+        inverse, log_determinant = invert(flat * flat[:, None] * matrix + identity(size) * (1 - flat))
+        excess = (inverse - identity(size)).reshape(size, *seen.shape)
+        return Copula(self.members, excess, log_determinant.reshape(seen.shape[1:]))
+
+
+class Copula(eqx.Module):
+    """What correlation adds to the log densities of those `Partners` that were measured at each visit."""
+
+    members: tuple[tuple[int, int], ...] = eqx.field(static=True)
+    excess: Float[Array, "member member piece subject"]
+    log_determinant: Float[Array, "piece subject"]
+
+    def __call__(self, stacks: tuple[Measured, ...], u: Effects) -> Float[Array, "piece subject"]:
+        z = jnp.stack([stacks[k].standardised(u)[row] for k, row in self.members])
+        return -((z * z[:, None] * self.excess).sum((0, 1)) + self.log_determinant) / 2
+
+
+class _InState(Density):
+    stacks: tuple[Measured, ...]
+    copulas: tuple[Copula, ...]
+
+    def by_piece(self, u: Effects) -> Float[Array, "piece subject"]:
+        return sum(own(u) for own in self.stacks) + sum(copula(self.stacks, u) for copula in self.copulas)
+
+    def log_density(self, u: Effects) -> Float[Array, " subject"]:
+        return self.by_piece(u).sum(0)
 
 
 class Measurements(eqx.Module):
     # Each leaf has the states first.
     stacks: tuple[Measured, ...]
-    nothing: Seen
+    copulas: tuple[Copula, ...]
 
     def __call__(self, u: Effects) -> Seen:
-        return sum((jax.vmap(lambda own: own(u))(stack) for stack in self.stacks), self.nothing)
+        return jax.vmap(lambda stacks: _InState(stacks, self.copulas).by_piece(u))(self.stacks)
+
+    def at_piece(self, stacks: tuple[Measured, ...], piece: Array) -> Density:
+        """From one state's `stacks`."""
+        cut = partial(jax.tree.map, lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, piece, 1, -2))
+        own = (
+            replace(s, response=cut(s.response), observed=cut(s.observed), sums=cut(s.sums)) for s in stacks
+        )
+        return _InState(tuple(own), cut(self.copulas))
+
+
+class Staying(NamedTuple):
+    """What places the nodes over a subject's effects: roughly, their terms if they never left one state."""
+
+    # Each leaf has the states first.
+    markers: tuple[Term, ...]
+    hazards: tuple[Term, ...]
+    measured: Measurements
+    first: Float[Array, "state subject"]
+    rates: Float[Array, "state state subject"]
+    lengths: Float[Array, "piece subject"]
 
 
 class Now(NamedTuple):

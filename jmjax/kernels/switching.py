@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import equinox as eqx
 import jax
@@ -28,7 +28,7 @@ from jmjax.kernels.hidden import HiddenPaths
 from jmjax.kernels.hidden_switching import HiddenSwitching
 from jmjax.kernels.intensity import Cure, Effects, Intensity
 from jmjax.kernels.joint import Batch, Contributions, JointKernel
-from jmjax.kernels.over_states import Measured, Measurements, Now, OverStates, Seen
+from jmjax.kernels.over_states import Measured, Measurements, Now, OverStates, Partners, Seen, Staying
 from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.special import finite_exp
 from jmjax.kernels.terms import CoupledTerm, Term
@@ -171,6 +171,7 @@ class SwitchingKernel(JointKernel):
 
     switches: ClassVar[bool] = True
     chain: Chain = eqx.field(kw_only=True)
+    partners: tuple[Partners, ...] = eqx.field(kw_only=True)
     # If no hazard reads a random effect, the pieces are crossed once instead of at each of their nodes.
     hazards_read_effects: bool = eqx.field(static=True, kw_only=True)
 
@@ -220,10 +221,8 @@ class SwitchingKernel(JointKernel):
         assert with_events and batch.timeline is not None, "The paths tie the events to the markers."
         coefficients, rows, bounds = parameters.coefficients, batch.membership, batch.timeline
         first, subjects = self.chain.first(coefficients, rows), bounds.shape[-1]
-        measured = Measurements(
-            self._in_each_state(lambda own, _: Measured.each(self.numerical, own, batch), parameters),
-            jnp.zeros((self.chain.states, *bounds.shape[1:])),
-        )
+        own = self.in_state(parameters, 0)[0]
+        measured = self._measured(parameters, batch)
         paths: OverStates
         if batch.hidden is not None:
             paths = HiddenSwitching(
@@ -242,7 +241,6 @@ class SwitchingKernel(JointKernel):
             moves = transitions(self.chain.switching(coefficients, rows), bounds[1] - bounds[0])
             still = Crossed(moves[None], jnp.zeros(moves.shape[1:])[None], Fates.one(0, *bounds.shape[1:]))
             paths = Paths(first, measured, still)
-        own = self.in_state(parameters, 0)[0]
         constant = sum((data.constant for data in batch.visits), jnp.zeros(subjects))
         return Contributions(
             constant,
@@ -265,16 +263,27 @@ class SwitchingKernel(JointKernel):
             own, batch.hidden, list(zip(hazards, batch.events, rules, strict=True)), self.ages
         )
 
-    def staying(self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]) -> tuple[Term, ...]:
-        """Roughly, the terms of a subject who never leaves one state. Each leaf has the states first."""
+    def _measured(self, parameters: Parameters, batch: Batch) -> Measurements:
+        return Measurements(
+            self._in_each_state(lambda own, _: Measured.each(self.numerical, own, batch), parameters),
+            tuple(group.copula(self.in_state(parameters, 0)[0], batch.visits) for group in self.partners),
+        )
 
-        def terms(own: Parameters, hazards: list[Hazard]) -> tuple[Term, ...]:
+    def staying(self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]) -> Staying:
+        def markers(own: Parameters, _: list[Hazard]) -> tuple[Term, ...]:
             each = zip(self.numerical, batch.visits, strict=True)
-            found = [markers.term(own.with_unit, data)[0] for markers, data in each]
-            if self.hazards_read_effects and batch.hidden is not None:
-                found.append(CoupledTerm(self._hidden(batch, rules, False, own, hazards).roughly()))
-            elif self.hazards_read_effects:
-                found += [h.term(own, data, rules[0]) for h, data in zip(hazards, batch.events, strict=True)]
-            return tuple(found)
+            return tuple(stack.term(own.with_unit, data)[0] for stack, data in each)
 
-        return self._in_each_state(terms, parameters)
+        def events(own: Parameters, hazards: list[Hazard]) -> tuple[Term, ...]:
+            if batch.hidden is not None:
+                return (CoupledTerm(self._hidden(batch, rules, False, own, hazards).roughly()),)
+            return tuple(h.term(own, data, rules[0]) for h, data in zip(hazards, batch.events, strict=True))
+
+        return Staying(
+            self._in_each_state(markers, parameters),
+            self._in_each_state(events, parameters) if self.hazards_read_effects else (),
+            self._measured(parameters, batch),
+            self.chain.first(parameters.coefficients, batch.membership),
+            self.chain.switching(parameters.coefficients, batch.membership),
+            jnp.diff(cast(Array, batch.timeline), axis=0)[0],
+        )

@@ -14,7 +14,7 @@ from jmjax.data.markers import MarkerDesign
 from jmjax.data.rows import Rows
 from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
-from jmjax.predict.belief import Belief, Draws
+from jmjax.predict.belief import Belief, Draws, over_states
 from jmjax.predict.forecast import Forecaster
 from jmjax.predict.mixed import components
 from jmjax.predict.picking import Picked
@@ -70,6 +70,9 @@ class MarkerForecaster(Forecaster):
         return self.count + len(self.belief.design.layout.effects)
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[Picked, Summary]:
+        return self.picked, self.summary(who)
+
+    def summary(self, who: Int[Array, " lane"]) -> "Markers":
         dimension = self.kernel.dimension + self.axes
         processes = {
             marker.design.name: functools.partial(process_at, series, k, who, self.times[who].T)
@@ -77,12 +80,15 @@ class MarkerForecaster(Forecaster):
             for k, marker in enumerate(series.markers)
             if marker.design.process
         }
-        trajectories, copies = [each[who] for each in self.trajectories], len(components(self.belief.centre))
-        return self.picked, _Markers(trajectories, self.measurement, dimension, copies, processes)
+        trajectories, copies = (
+            [each[who] for each in self.trajectories],
+            len(components(over_states(self.belief).centre)),
+        )
+        return Markers(trajectories, self.measurement, dimension, copies, processes)
 
 
 @dataclass(frozen=True)
-class _Markers(Summary):
+class Markers(Summary):
     trajectories: list[Trajectory]
     measurement: bool
     # How many of the points' axes the random effects have used. A measurement's noise takes the next.
@@ -92,7 +98,7 @@ class _Markers(Summary):
     # By marker, the mean and variance of the process in its errors.
     processes: Mapping[str, Callable[[Sample], Float[Array, "2 time lane draw"]]]
 
-    def _means(self, sample: Sample) -> Iterator[Float[Array, "time lane draw"]]:
+    def means(self, sample: Sample) -> Iterator[Float[Array, "time lane draw"]]:
         for each in self.trajectories:
             mean, process = (
                 each.mean(sample.coefficients, sample.output),
@@ -113,19 +119,23 @@ class _Markers(Summary):
         return location + mean + np.sqrt(variance) * ndtri(self._noise(sample))
 
     def mean(self, sample: Sample) -> Float[Array, "lane marker time"]:
-        return np.stack([sample.mean(values) for values in self._means(sample)], 1)
+        return np.stack([sample.mean(values) for values in self.means(sample)], 1)
+
+    def values(self, sample: Sample) -> Iterator[Float[Array, "time lane draw"]]:
+        for trajectory in self.trajectories:
+            if trajectory.marker.process:
+                yield self._with_process(trajectory, sample)
+            elif self.measurement:
+                yield trajectory.measure(self._noise(sample), sample.coefficients, sample.output)
+            else:
+                yield trajectory.mean(sample.coefficients, sample.output)
+
+    @property
+    def are_whole(self) -> list[bool]:
+        return [self.measurement and each.marker.family.discrete for each in self.trajectories]
 
     def quantiles(
         self, sample: Sample, probabilities: Sequence[float]
     ) -> Float[Array, "lane marker time probability"]:
-        found = []
-        for trajectory in self.trajectories:
-            family = trajectory.marker.family
-            if trajectory.marker.process:
-                values = self._with_process(trajectory, sample)
-            elif self.measurement:
-                values = trajectory.measure(self._noise(sample), sample.coefficients, sample.output)
-            else:
-                values = trajectory.mean(sample.coefficients, sample.output)
-            found.append(sample.quantiles(values, probabilities, self.measurement and family.discrete))
-        return np.stack(found, 1)
+        each = zip(self.values(sample), self.are_whole, strict=True)
+        return np.stack([sample.quantiles(values, probabilities, whole) for values, whole in each], 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, cast
@@ -18,7 +18,6 @@ from jmjax.data.history import History
 from jmjax.data.markers import MarkerDesign
 from jmjax.data.rows import Rows
 from jmjax.data.spells import Timed
-from jmjax.data.trajectory import Trajectory
 from jmjax.kernels.arrays import Array
 from jmjax.kernels.chain import Chain, product, transitions
 from jmjax.kernels.fates import Fates
@@ -32,9 +31,9 @@ from jmjax.predict.conditional import Alternatives, Read
 from jmjax.predict.cure import Sources, sources_of_cure
 from jmjax.predict.forecast import Forecaster
 from jmjax.predict.incidence import Future
-from jmjax.predict.markers import MarkerForecaster
+from jmjax.predict.markers import MarkerForecaster, Markers
 from jmjax.predict.picking import Picked
-from jmjax.predict.points import uniform_points, weighted_quantiles
+from jmjax.predict.points import weighted_quantiles
 from jmjax.predict.risk import EndingForecaster, RiskForecaster
 from jmjax.predict.summaries import Sample, Summary, Values
 
@@ -226,42 +225,37 @@ class SwitchingMarkers(MarkerForecaster):
 
     def prepare(self, who: Int[Array, " lane"]) -> tuple[Picked, Summary]:
         reader = _PickedWithStates(**vars(self.picked), times=_AtTimes.of(self.history, self.times, who))
-        trajectories, used = [each[who] for each in self.trajectories], self.kernel.dimension + self.axes
-        return reader, _OverStates(trajectories, self.chain, self.count, self.measurement, used)
+        return reader, _OverStates(self.summary(who), self.chain, self.count)
 
 
 @dataclass(frozen=True)
 class _OverStates(Summary):
     """Each draw counts once for each state, by its chance at that time."""
 
-    trajectories: list[Trajectory]
+    markers: Markers
     chain: Chain
     times: int
-    measurement: bool
-    # How many of the points' axes the random effects have used. A measurement's noise takes the next.
-    used: int
 
-    def _split(self, sample: Sample) -> tuple[Array, Float[Array, "draw b lane"], Array]:
-        """Each state's coefficients, the effects, and the weights by time and lane, state after state."""
+    def _weighed(
+        self, sample: Sample, read: Callable[[Sample], Iterable[Array]]
+    ) -> Iterator[tuple[Array, Array]]:
+        """Each marker's values and their weights, by time and lane, state after state."""
         draws, rows, lanes = sample.output.shape
         b, chances = np.split(sample.output, [rows - self.chain.states * self.times], 1)
         weights = chances.reshape(draws, -1, self.times, lanes).transpose(1, 2, 3, 0) * sample.weights
-        return self.chain.own(sample.coefficients).swapaxes(0, 1), b, np.concatenate(weights, -1)
+        states = (
+            Sample(own, sample.weights, b) for own in self.chain.own(sample.coefficients).swapaxes(0, 1)
+        )
+        for values in zip(*map(read, states), strict=True):
+            yield np.concatenate(values, -1), np.concatenate(weights, -1)
 
     def mean(self, sample: Sample) -> Float[Array, "lane marker time"]:
-        states, b, weights = self._split(sample)
-        means = (np.concatenate([each.mean(own, b) for own in states], -1) for each in self.trajectories)
-        return np.stack([(values * weights).sum(-1).T for values in means], 1)
+        each = self._weighed(sample, self.markers.means)
+        return np.stack([(values * weights).sum(-1).T for values, weights in each], 1)
 
     def quantiles(
         self, sample: Sample, probabilities: Sequence[float]
     ) -> Float[Array, "lane marker time probability"]:
-        (states, b, weights), found = self._split(sample), []
-        noise = uniform_points(len(b), self.used + 1, False)[:, -1]
-        for each in self.trajectories:
-            values = [
-                each.measure(noise, own, b) if self.measurement else each.mean(own, b) for own in states
-            ]
-            whole = self.measurement and each.marker.family.discrete
-            found.append(weighted_quantiles(np.concatenate(values, -1), weights, probabilities, whole))
+        each = zip(self._weighed(sample, self.markers.values), self.markers.are_whole, strict=True)
+        found = [weighted_quantiles(*weighed, probabilities, whole) for weighed, whole in each]
         return np.stack(found).transpose(2, 0, 1, 3)

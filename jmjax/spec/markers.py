@@ -74,6 +74,8 @@ class Marker:
     shared: bool | None
     grid: int | list[float] | None
     max_clusters: int | None
+    # Whether its density is taken in each latent state. Its model decides, in `switching.settled`.
+    switches = False
 
     def __init__(
         self,
@@ -143,7 +145,7 @@ class Marker:
     @property
     def has_grid(self) -> bool:
         """Whether it has a process in its predictor, which is taken at knots, instead of in its errors."""
-        return bool(self.serial and (self.shared or obstacle(self)))
+        return bool(self.serial and (self.shared or self.switches or obstacle(self)))
 
     @property
     def left_open(self) -> list[str]:

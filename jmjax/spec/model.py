@@ -54,7 +54,9 @@ class ModelSpec:
 
     def __post_init__(self) -> None:
         self._check_names()
-        object.__setattr__(self, "events", processes.settled(self.events, switching.has_states(self.latent)))
+        states = switching.has_states(self.latent)
+        object.__setattr__(self, "events", processes.settled(self.events, states))
+        object.__setattr__(self, "markers", switching.settled(self.markers, self.correlated, states))
         self._check_roles()
         check_clusters(self)
         self._check_centres()
@@ -80,8 +82,6 @@ class ModelSpec:
         check_signals(self)
         if self.latent and self.latent.is_process and self.priors is None:
             object.__setattr__(self, "priors", {})
-        if switching.has_states(self.latent):
-            switching.check_markers(self.markers, bool(self.correlated))
         if self.latent:
             varying = self.measured.union(*map(self.outcomes_in, (None, *self.tables)), [str(self.time)])
             self.latent.check(self.predictors, self.events, varying - self._start_columns, self.rank)
@@ -392,6 +392,7 @@ class ModelSpec:
 
     def _check_marker(self, name: str, marker: Marker) -> None:
         self._check_right_side(name, marker)
+        serial.check_grid(marker)
         if marker.misses:
             check_choice(
                 f"marker's column in {marker.column}:", marker.misses, self.measured - {marker.column}

@@ -52,6 +52,9 @@ def check_serial(marker: "Marker") -> None:
         raise ModelError(f"A marker's shared= must be True or False; got {marker.shared!r}.")
     if marker.shared and marker.serial is None:
         raise ModelError("shared=True needs a process to share. Add serial='ar1', 'brownian' or 'iou'.")
+
+
+def check_grid(marker: "Marker") -> None:
     if marker.grid is not None and not marker.has_grid:
         raise ModelError(
             "A marker's grid= gives the knots of a process in its predictor. Add serial= and shared=True, or "

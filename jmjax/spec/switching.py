@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -66,9 +67,6 @@ class Switching(Latent):
         self._check_membership(varying)
         for name in {STATE_PART, SWITCHING_PART} & {*predictors, *events}:
             raise ModelError(f"{name!r} is kept for the latent states' own terms. Choose another name.")
-        for name, formula in predictors.items():
-            if any(f.is_call("ps") for bar in formula.random for term in bar.terms for f in term):
-                raise _not_with_states(f"ps() among the random effects of {name!r}", "Use ns().")
         for name, event in events.items():
             if event.is_interval and event.baseline == "cox":
                 why = "The data do not say when it jumps, and so in which state. Use baseline='pspline'."
@@ -140,16 +138,20 @@ def check_wording(predictors: Iterable[Formula], events: Iterable[Event], with_s
             raise _not_with_states("by_class()", "Write by_state().")
 
 
-def check_markers(markers: Mapping[str, Marker], correlated: bool) -> None:
-    if not markers:
+def settled(
+    markers: Mapping[str, Marker], correlated: list[tuple[str, ...]], with_states: bool
+) -> dict[str, Marker]:
+    """Markers whose noise is correlated have one density, so they switch together."""
+    if with_states and not markers:
         raise ModelError("latent_states= needs a marker, whose measurements tell the states apart.")
-    if correlated:
-        raise _not_with_states("residual_correlation=", "Remove one or the other.")
-    for name in (name for name, marker in markers.items() if marker.serial):
-        raise _not_with_states(f"serial= of {name!r}", "The states already make its errors dependent.")
+    copies = {name: copy.copy(marker) for name, marker in markers.items()}
+    for name, marker in copies.items():
+        group = next((group for group in correlated if name in group), (name,))
+        marker.switches = with_states and not all(_is_steady(markers[each]) for each in group)
+    return copies
 
 
-def is_steady(marker: Marker) -> bool:
+def _is_steady(marker: Marker) -> bool:
     """Whether it is sure to be the same in every state."""
     return marker.parsed.by_class == () and not (marker.own_formulas or reads(marker.parsed))
 
