@@ -36,16 +36,17 @@ def model(formula="y ~ 1", **events):
     return jm.JointModel({"y": jm.Marker(formula)}, events, time="t", latent_states=2)
 
 
+def in_fine_cells(dataset, free, nodes=41):
+    dataset = with_unseen(dataset, PathFineness(8), complete=True) if dataset.hidden else dataset
+    likelihood = Likelihood(dataset, Progress(False))
+    wanted = Integration.read(nodes if likelihood.kernel.dimension else None)
+    return next(likelihood.by_subject_at([free], Accuracy.first(likelihood.kernel, wanted)))
+
+
 def check_likelihood(joint, truth, expected, tables=None, subjects=SUBJECTS, atol=2e-5):
     fixed = Fixed.at(joint, CHAIN | truth, VISITS, subjects, tables)
-    dataset = with_unseen(freeze(joint.spec, VISITS, subjects, tables), PathFineness(8), complete=True)
-    likelihood = Likelihood(dataset, Progress(False))
-    accuracy = Accuracy.first(
-        likelihood.kernel, Integration.read(41 if likelihood.kernel.dimension else None)
-    )
-    np.testing.assert_allclose(
-        next(likelihood.by_subject_at([fixed.free], accuracy)), np.log(expected), atol=atol
-    )
+    found = in_fine_cells(freeze(joint.spec, VISITS, subjects, tables), fixed.free)
+    np.testing.assert_allclose(found, np.log(expected), atol=atol)
     return fixed
 
 

@@ -111,8 +111,7 @@ def log_integral(
     ridge = None if isinstance(nodes, Grid) else nodes.ridge
     terms = in_standard_effects(u, given, ridge)
     if staying:
-        placing = staying, u.mean, u.spread(ridge)
-        span = Span.of(*(jax.lax.stop_gradient(placing) if hold_nodes else placing), ridge is not None)
+        span = Span.of(staying, u.mean, u.spread(ridge), ridge is not None)
         mode, root, log_volume, peak = span.centre, span.root, span.log_volume, span.level(terms, 2)
     else:
         held = jax.lax.stop_gradient(terms) if hold_nodes else terms

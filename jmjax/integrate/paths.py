@@ -7,7 +7,7 @@ A switching filter keeps one normal for each present state, with the moments of 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxtyping import Float
 from jmjax.integrate.mode import expand, find_mode
 from jmjax.kernels.arrays import Array, cholesky, diagonal, identity, matmul, matvec, transpose
 from jmjax.kernels.chain import transitions
-from jmjax.kernels.over_states import Staying
+from jmjax.kernels.over_states import Measurements, Staying
 from jmjax.kernels.special import at_least
 from jmjax.kernels.terms import CoupledTerm, Term
 
@@ -59,23 +59,20 @@ def over_paths(
     staying: Staying, mean: Float[Array, "u subject"], spread: Float[Array, "u u subject"]
 ) -> Normals:
     """Of the standard normal `w`, where `u = mean + spread @ w`."""
-    measured, log_moves = (
-        staying.measured,
-        jnp.log(at_least(transitions(staying.rates, staying.lengths), 1e-30)),
-    )
+    log_moves = jnp.log(at_least(transitions(staying.rates, staying.lengths), 1e-30))
 
     def standard(terms: tuple[Term, ...]) -> tuple[Term, ...]:
         return tuple(term.substitute(mean, spread) for term in terms)
 
     def arriving(
-        before: Normals, piece: Array, log_moves: Float[Array, "state subject"], stacks: Any
+        before: Normals, piece: Array, log_moves: Float[Array, "state subject"], measured: Measurements
     ) -> Normals:
-        seen = standard((CoupledTerm(measured.at_piece(stacks, piece)),))
+        seen = standard((CoupledTerm(measured.at_piece(piece)),))
         moved = before._replace(log_weight=before.log_weight + log_moves)
         return jax.vmap(Normals.given, (0, None))(moved, seen).merged()
 
     def step(piece: Array, before: Normals) -> Normals:
-        return jax.vmap(partial(arriving, before, piece), (1, 0))(log_moves[:, :, piece], measured.stacks)
+        return jax.vmap(partial(arriving, before, piece), (1, 0))(log_moves[:, :, piece], staying.measured)
 
     zeros = jnp.zeros((len(staying.first), *mean.shape), mean.dtype)
     unit = identity(len(mean)) + zeros[:, None]

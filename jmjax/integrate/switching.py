@@ -52,13 +52,14 @@ class Span(NamedTuple):
             mode = find_mode(terms)
             return mode, expand(terms, mode)[2]
 
+        # Nodes may be anywhere, and following them would take several times as long to compile.
+        staying, mean, spread = jax.lax.stop_gradient((staying, mean, spread))
         if len(mean) == 1:
             modes, curvatures = jax.vmap(of_state)((*staying.markers, *staying.hazards))
             centre, root = modes.mean(0), curvatures.mean(0) ** -0.5
             between, log_volume = modes.var(0) / root[0] ** 2, jnp.log(root[0, 0])
         else:
-            # Nodes may be anywhere, and following the filter would take several times as long to compile.
-            _, centre, covariance, curvature = over_paths(*jax.lax.stop_gradient((staying, mean, spread)))
+            _, centre, covariance, curvature = over_paths(staying, mean, spread)
             (factor, whiten), unit = cholesky(curvature), identity(len(mean))
             apart = matmul(transpose(factor), matmul(covariance, factor)) - unit
             axes = eigh(apart + TIE_BREAK * (unit - matmul(whiten, transpose(whiten))))[1][:, ::-1]

@@ -40,7 +40,7 @@ class HiddenSwitching(OverStates):
         return combined(self._passes(u, self._fates(u), log_seen - most)) + most.sum(0)
 
     def now(self, u: Effects) -> Now:
-        fates, log_seen = self._fates(u), self.measured(u)
+        fates, log_seen = self._fates(u), self.seen(u)
         mass = self._one.at_end(self._passes(u, fates, log_seen - log_seen.max(0)))
         return Now(mass.reshape(*mass.shape[:-1], -1, *self.first.shape), fates.ahead)
 

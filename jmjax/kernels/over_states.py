@@ -42,13 +42,9 @@ class Measured(eqx.Module):
         sums = (own.at(coefficients, rows, ones) for own, rows in zip(markers.sums, data.sums, strict=True))
         return cls(markers.family, data.response, data.observed, (*sums,), markers.located)
 
-    @classmethod
-    def each(
-        cls, stacks: Sequence[NumericalMarkers], parameters: Parameters, batch: Batch
-    ) -> tuple["Measured", ...]:
-        return tuple(
-            cls.of(own, parameters.with_unit, data) for own, data in zip(stacks, batch.visits, strict=True)
-        )
+    @property
+    def reads_effects(self) -> bool:
+        return any(own.loading is not None for own in self.sums)
 
     def _predictors(self, u: Effects) -> Sequence[Float[Array, "marker piece subject"]]:
         sums = [own(u) for own in self.sums]
@@ -86,37 +82,50 @@ class Copula(eqx.Module):
     excess: Float[Array, "member member piece subject"]
     log_determinant: Float[Array, "piece subject"]
 
-    def __call__(self, stacks: tuple[Measured, ...], u: Effects) -> Float[Array, "piece subject"]:
+    def __call__(self, stacks: dict[int, Measured], u: Effects) -> Float[Array, "piece subject"]:
         z = jnp.stack([stacks[k].standardised(u)[row] for k, row in self.members])
         return -((z * z[:, None] * self.excess).sum((0, 1)) + self.log_determinant) / 2
 
 
-class _InState(Density):
-    stacks: tuple[Measured, ...]
+class Measurements(Density):
+    """All the markers in one state."""
+
+    # By their place in the model. The others read no effect, and are worked out once.
+    stacks: dict[int, Measured]
+    others: Float[Array, "piece subject"]
     copulas: tuple[Copula, ...]
 
+    @classmethod
+    def of(
+        cls,
+        markers: Sequence[NumericalMarkers],
+        partners: Sequence[Partners],
+        parameters: Parameters,
+        batch: Batch,
+    ) -> "Measurements":
+        stacks, others = dict[int, Measured](), jnp.zeros_like(batch.visits[0].observed[0])
+        correlated = {k for group in partners for k, _ in group.members}
+        for k, (own, data) in enumerate(zip(markers, batch.visits, strict=True)):
+            if (stack := Measured.of(own, parameters.with_unit, data)).reads_effects or k in correlated:
+                stacks[k] = stack
+            else:
+                others += stack(None)
+        return cls(stacks, others, tuple(group.copula(parameters, batch.visits) for group in partners))
+
     def by_piece(self, u: Effects) -> Float[Array, "piece subject"]:
-        return sum(own(u) for own in self.stacks) + sum(copula(self.stacks, u) for copula in self.copulas)
+        each = [*(own(u) for own in self.stacks.values()), *(own(self.stacks, u) for own in self.copulas)]
+        return sum(each, self.others)
 
     def log_density(self, u: Effects) -> Float[Array, " subject"]:
         return self.by_piece(u).sum(0)
 
-
-class Measurements(eqx.Module):
-    # Each leaf has the states first.
-    stacks: tuple[Measured, ...]
-    copulas: tuple[Copula, ...]
-
-    def __call__(self, u: Effects) -> Seen:
-        return jax.vmap(lambda stacks: _InState(stacks, self.copulas).by_piece(u))(self.stacks)
-
-    def at_piece(self, stacks: tuple[Measured, ...], piece: Array) -> Density:
-        """From one state's `stacks`."""
+    def at_piece(self, piece: Array) -> "Measurements":
         cut = partial(jax.tree.map, lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, piece, 1, -2))
-        own = (
-            replace(s, response=cut(s.response), observed=cut(s.observed), sums=cut(s.sums)) for s in stacks
-        )
-        return _InState(tuple(own), cut(self.copulas))
+        stacks = {
+            k: replace(own, response=cut(own.response), observed=cut(own.observed), sums=cut(own.sums))
+            for k, own in self.stacks.items()
+        }
+        return Measurements(stacks, cut(self.others), cut(self.copulas))
 
 
 class Staying(NamedTuple):
@@ -142,7 +151,11 @@ class Now(NamedTuple):
 
 class OverStates(Density):
     first: Float[Array, "state subject"]
+    # Each leaf has the states first.
     measured: Measurements
+
+    def seen(self, u: Effects) -> Seen:
+        return jax.vmap(lambda own: own.by_piece(u))(self.measured)
 
     @abc.abstractmethod
     def given_seen(self, u: Effects, log_seen: Seen) -> Float[Array, " subject"]: ...
@@ -151,10 +164,10 @@ class OverStates(Density):
     def now(self, u: Effects) -> Now: ...
 
     def log_density(self, u: Effects) -> Float[Array, " subject"]:
-        return self.given_seen(u, self.measured(u))
+        return self.given_seen(u, self.seen(u))
 
     def each(self, u: Effects, by_piece: bool = False) -> Now | Float[Array, "state piece subject"]:
         """Or each state's chance at each piece's end, given all the data: the backward pass."""
         if not by_piece:
             return self.now(u)
-        return jax.grad(lambda seen: self.given_seen(u, seen).sum())(self.measured(u)).clip(0)
+        return jax.grad(lambda seen: self.given_seen(u, seen).sum())(self.seen(u)).clip(0)

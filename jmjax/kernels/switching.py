@@ -28,7 +28,7 @@ from jmjax.kernels.hidden import HiddenPaths
 from jmjax.kernels.hidden_switching import HiddenSwitching
 from jmjax.kernels.intensity import Cure, Effects, Intensity
 from jmjax.kernels.joint import Batch, Contributions, JointKernel
-from jmjax.kernels.over_states import Measured, Measurements, Now, OverStates, Partners, Seen, Staying
+from jmjax.kernels.over_states import Measurements, Now, OverStates, Partners, Seen, Staying
 from jmjax.kernels.parameters import Parameters
 from jmjax.kernels.special import finite_exp
 from jmjax.kernels.terms import CoupledTerm, Term
@@ -161,7 +161,7 @@ class Paths(OverStates):
 
     def now(self, u: Effects) -> Now:
         crossed = self.crossing(u)
-        by_fate = self.measured(u) + jnp.zeros_like(crossed.log_ends)
+        by_fate = self.seen(u) + jnp.zeros_like(crossed.log_ends)
         shares = jax.grad(lambda seen: self._log_sum(crossed, seen).sum())(by_fate)
         return Now(shares[:, :, -1], crossed.fates.ahead)
 
@@ -264,9 +264,8 @@ class SwitchingKernel(JointKernel):
         )
 
     def _measured(self, parameters: Parameters, batch: Batch) -> Measurements:
-        return Measurements(
-            self._in_each_state(lambda own, _: Measured.each(self.numerical, own, batch), parameters),
-            tuple(group.copula(self.in_state(parameters, 0)[0], batch.visits) for group in self.partners),
+        return self._in_each_state(
+            lambda own, _: Measurements.of(self.numerical, self.partners, own, batch), parameters
         )
 
     def staying(self, parameters: Parameters, batch: Batch, rules: tuple[TimeRule, ...]) -> Staying:
