@@ -66,6 +66,10 @@ class Span(NamedTuple):
             root, between = matmul(transpose(whiten), axes), (axes * matmul(apart, axes)).sum(0).clip(0)
             ends = 2 * root[:, 0] * between[0] ** 0.5
             modes, log_volume = jnp.stack([centre - ends, centre + ends]), jnp.log(diagonal(whiten)).sum(0)
+            if sampled:
+                # Axes can swap or flip as the parameters move, and sampled points would jump with them.
+                root = cholesky(covariance)[0]
+                return cls(centre, root, jnp.log(diagonal(root)).sum(0), modes)
         widths = (1 + between) ** 0.5 if sampled else (1 + between / REACH) ** 0.25
         return cls(centre, root * widths, log_volume + jnp.log(widths).sum(0), modes)
 
