@@ -3,6 +3,8 @@
 import numpy as np
 from test_latent_states import COUNTS, TABLES, TRENDS, fixed, level, subject
 
+import jmjax as jm
+
 __all__ = ["fixed"]
 
 
@@ -33,6 +35,7 @@ def test_sampled_points_move_smoothly_where_a_spline_has_no_bends():
         "ranef": {"sd(y:ps(year, df=4)[1])": 0.3},
     }
     options = {"visit_times": 0.7 * np.arange(7), "follow_up": 5, "knots": "planned", "seed": 1}
-    found = model.fit(*model.simulate(truth, 150, **options)).summary().dropna(subset="std_error")
+    visits, subjects, _ = model.simulate(truth, 150, **options)
+    found = model.fit(visits, subjects).summary().dropna(subset="std_error")
     true = [truth[part][term] for part, term in zip(found.part, found.term, strict=True)]
     assert len(true) >= 10 and (abs(found.estimate - true) < 3 * found.std_error).all()
